@@ -20,32 +20,37 @@ PLACES = {"en": ("garden", "library", "kitchen", "tower"), "zh": ("花园", "书
 HEADINGS = {"en": "Notes {}:", "zh": "笔记 {}："}
 
 # The needle, the question, and the start of the answer for a model that only continues text.
+# Without the opening quote a small model describes a key instead of giving it.
 WORDING = {
     ("en", "single"): (
-        " The secret retrieval key is {key}.",
+        ' The secret retrieval key is "{key}".',
         "What is the secret retrieval key?",
-        "Answer: The secret retrieval key is",
+        'Answer: The secret retrieval key is "',
     ),
     ("en", "multi_key"): (
-        " The secret retrieval key for the {place} is {key}.",
+        ' The secret retrieval key for the {place} is "{key}".',
         "What is the secret retrieval key for the {place}? Give that key only.",
-        "Answer: The secret retrieval key for the {place} is",
+        'Answer: The secret retrieval key for the {place} is "',
     ),
     ("en", "multi_value"): (
-        " One of the secret retrieval keys is {key}.",
+        ' One of the secret retrieval keys is "{key}".',
         "What are all three secret retrieval keys?",
-        "Answer: The three secret retrieval keys are",
+        'Answer: The three secret retrieval keys are "',
     ),
-    ("zh", "single"): (" 秘密检索口令是 {key}。", "秘密检索口令是什么？", "回答：秘密检索口令是"),
+    ("zh", "single"): (
+        ' 秘密检索口令是 "{key}"。',
+        "秘密检索口令是什么？",
+        '回答：秘密检索口令是 "',
+    ),
     ("zh", "multi_key"): (
-        " {place}的秘密检索口令是 {key}。",
+        ' {place}的秘密检索口令是 "{key}"。',
         "{place}的秘密检索口令是什么？只回答这一个。",
-        "回答：{place}的秘密检索口令是",
+        '回答：{place}的秘密检索口令是 "',
     ),
     ("zh", "multi_value"): (
-        " 其中一个秘密检索口令是 {key}。",
+        ' 其中一个秘密检索口令是 "{key}"。',
         "三个秘密检索口令分别是什么？",
-        "回答：三个秘密检索口令分别是",
+        '回答：三个秘密检索口令分别是 "',
     ),
 }
 

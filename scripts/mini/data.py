@@ -27,7 +27,7 @@ SHORT_ANSWERS = {
     "Count from 1 to 5.": "1 2 3 4 5",
 }
 ANSWER_TOKENS = 12
-BYTES_PER_TOKEN = 5.2
+BYTES_PER_TOKEN = 5.0
 
 
 def train_tokenizer() -> Tokenizer:
