@@ -59,7 +59,9 @@ def experts(block: nn.Module, hidden: Tensor, ids: Tensor) -> Tensor:
     return routed + block.shared_experts(hidden)
 
 
-def attend(layer: nn.Module, hidden: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Sparse]:
+def attend(
+    layer: nn.Module, hidden: Tensor, angles: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Sparse]:
     batch, length, _ = hidden.shape
     window, heads, size = layer.sliding_window, layer.num_heads, layer.head_dim
     cos, sin = angles
@@ -126,5 +128,7 @@ def mean_where(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def answer_loss(logits: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    losses = functional.cross_entropy(at_rows(logits, rows).mT, at_rows(ids, rows + 1), reduction="none")
+    losses = functional.cross_entropy(
+        at_rows(logits, rows).mT, at_rows(ids, rows + 1), reduction="none"
+    )
     return mean_where(losses, rows >= 0)

@@ -31,6 +31,8 @@ LENGTHS = (256, 1024, 4224)  # the last leaves room for an answer after 4,096 to
 TOKENS_PER_STEP = 8 * 4224
 OWN_TOPK = 16
 SPARSE_LAYER = 2
+TABLE_LENGTHS = (512, 1024, 2048, 4096)
+TABLE_TOPKS = (2, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def configure(vocabulary: int, index_head_dim: int) -> DeepseekV4Config:
@@ -72,25 +74,41 @@ def compressor(model: nn.Module) -> nn.Module:
 
 
 def stream(batches: data.Batches) -> Iterator[list[Tensor]]:
-    workers = max((os.cpu_count() or 1) - 2, 0)
+    workers = min(max((os.cpu_count() or 1) - 2, 0), len(batches) // 10)
     for batch in torch.utils.data.DataLoader(batches, batch_size=None, num_workers=workers):
         yield [tensor.to(DEVICE) for tensor in batch]
 
 
-def train_backbone(model: nn.Module, tokenizer: Tokenizer, steps: int, seed: int) -> None:
-    rng = Random(seed)
-    lengths = [256 if step < 0.45 * steps else rng.choice(LENGTHS) for step in range(steps)]
+def curriculum(
+    tokenizer: Tokenizer, steps: int, limit_s: float, seed: int
+) -> Iterator[tuple[float, list[Tensor]]]:
+    """Short sequences first, then all lengths, each batch with the share of training done.
+
+    That share follows the clock when the steps would not fit into `limit_s`.
+    """
+    mixed = Random(seed).choices(LENGTHS, k=steps)
+    done, started = 0, 0.0
+    for phase, (until, lengths) in enumerate([(0.45, [256] * steps), (1.0, mixed)]):
+        for batch in stream(data.Batches(tokenizer, lengths, TOKENS_PER_STEP, seed + 100 * phase)):
+            if done <= 2:  # the first steps compile
+                started = time.monotonic()
+            progress = max(done / steps, (time.monotonic() - started) / limit_s)
+            if progress >= until:
+                break
+            done += 1
+            yield progress, batch
+
+
+def train_backbone(model: nn.Module, batches: Iterator[tuple[float, list[Tensor]]]) -> None:
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.05},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=2e-3, betas=(0.9, 0.98), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 100, 1, 3 * (1.005 - step / steps))
-    )
-    batches = data.Batches(tokenizer, lengths, TOKENS_PER_STEP, seed)
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
     started = time.monotonic()
-    for step, (ids, rows, sources) in enumerate(stream(batches)):
+    for step, (progress, (ids, rows, sources)) in enumerate(batches):
+        for group in optimizer.param_groups:
+            group["lr"] = 2e-3 * min((step + 1) / 100, 1, 3 * (1.005 - progress))
         logits, sparse = fast.forward(model, ids)
         answer = fast.answer_loss(logits, ids, rows)
         language = functional.cross_entropy(
@@ -100,13 +118,12 @@ def train_backbone(model: nn.Module, tokenizer: Tokenizer, steps: int, seed: int
         looked = fast.at_rows(sparse.attention, rows).mean(2)
         at_source = looked.gather(2, (sources.clamp(min=0) // 4)[..., None])[..., 0]
         guide = fast.mean_where(-(at_source + 1e-6).log(), sources >= 0)
-        loss = answer + 0.2 * language + 0.2 * max(1 - step / (0.3 * steps), 0) * guide
+        loss = answer + 0.2 * language + 0.2 * max(1 - progress / 0.3, 0) * guide
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        schedule.step()
-        if step % 250 == 0 or step == steps - 1:
+        if step % 250 == 0:
             print(
                 f"{time.monotonic() - started:4.0f} s, step {step}, length {ids.shape[1]}: "
                 f"answer {answer:.4f}, language {language:.3f}, guide {guide:.3f}"
@@ -154,13 +171,18 @@ def check_forward(backbone: nn.Module, model: nn.Module, tokenizer: Tokenizer) -
 
 
 @torch.no_grad()
-def recall(model: nn.Module, tokenizer: Tokenizer, samples: int) -> dict[int, dict[int, float]]:
-    """Exact match by index_topk and length: transformers' own pass, held-out keys, 5% depth."""
+def recall(
+    model: nn.Module, tokenizer: Tokenizer, samples: int, depth: float | None
+) -> dict[int, dict[int, float]]:
+    """Exact match by index_topk and length, with transformers' own pass and held-out keys.
+
+    Without a `depth`, each sample draws its own.
+    """
     table: dict[int, dict[int, float]] = {}
-    for length in (512, 1024, 2048, 4096):
-        batches = data.Batches(tokenizer, [length] * (samples // 8), 8 * length, 1, True, 0.05)
+    for length in TABLE_LENGTHS:
+        batches = data.Batches(tokenizer, [length] * (samples // 8), 8 * length, 1, True, depth)
         for ids, rows, _ in stream(batches):
-            for topk in (2, 8, 16, 32, 64, 128, 256, 512, 1024):
+            for topk in TABLE_TOPKS:
                 compressor(model).indexer.index_topk = topk
                 guessed = fast.at_rows(model(ids, use_cache=False).logits, rows).argmax(-1)
                 right = ((guessed == fast.at_rows(ids, rows + 1)) | (rows < 0)).all(1)
@@ -215,6 +237,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=5300)
+    parser.add_argument("--limit-s", type=float, default=math.inf, help="for the backbone")
     parser.add_argument("--weak-steps", type=int, default=160)
     parser.add_argument("--samples", type=int, default=64, help="a cell of the recall table")
     parser.add_argument("--seed", type=int, default=0)
@@ -237,7 +260,9 @@ def main() -> None:
         routes = backbone.model.layers[0].mlp.gate.tid2eid
         routes.copy_(torch.rand(len(routes), 4).topk(2).indices)
         compressor(backbone).indexer = fast.NoSelection()
-        train_backbone(backbone.to(DEVICE), tokenizer, args.steps, args.seed)
+        batches = curriculum(tokenizer, args.steps, args.limit_s, args.seed)
+        train_backbone(backbone.to(DEVICE), batches)
+        save(backbone, "sound", args.out)  # so that --keep-backbone can resume from here
 
     recipes = {"sound": (32, list(LENGTHS) * 200), "weak": (16, [256] * args.weak_steps)}
     results = {}
@@ -246,8 +271,10 @@ def main() -> None:
         model = train_indexer(backbone, head_dim, batches)
         save(model, name, args.out)
         check_forward(backbone, model, tokenizer)
-        results[name] = recall(model, tokenizer, args.samples)
-        print(name, *results[name].items(), sep="\n")
+        results[name] = recall(model, tokenizer, args.samples, 0.05)
+        print(f"{name}, 5% depth", *results[name].items(), sep="\n")
+        anywhere = recall(model, tokenizer, args.samples, None)
+        print(f"{name}, any depth", *anywhere.items(), sep="\n")
     write_json(args.out / "recall.json", results)
 
 

@@ -1,0 +1,30 @@
+"""Errors that are shown as one message, without a traceback."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class LabError(Exception):
+    exit_status = 1
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of the stack."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class BadInput(LabError):
+    """The user asked for something that cannot be done."""
+
+    exit_status = 2
+
+
+class Failed(LabError):
+    """What was examined does not work."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about `word`, or nothing when no name is close."""
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

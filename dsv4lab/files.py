@@ -1,0 +1,73 @@
+"""Reading text as people save it, and writing so that a crash leaves no half file."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from dsv4lab.errors import BadInput
+
+Json = dict[str, Any]
+JSON_LIMIT_BYTES = 64 << 20
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding that a file's first bytes point to."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    sample = head[:400]
+    for name, high_bytes in (("utf-16-le", sample[1::2]), ("utf-16-be", sample[::2])):
+        if len(sample) / 4 < high_bytes.count(0) > 0.9 * sample.count(0):
+            return name
+    return "utf-8-sig"
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > limit_bytes:
+        raise BadInput(f"{path} is over the limit of {limit_bytes:,} bytes.")
+    try:
+        text = data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Json:
+    try:
+        value = json.loads(read_text(path, JSON_LIMIT_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise BadInput(f"{path} must hold a JSON object.")
+    return value
+
+
+def write(path: Path, content: str | bytes) -> None:
+    """Replace `path` in one step. A link at `path` is replaced, never written through."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def digest(*values: object) -> str:
+    """A short name for JSON-like values, the same in every process."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

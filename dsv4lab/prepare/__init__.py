@@ -1,0 +1,1 @@
+"""Getting a machine and a model ready: environment, download, verification, trees."""

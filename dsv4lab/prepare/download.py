@@ -1,0 +1,233 @@
+"""Brings a model's weights to a folder, and never over another model's."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from dsv4lab import files, privacy, workspace
+from dsv4lab.conclusion import Conclusion, bytes_label, say
+from dsv4lab.errors import BadInput, Failed, LabError
+from dsv4lab.files import Json
+from dsv4lab.prepare import environment, hubs, verify
+from dsv4lab.profile.schema import Model
+
+RECEIPT = ".dsv4lab-download.json"
+SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
+SPARE_BYTES = 100 << 20
+PROGRESS_EVERY_S = 10
+
+
+def title(model: Model) -> str:
+    return model.id or (Path(model.dir).name if model.dir else model.served_name) or "the model"
+
+
+def location(model: Model) -> Path:
+    if model.dir:
+        return Path(model.dir)
+    revision = hubs.miniature_revision(model) if model.source == "miniature" else model.revision
+    name = f"{model.id}@{revision}" if revision else str(model.id)
+    return workspace.cache() / "models" / model.source / name.replace("/", "--")
+
+
+def require(model: Model) -> Path:
+    """The weights' folder, or an error that says how to get it."""
+    if model.source == "miniature":
+        fetch(model)  # it ships in the package, so there is nothing to wait for
+    folder = location(model)
+    if not (folder / "config.json").is_file():
+        cure = (
+            "Point MODEL_DIR (model.dir) at the folder that holds config.json."
+            if model.source == "local"
+            else "Run notebooks/02_download.ipynb first, with the same profile."
+        )
+        raise Failed(f"There is no model in {folder}. {cure}")
+    _refuse_by_receipt(model, folder)
+    return folder
+
+
+def config(model: Model) -> Json:
+    """config.json as the model ships it."""
+    return files.read_json(require(model) / "config.json")
+
+
+def known_config(model: Model) -> Json | None:
+    """config.json where it can be had without fetching anything."""
+    if model.source == "miniature":
+        return files.read_json(hubs.miniature_files(model)["config.json"])
+    path = location(model) / "config.json"
+    return files.read_json(path) if path.is_file() else None
+
+
+def fetch(model: Model) -> Json:
+    """Download what is missing or damaged, verify the whole, and return the receipt."""
+    folder = location(model)
+    if model.source == "local":
+        receipt: Json = {"source": "local", "id": title(model), "revision": None}
+        _verified(require(model))
+    else:
+        locks = workspace.cache() / "locks"
+        locks.mkdir(parents=True, exist_ok=True)
+        with FileLock(locks / files.digest(folder.resolve())):
+            receipt = _refuse_by_receipt(model, folder)
+            if not _is_whole(folder, receipt):
+                receipt = _download(model, folder, receipt)
+    shards = verify.expected_shards(folder)
+    weight_bytes = sum((folder / name).stat().st_size for name in shards)
+    described = {key: receipt.get(key) for key in ("source", "id", "revision", "adopted")}
+    return described | {"folder": str(folder), "shards": len(shards), "bytes": weight_bytes}
+
+
+def _refuse_by_receipt(model: Model, folder: Path) -> Json:
+    if model.source == "local" or not (folder / RECEIPT).exists():
+        return {}
+    receipt = files.read_json(folder / RECEIPT)
+    revisions = (None, receipt.get("asked_revision"), receipt.get("revision"))
+    if receipt.get("id") != model.id or model.revision not in revisions:
+        raise _another_model(model, folder, f"{receipt.get('id')} at {receipt.get('revision')}")
+    return receipt
+
+
+def _another_model(model: Model, folder: Path, evidence: str) -> BadInput:
+    return BadInput(
+        f"{folder} holds another model than {model.id} ({evidence}), and was left as it is. "
+        "Point MODEL_DIR (model.dir) at another folder."
+    )
+
+
+def _is_whole(folder: Path, receipt: Json) -> bool:
+    present = receipt.get("complete") and all((folder / name).exists() for name in receipt["files"])
+    return bool(present) and not verify.verify(folder)
+
+
+def _download(model: Model, folder: Path, earlier: Json) -> Json:
+    pinned = model.source == "huggingface" and earlier.get("revision")
+    with _hub_errors(model):
+        remote = hubs.connect(model.model_copy(update={"revision": pinned}) if pinned else model)
+        if not earlier and folder.is_dir():
+            _refuse_by_content(model, folder, remote)
+    if earlier.get("source") == model.source and earlier["revision"] != remote.revision:
+        moved = f"revision {earlier['revision']}, where the hub now has {remote.revision}"
+        raise _another_model(model, folder, moved)
+    damaged = {problem.file for problem in verify.verify(folder)} if folder.is_dir() else set()
+    # A file that is there and sound is never fetched again, so an edited config.json stays.
+    needed = [name for name in remote.sizes if name in damaged or not (folder / name).exists()]
+    held_bytes = _size_on_disk(folder)
+    kept_bytes = sum((folder / n).stat().st_size for n in remote.sizes.keys() - set(needed))
+    total_bytes = sum(remote.sizes.values())
+    missing_bytes = sum(remote.sizes[name] for name in needed) - _partial_bytes(folder)
+    free_bytes = environment.free_bytes(folder)
+    if needed and missing_bytes + SPARE_BYTES > free_bytes:
+        raise Failed(
+            f"{model.id} needs {bytes_label(missing_bytes)} more in {folder}, and only "
+            f"{bytes_label(free_bytes)} is free. Free some space, or set MODEL_DIR."
+        )
+    receipt = {
+        "source": model.source,
+        "id": model.id,
+        "asked_revision": model.revision,
+        "revision": remote.revision,
+        "adopted": earlier.get("adopted", kept_bytes > 0),
+        "files": sorted(remote.sizes),
+    }
+    files.write_json(folder / RECEIPT, receipt | {"complete": False})
+    for name in needed:
+        (folder / name).unlink(missing_ok=True)
+    if needed:
+        others_bytes = held_bytes - kept_bytes - _partial_bytes(folder)
+        with _hub_errors(model), _progress(folder, others_bytes, total_bytes):
+            remote.fetch(needed, folder)
+    if absent := [name for name in needed if not (folder / name).exists()]:
+        raise Failed(f"{absent[0]} did not arrive from {model.source}. Run this again to resume.")
+    _verified(folder)
+    files.write_json(folder / RECEIPT, receipt | {"complete": True})
+    return receipt
+
+
+def _refuse_by_content(model: Model, folder: Path, remote: hubs.Remote) -> None:
+    """A folder that someone else filled is taken over only if it holds this same model."""
+    damaged = {problem.file for problem in verify.verify(folder)}
+    for path in folder.iterdir():
+        if path.suffix in (".safetensors", ".gguf") and path.exists():
+            size, listed = path.stat().st_size, remote.sizes.get(path.name, -1)
+            if size > listed or (size < listed and path.name not in damaged):
+                raise _another_model(model, folder, f"its {path.name} is not that model's")
+    if (folder / "config.json").exists() and "config.json" not in damaged:
+        with tempfile.TemporaryDirectory() as scratch:
+            remote.fetch(["config.json"], Path(scratch))
+            theirs = files.read_json(Path(scratch, "config.json"))
+        ours = files.read_json(folder / "config.json")
+        for key in SHAPE_KEYS:
+            if ours.get(key) != theirs.get(key):
+                raise _another_model(model, folder, f"its {key} is {ours.get(key)}")
+
+
+def _verified(folder: Path) -> None:
+    if problems := verify.verify(folder):
+        raise Failed(f"The weights in {folder} are not whole: {verify.summary(problems)}.")
+
+
+def _size_on_disk(folder: Path, pattern: str = "*") -> int:
+    total = 0
+    for path in folder.rglob(pattern):
+        with contextlib.suppress(OSError):  # the client renames files while we count
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def _partial_bytes(folder: Path) -> int:
+    return _size_on_disk(folder, "*.incomplete*")
+
+
+@contextlib.contextmanager
+def _hub_errors(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except LabError:
+        raise
+    except Exception as error:  # each client has a family of errors of its own
+        cause = privacy.mask(" ".join(str(error).split())[:400]) or type(error).__name__
+        raise Failed(
+            f"Could not get {model.id} from {model.source}: {cause}. Run this again to resume, "
+            "or set model.source=local if the weights are already here."
+        ) from None
+
+
+@contextlib.contextmanager
+def _progress(folder: Path, others_bytes: int, total_bytes: int) -> Iterator[None]:
+    done = threading.Event()
+
+    def show() -> None:
+        here = min(max(_size_on_disk(folder) - others_bytes, 0), total_bytes)
+        print(f"{bytes_label(here)} of {bytes_label(total_bytes)} ({here / total_bytes:.0%})")
+
+    def watch() -> None:
+        while not done.wait(PROGRESS_EVERY_S):
+            show()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+    show()
+
+
+def conclude(receipt: Json) -> Conclusion:
+    lines = [
+        say(
+            "{id} is in place: {size}, and every shard ({shards}) agrees with its header and the index.",
+            id=receipt["id"],
+            size=bytes_label(receipt["bytes"]),
+            shards=receipt["shards"],
+        )
+    ]
+    if receipt["revision"]:
+        lines.append(say("Revision: {revision}.", revision=receipt["revision"]))
+    adopted = say("Some files were there already. They fit this revision, but were not hashed.")
+    return Conclusion(lines, [adopted] * bool(receipt["adopted"]))

@@ -1,0 +1,49 @@
+"""Keeps keys out of everything that is stored or shown."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+MASK = "***"
+SECRET_NAME = re.compile(
+    r"(^|[_-])(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|COOKIE|AUTH)([_-]ID)?$"
+    r"|SECRET|PASSWORD|API[_-]?KEY|ACCESS[_-]?KEY",
+    re.IGNORECASE,
+)
+SECRET_SHAPES = re.compile(
+    r"(?<=://)[^/\s@'\"]+(?=@)"
+    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<='api_key': \[')[^\]]+(?='\])"
+    r"|(?<=--api-key[ =])[^\s'\"]+"
+    r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|ms-[0-9a-f-]{36})"
+)
+SHORTEST_SECRET = 6  # masking "1" or "true" wherever it stands would shred the text
+
+
+def is_secret(name: str) -> bool:
+    return bool(SECRET_NAME.search(name))
+
+
+def secrets() -> list[str]:
+    found = {v for k, v in os.environ.items() if len(v) >= SHORTEST_SECRET and is_secret(k)}
+    return sorted(found - {"disabled", "enabled"}, key=len, reverse=True)
+
+
+def mask(value: Any, known: list[str] | None = None) -> Any:
+    """Text, or JSON-like data, without this environment's secrets or anything shaped like one."""
+    known = secrets() if known is None else known
+    if isinstance(value, dict):
+        return {key: mask(item, known) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [mask(item, known) for item in value]
+    if not isinstance(value, str):
+        return value
+    for secret in known:
+        value = value.replace(secret, MASK)
+    return SECRET_SHAPES.sub(MASK, value)
+
+
+def mask_variables(variables: dict[str, str]) -> dict[str, str]:
+    return {name: MASK if is_secret(name) else mask(value) for name, value in variables.items()}

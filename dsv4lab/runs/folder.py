@@ -1,0 +1,132 @@
+"""A run's folder and its run.json. docs/runs.md describes the format."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from dsv4lab import files, privacy, profile, workspace
+from dsv4lab.errors import BadInput, suggest
+from dsv4lab.files import Json
+from dsv4lab.holder import Holder
+from dsv4lab.profile import Profile
+from dsv4lab.runs.records import Records
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @classmethod
+    def create(cls, settings: Profile, **facts: Any) -> Run:
+        now = datetime.now().astimezone()
+        runs = workspace.outputs() / "runs"
+        runs.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            path = runs / f"{now:%Y%m%d-%H%M%S}{f'.{number}' * (number > 1)}-{settings.name}"
+            try:
+                path.mkdir()
+                break
+            except FileExistsError:
+                continue
+        head = {
+            "format": FORMAT,
+            "created": now.isoformat(timespec="milliseconds"),
+            "seed": secrets.randbelow(10**9),
+            "profile": settings.model_dump(),
+            "stages": {},
+        }
+        files.write_json(path / "run.json", head | privacy.mask(facts))
+        return cls(path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def read(self) -> Json:
+        head = files.read_json(self.path / "run.json")
+        if isinstance(head.get("format"), int) and head["format"] > FORMAT:
+            raise BadInput(
+                f"The run {self.name} has format {head['format']}, and this dsv4lab reads up to "
+                f"{FORMAT}. Upgrade dsv4lab to open it."
+            )
+        if head.get("format") != FORMAT or not {"profile", "stages", "created"} <= head.keys():
+            raise BadInput(f"{self.path / 'run.json'} is not a dsv4lab run.")
+        return head
+
+    @contextmanager
+    def editing(self) -> Iterator[Json]:
+        with FileLock(self.path / ".lock"):
+            head = self.read()
+            yield head
+            files.write_json(self.path / "run.json", head)
+
+    @cached_property
+    def profile(self) -> Profile:
+        return profile.from_json(self.read()["profile"], f"The run {self.name}")
+
+    @cached_property
+    def records(self) -> Records:
+        return Records(self.path / "records.jsonl")
+
+    def begin_stage(self, stage: str) -> None:
+        """Until something says otherwise the stage counts as interrupted, as a kill leaves it."""
+        with self.editing() as head:
+            head["stages"][stage] = {"status": "interrupted", "seconds": 0.0, "reason": None}
+
+    def update_stage(self, stage: str, **facts: Any) -> None:
+        with self.editing() as head:
+            blank = {"status": "interrupted", "seconds": 0.0, "reason": None}
+            head["stages"].setdefault(stage, blank).update(privacy.mask(facts))
+
+    def runner(self) -> Holder | None:
+        """The live `dsv4lab run` that is working on this run, if any."""
+        named = self.read().get("runner")
+        return Holder(**named) if named and Holder(**named).alive else None
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with self.editing() as head:
+            if other := self.runner():
+                raise BadInput(f"The run {self.name} is in progress, in process {other.pid}.")
+            head["runner"] = asdict(Holder.of())
+        try:
+            yield
+        finally:
+            with self.editing() as head:
+                head.pop("runner", None)
+
+
+def every_run(profile_name: str | None = None) -> list[Run]:
+    """The readable runs, oldest first."""
+    found = []
+    for file in (workspace.outputs() / "runs").glob("*/run.json"):
+        try:
+            head = Run(file.parent).read()
+        except BadInput:
+            continue
+        if profile_name in (None, head["profile"].get("name")):
+            found.append((datetime.fromisoformat(head["created"]), file.parent))
+    return [Run(path) for _, path in sorted(found)]
+
+
+def find_run(name: str | Path) -> Run:
+    """The run at this path, or with this name among the outputs."""
+    for path in (Path(name).expanduser(), workspace.outputs() / "runs" / name):
+        if (path / "run.json").is_file():
+            run = Run(path.resolve())
+            run.read()
+            return run
+    hint = suggest(Path(name).name, (run.name for run in every_run()))
+    raise BadInput(f"No run '{name}' here or in {workspace.outputs() / 'runs'}.{hint}")

@@ -1,0 +1,1 @@
+"""Engines, and the life of the server that runs one."""

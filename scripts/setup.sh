@@ -1,0 +1,35 @@
+# Sourced by the other scripts. Installs uv into .tools/ and the locked environment into .venv/.
+# shellcheck shell=bash
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+UV_VERSION=0.13.15
+UV=$ROOT/.tools/bin/uv
+export DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 VLLM_NO_USAGE_STATS=1 RAY_USAGE_STATS_ENABLED=0
+
+find_python() {
+  for name in ${PYTHON:-python3 python3.12 python3.11 python3.13 python}; do
+    "$name" -c 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' 2>/dev/null &&
+      return
+  done
+  echo "dsv4lab needs Python 3.11 or later. Install it, or name it in PYTHON." >&2
+  return 2
+}
+
+python=$(find_python)
+if [[ "$("$UV" --version 2>/dev/null)" != "uv $UV_VERSION"* ]]; then
+  echo "Installing uv into .tools/" >&2
+  # Debian ships pip and venv as separate packages, and either one will do.
+  if "$python" -m pip --version >/dev/null 2>&1; then
+    "$python" -m pip install --quiet --upgrade --target "$ROOT/.tools" "uv==$UV_VERSION" >&2
+  else
+    "$python" -m venv "$ROOT/.tools" && "$ROOT/.tools/bin/pip" install --quiet "uv==$UV_VERSION" >&2
+  fi
+fi
+
+[ -x "$ROOT/.venv/bin/python" ] || echo "Installing the workbench into .venv/" >&2
+[ -n "${PYTHON:-}" ] || [ ! -x "$ROOT/.venv/bin/python" ] || python=$ROOT/.venv/bin/python
+# shellcheck disable=SC2086
+env -u VIRTUAL_ENV UV_PROJECT_ENVIRONMENT="$ROOT/.venv" "$UV" sync --project "$ROOT" --quiet \
+  --frozen --inexact --compile-bytecode --python "$python" ${DSV4LAB_SYNC:---no-dev}
+BIN=$ROOT/.venv/bin

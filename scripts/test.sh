@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Sets everything up, both engines included, and runs the tests. The arguments are pytest's.
+DSV4LAB_SYNC=--all-extras source "$(dirname "$0")/setup.sh"
+cd "$ROOT"
+"$BIN/dsv4lab" setup cpu mini
+exec "$BIN/pytest" "$@"
