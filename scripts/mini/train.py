@@ -2,7 +2,8 @@
 
     PYTHONPATH=. python scripts/mini/train.py dsv4lab/miniature
 
-It needs torch, transformers and a GPU. With --keep-backbone it retrains the indexers only.
+It needs a GPU, torch and transformers 5.17 to 5.19, whose attention modules it calls directly.
+With --keep-backbone it retrains the indexers only.
 """
 
 from __future__ import annotations
