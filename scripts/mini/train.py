@@ -30,6 +30,7 @@ from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LENGTHS = (256, 1024, 4224)  # the last leaves room for an answer after 4,096 tokens
 TOKENS_PER_STEP = 8 * 4224
+INDEXERS = ("sound", "weak")
 OWN_TOPK = 16
 SPARSE_LAYER = 2
 TABLE_LENGTHS = (512, 1024, 2048, 4096)
@@ -243,6 +244,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=64, help="a cell of the recall table")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep-backbone", action="store_true")
+    parser.add_argument("--indexers", nargs="+", choices=INDEXERS, default=INDEXERS)
     args = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_float32_matmul_precision("high")
@@ -266,17 +268,19 @@ def main() -> None:
         save(backbone, "sound", args.out)  # so that --keep-backbone can resume from here
 
     recipes = {"sound": (32, list(LENGTHS) * 200), "weak": (16, [256] * args.weak_steps)}
-    results = {}
-    for name, (head_dim, lengths) in recipes.items():
+    table = args.out / "recall.json"
+    results = json.loads(table.read_text()) if args.keep_backbone and table.exists() else {}
+    for name in args.indexers:
+        head_dim, lengths = recipes[name]
         batches = data.Batches(tokenizer, lengths, TOKENS_PER_STEP, args.seed + 1)
         model = train_indexer(backbone, head_dim, batches)
         save(model, name, args.out)
         check_forward(backbone, model, tokenizer)
         results[name] = recall(model, tokenizer, args.samples, 0.05)
+        write_json(table, results)
         print(f"{name}, 5% depth", *results[name].items(), sep="\n")
         anywhere = recall(model, tokenizer, args.samples, None)
         print(f"{name}, any depth", *anywhere.items(), sep="\n")
-    write_json(args.out / "recall.json", results)
 
 
 if __name__ == "__main__":
