@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any
+from typing import Any, TypeVar, cast
 
+T = TypeVar("T")
 MASK = "***"
 SECRET_NAME = re.compile(
     r"(^|[_-])(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|COOKIE|AUTH)([_-]ID)?$"
@@ -31,13 +32,16 @@ def secrets() -> list[str]:
     return sorted(found - {"disabled", "enabled"}, key=len, reverse=True)
 
 
-def mask(value: Any, known: list[str] | None = None) -> Any:
+def mask(value: T, known: list[str] | None = None) -> T:
     """Text, or JSON-like data, without this environment's secrets or anything shaped like one."""
-    known = secrets() if known is None else known
+    return cast(T, _masked(value, secrets() if known is None else known))
+
+
+def _masked(value: Any, known: list[str]) -> Any:
     if isinstance(value, dict):
-        return {key: mask(item, known) for key, item in value.items()}
+        return {key: _masked(item, known) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [mask(item, known) for item in value]
+        return [_masked(item, known) for item in value]
     if not isinstance(value, str):
         return value
     for secret in known:

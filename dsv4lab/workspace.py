@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import os
 from pathlib import Path
 
@@ -51,3 +53,13 @@ def cache() -> Path:
 def shipped(name: str) -> Path:
     """One of the project's own folders, whatever the current workspace holds."""
     return PACKAGE.parent / name
+
+
+@functools.cache
+def code_digest() -> str:
+    """Changes whenever the package does, so that nothing drawn by older code is reused."""
+    suffixes = (".py", ".yaml", ".html", ".css")
+    digest = hashlib.sha256()
+    for path in sorted(path for path in PACKAGE.rglob("*") if path.suffix in suffixes):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]

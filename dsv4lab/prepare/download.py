@@ -221,7 +221,8 @@ def _progress(folder: Path, others_bytes: int, total_bytes: int) -> Iterator[Non
 def conclude(receipt: Json) -> Conclusion:
     lines = [
         say(
-            "{id} is in place: {size}, and every shard ({shards}) agrees with its header and the index.",
+            "{id} is in place: {size}, and every shard ({shards}) agrees with its header and "
+            "the index.",
             id=receipt["id"],
             size=bytes_label(receipt["bytes"]),
             shards=receipt["shards"],

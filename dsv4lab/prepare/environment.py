@@ -83,10 +83,11 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
 
 
-def processor() -> str:
+def host() -> Json:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.machine()
+    processor = named[1] if named else platform.machine()
+    return {"processor": processor, "cores": len(os.sched_getaffinity(0))}
 
 
 def collect(python: str | None, study: str = "dsw", timeout_s: float = 60) -> Json:
@@ -112,8 +113,7 @@ def collect(python: str | None, study: str = "dsw", timeout_s: float = 60) -> Js
     report = {
         "workbench_python": platform.python_version(),
         "system": platform.platform(),
-        "processor": processor(),
-        "cores": len(os.sched_getaffinity(0)),
+        **host(),
         "ram_bytes": memory.total,
         "ram_available_bytes": memory.available,
         "free_bytes": {name: free_bytes(path) for name, path in folders.items()},

@@ -72,7 +72,8 @@ class Ruler:
         return min(fresh, key=lambda cut: abs(cut - exact), default=self.filler.word_start(exact))
 
     def _measure(self, offset: int) -> None:
-        # Counting from the start avoids the small error at each joint, and is cheap while it is near.
+        # Counting from the start avoids the small error at each joint, and is cheap while it is
+        # near.
         near_start = offset <= PROBE_BYTES
         other = 0 if near_start else min(self.known, key=lambda known: abs(known - offset))
         tokens = self._between(*sorted((other, offset)))

@@ -53,6 +53,8 @@ def task_of(settings: Needle, seed: int, trial: Trial) -> tasks.Task:
 
 
 def check_lengths(endpoint: Endpoint, lengths: list[int]) -> None:
+    if not lengths:
+        raise BadInput("No needle lengths are set. Give some, such as 2K,8K.")
     if endpoint.max_model_len and max(lengths) > endpoint.max_model_len:
         raise BadInput(
             f"A prompt of {tokens_label(max(lengths))} tokens is over this server's limit of "
@@ -109,8 +111,6 @@ def ask(target: Target, settings: Needle, trial: Trial, cache: str = "cold") -> 
 
 def grid(target: Target, settings: Needle) -> list[Json]:
     """Every length x depth x repeat, shortest first."""
-    if not settings.lengths:
-        raise BadInput("No needle lengths are set. Give some, such as 2K,8K.")
     trials = []
     places = itertools.product(settings.lengths, settings.depths, range(settings.repeats))
     for trial in itertools.starmap(Trial, places):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import json
 import re
@@ -96,10 +97,8 @@ def usage_of(body: Json) -> dict[str, Any]:
 def error_text(content: bytes) -> str:
     """The message inside an error's body, however the server wraps it."""
     found: Any = content[:20_000].decode(errors="replace")
-    try:
+    with contextlib.suppress(ValueError, RecursionError):
         found = json.loads(found)
-    except (ValueError, RecursionError):
-        pass
     for key in ("error", "detail", "message"):
         found = found.get(key, found) if isinstance(found, dict) else found
     return re.sub(r"\s+", " ", str(found)).strip()[:1000]

@@ -1,7 +1,7 @@
 """YAML as plain data, within limits, with no guessing at types.
 
-YAML's own typing turns 0731 into 473 and `no` into False. Here an unquoted scalar stays text, marked
-`Bare`, until the schema says what it has to be.
+YAML's own typing turns 0731 into 473 and `no` into False. Here an unquoted scalar stays text,
+marked `Bare`, until the schema says what it has to be.
 """
 
 from __future__ import annotations

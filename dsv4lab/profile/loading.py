@@ -49,6 +49,20 @@ def change(profile: Profile, settings: Settings) -> Profile:
     return _checked(_apply(profile.model_dump(), _pairs(settings)), f"profile {profile.name}")
 
 
+def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
+    """Both values of every dotted key in which two profiles differ."""
+    old, new = (dict(_flat(profile.model_dump(), "")) for profile in (first, second))
+    return {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
+
+
+def _flat(data: Json, prefix: str) -> Iterable[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
 def from_json(data: Json, origin: str) -> Profile:
     return _checked(data, origin)
 

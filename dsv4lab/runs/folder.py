@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -15,7 +16,7 @@ from typing import Any
 from filelock import FileLock
 
 from dsv4lab import files, privacy, profile, workspace
-from dsv4lab.errors import BadInput, suggest
+from dsv4lab.errors import BadInput, LabError, suggest
 from dsv4lab.files import Json
 from dsv4lab.holder import Holder
 from dsv4lab.profile import Profile
@@ -90,6 +91,20 @@ class Run:
             blank = {"status": "interrupted", "seconds": 0.0, "reason": None}
             head["stages"].setdefault(stage, blank).update(privacy.mask(facts))
 
+    @contextmanager
+    def staging(self, stage: str) -> Iterator[Json]:
+        """A stage that a command runs without a notebook. Yields the state to fill in."""
+        self.begin_stage(stage)
+        began = time.monotonic()
+        state: Json = {}
+        try:
+            yield state
+        except LabError as error:
+            state |= {"status": "failed", "reason": str(error)}
+            raise
+        finally:
+            self.update_stage(stage, seconds=round(time.monotonic() - began, 1), **state)
+
     def runner(self) -> Holder | None:
         """The live `dsv4lab run` that is working on this run, if any."""
         named = self.read().get("runner")
@@ -108,17 +123,25 @@ class Run:
                 head.pop("runner", None)
 
 
+def _scan() -> tuple[list[Run], list[str]]:
+    found, problems = [], []
+    for file in sorted((workspace.outputs() / "runs").glob("*/run.json")):
+        run = Run(file.parent)
+        try:
+            found.append((datetime.fromisoformat(run.read()["created"]), run.profile.name, run))
+        except (BadInput, ValueError) as error:
+            problems.append(str(error))
+    return [run for *_, run in sorted(found, key=lambda item: item[:2])], problems
+
+
 def every_run(profile_name: str | None = None) -> list[Run]:
     """The readable runs, oldest first."""
-    found = []
-    for file in (workspace.outputs() / "runs").glob("*/run.json"):
-        try:
-            head = Run(file.parent).read()
-        except BadInput:
-            continue
-        if profile_name in (None, head["profile"].get("name")):
-            found.append((datetime.fromisoformat(head["created"]), file.parent))
-    return [Run(path) for _, path in sorted(found)]
+    return [run for run in _scan()[0] if profile_name in (None, run.profile.name)]
+
+
+def unreadable_runs() -> list[str]:
+    """Why each of the other runs cannot be opened."""
+    return _scan()[1]
 
 
 def find_run(name: str | Path) -> Run:

@@ -13,6 +13,7 @@ from typing import Any
 from dsv4lab import privacy, workspace
 from dsv4lab.prepare import download, tree
 from dsv4lab.profile import Profile
+from dsv4lab.serving import engines
 
 ANY_PORT = "<a free port>"
 
@@ -69,3 +70,9 @@ def build(profile: Profile, python: str) -> Command:
     address = ["--host", engine.host, "--port", str(engine.port or ANY_PORT)]
     env = {**workspace.NO_TELEMETRY, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", **engine.env}
     return Command([python, "-m", *entry, *address, *flag_words(engine.flags)], env)
+
+
+def describe(profile: Profile) -> str:
+    if not profile.launches:
+        return f"# Nothing is launched: the server at {profile.engine.url} is someone else's."
+    return str(build(profile, engines.find(profile.engine) or "python3"))

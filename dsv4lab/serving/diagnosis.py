@@ -27,8 +27,14 @@ class Diagnosis:
 
 
 def diagnose_file(path: Path) -> Diagnosis:
-    lines = [logs.plain(line) for line in logs.tail(path, 2000).splitlines()]
+    return diagnose_text(logs.tail(path, 2000))
+
+
+def diagnose_text(text: str) -> Diagnosis:
+    lines = [logs.plain(line) for line in text.splitlines()]
     for line in lines:
+        if "maximum context length" in line:
+            return Diagnosis("prompt_too_long", {}, [line], "Shorten it, or raise max-model-len.")
         if match := KV_BUDGET.search(line):
             figures = {k: float(v) if "." in v else int(v) for k, v in match.groupdict().items()}
             fix = "Lower max-num-batched-tokens or max-model-len, or give the cache more memory."

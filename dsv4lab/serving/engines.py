@@ -49,6 +49,13 @@ def require(engine: Engine) -> str:
     raise Failed(missing(engine))
 
 
+def status(engine: Engine) -> str:
+    if engine.kind == "external":
+        return "The server is someone else's, so there is no engine here to look at."
+    python = find(engine)
+    return f"Engine interpreter: {python}" if python else missing(engine)
+
+
 def missing(engine: Engine) -> str:
     if engine.python:
         return f"engine.python is {engine.python}, and there is no such program."

@@ -26,7 +26,9 @@ QUIET_S = 30
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class LaunchFailed(Failed):
+class ServerFailed(Failed):
+    """The server did not start, or stopped working."""
+
     def __init__(self, what: str, diagnosis: Diagnosis, log: str | None = None) -> None:
         super().__init__(f"{what}\n{diagnosis}" + f"\nThe whole log: {log}" * bool(log))
         self.what, self.diagnosis, self.log = what, diagnosis, log
@@ -152,8 +154,8 @@ def _await_ready(
     started = last_shown = time.monotonic()
     follower = logs.Follower(Path(server.log))
 
-    def failure(what: str) -> LaunchFailed:
-        return LaunchFailed(what, diagnose_file(Path(server.log)), server.log)
+    def failure(what: str) -> ServerFailed:
+        return ServerFailed(what, diagnose_file(Path(server.log)), server.log)
 
     while not _lists_models(server.url):
         now = time.monotonic()

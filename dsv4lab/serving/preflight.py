@@ -6,10 +6,12 @@ import ipaddress
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Literal
 
 from dsv4lab.conclusion import lengths_label
 from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
 from dsv4lab.prepare import download, tree
 from dsv4lab.profile import Profile
 from dsv4lab.serving import engines
@@ -26,6 +28,21 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def swept_path(profile: Profile, config: Json) -> str:
+    """The dotted setting that topk_sweep.key names: a key of config.json, or else a flag."""
+    key = profile.topk_sweep.key.strip()
+    if key.startswith(("engine.env.", "model.overrides.")):
+        return key
+    name = key.removeprefix("engine.flags.").lstrip("-").replace("-", "_")
+    if name in config and not key.startswith(("--", "engine.")):
+        return f"model.overrides.{name}"
+    if name == "index_topk":
+        raise BadInput(tree.NO_INDEXER.format(model=download.title(profile.model)))
+    if key == name and (near := get_close_matches(name, list(config), n=1, cutoff=0.85)):
+        raise BadInput(f"topk_sweep.key: config.json has no '{key}'. Did you mean '{near[0]}'?")
+    return f"engine.flags.{name.replace('_', '-').lower()}"
 
 
 def settings_problems(profile: Profile) -> Iterator[Problem]:
@@ -56,6 +73,8 @@ def settings_problems(profile: Profile) -> Iterator[Problem]:
     try:
         if config := download.known_config(profile.model):
             tree.overridden(profile.model, config)
+            if profile.topk_sweep.values and not profile.topk_sweep.arms:
+                swept_path(profile, config)
     except BadInput as error:
         yield Problem("error", str(error))
 

@@ -23,6 +23,7 @@ class User:
 
     run: str
     holder: Holder
+    batch: bool = False
 
 
 @dataclass
@@ -71,7 +72,7 @@ def known() -> list[Server]:
     for path in sorted(_home().glob("*.json")):
         with contextlib.suppress(BadInput):  # stopped while we looked
             data = files.read_json(path)
-            data["users"] = [User(u["run"], Holder(**u["holder"])) for u in data["users"]]
+            data["users"] = [User(**u | {"holder": Holder(**u["holder"])}) for u in data["users"]]
             data["leader"] = Holder(**data["leader"]) if data["leader"] else None
             servers.append(Server(**data))
     return servers

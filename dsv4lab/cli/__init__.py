@@ -1,0 +1,41 @@
+"""The `dsv4lab` command. Each command imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import typer
+
+from dsv4lab import privacy, workspace
+from dsv4lab.cli import examine, probe, server, study
+from dsv4lab.errors import LabError
+
+app = typer.Typer(
+    help="A workbench for bringing up DeepSeek-V4-Flash on vLLM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (study.app, examine.app, probe.app):
+    app.add_typer(group)
+app.add_typer(server.app, name="server")
+
+
+def main() -> None:
+    os.environ.update(workspace.NO_TELEMETRY)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="dsv4lab")
+    except LabError as error:
+        _leave(str(error), error.exit_status)
+    except OSError as error:
+        _leave(f"{error.filename}: {error.strerror}." if error.filename else str(error), 1)
+
+
+def _leave(message: str, status: int) -> None:
+    print(privacy.mask(message), file=sys.stderr)
+    sys.exit(status)

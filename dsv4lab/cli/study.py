@@ -1,0 +1,89 @@
+"""Commands that run a study and publish it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dsv4lab.cli.common import Outputs, Set, use_outputs
+from dsv4lab.errors import BadInput, Failed
+
+app = typer.Typer()
+DEFAULT_PROFILES = ["cpu", "mini"]
+Profiles = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[PROFILE]...", help="Names or paths. By default cpu, then mini."),
+]
+
+
+@app.command()
+def run(
+    profiles: Profiles = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="STAGE", help="Run only this stage.")
+    ] = None,
+    settings: Set = None,
+    url: Annotated[str | None, typer.Option(help="Probe this server, and start none.")] = None,
+    out: Outputs = None,
+) -> None:
+    """Run the notebooks in order, and print the path of the report."""
+    from dsv4lab import pipeline, profile, stages
+    from dsv4lab.runs import Run
+    from dsv4lab.views import site
+
+    use_outputs(out)
+    chosen = [stages.find(name) for names in only or () for name in names.split(",")]
+    loaded = [
+        profile.load(name, settings)
+        for name in profiles or (["endpoint"] if url else DEFAULT_PROFILES)
+    ]
+    if url:
+        external = {"engine.kind": "external", "engine.url": url}
+        loaded = [profile.change(each, external) for each in loaded]
+    pipeline.validate(loaded)
+    try:
+        status = max([pipeline.execute(Run.create(each), chosen) for each in loaded])
+    except KeyboardInterrupt:
+        print("\nInterrupted. Every finished request is stored.")
+        raise typer.Exit(130) from None
+    print(f"\nReport: {site.build()}")
+    raise typer.Exit(status)
+
+
+@app.command()
+def setup(profiles: Profiles = None, settings: Set = None) -> None:
+    """Install the profiles' engines and download their models."""
+    from dsv4lab import profile
+    from dsv4lab.prepare import download
+    from dsv4lab.serving import engines
+
+    for each in [profile.load(name, settings) for name in profiles or DEFAULT_PROFILES]:
+        if not each.launches:
+            raise BadInput(f"The profile {each.name} starts no server, so it needs no set-up.")
+        python = engines.ensure(each.engine)
+        if python is None:
+            raise Failed(engines.missing(each.engine))
+        print(
+            f"{each.name}: the engine is {python}, and the model is in "
+            f"{download.fetch(each.model)['folder']}"
+        )
+
+
+@app.command()
+def report(
+    out: Annotated[
+        Path | None, typer.Option(help="The site's folder. By default outputs/site.")
+    ] = None,
+    outputs: Annotated[
+        Path | None, typer.Option("--from", help="The folder that holds runs/.")
+    ] = None,
+) -> None:
+    """Build the static site from every stored run."""
+    from dsv4lab.views import site
+
+    if outputs is not None and not (outputs / "runs").is_dir():
+        raise BadInput(f"{outputs} holds no runs/ folder.")
+    use_outputs(outputs)
+    print(f"Report: {site.build(out)}")

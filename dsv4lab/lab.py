@@ -1,0 +1,201 @@
+"""A profile at work on a run: its server, and the records of what that server is asked."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from dsv4lab import files, profile, provenance
+from dsv4lab.conclusion import seconds_label
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.files import Json
+from dsv4lab.holder import Holder
+from dsv4lab.probes import endpoint
+from dsv4lab.probes.endpoint import Endpoint
+from dsv4lab.probes.target import Target
+from dsv4lab.profile import Profile, Settings
+from dsv4lab.runs import Run
+from dsv4lab.serving import launch, logs, preflight, registry
+from dsv4lab.serving.diagnosis import Diagnosis, diagnose_file
+from dsv4lab.serving.launch import ServerFailed
+from dsv4lab.serving.registry import Server, User
+
+# These say where and how patiently a server runs, and cannot change what it answers.
+NOT_IDENTITY = {
+    "model": {"dir", "run_dir", "from_variables", "stand_in"},
+    "engine": {"python", "host", "port", "allow_open_server", "max_restarts"}
+    | {"start_timeout_s", "health_timeout_s", "stop_timeout_s"},
+}
+
+
+@dataclass
+class Lab:
+    run: Run
+    profile: Profile
+    stage: str = ""
+    keep_server: bool = False
+    verbose: bool = True
+    planned: bool = False  # its failures are provoked on purpose, and no preflight stops them
+
+    def at(self, settings: Settings, *, planned: bool = False) -> Lab:
+        """The same run under other settings. Another model or config gets a tree of its own."""
+        changed = profile.change(self.profile, settings)
+        if changed.model != self.profile.model:
+            changed = profile.change(changed, {"model.run_dir": None})
+        return Lab(self.run, changed, self.stage, self.keep_server, False, planned)
+
+    def server(self, fresh: bool = False) -> Server:
+        """The running server that matches the profile, or a new one."""
+        users = [User(self.run.name, Holder.of())]
+        if runner := self.run.runner():
+            users.append(User(self.run.name, runner, batch=True))
+        request = launch.Request(
+            users, self.run.path / "logs", self.keep_server, fresh, self.verbose
+        )
+        began = time.monotonic()
+        try:
+            server, started = launch.obtain(self.profile, request, self._preflight)
+        except ServerFailed as error:
+            self.record_failure(error)
+            raise
+        if started:
+            seconds = round(time.monotonic() - began, 1)
+            self.run.records.add(
+                {"kind": "launch", "stage": self.stage, "start": server.mark, "seconds": seconds}
+                | {"log": Path(server.log).name, "settings": self.differences()}
+            )
+            if self.verbose:
+                print(f"The server is up at {server.url}, after {seconds_label(seconds)}.")
+        return server
+
+    def target(
+        self,
+        labels: Json | None = None,
+        *,
+        fresh: bool = False,
+        observe: Callable[[Json, bool], None] | None = None,
+    ) -> Target:
+        """The server as probes see it. It is started only when something has to be asked."""
+        provenance.pin(self.run)
+        settings = self.profile.model_dump(include={"model", "engine"}, exclude=NOT_IDENTITY)
+        model = provenance.weights(self.profile) if self.profile.launches else settings
+        thinking = self.profile.requests.thinking
+        restarts = itertools.count(1)
+
+        def recover(record: Json) -> bool:
+            return self._recover(target.endpoint, record, next(restarts))
+
+        target = Target(
+            connect=lambda: self._connect(fresh),
+            records=self.run.records,
+            identity=files.digest(settings, model, thinking),
+            tokenizer=files.digest(model, thinking, self._tokenizer_flags()),
+            labels={"stage": self.stage, **(labels or {})},
+            seed=self.run.read()["seed"],
+            timeout_s=self.profile.requests.timeout_s,
+            recover=recover,
+            observe=observe or self.observe,
+        )
+        return target
+
+    def observe(self, record: Json, reused: bool) -> None:
+        """Called with every finished request."""
+
+    def release(self) -> None:
+        """Stop the run's servers, unless another run uses them."""
+        registry.release(self.run.name)
+
+    def differences(self) -> Json:
+        """The settings in which this lab departs from its run's profile."""
+        changed = profile.differences(self.run.profile, self.profile)
+        return {
+            key: new
+            for key, (_, new) in changed.items()
+            if key.startswith(("model.", "engine.")) and key != "model.run_dir"
+        }
+
+    def record_failure(self, error: ServerFailed, id: str | None = None) -> None:
+        self.run.records.add(
+            {"kind": "failure", "stage": self.stage, "planned": self.planned, **capture(error)}
+            | {"settings": self.differences()}
+            | ({"id": id} if id else {})
+        )
+
+    def _tokenizer_flags(self) -> Json:
+        flags = self.profile.engine.flags
+        return {k: v for k, v in flags.items() if "tokenizer" in k or "template" in k}
+
+    def _preflight(self) -> None:
+        if self.planned:
+            return
+        errors = [p.message for p in preflight.check(self.profile) if p.level == "error"]
+        if errors:
+            raise ServerFailed("The launch was refused.", Diagnosis("preflight", evidence=errors))
+
+    def _connect(self, fresh: bool) -> Endpoint:
+        engine, requests = self.profile.engine, self.profile.requests
+        if not self.profile.launches:
+            if not engine.url:
+                raise BadInput("This profile needs a server: pass --url, or set engine.url.")
+            name = self.profile.model.served_name
+            found = endpoint.connect(engine.url, name, **requests.model_dump())
+            with self.run.editing() as head:
+                head["served_model"] = found.model
+            return replace(found, start=f"seen at {time.time():.3f}")
+        for attempt in range(2):
+            launches = len(self.run.records.of("launch"))
+            server = self.server(fresh or attempt > 0)
+            found = endpoint.connect(
+                server.url,
+                server.model,
+                start=server.mark,
+                max_model_len=engine.max_model_len,
+                **requests.model_dump(),
+            )
+            trouble = found.unhealthy(engine.health_timeout_s)
+            if trouble is None:
+                return found
+            error = self._lost(server, trouble)
+            self.record_failure(error)
+            if len(self.run.records.of("launch")) > launches:
+                break  # it was new, so another start would fare no better
+        raise error
+
+    def _recover(self, asked: Endpoint, record: Json, restart: int) -> bool:
+        """After an unanswered request: replace the server if it no longer generates."""
+        if not self.profile.launches:
+            return False
+        server = next((s for s in registry.known() if s.mark == asked.start), None)
+        if server is None:
+            raise Failed("The server was stopped from outside. Finished requests are stored.")
+        trouble = asked.unhealthy(self.profile.engine.health_timeout_s)
+        if trouble is None:
+            return False
+        error = self._lost(server, trouble)
+        self.record_failure(error, f"after {record['id']} {record['attempt']}")
+        if restart > self.profile.engine.max_restarts:
+            raise error
+        print(f"{error}\nRestart {restart} of at most {self.profile.engine.max_restarts}.")
+        return True
+
+    @staticmethod
+    def _lost(server: Server, trouble: str) -> ServerFailed:
+        state = "generates no token" if server.alive else "has exited"
+        diagnosis = diagnose_file(Path(server.log))
+        server.stop()
+        return ServerFailed(f"The server {state}: {trouble.rstrip('.')}.", diagnosis, server.log)
+
+
+def capture(error: ServerFailed) -> Json:
+    """What is kept of a failure."""
+    log = Path(error.log) if error.log else None
+    excerpt = [logs.plain(line)[:400] for line in logs.tail(log, 12).splitlines()] if log else []
+    return {
+        "what": error.what,
+        "diagnosis": asdict(error.diagnosis),
+        "excerpt": excerpt,
+        "log": log.name if log else None,
+    }

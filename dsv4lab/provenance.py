@@ -1,0 +1,100 @@
+"""What a run's figures were measured on."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import asdict
+
+from dsv4lab import files
+from dsv4lab.conclusion import Sentence, say
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+from dsv4lab.prepare import download, environment, gpus, verify
+from dsv4lab.profile import Profile
+from dsv4lab.runs import Run, every_run
+from dsv4lab.serving import engines
+
+PACKAGES = ("python", "torch", "vllm", "aiter", "triton", "transformers")
+
+
+@functools.cache
+def hardware() -> str:
+    cards = [asdict(card) for card in gpus.survey(20)[0]]
+    return environment.hardware({"gpus": cards, **environment.host()})
+
+
+def machine(profile: Profile) -> Json | None:
+    """The hardware and the engine's versions. None until there is an engine of ours to ask."""
+    python = engines.find(profile.engine)
+    if python is None:
+        return None
+    packages = engines.describe(python)
+    return {"hardware": hardware(), **{name: packages.get(name) for name in PACKAGES}}
+
+
+def moved(run: Run) -> str | None:
+    """How this machine differs from the one that the run's results came from."""
+    then, now = run.read().get("machine"), machine(run.profile)
+    if not then or not now:
+        return None
+    changed = [
+        f"{name} was {then[name]} and is {now[name]}"
+        for name in then
+        if then[name] != now.get(name)
+    ]
+    return "; ".join(changed) or None
+
+
+def continuable(profile: Profile) -> Run | None:
+    """The profile's latest run, if it has these settings and this machine, and is idle."""
+    for run in every_run(profile.name)[-1:]:
+        if run.profile == profile and not run.runner() and not moved(run):
+            return run
+    return None
+
+
+def pin(run: Run) -> None:
+    """Tie the run to this machine, so that its results are never mixed with another's."""
+    if change := moved(run):
+        raise BadInput(
+            f"The run {run.name} was measured in another environment: {change}. Start a new run."
+        )
+    if not run.read().get("machine") and (now := machine(run.profile)):
+        with run.editing() as head:
+            head["machine"] = now
+
+
+def weights(profile: Profile) -> str:
+    """A name for the model's files that survives downloading them again."""
+    folder = download.require(profile.model)
+    receipt = folder / download.RECEIPT
+    revision = files.read_json(receipt)["revision"] if receipt.exists() else None
+    return files.digest(
+        revision, download.config(profile.model), sorted(verify.expected_shards(folder))
+    )
+
+
+def source(run: Run, profile: Profile | None = None) -> Sentence:
+    """The line under every figure."""
+    head, profile = run.read(), profile or run.profile
+    if published := head.get("published"):
+        return say("Published by {credit}. Not measured here.", credit=published["credit"])
+    if not profile.launches:
+        return say(
+            "Measured: {model} at {url}, on hardware that the workbench cannot see.",
+            model=head.get("served_model") or download.title(profile.model),
+            url=str(profile.engine.url),
+        )
+    known = head.get("machine") or {}
+    engine = profile.engine.kind
+    facts = {
+        "model": download.title(profile.model),
+        "engine": f"{environment.LABELS[engine]} {known.get(engine) or ''}".strip(),
+        "hardware": known.get("hardware") or say("an unrecorded machine"),
+    }
+    if profile.model.stand_in:
+        return say(
+            "Measured: {model}, a stand-in for DeepSeek-V4-Flash, with {engine} on {hardware}.",
+            **facts,
+        )
+    return say("Measured: {model}, with {engine} on {hardware}.", **facts)

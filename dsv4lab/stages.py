@@ -1,0 +1,65 @@
+"""The stages of a study, in order, and when each cannot apply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsv4lab.errors import BadInput, suggest
+from dsv4lab.profile import Profile
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    name: str
+    title: str
+    skip_reason: Callable[[Profile], str | None] = lambda profile: None
+    blocks: bool = False  # no later stage can work once this one has failed
+
+    @property
+    def notebook(self) -> str:
+        return f"{self.number:02}_{self.name}.ipynb"
+
+
+def _external(profile: Profile) -> str | None:
+    return None if profile.launches else "The server was started by someone else."
+
+
+def _no_needles(profile: Profile) -> str | None:
+    return None if profile.needle.lengths else "The profile sets no needle.lengths."
+
+
+def _no_sweep(profile: Profile) -> str | None:
+    if not profile.launches:
+        return "A sweep restarts the server, and this one was started by someone else."
+    return None if profile.topk_sweep.values else "The profile sets no topk_sweep.values."
+
+
+def _no_cases(profile: Profile) -> str | None:
+    return None if profile.negative_cases else "The profile declares no negative_cases."
+
+
+STAGES = {
+    stage.name: stage
+    for stage in (
+        Stage(1, "environment", "Environment"),
+        Stage(2, "download", "Download", _external, blocks=True),
+        Stage(3, "runtime_tree", "Runtime tree", _external, blocks=True),
+        Stage(5, "launch", "Launch and gates", blocks=True),
+        Stage(6, "needle", "Needles", _no_needles),
+        Stage(9, "topk_sweep", "Sweep", _no_sweep),
+        Stage(10, "negative_cases", "Negative cases", _no_cases),
+        Stage(11, "report", "Report"),
+    )
+}
+
+
+def find(name: str) -> Stage:
+    """The stage with this name, number or notebook."""
+    word = Path(name.strip()).name.removesuffix(".ipynb").replace("-", "_").lower()
+    for stage in STAGES.values():
+        if word in (stage.name, Path(stage.notebook).stem) or word.lstrip("0") == str(stage.number):
+            return stage
+    raise BadInput(f"No stage '{name}'.{suggest(word, STAGES)} Stages: {', '.join(STAGES)}.")

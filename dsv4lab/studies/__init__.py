@@ -1,0 +1,1 @@
+"""Experiments over many requests, and what their records show."""

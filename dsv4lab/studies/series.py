@@ -1,0 +1,84 @@
+"""The results of sweeping one setting on one model, measured or published."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from dsv4lab.conclusion import Sentence
+from dsv4lab.files import Json
+from dsv4lab.studies import recall, timing
+from dsv4lab.studies.recall import Cell
+
+COMPRESSION = 4  # index_topk counts entries that each stand for four tokens
+
+
+def coverage(index_topk: int, tokens: int) -> float:
+    """The share of the context that the indexer may keep."""
+    return min(1.0, COMPRESSION * index_topk / tokens)
+
+
+@dataclass
+class Series:
+    """Values are kept as the text that names them, in ascending order where they have one."""
+
+    name: str
+    key: str
+    values: list[str]
+    lengths: list[int]
+    own: str | None = None  # the value that the model ships with, or the profile's flag
+    planned: int = 1  # the trials of a whole cell
+    trials: list[Json] = field(default_factory=list)
+    timings: list[Json] = field(default_factory=list)
+    failures: dict[str, Json] = field(default_factory=dict)  # by value
+    notes: list[Sentence] = field(default_factory=list)
+
+    @property
+    def is_topk(self) -> bool:
+        return self.key == "index_topk"
+
+    @cached_property
+    def cells(self) -> dict[tuple[str, int], Cell]:
+        """Read this only once the sweep has ended."""
+        found = recall.cells(self.trials, "value", "target_tokens")
+        return {(value, length): cell for (value, length), cell in found.items()}
+
+    def cell(self, value: str, length: int) -> Cell:
+        return self.cells.get((value, length), Cell([]))
+
+    def passing(self, length: int) -> list[str]:
+        return [value for value in self.values if self.cell(value, length).clean(self.planned)]
+
+    def frontier(self) -> dict[int, str | None]:
+        """The smallest value that passes every trial, for each length."""
+        return {length: next(iter(self.passing(length)), None) for length in self.lengths}
+
+    def reversals(self) -> list[tuple[int, str, str]]:
+        """Each length at which a value passed and a larger one missed, with the two values."""
+        return [
+            (length, smallest, value)
+            for length, smallest in self.frontier().items()
+            if smallest is not None
+            for value in self.values[self.values.index(smallest) :]
+            if self.cell(value, length).missed
+        ]
+
+    def timings_at(self, length: int) -> list[Json]:
+        return [record for record in self.timings if record["target_tokens"] == length]
+
+    def races(self) -> dict[int, timing.Race]:
+        lengths = sorted({record["target_tokens"] for record in self.timings})
+        return {n: race for n in lengths if (race := timing.race(self.timings_at(n)))}
+
+    def confirmed(self, length: int, winner: str, rival: str) -> bool | None:
+        """Whether fresh restarts bore the winner out; None when none were made."""
+        timed = timing.blocks(self.timings_at(length)).items()
+        ours, theirs = (
+            [
+                block
+                for (value, phase), block in timed
+                if value == side and phase.startswith("confirm")
+            ]
+            for side in (winner, rival)
+        )
+        return timing.holds_across_restarts(ours, theirs)

@@ -1,0 +1,115 @@
+"""A stage's conclusion, tables and figures, kept in its run's folder for the report."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+import shutil
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dsv4lab import files, privacy
+from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab.files import Json
+from dsv4lab.runs import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+
+
+def columns(rows: list[Json]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def plain(value: Any) -> Any:
+    """A stored cell's value. A sentence is stored with its template."""
+    return value["text"] if isinstance(value, dict) and "template" in value else value
+
+
+def as_csv(rows: list[Json]) -> str:
+    """A spreadsheet would run text that starts like a formula, so that gets a quote in front."""
+
+    def inert(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
+
+    names, text = columns(rows), io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(inert, names))
+    writer.writerows([inert(plain(row.get(name))) for name in names] for row in rows)
+    return "\ufeff" + text.getvalue()  # the mark makes Excel read UTF-8
+
+
+def _worded(title: str) -> Json:
+    if isinstance(title, Sentence):
+        return title.to_json()
+    return say(title.replace("{", "{{").replace("}", "}}")).to_json()
+
+
+@dataclass(frozen=True)
+class Exhibits:
+    run: Run
+    stage: str
+
+    @property
+    def folder(self) -> Path:
+        return self.run.path / "stages" / self.stage
+
+    def read(self) -> Json:
+        path = self.folder / "index.json"
+        return files.read_json(path) if path.exists() else {"conclusion": None, "exhibits": []}
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def table(self, name: str, title: str, rows: list[Json]) -> list[Json]:
+        return self._rows("table", name, title, rows)
+
+    def trials(self, name: str, title: str, rows: list[Json], by: str) -> list[Json]:
+        return self._rows("trials", name, title, rows, by=by)
+
+    def text(self, name: str, title: str, text: str) -> str:
+        text = privacy.mask(text)
+        self._add("text", name, title, {"txt": text})
+        return text
+
+    def figure(self, name: str, title: str, figure: Figure, source: Sentence) -> bytes:
+        """The source line is drawn into the picture, so that it travels with a download."""
+        lines = textwrap.fill(source, int(figure.get_figwidth() * 17))
+        figure.text(0.01, -0.01, lines, fontsize=7.5, color="#555555", va="top", parse_math=False)
+        pictures = {}
+        for kind in ("png", "svg"):
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=kind, dpi=130, bbox_inches="tight", facecolor="white")
+            pictures[kind] = buffer.getvalue()
+        self._add("figure", name, title, pictures)
+        return pictures["png"]
+
+    def conclude(self, conclusion: Conclusion) -> Json:
+        stored: Json = privacy.mask(conclusion.to_json())
+        files.write_json(self.folder / "index.json", self.read() | {"conclusion": stored})
+        return stored
+
+    def _rows(self, kind: str, name: str, title: str, rows: list[Json], **more: str) -> list[Json]:
+        rows = privacy.mask(
+            [{k: v.to_json() if isinstance(v, Sentence) else v for k, v in r.items()} for r in rows]
+        )
+        if rows:
+            contents = {"json": json.dumps({"rows": rows}), "csv": as_csv(rows)}
+            self._add(kind, name, title, contents, **more)
+        return rows
+
+    def _add(self, kind: str, name: str, title: str, contents: Json, **more: str) -> None:
+        """Showing a name again, as running a cell again does, replaces it in its place."""
+        stem = re.sub(r"[^\w-]+", "-", f"{kind}-{name}")[:100].strip("-")
+        for suffix, content in contents.items():
+            files.write(self.folder / f"{stem}.{suffix}", content)
+        index = self.read()
+        entry = {"kind": kind, "file": stem, "title": privacy.mask(_worded(title)), **more}
+        entries = {exhibit["file"]: exhibit for exhibit in index["exhibits"]} | {stem: entry}
+        files.write_json(self.folder / "index.json", index | {"exhibits": list(entries.values())})

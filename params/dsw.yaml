@@ -1,0 +1,51 @@
+# The launch settings are those of the DSW study (lyydfys, May 2026), except that it binds loopback.
+about: DeepSeek-V4-Flash from ModelScope, on the vLLM of a ROCm image in ModelScope DSW.
+study: dsw
+
+model:
+  source: modelscope
+  id: deepseek-ai/DeepSeek-V4-Flash
+  served_name: deepseek-v4-flash-amd-32k
+  overrides:
+    index_topk: 4096
+
+engine:
+  kind: vllm # no `install`: the image's own interpreter is found and used
+  port: 8000
+  flags:
+    dtype: auto
+    trust-remote-code: true
+    kv-cache-dtype: fp8
+    block-size: 256
+    tokenizer-mode: deepseek_v4
+    tool-call-parser: deepseek_v4
+    reasoning-parser: deepseek_v4
+    enable-auto-tool-choice: true
+    max-model-len: 32K
+    max-num-seqs: 8
+    max-num-batched-tokens: 16K
+    gpu-memory-utilization: 0.90
+    enforce-eager: true
+    async-scheduling: true
+    no-disable-hybrid-kv-cache-manager: true
+    moe-backend: triton
+    disable-uvicorn-access-log: true
+  env:
+    VLLM_ROCM_USE_AITER: 1
+    VLLM_ENGINE_READY_TIMEOUT_S: 3600
+    VLLM_RPC_TIMEOUT: 600000
+  start_timeout_s: 1h
+  health_timeout_s: 10min # the first request compiles kernels
+  stop_timeout_s: 2min
+
+needle:
+  lengths: [2K, 8K, 32K]
+  depths: [0]
+  pass_mark: 100%
+
+topk_sweep:
+  values: [1024, 1536, 2048, 4096]
+  lengths: [8K, 32K]
+  depths: [0]
+  timing_lengths: [8K]
+  timing_repeats: 3
