@@ -107,8 +107,8 @@ def open(
     """Begin a stage.
 
     `run` is a run's folder or name, "new", or None for the profile's latest run if its settings
-    match. `settings` change the profile, as `--set` does. Other keywords set keys of the stage's own
-    section for this notebook only; None keeps the profile's value.
+    match. `settings` change the profile, as `--set` does. Other keywords set keys of the stage's
+    own section for this notebook only; None keeps the profile's value.
     """
     os.environ.update(workspace.NO_TELEMETRY)
     found = stages.find(stage)

@@ -36,7 +36,7 @@ needle:
   seed: 1
 
 topk_sweep:
-  values: [16, 128, 256, 1024]
+  values: [16, 256, 1024]
   lengths: [1K, 2K, 4K]
   depths: [0, 0.5]
   repeats: 2

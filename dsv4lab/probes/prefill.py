@@ -50,7 +50,7 @@ def cold(target: Target, wording: Needle, question: Json, kind: str = "prefill")
 def warm_up(target: Target, wording: Needle, tokens: int) -> Json:
     """The first prompt of a size pays for compiling kernels. Each start gets one of its own."""
     question = {"target_tokens": tokens, "warms": target.endpoint.start}
-    return cold(target, wording, question, "warmup")
+    return target.stored("warmup", question) or cold(target, wording, question, "warmup")
 
 
 def hit_cache(record: Json) -> bool | None:

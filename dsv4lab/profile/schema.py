@@ -224,7 +224,7 @@ class Sweep(Grid):
     search: Literal["grid", "frontier"] = "grid"
     timing_lengths: Lengths = []
     timing_repeats: Annotated[Positive, Field(le=100)] = 4
-    confirm_restarts: Annotated[Count, Field(le=10)] = 2
+    confirm_restarts: Annotated[Count, Field(le=10)] = 3
     arms: dict[str, Changes] = {}
 
     @model_validator(mode="after")

@@ -101,19 +101,19 @@ def ensure(engine: Engine) -> str | None:
 def _install(name: str, folder: Path) -> None:
     print(f"Installing the engine {name} into {folder}. This happens once.")
     shutil.rmtree(folder, ignore_errors=True)
-    _uv("venv", "--python", sys.executable, str(folder))
+    uv("venv", "--python", sys.executable, str(folder))
     # Without bytecode, vLLM takes minutes to import.
     install = ("pip", "install", "--python", str(folder), "--no-deps", "--compile-bytecode")
     links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
     try:
-        _uv(*install, "--no-index", *links, TORCH)
+        uv(*install, "--no-index", *links, TORCH)
     except Failed:
-        _uv(*install, "--default-index", TORCH_INDEX, TORCH)
-    _uv(*install, "--requirements", str(LOCKS / f"{name}.txt"))
+        uv(*install, "--default-index", TORCH_INDEX, TORCH)
+    uv(*install, "--requirements", str(LOCKS / f"{name}.txt"))
     (folder / ".ready").touch()
 
 
-def _uv(*arguments: str) -> None:
+def uv(*arguments: str) -> None:
     from uv import find_uv_bin
 
     # uv does not read pip's settings, and a machine behind a mirror has only those.

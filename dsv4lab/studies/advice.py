@@ -176,7 +176,6 @@ def _findings(series: Series) -> tuple[list[Sentence], list[Sentence]]:
             )
             lines.append(say(text, low=health.boundary[0], high=health.boundary[1]))
     if series.is_topk:
-        warnings += indexer.redundant(series.values, [*series.lengths, *series.races()])
         for length, passed, missed in series.reversals():
             text = (
                 "Not monotonic at {length} tokens: {passed} passed, and the larger {missed} missed."
@@ -202,6 +201,9 @@ def conclude(results: list[Series]) -> Conclusion:
             kept += [
                 say("{arm}: {line}", arm=series.name, line=s) if series.name else s for s in said
             ]
+    swept = [s for s in results if s.is_topk]
+    alike = [line for s in swept for line in indexer.redundant(s.values, [*s.lengths, *s.races()])]
+    conclusion.warnings += dict.fromkeys(alike)
     measured = any(recall.Cell(s.trials).judged or timing.usable(s.timings) for s in results)
     if not measured:
         conclusion.lines.insert(0, say("No point of the sweep gave a result."))

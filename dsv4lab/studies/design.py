@@ -125,7 +125,7 @@ def summary(design: list[Arm]) -> list[Sentence]:
     lines = [say("The sweep takes at most {restarts} restarts and {requests} requests.", **totals)]
     if confirming := max(2 * a.settings.confirm_restarts * a.times_again for a in design):
         lines.append(
-            say("Confirming a faster setting takes {count} more restarts.", count=confirming)
+            say("Confirming a faster setting takes up to {count} more restarts.", count=confirming)
         )
     for arm in (arm for arm in design if arm.key == "index_topk"):
         lengths = [*arm.settings.lengths, *arm.settings.timing_lengths]

@@ -70,15 +70,12 @@ class Series:
         lengths = sorted({record["target_tokens"] for record in self.timings})
         return {n: race for n in lengths if (race := timing.race(self.timings_at(n)))}
 
-    def confirmed(self, length: int, winner: str, rival: str) -> bool | None:
-        """Whether fresh restarts bore the winner out; None when none were made."""
-        timed = timing.blocks(self.timings_at(length)).items()
-        ours, theirs = (
-            [
-                block
-                for (value, phase), block in timed
-                if value == side and phase.startswith("confirm")
-            ]
-            for side in (winner, rival)
+    def turns(self, length: int, winner: str, rival: str) -> list[list[timing.Block]]:
+        """The two values' timings under the fresh restarts that were made to confirm a winner."""
+        timed = timing.blocks(
+            r for r in self.timings_at(length) if r["phase"].startswith("confirm")
         )
-        return timing.holds_across_restarts(ours, theirs)
+        return [[b for (value, _), b in timed.items() if value == side] for side in (winner, rival)]
+
+    def confirmed(self, length: int, winner: str, rival: str) -> bool | None:
+        return timing.holds_across_restarts(*self.turns(length, winner, rival))

@@ -110,11 +110,12 @@ class _ArmRun:
     def _confirm(self) -> None:
         """Winners and their rivals take turns, in an order that cancels a steady drift."""
         contests = advice.contests(self.series)
-        values = sorted({value for _, *pair in contests for value in pair})
-        lengths = sorted({length for length, *_ in contests})
         for turn in range(self.arm.settings.confirm_restarts):
+            values = sorted({value for _, *pair in contests for value in pair})
+            lengths = sorted({length for length, *_ in contests})
             for value in values[:: -1 if turn % 2 else 1]:
                 self._retime(value, f"confirm {turn + 1}", lengths)
+            contests = {c for c in contests if not timing.lost_a_turn(*self.series.turns(*c))}
 
     def _retime(self, value: str, phase: str, lengths: list[int]) -> None:
         self._visit(Visit(self.arm.name, value, phase, timing_lengths=lengths))

@@ -117,14 +117,24 @@ class Race:
         return min(max((self.blocks[name].when - start) / span, 0), 1) if span > 0 else 0.0
 
 
+def lost_a_turn(winner: Sequence[Block], rival: Sequence[Block]) -> bool:
+    turns = zip(winner, rival, strict=False)
+    return any(theirs.level - ours.level <= LEAST_GAIN for ours, theirs in turns)
+
+
 def holds_across_restarts(winner: Sequence[Block], rival: Sequence[Block]) -> bool | None:
-    """Each restart counts as one observation. None when there are too few of them."""
+    """The winner must win every turn, and beyond the spread between restarts.
+
+    None when there are too few restarts to tell.
+    """
+    if lost_a_turn(winner, rival):
+        return False
     if min(len(winner), len(rival)) < 2:
         return None
     ours, theirs = (Block([block.typical_s for block in side]) for side in (winner, rival))
     spread, freedom = pooled_spread([ours, theirs])
     noise = t_quantile(0.95, freedom) * spread * math.sqrt(1 / len(ours) + 1 / len(theirs))
-    return theirs.level - ours.level > max(noise, LEAST_GAIN)
+    return theirs.level - ours.level > noise
 
 
 def usable(records: Iterable[Json]) -> list[Json]:

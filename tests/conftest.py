@@ -1,0 +1,92 @@
+import os
+import sys
+
+import pytest
+import yaml
+from fake_server import FakeServer
+from helpers import FAKES, write_model
+from hypothesis import HealthCheck, settings
+
+from dsv4lab import profile, workspace
+from dsv4lab.lab import Lab
+from dsv4lab.profile.loading import VARIABLES
+from dsv4lab.runs import Run
+from dsv4lab.serving import registry
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+INSTALLED = workspace.cache()
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test has its own outputs and servers, and shares only what takes long to make."""
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    shared = {name: INSTALLED / name for name in ("engines", "models", "wheels")}
+    for name, folder in (shared | {"published": tmp_path_factory.getbasetemp() / "pub"}).items():
+        folder.mkdir(parents=True, exist_ok=True)
+        (cache / name).symlink_to(folder)
+    for name in (*VARIABLES, "DSV4LAB_OUT", "DSV4LAB_HOME", "VLLM_API_KEY"):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+    own = {"DSV4LAB_CACHE": str(cache), "REPRO_DIR": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    for name, value in (own | workspace.NO_TELEMETRY).items():
+        monkeypatch.setenv(name, value)
+    yield
+    os.environ["DSV4LAB_CACHE"] = str(cache)
+    for server in registry.known():
+        server.stop()
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(**options):
+        servers.append(FakeServer(**options).start())
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """The path of a profile whose engine is the fake one, which starts at once."""
+    python = tmp_path / "engine" / "python"
+    python.parent.mkdir()
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{FAKES}" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    settings = {
+        "model": {"dir": str(write_model(tmp_path / "weights", index_topk=512))},
+        "engine": {
+            "python": str(python),
+            "flags": {"max-model-len": 8192},
+            "env": {"FAKE_TRIGGER": str(tmp_path / "trigger")},
+            "health_timeout_s": 5,
+            "stop_timeout_s": 1,
+        },
+        "needle": {"lengths": [512, 1024], "depths": [0, 1], "seed": 1},
+    }
+    path = tmp_path / "toy.yaml"
+    path.write_text(yaml.safe_dump(settings))
+    return path
+
+
+@pytest.fixture
+def lab_for(toy):
+    def make(*settings, stage="needle"):
+        loaded = profile.load(toy, settings)
+        return Lab(Run.create(loaded), loaded, stage)
+
+    return make

@@ -1,0 +1,100 @@
+"""An OpenAI-compatible server that a test can make misbehave."""
+
+import json
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+KEY = re.compile(r"[A-Z]+_\d{4}_[A-Z]+")
+TEMPLATE_TOKENS = 7
+
+
+def count_words(text):
+    return len(re.findall(r"[A-Za-z]{1,6}|\S", text))
+
+
+def find_keys(prompt):
+    if "capital of France" in prompt:
+        return "Paris"
+    return " ".join(KEY.findall(prompt)) or "I do not know."
+
+
+class FakeServer(ThreadingHTTPServer):
+    """`answer(prompt)` gives text, or a dict of content, reasoning, finish, status, raw."""
+
+    daemon_threads = True
+
+    def __init__(self, port=0, answer=find_keys, count=count_words, tokenize=True, limit=None):
+        super().__init__(("127.0.0.1", port), Handler)
+        self.answer, self.count, self.tokenize, self.limit = answer, count, tokenize, limit
+        self.model, self.key = "fake", None
+        self.requests, self.seen = [], set()
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def start(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def handle_error(self, request, client_address):
+        pass  # a client that gives up is part of many tests
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def begin(self, status, kind="application/json"):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.end_headers()
+
+    def reply(self, status, body):
+        self.begin(status)
+        self.wfile.write(json.dumps(body).encode())
+
+    def do_GET(self):
+        if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
+            return self.reply(401, {"error": "Unauthorized"})
+        if self.path != "/v1/models":
+            return self.reply(404, {"detail": "Not Found"})
+        card = {"id": self.server.model, "max_model_len": self.server.limit}
+        return self.reply(200, {"data": [card]})
+
+    def do_POST(self):
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.requests.append((self.path, body))
+        prompt = body.get("prompt") or "".join(m["content"] or "" for m in body["messages"])
+        tokens = server.count(prompt) + TEMPLATE_TOKENS * ("messages" in body)
+        if self.path == "/tokenize":
+            return self.reply(200, {"count": tokens}) if server.tokenize else self.reply(403, {})
+        if server.limit and tokens + body["max_tokens"] > server.limit:
+            message = f"This model's maximum context length is {server.limit} tokens."
+            return self.reply(400, {"error": {"message": message}})
+        said = server.answer(prompt)
+        said = {"content": said} if isinstance(said, str) else said
+        if "raw" in said:
+            self.begin(said.get("status", 200), "text/event-stream")
+            for piece in said["raw"]:
+                self.wfile.write(piece)
+                time.sleep(said.get("gap_s", 0))
+            return None
+        if "status" in said:
+            return self.reply(said["status"], {"error": {"message": said.get("content", "broken")}})
+        usage = {
+            "prompt_tokens": tokens,
+            "completion_tokens": 1,
+            "prompt_tokens_details": {"cached_tokens": tokens - 1 if prompt in server.seen else 0},
+        }
+        server.seen.add(prompt)
+        finish = said.pop("finish", "stop")
+        text = {"delta" if body.get("stream") else "message": said}
+        choice = (text if "messages" in body else {"text": said["content"]}) | {
+            "finish_reason": finish
+        }
+        whole = {"choices": [choice], "usage": usage}
+        if not body.get("stream"):
+            return self.reply(200, whole)
+        self.begin(200, "text/event-stream")
+        return self.wfile.write(f"data: {json.dumps(whole)}\n\ndata: [DONE]\n\n".encode())

@@ -1,0 +1,57 @@
+"""Starts like vLLM, with a worker process, and fails in whichever way FAKE_FAULT names."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from fake_server import KEY, FakeServer, count_words, find_keys
+
+parser = argparse.ArgumentParser()
+for name in ("model", "served-model-name", "port", "max-model-len", "max-num-seqs"):
+    parser.add_argument(f"--{name}")
+args = parser.parse_known_args()[0]
+config = json.loads(Path(args.model, "config.json").read_text())
+fault = os.environ.get("FAKE_FAULT")
+trigger = Path(os.environ.get("FAKE_TRIGGER", "/nonexistent"))  # holds "die" or "hang"
+
+if fault == "exit" or config.get("index_topk") == 13:
+    print(
+        "ValueError: To serve at least one request with the model's max seq len (8192), (3.25 GiB "
+        "KV cache is needed, which is larger than the available KV cache memory (0.5 GiB). "
+        "Based on "
+        "the available memory, the estimated maximum model length is 1200."
+    )
+    sys.exit(1)
+if fault == "stubborn":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+worker = subprocess.Popen(
+    [sys.executable, "-c", "import time; time.sleep(3600)"], start_new_session=True
+)
+if fault == "never_ready":
+    time.sleep(3600)
+hung = False
+
+
+def answer(prompt):
+    global hung
+    if KEY.search(prompt) and trigger.exists():
+        hung = trigger.read_text() == "hang"
+        trigger.unlink()
+        if not hung:
+            os._exit(1)
+    if hung or (fault == "dies_on_needles" and KEY.search(prompt) and os._exit(1)):
+        time.sleep(3600)
+    time.sleep(float(os.environ.get("FAKE_DELAY_S", 0)) / int(args.max_num_seqs or 1))
+    coverage = 4 * config.get("index_topk", 10**9) / count_words(prompt)
+    return find_keys(prompt) if coverage >= 0.5 else "KITE_1_ORBIT"
+
+
+server = FakeServer(int(args.port), answer, limit=int(args.max_model_len or 0) or None)
+server.model = args.served_model_name
+print("INFO:     Application startup complete.")
+server.serve_forever()

@@ -1,0 +1,85 @@
+"""What several test modules need."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from dsv4lab.probes import endpoint
+from dsv4lab.probes.target import Target
+
+ROOT = Path(__file__).parent.parent
+FAKES = ROOT / "tests" / "fakes"
+BIN = Path(sys.executable).parent
+
+
+def shard_bytes(names, floats=4):
+    size = 4 * floats
+    header = {
+        name: {"dtype": "F32", "shape": [floats], "data_offsets": [size * i, size * (i + 1)]}
+        for i, name in enumerate(names)
+    }
+    encoded = json.dumps(header).encode()
+    return len(encoded).to_bytes(8, "little") + encoded + bytes(size * len(names))
+
+
+def model_files(floats=4, **config):
+    shards = {
+        "model-00001-of-00002.safetensors": ["a", "b"],
+        "model-00002-of-00002.safetensors": ["c"],
+    }
+    index = {"weight_map": {tensor: name for name, tensors in shards.items() for tensor in tensors}}
+    return {name: shard_bytes(tensors, floats) for name, tensors in shards.items()} | {
+        "config.json": json.dumps({"model_type": "toy", "hidden_size": 8, **config}).encode(),
+        "model.safetensors.index.json": json.dumps(index).encode(),
+        "tokenizer.json": b"{}",
+    }
+
+
+def write_model(folder, **config):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in model_files(**config).items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def snapshot(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def target_for(server, **settings):
+    return Target(lambda: endpoint.connect(server.url, **settings))
+
+
+def cli(*arguments, **options):
+    argv = [BIN / "dsv4lab", *map(str, arguments)]
+    done = subprocess.run(argv, capture_output=True, text=True, **options)
+    assert "Traceback (most recent" not in done.stderr, done.stderr
+    return done
+
+
+def cli_json(*arguments, **options):
+    done = cli(*arguments, "--json", **options)
+    return done.returncode, json.loads(done.stdout)
+
+
+def papermill(notebook, output, cwd, **parameters):
+    pairs = [str(word) for name, value in parameters.items() for word in ("-p", name, value)]
+    argv = [BIN / "papermill", ROOT / "notebooks" / f"{notebook}.ipynb", output, *pairs]
+    return subprocess.run(argv, capture_output=True, text=True, cwd=cwd)
+
+
+def spawned():
+    """The live processes that this test started, however deep, known by its own cache folder."""
+    found = []
+    for process in psutil.process_iter():
+        try:
+            ours = process.environ().get("DSV4LAB_CACHE") == os.environ["DSV4LAB_CACHE"]
+            if ours and process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found

@@ -1,0 +1,117 @@
+"""The real modelscope client, against a hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from helpers import model_files, snapshot, write_model
+
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.prepare import download, environment
+from dsv4lab.profile.schema import Model
+
+FIRST = "model-00001-of-00002.safetensors"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, url = self.server, urlsplit(self.path)
+        query = {name: value[0] for name, value in parse_qs(url.query).items()}
+        hub.revisions.add(query.get("Revision"))
+        status, cut = 200, None
+        if url.path.endswith("/repo/files") and "/lab/toy/" in url.path:
+            listed = [
+                {"Path": n, "Type": "blob", "Size": len(b), "Sha256": hashlib.sha256(b).hexdigest()}
+                for n, b in hub.files.items()
+            ]
+            body = json.dumps({"Code": 200, "Success": True, "Data": {"Files": listed}}).encode()
+        elif query.get("FilePath") in hub.files:
+            start = int(self.headers.get("Range", "bytes=0-")[6:].split("-")[0])
+            hub.fetched.append((query["FilePath"], start))
+            whole = hub.files[query["FilePath"]]
+            body, status = whole[start:], 206 if "Range" in self.headers else 200
+            cut = hub.cut.pop(query["FilePath"], None)
+        else:
+            status, body = 404, b'{"Code": 404, "Message": "not found"}'
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        if status == 206:
+            self.send_header("Content-Range", f"bytes {start}-{len(whole) - 1}/{len(whole)}")
+        self.end_headers()
+        self.wfile.write(body[:cut])
+
+
+@pytest.fixture(scope="module")
+def listening():
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+@pytest.fixture
+def hub(listening, tmp_path, monkeypatch):
+    listening.files, listening.fetched = model_files(floats=500_000), []
+    listening.cut, listening.revisions = {}, set()
+    monkeypatch.setenv("MODELSCOPE_ENDPOINT", f"http://127.0.0.1:{listening.server_port}")
+    monkeypatch.setenv("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for name in ("MODELSCOPE_HOME", "MODELSCOPE_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / "modelscope"))
+    return listening
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Model(source="modelscope", id="lab/toy", revision="0731", dir=tmp_path / "weights")
+
+
+def test_it_fills_the_folder_and_records_the_revision(hub, model, tmp_path, capsys):
+    receipt = download.fetch(model)
+    assert {n: (tmp_path / "weights" / n).read_bytes() for n in hub.files} == hub.files
+    assert receipt["revision"].startswith("0731 ") and receipt["shards"] == 2
+    assert hub.revisions - {None} == {"0731"}
+    assert "(100%)" in capsys.readouterr().out
+
+
+def test_a_broken_transfer_goes_on_from_where_it_stopped(hub, model, tmp_path):
+    hub.cut[FIRST] = 3_000_000
+    download.fetch(model)
+    assert (tmp_path / "weights" / FIRST).read_bytes() == hub.files[FIRST]
+    assert max(start for name, start in hub.fetched if name == FIRST) > 0
+
+
+def test_only_what_is_damaged_is_fetched_again(hub, model, tmp_path):
+    download.fetch(model)
+    edited = json.dumps(json.loads(hub.files["config.json"]) | {"edited": True})
+    (tmp_path / "weights" / "config.json").write_text(edited)
+    (tmp_path / "weights" / FIRST).write_bytes(hub.files[FIRST][:999])
+    hub.fetched.clear()
+    download.fetch(model)
+    assert {name for name, _ in hub.fetched} == {FIRST}
+    assert (tmp_path / "weights" / "config.json").read_text() == edited
+
+
+@pytest.mark.parametrize("by", ["us", "someone else"])
+def test_a_folder_with_another_model_is_left_alone(hub, model, tmp_path, by):
+    if by == "us":
+        download.fetch(Model(source="miniature", id="mini-weak", dir=model.dir))
+    else:
+        write_model(tmp_path / "weights", floats=500_000, hidden_size=4096)
+    before = snapshot(tmp_path / "weights")
+    with pytest.raises(BadInput, match="holds another model"):
+        download.fetch(model)
+    assert snapshot(tmp_path / "weights") == before
+
+
+def test_free_space_is_checked_before_any_transfer(hub, model, monkeypatch):
+    monkeypatch.setattr(environment, "free_bytes", lambda path: 1_000_000)
+    with pytest.raises(Failed, match=r"needs 6\.0 MB more .* only 1\.0 MB is free"):
+        download.fetch(model)
+    assert hub.fetched == []

@@ -1,0 +1,95 @@
+"""Verifying weights, and building the runtime tree."""
+
+import json
+
+import pytest
+from helpers import cli, cli_json, snapshot, write_model
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.prepare import download, hubs, tree, verify
+from dsv4lab.profile.schema import Model
+
+FIRST = "model-00001-of-00002.safetensors"
+SECOND = "model-00002-of-00002.safetensors"
+
+
+@pytest.fixture
+def weights(tmp_path):
+    return write_model(tmp_path / "weights", index_topk=512)
+
+
+@given(st.integers(0, 150))
+def test_a_shard_cut_anywhere_is_named(tmp_path, size):
+    shard = write_model(tmp_path / "m") / FIRST
+    shard.write_bytes(shard.read_bytes()[:size])
+    assert [problem.file for problem in verify.verify(shard.parent)] == [FIRST]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_text("version https://git-lfs"), "Git LFS pointer"),
+        (lambda path: path.write_bytes(path.read_bytes() + b"x"), "too long"),
+        (lambda path: path.write_bytes(path.with_name(SECOND).read_bytes()), "lacks 2 tensors"),
+        (lambda path: (path.unlink(), path.symlink_to("gone")), "dangling link"),
+    ],
+)
+def test_verify_names_the_file_and_its_fault(weights, damage, message):
+    damage(weights / FIRST)
+    status, answer = cli_json("verify", weights)
+    assert (status, answer["ok"], len(answer["problems"])) == (1, False, 1)
+    assert answer["problems"][0]["file"] == FIRST
+    assert message in answer["problems"][0]["message"]
+
+
+def test_verify_tells_whole_from_no_folder(weights):
+    assert cli_json("verify", weights) == (0, {"ok": True, "problems": []})
+    assert cli("verify", weights / "nowhere").returncode == 2
+
+
+@pytest.mark.parametrize("where", ["run", "weights", "weights/inside", "alias"])
+def test_the_tree_never_writes_into_the_weights(weights, tmp_path, where):
+    (tmp_path / "alias").symlink_to(weights)
+    before = snapshot(weights)
+    built = tree.build(Model(dir=weights, run_dir=tmp_path / where, overrides={"index_topk": 64}))
+    assert snapshot(weights) == before
+    assert json.loads((built.path / "config.json").read_text())["index_topk"] == 64
+    assert (built.path / FIRST).readlink() == weights / FIRST
+
+
+def test_rebuilding_repairs_links_and_changes_nothing_else(weights, tmp_path):
+    model = Model(dir=weights, run_dir=tmp_path / "run", overrides={"index_topk": 64})
+    path = tree.build(model).path
+    assert tree.build(model).changed == []
+    for name, target in ((FIRST, tmp_path / "gone"), ("config.json", weights / "config.json")):
+        (path / name).unlink()
+        (path / name).symlink_to(target)
+    assert tree.build(model).changed == ["config.json", FIRST]
+    assert verify.verify(path) == []
+    assert json.loads((weights / "config.json").read_text())["index_topk"] == 512
+
+
+def test_a_tree_is_refused_over_other_weights_or_for_a_key_that_does_nothing(weights, tmp_path):
+    other = write_model(tmp_path / "other")
+    with pytest.raises(BadInput, match="weights of its own"):
+        tree.build(Model(dir=weights, run_dir=other))
+    with pytest.raises(BadInput, match="has no indexer"):
+        tree.build(Model(dir=other, overrides={"index_topk": 64}))
+    with pytest.raises(BadInput, match="Did you mean 'index_topk'"):
+        tree.build(Model(dir=weights, overrides={"index_top_k": 64}))
+    with pytest.raises(Failed, match="02_download"):
+        tree.build(Model(source="modelscope", id="a/b", dir=tmp_path / "empty"))
+
+
+def test_the_miniature_is_one_backbone_with_two_indexers_under_12_mb():
+    sound, weak = (
+        download.require(Model(source="miniature", id=f"mini-{n}")) for n in ("sound", "weak")
+    )
+    differing = {
+        name.name for name, data in snapshot(sound).items() if data != (weak / name).read_bytes()
+    }
+    assert "indexer.safetensors" in differing and "backbone.safetensors" not in differing
+    assert sum(map(len, snapshot(hubs.MINIATURE).values())) < 12_000_000

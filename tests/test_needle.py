@@ -1,0 +1,203 @@
+import itertools
+import re
+from random import Random
+
+import pytest
+from fake_server import KEY, TEMPLATE_TOKENS, count_words, find_keys
+from helpers import ROOT, cli, cli_json, target_for
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+from dsv4lab import profile
+from dsv4lab.errors import BadInput
+from dsv4lab.prepare import download, hubs
+from dsv4lab.probes import needle, scoring, tasks
+from dsv4lab.probes.endpoint import Endpoint
+from dsv4lab.probes.reply import Reply
+from dsv4lab.probes.target import Target
+from dsv4lab.profile.schema import Needle
+from dsv4lab.studies import recall
+
+
+def counter(name):
+    if name == "words":
+        return count_words
+    folder = hubs.MINIATURE if name == "mini" else download.require(profile.load("cpu").model)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+
+
+def counting_target(count, calls):
+    class Counting(Endpoint):
+        def count(self, prompt, style):
+            calls.append(prompt)
+            return count(prompt)
+
+    return Target(lambda: Counting("unused"))
+
+
+def uneven_text(tmp_path):
+    """Prose, code and figures in turn, whose tokens a byte differ widely."""
+    code = "".join(path.read_text() for path in sorted((ROOT / "dsv4lab" / "probes").glob("*.py")))
+    figures = " ".join(str(Random(n).random()) for n in range(600))
+    (tmp_path / "own.txt").write_text("A plain sentence of easy words. " * 500 + figures + code)
+    return tmp_path / "own.txt"
+
+
+@pytest.mark.parametrize("tokenizer", ["words", "mini", "smol"])
+@pytest.mark.parametrize("filler", ["en", "zh", "own"])
+def test_length_and_depth_are_within_their_tolerances(tmp_path, tokenizer, filler):
+    count, rng = counter(tokenizer), Random(f"{tokenizer} {filler}")
+    wording = {"text": uneven_text(tmp_path)} if filler == "own" else {"language": filler}
+    for _ in range(25):
+        settings = Needle(
+            task=rng.choice(list(tasks.KEYS_PER_TASK)), seed=rng.randrange(99), **wording
+        )
+        trial = needle.Trial(int(2 ** rng.uniform(9.5, 15.5)), rng.choice([0, 1, rng.random()]), 1)
+        prompt = needle.prompt_of(counting_target(count, []), settings, trial)
+        assert 0 <= trial.tokens - count(prompt) <= max(8, trial.tokens * 0.005), (trial, settings)
+        task = needle.task_of(settings, settings.seed, trial)
+        for other in task.needles[1:]:
+            prompt = prompt.replace(other, "")
+        before, after = (
+            prompt.removeprefix(task.heading).removesuffix(task.question).split(task.needles[0])
+        )
+        assert count(before) / count(before + after) == pytest.approx(trial.depth, abs=0.02), trial
+
+
+@pytest.mark.parametrize("filler", ["en", "zh", "own"])
+def test_a_million_tokens_take_at_most_five_counts_and_later_prompts_none(tmp_path, filler):
+    calls, count = [], counter("smol")
+    target = counting_target(count, calls)
+    settings = Needle(
+        **{"text": uneven_text(tmp_path)} if filler == "own" else {"language": filler}
+    )
+    prompt = needle.prompt_of(target, settings, needle.Trial(1 << 20, 0.5))
+    assert 0.995 * 2**20 <= count(prompt) <= 2**20
+    assert len(calls) <= 5
+    calls.clear()
+    needle.prompt_of(target, settings, needle.Trial(1 << 19, 0.25))
+    assert calls == [] or filler == "own"
+
+
+@pytest.mark.parametrize(
+    ("tokenize", "style"), itertools.product([True, False], ["chat", "completion"])
+)
+def test_a_prompt_at_the_servers_limit_leaves_room_for_the_answer(serve, tokenize, style):
+    server = serve(tokenize=tokenize, limit=2048)
+    trials = needle.grid(
+        target_for(server), Needle(lengths=[1024, 2048], style=style, max_tokens=32)
+    )
+    assert [trial["outcome"] for trial in trials] == ["pass"] * 6
+    assert all(1016 <= trial["prompt_tokens"] <= 1024 for trial in trials[:3])
+    assert all(2000 <= trial["prompt_tokens"] <= 2016 for trial in trials[3:])
+    assert len({trial["key"] for trial in trials}) == 6
+
+
+def test_a_length_over_the_limit_is_refused_before_any_trial(serve):
+    server = serve(limit=2048)
+    with pytest.raises(BadInput, match="over this server's limit"):
+        needle.grid(target_for(server), Needle(lengths=[512, 4096]))
+    assert not [body for _, body in server.requests if body.get("max_tokens", 0) > 1]
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"),
+    [
+        (Reply('The key is "KITE_7913_ORBIT".'), "pass"),
+        (Reply("**KITE\\_7913\\_ORBIT**"), "pass"),
+        (Reply("口令是KITE_7913_ORBIT。"), "pass"),
+        (Reply("KITE_7913_ORBIT. And then", finish_reason="length"), "pass"),
+        (Reply("KITE_7912_ORBIT"), "wrong"),
+        (Reply("KITE_79134_ORBIT"), "wrong"),
+        (Reply("KITE_7913_ORBIT5"), "wrong"),
+        (Reply("KITE_7913"), "wrong"),
+        (Reply("KITE_7913_ORBIT or FERN_1111_JADE"), "wrong"),
+        (Reply("KITE_1984_NOVA and more", finish_reason="length"), "wrong"),
+        (Reply("No idea.", reasoning="KITE_7913_ORBIT", finish_reason="stop"), "wrong"),
+        (Reply("", reasoning="KITE_7913_ORBIT", finish_reason="length"), "cut_off"),
+        (Reply("It is KITE_79", finish_reason="length"), "cut_off"),
+        (Reply(failure="error", status=500), "error"),
+        (Reply(failure="timeout"), "timeout"),
+    ],
+)
+def test_the_five_outcomes_stay_apart(reply, outcome):
+    assert scoring.judge_needle(reply, ["KITE_7913_ORBIT"], ["FERN_1111_JADE"]) == outcome
+
+
+@given(st.integers(0, 14), st.sampled_from("0123456789XZ"), st.booleans())
+def test_any_edit_of_the_key_is_wrong_and_shown_as_a_near_miss(at, character, insert):
+    key = "KITE_7913_ORBIT"
+    edited = key[:at] + character + key[at + (not insert) :]
+    if edited != key:
+        assert scoring.judge_needle(Reply(f"It is {edited}."), [key]) == "wrong"
+        assert scoring.near_miss(f"It is {edited}.", [key]) == edited
+
+
+def test_harder_tasks_need_the_right_key_or_all_of_them(serve):
+    def outcomes(task, answer):
+        settings = Needle(lengths=[512], depths=[0.5], task=task)
+        return [t["outcome"] for t in needle.grid(target_for(serve(answer=answer)), settings)]
+
+    def by_place(prompt):
+        place = re.search(r"key for the (\w+)\?", prompt)[1]
+        return re.search(rf'{place} is "(\w+)"', prompt)[1]
+
+    assert outcomes("multi_key", by_place) == outcomes("multi_value", find_keys) == ["pass"]
+    assert outcomes("multi_key", find_keys) == ["wrong"]
+    assert outcomes("multi_value", lambda prompt: KEY.search(prompt)[0]) == ["wrong"]
+
+
+def test_cached_tokens_confirms_cold_and_cached_and_a_disagreement_warns(serve):
+    server = serve(answer=lambda prompt: "lost" if prompt in server.seen else find_keys(prompt))
+    trials = needle.grid(target_for(server), Needle(lengths=[512], depths=[0], compare_cached=True))
+    (pair,) = recall.cached_pairs(trials)
+    assert (pair["cold"], pair["cached"], pair["confirmed"]) == ("pass", "wrong", "yes")
+    conclusion = recall.conclude(trials)
+    assert "1 of 1" in conclusion.lines[0] and "another when cached" in conclusion.warnings[0]
+
+
+@given(st.integers(1, 500), st.floats(0, 1))
+def test_wilson_agrees_with_scipy(total, share):
+    from scipy.stats import binomtest
+
+    passed = round(total * share)
+    expected = binomtest(passed, total).proportion_ci(method="wilson")
+    assert recall.wilson(passed, total) == pytest.approx(expected, abs=1e-9)
+
+
+def test_the_command_against_any_url(serve, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
+    monkeypatch.setenv("VLLM_API_KEY", "very-private")
+    replies = iter(
+        [
+            find_keys,
+            lambda prompt: "very-private",
+            lambda prompt: {"content": f"<think>{find_keys(prompt)}", "finish": "length"},
+            lambda prompt: {"status": 500},
+            lambda prompt: {"raw": itertools.repeat(b" "), "gap_s": 0.05},
+        ]
+    )
+    server = serve(answer=lambda prompt: next(replies)(prompt))
+    server.key = "very-private"
+    grid = ("--lengths", "1K", "--depths", "50%", "--repeats", 5, "--timeout", 2)
+    status, answer = cli_json("needle", "--url", f"{server.url}/v1/", *grid)
+    assert status == 1
+    assert [trial["outcome"] for trial in answer["trials"]] == list(scoring.OUTCOMES)
+    assert answer["cells"][0]["pass_rate"] == 0.5
+    assert answer["trials"][0]["prompt_tokens"] > 1000 + TEMPLATE_TOKENS
+    stored = "".join(p.read_text() for p in (ROOT / answer["run"]).rglob("*") if p.is_file())
+    assert answer["trials"][0]["key"] in stored and "very-private" not in stored
+
+
+def test_the_command_names_a_mistake(serve):
+    url = serve().url
+    for arguments, message in (
+        (("--depths", "2"), "over 1"),
+        (("--lengths", ""), "No needle lengths"),
+        (("--model", "faek"), "Did you mean 'fake'"),
+        (("--text", "nowhere.txt"), "Cannot read"),
+    ):
+        done = cli("needle", "--url", url, *arguments)
+        assert done.returncode == 2 and message in done.stderr

@@ -1,0 +1,130 @@
+"""A server's life, with an engine that fails on demand."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+from helpers import cli, cli_json, spawned
+
+from dsv4lab.errors import Failed
+from dsv4lab.probes import gates, needle
+from dsv4lab.serving import processes, registry
+from dsv4lab.serving.launch import ServerFailed
+
+
+def test_a_matching_server_is_reused_and_another_replaces_it(lab_for):
+    lab = lab_for()
+    first = lab.server()
+    assert lab.server().mark == first.mark
+    second = lab.at("model.overrides.index_topk=64").server()
+    assert second.mark != first.mark and not first.alive
+    lab.release()
+    assert spawned() == []
+
+
+def test_an_early_exit_is_reported_without_waiting_for_the_timeout(lab_for):
+    lab = lab_for("engine.env.FAKE_FAULT=exit", "engine.start_timeout_s=24h")
+    with pytest.raises(ServerFailed, match="exited with status 1") as raised:
+        lab.server()
+    assert raised.value.diagnosis.figures["estimated_max_model_len"] == 1200
+    assert [f["diagnosis"]["kind"] for f in lab.run.records.of("failure")] == ["kv_budget"]
+
+
+def test_a_server_that_never_gets_ready_is_stopped(lab_for):
+    with pytest.raises(ServerFailed, match="not ready within 1 s"):
+        lab_for("engine.env.FAKE_FAULT=never_ready", "engine.start_timeout_s=1").server()
+    assert spawned() == []
+
+
+def test_stopping_forces_the_whole_tree_and_nothing_else(lab_for):
+    lab = lab_for("engine.env.FAKE_FAULT=stubborn")
+    lab.server()
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
+        assert len(spawned()) == 3
+        lab.release()
+        assert [process.pid for process in spawned()] == [bystander.pid]
+        bystander.kill()
+
+
+def test_a_worker_whose_parent_was_killed_is_cleared_by_the_next_command(lab_for):
+    leader = lab_for().server().leader.process()
+    leader.kill()
+    leader.wait()
+    assert len(spawned()) == 1
+    assert cli("server", "status").stdout == "No server is running.\n"
+    assert spawned() == []
+
+
+def test_a_reused_pid_is_never_signalled(lab_for):
+    server = lab_for().server()
+    processes.end(server.mark, server.leader, 1)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
+        server.leader = type(server.leader)(stranger.pid, psutil.boot_time())
+        server.save()
+        assert registry.running() == []
+        assert stranger.poll() is None
+        stranger.kill()
+
+
+def test_a_strangers_server_on_the_port_is_not_taken_for_ours(lab_for, serve):
+    stranger = serve()
+    with pytest.raises(Failed, match=str(stranger.server_port)):
+        lab_for(f"engine.port={stranger.server_port}").server()
+    assert stranger.requests == []
+
+
+def test_one_run_never_stops_another_runs_server(lab_for):
+    port = processes.claim_port("127.0.0.1", None)
+    first, second = lab_for(f"engine.port={port}"), lab_for(f"engine.port={port}")
+    server = first.server()
+    with pytest.raises(Failed, match=f"in use by the run {first.run.name}"):
+        second.at("model.overrides.index_topk=64").server()
+    assert second.server().mark == server.mark
+    second.release()
+    assert server.alive
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [("die", "error"), ("hang", "timeout")])
+def test_a_lost_engine_is_recorded_and_restarted(lab_for, tmp_path, fault, outcome):
+    lab = lab_for("requests.timeout_s=2", "engine.health_timeout_s=2")
+    (tmp_path / "trigger").write_text(fault)
+    trials = needle.grid(lab.target(), lab.profile.needle)
+    assert [(t["outcome"], t["attempt"]) for t in trials] == [("pass", 2)] + [("pass", 1)] * 3
+    assert lab.run.records.of("needle")[0]["outcome"] == outcome
+    assert (len(lab.run.records.of("failure")), len(lab.run.records.of("launch"))) == (1, 2)
+
+
+def test_restarts_are_bounded(lab_for):
+    lab = lab_for("engine.env.FAKE_FAULT=dies_on_needles", "engine.max_restarts=1")
+    with pytest.raises(ServerFailed, match="has exited"):
+        needle.grid(lab.target(), lab.profile.needle)
+    assert len(lab.run.records.of("launch")) == 2
+    assert spawned() == []
+
+
+@pytest.mark.parametrize(
+    ("answers", "detail"),
+    [
+        (["Paris", "Lyon"], "wrong"),
+        (["Paris", "Paris", "It is Paris", "Paris"], "unstable"),
+        (["Paris", "Paris " + "!" * 30], "wrong"),
+    ],
+)
+def test_a_failed_gate_stops_those_after_it(lab_for, serve, answers, detail):
+    replies = iter(answers[1:])
+    lab = lab_for("engine.kind=external", f"engine.url={serve(answer=lambda _: next(replies)).url}")
+    rows = gates.run(lab.target(), lab.profile.gates, lab.profile.needle)
+    assert [row["status"] for row in rows] == ["passed", "failed", "not reached"]
+    assert detail in rows[1]["detail"] and not gates.conclude(rows).passed
+
+
+def test_the_server_commands(toy, tmp_path, lab_for):
+    status, up = cli_json("server", "up", toy)
+    assert (status, cli_json("server", "up", toy)[1]["url"]) == (0, up["url"])
+    assert cli_json("server", "status")[1]["servers"][0]["state"] == "healthy"
+    registry.running()[0].leader.process().suspend()
+    assert cli("server", "status", "--timeout", 1).returncode == 1
+    assert "startup complete" in cli("server", "logs", "toy").stdout
+    assert "Stopped" in cli("server", "down", toy).stdout
+    assert spawned() == []

@@ -1,0 +1,85 @@
+"""Sweeps and negative cases, with real restarts of the fake engine."""
+
+import pytest
+from helpers import write_model
+
+from dsv4lab.errors import BadInput
+from dsv4lab.studies import advice, design, negative, sweep
+from dsv4lab.views import figures
+
+GRID = ("topk_sweep.lengths=512,2K", "topk_sweep.depths=0,0.5")
+
+
+def swept(lab):
+    return sweep.run(lab, design.arms(lab))[0]
+
+
+def test_a_value_that_fails_to_start_is_a_result(lab_for, capsys):
+    lab = lab_for(*GRID, "topk_sweep.values=64 13")
+    assert design.summary(design.arms(lab))[0].endswith("3 restarts and 12 requests.")
+    series = swept(lab)
+    assert series.values == ["13", "64", "512"]
+    assert series.frontier() == {512: "64", 2048: "512"}
+    assert series.failures["13"]["diagnosis"]["kind"] == "kv_budget"
+    assert advice.conclude([series]).passed and " left)" in capsys.readouterr().out
+    drawn = [text.get_text() for text in figures.correctness_matrix([series]).axes[0].texts]
+    assert drawn[:2] == ["no server"] * 2 and drawn[3].startswith("✗ 0/2")
+
+
+def test_a_second_sweep_reuses_every_result_and_starts_nothing(lab_for):
+    lab = lab_for(*GRID, "topk_sweep.values=64", "topk_sweep.timing_lengths=512")
+    first = swept(lab)
+    lab.release()
+    stored = len(lab.run.records.of())
+    assert swept(lab) == first
+    assert len(lab.run.records.of()) == stored
+
+
+def test_the_search_skips_restarts_that_cannot_tell_it_anything(lab_for):
+    lab = lab_for(*GRID, "topk_sweep.values=16 64 256 1K 2K", "topk_sweep.search=frontier")
+    series = swept(lab)
+    assert series.frontier() == {512: "64", 2048: "256"}
+    assert {trial["value"] for trial in series.trials} == {"16", "64", "256", "512"}
+    assert len(series.cell("16", 2048).trials) == 1
+
+
+def test_a_flag_is_swept_like_a_config_key_and_its_winner_confirmed(lab_for):
+    flag = ("topk_sweep.key=max_num_seqs", "topk_sweep.values=1,50", "engine.env.FAKE_DELAY_S=0.3")
+    timed = ("topk_sweep.timing_lengths=512", "topk_sweep.timing_repeats=3")
+    lab = lab_for(*flag, *timed, "topk_sweep.lengths=512", "topk_sweep.depths=0")
+    series = swept(lab)
+    (row,) = advice.recommend(series)
+    assert (row["max-num-seqs"], row["why"]) == ("50", "the fastest that passes; faster, confirmed")
+    starts = {record["start"] for record in series.timings}
+    assert len(starts) == 3 + 6
+    assert {record["start"] for record in lab.run.records.of("warmup")} == starts
+    assert {record["cached_tokens"] for record in series.timings} == {0}
+
+
+def test_a_sweep_that_cannot_work_is_refused_before_any_restart(lab_for, tmp_path):
+    plain = f"model.dir={write_model(tmp_path / 'plain')}"
+    for settings, message in (
+        ((plain, "topk_sweep.values=64"), "has no indexer"),
+        (("topk_sweep.values=64,lots",), "not a count"),
+        (("topk_sweep.values=64", "topk_sweep.key=index_top_k"), "Did you mean 'index_topk'"),
+    ):
+        with pytest.raises(BadInput, match=message):
+            design.arms(lab_for(*GRID, *settings))
+
+
+def test_negative_cases_are_provoked_and_one_that_does_not_fail_says_so(lab_for):
+    lab = lab_for(
+        "negative_cases.kv={provoke: launch, expect: kv_budget}",
+        "negative_cases.kv.set={engine.env.FAKE_FAULT: exit}",
+        "negative_cases.long={provoke: long_prompt, expect: prompt_too_long}",
+        "negative_cases.miss={provoke: needle, tokens: 6K, expect: wrong_answer}",
+        "negative_cases.fine={provoke: needle, tokens: 1K, expect: wrong_answer}",
+    )
+    cases = {case["name"]: case for case in negative.run(lab)}
+    assert list(cases) == ["long", "miss", "fine", "kv"]
+    assert [name for name, case in cases.items() if case["result"] != "failed as expected"] == [
+        "fine"
+    ]
+    assert cases["kv"]["settings"] == {"engine.env.FAKE_FAULT": "exit"}
+    assert "3.25 GiB" in cases["kv"]["excerpt"][-1]
+    assert negative.conclude(list(cases.values())).warnings[0].startswith("fine did not fail")
