@@ -27,13 +27,6 @@ if TYPE_CHECKING:
 _watching: list[Notebook] = []  # the stage that a failing cell of this kernel counts against
 
 
-class Skipped(SystemExit):
-    """Ends the notebook. papermill skips the remaining cells and reports success."""
-
-    def _render_traceback_(self) -> list[str]:
-        return []
-
-
 @dataclass
 class Notebook(Lab):
     began: float = field(default_factory=time.monotonic)
@@ -132,7 +125,7 @@ def open(
             current.update_stage(found.name, status="skipped", reason=reason)
         print(f"Skipped. {reason}")
         warnings.filterwarnings("ignore", "To exit")
-        raise Skipped(0)
+        raise SystemExit(0)  # papermill skips the remaining cells, and reports success
     current.begin_stage(found.name)
     if own:
         section = effective.model_dump()[found.name]

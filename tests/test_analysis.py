@@ -47,7 +47,7 @@ def test_identical_settings_get_a_winner_at_most_5_percent_of_the_time(drift):
     assert winners <= 100
 
 
-@pytest.mark.parametrize(("drift", "fast"), itertools.product([0.1, -0.1], "abcd"))
+@pytest.mark.parametrize(("drift", "fast"), list(itertools.product([0.1, -0.1], "abcd")))
 def test_a_setting_at_0_7_is_found_at_least_90_percent_of_the_time(drift, fast):
     rng, factors = Random(2), dict.fromkeys("abcd", 1.0) | {fast: 0.7}
     winners = [timing.race(timings(rng, factors, drift)).winner() for _ in range(1000)]

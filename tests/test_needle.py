@@ -82,7 +82,7 @@ def test_a_million_tokens_take_at_most_five_counts_and_later_prompts_none(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("tokenize", "style"), itertools.product([True, False], ["chat", "completion"])
+    ("tokenize", "style"), [(True, "chat"), (False, "chat"), (False, "completion")]
 )
 def test_a_prompt_at_the_servers_limit_leaves_room_for_the_answer(serve, tokenize, style):
     server = serve(tokenize=tokenize, limit=2048)

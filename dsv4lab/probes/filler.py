@@ -97,7 +97,11 @@ class Filler:
             here, before = self.deck[at % size], self.deck[(at - 1) % size]
             if at % size == 0 or here >= 0xE3 or here <= 0x20 < before:  # CJK has no spaces
                 return at
-        return next(at for at in nearby if self.deck[at % size] & 0xC0 != 0x80)
+        return self.character_start(offset)
+
+    def character_start(self, offset: int) -> int:
+        size = len(self.deck)
+        return next(at for at in range(offset, -1, -1) if self.deck[at % size] & 0xC0 != 0x80)
 
     def sentence_start(self, offset: int, reach: int) -> int:
         """The sentence boundary nearest to `offset`, or `offset` when none is within reach."""

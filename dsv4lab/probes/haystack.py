@@ -12,10 +12,10 @@ from dsv4lab.probes.endpoint import TooLong
 from dsv4lab.probes.filler import Filler
 
 PROBE_BYTES = 9000
-MAX_COUNTS = 8
+MAX_COUNTS = 30
 # How far the text's density may stray from its average: by chance, and in the user's own text.
 CHANCE_ERROR = 1.3
-OWN_TEXT_ERROR = 0.15
+OWN_TEXT_ERROR = 0.5
 
 
 def tolerance(tokens: int) -> int:
@@ -40,7 +40,7 @@ class Ruler:
     def locate(self, low: float, high: float) -> int:
         """An offset with between `low` and `high` tokens before it, or the closest below."""
         goal, slack = (low + high) / 2, (high - low) / 2
-        for _ in range(MAX_COUNTS):
+        for step in range(MAX_COUNTS):
             laps = int(goal // self.known[self.size]) if self.size in self.known else 0
             rest = goal - laps * self.known.get(self.size, 0)
             nearest = min(self.known, key=lambda offset: abs(self.known[offset] - rest))
@@ -52,6 +52,8 @@ class Ruler:
             error += 0 if self.filler.sentences else OWN_TEXT_ERROR * distance
             if error <= slack and (guess < self.size or self.size in self.known):
                 return laps * self.size + guess
+            if step >= 2 and step % 2 == 0:  # where the density jumps, interpolation only creeps
+                guess = self._halve(rest) or guess
             if guess in self.known:
                 break
             self._measure(guess)
@@ -69,7 +71,14 @@ class Ruler:
         limit = min(beyond, default=self.size)
         cuts = {self.filler.word_start(at) for at in range(exact, min(exact + 24, limit))}
         fresh = [cut for cut in cuts if left < cut < limit]
-        return min(fresh, key=lambda cut: abs(cut - exact), default=self.filler.word_start(exact))
+        inside_a_word = self.filler.character_start(min(max(exact, left + 3), limit - 1))
+        return min(fresh, key=lambda cut: abs(cut - exact), default=inside_a_word)
+
+    def _halve(self, tokens: float) -> int | None:
+        left = max(offset for offset, count in self.known.items() if count <= tokens)
+        right = min((offset for offset in self.known if offset > left), default=left)
+        middle = self.filler.word_start((left + right) // 2)
+        return middle if left < middle < right else None
 
     def _measure(self, offset: int) -> None:
         # Counting from the start avoids the small error at each joint, and is cheap while it is

@@ -83,11 +83,9 @@ def prompt_of(
     )
 
 
-def ask(target: Target, settings: Needle, trial: Trial, cache: str = "cold") -> Json:
-    """One trial's record. `cache` names a further asking of the same prompt."""
-    seed = seed_of(target, settings)
+def _question(settings: Needle, seed: int, trial: Trial, cache: str) -> Json:
     task = task_of(settings, seed, trial)
-    question = {
+    return {
         "target_tokens": trial.tokens,
         "depth": trial.depth,
         "repeat": trial.repeat,
@@ -98,6 +96,12 @@ def ask(target: Target, settings: Needle, trial: Trial, cache: str = "cold") -> 
         "seed": seed,
     }
 
+
+def ask(target: Target, settings: Needle, trial: Trial, cache: str = "cold") -> Json:
+    """One trial's record. `cache` names a further asking of the same prompt."""
+    seed = seed_of(target, settings)
+    task = task_of(settings, seed, trial)
+
     def request(endpoint: Endpoint) -> Json:
         reply = endpoint.ask(
             prompt_of(target, settings, trial), settings.max_tokens, settings.style
@@ -106,16 +110,17 @@ def ask(target: Target, settings: Needle, trial: Trial, cache: str = "cold") -> 
         near = scoring.near_miss(reply.text, task.keys) if outcome == "wrong" else None
         return {"outcome": outcome, "near_miss": near, **reply.record()}
 
-    return target.measure("needle", question, request)
+    return target.measure("needle", _question(settings, seed, trial, cache), request)
 
 
 def grid(target: Target, settings: Needle) -> list[Json]:
     """Every length x depth x repeat, shortest first."""
-    trials = []
     places = itertools.product(settings.lengths, settings.depths, range(settings.repeats))
-    for trial in itertools.starmap(Trial, places):
-        if target.connected:
-            check_lengths(target.endpoint, settings.lengths)
+    planned, seed = list(itertools.starmap(Trial, places)), seed_of(target, settings)
+    if not all(target.stored("needle", _question(settings, seed, t, "cold")) for t in planned):
+        check_lengths(target.endpoint, settings.lengths)
+    trials = []
+    for trial in planned:
         trials.append(ask(target, settings, trial))
         if settings.compare_cached and trial.repeat == 0 and not trials[-1]["error"]:
             trials.append(ask(target, settings, trial, "cached"))

@@ -41,10 +41,6 @@ class Target:
         self._endpoint = self._endpoint or self.connect()
         return self._endpoint
 
-    @property
-    def connected(self) -> bool:
-        return self._endpoint is not None
-
     def stored(self, kind: str, question: Json) -> Json | None:
         """The last attempt at a question, unless it deserves another."""
         attempts = self.records.with_id(self._id(kind, question))
