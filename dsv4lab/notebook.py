@@ -38,7 +38,7 @@ class Notebook(Lab):
 
     @property
     def source(self) -> Sentence:
-        return provenance.source(self.run, self.profile)
+        return provenance.source(self.run, self.stage)
 
     def observe(self, record: Json, reused: bool) -> None:
         if reused and not self.reused:

@@ -10,7 +10,7 @@ from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.prepare import download, environment, gpus, verify
-from dsv4lab.profile import Profile
+from dsv4lab.profile import Profile, change
 from dsv4lab.runs import Run, every_run
 from dsv4lab.serving import engines
 
@@ -55,9 +55,9 @@ def continuable(profile: Profile) -> Run | None:
 
 def pin(run: Run) -> None:
     """Tie the run to this machine, so that its results are never mixed with another's."""
-    if change := moved(run):
+    if how := moved(run):
         raise BadInput(
-            f"The run {run.name} was measured in another environment: {change}. Start a new run."
+            f"The run {run.name} was measured in another environment: {how}. Start a new run."
         )
     if not run.read().get("machine") and (now := machine(run.profile)):
         with run.editing() as head:
@@ -74,9 +74,9 @@ def weights(profile: Profile) -> str:
     )
 
 
-def source(run: Run, profile: Profile | None = None) -> Sentence:
-    """The line under every figure."""
-    head, profile = run.read(), profile or run.profile
+def source(run: Run, stage: str | None = None) -> Sentence:
+    """The line under a stage's figures, or under the whole run's."""
+    head, profile = run.read(), run.profile
     if published := head.get("published"):
         return say("Published by {credit}. Not measured here.", credit=published["credit"])
     if not profile.launches:
@@ -87,8 +87,10 @@ def source(run: Run, profile: Profile | None = None) -> Sentence:
         )
     known = head.get("machine") or {}
     engine = profile.engine.kind
+    arms = profile.topk_sweep.arms.values() if stage in (None, "topk_sweep") else ()
+    models = [change(profile, arm).model for arm in arms] or [profile.model]
     facts = {
-        "model": download.title(profile.model),
+        "model": " / ".join(dict.fromkeys(map(download.title, models))),
         "engine": f"{environment.LABELS[engine]} {known.get(engine) or ''}".strip(),
         "hardware": known.get("hardware") or say("an unrecorded machine"),
     }

@@ -42,8 +42,8 @@ def timing_table(series: Series) -> list[Json]:
                     "phase": phase,
                     "runs": len(block),
                     "ttft_s": block.typical_s,
-                    "low_95": low_s,
-                    "high_95": high_s,
+                    "low_95_s": low_s,
+                    "high_95_s": high_s,
                     "prefill_tok_s": tokens / block.typical_s,
                     "verdict": verdict or ("baseline" if value == race.baseline else ""),
                 }
@@ -201,8 +201,14 @@ def conclude(results: list[Series]) -> Conclusion:
             kept += [
                 say("{arm}: {line}", arm=series.name, line=s) if series.name else s for s in said
             ]
-    swept = [s for s in results if s.is_topk]
-    alike = [line for s in swept for line in indexer.redundant(s.values, [*s.lengths, *s.races()])]
+    alike = [
+        line
+        for series in results
+        if series.is_topk
+        for line in indexer.redundant(
+            {n: series.tried(n) for n in {*series.lengths, *series.races()}}
+        )
+    ]
     conclusion.warnings += dict.fromkeys(alike)
     measured = any(recall.Cell(s.trials).judged or timing.usable(s.timings) for s in results)
     if not measured:

@@ -129,5 +129,5 @@ def summary(design: list[Arm]) -> list[Sentence]:
         )
     for arm in (arm for arm in design if arm.key == "index_topk"):
         lengths = [*arm.settings.lengths, *arm.settings.timing_lengths]
-        lines += indexer.redundant(list(arm.labs), lengths)
+        lines += indexer.redundant({length: list(arm.labs) for length in lengths})
     return list(dict.fromkeys(lines))

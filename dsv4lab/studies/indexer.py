@@ -110,10 +110,10 @@ def health(series: Series) -> Health:
     return Health("inconclusive", say(text), boundary)
 
 
-def redundant(values: list[str], lengths: list[int]) -> list[Sentence]:
+def redundant(values_at: dict[int, list[str]]) -> list[Sentence]:
     """A warning for values that all keep the whole context, at the longest length where some do."""
-    for length in sorted(lengths, reverse=True):
-        whole = [value for value in values if coverage(int(value), length) == 1]
+    for length in sorted(values_at, reverse=True):
+        whole = [value for value in values_at[length] if coverage(int(value), length) == 1]
         if len(whole) > 1:
             text = (
                 "index_topk {values} all keep the whole context up to {length} tokens, so a "

@@ -46,6 +46,10 @@ class Series:
     def cell(self, value: str, length: int) -> Cell:
         return self.cells.get((value, length), Cell([]))
 
+    def tried(self, length: int) -> list[str]:
+        timed = {record["value"] for record in self.timings_at(length)}
+        return [value for value in self.values if value in timed or self.cell(value, length).trials]
+
     def passing(self, length: int) -> list[str]:
         return [value for value in self.values if self.cell(value, length).clean(self.planned)]
 

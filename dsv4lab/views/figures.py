@@ -18,7 +18,14 @@ from dsv4lab.studies.recall import Cell
 from dsv4lab.studies.series import Series
 from dsv4lab.views import style
 
-RATES = LinearSegmentedColormap.from_list("rates", ["#f0a04b", "#fdeedc", "#c6dbef", "#4292c6"])
+# One miss makes a setting unsafe, so every rate short of 100% is a shade of orange.
+RATES = LinearSegmentedColormap.from_list(
+    "rates", [(0, "#f0a04b"), (0.99, "#fdeedc"), (0.995, "#9ecae1"), (1, "#9ecae1")]
+)
+
+
+def _shade(cell: Cell) -> float:
+    return math.nan if cell.rate is None else cell.rate * (0.98 if cell.missed else 1)
 
 
 def _matrix(
@@ -30,7 +37,7 @@ def _matrix(
 ) -> None:
     """A cell with no verdict stays white, so that it never looks like a failure."""
     cells = [[cell_at(row, length) for length in lengths] for row in rows]
-    rates = [[math.nan if cell.rate is None else cell.rate for cell in line] for line in cells]
+    rates = [[_shade(cell) for cell in line] for line in cells]
     ticks = {"xticklabels": [tokens_label(n) for n in lengths], "yticklabels": list(rows.values())}
     sns.heatmap(
         rates,
@@ -90,6 +97,8 @@ def correctness_matrix(results: list[Series]) -> Figure | None:
         return None
     size = _matrix_size(max(len(s.values) for s in results), max(len(s.lengths) for s in results))
     figure, panels = style.panels(len(results), *size)
+    if len(results) == 2 and (grid := panels[0].get_gridspec()):
+        grid.set_width_ratios([len(series.lengths) for series in results])
     for axes, series in zip(panels, results, strict=True):
         labels = {value: value + "\n(default)" * (value == series.own) for value in series.values}
         blanks = dict.fromkeys(labels, "not tested") | dict.fromkeys(series.failures, "no server")
@@ -139,7 +148,8 @@ def recall_by_coverage(results: list[Series]) -> Figure | None:
             ylabel="recall, with 95% interval",
             ylim=(-0.05, 1.05),
         )
-        axes.set_title(f"{series.name}: {health.verdict}".lstrip(": "), fontsize=10)
+        title = f"{series.name} (verdict: {health.verdict})" if series.name else health.verdict
+        axes.set_title(title, fontsize=10)
         axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return figure
 
@@ -159,7 +169,7 @@ def sweep_timing(results: list[Series]) -> Figure | None:
             ys = [row["ttft_s"] for row in own]
             bars = [
                 [abs((r[end] or r["ttft_s"]) - r["ttft_s"]) for r in own]
-                for end in ("low_95", "high_95")
+                for end in ("low_95_s", "high_95_s")
             ]
             if own:
                 axes.errorbar(

@@ -10,7 +10,7 @@ from dsv4lab.files import Json
 from dsv4lab.views.exhibits import columns, plain
 
 MAX_ROWS = 200
-SHARES = ("depth", "pass_rate")
+SHARES = ("depth", "pass_rate", "low_95", "high_95")
 # These classes keep MathJax from typesetting a model's dollar signs.
 WRAPPER = '<div class="mathjax_ignore tex2jax_ignore">{}</div>'
 

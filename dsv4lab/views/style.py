@@ -40,7 +40,8 @@ def panels(count: int, width: float = 5.0, height: float = 3.4) -> tuple[Figure,
     across = min(count, 2)
     down = -(-count // across)
     figure = Figure(figsize=(width * across, height * down), layout="constrained")
-    return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
+    grid = figure.add_gridspec(down, across)
+    return figure, [figure.add_subplot(grid[index]) for index in range(count)]
 
 
 def line_style(index: int) -> dict[str, Any]:

@@ -34,6 +34,7 @@ def _kept(tag: str, attribute: str, value: str) -> str | None:
 
 def render(path: Path) -> str:
     import nbformat
+    from nbconvert.preprocessors.coalescestreams import CoalesceStreamsPreprocessor
 
     try:
         notebook = nbformat.read(path, as_version=4)  # type: ignore[no-untyped-call]
@@ -42,6 +43,7 @@ def render(path: Path) -> str:
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if not _is_scrap(output)]
+    notebook, _ = CoalesceStreamsPreprocessor().preprocess(notebook, {})  # type: ignore[no-untyped-call]
     html, _ = _exporter().from_notebook_node(notebook)
     return nh3.clean(
         html, attributes=ATTRIBUTES, attribute_filter=_kept, url_schemes={"https", "data"}
