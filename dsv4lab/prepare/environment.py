@@ -45,7 +45,7 @@ print(json.dumps({
     "aiter": version("amd-aiter", "aiter"),
     "triton": version("triton", "pytorch-triton-rocm", "triton-rocm"),
     "transformers": version("transformers"),
-    "folders": {name: folder(name) for name in ("vllm", "aiter", "transformers")},
+    "folders": {name: folder(name) for name in ("vllm", "aiter", "triton_kernels")},
 }))
 """  # noqa: E501
 ASK_TORCH = """

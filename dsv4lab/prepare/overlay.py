@@ -31,7 +31,7 @@ class Built:
 def listing(source: Path, prefix: str = "") -> dict[str, Path]:
     """The files under `source` by relative name, less hidden ones and bytecode."""
     found = {}
-    for folder, subfolders, names in os.walk(source):
+    for folder, subfolders, names in os.walk(source, followlinks=True):
         subfolders[:] = [name for name in subfolders if name[0] != "." and name != "__pycache__"]
         inside = prefix + folder[len(str(source)) + 1 :]
         for name in names:

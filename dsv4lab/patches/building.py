@@ -1,0 +1,79 @@
+"""Writing a survey's files as an overlay tree, with a diff and a checksum for each."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsv4lab import files
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+from dsv4lab.patches.survey import Survey
+from dsv4lab.prepare import overlay
+
+
+@dataclass(frozen=True)
+class Overlay:
+    path: Path
+    files: list[Json]  # path, patches, sha256 and diff
+    changed: list[str]  # by this build
+
+
+def _installed(survey: Survey, path: str) -> Path | None:
+    package, _, inside = path.partition("/")
+    root = survey.install.root(package)
+    return root / inside if root and (root / inside).is_file() else None
+
+
+def diff(survey: Survey, path: str) -> str:
+    stock = _installed(survey, path)
+    old, new = (
+        [f"{line}\n" for line in data.decode(errors="replace").splitlines()]
+        for data in (stock.read_bytes() if stock else b"", survey.files[path])
+    )
+    return "".join(
+        difflib.unified_diff(old, new, f"a/{path}" if stock else "/dev/null", f"b/{path}")
+    )
+
+
+def _links(survey: Survey) -> dict[str, Path]:
+    """Every file of each package that is changed, and of what must lie beside it."""
+    links: dict[str, Path] = {}
+    for package in {"vllm"} | {path.partition("/")[0] for path in survey.files}:
+        if root := survey.install.root(package):
+            beside = [
+                p
+                for end in ("-info", ".libs", "_meta")
+                for p in root.parent.glob(f"{package}*{end}")
+            ]
+            for folder in (root, *filter(Path.is_dir, beside)):
+                links |= overlay.listing(folder, f"{folder.name}/")
+    return links
+
+
+def build(survey: Survey, out: Path) -> Overlay:
+    out = out.expanduser().absolute()
+    if any(overlay.overlaps(out, root) for root in survey.install.roots.values()):
+        raise BadInput(f"{out} overlaps the installed packages. Choose another folder.")
+    if not (out / overlay.MANIFEST).exists() and (out.is_file() or any(out.glob("[!.]*"))):
+        raise BadInput(f"{out} holds something other than an overlay. Choose an empty folder.")
+    rows = [
+        {
+            "path": path,
+            "patches": survey.changed_by[path],
+            "sha256": hashlib.sha256(content).hexdigest(),
+            "diff": diff(survey, path),
+        }
+        for path, content in sorted(survey.files.items())
+    ]
+    real = survey.files | {f"diffs/{row['path']}.diff": str(row["diff"]).encode() for row in rows}
+    real["SHA256SUMS"] = "".join(f"{row['sha256']}  {row['path']}\n" for row in rows).encode()
+    if not (out / overlay.MANIFEST).exists():  # so that a build that was cut short is still ours
+        files.write_json(out / overlay.MANIFEST, {"files": []})
+    built = overlay.build(out, _links(survey), real)
+    for name in built.changed:  # bytecode is checked by time and size alone
+        for stale in (out / name).parent.glob(f"__pycache__/{Path(name).stem}.*.pyc"):
+            stale.unlink()
+    return Overlay(out, rows, built.changed)

@@ -1,0 +1,164 @@
+"""Installed packages as text and syntax trees, with edits that are held in memory."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+RUNTIME = Path(__file__).parent / "runtime"
+RUNTIME_PACKAGE = "vllm/_dsv4lab"
+Definition = ast.FunctionDef | ast.ClassDef
+N = TypeVar("N", bound=ast.AST)
+
+
+class Unrecognised(Exception):
+    """The source is not what a patch was written for. It is then left for review."""
+
+
+@functools.lru_cache(maxsize=128)
+def _parse(text: str) -> ast.Module:
+    return ast.parse(text)
+
+
+class Source:
+    """Paths start with a package's name, as in vllm/config/kernel.py."""
+
+    def __init__(self, roots: Mapping[str, Path]) -> None:
+        self.roots = roots
+        self.edited: dict[str, str] = {}
+
+    def installed(self, path: str) -> Path | None:
+        package, _, inside = path.partition("/")
+        file = self.roots[package] / inside if package in self.roots else None
+        return file if file and file.is_file() else None
+
+    def exists(self, path: str) -> bool:
+        return path in self.edited or self.installed(path) is not None
+
+    def first(self, *paths: str) -> str | None:
+        """The first of these that exists. Files move between versions."""
+        return next(filter(self.exists, paths), None)
+
+    def text(self, path: str) -> str:
+        if path in self.edited:
+            return self.edited[path]
+        if not (file := self.installed(path)):
+            raise Unrecognised(f"there is no {path}")
+        try:
+            return file.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise Unrecognised(f"{path} cannot be read: {error}") from None
+
+    def tree(self, path: str) -> ast.Module:
+        """Shared and cached, so never to be changed in place."""
+        try:
+            return _parse(self.text(path))
+        except (SyntaxError, ValueError) as error:
+            raise Unrecognised(f"{path} does not parse: {error}") from None
+
+    def lookup(self, path: str, name: str) -> Definition | None:
+        """A function or class by dotted name, at any depth under its parent."""
+        scope: ast.AST = self.tree(path)
+        found = None
+        for part in name.split("."):
+            found = next((d for d in _definitions(scope) if d.name == part), None)
+            if found is None:
+                return None
+            scope = found
+        return found
+
+    def find(self, path: str, name: str) -> Definition:
+        if found := self.lookup(path, name):
+            return found
+        raise Unrecognised(f"{path} has no {name}")
+
+    def write(self, path: str, text: str) -> None:
+        self.edited[path] = text
+        self.tree(path)
+
+    def replace(self, path: str, node: ast.stmt | ast.expr, new: str) -> None:
+        """Put `new` in a node's place, decorators included. Earlier nodes of `path` go stale."""
+        lines = self.text(path).encode().split(b"\n")
+        last = (node.end_lineno or node.lineno) - 1
+        first = _first_line(node)
+        margin = " " * (node.col_offset if isinstance(node, ast.stmt) else _margin(lines[first]))
+        body = textwrap.indent(textwrap.dedent(new).strip("\n"), margin).lstrip()
+        joined = (
+            lines[first][: node.col_offset] + body.encode() + lines[last][node.end_col_offset :]
+        )
+        self.write(path, b"\n".join([*lines[:first], joined, *lines[last + 1 :]]).decode())
+
+    def insert(self, path: str, node: ast.stmt, new: str, *, after: bool = False) -> None:
+        """Add statements before or after a statement, at its indentation."""
+        lines = self.text(path).split("\n")
+        at = (node.end_lineno or node.lineno) if after else _first_line(node)
+        body = textwrap.indent(textwrap.dedent(new).strip("\n"), " " * node.col_offset)
+        self.write(path, "\n".join([*lines[:at], body, *lines[at:]]))
+
+    def add_runtime(self, *modules: str) -> None:
+        """Copy modules of patches/runtime/ into the overlay, as vllm._dsv4lab.<module>."""
+        for module in ("__init__", *modules):
+            text = (RUNTIME / f"{module}.py").read_text(encoding="utf-8")
+            self.write(f"{RUNTIME_PACKAGE}/{module}.py", text)
+
+
+def _definitions(scope: ast.AST) -> Iterator[Definition]:
+    for child in ast.iter_child_nodes(scope):
+        if isinstance(child, Definition):
+            yield child
+        elif not isinstance(child, ast.expr):
+            yield from _definitions(child)
+
+
+def _first_line(node: ast.stmt | ast.expr) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
+
+
+def _margin(line: bytes) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def nodes(scope: ast.AST, kind: type[N], where: Callable[[N], object] = bool) -> list[N]:
+    """The nodes of one kind under `scope`, in the order of the text."""
+    found = [node for node in ast.walk(scope) if isinstance(node, kind) and where(node)]
+    return sorted(found, key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
+
+
+def only(found: list[N], what: str) -> N:
+    if len(found) != 1:
+        raise Unrecognised(f"expected one {what}, and found {len(found)}")
+    return found[0]
+
+
+def names(scope: ast.AST) -> set[str]:
+    """Every name, attribute and import that the code uses. Comments and strings do not count."""
+    fields = {ast.Name: "id", ast.Attribute: "attr", ast.alias: "name", ast.ImportFrom: "module"}
+    return {getattr(n, fields[type(n)]) or "" for n in ast.walk(scope) if type(n) in fields}
+
+
+def calls(scope: ast.AST, name: str) -> list[ast.Call]:
+    """The calls of a function or method of this name."""
+    return nodes(scope, ast.Call, lambda call: ast.unparse(call.func).rpartition(".")[2] == name)
+
+
+def shape(node: ast.AST) -> str:
+    """A fingerprint of code that ignores layout, comments, docstrings and Python's version."""
+
+    def outline(value: object) -> object:
+        if isinstance(value, ast.Expr) and isinstance(value.value, ast.Constant):
+            return None
+        if isinstance(value, ast.JoinedStr):  # Python 3.12 parses these differently
+            return "f-string"
+        if isinstance(value, ast.AST):
+            fields = [(k, outline(v)) for k, v in ast.iter_fields(value) if v is not None]
+            return type(value).__name__, [field for field in fields if field[1] != []]
+        if isinstance(value, list):
+            return [part for part in map(outline, value) if part is not None]
+        return repr(value)
+
+    return hashlib.sha256(repr(outline(node)).encode()).hexdigest()[:12]
