@@ -1,0 +1,180 @@
+"""What the checks of the MoE, kernel and serving patches make of flags and of altered source."""
+
+import runpy
+
+import pytest
+import wheels
+
+from dsv4lab.patches import catalogue, install
+from dsv4lab.patches.patch import PATCHED, Context
+from dsv4lab.patches.source import Source, Unrecognised
+
+PREFILL = """
+def fp8_mqa_logits(launch):
+    tile = 128
+    return launch(BLOCK_KV=tile, num_warps=4, num_stages=2)
+"""
+DECODE = """
+def deepgemm_fp8_paged_mqa_logits_stage1(cache, ChunkQ=64, ChunkK: int = 256, waves=2):
+    return ChunkQ, ChunkK, waves
+"""
+PAGED = """
+def _gluon_deepgemm_fp8_paged_mqa_logits_preshuffle(KV_buffer, scale_buffer, weights, page):
+    gates = amd.buffer_load(ptr=weights, offsets=0)
+    keys = gl.load(KV_buffer + page.to(gl.int64))
+    return gates, keys, {scales}
+"""
+DSPARK = {"method": "dspark", "draft_sample_method": "probabilistic"}
+
+
+def context(version, flags=None, gpu="gfx942", **roots):
+    found = install.at(wheels.vllm(version))
+    return Context(Source(found.roots | roots), found.version, gpu, flags)
+
+
+def check(id, context):
+    return catalogue.patches()[id].check(context)
+
+
+def altered(id, version, old, new):
+    """A release in which the first of this patch's files that holds `old` says `new` instead."""
+    changed = context(version)
+    source = changed.source
+    files = (*catalogue.patches()[id].files, "vllm/v1/attention/ops/rocm_aiter_mla_sparse.py")
+    path = next(path for path in files if source.exists(path) and old in source.text(path))
+    source.write(path, source.text(path).replace(old, new))
+    return changed
+
+
+def with_aiter(version, folder, files):
+    for name, text in files.items():
+        (folder / "ops/triton" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "ops/triton" / name).write_text(text)
+    return context(version, aiter=folder)
+
+
+@pytest.mark.parametrize(
+    ("id", "version"),
+    [
+        *((id, "0.20.1") for id in ("mhc_fallback", "mxfp4_unfused", "e8m0_scales")),
+        *((id, "0.26.0") for id in ("indexer_fnuz_writer", "draft_noise", "kv_load_fence")),
+        *((id, "0.35.0") for id in ("bitmatrix_mask", "deterministic_topk")),
+    ],
+)
+def test_a_patch_knows_its_own_work(id, version):
+    release = context(version)
+    assert check(id, release).status == "needed"
+    catalogue.patches()[id].edit(release)
+    assert check(id, release) == PATCHED
+
+
+@pytest.mark.parametrize(
+    ("id", "version", "old", "new"),
+    [
+        ("mhc_fallback", "0.20.1", "empty_like(residual)", "zeros_like(residual)"),
+        ("mxfp4_unfused", "0.20.1", "= config.moe_backend", "= config.backend"),
+        ("e8m0_scales", "0.20.1", "exp_bits << 23", "exp_bits << 7"),
+        ("bitmatrix_mask", "0.26.0", "pid_m * BLOCK_SIZE +", "pid_m * BLOCK_SIZE_PADDED +"),
+        ("indexer_fnuz_writer", "0.26.0", "FP8_MAX=448.0", "FP8_MAX=224.0"),
+        ("indexer_fnuz_writer", "0.26.0", "Preshuffle=block_size > 1", "Preshuffle=False"),
+        ("indexer_fnuz_writer", "0.26.0", "block_tile_size: int = 16", "block_tile_size: int = 8"),
+        ("deterministic_topk", "0.26.0", "top_k_per_row_decode", "select_decode"),
+        ("deterministic_topk", "0.26.0", "shape[0]] = -1", "shape[0]] = 0"),
+        ("draft_noise", "0.26.0", "sample_pos[:, i] - 1", "noise_key(i)"),
+        ("kv_load_fence", "0.26.0", "if self.gpu_to_cpu:", "if self.fenced:"),
+        ("kv_load_fence", "0.35.0", "stream.wait_stream(", "stream.follow("),
+        ("causal_verify", "0.26.0", "B = q.shape[0]", "B = len(q)"),
+        ("aiter_64bit_offsets", "0.26.0", "deepgemm_fp8_paged", "other_paged"),
+        ("sparse_prefill_tile", "0.26.0", "block_h = 16", "block_h = choose()"),
+        ("fused_silu_routing", "0.26.0", "== MoEActivation.SWIGLUOAI", "in KNOWN"),
+        ("ogs_tile_geometry", "0.26.0", "make_default_opt_flags_amd", "make_flags"),
+    ],
+)
+def test_source_changed_in_an_unknown_way_is_not_recognised(id, version, old, new):
+    with pytest.raises(Unrecognised):
+        check(id, altered(id, version, old, new))
+
+
+@pytest.mark.parametrize(
+    ("id", "old", "new", "status"),
+    [
+        (
+            "bitmatrix_mask",
+            "mask = offs_global < nonzero_indx_size",
+            "mask = (offs_local < BLOCK_SIZE) & (offs_global < nonzero_indx_size)",
+            "fixed_upstream",
+        ),
+        ("bitmatrix_mask", "# valid range,", "# offs_local < BLOCK_SIZE", "needed"),
+        ("sparse_prefill_tile", "block_h = 16", "block_h = 64", "fixed_upstream"),
+        ("fused_silu_routing", "== MoEActivation.SWIGLUOAI", "== Kind.SILU", "fixed_upstream"),
+        ("causal_verify", "B = q.shape[0]", "row_len = per_req_len[row_req]", "needed"),
+        ("causal_verify", "B = q.shape[0]", "row_len = n + torch.arange(qlen)", "fixed_upstream"),
+    ],
+)
+def test_source_changed_in_a_known_way(id, old, new, status):
+    assert check(id, altered(id, "0.26.0", old, new)).status == status
+
+
+@pytest.mark.parametrize(
+    ("id", "flags", "needed"),
+    [
+        ("mxfp4_unfused", {}, True),
+        ("mxfp4_unfused", {"moe-backend": "triton_unfused"}, True),
+        ("mxfp4_unfused", {"moe-backend": "aiter"}, False),
+        ("kv_load_fence", {"kv-offloading-size": 96}, True),
+        ("kv_load_fence", {"kv-transfer-config": {"kv_connector": "OffloadingConnector"}}, True),
+        ("kv_load_fence", {"kv-offloading-size": None}, False),
+        ("draft_noise", {"speculative-config": DSPARK}, True),
+        ("draft_noise", {"speculative-config": '{"draft_sample_method": "probabilistic"}'}, True),
+        ("draft_noise", {"speculative-config.draft-sample-method": "probabilistic"}, True),
+        ("draft_noise", {"speculative-config": {"method": "dspark"}}, False),
+        ("draft_noise", {"speculative-config": DSPARK | {"method": "mtp"}}, False),
+        ("draft_noise", {"speculative-config": "{"}, False),
+    ],
+)
+def test_flags_decide(id, flags, needed):
+    release = context("0.26.0" if id == "draft_noise" else "0.20.1", flags)
+    assert check(id, release).status == ("needed" if needed else "not_applicable")
+
+
+@pytest.mark.parametrize("version", ["0.26.0", "0.35.0"])
+def test_a_profile_that_still_says_triton_is_told_the_flag(version):
+    finding = check("mxfp4_unfused", context(version, {"moe-backend": "triton"}))
+    assert finding.status == "use_flag" and "Pass --moe-backend triton_unfused" in finding.reason
+
+
+@pytest.mark.parametrize("id", ["mqa_tile_size", "indexer_fnuz_writer", "ogs_tile_geometry"])
+def test_some_patches_are_for_gfx942_alone(id):
+    assert check(id, context("0.26.0", gpu="gfx950")).status == "not_applicable"
+
+
+@pytest.mark.parametrize("folder", ["", "attention/"])
+def test_aiters_tiles_are_made_smaller(folder, tmp_path):
+    files = {f"{folder}fp8_mqa_logits.py": PREFILL, f"{folder}pa_mqa_logits.py": DECODE}
+    release = with_aiter("0.20.1", tmp_path, files)
+    assert check("mqa_tile_size", release).status == "needed"
+    catalogue.patches()["mqa_tile_size"].edit(release)
+    assert check("mqa_tile_size", release) == PATCHED
+    (tmp_path / "edited.py").write_text("".join(release.source.edited.values()))
+    edited = runpy.run_path(tmp_path / "edited.py")
+    assert edited["fp8_mqa_logits"](dict) == {"BLOCK_KV": 64, "num_warps": 4, "num_stages": 1}
+    assert edited["deepgemm_fp8_paged_mqa_logits_stage1"](None) == (64, 64, 2)
+
+
+@pytest.mark.parametrize("tile", ["choose()", "128; tile = 256"])
+def test_aiter_that_chooses_tiles_in_another_way_is_left_alone(tile, tmp_path):
+    files = {"fp8_mqa_logits.py": PREFILL.replace("128", tile), "pa_mqa_logits.py": DECODE}
+    with pytest.raises(Unrecognised):
+        check("mqa_tile_size", with_aiter("0.20.1", tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    ("scales", "status"),
+    [
+        ("amd.buffer_load(ptr=scale_buffer, offsets=page)", "needed"),
+        ("gl.load(scale_buffer + page.to(gl.int64))", "fixed_upstream"),
+    ],
+)
+def test_one_narrow_load_of_the_cache_is_enough(scales, status, tmp_path):
+    files = {"gluon/pa_mqa_logits.py": PAGED.format(scales=scales)}
+    assert check("aiter_64bit_offsets", with_aiter("0.26.0", tmp_path, files)).status == status
