@@ -1,0 +1,49 @@
+"""Finds 32-bit cache offsets in AITER's paged indexer kernel. An overlay pack widens them."""
+
+from __future__ import annotations
+
+import ast
+
+from dsv4lab.patches.catalogue._places import SPARSE_OPS
+from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.source import Unrecognised, calls, names
+
+FILE = "aiter/ops/triton/gluon/pa_mqa_logits.py"
+KERNEL = "_gluon_deepgemm_fp8_paged_mqa_logits_preshuffle"
+CACHE = {"KV_buffer", "scale_buffer"}
+
+
+def _cache_loads(kernel: ast.AST, load: str) -> list[ast.Call]:
+    return [call for call in calls(kernel, load) if CACHE & names(call)]
+
+
+def check(context: Context) -> Finding:
+    source = context.source
+    if context.gpu not in ("gfx942", "gfx950"):
+        return Finding("not_applicable", "vLLM uses this kernel on gfx942 and gfx950.")
+    used = names(source.find(SPARSE_OPS, "rocm_fp8_paged_mqa_logits"))
+    if {"_indexer_k_is_c4a_block_flat", "rocm_fp8_paged_mqa_logits_triton"} <= used:
+        return Finding("not_applicable", "vLLM has its own kernel for this model's indexer.")
+    if "deepgemm_fp8_paged_mqa_logits" not in used:
+        if "deepgemm_fp8_paged_mqa_logits_stage1" not in used:
+            raise Unrecognised("the indexer's decode kernel is not known")
+        return Finding("not_applicable", "This version calls another of AITER's kernels.")
+    if "aiter" not in source.roots:
+        return Finding("review", "The kernel is AITER's, and its source was not found.")
+    kernel = source.find(FILE, KERNEL)
+    if narrow := _cache_loads(kernel, "buffer_load"):
+        return Finding("needed", f"{len(narrow)} of the kernel's cache loads stop at 2 GiB.")
+    if not _cache_loads(kernel, "load") or "int64" not in names(kernel):
+        raise Unrecognised("the kernel reads the cache in a way that is not known")
+    return Finding("fixed_upstream", "The kernel reads the cache with 64-bit addresses.")
+
+
+PATCH = Patch(
+    id="aiter_64bit_offsets",
+    symptom="Recall fails for requests whose blocks lie beyond the first 2 GiB of the KV cache.",
+    applies="vLLM 0.26.0 on gfx942 or gfx950, depending on AITER.",
+    risk="A pack must widen every load. The first release of the MI300X pack missed some.",
+    evidence="A check only, tested on a stand-in for AITER.",
+    files=(FILE,),
+    check=check,
+)

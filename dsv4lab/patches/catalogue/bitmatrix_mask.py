@@ -1,0 +1,49 @@
+"""Keeps the padding lanes of the expert-routing kernel out of the next block of tokens."""
+
+from __future__ import annotations
+
+import ast
+
+from dsv4lab.patches.catalogue._places import TRITON_EXPERTS
+from dsv4lab.patches.catalogue._syntax import assignments, known, statements
+from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.source import Source, Unrecognised, only
+
+KERNEL = "_patch_make_bitmatrix_metadata._stage2_pow2"
+OWN_LANES = "offs_local < BLOCK_SIZE"
+MASK = f"mask = mask & ({OWN_LANES})  # the lanes beyond belong to the next program"
+
+
+def _masks_before_load(source: Source) -> list[ast.Assign]:
+    kernel = source.find(TRITON_EXPERTS, KERNEL)
+    if not (loads := assignments(kernel, "col_indx")):
+        raise Unrecognised("the routing kernel loads no col_indx")
+    return [mask for mask in assignments(kernel, "mask") if mask.lineno < loads[0].lineno]
+
+
+def check(context: Context) -> Finding:
+    masks = _masks_before_load(context.source)
+    if masks and statements(masks[-1], MASK):
+        return PATCHED
+    match masks[-1].value if masks else None:
+        case ast.BinOp(left, ast.BitAnd(), right) if OWN_LANES in map(ast.unparse, (left, right)):
+            return Finding("fixed_upstream", "The kernel masks its padding lanes.")
+    known(context.source, TRITON_EXPERTS, KERNEL, "b3d8aebbe1d4")
+    return Finding("needed", "With 6 experts a token, 64 of 256 lanes write into the next block.")
+
+
+def edit(context: Context) -> None:
+    mask = only(_masks_before_load(context.source), "mask")
+    context.source.insert(TRITON_EXPERTS, mask, MASK, after=True)
+
+
+PATCH = Patch(
+    id="bitmatrix_mask",
+    symptom="Tokens are said to reach the wrong experts. Only stray writes were reproduced.",
+    applies="Every version, where triton_kernels has SparseMatrix. Otherwise the kernel is idle.",
+    risk="Low. It removes only writes that another program also makes.",
+    evidence="Behaviour tested, in Triton's interpreter and on an H200. Compiles for gfx942.",
+    files=(TRITON_EXPERTS,),
+    check=check,
+    edit=edit,
+)

@@ -1,0 +1,46 @@
+"""Finds draft verification that lets a token see later ones. An overlay pack corrects it."""
+
+from __future__ import annotations
+
+import ast
+
+from dsv4lab.patches.catalogue._launch import speculation
+from dsv4lab.patches.catalogue._syntax import assignments, statements
+from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.source import Unrecognised, names, nodes, shape
+
+FILE = "vllm/v1/attention/backends/mla/rocm_aiter_mla.py"
+WITHOUT_BRANCH = "30e4f056a416"
+
+
+def check(context: Context) -> Finding:
+    if not context.launched_with(speculation):
+        return Finding("not_applicable", "The profile does not use speculative decoding.")
+    source = context.source
+    forward = source.lookup(FILE, "AiterMLAImpl._forward_mqa") or source.find(
+        FILE, "AiterMLAImpl.forward_mqa"
+    )
+    if shape(forward) == WITHOUT_BRANCH:
+        return Finding("not_applicable", "This version has no verification branch for few heads.")
+    if statements(forward, "row_len = per_req_len[row_req]"):
+        return Finding(
+            "needed",
+            "With under 16 heads, each draft token sees the later ones. "
+            "This model probably never takes that branch.",
+        )
+    stepped = any({"arange", "qlen"} <= names(node) for node in assignments(forward, "row_len"))
+    branches = nodes(forward, ast.If, lambda branch: "use_gluon_verify" in names(branch.test))
+    if stepped or any("causal" in names(branch) for branch in branches):
+        return Finding("fixed_upstream", "The verification branch is causal.")
+    raise Unrecognised("the way that drafts are verified is not known")
+
+
+PATCH = Patch(
+    id="causal_verify",
+    symptom="Speculative decoding accepts tokens that the model would not have chosen.",
+    applies="Nightlies just after vLLM 0.26.0, with speculative decoding and under 16 heads a GPU.",
+    risk="Low. This model's ROCm attention does not use the file.",
+    evidence="A check only.",
+    files=(FILE,),
+    check=check,
+)

@@ -1,0 +1,56 @@
+"""Puts the indexer's selections in a fixed order, whichever kernel made them."""
+
+from __future__ import annotations
+
+import ast
+
+from dsv4lab.patches.catalogue._places import SPARSE_OPS
+from dsv4lab.patches.catalogue._syntax import statements
+from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.source import Source, Unrecognised, names
+
+INDEXER = "rocm_aiter_sparse_attn_indexer"
+CLEAR = "topk_indices_buffer[: hidden_states.shape[0]] = -1"
+SETTLE = """
+from vllm._dsv4lab.topk_order import settle
+
+settle(topk_indices_buffer[: hidden_states.shape[0], :topk_tokens])
+"""
+
+
+def _last_return(source: Source) -> ast.stmt:
+    indexer = source.find(SPARSE_OPS, INDEXER)
+    ends = statements(indexer, "return topk_indices_buffer")
+    if ends != indexer.body[-1:] or not statements(indexer, CLEAR):
+        raise Unrecognised("the indexer does not clear, fill and return its buffer as expected")
+    return ends[0]
+
+
+def check(context: Context) -> Finding:
+    indexer = context.source.find(SPARSE_OPS, INDEXER)
+    used = names(indexer)
+    if "vllm._dsv4lab.topk_order" in used:
+        return PATCHED
+    if {"sort", "topk"} <= used and "top_k_per_row_prefill" not in used:
+        return Finding("fixed_upstream", "Prefill selects with torch.topk, and decode is sorted.")
+    if "sort" in used or not {"top_k_per_row_prefill", "top_k_per_row_decode"} <= used:
+        raise Unrecognised("the indexer selects in a way that is not known")
+    _last_return(context.source)
+    return Finding("needed", "The top-k kernels return their selections in no fixed order.")
+
+
+def edit(context: Context) -> None:
+    context.source.add_runtime("topk_order")
+    context.source.insert(SPARSE_OPS, _last_return(context.source), SETTLE)
+
+
+PATCH = Patch(
+    id="deterministic_topk",
+    symptom="Greedy output varies from run to run, as attention sums its keys in varying order.",
+    applies="Every version, on any AMD GPU.",
+    risk="A sort for each indexer layer. Keys that tie exactly for the last place can still vary.",
+    evidence="Behaviour tested, on a CPU, with stand-ins for the logits and top-k kernels.",
+    files=(SPARSE_OPS,),
+    check=check,
+    edit=edit,
+)

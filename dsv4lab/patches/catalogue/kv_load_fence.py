@@ -1,0 +1,59 @@
+"""Makes a load of offloaded KV wait for the computation that may still use its blocks."""
+
+from __future__ import annotations
+
+import ast
+
+from dsv4lab.patches.catalogue._launch import offloads_kv
+from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.source import Source, Unrecognised, calls, only
+
+FILES = ("vllm/v1/kv_offload/cpu/gpu_worker.py", "vllm/v1/kv_offload/worker/cpu_gpu.py")
+REMARK = "# A load waits too: queued work may still use the blocks that it overwrites."
+
+
+def _fence(source: Source) -> tuple[str, ast.stmt]:
+    """The file, and the statement of transfer_async that holds its wait for the compute stream."""
+    path = source.first(*FILES) or FILES[0]
+    transfer = source.find(path, "SingleDirectionOffloadingHandler.transfer_async")
+    wait = only(calls(transfer, "wait_stream"), "wait for a stream")
+    if not calls(wait, "current_stream"):
+        raise Unrecognised("the transfer waits for a stream that is not known")
+    return path, next(node for node in transfer.body if wait in calls(node, "wait_stream"))
+
+
+def _store_only_wait(fence: ast.stmt) -> ast.Expr:
+    match fence:
+        case ast.If(test=test, body=[ast.Expr() as wait], orelse=[]):
+            if ast.unparse(test) == "self.gpu_to_cpu":
+                return wait
+    raise Unrecognised("the transfer waits under a condition that is not known")
+
+
+def check(context: Context) -> Finding:
+    if not context.launched_with(offloads_kv):
+        return Finding("not_applicable", "The profile does not offload KV to the CPU.")
+    path, fence = _fence(context.source)
+    if isinstance(fence, ast.Expr):
+        if REMARK in context.source.text(path):  # the code itself is the same as upstream's
+            return PATCHED
+        return Finding("fixed_upstream", "Transfers wait for computation in both directions.")
+    _store_only_wait(fence)
+    return Finding("needed", "Only transfers to the CPU wait for computation.")
+
+
+def edit(context: Context) -> None:
+    path, fence = _fence(context.source)
+    context.source.replace(path, fence, f"{REMARK}\n{ast.unparse(_store_only_wait(fence))}")
+
+
+PATCH = Patch(
+    id="kv_load_fence",
+    symptom="Answers are corrupt, now and then, after a prefix is loaded back from the CPU.",
+    applies="vLLM 0.20.1 and 0.26.0 with KV offloading.",
+    risk="A load starts later, once the work already queued has finished.",
+    evidence="Behaviour tested, with simulated streams on a CPU and real ones on an H200.",
+    files=FILES,
+    check=check,
+    edit=edit,
+)

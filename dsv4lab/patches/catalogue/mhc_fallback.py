@@ -1,0 +1,85 @@
+"""Hyper-connections without tilelang or DeepGEMM."""
+
+from __future__ import annotations
+
+import ast
+
+from dsv4lab.patches.catalogue._syntax import known
+from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.source import Source, Unrecognised, names, nodes, only
+
+FILE = "vllm/model_executor/layers/mhc.py"
+UPSTREAM_FALLBACK = "vllm/model_executor/kernels/mhc/torch.py"
+KERNELS = ("mhc_pre_big_fuse_tilelang", "mhc_post_tilelang", "hc_head_fuse_tilelang")
+# Each custom op's fingerprint and new body. Its signature stays: torch reads the schema from it.
+OPS = {
+    "mhc_pre": (
+        "b9144fbd38e6",
+        "return _dsv4lab_mhc.pre(\n"
+        "    residual, fn, hc_scale, hc_base, rms_eps,\n"
+        "    hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat,\n"
+        ")",
+    ),
+    "mhc_post": (
+        "48dbc0f04335",
+        "return _dsv4lab_mhc.post(x, residual, post_layer_mix, comb_res_mix)",
+    ),
+    "_hc_head_fused_kernel": (
+        "236c1b73fe8d",
+        "_dsv4lab_mhc.head(hs_flat, fn, hc_scale, hc_base, out, rms_eps, hc_eps)",
+    ),
+}
+
+
+def _guard(source: Source) -> ast.If:
+    """The statement at the module's top that imports tilelang or raises."""
+    top = [node for node in source.tree(FILE).body if isinstance(node, ast.If)]
+    raising = [node for node in top if nodes(node, ast.Raise) and "has_tilelang" in names(node)]
+    return only(raising, "test for tilelang that raises")
+
+
+def check(context: Context) -> Finding:
+    source = context.source
+    used = names(source.tree(FILE))
+    if "vllm._dsv4lab" in used:
+        return PATCHED
+    if "HAS_TILELANG_MHC" in used and source.exists(UPSTREAM_FALLBACK):
+        return Finding("fixed_upstream", "tilelang is optional, and vLLM has its own fallback.")
+    _guard(source)
+    for name, (fingerprint, _) in OPS.items():
+        known(source, FILE, name, fingerprint)
+    jitted = nodes(source.tree(FILE), ast.FunctionDef, lambda f: "tilelang" in names(f))
+    if tuple(function.name for function in jitted) != KERNELS:
+        raise Unrecognised("its tilelang kernels are not the three that are known")
+    return Finding("needed", "The model's hyper-connections run only on tilelang and DeepGEMM.")
+
+
+def _set_body(source: Source, name: str, body: str) -> None:
+    old = source.find(FILE, name).body
+    lines = source.text(FILE).split("\n")
+    lines[old[0].lineno - 1 : old[-1].end_lineno] = [f"    {line}" for line in body.split("\n")]
+    source.write(FILE, "\n".join(lines))
+
+
+def edit(context: Context) -> None:
+    source = context.source
+    source.add_runtime("mhc")
+    for name, (_, body) in OPS.items():
+        _set_body(source, name, body)
+    for kernel in KERNELS:
+        source.replace(FILE, source.find(FILE, kernel), "")
+    source.replace(FILE, _guard(source), "from vllm._dsv4lab import mhc as _dsv4lab_mhc")
+
+
+PATCH = Patch(
+    id="mhc_fallback",
+    symptom="The model fails to load with an ImportError that asks for tilelang.",
+    applies="vLLM 0.20.1 on any AMD GPU. Installing tilelang is no cure.",
+    risk="Slower: each layer makes many small kernel launches in place of a few.",
+    evidence="Behaviour tested, on a CPU, against transformers and vLLM 0.26.0's own fallback.",
+    files=(FILE,),
+    check=check,
+    edit=edit,
+    upgrade="vLLM 0.26.0",
+    slows="the fused hyper-connection (mHC) kernels",
+)

@@ -1,0 +1,79 @@
+"""Sends the MXFP4 experts to the only Triton backend that has SiLU."""
+
+from __future__ import annotations
+
+import ast
+
+from dsv4lab.patches.catalogue._places import MXFP4_ORACLE
+from dsv4lab.patches.catalogue._syntax import assignments, constants, known, statements
+from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.source import Source, Unrecognised, nodes, only
+
+CONFIG = "vllm/config/kernel.py"
+SELECT = "select_mxfp4_moe_backend"
+CHOICE = "triton_unfused"
+ROUTE = f"""
+# The fused Triton experts have only gpt-oss's activation, and auto lists nothing for ROCm.
+if runner_backend in ("auto", "triton") and config.activation.name == "SILU":
+    runner_backend = "{CHOICE}"
+"""
+
+
+def _choices(source: Source) -> list[ast.Constant]:
+    tree = source.tree(CONFIG)
+    literals = assignments(tree, "InTreeMoEBackend") or assignments(tree, "MoEBackend")
+    return nodes(only(literals, "definition of MoEBackend"), ast.Constant)
+
+
+def _requested(source: Source) -> ast.Assign:
+    return only(assignments(source.find(MXFP4_ORACLE, SELECT), "runner_backend"), "backend choice")
+
+
+def _flag_advice(backend: object) -> str:
+    if backend == CHOICE:
+        return f"The profile already passes --moe-backend {CHOICE}."
+    if backend == "triton":
+        return (
+            f"Pass --moe-backend {CHOICE}: plain triton rejects this model's SiLU, "
+            "unless an overlay pack supplies fused SiLU."
+        )
+    return f"No patch is needed: --moe-backend {CHOICE} selects the unfused experts."
+
+
+def check(context: Context) -> Finding:
+    source = context.source
+    backend = (context.flags or {}).get("moe-backend") or "auto"
+    select = source.lookup(MXFP4_ORACLE, SELECT)
+    if select and statements(select, ROUTE):
+        return PATCHED
+    if CHOICE not in constants(source.find(MXFP4_ORACLE, "map_mxfp4_backend")):
+        raise Unrecognised(f"map_mxfp4_backend does not know {CHOICE}")
+    choices = {choice.value for choice in _choices(source)}
+    if CHOICE in choices:
+        return Finding("use_flag", _flag_advice(backend))
+    if backend not in ("auto", "triton", CHOICE):
+        return Finding("not_applicable", f"The profile asks for the {backend} experts.")
+    if "triton" not in choices:
+        raise Unrecognised("MoEBackend does not list triton")
+    known(source, MXFP4_ORACLE, SELECT, "55debc216cbb")
+    return Finding("needed", f"triton rejects SiLU, and the command line cannot ask for {CHOICE}.")
+
+
+def edit(context: Context) -> None:
+    source = context.source
+    triton = only([c for c in _choices(source) if c.value == "triton"], "choice of triton")
+    source.replace(CONFIG, triton, f'"triton",\n"{CHOICE}"')
+    source.insert(MXFP4_ORACLE, _requested(source), ROUTE, after=True)
+
+
+PATCH = Patch(
+    id="mxfp4_unfused",
+    symptom="No MXFP4 MoE backend supports the model: the Triton one rejects SiLU.",
+    applies=f"vLLM 0.20.1 with moe-backend auto, triton or {CHOICE}. Later versions have a flag.",
+    risk="Slower than fused experts. vLLM 0.20.1 notes a bug in this backend with MTP drafting.",
+    evidence="Behaviour tested, on a CPU: the choice of backend, not the experts' kernels.",
+    files=(CONFIG, MXFP4_ORACLE),
+    check=check,
+    edit=edit,
+    upgrade="vLLM 0.26.0",
+)

@@ -1,0 +1,39 @@
+"""A wider tile of heads for sparse prefill, which an overlay pack supplies."""
+
+from __future__ import annotations
+
+import ast
+
+from dsv4lab.patches.catalogue._places import SPARSE_OPS
+from dsv4lab.patches.catalogue._syntax import assignments
+from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.source import Unrecognised, only
+
+LAUNCHER = "_rocm_sparse_attn_prefill_ragged_triton"
+
+
+def check(context: Context) -> Finding:
+    source = context.source
+    if context.gpu != "gfx942":
+        return Finding("not_applicable", "The tile was tuned for gfx942.")
+    if context.version.release <= (0, 20, 1) and not source.lookup(SPARSE_OPS, LAUNCHER):
+        return Finding("not_applicable", "This version has no such kernel to tune.")
+    tile = only(assignments(source.find(SPARSE_OPS, LAUNCHER), "block_h"), "head tile")
+    match ast.unparse(tile.value):
+        case "16":
+            return Finding("optional", "For speed only. Each key is read once for every 16 heads.")
+        case "64":
+            return Finding("fixed_upstream", "One tile holds all 64 heads.")
+        case other:
+            raise Unrecognised(f"the head tile is {other}")
+
+
+PATCH = Patch(
+    id="sparse_prefill_tile",
+    symptom="Sparse attention is slower in prefill than it could be.",
+    applies="vLLM 0.26.0 and later, on gfx942.",
+    risk="Tuned for 64 heads on one GPU. Tensor parallelism leaves most of the tile empty.",
+    evidence="A check only.",
+    files=(SPARSE_OPS,),
+    check=check,
+)
