@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -15,19 +15,21 @@ from dsv4lab.files import Json
 from dsv4lab.holder import Holder
 from dsv4lab.probes import endpoint
 from dsv4lab.probes.endpoint import Endpoint
-from dsv4lab.probes.target import Target
+from dsv4lab.probes.target import Target, unanswered
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.runs import Run
-from dsv4lab.serving import launch, logs, preflight, registry
-from dsv4lab.serving.diagnosis import Diagnosis, diagnose_file
+from dsv4lab.serving import launch, logs, patching, preflight, registry
+from dsv4lab.serving.diagnosis import Diagnosis, diagnose_file, diagnose_request
+from dsv4lab.serving.diagnosis.verdict import NOT_GENERATING_FIX
+from dsv4lab.serving.kv import budget
 from dsv4lab.serving.launch import ServerFailed
 from dsv4lab.serving.registry import Server, User
 
 # These say where and how patiently a server runs, and cannot change what it answers.
 NOT_IDENTITY = {
-    "model": {"dir", "run_dir", "from_variables", "stand_in"},
+    "model": {"dir", "run_dir", "size", "from_variables", "stand_in"},
     "engine": {"python", "host", "port", "allow_open_server", "max_restarts"}
-    | {"start_timeout_s", "health_timeout_s", "stop_timeout_s"},
+    | {"start_timeout_s", "health_timeout_s", "stop_timeout_s", "ignore_preflight", "milestones"},
 }
 
 
@@ -57,15 +59,18 @@ class Lab:
         )
         began = time.monotonic()
         try:
-            server, started = launch.obtain(self.profile, request, self._preflight)
+            server, started = launch.obtain(self.profile, request, self._before_start)
         except ServerFailed as error:
             self.record_failure(error)
+            budget.remember(self.run, self.profile, error.diagnosis.figures)
             raise
         if started:
+            figures = diagnose_file(Path(server.log)).figures
+            budget.remember(self.run, self.profile, figures)
             seconds = round(time.monotonic() - began, 1)
             self.run.records.add(
                 {"kind": "launch", "stage": self.stage, "start": server.mark, "seconds": seconds}
-                | {"log": Path(server.log).name, "settings": self.differences()}
+                | {"log": Path(server.log).name, "settings": self.differences(), "figures": figures}
             )
             if self.verbose:
                 print(f"The server is up at {server.url}, after {seconds_label(seconds)}.")
@@ -86,12 +91,14 @@ class Lab:
         restarts = itertools.count(1)
 
         def recover(record: Json) -> bool:
-            return self._recover(target.endpoint, record, next(restarts))
+            return self._recover(target.endpoint, record, restarts)
 
         target = Target(
             connect=lambda: self._connect(fresh),
             records=self.run.records,
-            identity=files.digest(settings, model, thinking),
+            identity=files.digest(
+                settings, model, thinking, patching.content(patching.plan(self.profile))
+            ),
             tokenizer=files.digest(model, thinking, self._tokenizer_flags()),
             labels={"stage": self.stage, **(labels or {})},
             seed=self.run.read()["seed"],
@@ -114,7 +121,7 @@ class Lab:
         return {
             key: new
             for key, (_, new) in changed.items()
-            if key.startswith(("model.", "engine.")) and key != "model.run_dir"
+            if key.startswith(("model.", "engine.", "patches.")) and key != "model.run_dir"
         }
 
     def record_failure(self, error: ServerFailed, id: str | None = None) -> None:
@@ -128,12 +135,31 @@ class Lab:
         flags = self.profile.engine.flags
         return {k: v for k, v in flags.items() if "tokenizer" in k or "template" in k}
 
-    def _preflight(self) -> None:
-        if self.planned:
-            return
-        errors = [p.message for p in preflight.check(self.profile) if p.level == "error"]
+    def preflight(self) -> None:
+        """Raises on a certain failure."""
+        errors = preflight.blocking(self.profile, preflight.check(self.profile))
         if errors:
-            raise ServerFailed("The launch was refused.", Diagnosis("preflight", evidence=errors))
+            found = Diagnosis(errors[0].kind, {}, [e.message for e in errors], preflight.OVERRIDE)
+            raise ServerFailed("The preflight refused the launch.", found)
+
+    def _before_start(self) -> None:
+        planned = patching.plan(self.profile)
+        # A sweep point may need other patches than its run, which has been through that stage.
+        own_stage = planned and patching.awaits_build(planned) and not self.differences()
+        if (
+            planned
+            and not patching.is_built(planned)
+            and (not own_stage or self.planned or self.profile.engine.ignore_preflight)
+        ):
+            try:
+                patching.build(self.profile)
+            except Failed as error:
+                raise ServerFailed(str(error), Diagnosis("patches_not_built")) from None
+        if self.planned:
+            for problem in preflight.settings.address(self.profile):
+                raise BadInput(problem.message)
+        else:
+            self.preflight()
 
     def _connect(self, fresh: bool) -> Endpoint:
         engine, requests = self.profile.engine, self.profile.requests
@@ -164,27 +190,38 @@ class Lab:
                 break  # it was new, so another start would fare no better
         raise error
 
-    def _recover(self, asked: Endpoint, record: Json, restart: int) -> bool:
-        """After an unanswered request: replace the server if it no longer generates."""
-        if not self.profile.launches:
-            return False
+    def _recover(self, asked: Endpoint, record: Json, restarts: Iterator[int]) -> bool:
+        """Diagnose a failed request, and replace the server if it no longer generates."""
+        if not self.profile.launches or not unanswered(record):
+            return self._explain(record, None)
         server = next((s for s in registry.known() if s.mark == asked.start), None)
         if server is None:
             raise Failed("The server was stopped from outside. Finished requests are stored.")
         trouble = asked.unhealthy(self.profile.engine.health_timeout_s)
         if trouble is None:
-            return False
+            return self._explain(record, Path(server.log))
         error = self._lost(server, trouble)
         self.record_failure(error, f"after {record['id']} {record['attempt']}")
-        if restart > self.profile.engine.max_restarts:
+        if (restart := next(restarts)) > self.profile.engine.max_restarts:
             raise error
         print(f"{error}\nRestart {restart} of at most {self.profile.engine.max_restarts}.")
         return True
+
+    def _explain(self, record: Json, log: Path | None) -> bool:
+        found = diagnose_request(record, log)
+        told = {(f["stage"], f["diagnosis"]["kind"]) for f in self.run.records.of("failure")}
+        error = ServerFailed(f"A {record['kind']} request got no answer.", found)
+        if (self.stage, found.kind) not in told and not self.planned:
+            print(error)
+        self.record_failure(error)
+        return False
 
     @staticmethod
     def _lost(server: Server, trouble: str) -> ServerFailed:
         state = "generates no token" if server.alive else "has exited"
         diagnosis = diagnose_file(Path(server.log))
+        if diagnosis.kind in ("none", "unknown") and server.alive:
+            diagnosis = Diagnosis("not_generating", {}, diagnosis.evidence, NOT_GENERATING_FIX)
         server.stop()
         return ServerFailed(f"The server {state}: {trouble.rstrip('.')}.", diagnosis, server.log)
 

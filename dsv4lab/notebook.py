@@ -54,8 +54,9 @@ class Notebook(Lab):
         """Needle trials, which the report lays out by length and by the column `by`."""
         inline.table(name, title, self.exhibits.trials(name, title, rows, by), folded=True)
 
-    def text(self, name: str, title: str, text: str) -> None:
-        inline.text(title, self.exhibits.text(name, title, text))
+    def text(self, name: str, title: str, text: str, folded: bool = False) -> None:
+        if text:
+            inline.text(title, self.exhibits.text(name, title, text, folded), folded)
 
     def figure(self, name: str, title: str, figure: Figure | None) -> None:
         """None stands for a figure with no data, and is left out."""

@@ -29,8 +29,7 @@ def validate(profiles: Sequence[Profile]) -> None:
     errors = [
         f"{profile.name}: {problem.message}"
         for profile in profiles
-        for problem in preflight.settings_problems(profile)
-        if problem.level == "error"
+        for problem in preflight.blocking(profile, preflight.settings_problems(profile))
     ]
     if errors:
         raise BadInput("\n".join(errors))

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import asdict
 
 from dsv4lab import files
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
-from dsv4lab.prepare import download, environment, gpus, verify
+from dsv4lab.prepare import download, environment, verify
 from dsv4lab.profile import Profile, change
 from dsv4lab.runs import Run, every_run
 from dsv4lab.serving import engines
 
 PACKAGES = ("python", "torch", "vllm", "aiter", "triton", "transformers")
-
-
-@functools.cache
-def hardware() -> str:
-    cards = [asdict(card) for card in gpus.survey(20)[0]]
-    return environment.hardware({"gpus": cards, **environment.host()})
 
 
 def machine(profile: Profile) -> Json | None:
@@ -29,7 +22,9 @@ def machine(profile: Profile) -> Json | None:
     if python is None:
         return None
     packages = engines.describe(python)
-    return {"hardware": hardware(), **{name: packages.get(name) for name in PACKAGES}}
+    cards = [asdict(card) for card in engines.gpus(python)]
+    hardware = environment.hardware({"gpus": cards, **environment.host()})
+    return {"hardware": hardware, **{name: packages.get(name) for name in PACKAGES}}
 
 
 def moved(run: Run) -> str | None:

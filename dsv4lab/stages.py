@@ -27,6 +27,13 @@ def _external(profile: Profile) -> str | None:
     return None if profile.launches else "The server was started by someone else."
 
 
+def _not_vllm(profile: Profile) -> str | None:
+    vllm = profile.engine.kind == "vllm"
+    return _external(profile) or (
+        None if vllm else "The patches are for vLLM, and this engine is not."
+    )
+
+
 def _no_needles(profile: Profile) -> str | None:
     return None if profile.needle.lengths else "The profile sets no needle.lengths."
 
@@ -47,6 +54,7 @@ STAGES = {
         Stage(1, "environment", "Environment"),
         Stage(2, "download", "Download", _external, blocks=True),
         Stage(3, "runtime_tree", "Runtime tree", _external, blocks=True),
+        Stage(4, "patches", "Patches", _not_vllm, blocks=True),
         Stage(5, "launch", "Launch and gates", blocks=True),
         Stage(6, "needle", "Needles", _no_needles),
         Stage(9, "topk_sweep", "Sweep", _no_sweep),

@@ -23,6 +23,10 @@ engine:
     GLOO_SOCKET_IFNAME: lo
     VLLM_ENABLE_V1_MULTIPROCESSING: 0
   health_timeout_s: 60
+  milestones: [Loading weights took, KV cache size, Application startup complete]
+
+patches:
+  enable: [load_marker] # no ROCm patch applies, so this one shows the overlay at work
 
 requests:
   timeout_s: 10min
@@ -39,6 +43,14 @@ needle:
   seed: 1
 
 negative_cases:
+  truncated_shard:
+    about: A shard that is cut short is caught before the launch. vLLM's own error names no file.
+    provoke: truncated_shard
+    expect: weights_corrupt
+  frozen_engine:
+    about: A server whose engine hangs still lists its model, so only a token shows that it is well.
+    provoke: frozen_engine
+    expect: not_generating
   long_prompt:
     about: A prompt over max-model-len is refused with HTTP 400, and the server lives on.
     provoke: long_prompt

@@ -5,6 +5,7 @@ study: dsw
 model:
   source: modelscope
   id: deepseek-ai/DeepSeek-V4-Flash
+  size: 160GB
   served_name: deepseek-v4-flash-amd-32k
   overrides:
     index_topk: 4096
@@ -49,3 +50,22 @@ topk_sweep:
   depths: [0]
   timing_lengths: [8K]
   timing_repeats: 3
+
+negative_cases:
+  topk_2048_at_32k:
+    about: The value that looked best at 8K gave the study a wrong key at 32K, with HTTP 200.
+    provoke: needle
+    set: {model.overrides.index_topk: 2048}
+    tokens: 32K
+    depth: 0
+    expect: wrong_answer
+  listed_but_silent:
+    about: After a long decode, the study's server listed its model while every request timed out.
+    provoke: long_decode
+    tokens: 4K
+    expect: not_generating
+  batched_tokens_32k:
+    about: Doubling the token budget doubles the KV need, and vLLM's error does not name the flag.
+    provoke: launch
+    set: {engine.flags.max-num-batched-tokens: 32K}
+    expect: kv_budget

@@ -83,3 +83,20 @@ def spawned():
         except psutil.Error:
             continue
     return found
+
+
+def v4_config(pairs=20, draft_layers=1, **more):
+    """The dimensions of DeepSeek-V4-Flash that size its caches."""
+    ratios = [0, 0, *[4, 128] * pairs, 4]
+    return {
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": len(ratios),
+        "compress_ratios": ratios + [0] * draft_layers,
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "sliding_window": 128,
+        "max_position_embeddings": 1 << 20,
+        **more,
+    }

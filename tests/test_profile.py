@@ -142,7 +142,7 @@ def test_a_shipped_profile_is_valid_and_survives_being_stored(name):
 
 def test_an_open_address_needs_a_key_or_consent(monkeypatch):
     exposed = profile.load("dsw", "engine.host=0.0.0.0")
-    assert "VLLM_API_KEY" in next(preflight.settings_problems(exposed)).message
+    assert "VLLM_API_KEY" in preflight.settings_problems(exposed)[0].message
     assert not list(
         preflight.settings_problems(profile.change(exposed, "engine.allow_open_server=yes"))
     )

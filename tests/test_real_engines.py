@@ -1,9 +1,16 @@
 """The whole flow, shortened, on real vLLM and on the real DeepSeek-V4 architecture."""
 
+import re
+
 import pytest
 from helpers import cli, spawned
 
-from dsv4lab.runs import every_run
+from dsv4lab import profile
+from dsv4lab.lab import Lab
+from dsv4lab.runs import Run, every_run
+from dsv4lab.serving import preflight
+from dsv4lab.serving.kv import budget
+from dsv4lab.serving.launch import ServerFailed
 from dsv4lab.views.exhibits import Exhibits
 
 pytestmark = pytest.mark.engine
@@ -22,6 +29,14 @@ def said(run, stage):
 
 def test_cpu(tmp_path):
     run = run_of("cpu", "needle.lengths=512")
+    (launch,) = run.records.of("launch")
+    log = (run.path / "logs" / launch["log"]).read_text()
+    engine = re.search(r"\(EngineCore pid=(\d+)\)", log)[1]
+    loaded = re.findall(r"overlay loaded in process (\d+)", log)
+    assert engine in loaded and len(set(loaded)) >= 2
+    planned = budget.of(run.profile).plan.to_json()
+    for name in ("kv_cache_tokens", "max_concurrency"):
+        assert launch["figures"][name] == planned[name]
     trials = run.records.of("needle")
     assert [trial["outcome"] for trial in trials] == ["pass"] * 6
     assert all(504 <= trial["prompt_tokens"] <= 512 for trial in trials)
@@ -29,7 +44,10 @@ def test_cpu(tmp_path):
     cases = {case["name"]: case for case in run.records.of("case")}
     assert {case["result"] for case in cases.values()} == {"failed as expected"}
     figures = cases["kv_budget"]["diagnosis"]["figures"]
-    assert (figures["needed_gib"], figures["available_gib"]) == (0.35, 0.06)
+    small = budget.of(profile.change(run.profile, cases["kv_budget"]["settings"])).plan.to_json()
+    for name in ("needed_gib", "available_gib", "estimated_max_model_len"):
+        assert figures[name] == small[name]
+    assert cases["kv_budget"]["predicted"] == "kv_budget"
     page = (tmp_path / "outputs" / "site" / "runs" / run.name / "index.html").read_text()
     assert f"estimated_max_model_len = {figures['estimated_max_model_len']}" in page
     assert "a stand-in for DeepSeek-V4-Flash" in page
@@ -47,3 +65,32 @@ def test_mini():
         "failed as expected",
         200,
     )
+
+
+def test_a_third_kv_setting_and_other_provoked_failures_on_real_vllm():
+    third = {
+        "dtype": "bfloat16",
+        "block-size": 32,
+        "max-model-len": 6000,
+        "kv-cache-memory-bytes": "100MB",
+    }
+    changes = {
+        "kv_budget": third,
+        "max_model_len": {"max-model-len": 9000},
+        "bad_argument": {"made-up": 1},
+    }
+    loaded = profile.load("cpu")
+    for kind, flags in changes.items():
+        lab = Lab(Run.create(loaded), loaded).at({"engine.flags": flags}, planned=True)
+        with pytest.raises(ServerFailed) as raised:
+            lab.server()
+        found = raised.value.diagnosis
+        assert (
+            [found.kind]
+            == [p.kind for p in preflight.check(lab.profile) if p.level == "error"]
+            == [kind]
+        )
+        if kind == "kv_budget":
+            planned = budget.of(lab.profile).plan.to_json()
+            for name in ("needed_gib", "available_gib", "estimated_max_model_len"):
+                assert found.figures[name] == planned[name]

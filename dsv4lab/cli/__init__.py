@@ -8,7 +8,7 @@ import sys
 import typer
 
 from dsv4lab import privacy, workspace
-from dsv4lab.cli import examine, probe, server, study
+from dsv4lab.cli import examine, explain, patch, probe, server, study
 from dsv4lab.errors import LabError
 
 app = typer.Typer(
@@ -19,8 +19,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (study.app, examine.app, probe.app):
+for group in (study.app, examine.app, explain.app, probe.app):
     app.add_typer(group)
+app.add_typer(patch.app, name="patch")
 app.add_typer(server.app, name="server")
 
 

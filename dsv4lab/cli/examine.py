@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,13 +10,14 @@ from typing import Annotated
 import typer
 
 from dsv4lab.cli.common import AsJson, ProfileName, Set, answering, tell
+from dsv4lab.errors import BadInput
 
 app = typer.Typer()
 
 
 @app.command()
 def check(name: ProfileName, settings: Set = None, as_json: AsJson = False) -> None:
-    """Validate a profile and show its launch command. Nothing is started or downloaded."""
+    """Run the preflight and show the launch command. Nothing is started or downloaded."""
     from dsv4lab import privacy, profile
     from dsv4lab.serving import command, engines, preflight
 
@@ -23,7 +25,9 @@ def check(name: ProfileName, settings: Set = None, as_json: AsJson = False) -> N
         loaded = profile.load(name, settings)
         problems = preflight.check(loaded)
         python = engines.find(loaded.engine)
-        launch = command.build(loaded, python or "python3") if loaded.launches else None
+        launch = None
+        with contextlib.suppress(BadInput):  # a pack that does not fit is among the problems
+            launch = command.build(loaded, python or "python3") if loaded.launches else None
         ok = all(problem.level != "error" for problem in problems)
         answer |= {
             "ok": ok,

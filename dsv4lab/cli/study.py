@@ -27,6 +27,7 @@ def run(
     settings: Set = None,
     url: Annotated[str | None, typer.Option(help="Probe this server, and start none.")] = None,
     out: Outputs = None,
+    force: Annotated[bool, typer.Option("--force", help="Launch despite the preflight.")] = False,
 ) -> None:
     """Run the notebooks in order, and print the path of the report."""
     from dsv4lab import pipeline, profile, stages
@@ -34,6 +35,7 @@ def run(
     from dsv4lab.views import site
 
     use_outputs(out)
+    settings = [*(settings or ()), *["engine.ignore_preflight=true"] * force]
     chosen = [stages.find(name) for names in only or () for name in names.split(",")]
     loaded = [
         profile.load(name, settings)

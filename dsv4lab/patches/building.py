@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import difflib
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from dsv4lab import files
-from dsv4lab.errors import BadInput
+from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.patches.survey import Survey
 from dsv4lab.prepare import overlay
@@ -49,8 +50,14 @@ def _links(survey: Survey) -> dict[str, Path]:
                 for p in root.parent.glob(f"{package}*{end}")
             ]
             for folder in (root, *filter(Path.is_dir, beside)):
-                links |= overlay.listing(folder, f"{folder.name}/")
-    return links
+                links |= overlay.listing(folder, f"{folder.name}/", bytecode=True)
+    # Linked bytecode spares compiling everything again. Python replaces a stale link, and never
+    # writes through it.
+    return {name: path for name, path in links.items() if _source_of(name) not in survey.files}
+
+
+def _source_of(name: str) -> str:
+    return re.sub(r"__pycache__/([^/.]+)\.[^/]*pyc$", r"\1.py", name)
 
 
 def build(survey: Survey, out: Path) -> Overlay:
@@ -59,6 +66,11 @@ def build(survey: Survey, out: Path) -> Overlay:
         raise BadInput(f"{out} overlaps the installed packages. Choose another folder.")
     if not (out / overlay.MANIFEST).exists() and (out.is_file() or any(out.glob("[!.]*"))):
         raise BadInput(f"{out} holds something other than an overlay. Choose an empty folder.")
+    for path in (path for path in survey.files if path.endswith(".py")):
+        try:
+            compile(survey.files[path], path, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as error:
+            raise Failed(f"The patched {path} does not compile: {error}.") from None
     rows = [
         {
             "path": path,
@@ -73,7 +85,9 @@ def build(survey: Survey, out: Path) -> Overlay:
     if not (out / overlay.MANIFEST).exists():  # so that a build that was cut short is still ours
         files.write_json(out / overlay.MANIFEST, {"files": []})
     built = overlay.build(out, _links(survey), real)
-    for name in built.changed:  # bytecode is checked by time and size alone
+    for name in (
+        set(built.changed) & survey.files.keys()
+    ):  # bytecode is checked by time and size alone
         for stale in (out / name).parent.glob(f"__pycache__/{Path(name).stem}.*.pyc"):
             stale.unlink()
     return Overlay(out, rows, built.changed)

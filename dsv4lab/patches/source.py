@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
+import gc
 import hashlib
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +25,18 @@ class Unrecognised(Exception):
 @functools.lru_cache(maxsize=128)
 def _parse(text: str) -> ast.Module:
     return ast.parse(text)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Syntax trees are many small objects with no cycles, and scanning them doubles the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Source:

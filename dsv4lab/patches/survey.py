@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
 
-from dsv4lab.errors import BadInput, suggest
 from dsv4lab.files import Json
 from dsv4lab.patches import catalogue
 from dsv4lab.patches.install import Install
+from dsv4lab.patches.pack import Pack
 from dsv4lab.patches.patch import Context, Finding, Patch
-from dsv4lab.patches.source import Source, Unrecognised
+from dsv4lab.patches.source import Source, Unrecognised, without_collection
 
 
 @dataclass
 class Survey:
     install: Install
     gpu: str | None
+    pack: Pack
     findings: dict[str, Finding] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)  # what the overlay holds for real
     changed_by: dict[str, list[str]] = field(default_factory=dict)  # by path
@@ -41,6 +43,7 @@ def _review(error: Unrecognised) -> Finding:
     return Finding("review", f"The source is not recognised, and is left alone: {error}.")
 
 
+@without_collection()
 def survey(
     install: Install,
     gpu: str | None,
@@ -48,16 +51,15 @@ def survey(
     *,
     enable: Iterable[str] = (),
     skip: Iterable[str] = (),
-    supplied: dict[str, bytes] | None = None,
+    pack: Pack | None = None,
 ) -> Survey:
     """Needed patches are made, and optional ones that are enabled. Nothing is written.
 
-    `supplied` are an overlay pack's files. Each takes the place of our own patches to that file.
+    Each file of an overlay pack takes the place of our own patches to that file.
     """
-    patches, supplied = catalogue.patches(), supplied or {}
-    for id in {*enable, *skip} - patches.keys():
-        raise BadInput(f"No patch '{id}'.{suggest(id, patches)} Patches: {', '.join(patches)}.")
-    result = Survey(install, gpu)
+    result = Survey(install, gpu, pack or Pack())
+    patches, supplied = catalogue.patches(), result.pack.files
+    catalogue.require([*enable, *skip])
     stock = Context(Source(install.roots), install.version, gpu, flags)
     working = replace(stock, source=Source(install.roots))
     for id, patch in patches.items():
@@ -70,7 +72,9 @@ def survey(
             except Unrecognised as error:
                 result.findings[id], working.source.edited = _review(error), before
         touched = [path for path, text in working.source.edited.items() if before.get(path) != text]
-        if any(path in supplied for path in (touched or patch.files)):
+        if any(
+            fnmatch(path, ours) for path in supplied for ours in touched or patch.files or ["*.csv"]
+        ):
             working.source.edited = before
             if finding.status in ("needed", "optional", "review"):
                 result.built[id] = "pack"

@@ -47,7 +47,7 @@ def require(model: Model) -> Path:
             else "Run notebooks/02_download.ipynb first, with the same profile."
         )
         raise Failed(f"There is no model in {folder}. {cure}")
-    _refuse_by_receipt(model, folder)
+    refuse_another_model(model, folder)
     return folder
 
 
@@ -64,6 +64,11 @@ def known_config(model: Model) -> Json | None:
     return files.read_json(path) if path.is_file() else None
 
 
+def weight_bytes(model: Model) -> int:
+    """Of the shards that are here."""
+    return _size_on_disk(location(model), "*.safetensors")
+
+
 def fetch(model: Model) -> Json:
     """Download what is missing or damaged, verify the whole, and return the receipt."""
     folder = location(model)
@@ -74,16 +79,15 @@ def fetch(model: Model) -> Json:
         locks = workspace.cache() / "locks"
         locks.mkdir(parents=True, exist_ok=True)
         with FileLock(locks / files.digest(folder.resolve())):
-            receipt = _refuse_by_receipt(model, folder)
+            receipt = refuse_another_model(model, folder)
             if not _is_whole(folder, receipt):
                 receipt = _download(model, folder, receipt)
     shards = verify.expected_shards(folder)
-    weight_bytes = sum((folder / name).stat().st_size for name in shards)
     described = {key: receipt.get(key) for key in ("source", "id", "revision", "adopted")}
-    return described | {"folder": str(folder), "shards": len(shards), "bytes": weight_bytes}
+    return described | {"folder": str(folder), "shards": len(shards), "bytes": weight_bytes(model)}
 
 
-def _refuse_by_receipt(model: Model, folder: Path) -> Json:
+def refuse_another_model(model: Model, folder: Path) -> Json:
     if model.source == "local" or not (folder / RECEIPT).exists():
         return {}
     receipt = files.read_json(folder / RECEIPT)

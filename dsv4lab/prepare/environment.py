@@ -83,6 +83,18 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
 
 
+def ram_bytes() -> tuple[int, int]:
+    """Total and available RAM. In a container the control group's limit is the real total."""
+    memory = psutil.virtual_memory()
+    total = memory.total
+    for limit in map(
+        Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    ):
+        if limit.exists() and limit.read_text().strip().isdigit():
+            total = min(total, int(limit.read_text()))
+    return total, min(memory.available, total)
+
+
 def host() -> Json:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
@@ -106,7 +118,7 @@ def collect(python: str | None, study: str = "dsw", timeout_s: float = 60) -> Js
         "import torch": torch.problem or "ok",
         **states,
     }
-    memory = psutil.virtual_memory()
+    total_bytes, available_bytes = ram_bytes()
     folders = {"outputs": workspace.outputs(), "cache": workspace.cache(), "shm": Path("/dev/shm")}
     if model_dir := os.environ.get("MODEL_DIR"):
         folders["MODEL_DIR"] = Path(model_dir).absolute()
@@ -114,8 +126,8 @@ def collect(python: str | None, study: str = "dsw", timeout_s: float = 60) -> Js
         "workbench_python": platform.python_version(),
         "system": platform.platform(),
         **host(),
-        "ram_bytes": memory.total,
-        "ram_available_bytes": memory.available,
+        "ram_bytes": total_bytes,
+        "ram_available_bytes": available_bytes,
         "free_bytes": {name: free_bytes(path) for name, path in folders.items()},
         "engine": {"interpreter": python, **engine}
         | {name: seen_by_torch.get(name) for name in ("hip", "cuda")},

@@ -120,5 +120,13 @@ def survey(timeout_s: float = 20) -> tuple[list[Gpu], dict[str, str]]:
     return found, states
 
 
+def in_use(timeout_s: float = 10) -> list[Gpu]:
+    """Each GPU's memory right now, from the first tool that tells."""
+    for command, parse in MEMORY_TOOLS.items():
+        if found := parse(tools.run(command.split(), timeout_s)):
+            return found
+    return []
+
+
 def _fill(gpu: Gpu, other: Gpu) -> Gpu:
     return Gpu(**asdict(other) | {k: v for k, v in asdict(gpu).items() if v is not None})

@@ -28,11 +28,13 @@ class Built:
     set_aside: list[str] = field(default_factory=list)
 
 
-def listing(source: Path, prefix: str = "") -> dict[str, Path]:
-    """The files under `source` by relative name, less hidden ones and bytecode."""
+def listing(source: Path, prefix: str = "", bytecode: bool = False) -> dict[str, Path]:
+    """The files under `source` by relative name, less hidden ones."""
     found = {}
     for folder, subfolders, names in os.walk(source, followlinks=True):
-        subfolders[:] = [name for name in subfolders if name[0] != "." and name != "__pycache__"]
+        subfolders[:] = [
+            name for name in subfolders if name[0] != "." and (bytecode or name != "__pycache__")
+        ]
         inside = prefix + folder[len(str(source)) + 1 :]
         for name in names:
             if name[0] != ".":

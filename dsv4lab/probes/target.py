@@ -22,7 +22,7 @@ class Target:
     """Asks each question once: the answer is stored at once, and a stored answer is reused.
 
     `connect` is called only when something has to be asked, so stored results need no server.
-    After an unanswered request, `recover` says whether the server was replaced.
+    After a failed request, `recover` says whether the server was replaced.
     """
 
     connect: Callable[[], Endpoint]
@@ -65,7 +65,7 @@ class Target:
                 head | {"start": endpoint.start} | self.labels | question | ask(endpoint)
             )
             self.observe(record, False)
-            if not (unanswered(record) and self.recover(record)):
+            if record["outcome"] not in ("error", "timeout") or not self.recover(record):
                 return record
             self._endpoint = None
 

@@ -26,7 +26,7 @@ VARIABLES = {
     "MAX_MODEL_LEN": "engine.flags.max-model-len",
     "TOPKS": "topk_sweep.values",
 }
-PATH_KEYS = (("model", "dir"), ("model", "run_dir"), ("needle", "text"))
+PATH_KEYS = (("model", "dir"), ("model", "run_dir"), ("needle", "text"), ("patches", "pack"))
 
 
 def names() -> list[str]:

@@ -24,13 +24,15 @@ from dsv4lab.profile import values
 MAX_PROMPT_TOKENS = 2 << 20
 MAX_GRID_TRIALS = 100_000
 FLAG_PARSERS: dict[str, Callable[[object], int | float]] = {
-    "max-model-len": values.count,
-    "max-num-batched-tokens": values.count,
-    "max-num-seqs": values.count,
+    "max-model-len": values.positive,
+    "max-num-batched-tokens": values.positive,
+    "max-num-seqs": values.positive,
     "long-prefill-token-threshold": values.count,
-    "block-size": values.count,
+    "block-size": values.positive,
     "kv-cache-memory-bytes": values.size,
     "gpu-memory-utilization": values.share,
+    "kv-offloading-size": values.gibibytes,
+    **{f"{way}-parallel-size": values.positive for way in ("tensor", "pipeline", "data")},
 }
 TEXT_FLAGS = ("revision", "code-revision", "tokenizer-revision")
 MANAGED_FLAGS = {
@@ -102,6 +104,7 @@ class Model(Section):
     run_dir: Folder | None = None
     served_name: Text | None = None
     overrides: dict[str, Loose] = {}
+    size: Annotated[int, BeforeValidator(values.size)] | None = None
     stand_in: bool = False
     from_variables: bool = True
 
@@ -139,6 +142,8 @@ class Engine(Section):
     health_timeout_s: Seconds = 120
     stop_timeout_s: Seconds = 30
     max_restarts: Count = 2
+    ignore_preflight: bool = False
+    milestones: list[Annotated[Text, Field(min_length=1)]] = []
 
     @field_validator("flags")
     @classmethod
@@ -149,7 +154,9 @@ class Engine(Section):
                 raise ValueError(f"set {MANAGED_FLAGS[name]} instead of the flag '{name}'")
             if name in ("api-key", "hf-token"):
                 raise ValueError(f"'{name}' would be stored. Export VLLM_API_KEY or HF_TOKEN")
-            if name in FLAG_PARSERS and (name, str(value)) != ("max-model-len", "auto"):
+            if name in FLAG_PARSERS and not (
+                name == "max-model-len" and str(value) in ("auto", "-1")
+            ):
                 try:
                     checked[name] = FLAG_PARSERS[name](value)
                 except ValueError as error:
@@ -171,7 +178,16 @@ class Engine(Section):
     @property
     def max_model_len(self) -> int | None:
         limit = self.flags.get("max-model-len")
-        return limit if isinstance(limit, int) else None
+        return limit if isinstance(limit, int) and limit > 0 else None
+
+
+class Patches(Section):
+    gpu: Annotated[Text, Field(pattern=r"^gfx[0-9a-f]{3,4}$")] | None = None
+    compute_units: Positive | None = None
+    enable: Annotated[list[Text], Listed] = []
+    skip: Annotated[list[Text], Listed] = []
+    pack: Folder | None = None
+    pack_version: Text | None = None
 
 
 class Requests(Section):
@@ -239,7 +255,9 @@ class Sweep(Grid):
 
 class NegativeCase(Section):
     about: Text = ""
-    provoke: Literal["launch", "long_prompt", "needle"]
+    provoke: Literal[
+        "launch", "long_prompt", "needle", "truncated_shard", "frozen_engine", "long_decode"
+    ]
     expect: Text
     set: Changes = {}
     tokens: Tokens | None = None
@@ -258,6 +276,7 @@ class Profile(Section):
     study: Literal["dsw", "mi300x"] = "dsw"
     model: Model = Model()
     engine: Engine = Engine()
+    patches: Patches = Patches()
     requests: Requests = Requests()
     gates: Gates = Gates()
     needle: Needle = Needle()
@@ -268,6 +287,15 @@ class Profile(Section):
     def launches(self) -> bool:
         """Whether the workbench starts the server itself."""
         return self.engine.kind != "external"
+
+    def prompt_lengths(self) -> dict[str, list[int]]:
+        """Every length that a stage will ask for, by its key."""
+        return {
+            "needle.lengths": self.needle.lengths,
+            "topk_sweep.lengths": self.topk_sweep.lengths,
+            "topk_sweep.timing_lengths": self.topk_sweep.timing_lengths,
+            "gates.warmup_tokens": [self.gates.warmup_tokens],
+        }
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:

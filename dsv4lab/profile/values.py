@@ -37,6 +37,20 @@ def count(value: object) -> int:
     return int(number)
 
 
+def positive(value: object) -> int:
+    if not 0 < (number := count(value)) < 1 << 31:
+        raise ValueError(f"{str(value)!r} is not between 1 and 2 billion")
+    return number
+
+
+def gibibytes(value: object) -> int | float:
+    """A plain number is in GiB already."""
+    number = _quantity(
+        value, {k: Decimal(v) / 2**30 for k, v in BYTE_UNITS.items()} | {"": 1}, "a size"
+    )
+    return int(number) if number == int(number) else float(number)
+
+
 def size(value: object) -> int:
     """Bytes. GB is decimal; GiB and a lone G are binary, as vLLM reads them."""
     return int(_quantity(value, BYTE_UNITS, "a size such as 20GB, 1GiB or 2e10"))

@@ -13,7 +13,7 @@ from typing import Any
 from dsv4lab import privacy, workspace
 from dsv4lab.prepare import download, tree
 from dsv4lab.profile import Profile
-from dsv4lab.serving import engines
+from dsv4lab.serving import engines, patching
 
 ANY_PORT = "<a free port>"
 
@@ -69,6 +69,7 @@ def build(profile: Profile, python: str) -> Command:
         entry += ["--served-model-name", served_name(profile)]
     address = ["--host", engine.host, "--port", str(engine.port or ANY_PORT)]
     env = {**workspace.NO_TELEMETRY, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", **engine.env}
+    env |= patching.variables(patching.plan(profile), env)
     return Command([python, "-m", *entry, *address, *flag_words(engine.flags)], env)
 
 

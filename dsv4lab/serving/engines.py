@@ -14,7 +14,8 @@ from filelock import FileLock
 from dsv4lab import files, privacy, workspace
 from dsv4lab.errors import Failed
 from dsv4lab.files import Json
-from dsv4lab.prepare import environment
+from dsv4lab.prepare import environment, tools
+from dsv4lab.prepare.gpus import Gpu, survey
 from dsv4lab.profile.schema import Engine
 
 LOCKS = Path(__file__).parent / "locks"
@@ -73,6 +74,18 @@ def missing(engine: Engine) -> str:
 @functools.cache
 def describe(python: str) -> Json:
     return environment.packages(python)
+
+
+@functools.cache
+def gpus(python: str | None) -> list[Gpu]:
+    """The GPUs that this interpreter could use. Importing torch is the slow, last resort."""
+    if python and str(describe(python).get("torch")).endswith("+cpu"):
+        return []
+    cards = survey()[0]
+    if python and not any(card.architecture for card in cards) and Path("/dev/kfd").exists():
+        seen = tools.run([python, "-c", environment.ASK_TORCH], 120).json() or {}
+        return [Gpu(**card) for card in seen.get("gpus", ())] or cards
+    return cards
 
 
 def _candidates() -> list[str]:

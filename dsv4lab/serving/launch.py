@@ -8,7 +8,7 @@ import secrets
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,6 +20,7 @@ from dsv4lab.prepare import download, tree
 from dsv4lab.profile import Profile
 from dsv4lab.serving import command, engines, logs, processes, registry
 from dsv4lab.serving.diagnosis import Diagnosis, diagnose_file
+from dsv4lab.serving.diagnosis.verdict import UNKNOWN_FIX
 from dsv4lab.serving.registry import Server, User
 
 QUIET_S = 30
@@ -30,6 +31,11 @@ class ServerFailed(Failed):
     """The server did not start, or stopped working."""
 
     def __init__(self, what: str, diagnosis: Diagnosis, log: str | None = None) -> None:
+        if diagnosis.kind == "none":  # it failed, and its log does not show it
+            diagnosis = replace(diagnosis, kind="unknown", fix=UNKNOWN_FIX)
+        if log and not diagnosis.evidence:
+            last = [logs.plain(line)[:400] for line in logs.tail(Path(log), 6).splitlines()]
+            diagnosis = replace(diagnosis, evidence=last)
         super().__init__(f"{what}\n{diagnosis}" + f"\nThe whole log: {log}" * bool(log))
         self.what, self.diagnosis, self.log = what, diagnosis, log
 

@@ -14,7 +14,8 @@ PREFIX = re.compile(
     r"((DEBUG|INFO|WARNING|ERROR|CRITICAL)( [\d-]+ [\d:.]+ \[[^\]]+\]|:) *)?"
 )
 PROGRESS = re.compile(
-    r"Resolved architecture|Initializing a V\d|Starting to load|Loading safetensors.*[1-9]\d*%"
+    r"overlay loaded|Resolved architecture|Initializing a V\d|Starting to load"
+    r"|Loading safetensors.*[1-9]\d*%"
     r"|Loading weights took|Model loading took|KV cache size|Available KV|Capturing CUDA graphs"
     r"|init engine|start build|Application startup complete"
 )
@@ -60,3 +61,14 @@ class Follower:
                 steps.append(line)
                 self.last_bar = bar
         return steps
+
+
+def first_missing(path: Path, texts: list[str]) -> str | None:
+    """The first of `texts` that the log does not hold after the one before it."""
+    waiting = list(texts)
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            rest = COLOUR.sub("", line)
+            while waiting and waiting[0] in rest:
+                rest = rest.partition(waiting.pop(0))[2]
+    return waiting[0] if waiting else None

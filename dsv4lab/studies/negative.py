@@ -2,72 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import asdict
-
 from dsv4lab import files
 from dsv4lab.conclusion import Conclusion, Sentence, say
-from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.lab import Lab, capture
-from dsv4lab.probes import filler, needle
-from dsv4lab.probes.endpoint import Endpoint
-from dsv4lab.profile.schema import NegativeCase
-from dsv4lab.serving import diagnosis
+from dsv4lab.runs import Run
+from dsv4lab.serving import preflight
 from dsv4lab.serving.diagnosis import Diagnosis
 from dsv4lab.serving.launch import ServerFailed
+from dsv4lab.studies.provocations import WAYS
 
 AS_EXPECTED, OTHERWISE, NOT_FAILED = "failed as expected", "failed otherwise", "did not fail"
-NO_FAILURE = Diagnosis("none")
-
-
-def _seen(what: str, found: Diagnosis) -> Json:
-    return {"what": what, "diagnosis": asdict(found), "excerpt": [], "log": None}
-
-
-def _launch(lab: Lab, case: NegativeCase) -> Json:
-    lab.target().connect()
-    return _seen("The server started, and generated a token.", NO_FAILURE)
-
-
-def _long_prompt(lab: Lab, case: NegativeCase) -> Json:
-    def request(endpoint: Endpoint) -> Json:
-        if not (case.tokens or endpoint.max_model_len):
-            raise BadInput("The server does not state its limit, so the case needs `tokens`.")
-        # No word is less than a token, so this many words are over the limit with any tokenizer.
-        count = case.tokens or (endpoint.max_model_len or 0) + 1
-        words = filler.generated("en", 0).deck.decode().split()
-        reply = endpoint.ask(" ".join(words[i % len(words)] for i in range(count)), 1)
-        return {"outcome": reply.failure or "pass", **reply.record()}
-
-    record = lab.target().measure("long_prompt", {"words": case.tokens}, request)
-    if record["outcome"] == "pass":
-        return _seen(f"The server accepted {record['prompt_tokens']} tokens.", NO_FAILURE)
-    what = f"HTTP {record['http_status']}" if record["http_status"] else "No answer"
-    return _seen(f"{what}: {record['error']}", diagnosis.diagnose_text(record["error"]))
-
-
-def _needle(lab: Lab, case: NegativeCase) -> Json:
-    trial = needle.Trial(case.tokens or 0, case.depth)
-    record = needle.ask(lab.target(), lab.profile.needle, trial)
-    if record["error"]:
-        return _seen(f"No answer: {record['error']}", diagnosis.diagnose_text(record["error"]))
-    what = (
-        f"HTTP {record['http_status']}: the key was {record['key']}, "
-        f"and it answered {record['answer'][:200]!r}."
-    )
-    if record["outcome"] != "wrong":
-        return _seen(what, NO_FAILURE)
-    figures = {name: record[name] for name in ("http_status", "prompt_tokens", "seconds")}
-    fix = "Nothing in the status or the log shows this. Test needles at the length you will serve."
-    return _seen(what, Diagnosis("wrong_answer", figures, [], fix))
-
-
-PROVOKE: dict[str, Callable[[Lab, NegativeCase], Json]] = {
-    "launch": _launch,
-    "long_prompt": _long_prompt,
-    "needle": _needle,
-}
+UNPLANNED = "unplanned"
 
 
 def provoke(lab: Lab, name: str) -> Json:
@@ -78,10 +24,14 @@ def provoke(lab: Lab, name: str) -> Json:
     if stored := lab.run.records.with_id(id):
         lab.observe(stored[-1], True)
         return stored[-1]
+    foreseen = [p.kind for p in preflight.check(provoked.profile) if p.level == "error"]
     try:
-        seen = PROVOKE[case.provoke](provoked, case)
+        seen = WAYS[case.provoke](provoked, case)
     except ServerFailed as error:
         seen = capture(error)
+    if case.provoke == "truncated_shard":  # there the preflight is what is put to the test
+        foreseen = [seen["diagnosis"]["kind"]]
+    seen["predicted"] = ", ".join(dict.fromkeys(foreseen)) or "none"
     kind = seen["diagnosis"]["kind"]
     result = AS_EXPECTED if kind == case.expect else NOT_FAILED if kind == "none" else OTHERWISE
     print(f"{name}: {result} ({kind})")
@@ -98,8 +48,20 @@ def run(lab: Lab) -> list[Json]:
     cases = lab.profile.negative_cases
     for case in cases.values():
         lab.at(case.set)  # a mistake in any case is reported before the first restart
-    order = sorted(cases, key=lambda name: (bool(cases[name].set), cases[name].provoke == "launch"))
-    return [provoke(lab, name) for name in order]
+    ways = list(WAYS)
+    order = sorted(cases, key=lambda name: (bool(cases[name].set), ways.index(cases[name].provoke)))
+    return [*(provoke(lab, name) for name in order), *unplanned(lab.run)]
+
+
+def unplanned(run: Run) -> list[Json]:
+    """The failures that nobody asked for, in the shape of cases. Like ones are counted together."""
+    found: dict[str, Json] = {}
+    for failure in (f for f in run.records.of("failure") if not f["planned"]):
+        key = files.digest(failure["stage"], failure["settings"], failure["diagnosis"]["kind"])
+        name = f"{failure['stage']} {len(found) + 1}"
+        case = found.setdefault(key, failure | {"name": name, "result": UNPLANNED, "times": 0})
+        case["times"] += 1
+    return list(found.values())
 
 
 def figures_text(figures: Json) -> str:
@@ -111,7 +73,8 @@ def table(cases: list[Json]) -> list[Json]:
         {
             "case": case["name"],
             "settings": figures_text(case["settings"]),
-            "expected": case["expected"],
+            "expected": case.get("expected"),
+            "preflight": case.get("predicted"),
             "found": case["diagnosis"]["kind"],
             "result": case["result"],
             "figures": figures_text(case["diagnosis"]["figures"]),
@@ -130,6 +93,11 @@ def evidence(case: Json) -> str:
 
 def _line(case: Json) -> Sentence:
     facts = {"name": case["name"], "kind": case["diagnosis"]["kind"]}
+    if case["result"] == UNPLANNED:
+        text = "Unplanned, in the stage {stage}: {kind} (times: {times}). {what}"
+        return say(
+            text, kind=facts["kind"], **{key: case[key] for key in ("stage", "times", "what")}
+        )
     if case["result"] == NOT_FAILED:
         return say("{name} did not fail. {what}", name=case["name"], what=case["what"])
     if case["result"] == OTHERWISE:
@@ -145,6 +113,6 @@ def conclude(cases: list[Json]) -> Conclusion:
     head = say(
         "{count} of {total} declared cases failed as expected.",
         count=len(expected),
-        total=len(cases),
+        total=sum(case["result"] != UNPLANNED for case in cases),
     )
     return Conclusion([head, *map(_line, expected)], [_line(c) for c in cases if c not in expected])

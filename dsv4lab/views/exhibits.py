@@ -73,9 +73,9 @@ class Exhibits:
     def trials(self, name: str, title: str, rows: list[Json], by: str) -> list[Json]:
         return self._rows("trials", name, title, rows, by=by)
 
-    def text(self, name: str, title: str, text: str) -> str:
+    def text(self, name: str, title: str, text: str, folded: bool = False) -> str:
         text = privacy.mask(text)
-        self._add("text", name, title, {"txt": text})
+        self._add("text", name, title, {"txt": text}, folded=folded)
         return text
 
     def figure(self, name: str, title: str, figure: Figure, source: Sentence) -> bytes:
@@ -104,9 +104,9 @@ class Exhibits:
             self._add(kind, name, title, contents, **more)
         return rows
 
-    def _add(self, kind: str, name: str, title: str, contents: Json, **more: str) -> None:
+    def _add(self, kind: str, name: str, title: str, contents: Json, **more: Any) -> None:
         """Showing a name again, as running a cell again does, replaces it in its place."""
-        stem = re.sub(r"[^\w-]+", "-", f"{kind}-{name}")[:100].strip("-")
+        stem = re.sub(r"[^\w-]+", "-", f"{kind}-{name[-120:]}").strip("-")
         for suffix, content in contents.items():
             files.write(self.folder / f"{stem}.{suffix}", content)
         index = self.read()

@@ -10,7 +10,7 @@ from dsv4lab.files import Json
 from dsv4lab.views.exhibits import columns, plain
 
 MAX_ROWS = 200
-SHARES = ("depth", "pass_rate", "low_95", "high_95")
+SHARES = ("depth", "share", "pass_rate", "low_95", "high_95")
 # These classes keep MathJax from typesetting a model's dollar signs.
 WRAPPER = '<div class="mathjax_ignore tex2jax_ignore">{}</div>'
 
@@ -63,8 +63,9 @@ def table(name: str, title: str, rows: list[Json], folded: bool = False) -> None
     _glue(name, [{key: plain(value) for key, value in row.items()} for row in rows], encoder="json")
 
 
-def text(title: str, body: str) -> None:
-    _show(f"<b>{escape(title)}</b><pre>{escape(body)}</pre>", f"{title}\n{body}")
+def text(title: str, body: str, folded: bool = False) -> None:
+    html = f"<summary><b>{escape(title)}</b></summary><pre>{escape(body)}</pre>"
+    _show(f"<details{'' if folded else ' open'}>{html}</details>", f"{title}\n{body}")
 
 
 def figure(name: str, title: str, png: bytes) -> None:

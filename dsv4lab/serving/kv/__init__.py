@@ -1,0 +1,1 @@
+"""How much KV cache vLLM will ask for, worked out from config.json and the flags."""

@@ -1,0 +1,144 @@
+"""A profile's overlay of vLLM: which patches, where it is built, and whether it imports."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from dsv4lab import files, workspace
+from dsv4lab.errors import Failed
+from dsv4lab.patches import building, install, pack, survey
+from dsv4lab.patches.install import Install
+from dsv4lab.patches.survey import Survey
+from dsv4lab.prepare import tools
+from dsv4lab.prepare.gpus import Gpu
+from dsv4lab.profile import Profile
+from dsv4lab.profile.schema import Patches
+from dsv4lab.serving import engines
+
+READY = ".dsv4lab-imports"
+IMPORT_TIMEOUT_S = 1800  # AITER compiles parts of itself on first import
+IMPORT = """
+import compileall, importlib, sys
+overlay, *modules = sys.argv[1:]
+compileall.compile_dir(overlay, quiet=2)
+for name in modules:
+    try:
+        file = importlib.import_module(name).__file__
+    except Exception as error:
+        sys.exit(f"{name}: {type(error).__name__}: {' '.join(str(error).split())}")
+    if not file.startswith(overlay):
+        sys.exit(f"{name} was loaded from {file}, not from the overlay")
+"""
+
+
+def installed(profile: Profile) -> Install | None:
+    python = engines.find(profile.engine) if profile.engine.kind == "vllm" else None
+    return install.of(engines.describe(python)) if python else None
+
+
+def plan(profile: Profile) -> Survey | None:
+    """None where the engine is not a vLLM on this machine."""
+    if not installed(profile):
+        return None
+    python = engines.require(profile.engine)
+    return _plan(python, profile.patches.model_dump_json(), json.dumps(profile.engine.flags))
+
+
+@functools.lru_cache(maxsize=16)
+def _plan(python: str, settings: str, flags: str) -> Survey | None:
+    if not (found := install.of(engines.describe(python))):
+        return None
+    return survey_of(found, Patches.model_validate_json(settings), python, json.loads(flags))
+
+
+def amd_gpu(python: str | None) -> Gpu | None:
+    return next((c for c in engines.gpus(python) if (c.architecture or "").startswith("gfx")), None)
+
+
+def survey_of(
+    found: Install, settings: Patches, python: str | None, flags: files.Json | None
+) -> Survey:
+    card = amd_gpu(python)
+    gpu = settings.gpu or (card.architecture if card else None)
+    supplied = None
+    if settings.pack:
+        units = settings.compute_units or (card.compute_units if card else None)
+        supplied = pack.read(Path(settings.pack), found, gpu, units, settings.pack_version)
+    return survey.survey(
+        found, gpu, flags, enable=settings.enable, skip=settings.skip, pack=supplied
+    )
+
+
+def require(profile: Profile) -> Survey:
+    engines.require(profile.engine)
+    if planned := plan(profile):
+        return planned
+    raise Failed(f"{engines.find(profile.engine)} has no vLLM to patch.")
+
+
+def content(planned: Survey | None) -> str:
+    """A name for what the overlay changes, the same on every machine."""
+    changed = planned.files if planned else {}
+    return files.digest({path: hashlib.sha256(data).hexdigest() for path, data in changed.items()})
+
+
+def location(planned: Survey) -> Path:
+    """Installing a package again changes its folder's time, and so asks for a new overlay."""
+    stats = {
+        str(root): (root / "__init__.py").stat().st_mtime_ns
+        for root in planned.install.roots.values()
+    }
+    name = f"vllm-{planned.install.version.public}-{files.digest(content(planned), stats)[:8]}"
+    return workspace.cache() / "overlays" / name
+
+
+def is_built(planned: Survey) -> bool:
+    return not planned.files or (location(planned) / READY).exists()
+
+
+def awaits_build(planned: Survey) -> bool:
+    """Fixes are built by their own stage, where the user sees them. A launch builds the rest."""
+    fixes = any(
+        by == "pack" or planned.findings[id].status == "needed" for id, by in planned.built.items()
+    )
+    return fixes and not is_built(planned)
+
+
+def variables(
+    planned: Survey | None, env: dict[str, str], path: Path | None = None
+) -> dict[str, str]:
+    """What makes the engine and its workers load the overlay."""
+    if not planned or not planned.files:
+        return {}
+    path = path or location(planned)
+    before = env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
+    tables = {name: str(path / file) for name, file in planned.pack.variables.items()}
+    return tables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), before]))}
+
+
+def build(profile: Profile) -> building.Overlay | None:
+    """Build the overlay, and import what it changes. None when nothing has to change."""
+    planned = require(profile)
+    if not planned.files:
+        return None
+    built = building.build(planned, location(planned))
+    if built.changed or not is_built(planned):
+        check_imports(planned, built.path, engines.require(profile.engine), profile.engine.env)
+    return built
+
+
+def check_imports(planned: Survey, path: Path, python: str, env: dict[str, str]) -> None:
+    sources = [name.removesuffix(".py") for name in planned.files if name.endswith(".py")]
+    modules = [name.removesuffix("/__init__").replace("/", ".") for name in sources]
+    (path / READY).unlink(missing_ok=True)
+    argv = [python, "-B", "-c", IMPORT, str(path), "vllm", *modules]
+    if problem := tools.run(argv, IMPORT_TIMEOUT_S, env | variables(planned, env, path)).problem:
+        raise Failed(
+            f"The patched vLLM does not import, so it will not be launched: {problem}\n"
+            "Leave a patch out with patches.skip."
+        )
+    (path / READY).touch()

@@ -1,0 +1,122 @@
+"""Statuses and overlays, on the real wheels."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import wheels
+from harness import patched, surveyed
+from helpers import ROOT, cli, cli_json
+
+from dsv4lab import profile
+from dsv4lab.errors import Failed
+from dsv4lab.patches import building, catalogue, install, survey
+from dsv4lab.serving import patching
+from dsv4lab.serving.launch import ServerFailed
+
+VERSIONS = ("0.20.1", "0.26.0", "0.35.0")
+N, F, NA = "needed", "fixed_upstream", "not_applicable"
+STATUSES = {
+    "mhc_fallback": (N, F, F),
+    "mxfp4_unfused": (N, "use_flag", "use_flag"),
+    "e8m0_scales": (N, F, F),
+    "topk_fallback": (N, F, F),
+    "indexer_cache_assert": (N, F, F),
+    "fp8_einsum_fallback": (N, F, F),
+    "qnorm_rope_insert_fallback": (N, F, F),
+    "sparse_prefill_fallback": (N, F, F),
+    "sparse_decode_fallback": (N, F, F),
+    "mqa_tile_size": ("review", F, F),
+    "bitmatrix_mask": (N, N, N),
+    "indexer_fnuz_writer": (NA, N, "review"),
+    "aiter_64bit_offsets": (NA, "review", NA),
+    "deterministic_topk": (N, N, N),
+    "causal_verify": (NA, NA, F),
+    "draft_noise": (NA, N, F),
+    "kv_load_fence": (N, N, F),
+    "ogs_tile_geometry": ("optional",) * 3,
+}
+
+
+@pytest.mark.parametrize("id", STATUSES)
+def test_status_on_each_release(id):
+    assert tuple(surveyed(version).findings[id].status for version in VERSIONS) == STATUSES[id]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_build_is_complete_repeatable_and_leaves_the_wheel_alone(version, tmp_path):
+    stock, out = wheels.vllm(version), tmp_path / "overlay"
+
+    def state():
+        return {p: (p.stat().st_size, p.stat().st_mtime_ns) for p in stock.rglob("*.py")}
+
+    before = state()
+    status, built = cli_json("patch", "build", "--vllm", stock, "--gpu", "gfx942", "--out", out)
+    assert status == 0
+    assert all(row["built"] for row in built["patches"] if row["status"] == "needed")
+    for row in built["files"]:
+        assert hashlib.sha256((out / row["path"]).read_bytes()).hexdigest() == row["sha256"]
+        assert f"+++ b/{row['path']}" in (out / "diffs" / f"{row['path']}.diff").read_text()
+    assert building.build(surveyed(version), out).changed == []
+    again = survey.survey(install.at(out), "gfx942")
+    assert [id for id, finding in again.findings.items() if finding.status == "needed"] == []
+    assert state() == before
+
+
+def test_status_imports_nothing_from_vllm_and_says_what_is_untried():
+    script = (
+        "import sys; from dsv4lab.cli import app; app(sys.argv[1:], standalone_mode=False);"
+        "assert not {'vllm', 'torch'} & set(sys.modules)"
+    )
+    argv = [sys.executable, "-c", script, "patch", "status", "--vllm", wheels.vllm("0.20.1")]
+    env = os.environ | {"PYTHONPATH": str(wheels.vllm("0.20.1"))}
+    said = subprocess.run(argv, env=env, capture_output=True, text=True, check=True).stdout
+    assert said.count("has run on an AMD GPU") == 1 and "Upgrading to vLLM" in said
+
+
+def test_source_that_is_not_recognised_is_never_patched(tmp_path):
+    shutil.copytree(patched("0.20.1"), tmp_path / "site", symlinks=True)
+    for path in surveyed("0.20.1").files:
+        (tmp_path / "site" / path).write_text("rewritten = True\n")
+    result = survey.survey(install.at(tmp_path / "site"), "gfx942")
+    assert result.files == {}
+    assert {result.findings[id].status for id in surveyed("0.20.1").built} == {"review"}
+
+
+def test_the_gpu_and_the_flags_decide_what_applies():
+    found = install.at(wheels.vllm("0.26.0"))
+    assert survey.survey(found, None).files == {}
+    plain = survey.survey(found, "gfx950", {})
+    assert not {"indexer_fnuz_writer", "draft_noise", "kv_load_fence"} & plain.built.keys()
+    assert "bitmatrix_mask" not in survey.survey(found, "gfx942", skip=["bitmatrix_mask"]).built
+
+
+def test_an_overlay_is_never_written_over_anything_else(tmp_path):
+    (tmp_path / "mine.txt").touch()
+    for out, message in ((tmp_path, "something other"), (wheels.vllm("0.26.0"), "overlaps")):
+        done = cli("patch", "build", "--vllm", wheels.vllm("0.26.0"), "--out", out)
+        assert done.returncode == 2 and message in done.stderr
+
+
+def test_an_overlay_that_does_not_import_is_not_launched(lab_for, tmp_path):
+    broken = tmp_path / "site"
+    shutil.copytree(ROOT / "tests" / "fakes", broken)
+    (broken / "vllm" / "__init__.py").write_text("raise ImportError('no such kernel')\n")
+    python = tmp_path / "engine" / "python"
+    python.write_text(python.read_text().replace(str(ROOT / "tests" / "fakes"), str(broken)))
+    lab = lab_for("patches.enable=load_marker")
+    with pytest.raises(Failed, match=r"does not import.*no such kernel"):
+        patching.build(lab.profile)
+    with pytest.raises(ServerFailed, match="does not import"):
+        lab.server()
+    assert lab.run.records.of("launch") == []
+
+
+def test_the_docs_state_every_patchs_evidence():
+    page = (ROOT / "docs" / "patches.md").read_text()
+    for id, patch in catalogue.patches().items():
+        assert f"`{id}`" in page and patch.evidence in page
+    assert profile.load("cpu").patches.enable == ["load_marker"]

@@ -1,0 +1,122 @@
+import json
+from random import Random
+
+import harness
+import pytest
+import wheels
+from helpers import cli, cli_json, v4_config
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.version import Version
+
+from dsv4lab.serving.kv import plan
+from dsv4lab.serving.kv.layout import NoRule
+
+NIGHTLY = "0.26.1rc1.dev229+g124154a88.rocm723"
+DENSE = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+
+
+def flags(length, batched, **more):
+    return {"max-model-len": length, "max-num-batched-tokens": batched, **more}
+
+
+def planned(tmp_path, config, version, length, batched, *more):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    sizes = ("--max-model-len", length, "--max-num-batched-tokens", batched)
+    return cli_json("plan", tmp_path / "config.json", "--vllm-version", version, *sizes, *more)
+
+
+def test_the_dsw_studys_failure(tmp_path):
+    (tmp_path / "log").write_text(
+        "INFO 01-02 03:04:05 [w.py:1] Available KV cache memory: 1.39 GiB"
+    )
+    status, answer = planned(
+        tmp_path, v4_config(), "0.20.1", "32K", 32768, "--log", tmp_path / "log"
+    )
+    assert (status, answer["fits"]) == (1, False)
+    assert (answer["needed_gib"], answer["estimated_max_model_len"]) == (13.17, 3448)
+    assert sum(c["share"] for c in answer["caches"] if "state" in c["cache"]) == pytest.approx(
+        0.91, abs=0.005
+    )
+
+
+def test_the_mi300x_studys_pool(tmp_path):
+    pool = ("--kv-bytes", "20GB", "--speculative-tokens", 7)
+    status, answer = planned(tmp_path, v4_config(draft_layers=3), NIGHTLY, 262144, 2048, *pool)
+    assert (status, answer["kv_cache_tokens"], answer["max_concurrency"]) == (0, 1_927_444, 7.35)
+
+
+@pytest.mark.parametrize("version", ["0.20.1", "0.26.0"])
+def test_it_agrees_with_the_wheels_own_arithmetic(version):
+    rng, cases = Random(version), []
+    for _ in range(25):
+        config = v4_config(rng.randrange(2, 31), rng.randrange(1, 4))
+        length, batched, size = (
+            int(2 ** rng.uniform(*span)) for span in ((10, 20), (8, 16), (29, 35))
+        )
+        drafting = {"speculative-config": {"method": "dspark"}} if rng.random() < 0.5 else {}
+        made = plan.make(config, Version(version), flags(length, batched, **drafting), size)
+        ratios = config["compress_ratios"][: None if drafting else config["num_hidden_layers"]]
+        ours = [made.needed_bytes(), made.longest(length), made.concurrency]
+        cases.append(
+            {"ratios": ratios, "length": length, "batched": batched, "bytes": size, "ours": ours}
+        )
+    gguf = wheels.unpacked("gguf==0.17.1")
+    results = harness.outcomes("kv_rules", wheels.vllm(version), gguf, CASES=json.dumps(cases))
+    assert results == {"the_planner_agrees": None}
+
+
+@given(
+    st.sampled_from(["0.20.1", "0.26.0", "0.35.0"]),
+    st.integers(512, 1 << 20),
+    st.integers(1, 1 << 16),
+    st.integers(1 << 28, 1 << 35),
+)
+def test_the_largest_settings_fit_and_the_next_do_not(version, length, batched, size):
+    def fits(length, batched):
+        return plan.make(v4_config(), Version(version), flags(length, batched), size).fits
+
+    made = plan.make(v4_config(), Version(version), flags(length, batched), size)
+    longest, widest = made.longest(length), made.largest_batch()
+    assert fits(longest, batched) and (longest == length or not fits(longest + 1, batched))
+    assert widest == 0 or fits(length, widest)
+    assert widest == max(length, batched) or not fits(length, widest + 1)
+
+
+def test_a_grouped_query_model():
+    def needed(**more):
+        return plan.make(DENSE, Version("0.26.0"), flags(8192, 2048, **more)).needed_bytes()
+
+    assert needed() == 8192 * 32 * 2 * 8 * 128 * 2 == 1 << 30
+    assert needed(**{"kv-cache-dtype": "fp8"}) == needed(**{"tensor-parallel-size": 2}) == 1 << 29
+
+
+@pytest.mark.parametrize(
+    ("config", "version"),
+    [
+        (v4_config(), "0.23.0"),
+        (v4_config(), "0.40.0"),
+        (v4_config(head_dim="wide"), "0.26.0"),
+        (DENSE | {"kv_lora_rank": 512}, "0.26.0"),
+        (DENSE | {"sliding_window": 4096}, "0.26.0"),
+        ({}, "0.26.0"),
+    ],
+)
+def test_where_there_is_no_rule_it_says_so(config, version):
+    with pytest.raises(NoRule):
+        plan.make(config, Version(version), flags(8192, 2048))
+
+
+def test_a_mistake_in_the_command_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(v4_config()))
+    for arguments, message in (
+        ((), "--vllm-version"),
+        (("--vllm-version", "0.26", "--max-model-len", "0"), "between 1"),
+    ):
+        done = cli("plan", tmp_path, *arguments)
+        assert done.returncode == 2 and message in done.stderr

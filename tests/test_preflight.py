@@ -1,0 +1,148 @@
+"""The preflight, against real wheels and a GPU that the makers' tools only describe."""
+
+import json
+import os
+import sys
+
+import pytest
+import wheels
+from helpers import cli_json, v4_config, write_model
+
+from dsv4lab import profile
+from dsv4lab.probes import needle
+from dsv4lab.runs import Run
+from dsv4lab.serving import preflight, processes
+from dsv4lab.serving.kv import budget
+from dsv4lab.serving.launch import ServerFailed
+from dsv4lab.studies import negative
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def dsw(tmp_path):
+    """Settings that point the dsw profile at a real wheel and a model of V4's shape."""
+
+    def settings(version="0.20.1", **config):
+        python, torch = tmp_path / f"python-{version}", tmp_path / "site" / "torch-2.10.0.dist-info"
+        torch.mkdir(parents=True, exist_ok=True)
+        (torch / "METADATA").write_text("Name: torch\nVersion: 2.10.0\n")
+        path = f"{wheels.vllm(version)}:{torch.parent}"
+        python.write_text(f'#!/bin/sh\nPYTHONPATH="{path}" exec "{sys.executable}" "$@"\n')
+        python.chmod(0o755)
+        model = write_model(tmp_path / "v4", **v4_config(**config))
+        return [f"engine.python={python}", f"model.dir={model}", "model.size=1", "engine.port=null"]
+
+    return settings
+
+
+def errors(settings):
+    found = preflight.check(profile.load("dsw", settings))
+    return {problem.kind: problem.message for problem in found if problem.level == "error"}
+
+
+@pytest.mark.parametrize("version", ["0.20.1", "0.26.0", "0.35.0"])
+def test_the_studys_own_flags_pass(dsw, version):
+    assert errors(dsw(version)) == {}
+
+
+def test_every_problem_is_reported_at_once(dsw, tmp_path, serve, monkeypatch):
+    vram = {"card0": {"VRAM Total Memory (B)": 192 * GIB, "VRAM Total Used Memory (B)": 150 * GIB}}
+    (tmp_path / "rocm-smi").write_text(f"#!/bin/sh\necho '{json.dumps(vram)}'\n")
+    (tmp_path / "rocm-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    settings = [
+        *dsw(dspark_block_size=5, max_position_embeddings=16384),
+        f"engine.port={serve().server_port}",
+        "model.size=9000TB",
+        "needle.lengths=64K",
+        "patches.gpu=gfx942",
+        "patches.skip=topk_fallback",
+        "engine.env.VLLM_USE_AITER=1",
+        "engine.flags={kv-cache-memory-bytes: 1GB, kv-offloading-size: 9999, max-num-sqs: 4}",
+        "engine.flags.speculative-config={method: mtp, num_speculative_tokens: 1}",
+    ]
+    shard = min((tmp_path / "v4").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    (tmp_path / "v4" / "tokenizer.model").symlink_to("gone")
+    status, answer = cli_json("check", "dsw", *(word for s in settings for word in ("--set", s)))
+    assert (status, answer["ok"]) == (1, False)
+    assert {p["kind"] for p in answer["problems"] if p["level"] == "error"} == {
+        *("port_in_use", "weights_corrupt", "weights_missing", "max_model_len", "prompt_too_long"),
+        *("kv_budget", "disk_full", "out_of_memory", "shm_exhausted", "gpu_memory_busy"),
+        *("bad_argument", "speculative_config", "index_topk", "patches_not_built"),
+    }
+    said = " ".join(problem["message"] for problem in answer["problems"])
+    assert (
+        "Did you mean 'max-num-seqs'" in said
+        and "does not know the variable VLLM_USE_AITER" in said
+    )
+
+
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "refused"), [(64, 7, False), (342, 7, True), (64, 4, True)]
+)
+def test_draft_slots_against_the_token_budget(dsw, sequences, tokens, refused):
+    flags = f"engine.flags={{max-num-batched-tokens: 2048, max-num-seqs: {sequences}}}"
+    drafter = (
+        f"engine.flags.speculative-config={{method: dspark, num_speculative_tokens: {tokens}}}"
+    )
+    found = errors([*dsw("0.26.0", dspark_block_size=5), flags, drafter])
+    assert ("speculative_config" in found) == refused
+
+
+def test_memory_learned_from_a_launch_is_certain_only_for_the_same_flags(dsw):
+    failed = profile.load("dsw", [*dsw(), "engine.flags.max-num-batched-tokens=32K"])
+    budget.remember(Run.create(failed), failed, {"available_gib": 1.39})
+    levels = [
+        [
+            (p.level, "13.17 GiB" in p.message)
+            for p in preflight.check(each)
+            if p.kind == "kv_budget"
+        ]
+        for each in (failed, profile.load("dsw", dsw()))
+    ]
+    assert levels == [[("error", True)], [("warning", False)]]
+
+
+def test_a_certain_failure_stops_the_launch_unless_overridden(lab_for):
+    lab = lab_for("model.size=9000TB")
+    with pytest.raises(ServerFailed, match=r"(?s)disk_full.*--force"):
+        lab.server()
+    assert lab.run.records.of("launch") == []
+    assert lab.at("engine.ignore_preflight=true").server().alive
+
+
+def test_cases_bypass_the_preflight_and_unplanned_failures_join_them(lab_for, tmp_path, capsys):
+    lab = lab_for(
+        "negative_cases.cut={provoke: truncated_shard, expect: weights_corrupt}",
+        "negative_cases.full={provoke: launch, expect: disk_full, set: {model.size: 9000TB}}",
+        "negative_cases.long={provoke: long_decode, expect: not_generating}",
+    )
+    (tmp_path / "trigger").write_text("die")
+    needle.ask(lab.target(), lab.profile.needle, needle.Trial(512, 0))
+    assert "Cause: unknown" in capsys.readouterr().out
+    assert [
+        (c["case"], c["preflight"], c["result"]) for c in negative.table(negative.run(lab))
+    ] == [
+        ("cut", "weights_corrupt", "failed as expected"),
+        ("long", "none", "did not fail"),
+        ("full", "disk_full", "did not fail"),
+        ("needle 1", None, "unplanned"),
+    ]
+
+
+def test_a_failed_request_shows_its_diagnosis(lab_for, serve, capsys):
+    broken = {"status": 500, "content": "HIP out of memory. Tried to allocate 2.00 GiB"}
+    server = serve(answer=lambda prompt: broken)
+    lab = lab_for("engine.kind=external", f"engine.url={server.url}")
+    needle.grid(lab.target(), lab.profile.needle)
+    assert capsys.readouterr().out.count("Cause: out_of_memory") == 1
+    assert [case["times"] for case in negative.unplanned(lab.run)] == [4]
+
+
+def test_only_an_offload_file_that_nobody_holds_is_stale(tmp_path):
+    held, left = (tmp_path / f"vllm_offload_{name}.mmap" for name in ("held", "left"))
+    left.touch()
+    with held.open("w"):
+        assert processes.stale_offload_files(tmp_path) == [left]
