@@ -31,6 +31,10 @@ class Conclusion:
     warnings: list[Sentence] = field(default_factory=list)
     passed: bool = True
 
+    def __add__(self, other: Conclusion) -> Conclusion:
+        passed = self.passed and other.passed
+        return Conclusion(self.lines + other.lines, self.warnings + other.warnings, passed)
+
     def to_json(self) -> Json:
         return {
             "passed": self.passed,

@@ -63,8 +63,12 @@ def write(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def json_text(value: object) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, value: object) -> None:
-    write(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write(path, json_text(value))
 
 
 def digest(*values: object) -> str:

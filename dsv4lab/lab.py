@@ -13,12 +13,13 @@ from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.holder import Holder
+from dsv4lab.prepare import gpus
 from dsv4lab.probes import endpoint
 from dsv4lab.probes.endpoint import Endpoint
 from dsv4lab.probes.target import Target, unanswered
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.runs import Run
-from dsv4lab.serving import launch, logs, patching, preflight, registry
+from dsv4lab.serving import engines, launch, logs, patching, preflight, registry
 from dsv4lab.serving.diagnosis import Diagnosis, diagnose_file, diagnose_request
 from dsv4lab.serving.diagnosis.verdict import NOT_GENERATING_FIX
 from dsv4lab.serving.kv import budget
@@ -104,6 +105,7 @@ class Lab:
             seed=self.run.read()["seed"],
             timeout_s=self.profile.requests.timeout_s,
             recover=recover,
+            gpu_memory=self._gpu_memory,
             observe=observe or self.observe,
         )
         return target
@@ -131,6 +133,12 @@ class Lab:
             | ({"id": id} if id else {})
         )
 
+    def _gpu_memory(self) -> list[tuple[int, int]]:
+        """Of this machine's cards, where the server is ours and could use them."""
+        seen = self.profile.launches and engines.gpus(engines.find(self.profile.engine))
+        cards = gpus.in_use() if seen else []
+        return [(c.used_bytes, c.total_bytes) for c in cards if c.used_bytes and c.total_bytes]
+
     def _tokenizer_flags(self) -> Json:
         flags = self.profile.engine.flags
         return {k: v for k, v in flags.items() if "tokenizer" in k or "template" in k}
@@ -143,7 +151,8 @@ class Lab:
             raise ServerFailed("The preflight refused the launch.", found)
 
     def _before_start(self) -> None:
-        planned = patching.plan(self.profile)
+        native = self.profile.engine.launcher == "native"
+        planned = patching.plan(self.profile) if native else None
         # A sweep point may need other patches than its run, which has been through that stage.
         own_stage = planned and patching.awaits_build(planned) and not self.differences()
         if (

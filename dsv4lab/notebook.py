@@ -46,9 +46,11 @@ class Notebook(Lab):
         self.reused += reused
         if not reused and record["kind"] == "needle":
             print(inline.trial_line(record))
+        elif not reused and record["kind"] == "tool_call":
+            print(f"  {record['suite']} {record['case']}: {record['outcome']}")
 
-    def table(self, name: str, title: str, rows: list[Json]) -> None:
-        inline.table(name, title, self.exhibits.table(name, title, rows))
+    def table(self, name: str, title: str, rows: list[Json], folded: bool = False) -> None:
+        inline.table(name, title, self.exhibits.table(name, title, rows, folded), folded)
 
     def trials(self, name: str, title: str, rows: list[Json], by: str) -> None:
         """Needle trials, which the report lays out by length and by the column `by`."""

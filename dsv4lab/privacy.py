@@ -41,7 +41,7 @@ def _masked(value: Any, known: list[str]) -> Any:
     if isinstance(value, dict):
         return {key: _masked(item, known) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_masked(item, known) for item in value]
+        return [item if type(item) is float else _masked(item, known) for item in value]
     if not isinstance(value, str):
         return value
     for secret in known:

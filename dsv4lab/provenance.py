@@ -8,6 +8,7 @@ from dsv4lab import files
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
+from dsv4lab.patches import pack
 from dsv4lab.prepare import download, environment, verify
 from dsv4lab.profile import Profile, change
 from dsv4lab.runs import Run, every_run
@@ -19,9 +20,13 @@ PACKAGES = ("python", "torch", "vllm", "aiter", "triton", "transformers")
 def machine(profile: Profile) -> Json | None:
     """The hardware and the engine's versions. None until there is an engine of ours to ask."""
     python = engines.find(profile.engine)
-    if python is None:
+    if python is None and profile.engine.launcher != "compose":
         return None
-    packages = engines.describe(python)
+    packages = (
+        engines.describe(python)
+        if python
+        else {"vllm": pack.image_version(str(profile.stack.image))}
+    )
     cards = [asdict(card) for card in engines.gpus(python)]
     hardware = environment.hardware({"gpus": cards, **environment.host()})
     return {"hardware": hardware, **{name: packages.get(name) for name in PACKAGES}}

@@ -28,6 +28,8 @@ def _external(profile: Profile) -> str | None:
 
 
 def _not_vllm(profile: Profile) -> str | None:
+    if profile.engine.launcher == "compose":
+        return "The launch mounts the patches into the container."
     vllm = profile.engine.kind == "vllm"
     return _external(profile) or (
         None if vllm else "The patches are for vLLM, and this engine is not."
@@ -36,6 +38,18 @@ def _not_vllm(profile: Profile) -> str | None:
 
 def _no_needles(profile: Profile) -> str | None:
     return None if profile.needle.lengths else "The profile sets no needle.lengths."
+
+
+def _no_tools(profile: Profile) -> str | None:
+    settings = profile.tool_calls
+    wanted = settings.suites or settings.bfcl_cases or settings.speculation_toggle
+    return None if wanted else "The profile sets no tool_calls.suites."
+
+
+def _no_load(profile: Profile) -> str | None:
+    settings = profile.load
+    wanted = settings.streams or settings.prefill_tokens or settings.isolation_tokens
+    return None if wanted else "The profile sets no load.streams."
 
 
 def _no_sweep(profile: Profile) -> str | None:
@@ -57,6 +71,8 @@ STAGES = {
         Stage(4, "patches", "Patches", _not_vllm, blocks=True),
         Stage(5, "launch", "Launch and gates", blocks=True),
         Stage(6, "needle", "Needles", _no_needles),
+        Stage(7, "tool_calls", "Tool calls", _no_tools),
+        Stage(8, "load", "Load", _no_load),
         Stage(9, "topk_sweep", "Sweep", _no_sweep),
         Stage(10, "negative_cases", "Negative cases", _no_cases),
         Stage(11, "report", "Report"),

@@ -17,6 +17,8 @@ engine:
     kv-cache-memory-bytes: 1GiB
     max-model-len: 8K
     enable-prompt-tokens-details: true
+    enable-auto-tool-choice: true
+    tool-call-parser: hermes
     disable-uvicorn-access-log: true
   env:
     VLLM_HOST_IP: 127.0.0.1
@@ -41,6 +43,19 @@ needle:
   max_tokens: 16
   compare_cached: true
   seed: 1
+
+tool_calls:
+  suites: [two_turn]
+  tools_in_prompt: true # its chat template drops the tools
+  max_tokens: 48
+
+load:
+  streams: [1, 4]
+  rounds: 1
+  prompt_words: 40
+  output_tokens: 16
+  prefill_tokens: 256
+  prefill_repeats: 2
 
 negative_cases:
   truncated_shard:

@@ -9,3 +9,6 @@ engine:
 needle:
   lengths: [2K, 8K]
   depths: [0, 0.5, 1]
+
+load:
+  streams: [1, 4]

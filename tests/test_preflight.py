@@ -11,7 +11,7 @@ from helpers import cli_json, v4_config, write_model
 from dsv4lab import profile
 from dsv4lab.probes import needle
 from dsv4lab.runs import Run
-from dsv4lab.serving import preflight, processes
+from dsv4lab.serving import preflight
 from dsv4lab.serving.kv import budget
 from dsv4lab.serving.launch import ServerFailed
 from dsv4lab.studies import negative
@@ -139,10 +139,3 @@ def test_a_failed_request_shows_its_diagnosis(lab_for, serve, capsys):
     needle.grid(lab.target(), lab.profile.needle)
     assert capsys.readouterr().out.count("Cause: out_of_memory") == 1
     assert [case["times"] for case in negative.unplanned(lab.run)] == [4]
-
-
-def test_only_an_offload_file_that_nobody_holds_is_stale(tmp_path):
-    held, left = (tmp_path / f"vllm_offload_{name}.mmap" for name in ("held", "left"))
-    left.touch()
-    with held.open("w"):
-        assert processes.stale_offload_files(tmp_path) == [left]

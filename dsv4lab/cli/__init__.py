@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 
@@ -26,6 +28,7 @@ app.add_typer(server.app, name="server")
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # a last collection would only delay the exit
     os.environ.update(workspace.NO_TELEMETRY)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,6 +41,7 @@ def _survey(
     from dsv4lab.patches import install
     from dsv4lab.serving import engines, patching
 
+    gc.disable()  # the command ends soon, and collecting its syntax trees would take a third of it
     given = {f"patches.{key}": value for key, value in options.items() if value is not None}
     loaded = profile.change(profile.load(name or "dsw", settings), given)
     found = install.at(vllm) if vllm else patching.installed(loaded)

@@ -2,14 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dsv4lab.cli.common import AsJson, ModelName, Outputs, Url, answering, tell, use_outputs
 
+if TYPE_CHECKING:
+    from dsv4lab.lab import Lab
+    from dsv4lab.profile import Profile
+    from dsv4lab.views.exhibits import Exhibits
+
 app = typer.Typer()
+MAX_REQUESTS = 100_000
+
+
+@contextlib.contextmanager
+def _stage(loaded: Profile, name: str) -> Iterator[tuple[Lab, Exhibits]]:
+    """A run of one stage, stored like any other so that the report shows it."""
+    from dsv4lab.lab import Lab
+    from dsv4lab.runs import Run
+    from dsv4lab.views.exhibits import Exhibits
+
+    run = Run.create(loaded)
+    with run.staging(name) as state:
+        yield Lab(run, loaded, name), Exhibits(run, name)
+        state["status"] = (
+            "passed" if Exhibits(run, name).read()["conclusion"]["passed"] else "failed"
+        )
+    print(f"Stored in {run.path}")
 
 
 @app.command()
@@ -33,13 +57,10 @@ def needle(
 ) -> None:
     """Hide keys in long prompts and ask for them back. Exits 1 unless every trial passes."""
     from dsv4lab import profile
-    from dsv4lab.lab import Lab
     from dsv4lab.probes import endpoint
     from dsv4lab.probes import needle as probe
-    from dsv4lab.runs import Run
     from dsv4lab.studies import recall
     from dsv4lab.views import inline
-    from dsv4lab.views.exhibits import Exhibits
 
     with answering(as_json) as answer:
         use_outputs(out)
@@ -58,21 +79,74 @@ def needle(
         server = endpoint.connect(url, model, timeout_s=loaded.requests.timeout_s)
         probe.check_lengths(server, loaded.needle.lengths)
 
-        run = Run.create(loaded)
-        with run.staging("needle") as state:
-            target = Lab(run, loaded, "needle").target(
-                observe=lambda r, _: print(inline.trial_line(r))
-            )
+        with _stage(loaded, "needle") as (lab, exhibits):
+            target = lab.target(observe=lambda record, _: print(inline.trial_line(record)))
             trials = probe.grid(target, loaded.needle)
-            exhibits, conclusion = Exhibits(run, "needle"), recall.conclude(trials, 1)
             exhibits.trials("trials", "Every trial", recall.listing(recall.cold(trials)), "depth")
             exhibits.table("cached", "Cold against cached", recall.cached_pairs(trials))
-            tell(as_json, inline.conclusion_lines(exhibits.conclude(conclusion)))
-            state |= {"status": "passed" if conclusion.passed else "failed"}
-        print(f"Stored in {run.path}")
+            tell(as_json, inline.conclusion_lines(exhibits.conclude(recall.conclude(trials, 1))))
         answer |= {
             "ok": all(trial["outcome"] == "pass" for trial in trials),
-            "run": str(run.path),
+            "run": str(lab.run.path),
             "trials": trials,
             "cells": recall.rates(trials, "target_tokens", "depth"),
+        }
+
+
+@app.command()
+def bench(
+    url: Url,
+    streams: int = 8,
+    requests: Annotated[
+        int | None, typer.Option(min=1, max=MAX_REQUESTS, help="By default, two a stream.")
+    ] = None,
+    output_tokens: str = "256",
+    prompt_words: int = 400,
+    timeout: Annotated[str, typer.Option(help="For one request, such as 90 or 10min.")] = "1h",
+    model: ModelName = None,
+    style: Annotated[str, typer.Option(help="chat or completion.")] = "chat",
+    temperature: float = 1.0,
+    top_p: float = 0.95,
+    ignore_eos: Annotated[bool, typer.Option(help="Make every answer the full length.")] = True,
+    thinking: bool = False,
+    out: Outputs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure one level of load, as `vllm bench serve` does. Exits 1 if any request fails."""
+    from dsv4lab import profile
+    from dsv4lab.probes import throughput
+    from dsv4lab.studies import load
+    from dsv4lab.views import inline
+
+    with answering(as_json) as answer:
+        use_outputs(out)
+        shape = {"streams": streams, "output_tokens": output_tokens, "prompt_words": prompt_words}
+        sampling = {
+            "temperature": temperature,
+            "top_p": top_p,
+            "ignore_eos": ignore_eos,
+            "style": style,
+        }
+        settings = {
+            "name": "bench",
+            "model": {"served_name": model},
+            "engine": {"kind": "external", "url": url},
+            "requests": {"timeout_s": timeout, "thinking": thinking},
+            "load": shape | sampling,
+        }
+        loaded = profile.from_json(settings, "dsv4lab bench")
+        with _stage(loaded, "load") as (lab, exhibits):
+            level = throughput.level(lab.target(), loaded.load, streams, requests or 2 * streams)
+            (row,) = exhibits.table("levels", "Levels", load.table([level]))
+            exhibits.table("server", "From the server", load.server_table([level]))
+            conclusion = load.conclude([level])
+            tell(
+                as_json,
+                [f"{name:22}{inline.cell_text(name, value)}" for name, value in row.items()],
+            )
+            print(*inline.conclusion_lines(exhibits.conclude(conclusion)), sep="\n")
+        answer |= level | {
+            "ok": conclusion.passed,
+            "warnings": conclusion.warnings,
+            "run": str(lab.run.path),
         }

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dsv4lab.cli.common import Outputs, Set, use_outputs
+from dsv4lab.cli.common import Outputs, ProfileName, Set, use_outputs
 from dsv4lab.errors import BadInput, Failed
 
 app = typer.Typer()
@@ -89,3 +89,27 @@ def report(
         raise BadInput(f"{outputs} holds no runs/ folder.")
     use_outputs(outputs)
     print(f"Report: {site.build(out)}")
+
+
+@app.command()
+def stack(
+    name: ProfileName,
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    domain: Annotated[str, typer.Option(help="The host name that clients will use.")],
+    allow: Annotated[list[str], typer.Option(metavar="CIDR", help="Who may connect.")],
+    allow_everyone: Annotated[
+        bool, typer.Option("--allow-everyone", help="Accept an open list.")
+    ] = False,
+    settings: Set = None,
+) -> None:
+    """Write a Docker Compose deployment of the profile, behind Caddy."""
+    from dsv4lab import profile
+    from dsv4lab.serving import proxy
+    from dsv4lab.serving import stack as deployment
+
+    caddyfile = proxy.caddyfile(domain, allow, allow_everyone)
+    made = deployment.make(profile.load(name, settings), domain, caddyfile)
+    deployment.write(made, out.expanduser())
+    for warning in made.warnings:
+        print(f"Warning: {warning}")
+    print(f"Written to {out}. There, run: sha256sum -c SHA256SUMS && docker compose up -d")

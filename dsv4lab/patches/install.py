@@ -17,6 +17,7 @@ from dsv4lab.files import Json
 class Install:
     version: Version
     roots: dict[str, Path]  # each package's own folder
+    unseen: bool = False  # it is in an image, and only its version is known
 
     @property
     def site(self) -> Path:

@@ -82,7 +82,7 @@ def read(
             raise BadInput(f"The pack mounts {source}, which its SHA256SUMS does not list.")
         if path.endswith(".csv"):
             pack.warnings += _check_table(source, content, gpu, compute_units)
-        if inside and not install.root(package := path.partition("/")[0]):
+        if inside and not install.unseen and not install.root(package := path.partition("/")[0]):
             text = "The pack's {file} is left out, because {package} is not installed."
             pack.warnings.append(say(text, file=source, package=package))
             continue
@@ -135,9 +135,13 @@ def _service(folder: Path) -> Json:
     return service
 
 
-def _check_version(image: str, made_for: str | None, install: Install) -> None:
+def image_version(image: str) -> str | None:
     tag = re.search(r":v(\d+\.\d+\.\d+)(@|$)", image)
-    version = IMAGE_VERSIONS.get(image.rpartition("@")[2]) or (tag[1] if tag else made_for)
+    return IMAGE_VERSIONS.get(image.rpartition("@")[2]) or (tag[1] if tag else None)
+
+
+def _check_version(image: str, made_for: str | None, install: Install) -> None:
+    version = image_version(image) or made_for
     if version is None:
         raise BadInput(
             f"The pack is made for the image {image}, whose vLLM version is not known. "

@@ -76,7 +76,7 @@ def survey(
             fnmatch(path, ours) for path in supplied for ours in touched or patch.files or ["*.csv"]
         ):
             working.source.edited = before
-            if finding.status in ("needed", "optional", "review"):
+            if finding.status in ("needed", "optional", "review", "use_flag"):
                 result.built[id] = "pack"
         elif touched:
             result.built[id] = "ours"

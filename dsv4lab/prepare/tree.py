@@ -48,7 +48,7 @@ def build(model: Model) -> overlay.Built:
             "Point RUN_MODEL_DIR (model.run_dir) at another folder."
         )
     config = overridden(model, files.read_json(weights / "config.json"))
-    real = {"config.json": (json.dumps(config, indent=2) + "\n").encode()}
+    real = {"config.json": files.json_text(config).encode()}
     return overlay.build(tree, overlay.listing(weights), real)
 
 

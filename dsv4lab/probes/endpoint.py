@@ -14,7 +14,7 @@ import httpx2
 from dsv4lab.errors import BadInput, Failed, suggest
 from dsv4lab.files import Json
 from dsv4lab.probes.reply import MAX_REPLY_BYTES, Reply, error_text, is_local
-from dsv4lab.profile.schema import base_url
+from dsv4lab.profile.fields import base_url
 
 if TYPE_CHECKING:
     import openai

@@ -6,7 +6,6 @@ starts when the request is written, and what arrives is only stamped; parsing wa
 
 from __future__ import annotations
 
-import asyncio
 import json
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -15,6 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import aiohttp
+import uvloop
+from pydantic_core import from_json
 
 from dsv4lab.files import Json
 from dsv4lab.probes.reply import (
@@ -130,7 +131,7 @@ def parse(captured: Capture) -> Streamed:
         if data == b"[DONE]":
             break
         try:
-            event = json.loads(data)
+            event = from_json(data)
             if event.get("error") or event.get("object") == "error":
                 error = error_text(data)
                 break
@@ -184,7 +185,7 @@ def _extend_call(calls: dict[int, Json], part: Json) -> None:
 
 def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run on a loop in a thread of its own, because a notebook's thread already has a loop."""
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     task = loop.create_task(work())
     try:
         with ThreadPoolExecutor(1) as pool:

@@ -34,6 +34,7 @@ class Target:
     timeout_s: float = 0
     recover: Callable[[Json], bool] = lambda record: False
     observe: Callable[[Json, bool], None] = lambda record, reused: None
+    gpu_memory: Callable[[], list[tuple[int, int]]] = list
     _endpoint: Endpoint | None = None
 
     @property

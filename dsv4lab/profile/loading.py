@@ -26,7 +26,13 @@ VARIABLES = {
     "MAX_MODEL_LEN": "engine.flags.max-model-len",
     "TOPKS": "topk_sweep.values",
 }
-PATH_KEYS = (("model", "dir"), ("model", "run_dir"), ("needle", "text"), ("patches", "pack"))
+PATH_KEYS = (
+    ("model", "dir"),
+    ("model", "run_dir"),
+    ("needle", "text"),
+    ("patches", "pack"),
+    ("patches", "vllm_dir"),
+)
 
 
 def names() -> list[str]:
@@ -46,7 +52,9 @@ def load(profile: str | Path, settings: Settings = None) -> Profile:
 
 def change(profile: Profile, settings: Settings) -> Profile:
     """A copy of `profile` with `settings` applied, checked like any other."""
-    return _checked(_apply(profile.model_dump(), _pairs(settings)), f"profile {profile.name}")
+    return _checked(
+        _apply(profile.model_dump(mode="json"), _pairs(settings)), f"profile {profile.name}"
+    )
 
 
 def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
@@ -113,6 +121,8 @@ def _spell(key: str, under: tuple[str, ...]) -> str:
             return key.lstrip("-").replace("_", "-").lower()
         case ("model", "overrides"):
             return key.replace("-", "_")
+        case ("tool_calls", "speculation_toggle", *_):
+            return key
         case ("engine", "flags" | "env", *_) | ("model", "overrides", *_):
             return key
         case ("topk_sweep", "arms", *_) | ("negative_cases",) | ("negative_cases", _, "set", *_):

@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 from filelock import FileLock
 
-from dsv4lab import files, privacy, workspace
+from dsv4lab import files, workspace
 from dsv4lab.errors import Failed
 from dsv4lab.files import Json
 from dsv4lab.prepare import environment, tools
 from dsv4lab.prepare.gpus import Gpu, survey
+from dsv4lab.prepare.packages import uv
 from dsv4lab.profile.schema import Engine
 
 LOCKS = Path(__file__).parent / "locks"
@@ -31,7 +31,7 @@ def home(name: str) -> Path:
 
 
 def find(engine: Engine) -> str | None:
-    if engine.kind == "external":
+    if engine.kind == "external" or engine.launcher == "compose":
         return None
     if engine.python:
         found = shutil.which(Path(engine.python).expanduser())
@@ -53,6 +53,8 @@ def require(engine: Engine) -> str:
 def status(engine: Engine) -> str:
     if engine.kind == "external":
         return "The server is someone else's, so there is no engine here to look at."
+    if engine.launcher == "compose":
+        return "The engine runs in a container, whose packages are not looked at."
     python = find(engine)
     return f"Engine interpreter: {python}" if python else missing(engine)
 
@@ -124,16 +126,3 @@ def _install(name: str, folder: Path) -> None:
         uv(*install, "--default-index", TORCH_INDEX, TORCH)
     uv(*install, "--requirements", str(LOCKS / f"{name}.txt"))
     (folder / ".ready").touch()
-
-
-def uv(*arguments: str) -> None:
-    from uv import find_uv_bin
-
-    # uv does not read pip's settings, and a machine behind a mirror has only those.
-    mirror = os.environ.get("PIP_INDEX_URL")
-    env = ({"UV_DEFAULT_INDEX": mirror} if mirror else {}) | dict(os.environ)
-    done = subprocess.run(
-        [find_uv_bin(), "--quiet", *arguments], capture_output=True, text=True, cwd="/", env=env
-    )
-    if done.returncode:
-        raise Failed(f"Installing the engine failed: {privacy.mask(done.stderr.strip()[-1500:])}")

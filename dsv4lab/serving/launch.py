@@ -18,7 +18,7 @@ from dsv4lab.errors import Failed
 from dsv4lab.holder import Holder
 from dsv4lab.prepare import download, tree
 from dsv4lab.profile import Profile
-from dsv4lab.serving import command, engines, logs, processes, registry
+from dsv4lab.serving import arguments, command, engines, logs, offload, processes, registry, stack
 from dsv4lab.serving.diagnosis import Diagnosis, diagnose_file
 from dsv4lab.serving.diagnosis.verdict import UNKNOWN_FIX
 from dsv4lab.serving.registry import Server, User
@@ -59,7 +59,12 @@ def fingerprint(profile: Profile, launch: command.Command) -> str:
     ]
     inherited = {k: v for k, v in os.environ.items() if k.startswith(("VLLM_", "AITER_"))}
     visible = {k: v for k, v in os.environ.items() if k.endswith("_VISIBLE_DEVICES")}
-    packages = engines.describe(launch.argv[0])
+    in_container = profile.engine.launcher == "compose"
+    packages = (
+        stack.make(profile).files["SHA256SUMS"]
+        if in_container
+        else engines.describe(launch.argv[0])
+    )
     env = inherited | visible | launch.env
     return files.digest(launch.argv, env, profile.model.overrides, sorted(stats), packages)
 
@@ -69,14 +74,20 @@ def obtain(
 ) -> tuple[Server, bool]:
     """A server that lists its model, and whether it was started just now."""
     download.require(profile.model)
-    launch = command.build(profile, engines.require(profile.engine))
+    in_container = profile.engine.launcher == "compose"
+    launch = command.build(profile, "" if in_container else engines.require(profile.engine))
     wanted = fingerprint(profile, launch)
     process = None
     with registry.locked() as servers:
         server = _reusable(servers, profile, wanted, request)
         if server is None:
             before_start()
-            tree.build(profile.model)
+            if in_container:
+                stack.write(stack.make(profile), stack.launch_folder(profile))
+            else:
+                tree.build(profile.model)
+                if profile.engine.flags.get("kv-offloading-size"):
+                    offload.clear()
             server, process = _spawn(profile, launch, wanted, request)
     if not server.ready:
         try:
@@ -129,10 +140,11 @@ def _spawn(
         fingerprint=fingerprint,
         url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
         port=port,
-        model=command.served_name(profile),
+        model=arguments.served_name(profile),
         log=str(log),
         stop_timeout_s=engine.stop_timeout_s,
         keep=request.keep,
+        cleanup=launch.cleanup,
         users=list(request.users),
     )
     server.save()  # first, so that a kill in the next moment leaves nothing unaccounted for
@@ -180,7 +192,7 @@ def _await_ready(
             last_shown = now
         time.sleep(0.2)
     ours = {member.pid for member in processes.members(server.mark, server.leader)}
-    if processes.listeners(server.port) - ours:
+    if not server.cleanup and processes.listeners(server.port) - ours:  # a container's is Docker's
         raise Failed(f"Another program answers on port {server.port}. Choose another engine.port.")
     with registry.locked() as servers:
         for stored in servers:

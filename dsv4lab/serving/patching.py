@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import json
 import os
 from pathlib import Path
 
@@ -33,26 +31,25 @@ for name in modules:
     if not file.startswith(overlay):
         sys.exit(f"{name} was loaded from {file}, not from the overlay")
 """
+_plans: dict[str, Survey] = {}  # a survey takes about a second, and a launch asks many times
 
 
 def installed(profile: Profile) -> Install | None:
+    if profile.patches.vllm_dir and not engines.find(profile.engine):
+        return install.at(Path(profile.patches.vllm_dir))
     python = engines.find(profile.engine) if profile.engine.kind == "vllm" else None
     return install.of(engines.describe(python)) if python else None
 
 
 def plan(profile: Profile) -> Survey | None:
     """None where the engine is not a vLLM on this machine."""
-    if not installed(profile):
+    if not (found := installed(profile)):
         return None
-    python = engines.require(profile.engine)
-    return _plan(python, profile.patches.model_dump_json(), json.dumps(profile.engine.flags))
-
-
-@functools.lru_cache(maxsize=16)
-def _plan(python: str, settings: str, flags: str) -> Survey | None:
-    if not (found := install.of(engines.describe(python))):
-        return None
-    return survey_of(found, Patches.model_validate_json(settings), python, json.loads(flags))
+    python, flags = engines.find(profile.engine), profile.engine.flags
+    key = files.digest(str(found), python, profile.patches.model_dump(), flags)
+    if key not in _plans:
+        _plans[key] = survey_of(found, profile.patches, python, flags)
+    return _plans[key]
 
 
 def amd_gpu(python: str | None) -> Gpu | None:

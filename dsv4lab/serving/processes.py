@@ -10,7 +10,6 @@ import contextlib
 import os
 import socket
 import time
-from pathlib import Path
 
 import psutil
 
@@ -99,18 +98,3 @@ def listeners(port: int) -> set[int | None]:
         sockets = psutil.net_connections("tcp")
         return {s.pid for s in sockets if s.status == "LISTEN" and s.laddr and s.laddr.port == port}
     return set()
-
-
-def stale_offload_files(folder: Path) -> list[Path]:
-    """This user's offload files that no live process has open or mapped."""
-    found = {
-        str(p): p for p in folder.glob("vllm_offload_*.mmap") if p.lstat().st_uid == os.getuid()
-    }
-    for process in psutil.process_iter() if found else ():
-        try:
-            held = [m.path for m in process.memory_maps()] + [f.path for f in process.open_files()]
-        except psutil.Error:
-            continue  # gone, or another user's, who cannot open our file
-        for path in held:
-            found.pop(path, None)
-    return sorted(found.values())

@@ -14,6 +14,7 @@ from filelock import FileLock
 from dsv4lab import files, workspace
 from dsv4lab.errors import BadInput
 from dsv4lab.holder import Holder
+from dsv4lab.prepare import tools
 from dsv4lab.serving import processes
 
 
@@ -40,6 +41,7 @@ class Server:
     users: list[User] = field(default_factory=list)
     leader: Holder | None = None
     ready: bool = False
+    cleanup: list[str] = field(default_factory=list)
 
     @property
     def alive(self) -> bool:
@@ -58,6 +60,8 @@ class Server:
 
     def stop(self) -> None:
         processes.end(self.mark, self.leader, self.stop_timeout_s)
+        if self.cleanup:  # a container outlives the client that started it
+            tools.run(self.cleanup, self.stop_timeout_s + 60)
         self.folder.with_suffix(".json").unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)
 

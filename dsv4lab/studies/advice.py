@@ -44,7 +44,7 @@ def timing_table(series: Series) -> list[Json]:
                     "ttft_s": block.typical_s,
                     "low_95_s": low_s,
                     "high_95_s": high_s,
-                    "prefill_tok_s": tokens / block.typical_s,
+                    "prefill_tok_s": tokens / block.typical_s if series.times_prefill else None,
                     "verdict": verdict or ("baseline" if value == race.baseline else ""),
                 }
             )
@@ -117,36 +117,34 @@ def recommend(series: Series) -> list[Json]:
 
 
 def _timing_line(series: Series, length: int, race: Race) -> Sentence:
-    best = min(race.blocks, key=race.level)
-    pair = race.winner()
-    facts: Json = {"length": tokens_label(length), "key": series.key, "value": best}
+    best, pair = min(race.blocks, key=race.level), race.winner()
+    what = "TTFT at {length}" if series.times_prefill else "TTFT behind a prefill of {length}"
+    facts: Json = {"what": say(what, length=tokens_label(length)), "key": series.key, "value": best}
     verdict = standing(series, length, race, *pair) if pair else race.verdict(best, race.baseline)
     if verdict == SAME and pair:
         text = (
-            "TTFT at {length}: no difference. {key} {value} looked faster, "
+            "{what}: no difference. {key} {value} looked faster, "
             "and fresh restarts did not confirm it."
         )
         return say(text, **facts)
     if verdict == SAME:
         text = (
-            "TTFT at {length}: no difference. No setting is fastest beyond the noise and the "
-            "drift of {drift:+.0%}."
+            "{what}: no difference. No setting is fastest beyond the noise and the drift of "
+            "{drift:+.0%}."
         )
-        return say(text, length=facts["length"], drift=math.expm1(race.drift or 0))
+        return say(text, what=facts["what"], drift=math.expm1(race.drift or 0))
     rival = pair[1] if pair else race.baseline
     if best == rival:
         return say(
-            "TTFT at {length}: the lowest observed is with {key} {value}. Verdict: too few runs.",
-            **facts,
+            "{what}: the lowest observed is with {key} {value}. Verdict: too few runs.", **facts
         )
     ratio = math.exp(race.level(best) - race.level(rival))
-    text = (
-        "TTFT at {length}: the lowest observed is with {key} {value}, {lower:.1%} lower than with "
-        "{rival} (effective prefill {higher:.1%} higher). Verdict: {verdict}."
-    )
-    return say(
-        text, **facts, rival=rival, lower=1 - ratio, higher=1 / ratio - 1, verdict=say(verdict)
-    )
+    gain = "{lower:.1%} lower than with {rival}"
+    if series.times_prefill:
+        gain = "{lower:.1%} lower than with {rival} (effective prefill {higher:.1%} higher)"
+    facts["gain"] = say(gain, rival=rival, lower=1 - ratio, higher=1 / ratio - 1)
+    text = "{what}: the lowest observed is with {key} {value}, {gain}. Verdict: {verdict}."
+    return say(text, **facts, verdict=say(verdict))
 
 
 def _findings(series: Series) -> tuple[list[Sentence], list[Sentence]]:

@@ -37,6 +37,11 @@ class Series:
     def is_topk(self) -> bool:
         return self.key == "index_topk"
 
+    @property
+    def times_prefill(self) -> bool:
+        """Otherwise the times are a short request's, behind a prefill of that length."""
+        return not any(record.get("kind") == "isolation" for record in self.timings)
+
     @cached_property
     def cells(self) -> dict[tuple[str, int], Cell]:
         """Read this only once the sweep has ended."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from dsv4lab.files import Json
 from dsv4lab.lab import Lab, capture
-from dsv4lab.probes import needle, prefill
+from dsv4lab.probes import isolation, needle, prefill
 from dsv4lab.probes.needle import Trial
 from dsv4lab.probes.target import Target
 from dsv4lab.serving.launch import ServerFailed
@@ -58,10 +58,10 @@ def visit(lab: Lab, plan: Visit, observe: Callable[[Json, bool], None]) -> Visit
 
 
 def _time(lab: Lab, target: Target, question: Json) -> Json:
-    wording = lab.profile.needle
-    if not target.stored("prefill", question):
+    wording, kind = lab.profile.needle, lab.profile.topk_sweep.timing
+    if not target.stored(kind, question):
         prefill.warm_up(target, wording, question["target_tokens"])
-    return prefill.cold(target, wording, question)
+    return (isolation.behind if kind == "isolation" else prefill.cold)(target, wording, question)
 
 
 def run(lab: Lab, design: list[Arm]) -> list[Series]:

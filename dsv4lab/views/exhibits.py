@@ -67,8 +67,8 @@ class Exhibits:
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def table(self, name: str, title: str, rows: list[Json]) -> list[Json]:
-        return self._rows("table", name, title, rows)
+    def table(self, name: str, title: str, rows: list[Json], folded: bool = False) -> list[Json]:
+        return self._rows("table", name, title, rows, folded=folded)
 
     def trials(self, name: str, title: str, rows: list[Json], by: str) -> list[Json]:
         return self._rows("trials", name, title, rows, by=by)
@@ -95,7 +95,7 @@ class Exhibits:
         files.write_json(self.folder / "index.json", self.read() | {"conclusion": stored})
         return stored
 
-    def _rows(self, kind: str, name: str, title: str, rows: list[Json], **more: str) -> list[Json]:
+    def _rows(self, kind: str, name: str, title: str, rows: list[Json], **more: Any) -> list[Json]:
         rows = privacy.mask(
             [{k: v.to_json() if isinstance(v, Sentence) else v for k, v in r.items()} for r in rows]
         )

@@ -184,18 +184,21 @@ def sweep_timing(results: list[Series]) -> Figure | None:
         rates = {
             row[series.key]: f"\n{row['prefill_tok_s']:,.0f}"
             for row in rows
-            if row["phase"] == "sweep"
+            if row["phase"] == "sweep" and row["prefill_tok_s"]
         }
         axes.set_xticks(
             range(len(series.values)), [v + rates.get(v, "") for v in series.values], fontsize=9
         )
         axes.set(
-            xlabel=f"{series.key}, and effective prefill in tok/s",
+            xlabel=series.key + ", and effective prefill in tok/s" * series.times_prefill,
             xlim=(-0.5, len(series.values) - 0.4),
         )
         repeated = any(row["runs"] > 1 for row in rows)
         axes.set(ylabel="cold TTFT in s, " + ("with 95% interval" if repeated else "one run each"))
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
-        axes.set_title(f"{series.name}: {tokens_label(length)} tokens".lstrip(": "), fontsize=10)
+        behind = "" if series.times_prefill else "a short request behind "
+        axes.set_title(
+            f"{series.name}: {behind}{tokens_label(length)} tokens".lstrip(": "), fontsize=10
+        )
         axes.legend(fontsize=8, loc="lower right")
     return figure

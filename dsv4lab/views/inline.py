@@ -10,7 +10,16 @@ from dsv4lab.files import Json
 from dsv4lab.views.exhibits import columns, plain
 
 MAX_ROWS = 200
-SHARES = ("depth", "share", "pass_rate", "low_95", "high_95")
+SHARES = (
+    "depth",
+    "share",
+    "draft_acceptance",
+    "prefix_hit_rate",
+    "peak_kv_use",
+    "pass_rate",
+    "low_95",
+    "high_95",
+)
 # These classes keep MathJax from typesetting a model's dollar signs.
 WRAPPER = '<div class="mathjax_ignore tex2jax_ignore">{}</div>'
 

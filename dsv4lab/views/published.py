@@ -12,7 +12,7 @@ from dsv4lab.files import Json
 from dsv4lab.profile import from_json
 from dsv4lab.runs import Run
 from dsv4lab.runs.folder import FORMAT
-from dsv4lab.studies import advice, negative, published
+from dsv4lab.studies import advice, load, negative, published
 from dsv4lab.views import sweep_tables
 from dsv4lab.views.exhibits import Exhibits
 
@@ -43,7 +43,13 @@ def _fill(made: Run, name: str, study: Json) -> None:
         "stages": {},
     }
     files.write_json(made.path / "run.json", head)
-    for stage, show in (("launch", _gates), ("topk_sweep", _sweep), ("negative_cases", _cases)):
+    for stage, show in (
+        ("launch", _gates),
+        ("tool_calls", _bfcl),
+        ("load", _load),
+        ("topk_sweep", _sweep),
+        ("negative_cases", _cases),
+    ):
         exhibits = Exhibits(made, stage)
         if conclusion := show(study, exhibits):
             exhibits.conclude(conclusion)
@@ -51,11 +57,31 @@ def _fill(made: Run, name: str, study: Json) -> None:
 
 
 def _gates(study: Json, exhibits: Exhibits) -> Conclusion | None:
+    exhibits.table("startup", "Start-up figures", study.get("startup", []))
     if not (gates := study.get("gates")):
-        return None
+        return Conclusion([say("The study reports a healthy start with these figures.")])
     exhibits.table("gates", "Gates", gates)
     passed = sum(gate["outcome"] == "pass" for gate in gates)
     return Conclusion([say("{passed} of {total} checks passed.", passed=passed, total=len(gates))])
+
+
+def _bfcl(study: Json, exhibits: Exhibits) -> Conclusion | None:
+    text = "Exact calls on the study's own BFCL subset: {low} to {high} of {total}."
+    return Conclusion([say(text, **study["bfcl"])]) if "bfcl" in study else None
+
+
+def _load(study: Json, exhibits: Exhibits) -> Conclusion | None:
+    from dsv4lab.views import load_figures
+
+    levels = published.levels(study)
+    if not (figure := load_figures.load_curves(levels)):
+        return None
+    exhibits.run.records.add(*({"kind": "load", "stage": "load"} | level for level in levels))
+    exhibits.figure("curves", "Load curves", figure, provenance.source(exhibits.run))
+    exhibits.table("levels", "Levels", load.table(levels))
+    others = [{"what": what, "value": value} for what, value in study["other_results"].items()]
+    exhibits.table("others", "Other results", others)
+    return Conclusion(load.headlines(levels))
 
 
 def _sweep(study: Json, exhibits: Exhibits) -> Conclusion | None:
@@ -90,5 +116,5 @@ def _sweep(study: Json, exhibits: Exhibits) -> Conclusion | None:
 
 def _cases(study: Json, exhibits: Exhibits) -> Conclusion:
     cases = published.cases(study)
-    exhibits.table("cases", "Declared cases", negative.table(cases))
+    exhibits.table("cases", "Cases", negative.table(cases))
     return negative.conclude(cases)

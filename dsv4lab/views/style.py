@@ -36,8 +36,10 @@ def drawing(draw: Callable[P, Figure | None]) -> Callable[P, Figure | None]:
     return styled
 
 
-def panels(count: int, width: float = 5.0, height: float = 3.4) -> tuple[Figure, list[Axes]]:
-    across = min(count, 2)
+def panels(
+    count: int, width: float = 5.0, height: float = 3.4, across: int = 2
+) -> tuple[Figure, list[Axes]]:
+    across = min(count, across)
     down = -(-count // across)
     figure = Figure(figsize=(width * across, height * down), layout="constrained")
     grid = figure.add_gridspec(down, across)

@@ -13,7 +13,14 @@ __all__ = ["Problem", "blocking", "check", "settings", "settings_problems", "swe
 OF_SETTINGS = (settings.address, settings.lengths, settings.config_keys, settings.patch_names)
 OF_LAUNCH = (
     *(model.weights, model.length, model.cache_dtype, model.speculation, model.kv_budget),
-    *(engine.interpreter, engine.flags, engine.variables, engine.patches, engine.index_topk),
+    *(
+        engine.interpreter,
+        engine.version,
+        engine.flags,
+        engine.variables,
+        engine.patches,
+        engine.index_topk,
+    ),
     *(machine.port, machine.disk, machine.memory, machine.gpu),
 )
 OVERRIDE = "To launch all the same, pass --force or set engine.ignore_preflight=true."

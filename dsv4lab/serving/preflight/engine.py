@@ -5,14 +5,16 @@ from __future__ import annotations
 import ast
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from dsv4lab.errors import suggest
-from dsv4lab.patches import status
+from dsv4lab.patches import pack, status
+from dsv4lab.patches.install import parse_version
 from dsv4lab.patches.source import Source, Unrecognised, nodes
 from dsv4lab.profile import Profile, values
-from dsv4lab.serving import engines, patching
+from dsv4lab.serving import engines, patching, stack
 from dsv4lab.serving.preflight.model import config_of
 from dsv4lab.serving.preflight.problem import Problem, error_if
 
@@ -23,11 +25,24 @@ LARGEST_GENERIC_TOPK = 8192  # the generic kernel takes 8 bytes of 64 KiB on-chi
 
 def interpreter(profile: Profile) -> Iterator[Problem]:
     engine = profile.engine
-    if not (python := engines.find(engine)):
+    if engine.launcher == "compose":
+        if not shutil.which(stack.compose_command(Path())[0]):
+            yield Problem(
+                "error", "no_engine", "engine.launcher is compose, and Docker is not installed."
+            )
+        yield from (Problem("warning", "patch", str(said)) for said in stack.make(profile).warnings)
+    elif not (python := engines.find(engine)):
         yield error_if(engine.python, "no_engine", engines.missing(engine))
     elif not engines.describe(python).get(engine.kind):
         cause = engines.describe(python).get("problem", f"it has no {engine.kind}")
         yield Problem("error", "no_engine", f"{python} cannot be the engine: {cause}.")
+
+
+def version(profile: Profile) -> Iterator[Problem]:
+    installed, pinned = patching.installed(profile), pack.image_version(profile.stack.image or "")
+    if installed and pinned and installed.version.public != parse_version(pinned).public:
+        message = f"The profile was made for vLLM {pinned}, and this is {installed.version}."
+        yield Problem("warning", "version", message)
 
 
 def known_flags(root: Path) -> set[str] | None:
@@ -74,7 +89,7 @@ def variables(profile: Profile) -> Iterator[Problem]:
 
 
 def patches(profile: Profile) -> Iterator[Problem]:
-    if not (planned := patching.plan(profile)):
+    if profile.engine.launcher == "compose" or not (planned := patching.plan(profile)):
         return
     if patching.awaits_build(planned):
         yield Problem(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
@@ -14,9 +13,9 @@ from dsv4lab.conclusion import bytes_label
 from dsv4lab.prepare import download, environment, gpus
 from dsv4lab.profile import Profile
 from dsv4lab.serving import engines, processes, registry
+from dsv4lab.serving.offload import SHM, stale
 from dsv4lab.serving.preflight.problem import Problem, error_if
 
-SHM = Path("/dev/shm")
 LEAST_DISK_BYTES, AMPLE_DISK_BYTES = 50 << 20, 2 << 30
 LEAST_SHM_BYTES = 200 << 20  # for the message queues between workers
 VISIBLE = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -86,11 +85,7 @@ def memory(profile: Profile) -> Iterator[Problem]:
         yield error_if(needed > total, "out_of_memory", message)
     shared = offload if flags.get("kv-offloading-backend", "native") == "native" else 0
     shm = psutil.disk_usage(str(SHM))
-    room = (
-        shm.total
-        if ours
-        else shm.free + sum(p.stat().st_size for p in processes.stale_offload_files(SHM))
-    )
+    room = shm.total if ours else shm.free + sum(p.stat().st_size for p in stale())
     if shared > room:
         yield Problem(
             "error",

@@ -50,6 +50,11 @@ def sweep(study: Json) -> list[Series]:
     return results
 
 
+def levels(study: Json) -> list[Json]:
+    names = ("max_concurrency", "output_throughput", "median_decode_tok_s", "median_ttft_ms")
+    return [dict(zip(names, row, strict=True)) for row in study.get("load", ())]
+
+
 def cases(study: Json) -> list[Json]:
     return [
         {

@@ -1,4 +1,4 @@
-"""Asks the vLLM on the path to size DeepSeek-V4's caches, and compares with the planner's answers."""
+"""Asks the vLLM on the path to size DeepSeek-V4's caches, and compares with the planner."""
 
 import json
 import os

@@ -1,0 +1,1 @@
+"""Tool calls: the cases, asking them, and judging the calls."""

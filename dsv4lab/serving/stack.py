@@ -1,0 +1,203 @@
+"""A profile as a Docker Compose deployment."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dsv4lab import files, workspace
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+from dsv4lab.patches import install, pack, status
+from dsv4lab.prepare import download, tree
+from dsv4lab.profile import Profile
+from dsv4lab.serving import arguments, offload, patching, proxy
+
+HOME = "/opt/dsv4lab"
+CRASH_DUMPS = "/var/crash/vllm"
+PORT = 8000
+ENTRYPOINT = """\
+#!/bin/sh
+set -eu
+python3 "$(dirname "$0")/clear_offload.py"
+exec vllm serve "$@"
+"""
+
+
+@dataclass
+class Stack:
+    files: dict[str, bytes] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def _mount(source: object, target: str, read_only: bool = True) -> Json:
+    """A source that is missing is an error; Docker would otherwise make a folder in its place."""
+    bind = {"read_only": True, "bind": {"create_host_path": False}} if read_only else {}
+    return {"type": "bind", "source": str(source), "target": target, **bind}
+
+
+def _patches(profile: Profile, stack: Stack) -> tuple[dict[str, bytes], dict[str, str]]:
+    """The files to mount, and the variables that name some of them."""
+    image, settings = str(profile.stack.image), profile.patches
+    version = pack.image_version(image) or settings.pack_version
+    planned = patching.plan(profile)
+    if (
+        planned
+        and version
+        and install.parse_version(version).public != planned.install.version.public
+    ):
+        if settings.vllm_dir:
+            raise BadInput(
+                f"patches.vllm_dir holds vLLM {planned.install.version}, "
+                f"and the image has {version}."
+            )
+        planned = None  # this machine's own vLLM is not the image's
+    if planned and (version or settings.vllm_dir):
+        stack.warnings += status.warnings(planned)
+        return planned.files, planned.pack.variables
+    stack.warnings.append(
+        "The image's source was not read, so none of the workbench's own patches is mounted. "
+        "Copy its packages out, and name the folder in patches.vllm_dir."
+    )
+    if not settings.pack:
+        return {}, {}
+    if not version:
+        raise BadInput("The image's vLLM version is not known. State it with patches.pack_version.")
+    unseen = install.Install(install.parse_version(version), {}, unseen=True)
+    supplied = pack.read(
+        Path(settings.pack), unseen, settings.gpu, settings.compute_units, settings.pack_version
+    )
+    stack.warnings += supplied.warnings
+    return supplied.files, supplied.variables
+
+
+def _inference(profile: Profile, stack: Stack) -> Json:
+    engine, weights = profile.engine, download.location(profile.model)
+    patched, tables = _patches(profile, stack)
+    stack.files |= {f"patches/{path}": content for path, content in patched.items()}
+
+    def placed(path: str) -> str:
+        return f"{HOME if path.startswith('tuning/') else profile.stack.packages}/{path}"
+
+    mounts = [
+        _mount(f"./{name}", f"{HOME}/{name}") for name in ("entrypoint.sh", "clear_offload.py")
+    ]
+    mounts.append(_mount(weights, "/model"))
+    if profile.model.overrides:
+        config = tree.overridden(profile.model, download.config(profile.model))
+        stack.files["config.json"] = files.json_text(config).encode()
+        mounts.append(_mount("./config.json", "/model/config.json"))
+    elif not download.known_config(profile.model):
+        stack.warnings.append(f"The weights are not in {weights} yet. Notebook 02 downloads them.")
+    mounts += [_mount(f"./patches/{path}", placed(path)) for path in sorted(patched)]
+    mounts += [
+        _mount("./aiter-cache", "/root/.aiter", False),
+        _mount("./crash-dumps", CRASH_DUMPS, False),
+    ]
+    variables = {name: placed(path) for name, path in tables.items()}
+    variables |= {"HSA_COREDUMP_PATTERN": f"{CRASH_DUMPS}/gpucore.%p", "HF_HUB_OFFLINE": "1"}
+    address = ["--host", "0.0.0.0", "--port", str(PORT)]
+    health = (
+        "import urllib.request as r; "
+        f"r.build_opener(r.ProxyHandler({{}})).open('http://127.0.0.1:{PORT}/health')"
+    )
+    return {
+        "image": profile.stack.image,
+        "entrypoint": ["/bin/sh", f"{HOME}/entrypoint.sh"],
+        "command": [
+            "/model",
+            "--served-model-name",
+            arguments.served_name(profile),
+            *address,
+            *arguments.flag_words(engine.flags),
+        ],
+        # A variable with no value is passed on from the shell, so the key is never written down.
+        "environment": {**workspace.NO_TELEMETRY, **engine.env, **variables, "VLLM_API_KEY": None},
+        "ports": [f"127.0.0.1:{engine.port or PORT}:{PORT}"],
+        "volumes": mounts,
+        "devices": ["/dev/kfd", "/dev/dri"],
+        "ipc": "host",
+        "init": True,
+        "cap_add": ["SYS_PTRACE", "IPC_LOCK"],
+        "security_opt": ["seccomp=unconfined"],
+        "ulimits": {"memlock": -1},
+        "healthcheck": {
+            "test": ["CMD", "python3", "-c", health],
+            "interval": "30s",
+            "start_period": "6m",
+        },
+        "stop_grace_period": f"{engine.stop_timeout_s:.0f}s",
+    }
+
+
+def _literal(value: Any) -> Any:
+    """Compose would take a dollar sign for one of its own variables."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("$", "$$") if isinstance(value, str) else value
+
+
+def make(profile: Profile, domain: str | None = None, caddyfile: str | None = None) -> Stack:
+    """Without a domain there is no proxy, and the server is reached on loopback alone."""
+    if not profile.stack.image:
+        raise BadInput(f"The profile {profile.name} names no stack.image. mi300x has one.")
+    stack = Stack(
+        {
+            "entrypoint.sh": ENTRYPOINT.encode(),
+            "clear_offload.py": Path(offload.__file__).read_bytes(),
+        }
+    )
+    services = {"inference": _inference(profile, stack)}
+    compose: Json = {
+        "name": f"dsv4lab-{profile.name.lower().replace('.', '-')}",
+        "services": services,
+    }
+    if domain and caddyfile:
+        port = proxy.site(domain)[1]
+        stack.files["Caddyfile"] = caddyfile.encode()
+        services["caddy"] = {
+            "image": profile.stack.proxy_image,
+            "ports": [f"0.0.0.0:{port}:{port}"],
+            "volumes": [_mount("./Caddyfile", "/etc/caddy/Caddyfile"), "certificates:/data"],
+            "depends_on": ["inference"],
+        }
+        compose["volumes"] = {"certificates": {}}
+        for service in services.values():
+            service["restart"] = "unless-stopped"
+    else:  # a project of its own, so that the workbench never takes over a deployed one
+        compose["name"] += f"-port{profile.engine.port}"
+    stack.files["compose.yaml"] = yaml.safe_dump(_literal(compose), sort_keys=False).encode()
+    sums = [
+        f"{hashlib.sha256(data).hexdigest()}  {name}\n"
+        for name, data in sorted(stack.files.items())
+    ]
+    stack.files["SHA256SUMS"] = "".join(sums).encode()
+    return stack
+
+
+def write(stack: Stack, out: Path) -> None:
+    ours = (out / "clear_offload.py").is_file()
+    if not ours and (out.is_file() or any(out.glob("[!.]*"))):
+        raise BadInput(f"{out} holds something other than a stack. Choose an empty folder.")
+    for path in (out / "patches").rglob("*"):
+        if path.is_file() and str(path.relative_to(out)) not in stack.files:
+            path.unlink()
+    for name, content in stack.files.items():
+        files.write(out / name, content)
+    (out / "entrypoint.sh").chmod(0o755)
+
+
+def launch_folder(profile: Profile) -> Path:
+    return workspace.cache() / "stacks" / f"{profile.name}-{profile.engine.port}"
+
+
+def compose_command(folder: Path) -> list[str]:
+    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    return [*program, "--file", str(folder / "compose.yaml")]
