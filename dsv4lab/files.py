@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import hashlib
 import json
+import os
 import uuid
 from pathlib import Path
 from typing import Any
@@ -52,12 +53,16 @@ def read_json(path: Path) -> Json:
     return value
 
 
-def write(path: Path, content: str | bytes) -> None:
+def write(path: Path, content: str | bytes, durable: bool = False) -> None:
     """Replace `path` in one step. A link at `path` is replaced, never written through."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        with draft.open("wb") as file:
+            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+            if durable:  # or a power cut could leave the new name on an empty file
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -68,7 +73,7 @@ def json_text(value: object) -> str:
 
 
 def write_json(path: Path, value: object) -> None:
-    write(path, json_text(value))
+    write(path, json_text(value), durable=True)
 
 
 def digest(*values: object) -> str:

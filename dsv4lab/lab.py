@@ -86,9 +86,13 @@ class Lab:
     ) -> Target:
         """The server as probes see it. It is started only when something has to be asked."""
         provenance.pin(self.run)
+        if machine := self.run.read().get("machine"):
+            self.run.records.stamp = {"hardware": machine["hardware"]}
         settings = self.profile.model_dump(include={"model", "engine"}, exclude=NOT_IDENTITY)
         model = provenance.weights(self.profile) if self.profile.launches else settings
         thinking = self.profile.requests.thinking
+        patched = patching.content(patching.plan(self.profile))
+        provenance.pin_content(self.run, files.digest(settings), files.digest(model, patched))
         restarts = itertools.count(1)
 
         def recover(record: Json) -> bool:
@@ -97,9 +101,7 @@ class Lab:
         target = Target(
             connect=lambda: self._connect(fresh),
             records=self.run.records,
-            identity=files.digest(
-                settings, model, thinking, patching.content(patching.plan(self.profile))
-            ),
+            identity=files.digest(settings, model, thinking, patched),
             tokenizer=files.digest(model, thinking, self._tokenizer_flags()),
             labels={"stage": self.stage, **(labels or {})},
             seed=self.run.read()["seed"],
@@ -132,6 +134,10 @@ class Lab:
             | {"settings": self.differences()}
             | ({"id": id} if id else {})
         )
+        seen = [self.stage, error.diagnosis.kind]
+        if not self.planned and seen not in self.run.read().get("unplanned", ()):
+            with self.run.editing() as head:
+                head.setdefault("unplanned", []).append(seen)
 
     def _gpu_memory(self) -> list[tuple[int, int]]:
         """Of this machine's cards, where the server is ours and could use them."""
@@ -180,23 +186,22 @@ class Lab:
             with self.run.editing() as head:
                 head["served_model"] = found.model
             return replace(found, start=f"seen at {time.time():.3f}")
-        for attempt in range(2):
+        for attempt in range(engine.max_restarts + 2):
             launches = len(self.run.records.of("launch"))
             server = self.server(fresh or attempt > 0)
-            found = endpoint.connect(
-                server.url,
-                server.model,
-                start=server.mark,
-                max_model_len=engine.max_model_len,
-                **requests.model_dump(),
-            )
-            trouble = found.unhealthy(engine.health_timeout_s)
+            known: Json = {"start": server.mark, "max_model_len": engine.max_model_len}
+            try:
+                found = endpoint.connect(server.url, server.model, **known, **requests.model_dump())
+                trouble = found.unhealthy(engine.health_timeout_s)
+            except Failed as unreachable:
+                trouble = str(unreachable)
             if trouble is None:
                 return found
             error = self._lost(server, trouble)
             self.record_failure(error)
-            if len(self.run.records.of("launch")) > launches:
-                break  # it was new, so another start would fare no better
+            is_new = len(self.run.records.of("launch")) > launches
+            if is_new and (error.diagnosis.kind != "unknown" or attempt >= engine.max_restarts):
+                break  # another start would fare no better
         raise error
 
     def _recover(self, asked: Endpoint, record: Json, restarts: Iterator[int]) -> bool:
@@ -204,8 +209,8 @@ class Lab:
         if not self.profile.launches or not unanswered(record):
             return self._explain(record, None)
         server = next((s for s in registry.known() if s.mark == asked.start), None)
-        if server is None:
-            raise Failed("The server was stopped from outside. Finished requests are stored.")
+        if server is None:  # by `server down`, or it died and another command cleared it
+            raise Failed("The server is gone. Finished requests are stored, and a resume goes on.")
         trouble = asked.unhealthy(self.profile.engine.health_timeout_s)
         if trouble is None:
             return self._explain(record, Path(server.log))
@@ -218,9 +223,9 @@ class Lab:
 
     def _explain(self, record: Json, log: Path | None) -> bool:
         found = diagnose_request(record, log)
-        told = {(f["stage"], f["diagnosis"]["kind"]) for f in self.run.records.of("failure")}
+        told = self.run.read().get("unplanned", ())
         error = ServerFailed(f"A {record['kind']} request got no answer.", found)
-        if (self.stage, found.kind) not in told and not self.planned:
+        if [self.stage, found.kind] not in told and not self.planned:
             print(error)
         self.record_failure(error)
         return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from dsv4lab import profile as profiles
 from dsv4lab.conclusion import Conclusion, Sentence
 from dsv4lab.errors import BadInput, Failed, LabError
 from dsv4lab.files import Json
+from dsv4lab.holder import Holder
 from dsv4lab.lab import Lab
 from dsv4lab.profile import Settings
 from dsv4lab.runs import Run, find_run
@@ -129,6 +130,14 @@ def open(
         print(f"Skipped. {reason}")
         warnings.filterwarnings("ignore", "To exit")
         raise SystemExit(0)  # papermill skips the remaining cells, and reports success
+    if runner := current.runner():
+        if runner.pid != os.getppid():
+            raise BadInput(
+                f"The run {current.name} is in progress, in process {runner.pid}. "
+                "Leave out run to start another."
+            )
+        with current.editing() as head:
+            head["kernel"] = asdict(Holder.of())
     current.begin_stage(found.name)
     if own:
         section = effective.model_dump()[found.name]

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dsv4lab import privacy, workspace
+from dsv4lab import privacy, provenance, workspace
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import Profile
@@ -22,6 +20,8 @@ from dsv4lab.serving import engines, preflight, registry
 from dsv4lab.stages import STAGES, Stage
 from dsv4lab.views import inline
 from dsv4lab.views.exhibits import Exhibits
+
+LOST = ("unknown", "not_generating", "worker_lost")
 
 
 def validate(profiles: Sequence[Profile]) -> None:
@@ -35,15 +35,33 @@ def validate(profiles: Sequence[Profile]) -> None:
         raise BadInput("\n".join(errors))
 
 
+def _left_to_do(run: Run, chosen: Sequence[Stage]) -> list[Stage]:
+    """A stage that passed is not run again, unless a lost server left a hole in its results."""
+    head = run.read()
+    names = [stage.name for stage in chosen] or head.get("only") or list(STAGES)
+    done = {name for name, state in head["stages"].items() if state["status"] == "passed"}
+    holed = {f["stage"] for f in run.records.of("failure") if f["diagnosis"]["kind"] in LOST}
+    done -= holed & {"topk_sweep", "negative_cases"}
+    left = {name for name in names if name not in done and name != "report"}
+    measuring = any(not STAGES[name].skip_reason(run.profile) for name in left)
+    again = {name for name in done if STAGES[name].prepares and measuring}
+    return [
+        stage
+        for name, stage in STAGES.items()
+        if name in left | again
+        or (name == "report" and name in names and (measuring or name not in done))
+    ]
+
+
 def execute(run: Run, chosen: Sequence[Stage] = ()) -> int:
-    """Run the chosen stages, or all of them, and return the exit status."""
-    print(f"\nRun {run.name}: {run.path}")
-    wanted = [stage for stage in STAGES.values() if not chosen or stage in chosen]
+    """Run what is left of the chosen stages, or of the run's own, and return the exit status."""
+    print(f"\n{'Resuming the run' if run.read()['stages'] else 'Run'} {run.name}: {run.path}")
     blocked, exit_status = None, 0
-    with run.claimed(), _terminating_as_interrupt():
+    with run.claimed():
         try:
             engines.ensure(run.profile.engine)
-            for stage in wanted:
+            provenance.pin(run)
+            for stage in _left_to_do(run, chosen):
                 if stage.name == "report":
                     registry.release(run.name)
                     blocked = None
@@ -132,16 +150,3 @@ def _papermill(source: Path, output: Path, parameters: dict[str, Any]) -> Except
         worker.join(5)
         kernel.cleanup_connection_file()
     return errors[0] if errors else None
-
-
-@contextlib.contextmanager
-def _terminating_as_interrupt() -> Iterator[None]:
-    """A scheduler's SIGTERM and a closed terminal stop the server, as Ctrl-C does."""
-    signals = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) == signal.SIG_DFL]
-    for number in signals:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in signals:
-            signal.signal(number, signal.SIG_DFL)

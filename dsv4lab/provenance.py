@@ -64,6 +64,17 @@ def pin(run: Run) -> None:
             head["machine"] = now
 
 
+def pin_content(run: Run, settings: str, content: str) -> None:
+    """Within a run, the same settings always mean the same weights and patches."""
+    if (then := run.read().get("content", {}).get(settings)) is None:
+        with run.editing() as head:
+            head.setdefault("content", {})[settings] = content
+    elif then != content:
+        raise BadInput(
+            f"The weights or patches have changed since the run {run.name} began. Start a new run."
+        )
+
+
 def weights(profile: Profile) -> str:
     """A name for the model's files that survives downloading them again."""
     folder = download.require(profile.model)

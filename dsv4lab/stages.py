@@ -17,6 +17,7 @@ class Stage:
     title: str
     skip_reason: Callable[[Profile], str | None] = lambda profile: None
     blocks: bool = False  # no later stage can work once this one has failed
+    prepares: bool = False  # what it makes may be wiped, so a resume makes it again
 
     @property
     def notebook(self) -> str:
@@ -66,9 +67,9 @@ STAGES = {
     stage.name: stage
     for stage in (
         Stage(1, "environment", "Environment"),
-        Stage(2, "download", "Download", _external, blocks=True),
-        Stage(3, "runtime_tree", "Runtime tree", _external, blocks=True),
-        Stage(4, "patches", "Patches", _not_vllm, blocks=True),
+        Stage(2, "download", "Download", _external, blocks=True, prepares=True),
+        Stage(3, "runtime_tree", "Runtime tree", _external, blocks=True, prepares=True),
+        Stage(4, "patches", "Patches", _not_vllm, blocks=True, prepares=True),
         Stage(5, "launch", "Launch and gates", blocks=True),
         Stage(6, "needle", "Needles", _no_needles),
         Stage(7, "tool_calls", "Tool calls", _no_tools),

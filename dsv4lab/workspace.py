@@ -52,7 +52,8 @@ def cache() -> Path:
 
 def shipped(name: str) -> Path:
     """One of the project's own folders, whatever the current workspace holds."""
-    return PACKAGE.parent / name
+    checkout = PACKAGE.parent
+    return (checkout if _is_workspace(checkout) else checkout / "dsv4lab_shipped") / name
 
 
 @functools.cache

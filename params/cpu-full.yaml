@@ -21,7 +21,7 @@ load:
   prefill_tokens: 1K
   prefill_repeats: 3
   restart_for_prefill: true
-  evict_tokens: 24K # the pool holds 23,296
+  evict_tokens: 30K # the pool holds 23,296
   isolation_tokens: 2K
 
 topk_sweep:

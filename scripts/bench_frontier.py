@@ -16,7 +16,7 @@ from dsv4lab import profile
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, find_run
 from dsv4lab.serving import engines
-from dsv4lab.studies import design, frontier, sweep
+from dsv4lab.studies import design, frontier, sweep, visits
 from dsv4lab.studies.series import Series
 
 SETTINGS = {
@@ -42,8 +42,8 @@ def fill_grid(run: Run, seeds: range) -> None:
     for value, lab in arm.labs.items():
         for seed in seeds:
             print(f"grid: index_topk {value}, seed {seed}", flush=True)
-            sweep.visit(
-                lab.at({"needle.seed": seed}), sweep.Visit("", value, cells=cells), lab.observe
+            visits.visit(
+                lab.at({"needle.seed": seed}), visits.Visit("", value, cells=cells), lab.observe
             )
 
 

@@ -2,14 +2,17 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from dsv4lab.probes import endpoint
 from dsv4lab.probes.target import Target
+from dsv4lab.serving.kv.layout import FLASH
 
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"
@@ -72,6 +75,15 @@ def papermill(notebook, output, cwd, **parameters):
     return subprocess.run(argv, capture_output=True, text=True, cwd=cwd)
 
 
+def program(name):
+    """A program that .ci/run installs. Elsewhere its tests are skipped when it is missing."""
+    found = shutil.which(name)
+    if not found and not os.environ.get("CI"):
+        pytest.skip(f"{name} is not installed")
+    assert found, f"{name} is not installed"
+    return found
+
+
 def spawned():
     """The live processes that this test started, however deep, known by its own cache folder."""
     found = []
@@ -86,17 +98,6 @@ def spawned():
 
 
 def v4_config(pairs=20, draft_layers=1, **more):
-    """The dimensions of DeepSeek-V4-Flash that size its caches."""
     ratios = [0, 0, *[4, 128] * pairs, 4]
-    return {
-        "model_type": "deepseek_v4",
-        "num_hidden_layers": len(ratios),
-        "compress_ratios": ratios + [0] * draft_layers,
-        "head_dim": 512,
-        "qk_rope_head_dim": 64,
-        "index_head_dim": 128,
-        "index_topk": 512,
-        "sliding_window": 128,
-        "max_position_embeddings": 1 << 20,
-        **more,
-    }
+    depth = {"num_hidden_layers": len(ratios), "compress_ratios": ratios + [0] * draft_layers}
+    return FLASH | depth | {"index_topk": 512} | more

@@ -46,6 +46,12 @@ def test_the_studys_own_flags_pass(dsw, version):
     assert errors(dsw(version)) == {}
 
 
+def test_mi300x_has_no_error_on_a_release_near_its_nightly(dsw):
+    found = preflight.check(profile.load("mi300x", dsw("0.26.0", dspark_block_size=5)))
+    of_this_machine = {"out_of_memory", "shm_exhausted", "patches_not_built"}
+    assert {problem.kind for problem in found if problem.level == "error"} <= of_this_machine
+
+
 def test_every_problem_is_reported_at_once(dsw, tmp_path, serve, monkeypatch):
     vram = {"card0": {"VRAM Total Memory (B)": 192 * GIB, "VRAM Total Used Memory (B)": 150 * GIB}}
     (tmp_path / "rocm-smi").write_text(f"#!/bin/sh\necho '{json.dumps(vram)}'\n")

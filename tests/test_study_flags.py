@@ -7,6 +7,7 @@ import subprocess
 import wheels
 
 from dsv4lab import profile
+from dsv4lab.prepare import tree
 from dsv4lab.serving import command
 
 PARSE = """
@@ -23,7 +24,9 @@ print(json.dumps(vars(args) | {"version": vllm.__version__}, default=str))
 
 def parsed(name, version):
     path = os.pathsep.join(map(str, (wheels.vllm(version), wheels.unpacked("gguf==0.17.1"))))
-    arguments = command.build(profile.load(name), "python").argv[3:]
+    arguments = [
+        word for word in command.build(profile.load(name), "python").argv[3:] if word != "serve"
+    ]
     done = subprocess.run(
         [wheels.engine_python(), "-c", PARSE, *arguments],
         env=os.environ | {"PYTHONPATH": path, "VLLM_TARGET_DEVICE": "cpu"},
@@ -61,3 +64,26 @@ def test_dsw_carries_the_studys_settings():
     args = parsed("dsw", "0.20.1")
     assert {name: args[name] for name in expected} == expected
     assert profile.load("dsw").model.overrides == {"index_topk": 4096}
+
+
+def test_mi300x_carries_the_studys_settings():
+    args = parsed("mi300x", "0.26.0")
+    expected = {
+        "model_tag": str(tree.location(profile.load("mi300x").model)),
+        "max_model_len": 262144,
+        "kv_cache_memory_bytes": 20_000_000_000,
+        "kv_offloading_size": 96,
+        "kv_offloading_backend": "native",
+        "max_num_seqs": 64,
+        "max_num_batched_tokens": 2048,
+        "long_prefill_token_threshold": 1024,
+        "linear_backend": "auto",
+        "generation_config": "vllm",
+        "speculative_config": {
+            "method": "dspark",
+            "num_speculative_tokens": 7,
+            "draft_sample_method": "probabilistic",
+            "rejection_sample_method": "block",
+        },
+    }
+    assert {name: args[name] for name in expected} == expected

@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import gc
 import os
+import signal
 import sys
 
 import typer
 
 from dsv4lab import privacy, workspace
-from dsv4lab.cli import examine, explain, patch, probe, server, study
+from dsv4lab.cli import examine, explain, patch, probe, server, share, study
 from dsv4lab.errors import LabError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (study.app, examine.app, explain.app, probe.app):
+for group in (study.app, examine.app, explain.app, probe.app, share.app):
     app.add_typer(group)
 app.add_typer(patch.app, name="patch")
 app.add_typer(server.app, name="server")
@@ -32,12 +33,34 @@ def main() -> None:
     os.environ.update(workspace.NO_TELEMETRY)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    # A scheduler's SIGTERM and a closed terminal clean up as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     try:
-        app(prog_name="dsv4lab")
+        _clear_orphans()
+        # `--resume=RUN` means the same as `--resume RUN`.
+        app(
+            [
+                w
+                for word in sys.argv[1:]
+                for w in (word.split("=", 1) if word.startswith("--resume=") else [word])
+            ],
+            prog_name="dsv4lab",
+        )
     except LabError as error:
         _leave(str(error), error.exit_status)
     except OSError as error:
         _leave(f"{error.filename}: {error.strerror}." if error.filename else str(error), 1)
+
+
+def _clear_orphans() -> None:
+    """A killed run's server would hold its GPU until someone noticed."""
+    if any((workspace.cache() / "servers").glob("*/*.json")):
+        from dsv4lab.serving import registry
+
+        if any(server.orphaned for server in registry.known()):
+            registry.running()
 
 
 def _leave(message: str, status: int) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,7 +29,7 @@ def _stage(loaded: Profile, name: str) -> Iterator[tuple[Lab, Exhibits]]:
     from dsv4lab.runs import Run
     from dsv4lab.views.exhibits import Exhibits
 
-    run = Run.create(loaded)
+    run = Run.create(loaded, command=shlex.join(["dsv4lab", *sys.argv[1:]]))
     with run.staging(name) as state:
         yield Lab(run, loaded, name), Exhibits(run, name)
         state["status"] = (

@@ -24,17 +24,28 @@ def _name(profile_name: str | None) -> str | None:
 
 
 @app.command()
-def up(name: ProfileName = "cpu", settings: Set = None, as_json: AsJson = False) -> None:
+def up(
+    name: ProfileName = "cpu",
+    settings: Set = None,
+    prepare: Annotated[bool, typer.Option("--prepare", help="Download and patch first.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Start the server, or reuse the one that matches, and leave it running."""
     from dsv4lab import pipeline, profile, provenance
     from dsv4lab.lab import Lab
+    from dsv4lab.prepare import download
     from dsv4lab.runs import Run
-    from dsv4lab.serving import engines
+    from dsv4lab.serving import engines, patching
+    from dsv4lab.stages import STAGES
 
     with answering(as_json) as answer:
         loaded = profile.load(name, settings)
         pipeline.validate([loaded])
         engines.ensure(loaded.engine)
+        if prepare and loaded.launches:
+            download.fetch(loaded.model)
+            if not STAGES["patches"].skip_reason(loaded):
+                patching.build(loaded)
         run = provenance.continuable(loaded) or Run.create(loaded)
         endpoint = Lab(run, loaded, "launch", keep_server=True).target().endpoint
         answer |= {"ok": True, "url": endpoint.url, "model": endpoint.model}

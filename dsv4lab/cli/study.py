@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -27,28 +28,35 @@ def run(
     settings: Set = None,
     url: Annotated[str | None, typer.Option(help="Probe this server, and start none.")] = None,
     out: Outputs = None,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume", help="Go on with the named runs, the profiles' latest, or the latest batch."
+        ),
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Launch despite the preflight.")] = False,
 ) -> None:
     """Run the notebooks in order, and print the path of the report."""
     from dsv4lab import pipeline, profile, stages
-    from dsv4lab.runs import Run
+    from dsv4lab.runs import batches
     from dsv4lab.views import site
 
     use_outputs(out)
     settings = [*(settings or ()), *["engine.ignore_preflight=true"] * force]
     chosen = [stages.find(name) for names in only or () for name in names.split(",")]
-    loaded = [
-        profile.load(name, settings)
-        for name in profiles or (["endpoint"] if url else DEFAULT_PROFILES)
-    ]
     if url:
-        external = {"engine.kind": "external", "engine.url": url}
-        loaded = [profile.change(each, external) for each in loaded]
-    pipeline.validate(loaded)
+        settings += ["engine.kind=external", f"engine.url={json.dumps(url)}"]
+    if resume:
+        runs = batches.to_resume(profiles or [], settings)
+    else:
+        names = profiles or (["endpoint"] if url else DEFAULT_PROFILES)
+        loaded = [profile.load(name, settings) for name in names]
+        pipeline.validate(loaded)
+        runs = batches.create(loaded, [stage.name for stage in chosen])
     try:
-        status = max([pipeline.execute(Run.create(each), chosen) for each in loaded])
+        status = max([pipeline.execute(each, chosen) for each in runs])
     except KeyboardInterrupt:
-        print("\nInterrupted. Every finished request is stored.")
+        print("\nInterrupted. Every finished request is stored. To go on: dsv4lab run --resume")
         raise typer.Exit(130) from None
     print(f"\nReport: {site.build()}")
     raise typer.Exit(status)
@@ -71,24 +79,6 @@ def setup(profiles: Profiles = None, settings: Set = None) -> None:
             f"{each.name}: the engine is {python}, and the model is in "
             f"{download.fetch(each.model)['folder']}"
         )
-
-
-@app.command()
-def report(
-    out: Annotated[
-        Path | None, typer.Option(help="The site's folder. By default outputs/site.")
-    ] = None,
-    outputs: Annotated[
-        Path | None, typer.Option("--from", help="The folder that holds runs/.")
-    ] = None,
-) -> None:
-    """Build the static site from every stored run."""
-    from dsv4lab.views import site
-
-    if outputs is not None and not (outputs / "runs").is_dir():
-        raise BadInput(f"{outputs} holds no runs/ folder.")
-    use_outputs(outputs)
-    print(f"Report: {site.build(out)}")
 
 
 @app.command()

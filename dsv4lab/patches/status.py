@@ -42,12 +42,6 @@ def checksums(changed: list[Json]) -> list[Json]:
     ]
 
 
-def fallbacks(survey: Survey) -> list[str]:
-    """The kernels that built patches replace with slower code."""
-    ours = [catalogue.patches()[id] for id, by in survey.built.items() if by == "ours"]
-    return [patch.slows for patch in ours if patch.slows]
-
-
 def warnings(survey: Survey) -> list[Sentence]:
     found = []
     for row in rows(survey):

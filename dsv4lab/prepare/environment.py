@@ -225,9 +225,9 @@ def conclude(report: Json) -> Conclusion:
     differing = ", ".join(row["what"] for row in report["differences"])
     lines = [
         say("This machine has {hardware}.", hardware=hardware(report)),
-        say("It differs from {study} in: {what}.", study=report["study"], what=differing)
+        say("It differs from {study} in: {what}.", study=say(report["study"]), what=differing)
         if differing
-        else say("It matches {study}.", study=report["study"]),
+        else say("It matches {study}.", study=say(report["study"])),
     ]
     troubled = {
         name: state

@@ -26,6 +26,14 @@ class TooLong(Failed):
     """The server refused a prompt, as it does one over its limit."""
 
 
+class Unanswered(Failed):
+    """A request that a probe depends on got no answer."""
+
+    def __init__(self, message: str, reply: Reply) -> None:
+        super().__init__(message)
+        self.reply = reply
+
+
 class _Bounded(httpx2.SyncByteStream):
     """The client's own timeout is for each read, so a reply that trickles would never end."""
 
@@ -152,8 +160,10 @@ class Endpoint:
         reply = self.ask(prompt, 1, style)
         if reply.prompt_tokens is None:
             cause = reply.problem or "it has no /tokenize and reports no usage"
-            kind = TooLong if reply.status in (400, 413) else Failed
-            raise kind(f"Cannot count tokens through {self.url}: {cause}")
+            message = f"Cannot count tokens through {self.url}: {cause}"
+            if reply.status in (400, 413):
+                raise TooLong(message)
+            raise Unanswered(message, reply) if reply.failure else Failed(message)
         return reply.prompt_tokens
 
     def unhealthy(self, deadline_s: float) -> str | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dsv4lab.files import Json
@@ -51,6 +53,21 @@ def warm_up(target: Target, wording: Needle, tokens: int) -> Json:
     """The first prompt of a size pays for compiling kernels. Each start gets one of its own."""
     question = {"target_tokens": tokens, "warms": target.endpoint.start}
     return target.stored("warmup", question) or cold(target, wording, question, "warmup")
+
+
+@contextlib.contextmanager
+def warmed(target: Target, wording: Needle, tokens: int) -> Iterator[None]:
+    """Within the block no request meets a start of the server that has not been warmed up."""
+
+    def ensure() -> None:
+        while warm_up(target, wording, tokens)["warms"] != target.endpoint.start:
+            continue  # the server was replaced meanwhile
+
+    target.warm_up = ensure
+    try:
+        yield
+    finally:
+        target.warm_up = None
 
 
 def hit_cache(record: Json) -> bool | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dsv4lab import files
 from dsv4lab.files import Json
-from dsv4lab.probes.endpoint import Endpoint
+from dsv4lab.probes.endpoint import Endpoint, Unanswered
 from dsv4lab.runs import Records
 
 
@@ -35,6 +35,7 @@ class Target:
     recover: Callable[[Json], bool] = lambda record: False
     observe: Callable[[Json, bool], None] = lambda record, reused: None
     gpu_memory: Callable[[], list[tuple[int, int]]] = list
+    warm_up: Callable[[], object] | None = None  # called before each request that is really sent
     _endpoint: Endpoint | None = None
 
     @property
@@ -60,15 +61,25 @@ class Target:
             return record
         id = self._id(kind, question)
         while True:
+            if self.warm_up and kind != "warmup":
+                self.warm_up()
             endpoint = self.endpoint
-            head = {"kind": kind, "id": id, "attempt": len(self.records.with_id(id)) + 1}
-            record = self.records.add(
-                head | {"start": endpoint.start} | self.labels | question | ask(endpoint)
-            )
-            self.observe(record, False)
-            if record["outcome"] not in ("error", "timeout") or not self.recover(record):
-                return record
+            try:
+                answer = ask(endpoint)
+            except Unanswered as error:
+                failed = {"outcome": error.reply.failure, **error.reply.record()}
+                if not self.recover(self._add("counting", f"counting for {id}", endpoint, failed)):
+                    raise
+            else:
+                record = self._add(kind, id, endpoint, question | answer)
+                self.observe(record, False)
+                if record["outcome"] not in ("error", "timeout") or not self.recover(record):
+                    return record
             self._endpoint = None
+
+    def _add(self, kind: str, id: str, endpoint: Endpoint, facts: Json) -> Json:
+        head = {"kind": kind, "id": id, "attempt": len(self.records.with_id(id)) + 1}
+        return self.records.add(head | {"start": endpoint.start} | self.labels | facts)
 
     def count(self, prompt: str, style: str) -> int:
         """Token counts are kept with the run, since without /tokenize each costs a prefill."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -36,7 +37,20 @@ PATH_KEYS = (
 
 
 def names() -> list[str]:
-    return sorted(path.stem for path in (workspace.root() / "params").glob("*.yaml"))
+    folders = (workspace.root() / "params", workspace.shipped("params"))
+    return sorted({path.stem for folder in folders for path in folder.glob("*.yaml")})
+
+
+def shipped(name: str) -> Profile:
+    """A profile as it ships, whatever this workspace and its variables say."""
+    path = workspace.shipped("params") / f"{name}.yaml"
+    return _checked(_read(path, ()), path.name)
+
+
+def written(value: object) -> str:
+    """A value as `--set` takes it."""
+    plain = isinstance(value, str) and re.fullmatch(r"[A-Za-z/~][\w./:@+-]*", value)
+    return str(value) if plain else json.dumps(value)
 
 
 def load(profile: str | Path, settings: Settings = None) -> Profile:
@@ -76,7 +90,7 @@ def from_json(data: Json, origin: str) -> Profile:
 
 
 def _find(name: str, beside: Path, but: Path | None = None) -> Path:
-    folders = (beside, workspace.root() / "params")
+    folders = (beside, workspace.root() / "params", workspace.shipped("params"))
     spellings = (name, name.replace("_", "-"))
     given = [f / f"{s}{end}" for f in folders for s in spellings for end in (".yaml", ".yml")]
     for path in (beside / Path(name).expanduser(), folders[1] / name, *given):

@@ -163,6 +163,12 @@ class Stack(Section):
     packages: Text = "/usr/local/lib/python3.12/dist-packages"
 
 
+class Ray(Section):
+    address: Text | None = None
+    gpus_per_point: Count | None = None
+    cpus_per_point: Positive = 1
+
+
 class Requests(Section):
     timeout_s: Seconds = 3600
     thinking: bool = False
@@ -289,6 +295,7 @@ class Profile(Section):
     tool_calls: ToolCalls = ToolCalls()
     load: Load = Load()
     topk_sweep: Sweep = Sweep()
+    ray: Ray = Ray()
     negative_cases: dict[str, NegativeCase] = {}
 
     @property
@@ -315,4 +322,6 @@ class Profile(Section):
             raise ValueError("name a model: model.dir, or model.source and model.id")
         if self.engine.launcher == "compose" and not (self.stack.image and self.engine.port):
             raise ValueError("engine.launcher compose needs stack.image and engine.port")
+        if self.engine.launcher == "compose" and self.ray.address:
+            raise ValueError("Ray starts engines natively, so run its nodes inside the image")
         return self

@@ -6,7 +6,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import cached_property
@@ -43,9 +43,9 @@ class Run:
                 continue
         head = {
             "format": FORMAT,
-            "created": now.isoformat(timespec="milliseconds"),
+            "created": now.isoformat(timespec="microseconds"),
             "seed": secrets.randbelow(10**9),
-            "profile": settings.model_dump(),
+            "profile": settings.model_dump(mode="json"),
             "stages": {},
         }
         files.write_json(path / "run.json", head | privacy.mask(facts))
@@ -83,6 +83,7 @@ class Run:
 
     def begin_stage(self, stage: str) -> None:
         """Until something says otherwise the stage counts as interrupted, as a kill leaves it."""
+        self.records.recover_spilled()
         with self.editing() as head:
             head["stages"][stage] = {"status": "interrupted", "seconds": 0.0, "reason": None}
 
@@ -115,12 +116,16 @@ class Run:
         with self.editing() as head:
             if other := self.runner():
                 raise BadInput(f"The run {self.name} is in progress, in process {other.pid}.")
+            # A killed runner's kernel may still be asking, and would double what we ask.
+            if "kernel" in head and (kernel := Holder(**head.pop("kernel")).process()):
+                kernel.kill()
             head["runner"] = asdict(Holder.of())
         try:
             yield
         finally:
-            with self.editing() as head:
+            with suppress(OSError), self.editing() as head:  # a dead runner's name does no harm
                 head.pop("runner", None)
+                head.pop("kernel", None)
 
 
 def _scan() -> tuple[list[Run], list[str]]:
@@ -144,9 +149,17 @@ def unreadable_runs() -> list[str]:
     return _scan()[1]
 
 
+def is_run(name: str | Path) -> bool:
+    return any((path / "run.json").is_file() for path in _places(name))
+
+
+def _places(name: str | Path) -> tuple[Path, Path]:
+    return Path(name).expanduser(), workspace.outputs() / "runs" / name
+
+
 def find_run(name: str | Path) -> Run:
     """The run at this path, or with this name among the outputs."""
-    for path in (Path(name).expanduser(), workspace.outputs() / "runs" / name):
+    for path in _places(name):
         if (path / "run.json").is_file():
             run = Run(path.resolve())
             run.read()

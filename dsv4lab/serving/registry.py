@@ -52,6 +52,10 @@ class Server:
         """The empty folder that it runs in."""
         return _home() / self.mark
 
+    @property
+    def orphaned(self) -> bool:
+        return not (self.alive and (self.keep or any(user.holder.alive for user in self.users)))
+
     def other_runs(self, run: str | None) -> list[User]:
         return [user for user in self.users if user.run != run and user.holder.alive]
 
@@ -90,10 +94,10 @@ def locked() -> Iterator[list[Server]]:
         live = []
         for server in known():
             server.users = [user for user in server.users if user.holder.alive]
-            if server.alive and (server.keep or server.users):
-                live.append(server)
-            else:
+            if server.orphaned:
                 server.stop()
+            else:
+                live.append(server)
         yield live
 
 

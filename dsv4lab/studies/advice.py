@@ -183,6 +183,9 @@ def _findings(series: Series) -> tuple[list[Sentence], list[Sentence]]:
         text = "{key} {value} did not run to its end ({kind}): {what}"
         facts = {"kind": failure["diagnosis"]["kind"], "what": failure["what"]}
         warnings.append(say(text, key=series.key, value=value, **facts))
+    if elsewhere := ", ".join(series.timed_elsewhere()):
+        text = "Timings from other hardware are not ranked against the baseline: {values}."
+        warnings.append(say(text, values=elsewhere))
     if lost := len(series.timings) - len(timing.usable(series.timings)):
         warnings.append(
             say("Timings left out, as failed or served from the cache: {count}.", count=lost)

@@ -21,7 +21,8 @@ def provoke(lab: Lab, name: str) -> Json:
     case = lab.profile.negative_cases[name]
     provoked = lab.at(case.set, planned=True)
     id = files.digest("case", name, case.model_dump(), provoked.target().identity)
-    if stored := lab.run.records.with_id(id):
+    stored = lab.run.records.with_id(id)
+    if stored and stored[-1]["diagnosis"]["kind"] != "unknown":  # as a kill from outside leaves it
         lab.observe(stored[-1], True)
         return stored[-1]
     foreseen = [p.kind for p in preflight.check(provoked.profile) if p.level == "error"]

@@ -73,7 +73,15 @@ class Series:
         ]
 
     def timings_at(self, length: int) -> list[Json]:
-        return [record for record in self.timings if record["target_tokens"] == length]
+        """Only those taken on the same kind of hardware as the baseline's."""
+        return [r for r in self.timings if r["target_tokens"] == length and self._is_alike(r)]
+
+    def _is_alike(self, record: Json) -> bool:
+        baseline = next((first for first in self.timings if first["ttft_s"]), record)
+        return bool(record.get("hardware") == baseline.get("hardware"))
+
+    def timed_elsewhere(self) -> list[str]:
+        return list(dict.fromkeys(r["value"] for r in self.timings if not self._is_alike(r)))
 
     def races(self) -> dict[int, timing.Race]:
         lengths = sorted({record["target_tokens"] for record in self.timings})

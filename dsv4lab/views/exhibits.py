@@ -16,6 +16,7 @@ from dsv4lab import files, privacy
 from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.files import Json
 from dsv4lab.runs import Run
+from dsv4lab.views.scrubbing import Scrubber
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,6 +31,10 @@ def columns(rows: list[Json]) -> list[str]:
 def plain(value: Any) -> Any:
     """A stored cell's value. A sentence is stored with its template."""
     return value["text"] if isinstance(value, dict) and "template" in value else value
+
+
+def stored_rows(rows: list[Json]) -> list[Json]:
+    return [{k: v.to_json() if isinstance(v, Sentence) else v for k, v in r.items()} for r in rows]
 
 
 def as_csv(rows: list[Json]) -> str:
@@ -64,6 +69,19 @@ class Exhibits:
         path = self.folder / "index.json"
         return files.read_json(path) if path.exists() else {"conclusion": None, "exhibits": []}
 
+    def path(self, entry: Json, suffix: str) -> Path:
+        """Whatever a run from elsewhere says, the file lies in this folder."""
+        return self.folder / f"{Path(entry['file']).name}.{suffix}"
+
+    def rows_of(self, entry: Json) -> list[Json]:
+        rows: list[Json] = json.loads(self.path(entry, "json").read_bytes())["rows"]
+        return rows
+
+    def rows(self, name: str) -> list[Json]:
+        """The table of this name, or no rows."""
+        entry = {"file": f"table-{name}"}
+        return self.rows_of(entry) if self.path(entry, "json").exists() else []
+
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -80,13 +98,11 @@ class Exhibits:
 
     def figure(self, name: str, title: str, figure: Figure, source: Sentence) -> bytes:
         """The source line is drawn into the picture, so that it travels with a download."""
-        lines = textwrap.fill(source, int(figure.get_figwidth() * 17))
+        from dsv4lab.views import style
+
+        lines = textwrap.fill(Scrubber()(source), int(figure.get_figwidth() * 17))
         figure.text(0.01, -0.01, lines, fontsize=7.5, color="#555555", va="top", parse_math=False)
-        pictures = {}
-        for kind in ("png", "svg"):
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=kind, dpi=130, bbox_inches="tight", facecolor="white")
-            pictures[kind] = buffer.getvalue()
+        pictures = {kind: style.saved(figure, kind) for kind in ("png", "svg")}
         self._add("figure", name, title, pictures)
         return pictures["png"]
 
@@ -96,9 +112,7 @@ class Exhibits:
         return stored
 
     def _rows(self, kind: str, name: str, title: str, rows: list[Json], **more: Any) -> list[Json]:
-        rows = privacy.mask(
-            [{k: v.to_json() if isinstance(v, Sentence) else v for k, v in r.items()} for r in rows]
-        )
+        rows = privacy.mask(stored_rows(rows))
         if rows:
             contents = {"json": json.dumps({"rows": rows}), "csv": as_csv(rows)}
             self._add(kind, name, title, contents, **more)

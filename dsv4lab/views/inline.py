@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from html import escape
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.files import Json
@@ -94,3 +97,9 @@ def conclusion(stored: Json) -> None:
     _show(f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>", "\n".join(lines))
     texts = {key: [line["text"] for line in stored[key]] for key in ("lines", "warnings")}
     _glue("conclusion", {"passed": stored["passed"], **texts}, encoder="json")
+
+
+def link(path: Path, text: str) -> None:
+    """A relative link, which JupyterLab resolves under whatever path prefix it is served at."""
+    target = quote(os.path.relpath(path))
+    _show(f'<a href="{escape(target)}">{escape(text)}</a>', f"{text}: {path}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
@@ -54,3 +55,10 @@ def log_x(axes: Axes, ticks: Sequence[float], labels: Sequence[str]) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, labels)
     axes.minorticks_off()
+
+
+def saved(figure: Figure | None, kind: str = "png") -> bytes:
+    buffer = io.BytesIO()
+    if figure is not None:
+        figure.savefig(buffer, format=kind, dpi=130, bbox_inches="tight", facecolor="white")
+    return buffer.getvalue()

@@ -29,6 +29,7 @@ class FakeServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Handler)
         self.answer, self.count, self.tokenize, self.limit = answer, count, tokenize, limit
         self.model, self.key = "fake", None
+        self.sees_tools = False
         self.requests, self.seen = [], set()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
@@ -67,6 +68,7 @@ class Handler(BaseHTTPRequestHandler):
         server.requests.append((self.path, body))
         prompt = body.get("prompt") or "".join(m["content"] or "" for m in body["messages"])
         tokens = server.count(prompt) + TEMPLATE_TOKENS * ("messages" in body)
+        tokens += 10 * len(body.get("tools", ())) * server.sees_tools
         if self.path == "/tokenize":
             return self.reply(200, {"count": tokens}) if server.tokenize else self.reply(403, {})
         if server.limit and tokens + body["max_tokens"] > server.limit:

@@ -33,7 +33,7 @@ tools:
       depth?: {type: integer, minimum: 1, maximum: 5}
   find_files:
     about: Find files whose names match a glob.
-    arguments: {glob: "A pattern such as src/**/*.py.", under?: The folder to search.}
+    arguments: {glob: "A pattern such as src/**/*.py.", "under?": The folder to search.}
   search_text:
     about: Search the contents of files with a regular expression.
     arguments:
@@ -70,7 +70,7 @@ tools:
     arguments: {}
   git_diff:
     about: Show changes against a commit.
-    arguments: {against?: A commit or branch., path?: Limit it to this path.}
+    arguments: {"against?": A commit or branch., "path?": Limit it to this path.}
   git_log:
     about: List recent commits.
     arguments:

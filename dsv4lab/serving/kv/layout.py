@@ -22,6 +22,17 @@ NOT_PLAIN = (
     "mamba_d_state",
     "num_kv_shared_layers",
 )
+# The dimensions of DeepSeek-V4-Flash that size its caches, from its config.json.
+FLASH = {
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "sliding_window": 128,
+    "max_position_embeddings": 1 << 20,
+}
 
 
 class NoRule(BadInput):

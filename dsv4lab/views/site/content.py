@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 
 from dsv4lab import provenance
@@ -11,9 +10,15 @@ from dsv4lab.runs import Run
 from dsv4lab.stages import STAGES
 from dsv4lab.studies.recall import Cell
 from dsv4lab.views.exhibits import Exhibits, columns
+from dsv4lab.views.site import glance
 
 MAX_ROWS = 300
 MAX_TRIALS_A_CELL = 24
+# Results first, and then what they were obtained on.
+READING_ORDER = (
+    *("topk_sweep", "needle", "load", "tool_calls", "negative_cases"),
+    *("launch", "patches", "environment", "download", "runtime_tree"),
+)
 
 
 def status(run: Run) -> str:
@@ -26,22 +31,26 @@ def status(run: Run) -> str:
         return "in progress" if run.runner() else "interrupted"
     if "failed" in states.values():
         return "failed"
-    due = [s.name for s in STAGES.values() if s.name != "report" and not s.skip_reason(run.profile)]
-    return "passed" if set(due) <= states.keys() else "partial"
+    due = {s.name for s in STAGES.values() if s.name != "report" and not s.skip_reason(run.profile)}
+    due = set(states) if "command" in head else due  # `needle` and `bench` have one stage
+    done = {name for name, state in states.items() if state == "passed"}
+    return "passed" if due <= done else "partial" if states else "not started"
 
 
 def summary(run: Run) -> Json:
-    """What the index needs. The exhibits are named, and not yet read."""
-    head = run.read()
-    stages = []
+    """Everything but the exhibits' content."""
+    head, stages = run.read(), []
     for name, stage in STAGES.items():
-        if name in head["stages"] and name != "report":
+        state = head["stages"].get(name)
+        if name != "report" and (state or not head.get("published")):
+            state = state or {"status": "skipped" if stage.skip_reason(run.profile) else "not run"}
             executed = run.path / "notebooks" / stage.notebook
             stages.append(
-                {"name": name, "title": stage.title, **head["stages"][name]}
+                {"name": name, "title": stage.title, **state}
                 | {"notebook": executed.stem if executed.is_file() else None}
                 | Exhibits(run, name).read()
             )
+    said = {"advice": glance.advice, "failures": glance.failures, "bottlenecks": glance.bottlenecks}
     return {
         "name": run.name,
         "title": head.get("published", {}).get("title") or run.profile.name,
@@ -51,20 +60,28 @@ def summary(run: Run) -> Json:
         "status": status(run),
         "source": provenance.source(run).to_json(),
         "stages": stages,
+        "gates": glance.gates(run),
+        "command": None if head.get("published") else glance.command(run),
+        **{key: [line.to_json() for line in lines(run)] for key, lines in said.items()},
     }
 
 
 def exhibit(run: Run, stage: str, entry: Json) -> Json:
     """An exhibit with its content."""
-    stem = Exhibits(run, stage).folder / entry["file"]
+    exhibits = Exhibits(run, stage)
     if entry["kind"] == "text":
-        return entry | {"text": stem.with_suffix(".txt").read_text(encoding="utf-8")}
+        return entry | {"text": exhibits.path(entry, "txt").read_text(encoding="utf-8")}
     if entry["kind"] == "figure":
         return entry
-    rows = json.loads(stem.with_suffix(".json").read_bytes())["rows"]
-    if entry["kind"] == "trials":
-        return entry | {"rows": rows, "matrices": _matrices(rows, entry["by"])}
-    return entry | {"rows": rows, "columns": columns(rows), "shown": rows[:MAX_ROWS]}
+    return entry | {"rows": exhibits.rows_of(entry)}
+
+
+def laid_out(exhibit: Json) -> Json:
+    if exhibit["kind"] == "trials":
+        return exhibit | {"matrices": _matrices(exhibit["rows"], exhibit["by"])}
+    if exhibit["kind"] == "table":
+        return exhibit | {"columns": columns(exhibit["rows"]), "shown": exhibit["rows"][:MAX_ROWS]}
+    return exhibit
 
 
 def _matrices(trials: list[Json], by: str) -> list[Json]:

@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Starts the server in the foreground, with this run's flags, config and patches.
+set -euo pipefail
+{% if engine.kind == "external" %}
+echo "This run probed a server that someone else started. Give its address to the other scripts in URL." >&2
+exit 2
+{% else %}
+here=$(cd "$(dirname "$0")/.." && pwd)
+weights=$(cd "${MODEL_DIR:?Set MODEL_DIR to the folder with the weights}" && pwd)
+python=${PYTHON:-python3}
+work=$(mktemp -d)
+cd "$work"
+
+cp -rs "$weights" model
+rm model/config.json
+"$python" -c 'import json, sys; json.dump(json.load(open(sys.argv[1])) | json.loads(sys.argv[2]), sys.stdout)' \
+  "$weights/config.json" {{ overrides | quote }} >model/config.json
+
+mkdir overlay
+for diff in "$here"/patches/*.diff; do
+  [ -e "$diff" ] || continue
+  file=$(sed -n '2s|^+++ b/||p' "$diff")
+  package=${file%%/*}
+  if [ "$package" != tuning ] && [ ! -d "overlay/$package" ]; then
+    installed=$("$python" -c 'import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).submodule_search_locations[0])' "$package")
+    cp -rs "$installed" "$installed"*.libs overlay/ 2>/dev/null || [ -d "overlay/$package" ]
+  fi
+  # A link is replaced by a copy first, so that the installed package stays as it is.
+  [ ! -L "overlay/$file" ] || cp --remove-destination "$(readlink "overlay/$file")" "overlay/$file"
+  patch --directory overlay --strip 1 --fuzz 0 --forward --quiet <"$diff"
+done
+
+export PYTHONPATH="$work/overlay${PYTHONPATH:+:$PYTHONPATH}" DO_NOT_TRACK=1 VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1
+{% for variable, value in engine.env.items() %}
+export {{ variable }}={{ value | quote }}
+{% endfor %}
+{% if engine.kind == "vllm" %}
+exec "$python" -m vllm.entrypoints.openai.api_server --model "$work/model" --served-model-name {{ name | quote }} \
+{% else %}
+exec "$python" -m transformers.cli.transformers serve "$work/model" \
+{% endif %}
+  --host 127.0.0.1 --port "${PORT:-8000}" {{ flags | map("quote") | join(" ") }}
+{% endif %}

@@ -1,0 +1,68 @@
+"""What is left out of anything that is meant to be published."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import re
+from pathlib import Path
+
+from dsv4lab import privacy, workspace
+from dsv4lab.runs import Run
+
+HOMES = re.compile(r"(?<![\w.~-])/(?:(?:home|Users)/([\w.@-]+)|root(?![\w.-]))")
+# Nobody is identified by these, and each is also an ordinary word.
+COMMON_NAMES = {
+    "root",
+    "admin",
+    "user",
+    "ubuntu",
+    "jovyan",
+    "runner",
+    "test",
+    "dev",
+    "lab",
+    "mini",
+    "cpu",
+}
+
+
+class Scrubber:
+    """Keys, home paths and the user's name, also of a run that was made on another machine."""
+
+    def __init__(self, run: Run | None = None) -> None:
+        self.secrets = privacy.secrets()
+        names = {Path.home().name}
+        with contextlib.suppress(OSError, KeyError):
+            names.add(getpass.getuser())
+        for name in ("run.json", "env_report.json") if run else ():
+            if run and (run.path / name).exists():
+                names.update(HOMES.findall((run.path / name).read_text(encoding="utf-8")))
+        named = "|".join(
+            re.escape(n) for n in sorted(names - COMMON_NAMES, key=len, reverse=True) if len(n) > 2
+        )
+        self.names = re.compile(rf"(?<![A-Za-z0-9])(?:{named})(?![A-Za-z0-9])") if named else None
+        places = {workspace.outputs(): "outputs", workspace.root(): ".", Path.home(): "~"}
+        self.places = [
+            (re.compile(rf"(?<![\w.~-]){re.escape(str(path))}(?![\w-])"), short)
+            for path, short in places.items()
+            if path.name
+        ]
+
+    def __call__(self, text: str) -> str:
+        if "/" in text:
+            for place, short in self.places:
+                text = place.sub(short, text)
+            text = HOMES.sub("~", text)
+        return privacy.mask(self.names.sub("user", text) if self.names else text, self.secrets)
+
+    def data(self, value: object) -> object:
+        """JSON-like data. Only its text changes, so that its structure cannot be harmed."""
+        if isinstance(value, dict):
+            return {
+                key: item if key in ("image/png", "template") else self.data(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list):
+            return [self.data(item) for item in value]
+        return self(value) if isinstance(value, str) else value

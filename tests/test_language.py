@@ -1,0 +1,63 @@
+"""Every sentence that can reach the report has its Chinese."""
+
+import ast
+import json
+import re
+from string import Formatter
+
+from helpers import ROOT
+
+from dsv4lab.conclusion import say
+from dsv4lab.stages import STAGES
+from dsv4lab.views.site import language
+
+SHOWN = ("table", "trials", "text", "figure")
+NEVER_IN_THE_REPORT = (
+    "primer.py",
+    "design.py",
+    "building.py",
+    "00_start_here.ipynb",
+    "11_report.ipynb",
+)
+
+
+def texts(node):
+    if isinstance(node, ast.IfExp):
+        return texts(node.body) + texts(node.orelse)
+    return [node.value] if isinstance(node, ast.Constant) and isinstance(node.value, str) else []
+
+
+def templates():
+    found = {stage.title for stage in STAGES.values()}
+    for path in (*ROOT.glob("dsv4lab/**/*.py"), *ROOT.glob("notebooks/*.ipynb")):
+        source = path.read_text()
+        if path.suffix == ".ipynb":
+            cells = json.loads(source)["cells"]
+            source = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code")
+        if path.name in NEVER_IN_THE_REPORT or path.parent.name in ("widgets", "catalogue"):
+            continue
+        for node in ast.walk(ast.parse(source)):
+            called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
+            if called == "say" or (called in SHOWN and len(node.args) > 2):
+                found.update(texts(node.args[called != "say"]))
+            assigned = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
+            if assigned in ("text", "said", "what", "gain") and "say(" in source:
+                found.update(texts(node.value))
+    for page in ROOT.glob("dsv4lab/views/site/templates/*.html"):
+        found.update(text for _, text in re.findall(r"""\bt\((["'])(.+?)\1\)""", page.read_text()))
+    return found - {""}
+
+
+def test_every_template_is_translated_with_the_same_values():
+    def holes(template):
+        return {part[1:] for part in Formatter().parse(template) if part[1]}
+
+    assert sorted(templates() - language.chinese().keys()) == []
+    for english, chinese in language.chinese().items():
+        assert holes(english) == holes(chinese), english
+
+
+def test_a_stored_sentence_is_rendered_in_either_language_and_its_values_stay_text():
+    stored = say("{arm}: {line}", arm="{x.y}", line=say("Nothing is overridden.")).to_json()
+    assert language.render("en", stored) == "{x.y}: Nothing is overridden."
+    assert language.render("zh", stored) == "{x.y}：未覆盖任何配置。"

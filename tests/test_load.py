@@ -1,0 +1,194 @@
+import itertools
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, cli_json, target_for
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab.probes import metrics, stream, throughput
+from dsv4lab.profile.schema import Load
+from dsv4lab.studies import advice, design, latency, load, published, sweep
+
+
+def event(delta=None, finish=None, **more):
+    choices = [{"delta": delta or {}, "finish_reason": finish}] if delta or finish else []
+    return (
+        b"data: " + json.dumps({"choices": choices, **more}, ensure_ascii=False).encode() + b"\n\n"
+    )
+
+
+WORD, END = event({"content": "字"}), event(finish="length") + b"data: [DONE]\n\n"
+ERROR = b'data: {"error": {"message": "the engine died"}}\n\ndata: [DONE]\n\n'
+
+
+def parsed(*pieces):
+    times = [float(n) for n in range(1, len(pieces) + 1)]
+    return stream.parse(stream.Capture(0, times[-1], 200, times, list(pieces)))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        {"content": "a"},
+        {"reasoning": "a"},
+        {"reasoning_content": "a"},
+        {"tool_calls": [{"index": 0}]},
+    ],
+)
+def test_the_clock_stops_at_the_first_text_and_not_at_the_role(first):
+    assert parsed(event({"role": "assistant", "content": ""}), event(first), END).ttft_s == 2
+
+
+@given(st.lists(st.integers(0, 300), max_size=8))
+def test_a_stream_reads_the_same_wherever_the_network_splits_it(cuts):
+    whole = (WORD * 3 + END).replace(b"\n", b"\r\n")
+    reply = parsed(*(whole[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None]))).reply
+    assert (reply.text, reply.failure) == ("字字字", None)
+
+
+@given(st.lists(st.floats(0, 1e4), min_size=1), st.floats(0, 100))
+def test_percentiles_are_numpys(values, percent):
+    assert throughput.percentile(sorted(values), percent) == pytest.approx(
+        np.percentile(values, percent)
+    )
+
+
+def test_the_summary_follows_vllms_definitions():
+    def request(sent, outcome="pass", **more):
+        timed = {"ttft_s": 1.0, "last_token_s": 3.0, "seconds": 3.0, "gaps_ms": [1000, 1000]}
+        counts = {"completion_tokens": 9, "prompt_tokens": 5, "http_status": 200, "error": None}
+        return {"sent_s": sent, "outcome": outcome, **timed, **counts, **more}
+
+    summary = throughput.summarise([request(0), request(2.5), request(7, "error", error="cut")])
+    expected = {"completed": 2, "failed": 1, "duration": 10, "output_throughput": 1.8}
+    expected |= {"mean_tpot_ms": 250, "mean_itl_ms": 1000, "peak_streams": 2, "peak_decoding": 1}
+    assert {name: summary[name] for name in expected} == pytest.approx(expected)
+
+
+def test_the_command_reaches_every_stream_and_counts_tokens_from_usage(tmp_path):
+    argv = [
+        sys.executable,
+        ROOT / "scripts" / "clock_server.py",
+        "--port",
+        "0",
+        "--ttft-ms",
+        "3000",
+        "--tokens-per-chunk",
+        "4",
+    ]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as clock:
+        shape = ("--streams", 150, "--requests", 150, "--output-tokens", 32)
+        try:
+            status, answer = cli_json("bench", "--url", clock.stdout.readline().split()[-1], *shape)
+        finally:
+            clock.terminate()
+    assert (status, answer["completed"], answer["peak_streams"]) == (0, 150, 150)
+    assert answer["total_output_tokens"] == 150 * 32 and answer["mean_ttft_ms"] >= 2990
+    assert next(tmp_path.glob("outputs/runs/*/records.jsonl")).read_text().count('"stream"') == 150
+
+
+def test_an_error_in_a_200_stream_a_cut_stream_and_an_endless_one_are_failures(serve):
+    replies = iter(
+        [
+            [WORD, END],
+            [WORD, ERROR],
+            [WORD, WORD],
+            itertools.repeat(WORD * 5000),
+            itertools.repeat(b""),
+        ]
+    )
+    server = serve(answer=lambda prompt: {"raw": next(replies), "gap_s": 0.001})
+    status, answer = cli_json(
+        "bench", "--url", server.url, "--streams", 1, "--requests", 5, "--timeout", 3
+    )
+    assert (status, answer["completed"], answer["failed"]) == (1, 1, 4)
+    for cause, error in zip(
+        ("engine died", "no finish reason", "over the limit", "no end"),
+        answer["errors"],
+        strict=True,
+    ):
+        assert cause in error
+    prompts = [body["messages"][0]["content"] for _, body in server.requests]
+    assert len({prompt[:9] for prompt in prompts}) == 5 and len(prompts[0].split()) > 400
+    assert server.requests[0][1]["chat_template_kwargs"] == {"thinking": False}
+
+
+def test_a_server_that_refuses_ignore_eos_is_asked_without_it(serve):
+    server = serve(
+        answer=lambda _: (
+            {"status": 422, "content": "ignore_eos?"}
+            if "ignore_eos" in server.requests[-1][1]
+            else "word"
+        )
+    )
+    level = throughput.level(target_for(server), Load(), 1, 3)
+    assert (level["completed"], len(server.requests)) == (3, 4)
+    assert load.warnings(level)[-1].endswith("Answers ended before the asked length.")
+
+
+def test_thin_headroom_and_a_busy_client_are_warned_of(serve):
+    target = target_for(serve())
+    target.gpu_memory = lambda: [(10**9, 205 * 10**9), (204_700_000_000, 205 * 10**9)]
+    level = throughput.level(target, Load(output_tokens=1), 1, 1) | {"client_cpu_share": 0.99}
+    said = " ".join(load.warnings(level))
+    assert "client may be the bottleneck" in said and "headroom fell to 300.0 MB" in said
+
+
+def test_metrics_are_changes_summed_over_engines():
+    def page(accepted):
+        return "".join(
+            f'vllm:spec_decode_num_accepted_tokens_total{{engine="{e}",m="a}} b"}} {accepted}\n'
+            f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="0"}} 7e3\n'
+            f'vllm:spec_decode_num_draft_tokens_total{{engine="{e}"}} {4 * accepted}.0\n'
+            f'vllm:kv_cache_usage_perc{{engine="{e}"}} 0.{e}\n'
+            for e in (1, 2)
+        )
+
+    before, after = metrics.parse(page(10)), metrics.parse(page(30))
+    assert (after["spec_decode_num_accepted_tokens"], after["kv_cache_usage_perc"]) == (60, 0.2)
+    changed = metrics.changes(before, after)
+    assert (changed["draft_acceptance"], changed["preemptions"]) == (0.25, None)
+
+
+def test_prefill_states_eviction_and_isolation(lab_for):
+    settings = ("load.prefill_tokens=512", "load.evict_tokens=1K", "load.isolation_tokens=1K")
+    lab = lab_for(
+        *settings,
+        "load.restart_for_prefill=true",
+        "engine.env.FAKE_DELAY_S=0.4",
+        "load.prefill_repeats=1",
+    )
+    rows = latency.prefills(lab), latency.eviction(lab), latency.isolations(lab)
+    assert [(row["state"], row["confirmed"]) for row in rows[0]] == [
+        ("first after a start", "yes"),
+        ("warm and cold", "yes"),
+        ("cached", "yes"),
+    ]
+    assert len(lab.run.records.of("evict")) == 2 and rows[2][0]["ttft_s"] >= 0.4
+    assert latency.conclude(*rows).warnings == [
+        "The prefix was not evicted. Raise load.evict_tokens."
+    ]
+
+
+def test_a_sweep_can_time_isolation(lab_for):
+    swept = (
+        "key=long-prefill-token-threshold",
+        "values=0,64",
+        "timing=isolation",
+        "timing_lengths=512",
+        "timing_repeats=1",
+    )
+    lab = lab_for(*(f"topk_sweep.{each}" for each in swept), "engine.env.FAKE_DELAY_S=0.4")
+    (line,) = advice.conclude(sweep.run(lab, design.arms(lab))).lines
+    assert line.startswith("TTFT behind a prefill of 512") and "effective prefill" not in line
+
+
+def test_the_published_levels_go_through_the_same_analysis():
+    assert (
+        "830.2 tok/s, with streams = 64"
+        in load.headlines(published.levels(published.load("mi300x")))[-1]
+    )

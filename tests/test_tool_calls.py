@@ -1,0 +1,120 @@
+import json
+from collections import Counter
+
+import pytest
+from helpers import target_for
+from jsonschema import Draft202012Validator
+
+from dsv4lab import profile
+from dsv4lab.probes.reply import Reply
+from dsv4lab.probes.tools import bfcl, cases, judging
+from dsv4lab.studies import speculation, tool_calls
+
+LOCKER = cases.own("two_turn")[0]
+
+
+def call(name, arguments):
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return {"index": 0, "id": "c1", "function": {"name": name, "arguments": text}}
+
+
+def right_answer(case):
+    """The first value that each argument may have."""
+
+    def first(value):
+        if isinstance(value, dict):
+            return {
+                k: first(v[0] if isinstance(v, list) else v)
+                for k, v in value.items()
+                if v and v[0] != ""
+            }
+        return [first(item) for item in value] if isinstance(value, list) else value
+
+    return [
+        call(name, first(arguments)) for each in case.expected for name, arguments in each.items()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"),
+    [
+        (Reply(tool_calls=[call("get_locker_code", {"locker": 12})]), "pass"),
+        (Reply(tool_calls=[call("get_locker_codes", {"locker": 12})]), "near_miss_name"),
+        (Reply(tool_calls=[call("get_parcel_status", {"city": "a"})]), "wrong_tool"),
+        (Reply(tool_calls=[call("get_locker_code", {"locker": 13})]), "wrong_arguments"),
+        (Reply(tool_calls=[call("get_locker_code", {"locker": "12"})]), "invalid_arguments"),
+        (Reply(tool_calls=[call("get_locker_code", {"locker": 12, "x": 1})]), "invalid_arguments"),
+        (Reply(tool_calls=[call("get_locker_code", '{"locker": ')]), "invalid_arguments"),
+        (
+            Reply("</｜DSML｜invoke>", tool_calls=[call("get_locker_code", {"locker": 12})]),
+            "leaked_markup",
+        ),
+        (Reply("I cannot know that."), "no_call"),
+        (Reply("<tool_call>{", finish_reason="length"), "cut_off"),
+        (Reply(failure="error", status=400, error="no parser"), "error"),
+    ],
+)
+def test_each_way_of_going_wrong_is_told_apart(reply, outcome):
+    assert judging.judge(reply, LOCKER)[0] == outcome
+
+
+def test_every_case_has_valid_schemas_and_accepts_its_own_answer_alone():
+    subset = bfcl.cases(90)
+    assert set(Counter(case.name.rpartition("_")[0] for case in subset).values()) == {30}
+    assert subset[:9] == bfcl.cases(9)
+    for case in (*subset, *cases.own("agent"), *cases.own("two_turn")):
+        for tool in case.tools:
+            Draft202012Validator.check_schema(tool["function"]["parameters"])
+        calls = right_answer(case)
+        assert judging.judge(Reply(tool_calls=calls[::-1]), case) == ("pass", ""), case.name
+        assert judging.judge(Reply(tool_calls=calls + calls[:1]), case)[0] != "pass"
+        extra = call(
+            calls[0]["function"]["name"],
+            json.loads(calls[0]["function"]["arguments"]) | {"made_up": 1},
+        )
+        assert judging.judge(Reply(tool_calls=[extra, *calls[1:]]), case)[0] != "pass"
+
+
+def agent(prompt):
+    """Right on a short prompt, and a letter off on a long one."""
+    for case in cases.own("two_turn"):
+        if prompt.endswith(case.result):
+            return f"It is {case.result}."
+        if prompt.endswith(case.messages[0]["content"]):
+            (made,) = right_answer(case)
+            made["function"]["name"] += "s" * ("Unrelated notes" in prompt)
+            return {"content": "", "tool_calls": [made]}
+    return "Words."
+
+
+def test_two_turns_in_every_manner(serve):
+    server = serve(answer=agent)
+    server.sees_tools = True
+    wanted = ("suites=two_turn", "long_prompt_tokens=1K", "load_streams=2", "pass_mark=90%")
+    loaded = profile.load("endpoint", [f"tool_calls.{each}" for each in wanted])
+    records = tool_calls.own_suites(target_for(server), loaded)
+    assert len(tool_calls.rates(records)) == 8
+    assert {(r["padding_tokens"], r["outcome"], r["turns"]) for r in records} == {
+        (0, "pass", 2),
+        (1024, "near_miss_name", 1),
+    }
+    assert all(1000 < r["prompt_tokens"] < 1150 for r in records if r["padding_tokens"])
+    assert any("top_p" in body for _, body in server.requests)
+    conclusion = tool_calls.conclude(records, loaded)
+    assert not conclusion.passed and "on a long prompt: 2 near_miss_name" in conclusion.warnings[0]
+
+
+def test_tools_that_the_template_dropped_are_not_the_models_fault(serve):
+    loaded = profile.load("endpoint", "tool_calls.suites=two_turn")
+    records = tool_calls.own_suites(target_for(serve()), loaded)
+    assert {record["outcome"] for record in records} == {"tools_dropped"}
+
+
+def test_an_outcome_that_speculation_breaks_fails_the_stage(lab_for):
+    drafting = "{engine.flags.speculative-config: {method: ngram}, model.overrides.index_topk: 8}"
+    lab = lab_for(f"tool_calls.speculation_toggle={drafting}", "tool_calls.speculation_lengths=512")
+    rows = speculation.compare(lab)
+    assert [(row["without"], row["with"]) for row in rows[:5]] == [("pass", "wrong")] * 4 + [
+        ("pass", "pass")
+    ]
+    assert not speculation.conclude(rows).passed
