@@ -26,11 +26,13 @@ load:
 
 topk_sweep:
   key: long-prefill-token-threshold
-  values: [0, 128]
+  values: [0, 64]
   timing: isolation
   timing_lengths: [2K]
   timing_repeats: 3
   confirm_restarts: 2
+  arms: # the cap matters only when a prefill takes several steps, as 52K does in production
+    budget 256: {engine.flags.max-num-batched-tokens: 256}
 
 negative_cases:
   max_model_len:

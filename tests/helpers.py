@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -101,3 +102,23 @@ def v4_config(pairs=20, draft_layers=1, **more):
     ratios = [0, 0, *[4, 128] * pairs, 4]
     depth = {"num_hidden_layers": len(ratios), "compress_ratios": ratios + [0] * draft_layers}
     return FLASH | depth | {"index_topk": 512} | more
+
+
+def wait_for(condition, seconds=240):
+    """The deadline only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+def sets(*settings):
+    return [word for setting in settings for word in ("--set", setting)]
+
+
+def answered(run):
+    """Each needle that got an answer, as often as it was stored."""
+    names = ("stage", "arm", "value", "target_tokens", "depth", "repeat", "cache", "key", "outcome")
+    records = [r for r in run.records.of("needle") if r["outcome"] not in ("error", "timeout")]
+    return sorted(tuple(str(record.get(name)) for name in names) for record in records)

@@ -24,7 +24,7 @@ def create(profiles: Sequence[Profile], only: Sequence[str]) -> list[Run]:
 
 
 def to_resume(names: Sequence[str], settings: Settings) -> list[Run]:
-    """Each name is a run, or a profile whose latest run is meant. No name means the latest batch."""
+    """Each name is a run, or a profile whose latest run is meant. None means the latest batch."""
     if names:
         return [_named(name, settings) for name in names]
     started = [run for run in every_run() if "batch" in run.read()]

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -35,6 +36,15 @@ worker = subprocess.Popen(
 if fault == "never_ready":
     time.sleep(3600)
 hung = False
+
+
+def watch_worker():
+    worker.wait()
+    os._exit(0)  # as vLLM's API process does when its engine is gone
+
+
+if fault != "stubborn":
+    threading.Thread(target=watch_worker, daemon=True).start()
 
 
 def answer(prompt):

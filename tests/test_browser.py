@@ -1,0 +1,196 @@
+"""The site and the widgets, in real Chromium."""
+
+import functools
+import os
+import shutil
+import subprocess
+import threading
+import urllib.request
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urldefrag, urlsplit
+
+import pytest
+from helpers import BIN, ROOT, cli, papermill, program, wait_for
+from playwright.sync_api import expect, sync_playwright
+
+from dsv4lab.serving import processes, registry
+from dsv4lab.views import site
+
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+PREFIX = "/dsw-12345/"
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+        context = browser.new_context(viewport={"width": 1200, "height": 900})
+        opened = context.new_page()
+        opened.set_default_timeout(180_000)
+        expect.set_options(timeout=180_000)
+        opened.outside = []
+
+        def refuse(route):
+            opened.outside.append(route.request.url)
+            route.abort()
+
+        context.route(lambda url: urlsplit(url).hostname not in (None, "127.0.0.1"), refuse)
+        yield opened
+        browser.close()
+
+
+class Silent(SimpleHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.parametrize("served", [False, True], ids=["file", "sub-path"])
+def test_every_page_opens_clean_at_phone_width(page, tmp_path, served):
+    shutil.copytree(ROOT / "tests" / "stored" / "format-1", tmp_path / "outputs" / "runs" / "old")
+    folder = site.build(tmp_path / "www" / "project").parent
+    server = ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Silent, directory=folder.parent)
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    base = f"http://127.0.0.1:{server.server_port}/project/" if served else f"{folder.as_uri()}/"
+    problems, waiting, seen = [], [f"{base}index.html"], set()
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("requestfailed", lambda request: problems.append(request.url))
+    page.set_viewport_size({"width": 375, "height": 700})
+    while waiting:
+        if (url := waiting.pop()) in seen:
+            continue
+        seen.add(url)
+        page.goto(url)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375, url
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)"), url
+        for link, anchor in map(urldefrag, page.evaluate("[...document.links].map(a => a.href)")):
+            assert (
+                link.startswith(base) and (folder / unquote(link.removeprefix(base))).is_file()
+            ), link
+            assert not anchor or page.locator(f"#{anchor}").count() == 1
+            waiting += [link] * link.endswith(".html")
+    assert len(seen) == len(list(folder.rglob("*.html"))) and problems == page.outside == []
+    page.goto(f"{base}runs/old/index.zh.html")
+    page.locator("td.miss summary").first.click()
+    expect(page.locator("td.miss li").first).to_contain_text("答错")
+    server.shutdown()
+
+
+@pytest.fixture
+def jupyter(tmp_path):
+    cli("init", tmp_path)
+    port = processes.claim_port("127.0.0.1", None)
+    options = {
+        "ServerApp": {
+            "ip": "127.0.0.1",
+            "port": port,
+            "base_url": PREFIX,
+            "allow_root": True,
+            "root_dir": tmp_path,
+        },
+        "IdentityProvider": {"token": "t"},
+        "LabApp": {
+            "news_url": None,
+            "extension_manager": "readonly",
+            "expose_app_in_browser": True,
+        },
+    }
+    words = [
+        f"--{owner}.{key}={value}"
+        for owner, given in options.items()
+        for key, value in given.items()
+    ]
+    own = {
+        f"JUPYTER{name}_DIR": str(tmp_path / ".jupyter")
+        for name in ("_CONFIG", "_DATA", "_RUNTIME")
+    }
+    never = "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+    with subprocess.Popen(
+        [BIN / "jupyter-lab", "--no-browser", never, *words], env=os.environ | own
+    ) as server:
+        url = f"http://127.0.0.1:{port}{PREFIX}"
+
+        def answers():
+            try:
+                return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                    f"{url}api"
+                )
+            except OSError:
+                return None
+
+        try:
+            wait_for(answers)
+            yield url
+        finally:
+            server.terminate()
+
+
+def run_all(page, url, notebook):
+    page.goto(f"{url}lab/tree/notebooks/{notebook}.ipynb?token=t&reset")
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+    )
+    page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells')")
+
+
+@pytest.mark.engine
+def test_the_widgets_drive_a_real_engine_behind_a_path_prefix(page, jupyter):
+    page.set_viewport_size({"width": 1200, "height": 6000})  # JupyterLab draws only what is in view
+    run_all(page, jupyter, "00_start_here")
+    book = page.locator(".jp-Notebook")
+
+    def press(name):
+        book.get_by_role("button", name=name, exact=True).first.click()
+
+    expect(book).to_contain_text("Found 12 of 12 keys")
+    expect(book).to_contain_text("That does not fit in 1.39 GiB")
+    handle = book.locator(".widget-slider", has_text="max-num-batched-tokens").locator(
+        ".noUi-handle"
+    )
+    for _ in range(4):
+        handle.press("ArrowLeft")
+    expect(book).to_contain_text("needs 0.97 GiB")
+    press("Stop")
+    expect(book).to_contain_text("Server: stopped")
+    press("Start")
+    expect(book).to_contain_text("Server: starting")
+    press("Cancel")
+    expect(book).to_contain_text("Cancelled.")
+    assert registry.known() == []
+    press("Start")
+    expect(book).to_contain_text("is healthy")
+    expect(book).to_contain_text("Application startup complete")
+    press("Ask")
+    expect(book).to_contain_text("Found 2 of 2 keys")
+    if shot := os.environ.get("DSV4LAB_SCREENSHOT"):
+        page.screenshot(path=Path(shot))
+    press("Stop")
+    wait_for(lambda: registry.known() == [])
+
+    run_all(page, jupyter, "11_report")
+    page.get_by_role("link", name="Open the report").click()
+    expect(page.frame_locator("iframe").get_by_text("Latest runs")).to_be_visible()
+    assert page.outside == []
+
+
+def test_in_a_batch_each_widget_leaves_a_picture_or_a_table(toy, tmp_path):
+    done = papermill(
+        "00_start_here", tmp_path / "o.ipynb", tmp_path, profile=toy, keep_server=False
+    )
+    saved = (tmp_path / "o.ipynb").read_text()
+    assert done.returncode == 0 and "widget-view" not in saved
+    for shown in (
+        "needs 13.17 GiB",
+        "Servers: ",
+        "The latest needles: 4 rows",
+        "Runs: 1 rows",
+        "no AMD GPU",
+    ):
+        assert shown in saved

@@ -1,0 +1,209 @@
+"""The report's privacy and cache, compare, bundle, and the installed package."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from random import Random
+
+import pytest
+from helpers import ROOT, answered, cli, cli_json, sets, snapshot, wait_for
+from uv import find_uv_bin
+
+from dsv4lab import profile
+from dsv4lab.conclusion import Conclusion, say
+from dsv4lab.runs import Run, every_run
+from dsv4lab.serving import processes
+from dsv4lab.studies import compare
+from dsv4lab.views import site
+from dsv4lab.views.exhibits import Exhibits
+from dsv4lab.views.site import glance
+
+
+def test_keys_names_and_home_paths_are_left_out_of_a_site_and_a_bundle(monkeypatch, tmp_path):
+    run = Run.create(profile.load("dsw", "model.dir=/home/mariko/weights"))
+    said = "mariko ran /home/mariko/x and /root/y with very-private: the root cause"
+    Exhibits(run, "launch").table("notes", "Notes", [{"said": said}])
+    Exhibits(run, "launch").conclude(Conclusion([say("{said}", said=said)]))
+    run.update_stage("launch", status="passed")
+    monkeypatch.setenv("HF_TOKEN", "very-private")
+    assert cli("bundle", run.name, "--out", tmp_path / "bundle").returncode == 0
+    for folder in (site.build().parent, tmp_path / "bundle"):
+        everything = b"".join(snapshot(folder).values())
+        assert b"user ran ~/x and ~/y with ***: the root cause" in everything
+        assert not any(word in everything for word in (b"mariko", b"/root/y", b"very-private"))
+
+
+def test_an_unchanged_run_is_not_rendered_again_and_a_partial_one_says_so():
+    first, second = (Run.create(profile.load("mini")) for _ in range(2))
+    for run in (first, second):
+        run.update_stage("environment", status="passed")
+    pages = [site.build().parent / "runs" / run.name / "index.html" for run in (first, second)]
+    before = [page.stat().st_ino for page in pages], pages[0].stat().st_mtime_ns
+    second.begin_stage("needle")
+    site.build()
+    assert (pages[0].stat().st_ino, pages[0].stat().st_mtime_ns) == (before[0][0], before[1])
+    assert "badge partial" in pages[0].read_text() and "It did not finish" in pages[1].read_text()
+
+
+def test_the_command_in_the_report_gives_the_same_profile():
+    changes = [
+        "engine.flags.enforce-eager=null",
+        "needle.lengths=1K",
+        "model.revision=0731",
+        "model.served_name=a b",
+    ]
+    run = Run.create(profile.load("cpu", changes))
+    words = subprocess.run(
+        ["sh", "-c", f"printf '%s\\n' {glance.command(run)}"], capture_output=True, text=True
+    ).stdout.splitlines()
+    assert profile.load(words[2], words[4::2]) == run.profile
+
+
+def measured(rng, rate=1.0, seconds=1.0, *settings):
+    run = Run.create(profile.load("cpu", settings))
+    place = {"stage": "needle", "target_tokens": 512}
+    run.records.add(
+        *(
+            {
+                "kind": "needle",
+                "depth": 0,
+                "outcome": "pass" if rng.random() < rate else "wrong",
+                **place,
+            }
+            for _ in range(12)
+        ),
+        *(
+            {"kind": "prefill_pair", "ttft_s": seconds * rng.lognormvariate(0, 0.1), **place}
+            for _ in range(4)
+        ),
+    )
+    return run
+
+
+def test_compare_exits_1_only_on_a_regression_beyond_the_noise():
+    rng = Random(0)
+    base, missing, slower = (
+        measured(rng),
+        measured(rng, 0.1, 1, "engine.flags.dtype=half"),
+        measured(rng, 1, 2),
+    )
+    status, answer = cli_json("compare", base.name, missing.name)
+    assert (status, answer["regressions"]) == (1, ["needle at 512", "needle, all"])
+    assert answer["changes"] == [
+        {"area": "settings", "what": "engine.flags.dtype", "first": "float32", "second": "half"}
+    ]
+    assert [
+        cli("compare", a.name, b.name).returncode for a, b in ((base, slower), (slower, base))
+    ] == [1, 0]
+    with slower.editing() as head:
+        head["machine"] = {"hardware": "another"}
+    assert compare.results(base, slower)[-1]["verdict"] == "not comparable"
+    alike = [compare.results(measured(rng, 0.8), measured(rng, 0.8)) for _ in range(40)]
+    assert sum(any(row["verdict"] == "regression" for row in rows) for rows in alike) <= 2
+
+
+def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, monkeypatch):
+    settings = sets(
+        "patches.enable=load_marker", "model.overrides.index_topk=64", "needle.seed=null"
+    )
+    assert cli("run", toy, "--only", "environment,patches,needle", *settings).returncode == 0
+    (run,) = every_run()
+    cli("bundle", run.name, "--out", tmp_path / "made")
+    bundle = (tmp_path / "made").rename(tmp_path / "moved")
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=bundle, check=True)
+    assert {"scripts", "patches", "reports", "figures", "env_report.txt"} <= {
+        p.name for p in bundle.iterdir()
+    }
+    assert not list(bundle.rglob("*.safetensors")) and list(bundle.glob("figures/*.svg"))
+    env = {
+        "MODEL_DIR": tmp_path / "weights",
+        "PYTHON": tmp_path / "engine" / "python",
+        "DSV4LAB_SERVER": "1",
+    }
+    env = (
+        os.environ
+        | env
+        | {"PORT": str(processes.claim_port("127.0.0.1", None)), "TMPDIR": tmp_path}
+    )
+
+    def script(name):
+        return subprocess.run(bundle / "scripts" / name, env=env, capture_output=True).returncode
+
+    assert script("check_health.sh") == 1
+    with subprocess.Popen(
+        bundle / "scripts" / "start_server.sh", env=env, stderr=subprocess.PIPE
+    ) as server:
+        try:
+            assert b"overlay loaded" in server.stderr.readline()
+            wait_for(lambda: script("check_health.sh") == 0, 60)
+            assert (script("run_needles.sh"), script("rebuild_report.sh")) == (0, 0)
+        finally:
+            processes.end("1", None, 1)
+    assert (
+        bundle / "outputs" / "rebuilt" / "runs" / run.name / "needle" / "figure-heatmap.svg"
+    ).exists()
+    monkeypatch.setenv("DSV4LAB_OUT", str(bundle / "outputs"))
+    assert answered(every_run()[0]) == answered(run)
+
+
+def test_the_kernel_is_registered_for_the_user_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "jupyter"))
+    assert cli("kernel", "--widgets").returncode == 0
+    spec = json.loads((tmp_path / "jupyter" / "kernels" / "dsv4lab" / "kernel.json").read_text())
+    assert spec["argv"][0].startswith(sys.prefix)
+    assert (
+        tmp_path / "jupyter" / "labextensions" / "@jupyter-widgets" / "jupyterlab-manager"
+    ).is_dir()
+
+
+@pytest.mark.engine
+def test_installed_from_a_wheel_and_from_a_git_url(tmp_path):
+    def run(*argv, cwd=tmp_path):
+        env = {k: v for k, v in os.environ.items() if k not in ("REPRO_DIR", "VIRTUAL_ENV")}
+        done = subprocess.run(
+            list(map(str, argv)), cwd=cwd, env=env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+
+    uv, source = find_uv_bin(), tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "outputs", "__pycache__"))
+    for words in (
+        "init",
+        "add .",
+        "-c user.name=test -c user.email=test@example.org commit -m all",
+    ):
+        run("git", *words.split(), cwd=source)
+    run(uv, "build", "--wheel", "--out-dir", tmp_path, source)
+    run(
+        uv,
+        "export",
+        "--frozen",
+        "--no-dev",
+        "--no-emit-project",
+        "--no-hashes",
+        "-o",
+        tmp_path / "pins.txt",
+        cwd=source,
+    )
+    run(uv, "venv", "--python", sys.executable, "env")
+    install, command = (
+        (uv, "pip", "install", "--python", "env", "--compile-bytecode"),
+        tmp_path / "env" / "bin" / "dsv4lab",
+    )
+    run(*install, "-c", "pins.txt", next(tmp_path.glob("*.whl")))
+    run(command, "init", "first")
+    run(
+        command,
+        "run",
+        "mini",
+        *sets("needle.lengths=512", "topk_sweep.values=[]", "negative_cases={}"),
+        cwd=tmp_path / "first",
+    )
+    assert "needles 3/3" in (tmp_path / "first" / "outputs" / "site" / "index.html").read_text()
+    run(*install, "--no-deps", "--reinstall", f"git+file://{source}")
+    shutil.rmtree(source)
+    run(command, "init", "second")
+    run(command, "run", "mini", "--only", "runtime_tree", cwd=tmp_path / "second")
+    assert snapshot(tmp_path / "second" / "notebooks") == snapshot(tmp_path / "first" / "notebooks")
