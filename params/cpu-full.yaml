@@ -8,6 +8,7 @@ tool_calls:
   suites: [two_turn, agent]
   long_prompt_tokens: 512
   load_streams: 2
+  max_tokens: 96
   bfcl_cases: 90
   speculation_toggle:
     engine.flags.speculative-config: {method: ngram, num_speculative_tokens: 4, prompt_lookup_max: 3}

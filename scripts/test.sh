@@ -3,4 +3,4 @@
 DSV4LAB_SYNC=--all-extras source "$(dirname "$0")/setup.sh"
 cd "$ROOT"
 "$BIN/dsv4lab" setup cpu mini
-exec "$BIN/pytest" "$@"
+PATH=$BIN:$PATH exec "$BIN/pytest" --numprocesses 2 --dist loadfile "$@"
