@@ -21,6 +21,7 @@ from dsv4lab.profile import Profile, Settings
 from dsv4lab.runs import Run
 from dsv4lab.serving import engines, launch, logs, patching, preflight, registry
 from dsv4lab.serving.diagnosis import Diagnosis, diagnose_file, diagnose_request
+from dsv4lab.serving.diagnosis.kinds import KINDS
 from dsv4lab.serving.diagnosis.verdict import NOT_GENERATING_FIX
 from dsv4lab.serving.kv import budget
 from dsv4lab.serving.launch import ServerFailed
@@ -153,7 +154,9 @@ class Lab:
         """Raises on a certain failure."""
         errors = preflight.blocking(self.profile, preflight.check(self.profile))
         if errors:
-            found = Diagnosis(errors[0].kind, {}, [e.message for e in errors], preflight.OVERRIDE)
+            cure = f"{KINDS[errors[0].kind].fix} " if errors[0].kind in KINDS else ""
+            messages = [error.message for error in errors]
+            found = Diagnosis(errors[0].kind, {}, messages, cure + preflight.OVERRIDE)
             raise ServerFailed("The preflight refused the launch.", found)
 
     def _before_start(self) -> None:

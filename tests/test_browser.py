@@ -7,7 +7,6 @@ import subprocess
 import threading
 import urllib.request
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import unquote, urldefrag, urlsplit
 
 import pytest
@@ -169,8 +168,6 @@ def test_the_widgets_drive_a_real_engine_behind_a_path_prefix(page, jupyter):
     expect(book).to_contain_text("Application startup complete")
     press("Ask")
     expect(book).to_contain_text("Found 2 of 2 keys")
-    if shot := os.environ.get("DSV4LAB_SCREENSHOT"):
-        page.screenshot(path=Path(shot))
     press("Stop")
     wait_for(lambda: registry.known() == [])
 

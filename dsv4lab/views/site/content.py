@@ -44,6 +44,8 @@ def summary(run: Run) -> Json:
         state = head["stages"].get(name)
         if name != "report" and (state or not head.get("published")):
             state = state or {"status": "skipped" if stage.skip_reason(run.profile) else "not run"}
+            if state["status"] == "interrupted" and run.runner():
+                state = state | {"status": "in progress"}
             executed = run.path / "notebooks" / stage.notebook
             stages.append(
                 {"name": name, "title": stage.title, **state}

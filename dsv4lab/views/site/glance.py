@@ -49,7 +49,7 @@ def advice(run: Run) -> list[Sentence]:
     lines = []
     for arm, chosen in arms.items():
         choices = "; ".join(
-            f"{lengths_label(lengths)} → {value}" for value, lengths in chosen.items()
+            f"{lengths_label(lengths)}\u00a0→\u00a0{value}" for value, lengths in chosen.items()
         )
         line = say("{key} by length: {choices}", key=key, choices=choices)
         lines.append(say("{arm}: {line}", arm=arm, line=line) if arm else line)
