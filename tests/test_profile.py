@@ -36,6 +36,8 @@ def write(tmp_path, text, name="mine.yaml"):
         TYPED.encode("utf-16"),
         TYPED.replace("  ", "\t"),
         TYPED.replace(": ", ":\u00a0"),
+        f"```yaml\n{TYPED}study: DSW\n```\n",
+        TYPED.replace("0731", "\u201c0731\u201d"),
     ],
 )
 def test_a_profile_reads_as_people_type_it(tmp_path, content):

@@ -6,6 +6,7 @@ marked `Bare`, until the schema says what it has to be.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import yaml
@@ -25,6 +26,7 @@ class Bare(str):
 def parse(text: str, origin: str) -> Any:
     # Word processors and chat windows turn spaces into these, and editors indent with tabs.
     text = text.replace("\u00a0", " ").replace("\u3000", "  ").replace("\u200b", "").expandtabs(2)
+    text = re.sub(r"(?m)^```\w*[ ]*$", "", text)  # pasted with its Markdown fence
     try:
         _check_nesting(text, origin)
         node = yaml.compose(text, Loader=yaml.BaseLoader)
@@ -60,6 +62,8 @@ class _Reader:
         if isinstance(node, yaml.ScalarNode):
             if node.style:
                 return node.value
+            if curled := re.fullmatch("[\u201c\u2018](.*)[\u201d\u2019]", node.value):
+                return curled[1]
             return None if node.value in NULLS else Bare(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, depth + 1) for item in node.value]

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_origin
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from dsv4lab.profile import values
 
@@ -60,6 +69,12 @@ Changes = dict[str, Loose]  # dotted keys, as `--set` takes them
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choices_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        choice = get_origin(cls.model_fields[info.field_name or ""].annotation) is Literal
+        return value.lower().replace("-", "_") if choice and isinstance(value, str) else value
 
     @model_validator(mode="before")
     @classmethod
