@@ -16,6 +16,11 @@ Json = dict[str, Any]
 JSON_LIMIT_BYTES = 64 << 20
 
 
+def expand(path: str | Path) -> Path:
+    """With ~ expanded. A name such as ~models, which is no user's, stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def encoding_of(head: bytes) -> str:
     """The encoding that a file's first bytes point to."""
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

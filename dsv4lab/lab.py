@@ -93,14 +93,20 @@ class Lab:
         model = provenance.weights(self.profile) if self.profile.launches else settings
         thinking = self.profile.requests.thinking
         patched = patching.content(patching.plan(self.profile))
-        provenance.pin_content(self.run, files.digest(settings), files.digest(model, patched))
+        content = files.digest(settings), files.digest(model, patched)
+        provenance.check_content(self.run, *content)
         restarts = itertools.count(1)
+
+        def connect() -> Endpoint:
+            found = self._connect(fresh)
+            provenance.pin_content(self.run, *content)
+            return found
 
         def recover(record: Json) -> bool:
             return self._recover(target.endpoint, record, restarts)
 
         target = Target(
-            connect=lambda: self._connect(fresh),
+            connect=connect,
             records=self.run.records,
             identity=files.digest(settings, model, thinking, patched),
             tokenizer=files.digest(model, thinking, self._tokenizer_flags()),
@@ -187,7 +193,12 @@ class Lab:
             name = self.profile.model.served_name
             found = endpoint.connect(engine.url, name, **requests.model_dump())
             with self.run.editing() as head:
-                head["served_model"] = found.model
+                if head.setdefault("served_model", found.model) != found.model:
+                    raise BadInput(
+                        f"The run {self.run.name} measured {head['served_model']}, "
+                        "and that address "
+                        f"now serves {found.model}. Start a new run."
+                    )
             return replace(found, start=f"seen at {time.time():.3f}")
         for attempt in range(engine.max_restarts + 2):
             launches = len(self.run.records.of("launch"))

@@ -28,7 +28,11 @@ def is_secret(name: str) -> bool:
 
 
 def secrets() -> list[str]:
-    found = {v for k, v in os.environ.items() if len(v) >= SHORTEST_SECRET and is_secret(k)}
+    found = {
+        v.strip()
+        for k, v in os.environ.items()
+        if len(v.strip()) >= SHORTEST_SECRET and is_secret(k)
+    }
     return sorted(found - {"disabled", "enabled"}, key=len, reverse=True)
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from dataclasses import asdict
+from pathlib import Path
 
 from dsv4lab import files
 from dsv4lab.conclusion import Sentence, say
@@ -14,6 +17,7 @@ from dsv4lab.profile import Profile, change
 from dsv4lab.runs import Run, every_run
 from dsv4lab.serving import engines
 
+SAMPLE_BYTES = 64 << 10
 PACKAGES = ("python", "torch", "vllm", "aiter", "triton", "transformers")
 
 
@@ -64,15 +68,18 @@ def pin(run: Run) -> None:
             head["machine"] = now
 
 
-def pin_content(run: Run, settings: str, content: str) -> None:
+def check_content(run: Run, settings: str, content: str) -> None:
     """Within a run, the same settings always mean the same weights and patches."""
-    if (then := run.read().get("content", {}).get(settings)) is None:
-        with run.editing() as head:
-            head.setdefault("content", {})[settings] = content
-    elif then != content:
+    if run.read().get("content", {}).get(settings, content) != content:
         raise BadInput(
             f"The weights or patches have changed since the run {run.name} began. Start a new run."
         )
+
+
+def pin_content(run: Run, settings: str, content: str) -> None:
+    """Only once a server has answered, so that damaged weights can be mended within the run."""
+    with run.editing() as head:
+        head.setdefault("content", {})[settings] = content
 
 
 def weights(profile: Profile) -> str:
@@ -80,9 +87,18 @@ def weights(profile: Profile) -> str:
     folder = download.require(profile.model)
     receipt = folder / download.RECEIPT
     revision = files.read_json(receipt)["revision"] if receipt.exists() else None
-    return files.digest(
-        revision, download.config(profile.model), sorted(verify.expected_shards(folder))
-    )
+    shards = [folder / name for name in sorted(verify.expected_shards(folder))]
+    return files.digest(revision, download.config(profile.model), list(map(_sample, shards)))
+
+
+def _sample(shard: Path) -> tuple[str, int, str]:
+    """Its last bytes tell another checkpoint of the same shape, at the cost of one read."""
+    if not shard.is_file():
+        return shard.name, 0, ""
+    with shard.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - SAMPLE_BYTES, 0))
+        return shard.name, size, hashlib.sha256(file.read()).hexdigest()
 
 
 def source(run: Run, stage: str | None = None) -> Sentence:

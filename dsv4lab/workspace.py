@@ -7,6 +7,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from dsv4lab.files import expand
+
 PACKAGE = Path(__file__).parent
 
 # Set for every engine, hub client and kernel that the workbench starts.
@@ -21,7 +23,7 @@ NO_TELEMETRY = {
 
 def _named(variable: str) -> Path | None:
     value = os.environ.get(variable, "").strip()
-    return Path(value).expanduser().absolute() if value else None
+    return expand(value).absolute() if value else None
 
 
 def _is_workspace(folder: Path) -> bool:

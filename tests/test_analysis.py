@@ -157,3 +157,12 @@ def test_the_published_figures_through_the_same_analysis():
     health = indexer.health(matrix)
     assert (health.verdict, health.boundary) == ("suspect", (0.4375, 0.5))
     assert len(matrix.cells) == 9
+
+
+def test_a_cell_with_no_verdict_never_reads_as_a_failure():
+    series = series_of(lambda v, n: True, [8, 16], [512, 1024])
+    for each in series.trials[:2] + series.trials[3:]:
+        each |= {"outcome": "timeout", "error": "no answer"}
+    conclusion = advice.conclude([series])
+    assert "At 1K tokens too few answers came to judge any value." in conclusion.lines
+    assert any(line.startswith("index_topk 8 is undecided at 512") for line in conclusion.warnings)

@@ -192,3 +192,9 @@ def test_the_published_levels_go_through_the_same_analysis():
         "830.2 tok/s, with streams = 64"
         in load.headlines(published.levels(published.load("mi300x")))[-1]
     )
+
+
+def test_a_reply_with_no_token_adds_none(serve):
+    empty = [event(finish="stop", usage={"completion_tokens": 0})]
+    level = throughput.level(target_for(serve(answer=lambda _: {"raw": empty})), Load(), 1, 2)
+    assert (level["failed"], level["total_output_tokens"]) == (2, 0)

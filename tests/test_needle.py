@@ -184,7 +184,13 @@ def test_the_command_against_any_url(serve, monkeypatch):
     grid = ("--lengths", "1K", "--depths", "50%", "--repeats", 5, "--timeout", 2)
     status, answer = cli_json("needle", "--url", f"{server.url}/v1/", *grid)
     assert status == 1
-    assert [trial["outcome"] for trial in answer["trials"]] == list(scoring.OUTCOMES)
+    assert [trial["outcome"] for trial in answer["trials"]] == [
+        "pass",
+        "wrong",
+        "cut_off",
+        "error",
+        "timeout",
+    ]
     assert answer["cells"][0]["pass_rate"] == 0.5
     assert answer["trials"][0]["prompt_tokens"] > 1000 + TEMPLATE_TOKENS
     stored = "".join(p.read_text() for p in (ROOT / answer["run"]).rglob("*") if p.is_file())
@@ -201,3 +207,36 @@ def test_the_command_names_a_mistake(serve):
     ):
         done = cli("needle", "--url", url, *arguments)
         assert done.returncode == 2 and message in done.stderr
+
+
+def test_untagged_thinking_and_an_aborted_request_are_no_answers(serve):
+    replies = iter(["length", "abort"])
+    server = serve(
+        answer=lambda prompt: {"content": f"Is it {find_keys(prompt)} or", "finish": next(replies)}
+    )
+    trials = needle.grid(target_for(server, thinking=True), Needle(lengths=[512], depths=[0, 1]))
+    assert [trial["outcome"] for trial in trials] == ["cut_off", "error"]
+
+
+def test_a_prompt_shortened_for_the_answers_sake_is_warned_of(serve):
+    trials = needle.grid(
+        target_for(serve(limit=4096)), Needle(lengths=[4096], depths=[0], max_tokens=1024)
+    )
+    assert "a prompt of 4K had only 30" in recall.conclude(trials).warnings[0]
+
+
+def test_a_run_never_mixes_two_models_at_one_address(lab_for, serve):
+    server = serve()
+    lab = lab_for("engine.kind=external", f"engine.url={server.url}")
+    needle.ask(lab.target(), lab.profile.needle, needle.Trial(512, 0))
+    server.model = "another"
+    with pytest.raises(BadInput, match="now serves another"):
+        needle.grid(lab.target(), lab.profile.needle)
+
+
+def test_a_key_is_masked_as_it_is_sent_and_a_pasted_quote_is_named(serve, monkeypatch):
+    url = serve(answer=lambda prompt: {"status": 401, "content": "not very-private"}).url
+    monkeypatch.setenv("VLLM_API_KEY", "very-private\r")
+    assert "very-private" not in cli("needle", "--url", url, "--lengths", 512).stdout
+    monkeypatch.setenv("VLLM_API_KEY", "\u201cabc\u201d")
+    assert "curly quote" in cli("needle", "--url", url).stderr

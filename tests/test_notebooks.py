@@ -112,6 +112,8 @@ def test_an_interrupted_run_keeps_its_records_and_leaves_no_process(toy, number)
         (("cpu", "--only", "nedle"), "Did you mean 'needle'"),
         (("cpu", "--set", "needle.lengths=32K"), "over the max-model-len"),
         (("cpu", "--set", "topk_sweep.values=8"), "has no indexer"),
+        (("dsw", "--set", "topk_sweep.values=abc"), "not a count"),
+        (("~nobody-at-all/x",), "No profile"),
         (("endpoint",), "--url"),
     ],
 )

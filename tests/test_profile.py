@@ -18,6 +18,7 @@ engine:
   flags:
     max_model_len: 64k
     --kv-cache-memory-bytes: 2e10
+    enforce-eager: off
 topk-sweep:
   values: 1024, 1536 2K
 """
@@ -46,6 +47,7 @@ def test_a_profile_reads_as_people_type_it(tmp_path, content):
     assert loaded.model.revision == "0731"
     assert loaded.engine.flags["max-model-len"] == 65536
     assert loaded.engine.flags["kv-cache-memory-bytes"] == 20_000_000_000
+    assert loaded.engine.flags["enforce-eager"] is False
     assert loaded.engine.flags["block-size"] == 256
     assert loaded.topk_sweep.values == [1024, 1536, 2048]
 

@@ -149,14 +149,15 @@ def test_a_request_that_ends_on_a_full_disk_is_not_lost(lab_for):
 
 def test_a_resume_mixes_in_no_other_settings_machine_or_weights(toy, tmp_path, lab_for):
     run = lab_for().run
-    Lab(run, run.profile).target()
+    Lab(run, run.profile).target().connect()
     refused = [cli("run", toy, "--resume", *sets("needle.seed=2"))]
     with run.editing() as head:
         then, head["machine"]["vllm"] = head["machine"]["vllm"], "0.1.0"
     refused.append(cli("run", "--resume", run.name))
     with run.editing() as head:
         head["machine"]["vllm"] = then
-    (tmp_path / "weights" / "config.json").write_text('{"index_topk": 8}')
+    shard = min((tmp_path / "weights").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1] + b"x")
     refused.append(cli("run", "--resume", run.name, "--only", "needle"))
     for done, message in zip(
         refused, ("needle.seed was 1", "vllm was 0.1.0", "have changed"), strict=True

@@ -8,6 +8,7 @@ import sys
 from random import Random
 
 import pytest
+from fake_server import find_keys
 from helpers import ROOT, answered, cli, cli_json, sets, snapshot, wait_for
 from uv import find_uv_bin
 
@@ -28,10 +29,12 @@ def test_keys_names_and_home_paths_are_left_out_of_a_site_and_a_bundle(monkeypat
     Exhibits(run, "launch").conclude(Conclusion([say("{said}", said=said)]))
     run.update_stage("launch", status="passed")
     monkeypatch.setenv("HF_TOKEN", "very-private")
+    monkeypatch.setenv("LOGNAME", "deepseek")
     assert cli("bundle", run.name, "--out", tmp_path / "bundle").returncode == 0
     for folder in (site.build().parent, tmp_path / "bundle"):
         everything = b"".join(snapshot(folder).values())
         assert b"user ran ~/x and ~/y with ***: the root cause" in everything
+        assert b"user-ai" not in everything
         assert not any(word in everything for word in (b"mariko", b"/root/y", b"very-private"))
 
 
@@ -102,6 +105,16 @@ def test_compare_exits_1_only_on_a_regression_beyond_the_noise():
     assert compare.results(base, slower)[-1]["verdict"] == "not comparable"
     alike = [compare.results(measured(rng, 0.8), measured(rng, 0.8)) for _ in range(40)]
     assert sum(any(row["verdict"] == "regression" for row in rows) for rows in alike) <= 2
+
+
+def test_compare_leaves_a_pass_mark_to_the_rates_and_counts_lost_answers(serve):
+    for answer in (find_keys, lambda prompt: "No idea.", lambda prompt: {"status": 500}):
+        cli("needle", "--url", serve(answer=answer).url, "--lengths", 512, "--depths", 0)
+    right, wrong, silent = (run.name for run in every_run())
+    assert [cli("compare", *pair).returncode for pair in ((right, wrong), (wrong, silent))] == [
+        0,
+        1,
+    ]
 
 
 def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, monkeypatch):

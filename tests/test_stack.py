@@ -77,7 +77,7 @@ def test_our_own_patches_are_mounted_only_for_the_images_version(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "allow", ["0.0.0.0/0", "::/0", "0.0.0.0/1,128.0.0.0/1", "10.1.2.3/0", "::ffff:0:0/96"]
+    "allow", ["0.0.0.0/0", "::/0", "0.0.0.0/1,128.0.0.0/1", "203.0.113.7/8", "::ffff:0:0/96"]
 )
 def test_an_open_allow_list_needs_insisting_on(allow):
     with pytest.raises(BadInput, match="--allow-everyone"):

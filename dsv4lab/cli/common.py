@@ -14,7 +14,7 @@ import typer
 
 from dsv4lab import privacy
 from dsv4lab.errors import BadInput, LabError
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 
 ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile's name or path.")]
 Set = Annotated[
@@ -33,7 +33,7 @@ def use_outputs(folder: Path | None) -> None:
     if folder is not None:
         if folder.exists() and not folder.is_dir():
             raise BadInput(f"--out {folder} is a file, not a folder.")
-        os.environ["DSV4LAB_OUT"] = str(folder.expanduser().absolute())
+        os.environ["DSV4LAB_OUT"] = str(expand(folder).absolute())
 
 
 @contextlib.contextmanager

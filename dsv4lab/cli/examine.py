@@ -11,6 +11,7 @@ import typer
 
 from dsv4lab.cli.common import AsJson, ProfileName, Set, answering, tell
 from dsv4lab.errors import BadInput
+from dsv4lab.files import expand
 
 app = typer.Typer()
 
@@ -75,6 +76,6 @@ def verify(model_dir: Path, as_json: AsJson = False) -> None:
     from dsv4lab.prepare import verify as shards
 
     with answering(as_json) as answer:
-        problems = shards.verify(model_dir.expanduser())
+        problems = shards.verify(expand(model_dir))
         answer |= {"ok": not problems, "problems": [asdict(problem) for problem in problems]}
         tell(as_json, map(str, problems) if problems else [f"{model_dir} is whole."])

@@ -11,7 +11,7 @@ import typer
 
 from dsv4lab.cli.common import AsJson, Set, answering, tell
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 
 app = typer.Typer()
 Text = Annotated[str | None, typer.Option()]
@@ -29,7 +29,7 @@ def diagnose(
 
     with answering(as_json) as answer:
         if log != "-":
-            found = diagnosis.diagnose_file(Path(log).expanduser())
+            found = diagnosis.diagnose_file(expand(log))
         elif sys.stdin.isatty():
             raise BadInput("Name a log, or pipe one in.")
         else:
@@ -82,7 +82,7 @@ def plan(
         "tensor-parallel-size": tensor_parallel_size,
     }
     flags: Json = {name: value for name, value in given.items() if value is not None}
-    path = Path(config_json).expanduser()
+    path = expand(config_json)
     with answering(as_json) as answer:
         version = parse_version(vllm_version) if vllm_version else None
         if (
@@ -97,7 +97,8 @@ def plan(
                 )
             engine = {"kind": "external", "flags": flags}
             checked = profile.from_json({"name": "plan", "engine": engine}, "dsv4lab plan")
-            made = planner.make(config, version, checked.engine.flags)
+            checked = profile.change(checked, settings)
+            made = planner.make(config | checked.model.overrides, version, checked.engine.flags)
         else:
             from dsv4lab.serving.kv import budget
 
@@ -114,7 +115,7 @@ def plan(
 def _logged_bytes(log: Path) -> int:
     from dsv4lab.serving.diagnosis import diagnose_file
 
-    gib = diagnose_file(log.expanduser()).figures.get("available_gib")
+    gib = diagnose_file(expand(log)).figures.get("available_gib")
     if gib is None:
         raise BadInput(f"{log} does not say how much memory was available for the KV cache.")
     return max(int(gib * (1 << 30)), 1)

@@ -32,8 +32,10 @@ def _stage(loaded: Profile, name: str) -> Iterator[tuple[Lab, Exhibits]]:
     run = Run.create(loaded, command=shlex.join(["dsv4lab", *sys.argv[1:]]))
     with run.staging(name) as state:
         yield Lab(run, loaded, name), Exhibits(run, name)
-        state["status"] = (
-            "passed" if Exhibits(run, name).read()["conclusion"]["passed"] else "failed"
+        conclusion = Exhibits(run, name).read()["conclusion"]
+        reason = " ".join(line["text"] for line in conclusion["lines"])
+        state |= (
+            {"status": "passed"} if conclusion["passed"] else {"status": "failed", "reason": reason}
         )
     print(f"Stored in {run.path}")
 
@@ -116,7 +118,7 @@ def bench(
 ) -> None:
     """Measure one level of load, as `vllm bench serve` does. Exits 1 if any request fails."""
     from dsv4lab import profile
-    from dsv4lab.probes import throughput
+    from dsv4lab.probes import endpoint, throughput
     from dsv4lab.studies import load
     from dsv4lab.views import inline
 
@@ -137,6 +139,7 @@ def bench(
             "load": shape | sampling,
         }
         loaded = profile.from_json(settings, "dsv4lab bench")
+        endpoint.connect(url, model, timeout_s=loaded.requests.timeout_s)
         with _stage(loaded, "load") as (lab, exhibits):
             level = throughput.level(lab.target(), loaded.load, streams, requests or 2 * streams)
             (row,) = exhibits.table("levels", "Levels", load.table([level]))

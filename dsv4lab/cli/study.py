@@ -10,6 +10,7 @@ import typer
 
 from dsv4lab.cli.common import Outputs, ProfileName, Set, use_outputs
 from dsv4lab.errors import BadInput, Failed
+from dsv4lab.files import expand
 
 app = typer.Typer()
 DEFAULT_PROFILES = ["cpu", "mini"]
@@ -99,7 +100,7 @@ def stack(
 
     caddyfile = proxy.caddyfile(domain, allow, allow_everyone)
     made = deployment.make(profile.load(name, settings), domain, caddyfile)
-    deployment.write(made, out.expanduser())
+    deployment.write(made, expand(out))
     for warning in made.warnings:
         print(f"Warning: {warning}")
     print(f"Written to {out}. There, run: sha256sum -c SHA256SUMS && docker compose up -d")

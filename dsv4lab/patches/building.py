@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dsv4lab import files
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 from dsv4lab.patches.survey import Survey
 from dsv4lab.prepare import overlay
 
@@ -61,7 +61,7 @@ def _source_of(name: str) -> str:
 
 
 def build(survey: Survey, out: Path) -> Overlay:
-    out = out.expanduser().absolute()
+    out = expand(out).absolute()
     if any(overlay.overlaps(out, root) for root in survey.install.roots.values()):
         raise BadInput(f"{out} overlaps the installed packages. Choose another folder.")
     if not (out / overlay.MANIFEST).exists() and (out.is_file() or any(out.glob("[!.]*"))):

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def parse_version(text: str) -> Version:
 
 def at(folder: Path) -> Install:
     """The vLLM in a folder that holds vllm/ and its dist-info."""
-    folder = folder.expanduser().absolute()
+    folder = expand(folder).absolute()
     if folder.name == "vllm" and (folder / "__init__.py").is_file():
         folder = folder.parent
     if not (folder / "vllm" / "__init__.py").is_file():

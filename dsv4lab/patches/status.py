@@ -35,10 +35,12 @@ def described(survey: Survey) -> list[Json]:
     ]
 
 
-def checksums(changed: list[Json]) -> list[Json]:
+def checksums(survey: Survey, changed: list[Json]) -> list[Json]:
+    named = {path: {"variable": name} for name, path in survey.pack.variables.items()}
     return [
-        {"path": f["path"], "patches": ", ".join(f["patches"]), "sha256": f["sha256"]}
-        for f in changed
+        {"path": file["path"], "patches": ", ".join(file["patches"]), "sha256": file["sha256"]}
+        | named.get(file["path"], {})
+        for file in changed
     ]
 
 

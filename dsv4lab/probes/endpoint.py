@@ -54,6 +54,15 @@ class _Bounded(httpx2.SyncByteStream):
         self.stream.close()
 
 
+def _key() -> str:
+    key = os.environ.get("VLLM_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInput(
+            "VLLM_API_KEY holds a character that is not plain ASCII, such as a curly quote."
+        )
+    return key
+
+
 def _start_clock(request: httpx2.Request) -> None:
     request.extensions["deadline"] = time.monotonic() + request.extensions["timeout"]["read"]
 
@@ -77,8 +86,7 @@ class Endpoint:
 
     @property
     def headers(self) -> dict[str, str]:
-        key = os.environ.get("VLLM_API_KEY", "").strip()
-        return {"Authorization": f"Bearer {key}"} if key else {}
+        return {"Authorization": f"Bearer {key}"} if (key := _key()) else {}
 
     @cached_property
     def http(self) -> httpx2.Client:
@@ -94,9 +102,11 @@ class Endpoint:
     def client(self) -> openai.OpenAI:
         import openai
 
-        key = os.environ.get("VLLM_API_KEY", "").strip() or "none"
         return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=self.http
+            base_url=f"{self.url}/v1",
+            api_key=_key() or "none",
+            max_retries=0,
+            http_client=self.http,
         )
 
     def models(self) -> list[Json]:
@@ -139,6 +149,7 @@ class Endpoint:
             options = {"max_tokens": max_tokens, "temperature": 0, "timeout": self.timeout_s}
             response = create(**body, **options | more, extra_body=extra)
             reply = Reply.from_body(response.http_response.content)
+            reply = reply.after_thinking() if self.thinking and style == "chat" else reply
         except (openai.APITimeoutError, httpx2.TimeoutException):
             reply = Reply(failure="timeout", error=f"no answer within {self.timeout_s:g} s")
         except openai.APIStatusError as error:

@@ -6,7 +6,7 @@ import contextlib
 import ipaddress
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -14,6 +14,7 @@ from dsv4lab.files import Json
 
 MAX_REPLY_BYTES = 16 << 20
 MAX_STORED_CHARS = 4000
+ABORTED = ("abort", "error")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Reply:
         try:
             body = json.loads(content)
             choice = body["choices"][0]
+            if choice.get("finish_reason") in ABORTED:
+                return cls(
+                    failure="error",
+                    status=200,
+                    error=f"the server ended it with {choice['finish_reason']!r}",
+                )
             message = choice.get("message") or {"content": choice["text"]}
             text, reasoning = split_thinking(str(message.get("content") or ""))
             return cls(
@@ -49,6 +56,11 @@ class Reply:
             return cls(
                 failure="error", status=200, error=f"not a completion: {error_text(content)}"
             )
+
+    def after_thinking(self) -> Reply:
+        """A template may open the thinking itself. Cut off before its end, it is all thought."""
+        unfinished = self.finish_reason == "length" and not self.reasoning
+        return replace(self, text="", reasoning=self.text) if unfinished else self
 
     @property
     def problem(self) -> str | None:

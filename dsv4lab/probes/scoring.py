@@ -8,7 +8,6 @@ from difflib import SequenceMatcher
 
 from dsv4lab.probes.reply import Reply
 
-OUTCOMES = ("pass", "wrong", "cut_off", "error", "timeout")
 WORD = re.compile(r"[A-Za-z0-9]+(?:(?:[_-]+|(?<=\d)\.(?=\d))[A-Za-z0-9]+)*")
 KEY_LIKE = re.compile(r".*\d.*[_-].*|.*[_-].*\d.*|[A-Z]+_[A-Z]+")
 NEAR = 0.55

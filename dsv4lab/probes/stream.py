@@ -19,6 +19,7 @@ from pydantic_core import from_json
 
 from dsv4lab.files import Json
 from dsv4lab.probes.reply import (
+    ABORTED,
     MAX_REPLY_BYTES,
     Reply,
     error_text,
@@ -156,7 +157,7 @@ def parse(captured: Capture) -> Streamed:
     seconds = round(captured.ended - captured.sent, 4)
     if captured.timed_out:
         error = f"no end of the reply within {seconds:.3g} s"
-    elif not error and finish in (None, "abort", "error"):
+    elif not error and finish in (None, *ABORTED):
         error = (
             f"the stream ended with {f'the reason {finish!r}' if finish else 'no finish reason'}"
         )

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 import aiohttp
@@ -48,6 +48,8 @@ def prompts(words: int) -> Iterator[str]:
 
 def as_record(streamed: stream.Streamed, began: float) -> Json:
     reply, times = streamed.reply, streamed.token_times
+    if not reply.failure and not (reply.completion_tokens or reply.text or reply.reasoning):
+        reply = replace(reply, failure="error", error="the reply held no token")
     return {
         "outcome": reply.failure or "pass",
         "sent_s": round(streamed.sent - began, 6),

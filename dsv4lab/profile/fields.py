@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from dsv4lab.files import expand
 from dsv4lab.profile import values
 
 MAX_PROMPT_TOKENS = 2 << 20
@@ -28,7 +29,7 @@ def distinct(items: list[Any]) -> list[Any]:
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(expand(path).absolute())
 
 
 def _pinned(image: str) -> str:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from dsv4lab import files, workspace
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 from dsv4lab.profile import document
 from dsv4lab.profile.schema import Profile
 
@@ -93,7 +93,7 @@ def _find(name: str, beside: Path, but: Path | None = None) -> Path:
     folders = (beside, workspace.root() / "params", workspace.shipped("params"))
     spellings = (name, name.replace("_", "-"))
     given = [f / f"{s}{end}" for f in folders for s in spellings for end in (".yaml", ".yml")]
-    for path in (beside / Path(name).expanduser(), folders[1] / name, *given):
+    for path in (beside / expand(name), folders[1] / name, *given):
         if path.is_file() and path.resolve() != but:
             return path.resolve()
     known = ", ".join(names()) or "none here"
@@ -110,7 +110,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
     data: Json = _canonical(raw, ())
     for section, key in PATH_KEYS:
         if isinstance(data.get(section), dict) and isinstance(data[section].get(key), str):
-            data[section][key] = str(path.parent / Path(_expand(data[section][key])).expanduser())
+            data[section][key] = str(path.parent / expand(_expand(data[section][key])))
     data.setdefault("name", re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:64])
     parent = data.pop("extends", None)
     if parent is None:

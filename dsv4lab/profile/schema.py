@@ -49,6 +49,7 @@ FLAG_PARSERS: dict[str, Callable[[object], int | float]] = {
     "kv-offloading-size": values.gibibytes,
     **{f"{way}-parallel-size": values.positive for way in ("tensor", "pipeline", "data")},
 }
+SWITCHES = re.compile(r"(enable|disable|enforce|trust|async)-.*")
 TEXT_FLAGS = ("revision", "code-revision", "tokenizer-revision")
 MANAGED_FLAGS = {
     "host": "engine.host",
@@ -125,6 +126,8 @@ class Engine(Section):
                     checked[name] = FLAG_PARSERS[name](value)
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from None
+            elif SWITCHES.fullmatch(name) and str(value).lower() in ("on", "off", "1", "0"):
+                checked[name] = str(value).lower() in ("on", "1")
             else:
                 checked[name] = str(value) if name in TEXT_FLAGS else values.infer(value)
         return checked

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from dsv4lab import files, privacy, profile, workspace
 from dsv4lab.errors import BadInput, LabError, suggest
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 from dsv4lab.holder import Holder
 from dsv4lab.profile import Profile
 from dsv4lab.runs.records import Records
@@ -133,7 +133,9 @@ def _scan() -> tuple[list[Run], list[str]]:
     for file in sorted((workspace.outputs() / "runs").glob("*/run.json")):
         run = Run(file.parent)
         try:
-            found.append((datetime.fromisoformat(run.read()["created"]), run.profile.name, run))
+            found.append(
+                (datetime.fromisoformat(run.read()["created"]).timestamp(), run.profile.name, run)
+            )
         except (BadInput, ValueError) as error:
             problems.append(str(error))
     return [run for *_, run in sorted(found, key=lambda item: item[:2])], problems
@@ -154,7 +156,7 @@ def is_run(name: str | Path) -> bool:
 
 
 def _places(name: str | Path) -> tuple[Path, Path]:
-    return Path(name).expanduser(), workspace.outputs() / "runs" / name
+    return expand(name), workspace.outputs() / "runs" / name
 
 
 def find_run(name: str | Path) -> Run:

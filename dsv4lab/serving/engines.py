@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from dsv4lab import files, workspace
 from dsv4lab.errors import Failed
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 from dsv4lab.prepare import environment, tools
 from dsv4lab.prepare.gpus import Gpu, survey
 from dsv4lab.prepare.packages import uv
@@ -34,7 +34,7 @@ def find(engine: Engine) -> str | None:
     if engine.kind == "external" or engine.launcher == "compose":
         return None
     if engine.python:
-        found = shutil.which(Path(engine.python).expanduser())
+        found = shutil.which(expand(engine.python))
         return str(Path(found).absolute()) if found else None
     if engine.install:
         python = home(engine.install) / "bin" / "python"

@@ -56,11 +56,23 @@ def networks(allow: Sequence[str], allow_everyone: bool) -> list[str]:
     parsed: list[ipaddress.IPv4Network | ipaddress.IPv6Network] = []
     for word in (word for text in allow for word in re.split(r"[\s,]+", text) if word):
         try:
-            parsed.append(ipaddress.ip_network(word.partition("%")[0], strict=False))
+            if "%" in word:  # a zone may hold any text
+                raise ValueError(word)
+            parsed.append(ipaddress.ip_network(word, strict=False))
         except ValueError:
             raise BadInput(
                 f"{word!r} is not an address or a network such as 203.0.113.0/24."
             ) from None
+        wide = parsed[-1].prefixlen < (16 if parsed[-1].version == 4 else 32)
+        if (
+            wide
+            and ipaddress.ip_address(word.partition("/")[0]) != parsed[-1][0]
+            and not allow_everyone
+        ):
+            raise BadInput(
+                f"{word} means all of {parsed[-1]}. Write that, or pass --allow-everyone, "
+                "if it is meant."
+            )
     if not parsed:
         raise BadInput("Name who may connect, such as --allow 203.0.113.0/24.")
     merged: list[ipaddress.IPv4Network | ipaddress.IPv6Network] = [

@@ -186,9 +186,10 @@ def write(stack: Stack, out: Path) -> None:
     ours = (out / "clear_offload.py").is_file()
     if not ours and (out.is_file() or any(out.glob("[!.]*"))):
         raise BadInput(f"{out} holds something other than a stack. Choose an empty folder.")
-    for path in (out / "patches").rglob("*"):
-        if path.is_file() and str(path.relative_to(out)) not in stack.files:
-            path.unlink()
+    earlier = (out / "SHA256SUMS").read_text().splitlines() if (out / "SHA256SUMS").exists() else []
+    for name in {line.partition("  ")[2] for line in earlier} - stack.files.keys():
+        if name.startswith("patches/") and ".." not in name:
+            (out / name).unlink(missing_ok=True)
     for name, content in stack.files.items():
         files.write(out / name, content)
     (out / "entrypoint.sh").chmod(0o755)

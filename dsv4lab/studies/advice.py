@@ -155,7 +155,14 @@ def _findings(series: Series) -> tuple[list[Sentence], list[Sentence]]:
     for value, lengths in chosen.items():
         facts = {"key": series.key, "lengths": lengths_label(lengths)}
         if value is None:
-            lines.append(say("At {lengths} tokens no value of {key} passed every trial.", **facts))
+            if failing := [
+                n for n in lengths if any(series.cell(v, n).missed for v in series.values)
+            ]:
+                text = "At {lengths} tokens no value of {key} passed every trial."
+                lines.append(say(text, key=series.key, lengths=lengths_label(failing)))
+            if unjudged := [n for n in lengths if n not in failing]:
+                text = "At {lengths} tokens too few answers came to judge any value."
+                lines.append(say(text, lengths=lengths_label(unjudged)))
         elif unsafe := [n for n in series.lengths if series.cell(value, n).missed]:
             text = "Use {key} {value} at {lengths} tokens. It is not safe at {unsafe}."
             lines.append(say(text, value=value, unsafe=lengths_label(unsafe), **facts))
@@ -183,6 +190,12 @@ def _findings(series: Series) -> tuple[list[Sentence], list[Sentence]]:
         text = "{key} {value} did not run to its end ({kind}): {what}"
         facts = {"kind": failure["diagnosis"]["kind"], "what": failure["what"]}
         warnings.append(say(text, key=series.key, value=value, **facts))
+    for length, value in series.undecided():
+        text = (
+            "{key} {value} is undecided at {length} tokens: it never missed, "
+            "and some trials got no verdict."
+        )
+        warnings.append(say(text, key=series.key, value=value, length=tokens_label(length)))
     if elsewhere := ", ".join(series.timed_elsewhere()):
         text = "Timings from other hardware are not ranked against the baseline: {values}."
         warnings.append(say(text, values=elsewhere))

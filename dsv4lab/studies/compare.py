@@ -176,16 +176,30 @@ def _speeds(first: Run, second: Run) -> Iterator[Json]:
         yield _row(name, [f"{math.exp(fmean(side)):.3g}" for side in sides], verdict)
 
 
+def _unanswered(run: Run, stage: str) -> tuple[int, int]:
+    asked = [r for r in _final(run, "needle", "tool_call", "stream") if r["stage"] == stage]
+    return sum(record["outcome"] in ("error", "timeout") for record in asked), len(asked)
+
+
 def _stages(first: Run, second: Run) -> Iterator[Json]:
-    old, new = (
-        {name: s["status"] for name, s in run.read()["stages"].items()} for run in (first, second)
-    )
-    for name in old:
-        if name in new and old[name] != new[name]:
-            turn = {("passed", "failed"): WORSE, ("failed", "passed"): BETTER}
+    old, new = (run.read()["stages"] for run in (first, second))
+    for name in (name for name in old if name in new):
+        states = [old[name]["status"], new[name]["status"]]
+        counts = [_unanswered(run, name) for run in (first, second)]
+        before, after = (bool(lost) for lost, _ in counts)
+        if before != after or (counts[1][0] == counts[1][1] > 0 and counts[0][0] < counts[0][1]):
             yield _row(
-                f"stage {name}", [old[name], new[name]], turn.get((old[name], new[name]), UNLIKE)
+                f"{name}, requests with no answer",
+                [f"{a}/{b}" for a, b in counts],
+                WORSE if after else BETTER,
             )
+        if states[0] != states[1]:
+            turn = {("passed", "failed"): WORSE, ("failed", "passed"): BETTER}.get(
+                (states[0], states[1]), UNLIKE
+            )
+            # One miss can cross a pass mark, so there the rates decide.
+            marked = "pass mark" in f"{old[name]['reason']} {new[name]['reason']}"
+            yield _row(f"stage {name}", states, "see the rates" if marked else turn)
 
 
 def _row(what: str, sides: list[str], verdict: str) -> Json:

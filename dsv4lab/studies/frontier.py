@@ -2,7 +2,8 @@
 
 It climbs through the values, one restart each for all lengths together. A cell ends at its first
 miss, so a value that is too small costs about one request a length. Every value below the frontier
-has shown a miss, which makes the result the full grid's even where recall is not monotonic.
+has shown a miss or is reported as undecided, which makes the result the full grid's even where
+recall is not monotonic.
 """
 
 from __future__ import annotations

@@ -129,6 +129,16 @@ def caveats(trials: list[Json]) -> list[Sentence]:
     if errors := [trial["error"] for trial in trials if trial["outcome"] in ("error", "timeout")]:
         text = "Requests with no answer, not counted as wrong: {count}. The first: {error}"
         found.append(say(text, count=len(errors), error=errors[0][:300]))
+    short = [t for t in trials if 0 < (t.get("prompt_tokens") or 0) < 0.98 * t["target_tokens"] - 8]
+    if short:
+        text = "To leave room for the answer, a prompt of {length} had only {tokens} tokens."
+        found.append(
+            say(
+                text,
+                length=tokens_label(short[0]["target_tokens"]),
+                tokens=short[0]["prompt_tokens"],
+            )
+        )
     if retried := sum(trial.get("attempt", 1) > 1 for trial in trials):
         text = "Trials asked again after a failed attempt, which stays in the records: {count}."
         found.append(say(text, count=retried))

@@ -62,6 +62,14 @@ class Series:
         """The smallest value that passes every trial, for each length."""
         return {length: next(iter(self.passing(length)), None) for length in self.lengths}
 
+    def undecided(self) -> list[tuple[int, str]]:
+        """Cells that an error, a timeout or a cut-off kept from passing."""
+        return [
+            (n, value)
+            for (value, n), cell in self.cells.items()
+            if not cell.missed and not cell.clean()
+        ]
+
     def reversals(self) -> list[tuple[int, str, str]]:
         """Each length at which a value passed and a larger one missed, with the two values."""
         return [

@@ -13,6 +13,7 @@ import yaml
 
 from dsv4lab import files
 from dsv4lab.errors import BadInput
+from dsv4lab.files import expand
 from dsv4lab.prepare import download
 from dsv4lab.profile import change
 from dsv4lab.runs import Run
@@ -69,6 +70,7 @@ def _scripts(run: Run, scrub: Scrubber) -> dict[str, str]:
         "engine": profile.engine,
         "name": profile.model.served_name or download.title(profile.model),
         "overrides": json.dumps(profile.model.overrides),
+        "tables": [row for row in Exhibits(run, "patches").rows("files") if "variable" in row],
         "flags": arguments.flag_words(profile.engine.flags),
     }
     return {
@@ -77,7 +79,7 @@ def _scripts(run: Run, scrub: Scrubber) -> dict[str, str]:
 
 
 def write(run: Run, out: Path) -> Path:
-    out = out.expanduser().absolute()
+    out = expand(out).absolute()
     if out.is_file() or any(out.glob("*")):
         raise BadInput(f"{out} is not empty. Choose another folder with --out.")
     scrub, copy = Scrubber(run), Run(out / "runs" / run.name)

@@ -38,6 +38,9 @@ class Scrubber:
         for name in ("run.json", "env_report.json") if run else ():
             if run and (run.path / name).exists():
                 names.update(HOMES.findall((run.path / name).read_text(encoding="utf-8")))
+        # A name that is also part of what was run, such as vllm or deepseek, identifies nobody.
+        ran = f"{run.profile.model.id} vllm transformers" if run else ""
+        names -= set(re.split(r"[^a-z0-9]+", ran.lower()))
         named = "|".join(
             re.escape(n) for n in sorted(names - COMMON_NAMES, key=len, reverse=True) if len(n) > 2
         )

@@ -129,6 +129,8 @@ class Plan:
         ]
         if options:
             lines.append(f"The largest that fits, changing one flag: {', or '.join(options)}.")
+        if self.length > self.model_limit:
+            lines.append(f"But the model's own limit is {self.model_limit:,} tokens.")
         if not facts["rule_checked"]:
             lines.append("This rule was checked on neighbouring versions, not on this one.")
         return lines
@@ -143,7 +145,7 @@ def make(config: Json, version: Version, flags: Json, kv_bytes: int | None = Non
     for flag in ("disable-hybrid-kv-cache-manager", "num-gpu-blocks-override"):
         if flags.get(flag):
             raise NoRule(f"There is no rule for {flag}.")
-    method = speculation(flags).get("method", "") if speculation(flags) else None
+    method = str(speculation(flags).get("method")) if speculation(flags) else None
     drafting = method is not None and not method.startswith(("ngram", "suffix"))
     if config.get("model_type") == "deepseek_v4":
         caches = layout.deepseek_v4(config, version, drafting)
@@ -162,6 +164,6 @@ def make(config: Json, version: Version, flags: Json, kv_bytes: int | None = Non
         length,
         flags.get("max-num-batched-tokens") or DEFAULT_BATCHED_TOKENS,
         2 if overlapped else 1,
-        max(limit if isinstance(limit, int) else 0, length),
+        limit if isinstance(limit, int) and 0 < limit < 1 << 31 else length,
         flags.get("kv-cache-memory-bytes") if kv_bytes is None else kv_bytes,
     )

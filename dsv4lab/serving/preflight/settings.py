@@ -53,6 +53,8 @@ def config_keys(profile: Profile) -> list[Problem]:
     arms = [change(profile, arm) for arm in profile.topk_sweep.arms.values()] or [profile]
     cases = [change(profile, case.set) for case in profile.negative_cases.values()]
     for variant in (profile, *arms, *cases):
+        for value in variant.topk_sweep.values if variant.topk_sweep.key == "index_topk" else ():
+            change(variant, {"model.overrides.index_topk": value})
         if config := download.known_config(variant.model):
             tree.overridden(variant.model, config)
             if variant.topk_sweep.values and variant in arms:

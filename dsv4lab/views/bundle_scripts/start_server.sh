@@ -34,6 +34,9 @@ export PYTHONPATH="$work/overlay${PYTHONPATH:+:$PYTHONPATH}" DO_NOT_TRACK=1 VLLM
 {% for variable, value in engine.env.items() %}
 export {{ variable }}={{ value | quote }}
 {% endfor %}
+{% for table in tables %}
+export {{ table.variable | quote }}="$work/overlay/"{{ table.path | quote }}
+{% endfor %}
 {% if engine.kind == "vllm" %}
 exec "$python" -m vllm.entrypoints.openai.api_server --model "$work/model" --served-model-name {{ name | quote }} \
 {% else %}

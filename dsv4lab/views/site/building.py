@@ -11,7 +11,7 @@ from filelock import FileLock
 from dsv4lab import files, workspace
 from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 from dsv4lab.runs import Run, every_run, unreadable_runs
 from dsv4lab.studies import published as studies
 from dsv4lab.views import published
@@ -25,7 +25,7 @@ STAMP = ".stamp"
 
 def build(out: Path | None = None, only: list[Run] | None = None) -> Path:
     """Build the site from every run, or from `only` these, and return its first page."""
-    out = (out or workspace.outputs() / "site").expanduser().absolute()
+    out = expand(out or workspace.outputs() / "site").absolute()
     foreign = out.is_file() or any(path.name != "CNAME" for path in out.glob("[!.]*"))
     if foreign and not (out / MARK).exists():
         raise BadInput(f"{out} holds something other than a report. Choose an empty folder.")

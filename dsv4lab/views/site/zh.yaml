@@ -341,3 +341,6 @@
 "DeepSeek-V4-Flash from ModelScope, on the vLLM of a ROCm image in ModelScope DSW.": "从 ModelScope 下载 DeepSeek-V4-Flash，运行在 ModelScope DSW 的 ROCm 镜像自带的 vLLM 上。"
 "DeepSeek-V4-Flash-0731 in production on one MI300X, with DSpark and CPU offload.": "在单张 MI300X 上以生产配置运行 DeepSeek-V4-Flash-0731，启用 DSpark 和 CPU 卸载。"
 "Probes of a server that someone else started. Name it with --url.": "探测由他人启动的服务，用 --url 指定。"
+"To leave room for the answer, a prompt of {length} had only {tokens} tokens.": "为给回答留出空间，{length} 的提示实际只有 {tokens} 个 token。"
+"At {lengths} tokens too few answers came to judge any value.": "在 {lengths} 长度下得到的回答太少，无法判定任何取值。"
+"{key} {value} is undecided at {length} tokens: it never missed, and some trials got no verdict.": "{key} {value} 在 {length} 长度下尚无定论：它从未答错，但部分试验没有结果。"
