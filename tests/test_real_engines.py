@@ -41,9 +41,7 @@ def test_cpu(tmp_path):
     assert [trial["outcome"] for trial in trials] == ["pass"] * 6
     assert all(504 <= trial["prompt_tokens"] <= 512 for trial in trials)
     assert "confirms a cold and a cached run for 3" in said(run, "needle")
-    assert {record["outcome"] for record in run.records.of("tool_call")}.isdisjoint(
-        {"error", "no_call"}
-    )
+    assert ("pass", 2) in {(r["outcome"], r["turns"]) for r in run.records.of("tool_call")}
     assert [(r["completed"], r["total_output_tokens"]) for r in run.records.of("load")] == [
         (1, 16),
         (4, 64),

@@ -19,13 +19,11 @@ from dsv4lab.profile.schema import ToolCalls
 SPELT_OUT = """You can call these tools:
 {tools}
 To call one, answer only with <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>."""
-EXAMPLE = [
-    {"role": "user", "content": "How high is the tide in Dover?"},
-    {
-        "role": "assistant",
-        "content": '<tool_call>{"name": "get_tide", "arguments": {"harbour": "Dover"}}</tool_call>',
-    },
-]
+EXAMPLE = {
+    "ask": "How high is the tide in Dover?",
+    "name": "get_tide",
+    "arguments": {"harbour": "Dover"},
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,19 @@ def dropped(target: Target, case: Case) -> bool:
         same = offered.prompt_tokens is not None and offered.prompt_tokens == bare.prompt_tokens
         return {"outcome": offered.failure or "pass", "dropped": same, **offered.record()}
 
-    return bool(target.measure("tools_seen", {}, request)["dropped"])
+    record = target.stored("tools_seen", {}) or target.measure("tools_seen", {}, request)
+    return bool(record["dropped"])
+
+
+def _turns(example: Json) -> list[Json]:
+    call = json.dumps({key: example[key] for key in ("name", "arguments")})
+    said = [("user", example["ask"]), ("assistant", f"<tool_call>{call}</tool_call>")]
+    if result := example.get("result"):
+        said += [("tool", result), ("assistant", f"It is {result}.")]
+    return [
+        {"role": role, "content": text} | ({"tool_call_id": "0"} if role == "tool" else {})
+        for role, text in said
+    ]
 
 
 def _messages(target: Target, settings: ToolCalls, case: Case, manner: Manner) -> list[Json]:
@@ -75,7 +85,7 @@ def _messages(target: Target, settings: ToolCalls, case: Case, manner: Manner) -
         listed = "\n".join(json.dumps(tool["function"]) for tool in case.tools)
         messages = [
             {"role": "system", "content": SPELT_OUT.format(tools=listed)},
-            *EXAMPLE,
+            *(turn for example in case.examples or [EXAMPLE] for turn in _turns(example)),
             *messages,
         ]
     return messages

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -25,6 +25,7 @@ class Case:
     expected: list[Json]
     result: str | None = None
     exact: bool = False  # an argument that `expected` does not name is wrong
+    examples: list[Json] = field(default_factory=list)  # shown where the tools are spelt out
 
 
 def as_tool(name: str, description: str, parameters: Json) -> Json:
@@ -60,6 +61,7 @@ def own(suite: str) -> list[Case]:
             tools,
             [case["call"]],
             case.get("result"),
+            examples=data.get("examples", []),
         )
         for name, case in data["cases"].items()
     ]

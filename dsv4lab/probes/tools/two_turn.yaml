@@ -8,6 +8,13 @@ tools:
     arguments:
       city: The destination.
 
+examples:
+  - {ask: "What is the code of locker 7?", name: get_locker_code, arguments: {locker: 7}, result: "1593"}
+  - ask: What is the tracking number of the parcel for Oslo?
+    name: get_parcel_status
+    arguments: {city: Oslo}
+    result: "204817"
+
 cases:
   locker:
     ask: What is the code of locker 12?
