@@ -46,10 +46,12 @@ def test_the_studys_own_flags_pass(dsw, version):
     assert errors(dsw(version)) == {}
 
 
-def test_mi300x_has_no_error_on_a_release_near_its_nightly(dsw):
+def test_mi300x_without_its_pack_is_told_which_experts_to_ask_for(dsw):
     found = preflight.check(profile.load("mi300x", dsw("0.26.0", dspark_block_size=5)))
     of_this_machine = {"out_of_memory", "shm_exhausted", "patches_not_built"}
-    assert {problem.kind for problem in found if problem.level == "error"} <= of_this_machine
+    assert {problem.kind for problem in found if problem.level == "error"} - of_this_machine == {
+        "moe_backend"
+    }
 
 
 def test_every_problem_is_reported_at_once(dsw, tmp_path, serve, monkeypatch):

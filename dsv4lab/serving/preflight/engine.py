@@ -98,6 +98,10 @@ def patches(profile: Profile) -> Iterator[Problem]:
             f"These patches are not built, or did not import: {', '.join(planned.built)}. Run "
             "notebooks/04_patches.ipynb first, or `dsv4lab patch build PROFILE`.",
         )
+    experts = planned.findings["mxfp4_unfused"]
+    fused = profile.engine.flags.get("moe-backend") == "triton"
+    if fused and experts.status == "use_flag" and "mxfp4_unfused" not in planned.built:
+        yield Problem("error", "moe_backend", experts.reason)
     for warning in status.warnings(planned):
         yield Problem("warning", "patch", str(warning))
 
