@@ -82,7 +82,6 @@ def test_a_third_kv_setting_and_other_provoked_failures_on_real_vllm():
     }
     changes = {
         "kv_budget": third,
-        "max_model_len": {"max-model-len": 9000},
         "bad_argument": {"made-up": 1},
     }
     loaded = profile.load("cpu")

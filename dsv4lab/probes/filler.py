@@ -11,6 +11,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, chain
 from random import Random
 
@@ -133,6 +134,7 @@ class Filler:
         return self.piece(start, head_end) + body + self.piece(tail_start, end)
 
 
+@lru_cache(maxsize=8)
 def generated(language: str, seed: int) -> Filler:
     rng = Random(f"filler {seed}")
     sentences = tuple(

@@ -6,6 +6,7 @@ The miniature is trained on this wording: changing it means training the miniatu
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from random import Random
 
 from dsv4lab.probes.filler import Filler
@@ -66,6 +67,7 @@ class Task:
     decoys: tuple[str, ...]
 
 
+@lru_cache(maxsize=256)
 def draw(
     kind: str, language: str, style: str, *, seed: int, tokens: int, depth: float, repeat: int
 ) -> Task:
