@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -85,3 +86,9 @@ def digest(*values: object) -> str:
     """A short name for JSON-like values, the same in every process."""
     text = json.dumps(values, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def checksums(contents: Iterable[tuple[str, bytes]]) -> bytes:
+    """A SHA256SUMS file for these names and contents, in their order."""
+    lines = (f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in contents)
+    return "".join(lines).encode()

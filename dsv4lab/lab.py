@@ -196,8 +196,7 @@ class Lab:
                 if head.setdefault("served_model", found.model) != found.model:
                     raise BadInput(
                         f"The run {self.run.name} measured {head['served_model']}, "
-                        "and that address "
-                        f"now serves {found.model}. Start a new run."
+                        f"and that address now serves {found.model}. Start a new run."
                     )
             return replace(found, start=f"seen at {time.time():.3f}")
         for attempt in range(engine.max_restarts + 2):
@@ -257,10 +256,9 @@ class Lab:
 def capture(error: ServerFailed) -> Json:
     """What is kept of a failure."""
     log = Path(error.log) if error.log else None
-    excerpt = [logs.plain(line)[:400] for line in logs.tail(log, 12).splitlines()] if log else []
     return {
         "what": error.what,
         "diagnosis": asdict(error.diagnosis),
-        "excerpt": excerpt,
+        "excerpt": logs.excerpt(log, 12) if log else [],
         "log": log.name if log else None,
     }

@@ -81,7 +81,7 @@ def build(survey: Survey, out: Path) -> Overlay:
         for path, content in sorted(survey.files.items())
     ]
     real = survey.files | {f"diffs/{row['path']}.diff": str(row["diff"]).encode() for row in rows}
-    real["SHA256SUMS"] = "".join(f"{row['sha256']}  {row['path']}\n" for row in rows).encode()
+    real["SHA256SUMS"] = files.checksums(sorted(survey.files.items()))
     if not (out / overlay.MANIFEST).exists():  # so that a build that was cut short is still ours
         files.write_json(out / overlay.MANIFEST, {"files": []})
     built = overlay.build(out, _links(survey), real)

@@ -34,8 +34,7 @@ class ServerFailed(Failed):
         if diagnosis.kind == "none":  # it failed, and its log does not show it
             diagnosis = replace(diagnosis, kind="unknown", fix=UNKNOWN_FIX)
         if log and not diagnosis.evidence:
-            last = [logs.plain(line)[:400] for line in logs.tail(Path(log), 6).splitlines()]
-            diagnosis = replace(diagnosis, evidence=last)
+            diagnosis = replace(diagnosis, evidence=logs.excerpt(Path(log), 6))
         super().__init__(f"{what}\n{diagnosis}" + f"\nThe whole log: {log}" * bool(log))
         self.what, self.diagnosis, self.log = what, diagnosis, log
 

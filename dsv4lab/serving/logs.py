@@ -72,3 +72,8 @@ def first_missing(path: Path, texts: list[str]) -> str | None:
             while waiting and waiting[0] in rest:
                 rest = rest.partition(waiting.pop(0))[2]
     return waiting[0] if waiting else None
+
+
+def excerpt(path: Path, lines: int) -> list[str]:
+    """The last lines, short and plain enough to keep with a failure."""
+    return [plain(line)[:400] for line in tail(path, lines).splitlines()]

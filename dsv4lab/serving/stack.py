@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -174,11 +173,7 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
     else:  # a project of its own, so that the workbench never takes over a deployed one
         compose["name"] += f"-port{profile.engine.port}"
     stack.files["compose.yaml"] = yaml.safe_dump(_literal(compose), sort_keys=False).encode()
-    sums = [
-        f"{hashlib.sha256(data).hexdigest()}  {name}\n"
-        for name, data in sorted(stack.files.items())
-    ]
-    stack.files["SHA256SUMS"] = "".join(sums).encode()
+    stack.files["SHA256SUMS"] = files.checksums(sorted(stack.files.items()))
     return stack
 
 

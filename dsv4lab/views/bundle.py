@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import shlex
 import shutil
@@ -109,9 +108,6 @@ def write(run: Run, out: Path) -> Path:
         path.chmod(0o755 if name.endswith(".sh") else 0o644)
     site.build(out / "reports", [copy])
     listed = [path for path in sorted(out.rglob("[!.]*")) if path.is_file()]
-    sums = (
-        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.relative_to(out)}\n"
-        for path in listed
-    )
-    files.write(out / "SHA256SUMS", "".join(sums))
+    contents = ((str(path.relative_to(out)), path.read_bytes()) for path in listed)
+    files.write(out / "SHA256SUMS", files.checksums(contents))
     return out

@@ -118,11 +118,9 @@ def _tidy(lines: list[str]) -> list[str]:
     return privacy.mask(list(dict.fromkeys(shown))[:10])
 
 
-def diagnose_file(path: Path, offset: int = 0) -> Diagnosis:
+def diagnose_file(path: Path) -> Diagnosis:
     try:
         with path.open("rb", buffering=0) as file:
-            if offset:
-                file.seek(offset)
             return diagnose_stream(file)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None

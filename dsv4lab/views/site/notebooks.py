@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from html import escape
 from pathlib import Path
 
 import nh3
 
 from dsv4lab.files import Json
+from dsv4lab.serving.logs import COLOUR
 from dsv4lab.views.scrubbing import Scrubber
 
 ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "details": {"open"}}
@@ -42,7 +42,7 @@ def _source(kind: str, text: str) -> str:
 
 
 def _text(text: str) -> str:
-    plain = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text[:MAX_OUTPUT_CHARS])
+    plain = COLOUR.sub("", text[:MAX_OUTPUT_CHARS])
     return f'<pre class="output">{escape(plain)}</pre>' if plain.strip() else ""
 
 
