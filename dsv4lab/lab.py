@@ -90,11 +90,9 @@ class Lab:
         if machine := self.run.read().get("machine"):
             self.run.records.stamp = {"hardware": machine["hardware"]}
         settings = self.profile.model_dump(include={"model", "engine"}, exclude=NOT_IDENTITY)
-        model = provenance.weights(self.profile) if self.profile.launches else settings
+        model, patched = provenance.content(self.run, self.profile, settings)
         thinking = self.profile.requests.thinking
-        patched = patching.content(patching.plan(self.profile))
         content = files.digest(settings), files.digest(model, patched)
-        provenance.check_content(self.run, *content)
         restarts = itertools.count(1)
 
         def connect() -> Endpoint:
@@ -147,9 +145,9 @@ class Lab:
                 head.setdefault("unplanned", []).append(seen)
 
     def _gpu_memory(self) -> list[tuple[int, int]]:
-        """Of this machine's cards, where the server is ours and could use them."""
+        """The used and total memory of the server's GPUs, where the server is ours."""
         seen = self.profile.launches and engines.gpus(engines.find(self.profile.engine))
-        cards = gpus.in_use() if seen else []
+        cards = engines.its_gpus(self.profile.engine, gpus.in_use()) if seen else []
         return [(c.used_bytes, c.total_bytes) for c in cards if c.used_bytes and c.total_bytes]
 
     def _tokenizer_flags(self) -> Json:

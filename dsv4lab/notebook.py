@@ -18,7 +18,7 @@ from dsv4lab.holder import Holder
 from dsv4lab.lab import Lab
 from dsv4lab.profile import Settings
 from dsv4lab.runs import Run, find_run
-from dsv4lab.serving import registry
+from dsv4lab.serving import fitting, registry
 from dsv4lab.views import inline
 from dsv4lab.views.exhibits import Exhibits
 
@@ -47,6 +47,10 @@ class Notebook(Lab):
         self.reused += reused
         if not reused and record["kind"] == "needle":
             print(inline.trial_line(record))
+        elif not reused and record["kind"] == "canary" and record["outcome"] != "pass":
+            print(
+                f"  {record['check']}: {record['key']} -> {record['error'] or record['answer']!r}"
+            )
         elif not reused and record["kind"] == "tool_call":
             print(f"  {record['suite']} {record['case']}: {record['outcome']}")
 
@@ -113,7 +117,7 @@ def open(
     own = {f"{found.name}.{k}": v for k, v in parameters.items() if not _unset(v)}
     settings = None if _unset(settings) else settings
     named = None if _unset(run) or run == "new" else find_run(str(run))
-    wanted = named.profile if named else profiles.load(profile, settings)
+    wanted = named.profile if named else fitting.load(profile, settings)
     if named and profiles.change(wanted, settings) != wanted:
         raise BadInput(
             f"The run {named.name} has other settings. Leave out run to start a new one."

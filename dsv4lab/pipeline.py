@@ -71,7 +71,7 @@ def execute(run: Run, chosen: Sequence[Stage] = ()) -> int:
                     continue
                 status = _execute_stage(run, stage)
                 exit_status = max(exit_status, status)
-                if status and stage.blocks:
+                if status and stage.blocks(run.profile):
                     blocked = f"The stage {stage.name} failed."
         finally:
             registry.release(run.name)

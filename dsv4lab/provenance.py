@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from dsv4lab.patches import pack
 from dsv4lab.prepare import download, environment, verify
 from dsv4lab.profile import Profile, change
 from dsv4lab.runs import Run, every_run
-from dsv4lab.serving import engines
+from dsv4lab.serving import engines, fitting, patching
 
 SAMPLE_BYTES = 64 << 10
 PACKAGES = ("python", "torch", "vllm", "aiter", "triton", "transformers")
@@ -32,8 +34,9 @@ def machine(profile: Profile) -> Json | None:
         else {"vllm": pack.image_version(str(profile.stack.image))}
     )
     cards = [asdict(card) for card in engines.gpus(python)]
-    hardware = environment.hardware({"gpus": cards, **environment.host()})
-    return {"hardware": hardware, **{name: packages.get(name) for name in PACKAGES}}
+    hardware = environment.hardware({"gpus": cards, "engine": packages, **environment.host()})
+    emulated = {"emulated": packages["emulated"]} if packages.get("emulated") else {}
+    return {"hardware": hardware, **{name: packages.get(name) for name in PACKAGES}, **emulated}
 
 
 def moved(run: Run) -> str | None:
@@ -52,7 +55,7 @@ def moved(run: Run) -> str | None:
 def continuable(profile: Profile) -> Run | None:
     """The profile's latest run, if it has these settings and this machine, and is idle."""
     for run in every_run(profile.name)[-1:]:
-        if run.profile == profile and not run.runner() and not moved(run):
+        if not run.differences(profile) and not run.runner() and not moved(run):
             return run
     return None
 
@@ -68,12 +71,23 @@ def pin(run: Run) -> None:
             head["machine"] = now
 
 
-def check_content(run: Run, settings: str, content: str) -> None:
-    """Within a run, the same settings always mean the same weights and patches."""
-    if run.read().get("content", {}).get(settings, content) != content:
-        raise BadInput(
-            f"The weights or patches have changed since the run {run.name} began. Start a new run."
-        )
+def content(run: Run, profile: Profile, settings: Json) -> tuple[str | Json, str]:
+    """The names under which this run knows the weights and the patches.
+
+    Within a run, the same settings always mean the same weights and patches.
+    """
+    planned = patching.plan(profile)
+    patched = [patching.content(planned)]
+    if planned and planned.install.unseen:  # some stored runs left a container's pack out
+        patched.append(patching.content(None))
+    models: Sequence[str | Json] = weights(profile) if profile.launches else [settings]
+    pinned = run.read().get("content", {}).get(files.digest(settings))
+    for names in itertools.product(models, patched):
+        if pinned in (None, files.digest(*names)):
+            return names
+    raise BadInput(
+        f"The weights or patches have changed since the run {run.name} began. Start a new run."
+    )
 
 
 def pin_content(run: Run, settings: str, content: str) -> None:
@@ -82,13 +96,11 @@ def pin_content(run: Run, settings: str, content: str) -> None:
         head.setdefault("content", {})[settings] = content
 
 
-def weights(profile: Profile) -> str:
-    """A name for the model's files that survives downloading them again."""
-    folder = download.require(profile.model)
-    receipt = folder / download.RECEIPT
-    revision = files.read_json(receipt)["revision"] if receipt.exists() else None
-    shards = [folder / name for name in sorted(verify.expected_shards(folder))]
-    return files.digest(revision, download.config(profile.model), list(map(_sample, shards)))
+def weights(profile: Profile) -> list[str]:
+    """Names for the model's files that survive downloading them again."""
+    folder, config = download.require(profile.model), download.config(profile.model)
+    samples = [_sample(folder / name) for name in sorted(verify.expected_shards(folder))]
+    return [files.digest(name, config, samples) for name in download.names(profile.model)]
 
 
 def _sample(shard: Path) -> tuple[str, int, str]:
@@ -116,12 +128,17 @@ def source(run: Run, stage: str | None = None) -> Sentence:
     engine = profile.engine.kind
     arms = profile.topk_sweep.arms.values() if stage in (None, "topk_sweep") else ()
     models = [change(profile, arm).model for arm in arms] or [profile.model]
+    if stage == "canary" or head.get("only") == ["canary"]:
+        models = [fitting.canary_model(profile)]
     facts = {
         "model": " / ".join(dict.fromkeys(map(download.title, models))),
         "engine": f"{environment.LABELS[engine]} {known.get(engine) or ''}".strip(),
         "hardware": known.get("hardware") or say("an unrecorded machine"),
     }
-    if profile.model.stand_in:
+    if known.get("emulated"):
+        text = "Emulated: {model}, a stand-in for DeepSeek-V4-Flash, with {engine} on {hardware}."
+        return say(text, **facts)
+    if any(model.stand_in for model in models):
         return say(
             "Measured: {model}, a stand-in for DeepSeek-V4-Flash, with {engine} on {hardware}.",
             **facts,

@@ -12,16 +12,20 @@ from dsv4lab.profile import Profile
 
 @dataclass(frozen=True)
 class Stage:
-    number: int
+    number: str
     name: str
     title: str
     skip_reason: Callable[[Profile], str | None] = lambda profile: None
-    blocks: bool = False  # no later stage can work once this one has failed
+    blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
     prepares: bool = False  # what it makes may be wiped, so a resume makes it again
 
     @property
     def notebook(self) -> str:
-        return f"{self.number:02}_{self.name}.ipynb"
+        return f"{self.number}_{self.name}.ipynb"
+
+
+def _always(profile: Profile) -> bool:
+    return True
 
 
 def _external(profile: Profile) -> str | None:
@@ -35,6 +39,15 @@ def _not_vllm(profile: Profile) -> str | None:
     return _external(profile) or (
         None if vllm else "The patches are for vLLM, and this engine is not."
     )
+
+
+def _no_canary(profile: Profile) -> str | None:
+    if not profile.canary.enabled:
+        return "The profile does not set canary.enabled."
+    on_a_gpu = profile.engine.kind == "vllm" and (
+        profile.engine.python or not profile.engine.install
+    )
+    return _external(profile) or (None if on_a_gpu else "The canary needs a vLLM for a GPU.")
 
 
 def _no_needles(profile: Profile) -> str | None:
@@ -66,17 +79,18 @@ def _no_cases(profile: Profile) -> str | None:
 STAGES = {
     stage.name: stage
     for stage in (
-        Stage(1, "environment", "Environment"),
-        Stage(2, "download", "Download", _external, blocks=True, prepares=True),
-        Stage(3, "runtime_tree", "Runtime tree", _external, blocks=True, prepares=True),
-        Stage(4, "patches", "Patches", _not_vllm, blocks=True, prepares=True),
-        Stage(5, "launch", "Launch and gates", blocks=True),
-        Stage(6, "needle", "Needles", _no_needles),
-        Stage(7, "tool_calls", "Tool calls", _no_tools),
-        Stage(8, "load", "Load", _no_load),
-        Stage(9, "topk_sweep", "Sweep", _no_sweep),
-        Stage(10, "negative_cases", "Negative cases", _no_cases),
-        Stage(11, "report", "Report"),
+        Stage("01", "environment", "Environment"),
+        Stage("01b", "canary", "Canary", _no_canary, lambda profile: profile.canary.required),
+        Stage("02", "download", "Download", _external, blocks=_always, prepares=True),
+        Stage("03", "runtime_tree", "Runtime tree", _external, blocks=_always, prepares=True),
+        Stage("04", "patches", "Patches", _not_vllm, blocks=_always, prepares=True),
+        Stage("05", "launch", "Launch and gates", blocks=_always),
+        Stage("06", "needle", "Needles", _no_needles),
+        Stage("07", "tool_calls", "Tool calls", _no_tools),
+        Stage("08", "load", "Load", _no_load),
+        Stage("09", "topk_sweep", "Sweep", _no_sweep),
+        Stage("10", "negative_cases", "Negative cases", _no_cases),
+        Stage("11", "report", "Report"),
     )
 }
 
@@ -84,7 +98,8 @@ STAGES = {
 def find(name: str) -> Stage:
     """The stage with this name, number or notebook."""
     word = Path(name.strip()).name.removesuffix(".ipynb").replace("-", "_").lower()
+    number = word.lstrip("0")
     for stage in STAGES.values():
-        if word in (stage.name, Path(stage.notebook).stem) or word.lstrip("0") == str(stage.number):
+        if word in (stage.name, Path(stage.notebook).stem) or number == stage.number.lstrip("0"):
             return stage
     raise BadInput(f"No stage '{name}'.{suggest(word, STAGES)} Stages: {', '.join(STAGES)}.")

@@ -39,6 +39,15 @@ engine:
   health_timeout_s: 10min # the first request compiles kernels
   stop_timeout_s: 2min
 
+releases:
+  - since: 0.21 # plain triton rejects this model's SiLU
+    flags: {moe-backend: triton_unfused}
+  - since: 0.26 # two batches are in flight, so half the budget needs the study's KV cache
+    flags: {max-num-batched-tokens: 8K}
+
+canary:
+  enabled: true
+
 needle:
   lengths: [2K, 8K, 32K]
   depths: [0]
@@ -65,7 +74,7 @@ negative_cases:
     tokens: 4K
     expect: not_generating
   batched_tokens_32k:
-    about: Doubling the token budget doubles the KV need, and vLLM's error does not name the flag.
+    about: A token budget of 32K doubles the KV need, and vLLM's error does not name the flag.
     provoke: launch
     set: {engine.flags.max-num-batched-tokens: 32K}
     expect: kv_budget

@@ -42,8 +42,8 @@ engine:
     VLLM_ROCM_USE_SKINNY_GEMM: 0
     HSA_COREDUMP_PATTERN: /var/tmp/gpucore.%p
   milestones:
-    - Model loading took
     - DSpark draft model loaded
+    - Model loading took
     - GPU KV cache size
     - Maximum concurrency for
     - Created mmap file
@@ -56,6 +56,9 @@ engine:
 patches:
   gpu: gfx942
   pack: null # a checkout of the study's repository
+
+canary:
+  enabled: true
 
 stack:
   image: vllm/vllm-openai-rocm@sha256:e68d18b2ba50298661bfc49baf01158fbf036645c2362cccf3e8a7a79fe6c69a

@@ -19,6 +19,9 @@ find_python() {
 python=$(find_python)
 if [[ "$("$UV" --version 2>/dev/null)" != "uv $UV_VERSION"* ]]; then
   echo "Installing uv into .tools/" >&2
+  # Where only uv is told of a mirror, pip is told too.
+  mirror=${UV_DEFAULT_INDEX:-${UV_INDEX_URL:-}}
+  [ -z "$mirror" ] || export PIP_INDEX_URL=${PIP_INDEX_URL:-$mirror}
   # Debian ships pip and venv as separate packages, and either one will do.
   if "$python" -m pip --version >/dev/null 2>&1; then
     "$python" -m pip install --quiet --upgrade --target "$ROOT/.tools" "uv==$UV_VERSION" >&2
@@ -27,9 +30,24 @@ if [[ "$("$UV" --version 2>/dev/null)" != "uv $UV_VERSION"* ]]; then
   fi
 fi
 
-[ -x "$ROOT/.venv/bin/python" ] || echo "Installing the workbench into .venv/" >&2
-[ -n "${PYTHON:-}" ] || [ ! -x "$ROOT/.venv/bin/python" ] || python=$ROOT/.venv/bin/python
-# shellcheck disable=SC2086
-env -u VIRTUAL_ENV UV_PROJECT_ENVIRONMENT="$ROOT/.venv" "$UV" sync --project "$ROOT" --quiet \
-  --frozen --inexact --compile-bytecode --python "$python" ${DSV4LAB_SYNC:---no-dev}
 BIN=$ROOT/.venv/bin
+identify='import sys; print(sys.base_prefix, sys.version)'
+if [ ! -x "$BIN/python" ] ||
+  { [ -n "${PYTHON:-}" ] && [ "$("$python" -c "$identify")" != "$("$BIN/python" -c "$identify")" ]; }; then
+  echo "Installing the workbench into .venv/" >&2
+  "$UV" venv --quiet --clear --no-project --python "$python" "$ROOT/.venv"
+fi
+# shellcheck disable=SC2086
+locked=$("$UV" export --project "$ROOT" --quiet --frozen --no-emit-project --python "$python" \
+  ${DSV4LAB_SYNC:---no-dev})
+# `uv sync` would fetch from the lock's own addresses. This asks the machine's index for the same
+# files, by their hashes.
+requirements=$(mktemp)
+echo "$locked" >"$requirements"
+from_index() {
+  "$python" -I "$ROOT/dsv4lab/prepare/indexes.py" "$UV" pip install --python "$BIN/python" --no-deps "$@"
+}
+from_index --require-hashes --compile-bytecode --requirements "$requirements" || failed=$?
+rm "$requirements"
+[ -z "${failed:-}" ] || exit "$failed"
+from_index --editable "$ROOT"

@@ -51,7 +51,7 @@ def test_the_mi300x_studys_pool(tmp_path):
     assert (status, answer["kv_cache_tokens"], answer["max_concurrency"]) == (0, 1_927_444, 7.35)
 
 
-@pytest.mark.parametrize("version", ["0.20.1", "0.26.0"])
+@pytest.mark.parametrize("version", ["0.20.1", "0.26.0", "0.28.0"])
 def test_it_agrees_with_the_wheels_own_arithmetic(version):
     rng, cases = Random(version), []
     for _ in range(25):

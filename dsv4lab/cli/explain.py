@@ -100,11 +100,11 @@ def plan(
             checked = profile.change(checked, settings)
             made = planner.make(config | checked.model.overrides, version, checked.engine.flags)
         else:
+            from dsv4lab.serving import fitting
             from dsv4lab.serving.kv import budget
 
-            loaded = profile.change(
-                profile.load(config_json, settings), {"engine.flags": flags} if flags else None
-            )
+            loaded = fitting.load(config_json, settings, version)
+            loaded = profile.change(loaded, {"engine.flags": flags} if flags else None)
             made = budget.of(loaded, version).plan
         answer |= made.to_json() | {"ok": made.fits is not False}
         rows = ["  {gib:8.3f} GiB {share:4.0%}  {cache}".format(**row) for row in made.caches()]

@@ -39,20 +39,22 @@ def _survey(
     """With no profile, any way of launching is considered, and an AMD GPU is assumed."""
     from dsv4lab import profile
     from dsv4lab.patches import install
-    from dsv4lab.serving import engines, patching
+    from dsv4lab.serving import engines, fitting, patching
 
     gc.disable()  # the command ends soon, and collecting its syntax trees would take a third of it
     given = {f"patches.{key}": value for key, value in options.items() if value is not None}
     loaded = profile.change(profile.load(name or "dsw", settings), given)
     found = install.at(vllm) if vllm else patching.installed(loaded)
+    if found is None and loaded.engine.launcher == "compose":
+        raise BadInput("The image's vLLM version is not known. State it with --pack-version.")
     if found is None:
         raise BadInput(f"{engines.missing(loaded.engine)} Or name a folder with --vllm.")
     python = None if vllm else engines.find(loaded.engine)
     if not name and not loaded.patches.gpu and not patching.amd_gpu(python):
         print(f"No AMD GPU was found, so {ASSUMED_GPU} is assumed.")
         loaded = profile.change(loaded, {"patches.gpu": ASSUMED_GPU})
-    flags = loaded.engine.flags if name else None
-    return loaded, patching.survey_of(found, loaded.patches, python, flags)
+    engine = fitting.to_release(loaded, found.version).engine if name else None
+    return loaded, patching.survey_of(found, loaded.patches, python, engine)
 
 
 def _answer(planned: Survey, as_json: bool) -> Json:
@@ -71,7 +73,8 @@ def _answer(planned: Survey, as_json: bool) -> Json:
             subsequent_indent=" " * 4,
         )
         tell(as_json, [f"{row['status']:15} {row['id']}{by_pack}", detail])
-    tell(as_json, [*(f"Warning: {line}" for line in planned.pack.warnings), status.UNTRIED])
+    warnings = status.warnings(planned) if planned.install.unseen else planned.pack.warnings
+    tell(as_json, [*(f"Warning: {line}" for line in warnings), status.UNTRIED])
     facts = {"vllm": str(planned.install.version), "gpu": planned.gpu}
     return facts | {"patches": rows, "warnings": status.warnings(planned)}
 

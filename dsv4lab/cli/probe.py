@@ -1,4 +1,4 @@
-"""Commands that put questions to any server."""
+"""Commands that put questions to a server, and store the answers as a run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dsv4lab.cli.common import AsJson, ModelName, Outputs, Url, answering, tell, use_outputs
+from dsv4lab.cli.common import (
+    AsJson,
+    ModelName,
+    Outputs,
+    ProfileName,
+    Set,
+    Url,
+    answering,
+    tell,
+    use_outputs,
+)
+from dsv4lab.errors import BadInput
 
 if TYPE_CHECKING:
     from dsv4lab.lab import Lab
@@ -23,13 +34,13 @@ MAX_REQUESTS = 100_000
 
 
 @contextlib.contextmanager
-def _stage(loaded: Profile, name: str) -> Iterator[tuple[Lab, Exhibits]]:
+def _stage(loaded: Profile, name: str, **facts: object) -> Iterator[tuple[Lab, Exhibits]]:
     """A run of one stage, stored like any other so that the report shows it."""
     from dsv4lab.lab import Lab
     from dsv4lab.runs import Run
     from dsv4lab.views.exhibits import Exhibits
 
-    run = Run.create(loaded, command=shlex.join(["dsv4lab", *sys.argv[1:]]))
+    run = Run.create(loaded, command=shlex.join(["dsv4lab", *sys.argv[1:]]), **facts)
     with run.staging(name) as state:
         yield Lab(run, loaded, name), Exhibits(run, name)
         conclusion = Exhibits(run, name).read()["conclusion"]
@@ -38,6 +49,36 @@ def _stage(loaded: Profile, name: str) -> Iterator[tuple[Lab, Exhibits]]:
             {"status": "passed"} if conclusion["passed"] else {"status": "failed", "reason": reason}
         )
     print(f"Stored in {run.path}")
+
+
+@app.command()
+def canary(
+    name: ProfileName, settings: Set = None, out: Outputs = None, as_json: AsJson = False
+) -> None:
+    """Check that the profile's stack computes DeepSeek-V4 correctly. It needs no download."""
+    from dsv4lab import pipeline, provenance
+    from dsv4lab.serving import engines, fitting
+    from dsv4lab.stages import STAGES
+    from dsv4lab.studies import canary as study
+    from dsv4lab.views import canary_figure, inline
+
+    with answering(as_json) as answer:
+        use_outputs(out)
+        loaded = fitting.load(name, [*(settings or ()), "canary.enabled=true"])
+        if reason := STAGES["canary"].skip_reason(loaded):
+            raise BadInput(f"{reason} To try it without an AMD GPU, use scripts/rehearse.sh.")
+        pipeline.validate([loaded])
+        if loaded.engine.launcher == "native":
+            engines.require(loaded.engine)
+        with _stage(loaded, "canary", only=["canary"]) as (lab, exhibits):
+            result = study.examine(lab)
+            if figure := canary_figure.errors(result.records):
+                source = provenance.source(lab.run, "canary")
+                exhibits.figure("errors", "Distance from the reference", figure, source)
+            exhibits.table("checks", "Checks", study.table(result))
+            exhibits.table("needles", "Every needle", study.listing(result), folded=True)
+            tell(as_json, inline.conclusion_lines(exhibits.conclude(study.conclude(result))))
+        answer |= study.summary(result) | {"run": str(lab.run.path)}
 
 
 @app.command()

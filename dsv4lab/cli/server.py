@@ -31,15 +31,15 @@ def up(
     as_json: AsJson = False,
 ) -> None:
     """Start the server, or reuse the one that matches, and leave it running."""
-    from dsv4lab import pipeline, profile, provenance
+    from dsv4lab import pipeline, provenance
     from dsv4lab.lab import Lab
     from dsv4lab.prepare import download
     from dsv4lab.runs import Run
-    from dsv4lab.serving import engines, patching
+    from dsv4lab.serving import engines, fitting, patching
     from dsv4lab.stages import STAGES
 
     with answering(as_json) as answer:
-        loaded = profile.load(name, settings)
+        loaded = fitting.load(name, settings)
         pipeline.validate([loaded])
         engines.ensure(loaded.engine)
         if prepare and loaded.launches:

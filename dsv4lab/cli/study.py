@@ -14,6 +14,7 @@ from dsv4lab.files import expand
 
 app = typer.Typer()
 DEFAULT_PROFILES = ["cpu", "mini"]
+FORCED = ("engine.ignore_preflight=true", "canary.required=false")
 Profiles = Annotated[
     list[str] | None,
     typer.Argument(metavar="[PROFILE]...", help="Names or paths. By default cpu, then mini."),
@@ -35,23 +36,26 @@ def run(
             "--resume", help="Go on with the named runs, the profiles' latest, or the latest batch."
         ),
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Launch despite the preflight.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on despite the preflight or the canary.")
+    ] = False,
 ) -> None:
     """Run the notebooks in order, and print the path of the report."""
-    from dsv4lab import pipeline, profile, stages
+    from dsv4lab import pipeline, stages
     from dsv4lab.runs import batches
+    from dsv4lab.serving import fitting
     from dsv4lab.views import site
 
     use_outputs(out)
-    settings = [*(settings or ()), *["engine.ignore_preflight=true"] * force]
+    settings = [*(settings or ()), *(FORCED if force else ())]
     chosen = [stages.find(name) for names in only or () for name in names.split(",")]
     if url:
         settings += ["engine.kind=external", f"engine.url={json.dumps(url)}"]
     if resume:
-        runs = batches.to_resume(profiles or [], settings)
+        runs = batches.to_resume(profiles or [], settings, fitting.load)
     else:
         names = profiles or (["endpoint"] if url else DEFAULT_PROFILES)
-        loaded = [profile.load(name, settings) for name in names]
+        loaded = [fitting.load(name, settings) for name in names]
         pipeline.validate(loaded)
         runs = batches.create(loaded, [stage.name for stage in chosen])
     try:
@@ -94,12 +98,11 @@ def stack(
     settings: Set = None,
 ) -> None:
     """Write a Docker Compose deployment of the profile, behind Caddy."""
-    from dsv4lab import profile
-    from dsv4lab.serving import proxy
+    from dsv4lab.serving import fitting, proxy
     from dsv4lab.serving import stack as deployment
 
     caddyfile = proxy.caddyfile(domain, allow, allow_everyone)
-    made = deployment.make(profile.load(name, settings), domain, caddyfile)
+    made = deployment.make(fitting.load(name, settings), domain, caddyfile)
     deployment.write(made, expand(out))
     for warning in made.warnings:
         print(f"Warning: {warning}")

@@ -14,6 +14,9 @@ from dsv4lab.files import Json, expand
 from dsv4lab.patches.survey import Survey
 from dsv4lab.prepare import overlay
 
+# Installed from source, AITER builds its kernels from these, which it finds beside its package.
+AITER_SOURCES = ("csrc", "hsa", "3rdparty", "gradlib")
+
 
 @dataclass(frozen=True)
 class Overlay:
@@ -49,6 +52,8 @@ def _links(survey: Survey) -> dict[str, Path]:
                 for end in ("-info", ".libs", "_meta")
                 for p in root.parent.glob(f"{package}*{end}")
             ]
+            if package == "aiter":
+                beside += [root.parent / name for name in AITER_SOURCES]
             for folder in (root, *filter(Path.is_dir, beside)):
                 links |= overlay.listing(folder, f"{folder.name}/", bytecode=True)
     # Linked bytecode spares compiling everything again. Python replaces a stale link, and never
@@ -62,6 +67,8 @@ def _source_of(name: str) -> str:
 
 def build(survey: Survey, out: Path) -> Overlay:
     out = expand(out).absolute()
+    if survey.install.unseen:
+        raise BadInput("The engine is in an image. Its launch mounts the patches, with no overlay.")
     if any(overlay.overlaps(out, root) for root in survey.install.roots.values()):
         raise BadInput(f"{out} overlaps the installed packages. Choose another folder.")
     if not (out / overlay.MANIFEST).exists() and (out.is_file() or any(out.glob("[!.]*"))):

@@ -5,29 +5,32 @@ from __future__ import annotations
 import csv
 import hashlib
 import io
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dsv4lab import files
+from dsv4lab import files, privacy
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.patches.install import Install, parse_version
 from dsv4lab.profile import document
+from dsv4lab.profile.schema import Engine
 
 MAX_FILE_BYTES = 256 << 20
 COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 IN_PACKAGES = re.compile(r"/.*?/(?:site|dist)-packages/(.+)")
-IMAGE_VERSIONS = {
-    "sha256:e68d18b2ba50298661bfc49baf01158fbf036645c2362cccf3e8a7a79fe6c69a": (
-        "0.26.1rc1.dev229+g124154a88.rocm723"
-    ),
+IMAGES = {
+    "sha256:e68d18b2ba50298661bfc49baf01158fbf036645c2362cccf3e8a7a79fe6c69a": {
+        "vllm": "0.26.1rc1.dev229+g124154a88.rocm723",
+        "aiter": "0.1.19",
+    },
 }
 # By target: the start of the first release's SHA-256, the fork's commit that mends it, and the
-# defect.
+# defect. MENDED holds the start of the SHA-256 of each file with that commit.
 FIRST_RELEASE = {
     "vllm/model_executor/layers/fused_moe/experts/gpt_oss_triton_kernels_moe.py": (
         "ed41727ed8ff7fab",
@@ -40,7 +43,14 @@ FIRST_RELEASE = {
         "its 64-bit offsets miss the pipeline that production selects, "
         "so caches past 2 GiB are misread",
     ),
+    "vllm/v1/attention/ops/rocm_aiter_mla_sparse.py": (
+        "a62e38ed00994674",
+        "224006f",
+        "its prefill top-k ignores each row's bounds, so it can select another request's entries",
+    ),
 }
+MENDED = ("c4c70b9962d09516", "c6b0d8323e0c69a4", "9bce3d3c64ae28a8")
+OWN_FLAGS = ("host", "port", "served-model-name")  # the workbench sets these
 FORK = "github.com/Vercantez/deepseek-v4-flash-mi300x"
 
 
@@ -49,6 +59,8 @@ class Pack:
     files: dict[str, bytes] = field(default_factory=dict)  # by path in the overlay
     variables: dict[str, str] = field(default_factory=dict)  # each names one of those paths
     warnings: list[Sentence] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)  # its other variables, which are not applied
+    flags: dict[str, str] = field(default_factory=dict)  # likewise; a switch has no text
 
 
 def read(
@@ -65,11 +77,13 @@ def read(
     service = _service(folder)
     _check_version(str(service.get("image")), made_for, install)
     named = {path: name for name, path in _variables(service).items()}
-    pack = Pack()
+    pack, scripts = Pack(flags=_flags(service)), []
     for source, target in _mounts(service):
         inside = IN_PACKAGES.fullmatch(target)
         if not inside and not target.endswith(".csv"):
-            continue  # a cache folder or an entrypoint, which only a container needs
+            if (folder / source).is_file():  # and not a folder for caches or dumps
+                scripts.append(PurePosixPath(source).name)
+            continue
         path = inside[1] if inside else f"tuning/{PurePosixPath(target).name}"
         if (
             ".." in target.split("/")
@@ -91,8 +105,55 @@ def read(
             pack.variables[named[target]] = path
     if not pack.files:
         raise BadInput(f"The compose file of {folder} mounts no file of an installed package.")
+    if scripts:
+        text = "The pack's own start-up is not run, so what these change is not applied: {names}."
+        pack.warnings.append(say(text, names=", ".join(scripts)))
+    mounted = {(folder / source).resolve() for source, _ in _mounts(service)}
+    homes = {path.parent for path in mounted} - {folder.resolve()}
+    spare = [p for p in verified if p.parent in homes and p.suffix in (".py", ".csv")]
+    if spare := [path for path in spare if path not in mounted]:
+        text = "The pack's compose file does not mount these, so they are not applied: {names}."
+        pack.warnings.append(say(text, names=", ".join(path.name for path in spare)))
+    pack.env = {k: v for k, v in _variables(service).items() if k not in pack.variables}
     pack.warnings = list(dict.fromkeys([*_known_defects(pack.files), *pack.warnings]))
     return pack
+
+
+def unlike(pack: Pack, engine: Engine) -> list[Sentence]:
+    """A profile is the whole experiment, so a pack's variables and flags are only named."""
+
+    def differs(flag: str, value: str) -> bool:
+        name, _, key = flag.partition(".")
+        given = engine.flags.get(flag, engine.flags.get(name))
+        if key and isinstance(given, dict):
+            given = given.get(key.replace("-", "_"))
+        if not value:
+            return engine.flags.get(name.removeprefix("no-")) != (not name.startswith("no-"))
+        return value.replace(" ", "") not in (str(given), json.dumps(given, separators=(",", ":")))
+
+    env = privacy.mask_variables({k: v for k, v in pack.env.items() if engine.env.get(k) != v})
+    variables = [f"{name}={value}" for name, value in env.items()]
+    flags = [f"--{name}" for name, value in pack.flags.items() if differs(name, value)]
+    text = (
+        "The pack's compose file has other settings than {key}, and they are not applied: {names}."
+    )
+    return [
+        say(text, key=key, names=", ".join(names))
+        for key, names in (("engine.env", variables), ("engine.flags", flags))
+        if names
+    ]
+
+
+def _flags(service: Json) -> dict[str, str]:
+    command = service.get("command") or []
+    flags: dict[str, str] = {}
+    for word in map(str, command if isinstance(command, list) else str(command).split()):
+        if word.startswith("--"):
+            name, _, value = word[2:].partition("=")
+            flags[name.replace("_", "-")] = value
+        elif flags:
+            flags[next(reversed(flags))] += word
+    return {name: value for name, value in flags.items() if name not in OWN_FLAGS}
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -135,9 +196,14 @@ def _service(folder: Path) -> Json:
     return service
 
 
-def image_version(image: str) -> str | None:
+def image_packages(image: str) -> dict[str, str]:
+    """The versions that an image's digest or tag tells."""
     tag = re.search(r":v(\d+\.\d+\.\d+)(@|$)", image)
-    return IMAGE_VERSIONS.get(image.rpartition("@")[2]) or (tag[1] if tag else None)
+    return IMAGES.get(image.rpartition("@")[2]) or ({"vllm": tag[1]} if tag else {})
+
+
+def image_version(image: str) -> str | None:
+    return image_packages(image).get("vllm")
 
 
 def _check_version(image: str, made_for: str | None, install: Install) -> None:
@@ -197,14 +263,15 @@ def _check_table(
 
 def _known_defects(supplied: dict[str, bytes]) -> Iterator[Sentence]:
     for path, (sha256, commit, defect) in FIRST_RELEASE.items():
-        if path in supplied:
+        found = hashlib.sha256(supplied.get(path, b"")).hexdigest()
+        if path in supplied and not found.startswith(MENDED):
             facts = {
                 "file": PurePosixPath(path).name,
                 "defect": say(defect),
                 "commit": commit,
                 "fork": FORK,
             }
-            if hashlib.sha256(supplied[path]).hexdigest().startswith(sha256):
+            if found.startswith(sha256):
                 yield say(
                     "The pack's {file} is its first release: {defect}. "
                     "Commit {commit} of {fork} mends it.",

@@ -9,6 +9,10 @@ from dsv4lab.patches.survey import Survey
 
 ORDER = ("needed", "review", "use_flag", "optional", "fixed_upstream", "not_applicable")
 UNTRIED = say("None of these patches has run on an AMD GPU.")
+UNSEEN = say(
+    "The image's source was not read, so none of the workbench's own patches is mounted. "
+    "Copy its packages out, and name the folder in patches.vllm_dir."
+)
 
 
 def rows(survey: Survey) -> list[Json]:
@@ -45,8 +49,10 @@ def checksums(survey: Survey, changed: list[Json]) -> list[Json]:
 
 
 def warnings(survey: Survey) -> list[Sentence]:
-    found = []
+    found = [UNSEEN] if survey.install.unseen else []
     for row in rows(survey):
+        if survey.install.unseen and row["status"] == "review":
+            continue
         if row["status"] == "needed" and not row["built"]:
             text = "The patch {id} is needed, and is skipped or comes only from a pack: {reason}"
             found.append(say(text, id=row["id"], reason=row["reason"]))

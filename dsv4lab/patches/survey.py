@@ -13,6 +13,8 @@ from dsv4lab.patches.pack import Pack
 from dsv4lab.patches.patch import Context, Finding, Patch
 from dsv4lab.patches.source import Source, Unrecognised, without_collection
 
+UNSEEN = Finding("review", "The source is in the image, and was not read.")
+
 
 @dataclass
 class Survey:
@@ -63,7 +65,10 @@ def survey(
     stock = Context(Source(install.roots), install.version, gpu, flags)
     working = replace(stock, source=Source(install.roots))
     for id, patch in patches.items():
-        finding = result.findings[id] = _check(patch, stock)
+        finding = _check(patch, stock)
+        if install.unseen and finding.status == "review":
+            finding = UNSEEN
+        result.findings[id] = finding
         wanted = finding.status == "needed" or (finding.status == "optional" and id in enable)
         before = dict(working.source.edited)
         if wanted and patch.edit and id not in skip:

@@ -14,13 +14,17 @@ from dsv4lab import files, privacy, workspace
 from dsv4lab.conclusion import Conclusion, bytes_label, say
 from dsv4lab.errors import BadInput, Failed, LabError
 from dsv4lab.files import Json
-from dsv4lab.prepare import environment, hubs, verify
+from dsv4lab.prepare import canary, environment, hubs, verify
 from dsv4lab.profile.schema import Model
 
 RECEIPT = ".dsv4lab-download.json"
 SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
 SPARE_BYTES = 100 << 20
 PROGRESS_EVERY_S = 10
+OUT_OF_REACH = (
+    " Where Hugging Face is out of reach, pass --set model.source=modelscope, "
+    "or name a mirror in HF_ENDPOINT."
+)
 
 
 def title(model: Model) -> str:
@@ -30,15 +34,15 @@ def title(model: Model) -> str:
 def location(model: Model) -> Path:
     if model.dir:
         return Path(model.dir)
-    revision = hubs.miniature_revision(model) if model.source == "miniature" else model.revision
+    revision = hubs.made_revision(model) if model.is_ours else model.revision
     name = f"{model.id}@{revision}" if revision else str(model.id)
     return workspace.cache() / "models" / model.source / name.replace("/", "--")
 
 
 def require(model: Model) -> Path:
     """The weights' folder, or an error that says how to get it."""
-    if model.source == "miniature":
-        fetch(model)  # it ships in the package, so there is nothing to wait for
+    if model.is_ours:
+        fetch(model)
     folder = location(model)
     if not (folder / "config.json").is_file():
         cure = (
@@ -60,8 +64,18 @@ def known_config(model: Model) -> Json | None:
     """config.json where it can be had without fetching anything."""
     if model.source == "miniature":
         return files.read_json(hubs.miniature_files(model)["config.json"])
+    if model.source == "canary":
+        return canary.config(str(model.id))
     path = location(model) / "config.json"
     return files.read_json(path) if path.is_file() else None
+
+
+def names(model: Model) -> list[str | None]:
+    """The names that the downloaded revision goes by. The first outlasts the most edits."""
+    path = require(model) / RECEIPT
+    receipt: Json = files.read_json(path) if path.exists() else {"revision": None}
+    known = [receipt["revision"], *receipt.get("aliases", ())]
+    return known[::-1] if model.source == "huggingface" and not model.revision else known
 
 
 def weight_bytes(model: Model) -> int:
@@ -115,7 +129,8 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
         remote = hubs.connect(model.model_copy(update={"revision": pinned}) if pinned else model)
         if not earlier and folder.is_dir():
             _refuse_by_content(model, folder, remote)
-    if earlier.get("source") == model.source and earlier["revision"] != remote.revision:
+    known = (remote.revision, *remote.aliases)
+    if earlier.get("source") == model.source and earlier["revision"] not in known:
         moved = f"revision {earlier['revision']}, where the hub now has {remote.revision}"
         raise _another_model(model, folder, moved)
     damaged = {problem.file for problem in verify.verify(folder)} if folder.is_dir() else set()
@@ -127,15 +142,19 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
     missing_bytes = sum(remote.sizes[name] for name in needed) - _partial_bytes(folder)
     free_bytes = environment.free_bytes(folder)
     if needed and missing_bytes + SPARE_BYTES > free_bytes:
+        cure = "set DSV4LAB_CACHE or a smaller canary.size" if model.is_ours else "set MODEL_DIR"
         raise Failed(
             f"{model.id} needs {bytes_label(missing_bytes)} more in {folder}, and only "
-            f"{bytes_label(free_bytes)} is free. Free some space, or set MODEL_DIR."
+            f"{bytes_label(free_bytes)} is free. Free some space, or {cure}."
         )
+    if needed and (warning := environment.network_volume(folder, total_bytes)):
+        print(f"Warning: {warning}")
     receipt = {
         "source": model.source,
         "id": model.id,
         "asked_revision": model.revision,
         "revision": remote.revision,
+        "aliases": list(remote.aliases),
         "adopted": earlier.get("adopted", kept_bytes > 0),
         "files": sorted(remote.sizes),
     }
@@ -196,9 +215,12 @@ def _hub_errors(model: Model) -> Iterator[None]:
         raise
     except Exception as error:  # each client has a family of errors of its own
         cause = privacy.mask(" ".join(str(error).split())[:400]) or type(error).__name__
+        if model.is_ours:
+            raise Failed(f"Could not write {model.id}: {cause}.") from None
+        elsewhere = OUT_OF_REACH if model.source == "huggingface" else ""
         raise Failed(
             f"Could not get {model.id} from {model.source}: {cause}. Run this again to resume, "
-            "or set model.source=local if the weights are already here."
+            f"or set model.source=local if the weights are already here.{elsewhere}"
         ) from None
 
 

@@ -24,11 +24,14 @@ RELEVANT = re.compile(
     r"|(MODEL_ID|MODEL_DIR|RUN_MODEL_DIR|REPRO_DIR|SERVED_MODEL_NAME|MAX_MODEL_LEN|TOPKS)$"
     r"|(?i:https?|all|no)_(?i:proxy)$|(PYTHONPATH|LD_LIBRARY_PATH|LD_PRELOAD)$"
 )
+NETWORK_KINDS = re.compile(r"nfs\d?|cifs|smb\d?|lustre|ceph|gpfs|.*(alinas|aliyun|ossfs|s3fs).*")
+BOUNDLESS_BYTES = 500e12  # no local disk is this large; DSW's volume reports 1.0 PB
+LARGE_BYTES = 10e9
 
 # These two run in the engine's interpreter. The first imports nothing heavy, so it still answers
 # when importing torch hangs.
 ASK_PACKAGES = """
-import importlib.metadata as m, importlib.util as u, json, platform
+import importlib.metadata as m, importlib.util as u, json, os, platform
 def version(*names):
     for name in names:
         try:
@@ -45,6 +48,7 @@ print(json.dumps({
     "aiter": version("amd-aiter", "aiter"),
     "triton": version("triton", "pytorch-triton-rocm", "triton-rocm"),
     "transformers": version("transformers"),
+    "emulated": os.environ.get("DSV4LAB_EMULATED"),
     "folders": {name: folder(name) for name in ("vllm", "aiter", "triton_kernels")},
 }))
 """  # noqa: E501
@@ -83,6 +87,21 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
 
 
+def network_volume(path: Path, size_bytes: int) -> str | None:
+    """A warning, where this much is to be kept on a volume whose free space means little."""
+    path = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    remote = NETWORK_KINDS.fullmatch(kind) or free_bytes(path) > BOUNDLESS_BYTES
+    if not remote or size_bytes < LARGE_BYTES:
+        return None
+    return (
+        f"{path} is on a network volume, and is to hold {bytes_label(size_bytes)}. Such a volume "
+        "can have a quota far below the free space that it reports: on DSW it is 100 GB, and an "
+        "instance has crashed on passing it. Loading is slower too. Use the local disk."
+    )
+
+
 def ram_bytes() -> tuple[int, int]:
     """Total and available RAM. In a container the control group's limit is the real total."""
     memory = psutil.virtual_memory()
@@ -102,11 +121,18 @@ def host() -> Json:
     return {"processor": processor, "cores": len(os.sched_getaffinity(0))}
 
 
-def collect(python: str | None, study: str = "dsw", timeout_s: float = 60) -> Json:
-    """The report. `python` is the engine's interpreter, or None when there is none."""
+def collect(
+    python: str | None, study: str = "dsw", timeout_s: float = 60, *, image: Json | None = None
+) -> Json:
+    """The report. `python` is the engine's interpreter, or None when there is none.
+
+    `image` holds the versions that are known of an engine in a container.
+    """
     with ThreadPoolExecutor(1) as pool:
         surveying = pool.submit(gpus.survey, min(timeout_s, 20))
         engine = packages(python, timeout_s) if python else {"problem": "not found"}
+        if image is not None:
+            engine = image | {"problem": "in a container"}
         torch = tools.Output(problem=engine.get("problem", "not installed"))
         if python and engine.get("torch"):
             torch = tools.run([python, "-c", ASK_TORCH], timeout_s)
@@ -169,7 +195,9 @@ def differences(report: Json, reference: Json) -> list[Json]:
 def hardware(report: Json) -> str:
     kinds = Counter(card["name"] or card["architecture"] or "GPU" for card in report["gpus"])
     cards = ", ".join(f"{count} x {name}" for name, count in kinds.items())
-    return cards or f"{report['cores']} CPU cores ({report['processor']})"
+    real = cards or f"{report['cores']} CPU cores ({report['processor']})"
+    emulated = report.get("engine", {}).get("emulated")
+    return f"{real} with an emulated {emulated}" if emulated else real
 
 
 def rows(report: Json) -> list[Json]:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from dsv4lab import files, workspace
+from dsv4lab.prepare import canary
 from dsv4lab.profile.schema import Model
 
 # Other formats of the same weights, which no engine here loads.
 SKIPPED = (".bin", ".pt", ".pth", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack", ".ot")
-MINIATURE = workspace.PACKAGE / "miniature"
+# What only people read. A hub's edit to these leaves the model the same.
+DOCUMENTS = re.compile(
+    r"(?i)(.*/)?(readme|licen[cs]e|notice|citation)[^/]*|.*\.(md|rst|pdf|png|jpe?g|gif|svg|webp)"
+)
+MINIATURE = canary.MINIATURE
 
 
 @dataclass(frozen=True)
@@ -24,10 +30,16 @@ class Remote:
     revision: str
     sizes: dict[str, int]
     fetch: Callable[[list[str], Path], object]
+    aliases: tuple[str, ...] = ()  # other names of these same weights
 
 
 def _wanted(name: str) -> bool:
     return not name.endswith(SKIPPED) and not name.startswith((".", "onnx/", "runs/"))
+
+
+def _content(listed: Iterable[tuple[str, int | None, str | None]]) -> str:
+    """A name for the files that an engine reads, from each file's name, size and hash."""
+    return files.digest(sorted(file for file in listed if not DOCUMENTS.fullmatch(file[0])))
 
 
 def modelscope(model: Model) -> Remote:
@@ -38,13 +50,14 @@ def modelscope(model: Model) -> Remote:
     listed = HubApi().list_repo_files(str(model.id), "model", revision=revision)
     listed = [file for file in listed if not file.is_dir and _wanted(file.path)]
     # A branch moves, and the listing names no commit, so the files' hashes stand in for one.
-    content = files.digest(sorted((file.path, file.size, file.sha256) for file in listed))
+    hashes = sorted((file.path, file.size, file.sha256) for file in listed)
     return Remote(
-        f"{revision} (content {content})",
+        f"{revision} (content {_content(hashes)})",
         {file.path: file.size for file in listed},
         lambda names, folder: snapshot_download(
             model.id, revision=revision, local_dir=str(folder), allow_patterns=names
         ),
+        (f"{revision} (content {files.digest(hashes)})",),  # as some stored runs name it
     )
 
 
@@ -59,12 +72,15 @@ def huggingface(model: Model) -> Remote:
         return hub.get_hf_file_metadata(url, timeout=60).size or 0
 
     listed = [file for file in info.siblings or () if _wanted(file.rfilename)]
+    hashes = [(file.rfilename, file.size, file.blob_id) for file in listed]
     return Remote(
         str(info.sha),
         {file.rfilename: file.size or size(file.rfilename) for file in listed},
         lambda names, folder: hub.snapshot_download(
             repo, revision=info.sha, local_dir=folder, allow_patterns=names
         ),
+        # Every edit is a new commit, also one that changes no file of the model.
+        (_content(hashes),) if all(file.blob_id for file in listed) else (),
     )
 
 
@@ -89,9 +105,24 @@ def miniature(model: Model) -> Remote:
     )
 
 
+def made_revision(model: Model) -> str:
+    """Of a model that is made from the package's own files."""
+    if model.source == "miniature":
+        return miniature_revision(model)
+    sound = Model(source="miniature", id="mini-sound")
+    return f"{miniature_revision(sound)}-{canary.RECIPE}"
+
+
+def widened(model: Model) -> Remote:
+    id = str(model.id)
+    return Remote(
+        made_revision(model), canary.file_sizes(id), lambda names, folder: canary.write(id, folder)
+    )
+
+
 def connect(model: Model) -> Remote:
     os.environ.update(workspace.NO_TELEMETRY)
     # The download prints its own progress, which also shows in a batch and stays in the notebook.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    sources = {"modelscope": modelscope, "huggingface": huggingface, "miniature": miniature}
-    return sources[model.source](model)
+    hubs = {"modelscope": modelscope, "huggingface": huggingface}
+    return (hubs | {"miniature": miniature, "canary": widened})[model.source](model)

@@ -139,9 +139,9 @@ class Endpoint:
         import openai
 
         body = self.body(prompt, style)
-        extra = (
-            {"chat_template_kwargs": body.pop("chat_template_kwargs")} if style == "chat" else {}
-        )
+        extra = dict(more.pop("extra_body", {}))
+        if style == "chat":
+            extra["chat_template_kwargs"] = body.pop("chat_template_kwargs")
         api = self.client.chat.completions if style == "chat" else self.client.completions
         create: Any = api.with_raw_response.create
         started = time.perf_counter()

@@ -22,6 +22,7 @@ class Reply:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
+    logprobs: Json | None = None
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -48,6 +49,7 @@ class Reply:
                 text=text,
                 reasoning=reasoning_of(message) or reasoning,
                 tool_calls=list(message.get("tool_calls") or ()),
+                logprobs=choice.get("logprobs"),
                 finish_reason=choice.get("finish_reason"),
                 status=200,
                 **usage_of(body),

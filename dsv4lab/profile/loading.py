@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -27,6 +28,8 @@ VARIABLES = {
     "MAX_MODEL_LEN": "engine.flags.max-model-len",
     "TOPKS": "topk_sweep.values",
 }
+FLAGS = (("engine", "flags"), ("releases", "flags"))
+HUBS = {"huggingface", "modelscope"}
 PATH_KEYS = (
     ("model", "dir"),
     ("model", "run_dir"),
@@ -77,12 +80,12 @@ def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
     return {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
 
 
-def _flat(data: Json, prefix: str) -> Iterable[tuple[str, Any]]:
+def _flat(data: Mapping[Any, Any], prefix: str) -> Iterable[tuple[str, Any]]:
     for key, value in data.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            yield f"{prefix}{key}", value
 
 
 def from_json(data: Json, origin: str) -> Profile:
@@ -117,7 +120,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
         return data
     if not isinstance(parent, str):
         raise BadInput(f"{path.name}: 'extends' takes one profile's name or path.")
-    return _merge(_read(_find(parent, path.parent, path), (*children, path)), data)
+    return _layered(_read(_find(parent, path.parent, path), (*children, path)), [data])
 
 
 def _expand(path: str) -> str:
@@ -131,13 +134,13 @@ def _spell(key: str, under: tuple[str, ...]) -> str:
     """The one spelling of a key. Names that the user or another program chose stay as they are."""
     key = key.strip()
     match under:
-        case ("engine", "flags"):
+        case ("engine" | "releases", "flags"):
             return key.lstrip("-").replace("_", "-").lower()
         case ("model", "overrides"):
             return key.replace("-", "_")
         case ("tool_calls", "speculation_toggle", *_):
             return key
-        case ("engine", "flags" | "env", *_) | ("model", "overrides", *_):
+        case ("engine" | "releases", "flags" | "env", *_) | ("model", "overrides", *_):
             return key
         case ("topk_sweep", "arms", *_) | ("negative_cases",) | ("negative_cases", _, "set", *_):
             return key
@@ -152,7 +155,7 @@ def _canonical(value: Any, under: tuple[str, ...]) -> Any:
     result: Json = {}
     for key, item in value.items():
         name = _spell(str(key), under)
-        if under == ("engine", "flags") and name.startswith("no-") and item is not None:
+        if under in FLAGS and name.startswith("no-") and item is not None:
             # Stored as the flag set to false, so that another profile or a sweep can turn it on.
             name, item = name[3:], str(item).lower() in ("false", "no")
         if name in result:
@@ -184,11 +187,36 @@ def _pairs(settings: Settings) -> list[tuple[str, Any]]:
 
 
 def _apply(data: Json, changes: Iterable[tuple[str, Any]]) -> Json:
+    layers = []
     for key, value in changes:
         for part in reversed(key.split(".")):
             value = {part: value}
-        data = _merge(data, _canonical(value, ()))
-    return data
+        layers.append(_canonical(value, ()))
+    return _layered(data, layers)
+
+
+def _layered(base: Json, layers: list[Json]) -> Json:
+    """Later wins, also over what `base` says of the same thing in another place."""
+    top, merged = (functools.reduce(_merge, layers, first) for first in (Json(), base))
+    sources = {str(_under(data, "model").get("source")).lower() for data in (base, merged)}
+    if sources == HUBS and "revision" not in _under(top, "model"):
+        merged = _merge(merged, {"model": {"revision": None}})  # it was the other hub's commit
+    given = _under(top, "engine", "flags")
+    if given and "releases" not in top and isinstance(base.get("releases"), list):
+        merged = merged | {"releases": [_without(given, entry) for entry in base["releases"]]}
+    return merged
+
+
+def _without(flags: Json, release: Any) -> Any:
+    own = _under(release, "flags")
+    return release | {"flags": {k: v for k, v in own.items() if k not in flags}} if own else release
+
+
+def _under(data: Any, *keys: str) -> Json:
+    """The mapping at these keys. What is something else is left for the schema to refuse."""
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
 
 
 def _with_variables(data: Json) -> Json:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -38,6 +38,8 @@ from dsv4lab.profile.fields import (
 )
 
 MAX_GRID_TRIALS = 100_000
+CanarySize = Literal["full", "small", "tiny"]
+CANARY_IDS = [f"canary-{size}" for size in get_args(CanarySize)]
 FLAG_PARSERS: dict[str, Callable[[object], int | float]] = {
     "max-model-len": values.positive,
     "max-num-batched-tokens": values.positive,
@@ -60,7 +62,7 @@ MANAGED_FLAGS = {
 
 
 class Model(Section):
-    source: Literal["modelscope", "huggingface", "local", "miniature"] = "local"
+    source: Literal["modelscope", "huggingface", "local", "miniature", "canary"] = "local"
     id: Text | None = None
     revision: Text | None = None
     dir: Folder | None = None
@@ -70,6 +72,21 @@ class Model(Section):
     size: Annotated[int, BeforeValidator(values.size)] | None = None
     stand_in: bool = False
     from_variables: bool = True
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is made from the package's own files, with nothing to download."""
+        return self.source in ("miniature", "canary")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _canary_in_its_own_place(cls, data: Any) -> Any:
+        """The canary keeps nothing that describes the real weights, least of all their folder."""
+        if not isinstance(data, dict) or str(data.get("source")).lower() != "canary":
+            return data
+        named = str(data.get("id")).startswith("canary")
+        own = {"id": data["id"] if named else CANARY_IDS[0], "stand_in": True}
+        return data | dict.fromkeys(("revision", "dir", "run_dir", "size")) | own
 
     @field_validator("overrides")
     @classmethod
@@ -85,6 +102,8 @@ class Model(Section):
     def _named(self) -> Self:
         if self.source == "miniature" and self.id not in ("mini-sound", "mini-weak"):
             raise ValueError("the miniature's id is mini-sound or mini-weak")
+        if self.source == "canary" and self.id not in CANARY_IDS:
+            raise ValueError(f"the canary's id is one of {', '.join(CANARY_IDS)}")
         hub = self.source in ("modelscope", "huggingface")
         if hub and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.id or ""):
             raise ValueError(f"{self.source} needs an id such as deepseek-ai/DeepSeek-V4-Flash")
@@ -146,6 +165,27 @@ class Engine(Section):
     def max_model_len(self) -> int | None:
         limit = self.flags.get("max-model-len")
         return limit if isinstance(limit, int) and limit > 0 else None
+
+
+class Release(Section):
+    """Flags that replace the engine's own, on this release of vLLM and on later ones."""
+
+    since: Annotated[Text, Field(pattern=r"^\d{1,4}(\.\d{1,4}){1,2}$")]
+    flags: dict[str, Any] = {}
+
+    @field_validator("flags")
+    @classmethod
+    def _check_flags(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        return Engine._check_flags(flags)
+
+
+class Canary(Section):
+    enabled: bool = False
+    required: bool = True
+    size: CanarySize = "full"
+    longest: Annotated[Tokens, Field(ge=320)] = 4096
+    needles: Positive = 12
+    low_topk: bool = True
 
 
 class Patches(Section):
@@ -290,7 +330,9 @@ class Profile(Section):
     study: Literal["dsw", "mi300x"] = "dsw"
     model: Model = Model()
     engine: Engine = Engine()
+    releases: Annotated[list[Release], Field(max_length=32)] = []
     patches: Patches = Patches()
+    canary: Canary = Canary()
     stack: Stack = Stack()
     requests: Requests = Requests()
     gates: Gates = Gates()

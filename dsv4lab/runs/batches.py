@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dsv4lab import profile
 from dsv4lab.errors import BadInput
@@ -14,7 +14,9 @@ from dsv4lab.runs.folder import Run, every_run, find_run, is_run
 ADJUSTABLE = (
     *("engine.ignore_preflight", "engine.max_restarts", "engine.port", "requests.timeout_s"),
     *("engine.start_timeout_s", "engine.health_timeout_s", "engine.stop_timeout_s", "ray."),
+    *("engine.milestones", "canary.required"),
 )
+Loader = Callable[[str, Settings], Profile]
 
 
 def create(profiles: Sequence[Profile], only: Sequence[str]) -> list[Run]:
@@ -23,10 +25,10 @@ def create(profiles: Sequence[Profile], only: Sequence[str]) -> list[Run]:
     return [Run.create(each, batch=batch, only=list(only)) for each in profiles]
 
 
-def to_resume(names: Sequence[str], settings: Settings) -> list[Run]:
+def to_resume(names: Sequence[str], settings: Settings, load: Loader) -> list[Run]:
     """Each name is a run, or a profile whose latest run is meant. None means the latest batch."""
     if names:
-        return [_named(name, settings) for name in names]
+        return [_named(name, settings, load) for name in names]
     started = [run for run in every_run() if "batch" in run.read()]
     if not started:
         raise BadInput("There is no run to resume. Leave out --resume to start one.")
@@ -35,11 +37,11 @@ def to_resume(names: Sequence[str], settings: Settings) -> list[Run]:
     return [_adjusted(run, profile.change(run.profile, settings)) for run in runs]
 
 
-def _named(name: str, settings: Settings) -> Run:
+def _named(name: str, settings: Settings, load: Loader) -> Run:
     if is_run(name) or name[:1].isdigit():
         run = find_run(name)
         return _adjusted(run, profile.change(run.profile, settings))
-    wanted = profile.load(name, settings)
+    wanted = load(name, settings)
     if not (runs := every_run(wanted.name)):
         raise BadInput(
             f"The profile {wanted.name} has no run to resume. Leave out --resume to start one."
@@ -48,7 +50,7 @@ def _named(name: str, settings: Settings) -> Run:
 
 
 def _adjusted(run: Run, wanted: Profile) -> Run:
-    changed = profile.differences(run.profile, wanted)
+    changed = run.differences(wanted)
     if fixed := [
         f"{key} was {old} and is {new}"
         for key, (old, new) in changed.items()
@@ -60,5 +62,5 @@ def _adjusted(run: Run, wanted: Profile) -> Run:
         )
     if changed and not run.runner():
         with run.editing() as head:
-            head["profile"] = wanted.model_dump(mode="json")
+            head["profile"] = wanted.model_dump(mode="json", include=set(head["profile"]))
     return Run(run.path)

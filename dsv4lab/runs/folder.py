@@ -77,6 +77,11 @@ class Run:
     def profile(self) -> Profile:
         return profile.from_json(self.read()["profile"], f"The run {self.name}")
 
+    def differences(self, wanted: Profile) -> dict[str, tuple[Any, Any]]:
+        """The settings in which `wanted` differs. A section newer than the run does not count."""
+        sections, changed = self.read()["profile"], profile.differences(self.profile, wanted)
+        return {key: pair for key, pair in changed.items() if key.partition(".")[0] in sections}
+
     @cached_property
     def records(self) -> Records:
         return Records(self.path / "records.jsonl")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import shutil
 import sys
@@ -13,13 +14,14 @@ from filelock import FileLock
 from dsv4lab import files, workspace
 from dsv4lab.errors import Failed
 from dsv4lab.files import Json, expand
+from dsv4lab.patches import pack
 from dsv4lab.prepare import environment, tools
 from dsv4lab.prepare.gpus import Gpu, survey
 from dsv4lab.prepare.packages import uv
-from dsv4lab.profile.schema import Engine
+from dsv4lab.profile.schema import Engine, Profile
 
 LOCKS = Path(__file__).parent / "locks"
-TORCH = "torch==2.13.0+cpu"
+TORCH, TORCH_LOCK = "torch==2.13.0+cpu", LOCKS / "torch.txt"
 TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 USUAL_PLACES = ("/opt/venv/bin", "/opt/conda/bin", "/usr/local/bin", "/usr/bin")
 
@@ -90,6 +92,38 @@ def gpus(python: str | None) -> list[Gpu]:
     return cards
 
 
+def gpus_wanted(engine: Engine) -> int:
+    ways = ("tensor", "pipeline", "data")
+    return int(math.prod(engine.flags.get(f"{way}-parallel-size", 1) for way in ways))
+
+
+def visible(engine: Engine, count: int) -> list[int] | None:
+    """Which of the machine's `count` GPUs the engine sees, in its order. None when not known."""
+    inherited = {} if engine.launcher == "compose" else os.environ
+    env, indices = {**inherited, **engine.env}, list(range(count))
+    # ROCR's list is applied first, and HIP's then counts within what is left.
+    lists = env.get("ROCR_VISIBLE_DEVICES"), env.get("HIP_VISIBLE_DEVICES")
+    for listed in filter(None, (lists[0], lists[1] or env.get("CUDA_VISIBLE_DEVICES"))):
+        words = [word.strip() for word in listed.split(",") if word.strip()]
+        if not all(word.isdecimal() and int(word) < len(indices) for word in words):
+            return None  # named by UUID, or by numbers from outside this container
+        indices = [indices[int(word)] for word in words]
+    return indices
+
+
+def its_gpus(engine: Engine, cards: list[Gpu]) -> list[Gpu]:
+    """Those of the machine's cards that the engine runs on. Empty when that is not known."""
+    indices = visible(engine, len(cards)) if len(cards) > 1 else range(len(cards))
+    return [cards[index] for index in indices or ()][: gpus_wanted(engine)]
+
+
+def in_image(profile: Profile) -> Json | None:
+    """The versions that are known of the engine's image. None where it runs in no container."""
+    if profile.engine.launcher != "compose":
+        return None
+    return pack.image_packages(str(profile.stack.image))
+
+
 def _candidates() -> list[str]:
     """Interpreters outside the workbench's own environment, in PATH's order."""
     ours = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None
@@ -105,24 +139,41 @@ def _candidates() -> list[str]:
 def ensure(engine: Engine) -> str | None:
     """Install the engine where the profile asks for one of ours, and return its interpreter."""
     if engine.kind != "external" and engine.install and not engine.python and not find(engine):
-        folder = home(engine.install)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f"{folder.name}.lock")):
-            if not find(engine):
-                _install(engine.install, folder)
+        install(LOCKS / f"{engine.install}.txt", home(engine.install), cpu_torch=True)
     return find(engine)
 
 
-def _install(name: str, folder: Path) -> None:
-    print(f"Installing the engine {name} into {folder}. This happens once.")
-    shutil.rmtree(folder, ignore_errors=True)
-    uv("venv", "--python", sys.executable, str(folder))
+def install(lock: Path, folder: Path, *, cpu_torch: bool = False) -> str:
+    """Make an environment of a lock's packages, each checked by hash, and return its Python."""
+    python = folder / "bin" / "python"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not ((folder / ".ready").exists() and python.exists()):
+            print(f"Installing the engine {lock.stem} into {folder}. This happens once.")
+            shutil.rmtree(folder, ignore_errors=True)
+            uv("venv", "--python", sys.executable, str(folder))
+            if cpu_torch:
+                _install_torch(folder)
+            _install(folder, lock, "--require-hashes")
+            (folder / ".ready").touch()
+    return str(python)
+
+
+def _install(folder: Path, lock: Path, *options: str) -> None:
     # Without bytecode, vLLM takes minutes to import.
-    install = ("pip", "install", "--python", str(folder), "--no-deps", "--compile-bytecode")
-    links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
-    try:
-        uv(*install, "--no-index", *links, TORCH)
-    except Failed:
-        uv(*install, "--default-index", TORCH_INDEX, TORCH)
-    uv(*install, "--requirements", str(LOCKS / f"{name}.txt"))
-    (folder / ".ready").touch()
+    exactly = ("--no-deps", "--compile-bytecode", "--python", str(folder))
+    uv("pip", "install", *exactly, *options, "--requirements", str(lock))
+
+
+def _install_torch(folder: Path) -> None:
+    """PyPI has no CPU build of torch, so PyTorch's own index is asked after this machine's."""
+    for source in (["--no-index"], [], ["--default-index", TORCH_INDEX]):
+        try:
+            return _install(folder, TORCH_LOCK, *source)
+        except Failed as error:
+            problem = error
+    raise Failed(
+        f"{problem}\nNeither your package index nor PyTorch's gave {TORCH}. Download that wheel "
+        "from a mirror of PyTorch's index, and name its folder, or the mirror's page of CPU "
+        "wheels, in PIP_FIND_LINKS. The GPU profiles do not need it."
+    )

@@ -14,7 +14,7 @@ from dsv4lab.patches.survey import Survey
 from dsv4lab.prepare import tools
 from dsv4lab.prepare.gpus import Gpu
 from dsv4lab.profile import Profile
-from dsv4lab.profile.schema import Patches
+from dsv4lab.profile.schema import Engine, Patches
 from dsv4lab.serving import engines
 
 READY = ".dsv4lab-imports"
@@ -37,34 +37,46 @@ _plans: dict[str, Survey] = {}  # a survey takes about a second, and a launch as
 def installed(profile: Profile) -> Install | None:
     if profile.patches.vllm_dir and not engines.find(profile.engine):
         return install.at(Path(profile.patches.vllm_dir))
+    if profile.engine.launcher == "compose":
+        return in_image(profile)
     python = engines.find(profile.engine) if profile.engine.kind == "vllm" else None
     return install.of(engines.describe(python)) if python else None
 
 
+def in_image(profile: Profile) -> Install | None:
+    """The vLLM of `stack.image`, where its version is known."""
+    version = pack.image_version(str(profile.stack.image)) or profile.patches.pack_version
+    return Install(install.parse_version(version), {}, unseen=True) if version else None
+
+
 def plan(profile: Profile) -> Survey | None:
-    """None where the engine is not a vLLM on this machine."""
+    """None where the engine is not a vLLM that we know of."""
     if not (found := installed(profile)):
         return None
-    python, flags = engines.find(profile.engine), profile.engine.flags
-    key = files.digest(str(found), python, profile.patches.model_dump(), flags)
+    python, engine = engines.find(profile.engine), profile.engine
+    key = files.digest(str(found), python, profile.patches.model_dump(), engine.flags, engine.env)
     if key not in _plans:
-        _plans[key] = survey_of(found, profile.patches, python, flags)
+        _plans[key] = survey_of(found, profile.patches, python, engine)
     return _plans[key]
 
 
-def amd_gpu(python: str | None) -> Gpu | None:
-    return next((c for c in engines.gpus(python) if (c.architecture or "").startswith("gfx")), None)
+def amd_gpu(python: str | None, engine: Engine | None = None) -> Gpu | None:
+    """One that the engine runs on, or else the machine's first."""
+    cards = [card for card in engines.gpus(python) if (card.architecture or "").startswith("gfx")]
+    return next(iter((engine and engines.its_gpus(engine, cards)) or cards), None)
 
 
 def survey_of(
-    found: Install, settings: Patches, python: str | None, flags: files.Json | None
+    found: Install, settings: Patches, python: str | None, engine: Engine | None
 ) -> Survey:
-    card = amd_gpu(python)
+    """With no engine, any way of launching is considered."""
+    card, flags = amd_gpu(python, engine), engine.flags if engine else None
     gpu = settings.gpu or (card.architecture if card else None)
     supplied = None
     if settings.pack:
         units = settings.compute_units or (card.compute_units if card else None)
         supplied = pack.read(Path(settings.pack), found, gpu, units, settings.pack_version)
+        supplied.warnings += pack.unlike(supplied, engine) if engine else []
     return survey.survey(
         found, gpu, flags, enable=settings.enable, skip=settings.skip, pack=supplied
     )

@@ -16,6 +16,7 @@ ROUTES = (
     "/metrics",
     "/generate",
 )
+READY_PORT = 8001  # answers 200 only while the server is healthy and warm
 WIDEST_PREFIX = {4: 8, 6: 7}  # those of the largest private ranges
 LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 CADDYFILE = """\
@@ -34,6 +35,9 @@ CADDYFILE = """\
 	handle @allowed {{
 		reverse_proxy {{$CADDY_UPSTREAM:inference:8000}} {{
 			flush_interval -1
+			health_uri /
+			health_port {{$CADDY_READY_PORT:{ready_port}}}
+			health_interval 1s
 		}}
 	}}
 	handle {{
@@ -98,5 +102,8 @@ def caddyfile(domain: str, allow: Sequence[str], allow_everyone: bool = False) -
     host, port = site(domain)
     address = host if port == 443 else f"{host}:{port}"
     return CADDYFILE.format(
-        domain=address, networks=" ".join(networks(allow, allow_everyone)), routes=" ".join(ROUTES)
+        domain=address,
+        networks=" ".join(networks(allow, allow_everyone)),
+        routes=" ".join(ROUTES),
+        ready_port=READY_PORT,
     )

@@ -12,18 +12,21 @@ import yaml
 from dsv4lab import files, workspace
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
-from dsv4lab.patches import install, pack, status
-from dsv4lab.prepare import download, tree
+from dsv4lab.patches import status
+from dsv4lab.prepare import download, overlay, tree
 from dsv4lab.profile import Profile
-from dsv4lab.serving import arguments, offload, patching, proxy
+from dsv4lab.serving import arguments, offload, patching, proxy, readiness
 
 HOME = "/opt/dsv4lab"
 CRASH_DUMPS = "/var/crash/vllm"
-PORT = 8000
+PORT, READY_PORT = 8000, proxy.READY_PORT
+START_UP = ("entrypoint.sh", "clear_offload.py", "readiness.py", "readiness.json")
+WRITTEN = {"aiter-cache": "/root/.aiter", "crash-dumps": CRASH_DUMPS}
 ENTRYPOINT = """\
 #!/bin/sh
 set -eu
 python3 "$(dirname "$0")/clear_offload.py"
+python3 "$(dirname "$0")/readiness.py" "$(dirname "$0")/readiness.json" &
 exec vllm serve "$@"
 """
 
@@ -36,43 +39,37 @@ class Stack:
 
 def _mount(source: object, target: str, read_only: bool = True) -> Json:
     """A source that is missing is an error; Docker would otherwise make a folder in its place."""
-    bind = {"read_only": True, "bind": {"create_host_path": False}} if read_only else {}
+    bind = {"read_only": read_only, "bind": {"create_host_path": False}}
     return {"type": "bind", "source": str(source), "target": target, **bind}
+
+
+def _model_mounts(weights: Path) -> dict[str, object]:
+    """By target. A link would lead nowhere in the container, so then each file is mounted."""
+    listed = overlay.listing(weights)
+    if all(path.resolve() == weights.resolve() / name for name, path in listed.items()):
+        return {"/model": weights}
+    return {f"/model/{name}": path.resolve() for name, path in sorted(listed.items())}
 
 
 def _patches(profile: Profile, stack: Stack) -> tuple[dict[str, bytes], dict[str, str]]:
     """The files to mount, and the variables that name some of them."""
-    image, settings = str(profile.stack.image), profile.patches
-    version = pack.image_version(image) or settings.pack_version
-    planned = patching.plan(profile)
-    if (
-        planned
-        and version
-        and install.parse_version(version).public != planned.install.version.public
-    ):
-        if settings.vllm_dir:
-            raise BadInput(
-                f"patches.vllm_dir holds vLLM {planned.install.version}, "
-                f"and the image has {version}."
-            )
-        planned = None  # this machine's own vLLM is not the image's
-    if planned and (version or settings.vllm_dir):
-        stack.warnings += status.warnings(planned)
-        return planned.files, planned.pack.variables
-    stack.warnings.append(
-        "The image's source was not read, so none of the workbench's own patches is mounted. "
-        "Copy its packages out, and name the folder in patches.vllm_dir."
+    image, found, settings = (
+        patching.in_image(profile),
+        patching.installed(profile),
+        profile.patches,
     )
-    if not settings.pack:
-        return {}, {}
-    if not version:
+    same = found and image and found.version.public == image.version.public
+    if found and image and settings.vllm_dir and not same:
+        raise BadInput(
+            f"patches.vllm_dir holds vLLM {found.version}, and the image has {image.version}."
+        )
+    planned = patching.plan(profile) if same or settings.vllm_dir else None
+    if image and not planned:  # this machine's own vLLM is not the image's
+        planned = patching.survey_of(image, settings, None, profile.engine)
+    if not planned and settings.pack:
         raise BadInput("The image's vLLM version is not known. State it with patches.pack_version.")
-    unseen = install.Install(install.parse_version(version), {}, unseen=True)
-    supplied = pack.read(
-        Path(settings.pack), unseen, settings.gpu, settings.compute_units, settings.pack_version
-    )
-    stack.warnings += supplied.warnings
-    return supplied.files, supplied.variables
+    stack.warnings += status.warnings(planned) if planned else [status.UNSEEN]
+    return (planned.files, planned.pack.variables) if planned else ({}, {})
 
 
 def _inference(profile: Profile, stack: Stack) -> Json:
@@ -83,27 +80,23 @@ def _inference(profile: Profile, stack: Stack) -> Json:
     def placed(path: str) -> str:
         return f"{HOME if path.startswith('tuning/') else profile.stack.packages}/{path}"
 
-    mounts = [
-        _mount(f"./{name}", f"{HOME}/{name}") for name in ("entrypoint.sh", "clear_offload.py")
-    ]
-    mounts.append(_mount(weights, "/model"))
+    mounts = [_mount(f"./{name}", f"{HOME}/{name}") for name in START_UP]
+    model = _model_mounts(weights)
     if profile.model.overrides:
         config = tree.overridden(profile.model, download.config(profile.model))
         stack.files["config.json"] = files.json_text(config).encode()
-        mounts.append(_mount("./config.json", "/model/config.json"))
+        model["/model/config.json"] = "./config.json"
     elif not download.known_config(profile.model):
         stack.warnings.append(f"The weights are not in {weights} yet. Notebook 02 downloads them.")
+    mounts += [_mount(source, target) for target, source in model.items()]
     mounts += [_mount(f"./patches/{path}", placed(path)) for path in sorted(patched)]
-    mounts += [
-        _mount("./aiter-cache", "/root/.aiter", False),
-        _mount("./crash-dumps", CRASH_DUMPS, False),
-    ]
+    mounts += [_mount(f"./{name}", target, False) for name, target in WRITTEN.items()]
     variables = {name: placed(path) for name, path in tables.items()}
     variables |= {"HSA_COREDUMP_PATTERN": f"{CRASH_DUMPS}/gpucore.%p", "HF_HUB_OFFLINE": "1"}
     address = ["--host", "0.0.0.0", "--port", str(PORT)]
     health = (
         "import urllib.request as r; "
-        f"r.build_opener(r.ProxyHandler({{}})).open('http://127.0.0.1:{PORT}/health')"
+        f"r.build_opener(r.ProxyHandler({{}})).open('http://127.0.0.1:{READY_PORT}/')"
     )
     return {
         "image": profile.stack.image,
@@ -127,8 +120,8 @@ def _inference(profile: Profile, stack: Stack) -> Json:
         "ulimits": {"memlock": -1},
         "healthcheck": {
             "test": ["CMD", "python3", "-c", health],
-            "interval": "30s",
-            "start_period": "6m",
+            "interval": "10s",
+            "start_period": f"{engine.start_timeout_s + engine.health_timeout_s:.0f}s",
         },
         "stop_grace_period": f"{engine.stop_timeout_s:.0f}s",
     }
@@ -147,12 +140,18 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
     """Without a domain there is no proxy, and the server is reached on loopback alone."""
     if not profile.stack.image:
         raise BadInput(f"The profile {profile.name} names no stack.image. mi300x has one.")
-    stack = Stack(
-        {
-            "entrypoint.sh": ENTRYPOINT.encode(),
-            "clear_offload.py": Path(offload.__file__).read_bytes(),
-        }
-    )
+    checks = {
+        "url": f"http://127.0.0.1:{PORT}",
+        "listen": ["0.0.0.0", READY_PORT],
+        "model": arguments.served_name(profile),
+        "timeout_s": profile.requests.timeout_s,
+        **profile.gates.model_dump(include={"questions", "max_tokens", "warmup_tokens"}),
+    }
+    if not domain:  # the notebooks run the gates themselves, and time the first prefill
+        checks |= {"questions": [], "warmup_tokens": 0}
+    scripts = [Path(module.__file__ or "").read_text() for module in (offload, readiness)]
+    texts = [ENTRYPOINT, *scripts, files.json_text(checks)]
+    stack = Stack({name: text.encode() for name, text in zip(START_UP, texts, strict=True)})
     services = {"inference": _inference(profile, stack)}
     compose: Json = {
         "name": f"dsv4lab-{profile.name.lower().replace('.', '-')}",
@@ -165,7 +164,7 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
             "image": profile.stack.proxy_image,
             "ports": [f"0.0.0.0:{port}:{port}"],
             "volumes": [_mount("./Caddyfile", "/etc/caddy/Caddyfile"), "certificates:/data"],
-            "depends_on": ["inference"],
+            "depends_on": {"inference": {"condition": "service_healthy"}},
         }
         compose["volumes"] = {"certificates": {}}
         for service in services.values():
@@ -187,6 +186,8 @@ def write(stack: Stack, out: Path) -> None:
             (out / name).unlink(missing_ok=True)
     for name, content in stack.files.items():
         files.write(out / name, content)
+    for name in WRITTEN:
+        (out / name).mkdir(exist_ok=True)
     (out / "entrypoint.sh").chmod(0o755)
 
 

@@ -20,7 +20,6 @@ from dsv4lab.prepare import download
 from dsv4lab.runs import Run
 from dsv4lab.serving import engines, patching, tether
 from dsv4lab.serving.diagnosis import Diagnosis
-from dsv4lab.serving.preflight.machine import gpus_wanted
 from dsv4lab.studies.visits import Executor, Observer, Visit, Visited, visit
 
 # What Ray starts for this machine alone listens on loopback, and reports to nobody.
@@ -92,7 +91,9 @@ def _resources(ray: Any, lab: Lab) -> Json:
     gpus = settings.gpus_per_point
     if gpus is None:
         gpus = (
-            0 if engine.install or engine.flags.get("device") == "cpu" else gpus_wanted(lab.profile)
+            0
+            if engine.install or engine.flags.get("device") == "cpu"
+            else engines.gpus_wanted(engine)
         )
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if not any(

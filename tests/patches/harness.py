@@ -54,13 +54,15 @@ def patched(version, gpu="gfx942"):
 @functools.cache
 def outcomes(module, tree, *more_paths, **variables):
     """For each scenario None, or its traceback. `tree` is wheels.vllm(...) or patched(...)."""
-    result = scratch() / "result.json"
+    # Python imports from its working directory, so each process gets an empty one.
+    folder = Path(tempfile.mkdtemp(dir=scratch()))
+    result, cache = folder / "result.json", scratch() / "kernel-cache"
     path = os.pathsep.join(map(str, (tree, SCENARIOS, *more_paths)))
-    env = {"PYTHONPATH": path, "TREE": str(tree), "TRITON_CACHE_DIR": str(scratch() / "triton")}
+    env = {"PYTHONPATH": path, "TREE": str(tree), "TRITON_CACHE_DIR": str(cache)}
     done = subprocess.run(
         [wheels.engine_python(), "-B", "-c", RUNNER, module, result],
         env=os.environ | workspace.NO_TELEMETRY | env | variables,
-        cwd=scratch(),
+        cwd=folder,
         capture_output=True,
         text=True,
     )

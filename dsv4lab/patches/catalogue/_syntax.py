@@ -7,10 +7,10 @@ import ast
 from dsv4lab.patches.source import Definition, Source, Unrecognised, nodes, shape
 
 
-def known(source: Source, path: str, name: str, fingerprint: str) -> Definition:
+def known(source: Source, path: str, name: str, *fingerprints: str) -> Definition:
     """A definition, provided that it is the very code that a patch was written for."""
     found = source.find(path, name)
-    if shape(found) != fingerprint:
+    if shape(found) not in fingerprints:
         raise Unrecognised(f"{name} differs from the code that this patch was written for")
     return found
 

@@ -10,7 +10,6 @@ from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
 from dsv4lab.patches.source import Source, Unrecognised, names
 
 INDEXER = "rocm_aiter_sparse_attn_indexer"
-CLEAR = "topk_indices_buffer[: hidden_states.shape[0]] = -1"
 SETTLE = """
 from vllm._dsv4lab.topk_order import settle
 
@@ -21,8 +20,8 @@ settle(topk_indices_buffer[: hidden_states.shape[0], :topk_tokens])
 def _last_return(source: Source) -> ast.stmt:
     indexer = source.find(SPARSE_OPS, INDEXER)
     ends = statements(indexer, "return topk_indices_buffer")
-    if ends != indexer.body[-1:] or not statements(indexer, CLEAR):
-        raise Unrecognised("the indexer does not clear, fill and return its buffer as expected")
+    if ends != indexer.body[-1:] or not {"hidden_states", "topk_tokens"} <= names(indexer):
+        raise Unrecognised("the indexer does not fill and return its buffer as expected")
     return ends[0]
 
 

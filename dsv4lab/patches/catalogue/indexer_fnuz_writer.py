@@ -27,7 +27,9 @@ SCALE = "scale_val = tl.exp2(exponent + 1)  # doubled, for FNUZ"
 
 
 def _require_tiled_readers(source: Source) -> None:
-    known(source, SPARSE_OPS, "cp_gather_indexer_k_quant_cache_triton", "1edb58dad1ed")
+    known(
+        source, SPARSE_OPS, "cp_gather_indexer_k_quant_cache_triton", "1edb58dad1ed", "af9718dfce43"
+    )
     paged = source.find(SPARSE_OPS, "rocm_fp8_paged_mqa_logits")
     if [ast.unparse(value) for value in keywords(paged, "Preshuffle")] != ["block_size > 1"]:
         raise Unrecognised("the decode kernel's layout is not known")
@@ -48,7 +50,7 @@ def check(context: Context) -> Finding:
             "the FP8 format that the writer uses: in 0.35.0 one is FNUZ and the other OCP.",
         )
     known(source, FILE, KERNEL, "f2ff45c0497f")
-    known(source, FILE, "compress_norm_rope_store_triton", "7009c9393373")
+    known(source, FILE, "compress_norm_rope_store_triton", "7009c9393373", "adc2a92cb34c")
     _require_tiled_readers(source)
     return Finding("needed", "Keys are written as flat OCP rows, and read as tiled FNUZ.")
 
@@ -65,7 +67,7 @@ def edit(context: Context) -> None:
 PATCH = Patch(
     id="indexer_fnuz_writer",
     symptom="Recall fails once the context outgrows index_topk: the indexer scores scrambled keys.",
-    applies="vLLM 0.26.0 on gfx942, whose readers expect tiled FNUZ.",
+    applies="vLLM 0.26.0 to 0.28.0 on gfx942, whose readers expect tiled FNUZ.",
     risk="The overlay then suits gfx942 alone. AITER's decode reader was not run.",
     evidence=(
         "Behaviour tested, through vLLM's prefill reader, in Triton's interpreter and on an H200. "

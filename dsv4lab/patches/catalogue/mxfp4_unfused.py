@@ -30,8 +30,6 @@ def _requested(source: Source) -> ast.Assign:
 
 
 def _flag_advice(backend: object) -> str:
-    if backend == CHOICE:
-        return f"The profile already passes --moe-backend {CHOICE}."
     if backend == "triton":
         return (
             f"Pass --moe-backend {CHOICE}: plain triton rejects this model's SiLU, "
@@ -43,12 +41,16 @@ def _flag_advice(backend: object) -> str:
 def check(context: Context) -> Finding:
     source = context.source
     backend = (context.flags or {}).get("moe-backend") or "auto"
+    if not source.roots and backend == "triton" and context.version.release >= (0, 21):
+        return Finding("use_flag", _flag_advice(backend))  # an image, of which this much is known
     select = source.lookup(MXFP4_ORACLE, SELECT)
     if select and statements(select, ROUTE):
         return PATCHED
     if CHOICE not in constants(source.find(MXFP4_ORACLE, "map_mxfp4_backend")):
         raise Unrecognised(f"map_mxfp4_backend does not know {CHOICE}")
     choices = {choice.value for choice in _choices(source)}
+    if CHOICE in choices and backend == CHOICE:
+        return Finding("not_applicable", f"The profile already passes --moe-backend {CHOICE}.")
     if CHOICE in choices:
         return Finding("use_flag", _flag_advice(backend))
     if backend not in ("auto", "triton", CHOICE):

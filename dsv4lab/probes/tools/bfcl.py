@@ -46,7 +46,7 @@ def _lines(path: Path) -> list[Any]:
 
 def cases(count: int) -> list[Case]:
     """The categories in turn. A smaller count gives the first cases of a larger one."""
-    data = packages.unpacked(RELEASE, sha256=SHA256) / "bfcl_eval" / "data"
+    data = packages.unpacked(RELEASE, sha256=[SHA256]) / "bfcl_eval" / "data"
     columns = []
     for category in CATEGORIES:
         file = f"BFCL_v4_{category}.json"

@@ -119,7 +119,8 @@ def deepseek_v4(config: Json, version: Version, drafting: bool) -> Layout:
     if version.release[:3] > (0, 26, 0):
         groups = _split(full, rest)
         widest = max(sum(group.pages) for group in groups)
-        return Layout(groups, widest, widest)
+        slots = sum(set(full.pages)) * max(group.width for group in groups)
+        return Layout(groups, slots if version.release[:2] <= (0, 28) else widest, widest)
     return _slotted(full, rest, version)
 
 

@@ -16,7 +16,7 @@ from dsv4lab.serving.kv.layout import Layout, NoRule
 
 GIB = 1 << 30
 DEFAULT_BATCHED_TOKENS = 8192  # vLLM's, for a server on a GPU of 70 GiB or more
-CHECKED = ("0.20.1", "0.26.0", "0.26.1rc1.dev229", "0.32.0", "0.35.0")
+CHECKED = ("0.20.1", "0.26.0", "0.26.1rc1.dev229", "0.28.0", "0.32.0", "0.35.0")
 
 
 def speculation(flags: Json) -> Json:

@@ -63,7 +63,7 @@ def known_flags(root: Path) -> set[str] | None:
 
 def flags(profile: Profile) -> Iterator[Problem]:
     installed = patching.installed(profile)
-    if not installed or not (known := known_flags(installed.roots["vllm"])):
+    if not installed or installed.unseen or not (known := known_flags(installed.roots["vllm"])):
         return
     for flag in profile.engine.flags:
         name = flag.partition(".")[0]
@@ -75,7 +75,9 @@ def flags(profile: Profile) -> Iterator[Problem]:
 
 def variables(profile: Profile) -> Iterator[Problem]:
     installed = patching.installed(profile)
-    if not installed or not (listing := installed.roots["vllm"] / "envs.py").is_file():
+    if not installed or installed.unseen:
+        return
+    if not (listing := installed.roots["vllm"] / "envs.py").is_file():
         return
     known = set(re.findall(r'"(VLLM_\w+)"', listing.read_text(encoding="utf-8")))
     for name in sorted({*os.environ, *profile.engine.env} - known):
@@ -89,9 +91,9 @@ def variables(profile: Profile) -> Iterator[Problem]:
 
 
 def patches(profile: Profile) -> Iterator[Problem]:
-    if profile.engine.launcher == "compose" or not (planned := patching.plan(profile)):
+    if not (planned := patching.plan(profile)):
         return
-    if patching.awaits_build(planned):
+    if profile.engine.launcher == "native" and patching.awaits_build(planned):
         yield Problem(
             "error",
             "patches_not_built",

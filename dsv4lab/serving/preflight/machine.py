@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
 from collections.abc import Iterator
 
 import psutil
@@ -18,21 +16,12 @@ from dsv4lab.serving.preflight.problem import Problem, error_if
 
 LEAST_DISK_BYTES, AMPLE_DISK_BYTES = 50 << 20, 2 << 30
 LEAST_SHM_BYTES = 200 << 20  # for the message queues between workers
-VISIBLE = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 def _ours_is_up(profile: Profile) -> bool:
     """A launch reuses or replaces it, so what it holds does not count as taken."""
     port = profile.engine.port
     return any(s.alive and (s.profile == profile.name or s.port == port) for s in registry.known())
-
-
-def gpus_wanted(profile: Profile) -> int:
-    sizes = (
-        profile.engine.flags.get(f"{way}-parallel-size", 1)
-        for way in ("tensor", "pipeline", "data")
-    )
-    return math.prod(sizes)
 
 
 def port(profile: Profile) -> Iterator[Problem]:
@@ -61,6 +50,9 @@ def disk(profile: Profile) -> Iterator[Problem]:
             f"The download needs {bytes_label(missing)} more in {folder}, "
             f"and {bytes_label(free)} is free.",
         )
+    size = profile.model.size or download.weight_bytes(profile.model)
+    if warning := environment.network_volume(folder, size):
+        yield Problem("warning", "disk_full", warning)
     for place in (workspace.outputs(), workspace.cache()):
         if (free := environment.free_bytes(place)) < AMPLE_DISK_BYTES:
             yield error_if(
@@ -93,7 +85,7 @@ def memory(profile: Profile) -> Iterator[Problem]:
             f"kv-offloading-size needs {bytes_label(shared)} in /dev/shm, "
             f"which has room for {bytes_label(room)}.",
         )
-    elif gpus_wanted(profile) > 1 and room < LEAST_SHM_BYTES:
+    elif engines.gpus_wanted(profile.engine) > 1 and room < LEAST_SHM_BYTES:
         yield Problem(
             "warning", "shm_exhausted", f"/dev/shm has only {bytes_label(room)} for the workers."
         )
@@ -102,17 +94,16 @@ def memory(profile: Profile) -> Iterator[Problem]:
 def gpu(profile: Profile) -> Iterator[Problem]:
     python, flags = engines.find(profile.engine), profile.engine.flags
     torch = python and engines.describe(python).get("torch")
-    if profile.engine.kind != "vllm" or not torch or torch.endswith("+cpu"):
+    for_a_gpu = profile.engine.launcher == "compose" or (torch and not torch.endswith("+cpu"))
+    if profile.engine.kind != "vllm" or not for_a_gpu:
         return
-    cards, wanted = gpus.in_use() or engines.gpus(python), gpus_wanted(profile)
-    if len(cards) < wanted:
-        message = f"The flags ask for {wanted} GPUs, and {len(cards)} were found."
+    cards, wanted = gpus.in_use() or engines.gpus(python), engines.gpus_wanted(profile.engine)
+    indices = engines.visible(profile.engine, len(cards)) or list(range(len(cards)))
+    if len(indices) < wanted:
+        message = f"The flags ask for {wanted} GPUs, and {len(indices)} were found."
         yield error_if(
             cards and flags.get("distributed-executor-backend") != "ray", "no_gpu", message
         )
-    env = os.environ | profile.engine.env
-    chosen = next((env[name].split(",") for name in VISIBLE if env.get(name)), None)
-    indices = [int(i) for i in chosen if i.strip().isdigit()] if chosen else list(range(len(cards)))
     share = flags.get("gpu-memory-utilization", 0.9)
     busy = {
         index: card.total_bytes - card.used_bytes

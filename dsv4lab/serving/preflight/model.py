@@ -24,7 +24,7 @@ def config_of(profile: Profile) -> Json:
 def weights(profile: Profile) -> Iterator[Problem]:
     model, folder = profile.model, download.location(profile.model)
     if not any(folder.glob("[!.]*")):
-        if model.source != "miniature":
+        if not model.is_ours:
             cure = "Set MODEL_DIR." if model.source == "local" else "Notebook 02 downloads it."
             yield error_if(
                 model.source == "local",
@@ -120,7 +120,8 @@ def kv_budget(profile: Profile) -> Iterator[Problem]:
     if found.plan.fits is False:
         yield error_if(found.certain, "kv_budget", f"{said} The memory is that of {found.origin}.")
         return
-    cards, flags = engines.gpus(engines.find(profile.engine)), profile.engine.flags
+    cards = engines.its_gpus(profile.engine, engines.gpus(engines.find(profile.engine)))
+    flags = profile.engine.flags
     if cards and cards[0].total_bytes:
         pool = flags.get("kv-cache-memory-bytes")
         share = 1 if pool else flags.get("gpu-memory-utilization", 0.92)

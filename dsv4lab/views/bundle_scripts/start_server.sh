@@ -24,6 +24,10 @@ for diff in "$here"/patches/*.diff; do
   if [ "$package" != tuning ] && [ ! -d "overlay/$package" ]; then
     installed=$("$python" -c 'import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).submodule_search_locations[0])' "$package")
     cp -rs "$installed" "$installed"*.libs overlay/ 2>/dev/null || [ -d "overlay/$package" ]
+    # AITER finds the sources of its kernels beside its package.
+    for name in aiter_meta csrc hsa 3rdparty gradlib; do
+      [ "$package" != aiter ] || [ ! -d "$installed/../$name" ] || ln -s "$installed/../$name" overlay/
+    done
   fi
   # A link is replaced by a copy first, so that the installed package stays as it is.
   [ ! -L "overlay/$file" ] || cp --remove-destination "$(readlink "overlay/$file")" "overlay/$file"

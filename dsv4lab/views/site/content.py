@@ -17,7 +17,7 @@ MAX_TRIALS_A_CELL = 24
 # Results first, and then what they were obtained on.
 READING_ORDER = (
     *("topk_sweep", "needle", "load", "tool_calls", "negative_cases"),
-    *("launch", "patches", "environment", "download", "runtime_tree"),
+    *("canary", "launch", "patches", "environment", "download", "runtime_tree"),
 )
 
 

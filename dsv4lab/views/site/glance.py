@@ -16,8 +16,10 @@ from dsv4lab.views.exhibits import Exhibits, plain
 
 
 def gates(run: Run) -> list[Json]:
-    """The launch's gates, and then each stage that judges correctness."""
-    rows = [
+    """The canary, the launch's gates, and then each stage that judges correctness."""
+    canary = run.read()["stages"].get("canary", {}).get("status")
+    rows = [{"name": "canary", "status": canary}] if canary in ("passed", "failed") else []
+    rows += [
         {
             "name": row.get("gate") or row["check"],
             "status": row.get("status") or ("passed" if row["outcome"] == "pass" else "failed"),

@@ -1,0 +1,53 @@
+"""The ways in which the canary is asked, and when the answers to one of them are right."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+
+from dsv4lab.files import Json
+from dsv4lab.studies.series import coverage
+
+ALONE, CACHED, TOGETHER, LOW = "alone", "cached", "together", "low top-k"
+TOLERANCE = 0.15  # of the mean top-5 error. docs/canary.md has the figures behind it
+
+
+@dataclass(frozen=True)
+class Check:
+    """Needles that were asked in one way. `selects` says that the indexer had to drop entries."""
+
+    name: str
+    selects: bool
+    records: list[Json]
+
+    @property
+    def found(self) -> int:
+        return sum(record["outcome"] == "pass" for record in self.records)
+
+    def error(self, steps: slice = slice(None)) -> float | None:
+        errors = [error for record in self.records for error in record["step_errors"][steps]]
+        return fmean(errors) if errors else None
+
+    @property
+    def prefill_error(self) -> float | None:
+        """An answer's first token comes from the prefill, and the others from decoding."""
+        return self.error(slice(1))
+
+    @property
+    def decode_error(self) -> float | None:
+        return self.error(slice(1, None))
+
+    @property
+    def passed(self) -> bool:
+        errors = (self.prefill_error, self.decode_error)
+        return self.found == len(self.records) and all((e or 0) <= TOLERANCE for e in errors)
+
+
+def grouped(records: list[Json]) -> list[Check]:
+    groups = defaultdict(list)
+    for record in records:
+        selects = coverage(record["index_topk"], record["target_tokens"]) < 1
+        groups[record["check"], selects].append(record)
+    order = sorted(groups, key=lambda key: ((ALONE, CACHED, TOGETHER, LOW).index(key[0]), key[1]))
+    return [Check(*key, groups[key]) for key in order]

@@ -1,0 +1,68 @@
+"""Makes vLLM take its own gfx942 path on a CPU or an NVIDIA GPU.
+
+vLLM's Python and Triton code runs as it is. Only what needs an AMD GPU is replaced: AITER, and
+the compiled operators that a ROCm build has.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import version
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[[Any], None]
+DEVICE = os.environ.get("REHEARSAL_DEVICE")
+COMPILED = ("_C", "_rocm_C", "_moe_C", "_C_stable_libtorch", "_moe_C_stable_libtorch")
+EXPERTS = "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe"
+_hooks: dict[str, list[Hook]] = defaultdict(list)
+
+
+def after(module: str) -> Callable[[Hook], None]:
+    """Registers a function to be called with a module, once that has been imported."""
+    return _hooks[module].append
+
+
+def release() -> tuple[int, ...]:
+    return tuple(map(int, version("vllm").split(".")[:2]))
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _hooks else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_with_hooks(module: ModuleType) -> None:
+                execute(module)
+                for hook in _hooks[name]:
+                    hook(module)
+
+            spec.loader.exec_module = execute_with_hooks
+        return spec
+
+
+def _become_rocm(platforms: Any) -> None:
+    for name in COMPILED:
+        sys.modules[f"vllm.{name}"] = ModuleType(name)
+    for name in set(platforms.builtin_platform_plugins) - {"rocm"}:
+        del platforms.builtin_platform_plugins[name]
+    import_module("emulation.operators").install()
+    import_module(f"emulation.on_{DEVICE}").install()
+    if fault := os.environ.get("REHEARSAL_FAULT"):
+        import_module("emulation.faults").plant(fault)
+
+
+def _use_vllms_own_mhc(mhc: Any) -> None:
+    mhc.HAS_AITER_MHC = False
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+    after("vllm.platforms")(_become_rocm)
+    after("vllm.model_executor.layers.mhc")(_use_vllms_own_mhc)

@@ -1,0 +1,57 @@
+"""Mends Triton's interpreter, which misrounds narrow floats and adds bfloat16 as integers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+# Each float type in torch, and the integer type of its width in NumPy and in torch.
+FLOATS = {
+    "fp32": (torch.float32, np.int32, torch.int32),
+    "fp16": (torch.float16, np.int16, torch.int16),
+    "bf16": (torch.bfloat16, np.int16, torch.int16),
+    "fp8e4nv": (torch.float8_e4m3fn, np.uint8, torch.uint8),
+    "fp8e4b8": (torch.float8_e4m3fnuz, np.uint8, torch.uint8),
+}
+_binary_op, _patch_tensor = InterpreterBuilder.binary_op, interpreter._patch_lang_tensor
+
+
+def convert(data: np.ndarray, source: tl.dtype, target: tl.dtype, rounding: object = None) -> Any:
+    (old, old_bits, _), (new, _, new_bits) = FLOATS[source.name], FLOATS[target.name]
+    return torch.from_numpy(np.array(data).view(old_bits)).view(old).to(new).view(new_bits).numpy()
+
+
+def _float32(x: TensorHandle) -> np.ndarray:
+    if x.dtype.scalar.name not in FLOATS:
+        return x.data
+    return convert(x.data, x.dtype.scalar, tl.float32).view(np.float32)
+
+
+def dot(builder: Any, a: TensorHandle, b: TensorHandle, c: TensorHandle, *more: Any) -> Any:
+    return TensorHandle((_float32(a) @ _float32(b) + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+
+def binary_op(builder: Any, a: TensorHandle, b: TensorHandle, operation: Callable) -> Any:
+    if a.dtype.scalar != tl.bfloat16:
+        return _binary_op(builder, a, b, operation)
+    result = operation(_float32(a), _float32(b))
+    if result.dtype != bool:
+        result = convert(result, tl.float32, tl.bfloat16).view(np.uint16)
+    return TensorHandle(result, tl.bfloat16)
+
+
+def patch_tensor(tensor: Any, scope: Any) -> None:
+    """NumPy 2.4 refuses int() of an array of one element."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+
+def install() -> None:
+    interpreter._convert_float, interpreter._patch_lang_tensor = convert, patch_tensor
+    InterpreterBuilder.create_dot, InterpreterBuilder.binary_op = dot, binary_op

@@ -1,0 +1,130 @@
+"""Runs vLLM's GPU worker and model runner on a CPU, with Triton's interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from emulation import EXPERTS, after, interpreter
+
+MEMORY_BYTES = 8 << 30
+FP4 = torch.tensor([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+class Idle:
+    """A stream or an event. On a CPU, all work is done when its call returns."""
+
+    cuda_stream = 0
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Callable[..., bool]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _always(True)
+
+    def __enter__(self) -> Idle:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+def _always(value: object) -> Callable[..., Any]:
+    return lambda *arguments, **options: value
+
+
+def _torch_without_a_gpu() -> None:
+    cuda, accelerator = torch.cuda, torch.accelerator
+    torch.Event = cuda.Event = cuda.Stream = Idle
+    cuda.stream = cuda.current_stream = cuda.default_stream = Idle
+    cuda.set_stream = cuda.synchronize = _always(None)
+    cuda.is_current_stream_capturing = _always(False)
+    cuda.mem_get_info = accelerator.get_memory_info = _always((MEMORY_BYTES, MEMORY_BYTES))
+    for name in ("synchronize", "empty_cache", "reset_peak_memory_stats", "set_device_index"):
+        setattr(accelerator, name, _always(None))
+    accelerator.memory_stats, accelerator.memory_reserved = _always({}), _always(0)
+    Tensor.pin_memory = lambda tensor: tensor
+
+
+def _platform(rocm: Any) -> None:
+    platform = rocm.RocmPlatform
+    platform.device_type, platform.dispatch_key = "cpu", "CPU"
+    platform.dist_backend, platform.simple_compile_backend = "gloo", "eager"
+    for name, value in {
+        "device_count": 1,
+        "num_compute_units": 304,
+        "get_current_memory_usage": 0,
+        "is_pin_memory_available": False,
+        "get_device_total_memory": MEMORY_BYTES,
+        "mem_get_info": (MEMORY_BYTES, MEMORY_BYTES),
+        "get_device_communicator_cls": None,
+    }.items():
+        setattr(platform, name, classmethod(_always(value)))
+
+
+def _keep_triton(importing: Any) -> None:
+    """vLLM would put a placeholder in Triton's place, since no GPU driver is active."""
+    importing.HAS_TRITON = True
+
+
+def _worker(module: Any) -> None:
+    def init_device(worker: Any) -> None:
+        from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+        worker.device, config = torch.device("cpu"), worker.vllm_config
+        module.init_worker_distributed_environment(
+            config, worker.rank, worker.distributed_init_method, worker.local_rank, "gloo"
+        )
+        worker.init_snapshot = module.MemorySnapshot(device=worker.device)
+        module.init_workspace_manager(worker.device, 1)
+        worker.model_runner = GPUModelRunner(config, worker.device)
+
+    module.Worker.init_device = init_device
+
+
+def _expert_matrix(weights: Any, precision: Any, expert: int) -> Tensor:
+    codes = weights.storage.data[expert].T.long()
+    scales = (precision.weight_scale.storage.data[expert].T.float() - 127).exp2()
+    values = FP4[torch.stack([codes & 15, codes >> 4], -1).flatten(1)]
+    return values * scales.repeat_interleave(32, 1)
+
+
+def _experts_in_torch(module: Any) -> None:
+    """The interpreter has no scaled dot product. The activation stays vLLM's own."""
+
+    def apply(
+        experts: Any,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Any,
+        w2: Any,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        activation: Any,
+        **unused: object,
+    ) -> None:
+        total, config = torch.zeros(output.shape), experts.quant_config
+        for expert in topk_ids.unique().tolist():
+            rows, places = torch.where(topk_ids == expert)
+            wide = hidden_states[rows].float() @ _expert_matrix(w1, config.w1_precision, expert).T
+            inner = wide.new_empty(len(rows), wide.shape[1] // 2)
+            experts.activation(activation, inner, wide)
+            result = inner @ _expert_matrix(w2, config.w2_precision, expert).T
+            total.index_add_(0, rows, result * topk_weights[rows, places, None])
+        output.copy_(total)
+
+    module.UnfusedOAITritonExperts.apply = apply
+
+
+def install() -> None:
+    interpreter.install()
+    _torch_without_a_gpu()
+    after("vllm.triton_utils.importing")(_keep_triton)
+    after("vllm.platforms.rocm")(_platform)
+    after("vllm.v1.worker.gpu_worker")(_worker)
+    after(EXPERTS)(_experts_in_torch)
