@@ -11,7 +11,7 @@ from dsv4lab import profile, workspace
 from dsv4lab.lab import Lab
 from dsv4lab.profile.loading import VARIABLES
 from dsv4lab.runs import Run
-from dsv4lab.serving import registry
+from dsv4lab.serving import processes, registry
 
 settings.register_profile(
     "seeded",
@@ -81,6 +81,16 @@ def toy(tmp_path):
     path = tmp_path / "toy.yaml"
     path.write_text(yaml.safe_dump(settings))
     return path
+
+
+@pytest.fixture
+def compose(toy, tmp_path, monkeypatch):
+    """The settings that launch through the fake Docker Compose."""
+    program = tmp_path / "engine" / "docker-compose"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{FAKES / "docker_compose.py"}" "$@"\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
+    return ["engine.launcher=compose", f"engine.port={processes.claim_port('127.0.0.1', None)}"]
 
 
 @pytest.fixture

@@ -2,13 +2,18 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
+import huggingface_hub
 import pytest
 from helpers import model_files, snapshot, write_model
 
+from dsv4lab import files, profile
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.prepare import download, environment
 from dsv4lab.profile.schema import Model
@@ -96,6 +101,68 @@ def test_only_what_is_damaged_is_fetched_again(hub, model, tmp_path):
     download.fetch(model)
     assert {name for name, _ in hub.fetched} == {FIRST}
     assert (tmp_path / "weights" / "config.json").read_text() == edited
+
+
+def test_an_edit_of_the_hubs_readme_makes_no_other_model(hub, model, lab_for):
+    def identity():
+        shutil.rmtree(model.dir, ignore_errors=True)  # as a restart of the instance does
+        download.fetch(model)
+        return lab.target().identity
+
+    lab = lab_for(f"model={model.model_dump_json()}")
+    hub.files["README.md"] = b"first"
+    first = identity()
+    lab.target().connect()
+    hub.files |= {"README.md": b"second", "assets/logo.png": b"new"}
+    assert identity() == first
+    hub.files["tokenizer.json"] = b"{ }"
+    with pytest.raises(BadInput, match="weights or patches have changed"):
+        identity()
+
+
+def test_a_run_that_knows_the_weights_by_all_their_files_still_resumes(hub, model, lab_for):
+    lab = lab_for(f"model={model.model_dump_json()}")
+    hub.files["README.md"] = b"first"
+    shutil.rmtree(model.dir)
+    download.fetch(model)
+    listed = sorted((n, len(b), hashlib.sha256(b).hexdigest()) for n, b in hub.files.items())
+    receipt = Path(model.dir, download.RECEIPT)
+    stored = {"revision": f"0731 (content {files.digest(listed)})", "aliases": []}
+    files.write_json(receipt, files.read_json(receipt) | stored)
+    first = lab.target().identity
+    lab.target().connect()
+    shutil.rmtree(model.dir)
+    download.fetch(model)
+    assert lab.target().identity == first
+
+
+def test_an_unpinned_hugging_face_model_outlasts_an_edit_of_its_readme(tmp_path, monkeypatch):
+    def names(commit, readme):
+        held = model_files() | {"README.md": readme}
+        listed = [
+            SimpleNamespace(rfilename=name, size=len(data), blob_id=hashlib.sha1(data).hexdigest())
+            for name, data in held.items()
+        ]
+        info = SimpleNamespace(sha=commit, siblings=listed)
+        monkeypatch.setattr(huggingface_hub, "model_info", lambda *a, **k: info)
+        monkeypatch.setattr(
+            huggingface_hub,
+            "snapshot_download",
+            lambda repo, local_dir, **k: [files.write(local_dir / n, b) for n, b in held.items()],
+        )
+        model = Model(source="huggingface", id="lab/toy", dir=tmp_path / commit)
+        download.fetch(model)
+        return download.names(model)
+
+    first, second = names("aaa", b"one"), names("bbb", b"two")
+    assert first[0] == second[0] and (first[1], second[1]) == ("aaa", "bbb")
+
+
+def test_the_cpu_model_can_come_from_modelscope(monkeypatch, tmp_path):
+    assert profile.load("cpu", "model.source=modelscope").model.revision is None
+    assert profile.load("cpu", "model.revision=v2 model.source=modelscope").model.revision == "v2"
+    with pytest.raises(Failed, match=r"model\.source=modelscope"):  # the tests are offline
+        download.fetch(Model(source="huggingface", id="lab/toy", dir=tmp_path / "none"))
 
 
 @pytest.mark.parametrize("by", ["us", "someone else"])

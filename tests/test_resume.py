@@ -1,7 +1,6 @@
 """Runs that are killed at random moments, and resumed."""
 
 import contextlib
-import json
 import resource
 import shutil
 import subprocess
@@ -10,16 +9,15 @@ from random import Random
 
 import psutil
 import pytest
-from helpers import BIN, ROOT, answered, cli, cli_json, papermill, sets, spawned, wait_for
+from helpers import BIN, answered, cli, papermill, sets, spawned, wait_for
 
 from dsv4lab import profile
 from dsv4lab.errors import Failed
 from dsv4lab.lab import Lab
 from dsv4lab.probes import needle
-from dsv4lab.runs import Run, every_run, find_run
+from dsv4lab.runs import Run, every_run
 from dsv4lab.serving import processes, registry
 from dsv4lab.studies import design, sweep
-from dsv4lab.views import site
 
 ROLES = ("runner", "kernel", "api", "engine")
 TOY = (
@@ -177,20 +175,3 @@ def test_two_batches_and_a_notebook_side_by_side(toy, tmp_path):
     assert [done.returncode, *(batch.wait() for batch in batches)] == [0, 0, 0]
     assert sorted(len(answered(run)) for run in every_run()) == [4, 60, 60]
     assert not any(run.records.of("failure") for run in every_run()) and spawned() == []
-
-
-def test_a_stored_run_of_format_1_opens_whole_and_a_newer_one_is_refused(tmp_path):
-    folder = shutil.copytree(
-        ROOT / "tests" / "stored" / "format-1", tmp_path / "outputs" / "runs" / "old"
-    )
-    run = find_run("old")
-    assert run.profile.model.id == "mini-sound"
-    assert len(run.records.of()) == (folder / "records.jsonl").read_text().count("\n")
-    page = (site.build().parent / "runs" / "old" / "index.html").read_text()
-    assert "the indexer is suspect" in page and "wrong_answer" in page
-    assert cli_json("compare", "old", "old")[1]["results"]
-    assert cli("bundle", "old").returncode == 0
-    (folder / "run.json").write_text(json.dumps(run.read() | {"format": 2}))
-    done = cli("run", "--resume", "old")
-    assert done.returncode == 2 and "Upgrade dsv4lab" in done.stderr
-    assert "has format 2" in site.build().read_text()

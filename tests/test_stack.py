@@ -1,25 +1,24 @@
 """The deployment, checked by real Docker Compose and run in real Caddy. No container is started."""
 
+import contextlib
 import http.client
 import json
 import mmap
-import os
-import shutil
 import ssl
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
 import wheels
-from helpers import FAKES, cli, program, spawned
+from helpers import cli, cli_json, program, sets, spawned, wait_for
 from test_pack import MOE, SITE, write_pack
 
 from dsv4lab import profile
 from dsv4lab.errors import BadInput
-from dsv4lab.serving import offload, processes, proxy, stack
+from dsv4lab.prepare.gpus import Gpu
+from dsv4lab.serving import engines, offload, preflight, processes, proxy, readiness, stack
 
 IMAGE = "vllm/vllm-openai-rocm:v0.26.0@sha256:" + "0" * 64
 
@@ -55,6 +54,9 @@ def test_compose_accepts_the_stack_with_a_packs_files_read_only(tmp_path, monkey
     assert all("@sha256:" in service["image"] for service in services.values())
     mounts = {mount["target"]: mount for mount in inference["volumes"]}
     assert mounts[f"{SITE}/{MOE}"]["read_only"] and inference["environment"]["TABLE"] in mounts
+    assert all(Path(m["source"]).exists() for m in mounts.values() if m["target"] != "/model")
+    assert services["caddy"]["depends_on"]["inference"]["condition"] == "service_healthy"
+    assert f":{proxy.READY_PORT}/" in inference["healthcheck"]["test"][-1]
     assert [port["host_ip"] for port in inference["ports"]] == ["127.0.0.1"]
     flags = dict(zip(inference["command"], inference["command"][1:], strict=False))
     assert json.loads(flags["--speculative-config"])["num_speculative_tokens"] == 7
@@ -94,16 +96,29 @@ def test_nothing_but_a_name_and_networks_reaches_the_caddyfile(domain, allow):
         proxy.caddyfile(domain, [allow])
 
 
-def test_real_caddy_streams_the_allowed_routes_and_refuses_the_rest(serve, tmp_path):
+def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(serve, tmp_path):
     first_arrived, port = threading.Event(), processes.claim_port("127.0.0.1", None)
 
     def pieces():
         yield b"data: one\n\n"
         yield b"data: two\n\n" if first_arrived.wait(20) else b"data: buffered\n\n"
 
-    upstream = serve(answer=lambda prompt: {"raw": pieces()})
+    def answer(prompt):
+        if len(prompt) > 8000:
+            warming.set()
+            warm.wait(60)
+        return {"raw": pieces()} if prompt == "a" else "391"
+
+    warming, warm = threading.Event(), threading.Event()
+    upstream = serve(answer=answer)
     (tmp_path / "Caddyfile").write_text(proxy.caddyfile(f"localhost:{port}", ["127.0.0.1"]))
     env = {"CADDY_BIND": "127.0.0.1", "CADDY_UPSTREAM": upstream.url, "HOME": str(tmp_path)}
+    env["CADDY_READY_PORT"] = str(ready_port := processes.claim_port("127.0.0.1", None))
+    made = stack.make(profile.load("mi300x"), "localhost", "unused").files
+    checks = json.loads(made["readiness.json"])
+    here = {"url": upstream.url, "listen": ["127.0.0.1", ready_port]}
+    (tmp_path / "readiness.json").write_text(json.dumps(checks | here))
+    (tmp_path / "readiness.py").write_bytes(made["readiness.py"])
 
     def ask(path, body=None, source="127.0.0.1"):
         unverified = ssl._create_unverified_context()
@@ -113,15 +128,21 @@ def test_real_caddy_streams_the_allowed_routes_and_refuses_the_rest(serve, tmp_p
         connection.request("POST" if body else "GET", path, body)
         return connection.getresponse()
 
-    with subprocess.Popen([program("caddy"), "run"], cwd=tmp_path, env=env) as caddy:
+    def status():
+        assert caddy.poll() is None and readiness.poll() is None
+        with contextlib.suppress(OSError):
+            return ask("/v1/models").status
+
+    argv = [sys.executable, "-I", "readiness.py", "readiness.json"]
+    with (
+        subprocess.Popen([program("caddy"), "run"], cwd=tmp_path, env=env) as caddy,
+        subprocess.Popen(argv, cwd=tmp_path) as readiness,
+    ):
         try:
-            while True:
-                try:
-                    assert ask("/v1/models").status == 200
-                    break
-                except OSError:
-                    assert caddy.poll() is None
-                    time.sleep(0.1)
+            wait_for(lambda: warming.is_set() and status() == 503, 60)
+            assert len(upstream.requests[-1][1]["prompt"]) == 8900 - 16
+            warm.set()
+            wait_for(lambda: status() == 200, 60)
             response = ask("/v1/completions", json.dumps({"prompt": "a"}))
             assert response.readline() == b"data: one\n"
             first_arrived.set()
@@ -137,6 +158,33 @@ def test_real_caddy_streams_the_allowed_routes_and_refuses_the_rest(serve, tmp_p
             assert ask("/v1/models", source="127.0.0.2").status == 403
         finally:
             caddy.terminate()
+            readiness.terminate()
+
+
+def test_a_server_that_fails_a_gate_is_never_ready(serve):
+    checks = json.loads(stack.make(profile.load("mi300x"), "a", "b").files["readiness.json"])
+    assert readiness.trouble(checks | {"url": serve().url}) is None
+    wrong = serve(answer=lambda prompt: "3910")
+    assert readiness.trouble(checks | {"url": wrong.url}) == "What is 17 x 23? -> '3910'"
+    broken = serve(answer=lambda prompt: "391" if "17" in prompt else {"status": 500})
+    assert "500" in readiness.trouble(checks | {"url": broken.url})
+
+
+def test_under_compose_the_image_and_the_gpu_are_still_judged(compose, tmp_path, monkeypatch):
+    def errors(*more):
+        problems = preflight.check(profile.load("mi300x", [*compose, *more]))
+        return " ".join(problem.message for problem in problems if problem.level == "error")
+
+    pack = f"patches.pack={write_pack(tmp_path / 'pack')}"
+    assert "Pass --moe-backend triton_unfused" in errors()
+    assert "moe-backend" not in errors("engine.flags.moe-backend=triton_unfused")
+    monkeypatch.setattr(engines, "gpus", lambda python: [Gpu("MI308X", "gfx942", 80)])
+    assert "tuned for 304 compute units, and this GPU has 80" in errors(pack)
+    code, answer = cli_json("patch", "status", "mi300x", *sets(*compose, pack))
+    assert (code, answer["vllm"][:9]) == (0, "0.26.1rc1")
+    assert {row["id"]: row["built"] for row in answer["patches"]}["bitmatrix_mask"] == "pack"
+    differing = cli_json("env", "mi300x", *sets(*compose))[1]["differences"]
+    assert not {"vLLM", "AITER"} & {row["what"] for row in differing}
 
 
 def test_only_an_offload_file_that_nobody_holds_is_removed(tmp_path):
@@ -155,13 +203,13 @@ def test_only_an_offload_file_that_nobody_holds_is_removed(tmp_path):
     ]
 
 
-def test_a_profile_launches_through_compose(lab_for, tmp_path, monkeypatch):
-    shutil.copy(FAKES / "docker_compose.py", tmp_path / "engine" / "docker-compose")
-    (tmp_path / "engine" / "docker-compose").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path / 'engine'}{os.pathsep}{os.environ['PATH']}")
-    port = processes.claim_port("127.0.0.1", None)
-    lab = lab_for("engine.launcher=compose", f"engine.port={port}", f"stack.image={IMAGE}")
-    assert lab.target().endpoint.url.endswith(str(port))
+def test_a_hugging_face_snapshot_launches_through_compose(lab_for, compose, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    for file in list((tmp_path / "weights").iterdir()):
+        file.rename(tmp_path / "blobs" / file.name)
+        file.symlink_to(f"../blobs/{file.name}")
+    lab = lab_for(*compose, f"stack.image={IMAGE}")
+    assert lab.target().endpoint.url.endswith(str(lab.profile.engine.port))
     assert lab.run.read()["machine"]["vllm"] == "0.26.0"
     lab.release()
     assert (stack.launch_folder(lab.profile) / "calls").read_text().split() == ["up", "down"]

@@ -221,7 +221,7 @@ class Widening:
         wide, hidden = self.config["moe_intermediate_size"], self.hidden
         source = rng.permutation(wide) % INNER
         inner = Channels.scaled(source, rng.choice([-1.0, 1.0], wide), INNER)  # the clamp needs ±1
-        share: Array = rng.uniform(0.5, 1.5, (wide,))  # so that each copy is rounded differently
+        share = np.asarray(rng.uniform(0.5, 1.5, wide))  # so that each copy is rounded differently
         share *= wide / INNER / np.bincount(source, share)[source]
         gate, down, up = (self.narrow[f"{at}.{name}.weight"] for name in ("w1", "w2", "w3"))
         return {

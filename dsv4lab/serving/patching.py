@@ -6,6 +6,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from filelock import FileLock
+
 from dsv4lab import files, workspace
 from dsv4lab.errors import Failed
 from dsv4lab.patches import building, install, pack, survey
@@ -134,9 +136,12 @@ def build(profile: Profile) -> building.Overlay | None:
     planned = require(profile)
     if not planned.files:
         return None
-    built = building.build(planned, location(planned))
-    if built.changed or not is_built(planned):
-        check_imports(planned, built.path, engines.require(profile.engine), profile.engine.env)
+    path = location(planned)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):  # or a second run's check would unmark the first one's overlay
+        built = building.build(planned, path)
+        if built.changed or not is_built(planned):
+            check_imports(planned, path, engines.require(profile.engine), profile.engine.env)
     return built
 
 

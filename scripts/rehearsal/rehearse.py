@@ -29,7 +29,7 @@ SPARE_POOL_BYTES = 1 << 30
 SHORT = [320]  # beyond the window of 128 tokens, and beyond one block of the prefix cache
 # Triton's interpreter takes seconds for ten tokens, so a CPU gets the least of everything.
 ON_A_CPU: Json = {
-    "engine.flags": {"max-model-len": 4352, "max-num-batched-tokens": 128, "enforce-eager": True},
+    "engine.flags": {"max-model-len": 4352, "max-num-batched-tokens": 512, "enforce-eager": True},
     "engine": {"start_timeout_s": "1h", "health_timeout_s": "20min", "milestones": []},
     "canary": {"size": "tiny", "longest": SHORT[0], "needles": 2},
     "gates": {"repeats": 1, "warmup_tokens": 128},

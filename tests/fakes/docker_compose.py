@@ -2,7 +2,9 @@
 """Reads a compose file as Docker would, and runs the fake engine in the container's place."""
 
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import yaml
@@ -13,7 +15,21 @@ with compose.with_name("calls").open("a") as calls:
 if verb == "up":
     service = yaml.safe_load(compose.read_text())["services"]["inference"]
     model, *flags = service["command"]
-    source = next(mount["source"] for mount in service["volumes"] if mount["target"] == model)
+    root = Path(tempfile.mkdtemp(dir=compose.parent))
+    for mount in (mount for mount in service["volumes"] if mount["type"] == "bind"):
+        source, target = compose.parent / mount["source"], root / mount["target"].lstrip("/")
+        if not source.exists():
+            sys.exit(f"bind source path does not exist: {source}")
+        if mount["target"].startswith(
+            model
+        ):  # a copy in which, as in a container, links may dangle
+            target.parent.mkdir(exist_ok=True)
+            shutil.copytree(source, target, True) if source.is_dir() else shutil.copy(
+                source, target
+            )
+    source = root / model.lstrip("/")
+    os.environ.update({k: v for k, v in service["environment"].items() if v is not None})
+    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)
     port = service["ports"][0].split(":")[1]
     entry = ["-m", "vllm.entrypoints.openai.api_server", "--model", source, *flags, "--port", port]
     os.execv(sys.executable, [sys.executable, *entry])

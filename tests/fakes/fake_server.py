@@ -17,6 +17,8 @@ def count_words(text):
 def find_keys(prompt):
     if "capital of France" in prompt:
         return "Paris"
+    if "17 x 23" in prompt:
+        return "391"
     return " ".join(KEY.findall(prompt)) or "I do not know."
 
 
@@ -24,12 +26,14 @@ class FakeServer(ThreadingHTTPServer):
     """`answer(prompt)` gives text, or a dict of content, reasoning, finish, status, raw."""
 
     daemon_threads = True
+    request_queue_size = 256
 
     def __init__(self, port=0, answer=find_keys, count=count_words, tokenize=True, limit=None):
         super().__init__(("127.0.0.1", port), Handler)
         self.answer, self.count, self.tokenize, self.limit = answer, count, tokenize, limit
         self.model, self.key = "fake", None
         self.sees_tools = False
+        self.canary = None  # answers a request for logprobs with a whole body
         self.requests, self.seen = [], set()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
@@ -57,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             return self.reply(401, {"error": "Unauthorized"})
+        if self.path == "/health":
+            return self.reply(200, {})
         if self.path != "/v1/models":
             return self.reply(404, {"detail": "Not Found"})
         card = {"id": self.server.model, "max_model_len": self.server.limit}
@@ -67,6 +73,9 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append((self.path, body))
         prompt = body.get("prompt") or "".join(m["content"] or "" for m in body["messages"])
+        prompt = prompt if isinstance(prompt, str) else " x" * len(prompt)  # token ids
+        if body.get("logprobs") and server.canary:
+            return self.reply(200, server.canary(body))
         tokens = server.count(prompt) + TEMPLATE_TOKENS * ("messages" in body)
         tokens += 10 * len(body.get("tools", ())) * server.sees_tools
         if self.path == "/tokenize":

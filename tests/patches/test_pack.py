@@ -5,13 +5,15 @@ import wheels
 import yaml
 from packaging.version import Version
 
+from dsv4lab import files, profile
 from dsv4lab.errors import BadInput
 from dsv4lab.patches import building, install, pack, survey
 from dsv4lab.serving import patching
 
 SITE = "/usr/local/lib/python3.12/dist-packages"
-MOE, AITER = pack.FIRST_RELEASE
-((DIGEST, NIGHTLY),) = pack.IMAGE_VERSIONS.items()
+MOE, AITER, _ = pack.FIRST_RELEASE
+(DIGEST,) = pack.IMAGES
+NIGHTLY = pack.IMAGES[DIGEST]["vllm"]
 TABLE = "gfx,cu_num,M,N,K\ngfx942,304,1,2,3\n"
 
 
@@ -23,7 +25,7 @@ def nightly(tmp_path):
     return install.Install(Version(NIGHTLY), roots)
 
 
-def write_pack(folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=()):
+def write_pack(folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=(), **service_keys):
     volumes = [
         "./cache:/root/.aiter",
         f"./patches/moe.py:{SITE}/{MOE}:ro",
@@ -32,7 +34,9 @@ def write_pack(folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=()):
         *more,
     ]
     service = {"image": image, "volumes": volumes, "environment": ["TABLE=/opt/tables/gemm.csv"]}
+    service |= service_keys
     contents = {
+        "patches/spare.py": "spare = 1\n",
         "patches/moe.py": "moe = 1\n",
         "patches/mqa.py": "mqa = 1\n",
         "tuning/gemm.csv": TABLE,
@@ -56,6 +60,41 @@ def test_a_packs_file_replaces_our_patch_to_it(nightly, tmp_path):
     assert by == ["pack", "pack", "ours"]
     assert patching.variables(planned, {}, out)["TABLE"] == str(out / "tuning" / "gemm.csv")
     assert ["swiglu_limit" in supplied.warnings[0], "2 GiB" in supplied.warnings[1]] == [True, True]
+
+
+def test_whatever_is_not_applied_is_named(nightly, tmp_path):
+    folder = write_pack(
+        tmp_path / "pack",
+        more=["./apply-fix.py:/opt/apply-fix.py:ro"],
+        environment={"PYTHONHASHSEED": "0", "VLLM_ROCM_USE_AITER": "1", "MY_TOKEN": "abcdefgh"},
+        command=[
+            *("/model", "--port", "1", "--block-size", "256", "--max-model-len", "524288"),
+            *("--trust-remote-code", "--enable-lora", "--no-enable-auto-tool-choice"),
+            *(
+                "--speculative-config.method=dspark",
+                "--speculative-config.num-speculative-tokens=5",
+            ),
+        ],
+    )
+    (folder / "apply-fix.py").touch()
+    loaded = profile.load("mi300x", {"patches.pack": folder, "patches.compute_units": 304})
+    warnings = patching.survey_of(nightly, loaded.patches, None, loaded.engine).pack.warnings
+    assert [line.rpartition("not applied: ")[2] for line in warnings if "not applied" in line] == [
+        "apply-fix.py.",
+        "spare.py.",
+        "MY_TOKEN=***, PYTHONHASHSEED=0.",
+        "--max-model-len, --enable-lora, --no-enable-auto-tool-choice, "
+        "--speculative-config.num-speculative-tokens.",
+    ]
+
+
+def test_an_aiter_from_source_keeps_its_kernels_sources_beside_it(nightly, tmp_path):
+    sources = ("csrc/a.cu", "hsa/gfx942/a.co", "3rdparty/composable_kernel/a.hpp")
+    for name in sources:
+        files.write(tmp_path / name, name)
+    supplied = pack.read(write_pack(tmp_path / "pack"), nightly, "gfx942", 304)
+    out = building.build(survey.survey(nightly, "gfx942", pack=supplied), tmp_path / "out").path
+    assert tuple((out / name).read_text() for name in sources) == sources
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,7 @@ class Check:
 
     @property
     def passed(self) -> bool:
-        errors = (self.prefill_error, self.decode_error)
-        return self.found == len(self.records) and all((e or 0) <= TOLERANCE for e in errors)
+        return self.found == len(self.records) and (self.error() or 0) <= TOLERANCE
 
 
 def grouped(records: list[Json]) -> list[Check]:

@@ -38,3 +38,6 @@ def gemm_a8w8_blockscale(
         for values, scales in ((a, a_scales), (b, b_scales))
     )
     return a.to(dtype) @ b.to(dtype).T if a.is_cuda else (a @ b.T).to(dtype)
+
+
+gemm_a8w8_blockscale_bpreshuffle = gemm_a8w8_blockscale  # ops/shuffle.py leaves weights in order

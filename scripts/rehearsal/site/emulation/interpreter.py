@@ -20,6 +20,7 @@ FLOATS = {
     "fp8e4b8": (torch.float8_e4m3fnuz, np.uint8, torch.uint8),
 }
 _binary_op, _patch_tensor = InterpreterBuilder.binary_op, interpreter._patch_lang_tensor
+_patch_core = interpreter._patch_lang_core
 
 
 def convert(data: np.ndarray, source: tl.dtype, target: tl.dtype, rounding: object = None) -> Any:
@@ -52,6 +53,18 @@ def patch_tensor(tensor: Any, scope: Any) -> None:
     scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
 
 
+def patch_core(language: Any, scope: Any) -> None:
+    """The interpreter's table of types lacks FNUZ."""
+    _patch_core(language, scope)
+    to_ir = language.dtype.to_ir
+    scope.set_attr(
+        language.dtype,
+        "to_ir",
+        lambda kind, builder: kind if kind.name == "fp8e4b8" else to_ir(kind, builder),
+    )
+
+
 def install() -> None:
+    interpreter._patch_lang_core = patch_core
     interpreter._convert_float, interpreter._patch_lang_tensor = convert, patch_tensor
     InterpreterBuilder.create_dot, InterpreterBuilder.binary_op = dot, binary_op

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from emulation import EXPERTS, after, interpreter
 
 MEMORY_BYTES = 8 << 30
+COMPUTE_UNITS = 1  # kernels split their work to fill these, and the interpreter runs it in turn
+ATEN = torch.library.Library("aten", "IMPL")
 FP4 = torch.tensor([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
@@ -43,12 +46,14 @@ def _torch_without_a_gpu() -> None:
     torch.Event = cuda.Event = cuda.Stream = Idle
     cuda.stream = cuda.current_stream = cuda.default_stream = Idle
     cuda.set_stream = cuda.synchronize = _always(None)
+    cuda.get_device_properties = _always(SimpleNamespace(multi_processor_count=COMPUTE_UNITS))
     cuda.is_current_stream_capturing = _always(False)
     cuda.mem_get_info = accelerator.get_memory_info = _always((MEMORY_BYTES, MEMORY_BYTES))
     for name in ("synchronize", "empty_cache", "reset_peak_memory_stats", "set_device_index"):
         setattr(accelerator, name, _always(None))
     accelerator.memory_stats, accelerator.memory_reserved = _always({}), _always(0)
     Tensor.pin_memory = lambda tensor: tensor
+    ATEN.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
 
 
 def _platform(rocm: Any) -> None:
@@ -57,7 +62,7 @@ def _platform(rocm: Any) -> None:
     platform.dist_backend, platform.simple_compile_backend = "gloo", "eager"
     for name, value in {
         "device_count": 1,
-        "num_compute_units": 304,
+        "num_compute_units": COMPUTE_UNITS,
         "get_current_memory_usage": 0,
         "is_pin_memory_available": False,
         "get_device_total_memory": MEMORY_BYTES,
@@ -72,6 +77,29 @@ def _keep_triton(importing: Any) -> None:
     importing.HAS_TRITON = True
 
 
+def _sample_in_torch(sampler: Any) -> None:
+    """The interpreter cannot run the sampler's kernel, and vLLM has a torch version of it."""
+    sampler.HAS_TRITON = False
+
+
+def _pass_for_gpu_tensors(operators: Any) -> None:
+    """The sparse attention's launchers assert that their tensors are on a GPU."""
+
+    def pretending(launch: Callable) -> Callable:
+        def wrapped(*arguments: Any, **options: Any) -> Any:
+            Tensor.is_cpu = False
+            try:
+                return launch(*arguments, **options)
+            finally:
+                del Tensor.is_cpu
+
+        return wrapped
+
+    for name in ("rocm_sparse_attn_prefill", "rocm_sparse_attn_decode"):
+        if hasattr(operators, name):
+            setattr(operators, name, pretending(getattr(operators, name)))
+
+
 def _worker(module: Any) -> None:
     def init_device(worker: Any) -> None:
         from vllm.v1.worker.gpu_model_runner import GPUModelRunner
@@ -83,6 +111,8 @@ def _worker(module: Any) -> None:
         worker.init_snapshot = module.MemorySnapshot(device=worker.device)
         module.init_workspace_manager(worker.device, 1)
         worker.model_runner = GPUModelRunner(config, worker.device)
+        # A whole batch would take minutes, and a CPU has no memory to profile or kernel to compile.
+        worker.model_runner.profile_run = _always(None)
 
     module.Worker.init_device = init_device
 
@@ -126,5 +156,7 @@ def install() -> None:
     _torch_without_a_gpu()
     after("vllm.triton_utils.importing")(_keep_triton)
     after("vllm.platforms.rocm")(_platform)
+    after("vllm.v1.attention.ops.rocm_aiter_mla_sparse")(_pass_for_gpu_tensors)
+    after("vllm.v1.sample.ops.topk_topp_sampler")(_sample_in_torch)
     after("vllm.v1.worker.gpu_worker")(_worker)
     after(EXPERTS)(_experts_in_torch)

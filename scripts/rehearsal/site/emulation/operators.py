@@ -12,14 +12,26 @@ from torch.nn import functional
 from emulation import DEVICE, release
 
 LIBRARIES = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
-# vLLM looks these up as it imports, and this model never runs them.
-NEVER_RUN = (
-    *("static_scaled_fp8_quant", "dynamic_scaled_fp8_quant", "dynamic_per_token_scaled_fp8_quant"),
-    *("silu_and_mul", "silu_and_mul_quant", "silu_and_mul_per_block_quant"),
-    *("fused_add_rms_norm", "fused_add_rms_norm_static_fp8_quant", "rms_norm_static_fp8_quant"),
-    *("rms_norm_dynamic_per_token_quant", "rms_norm_per_block_quant"),
-    *("rotary_embedding", "fused_qk_norm_rope"),
-)
+# vLLM looks these up, and torch.compile traces them in its patterns. This model never runs them.
+QUANT, NORM = "Tensor! result, Tensor input", "Tensor! result, Tensor input, Tensor weight"
+DYNAMIC = f"{NORM}, Tensor! scale, float epsilon, Tensor? scale_ub, Tensor!? residual"
+NEVER_RUN = {
+    "static_scaled_fp8_quant": f"{QUANT}, Tensor scale, (int, int)? group_shape=None",
+    "dynamic_scaled_fp8_quant": f"{QUANT}, Tensor! scale",
+    "dynamic_per_token_scaled_fp8_quant": f"{QUANT}, Tensor! scale, Tensor? scale_ub",
+    "silu_and_mul": QUANT,
+    "silu_and_mul_quant": f"{QUANT}, Tensor scale",
+    "silu_and_mul_per_block_quant": "Tensor! out, Tensor input, Tensor! scales, int group_size, "
+    "Tensor? scale_ub=None, bool is_scale_transposed=False",
+    "fused_add_rms_norm": "Tensor! input, Tensor! residual, Tensor weight, float epsilon",
+    "fused_add_rms_norm_static_fp8_quant": f"{QUANT}, Tensor! residual, Tensor weight, "
+    "Tensor scale, float epsilon",
+    "rms_norm_static_fp8_quant": f"{NORM}, Tensor scale, float epsilon",
+    "rms_norm_dynamic_per_token_quant": DYNAMIC,
+    "rms_norm_per_block_quant": f"{DYNAMIC}, int group_size, bool is_scale_transposed",
+    "rotary_embedding": "Tensor! query",
+    "fused_qk_norm_rope": "Tensor! qkv",
+}
 # An entry of the window's cache: FP8 values in groups, then rotated values, and scales apart.
 PLAIN, GROUP, BODY_BYTES, SCALE_BYTES, FNUZ_MAX = 448, 64, 576, 8, 224
 _stand_ins: list[tuple[str, str, tuple[int, int], Callable]] = []
@@ -36,8 +48,8 @@ def operator(arguments: str, library: str = "_C", since: tuple[int, int] = (0, 0
 
 
 def install() -> None:
-    for name in NEVER_RUN:
-        LIBRARIES["_C"].define(f"{name}(Tensor x) -> ()")
+    for name, arguments in NEVER_RUN.items():
+        LIBRARIES["_C"].define(f"{name}({arguments}) -> ()")
     for library, schema, since, function in _stand_ins:
         if release() >= since:
             name = LIBRARIES[library].define(schema)

@@ -20,7 +20,7 @@ config = json.loads(Path(args.model, "config.json").read_text())
 fault = os.environ.get("FAKE_FAULT")
 trigger = Path(os.environ.get("FAKE_TRIGGER", "/nonexistent"))  # holds "die" or "hang"
 
-if fault == "exit" or config.get("index_topk") == 13:
+if fault == "exit" or config.get("index_topk") == int(os.environ.get("FAKE_REFUSED_TOPK", 13)):
     print(
         "ValueError: To serve at least one request with the model's max seq len (8192), (3.25 GiB "
         "KV cache is needed, which is larger than the available KV cache memory (0.5 GiB). "
@@ -63,5 +63,15 @@ def answer(prompt):
 
 server = FakeServer(int(args.port), answer, limit=int(args.max_model_len or 0) or None)
 server.model = args.served_model_name
+if config.get("expert_dtype"):
+    from fake_canary import Canary
+
+    server.canary = Canary(config["index_topk"], os.environ.get("FAKE_CANARY", ""))
+# In the order of vLLM's own log, where the drafter loads before the model's loading is summed up.
+if "--speculative-config" in sys.argv:
+    print("DSpark draft model loaded: 9 params")
+print("Loading weights took 1 seconds\nModel loading took 1 GiB\nGPU KV cache size: 9,000 tokens")
+print("Maximum concurrency for 9,000 tokens per request: 1.00x\nCreated mmap file")
+print("Capturing CUDA graphs (FULL)")
 print("INFO:     Application startup complete.")
 server.serve_forever()

@@ -1,0 +1,179 @@
+"""The canary's checkpoint, and its verdicts on a fake engine. test_rehearsal has real vLLM."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sysconfig
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import ROOT, cli, cli_json, sets, spawned
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab import profile
+from dsv4lab.errors import BadInput
+from dsv4lab.prepare import canary as checkpoint
+from dsv4lab.prepare import download, verify, widening
+from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
+from dsv4lab.runs import every_run
+from dsv4lab.serving import engines, fitting
+from dsv4lab.studies import canary
+from dsv4lab.studies.canary import needles
+
+TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
+
+
+@pytest.fixture
+def examine(lab_for):
+    def run(*settings):
+        result = canary.examine(lab_for(*TINY, *settings, stage="canary"))
+        assert spawned() == []
+        return result, canary.summary(result)
+
+    return run
+
+
+def test_the_same_recipe_gives_the_same_bytes(tmp_path):
+    checkpoint.write("canary-tiny", tmp_path)
+    assert verify.verify(tmp_path) == []
+    content = b"".join((tmp_path / shard).read_bytes() for shard in checkpoint.SHARDS)
+    assert (checkpoint.RECIPE, hashlib.sha256(content).hexdigest()[:16]) == (
+        "recipe-1",
+        "58ec7da4d1d976a0",
+    )
+    assert len(content) == pytest.approx(sum(checkpoint.file_sizes("canary-tiny").values()), 0.05)
+    assert list(checkpoint.SIZES) == CANARY_IDS
+
+
+@pytest.mark.engine
+def test_in_transformers_the_canary_computes_what_the_reference_holds():
+    folder = download.require(Model(source="canary", id="canary-tiny"))
+    argv = [engines.require(Engine(install="transformers")), ROOT / "scripts/canary_reference.py"]
+    path = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
+    done = subprocess.run(
+        [*argv, "--check", folder, "--every", "7"],
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [row["tokens"] for row in rows] == [n.prompt_tokens for n in needles.every()[::7]] * 2
+    assert all(row["found"] and 0 < row["top5_error"] < 0.1 for row in rows), rows
+
+
+@given(st.integers(0, 2**31), st.floats(-20, 20))
+def test_quantised_weights_decode_to_within_their_rounding(seed, power):
+    matrix = (np.random.RandomState(seed).randn(256, 128) * 2**power).astype(np.float32)
+    values, scales = widening.fp8("w", matrix).values()
+    decoded = values.astype(np.float32) * scales.astype(np.float32).repeat(128, 0)
+    assert np.abs(decoded - matrix).max() <= np.abs(matrix).max() / 16
+    values, scales = widening.mxfp4("w", matrix).values()
+    codes = np.stack([values.view(np.uint8) & 15, values.view(np.uint8) >> 4], -1).reshape(256, -1)
+    decoded = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    step = scales.astype(np.float32).repeat(32, 1)
+    assert (np.abs(decoded * step - matrix) <= step).all()
+
+
+@given(st.sampled_from(needles.every()), st.floats(0, 9), st.integers(0, 6))
+def test_the_error_is_the_distance_up_to_the_first_wrong_token(needle, shift, wrong_at):
+    steps = [{id: value - shift for id, value in step.items()} for step in needle.logprobs["16"]]
+    tokens = [*needle.answer[:wrong_at], "0", *needle.answer[wrong_at + 1 :]]
+    errors = needles.step_errors(needle, 16, tokens, steps)
+    assert errors == pytest.approx([shift] * (wrong_at + 1), abs=1e-3)
+
+
+@pytest.mark.parametrize("step", [{}, {"1": float("nan")}, {"1": None}, {"1": -9999.0}])
+def test_logprobs_that_are_missing_or_no_numbers_count_as_far_off(step):
+    needle = needles.every()[0]
+    assert needles.step_errors(needle, 512, needle.answer, [step]) == [needles.LARGEST_ERROR]
+
+
+def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
+    drafting = "engine.flags.speculative-config={method: dspark, num_speculative_tokens: 7}"
+    result, summary = examine(drafting, "model.overrides.index_topk=4096")
+    assert (summary["ok"], summary["needles"]) == (True, {"found": 32, "asked": 32})
+    assert summary["top5_error"] == pytest.approx(0.04)
+    assert "speculative-config, config.json's index_topk" in summary["not_covered"][0]
+    assert "the real widths" in summary["not_covered"][1] and len(summary["not_covered"]) == 2
+    starts = result.lab.run.records.of("launch")
+    assert [start["settings"]["model.overrides.index_topk"] for start in starts] == [512, 16]
+    assert "cannot see" in canary.conclude(result).lines[1]
+    again = canary.examine(result.lab)
+    assert again.records == result.records and result.lab.run.records.of("launch") == starts
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "part", "advice"),
+    [
+        ("always", "alone", "prefill", "engine.flags.moe-backend=triton_unfused"),
+        ("missed", "alone", "prefill", "found 0 of 6"),
+        ("decode", "alone", "decode", "engine.flags.enforce-eager=true"),
+        ("long", "alone", "indexer", "at 4,000 tokens"),
+        ("long decode", "alone", "indexer in decode", "the indexer in decoding"),
+        ("cached", "cached", "prefix cache", "enable-prefix-caching=false"),
+        ("together", "together", "batching", "max-num-seqs=1"),
+        ("low", "low top-k", "indexer", "at a low index_topk"),
+        ("silent", "logprobs", None, "gave no logprobs"),
+        ("tokenizer", "tokens", "tokenizer", "was read as 301"),
+        ("long crash", "server", None, "has exited"),
+        ("together crash", "server", None, "has exited"),
+        ("low crash", "server", None, "has exited"),
+    ],
+)
+def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advice):
+    result, summary = examine(f"engine.env.FAKE_CANARY={fault}")
+    first = summary["findings"][0]
+    assert (summary["ok"], first["check"], first["part"]) == (False, check, part)
+    assert advice in first["message"] and not canary.conclude(result).passed
+
+
+@pytest.mark.parametrize(
+    ("setting", "gap"),
+    [
+        ("engine.env.FAKE_REFUSED_TOPK=16", "index_topk 16, with which the server failed"),
+        ("engine.env.FAKE_CANARY=uncached", "the prefix cache"),
+        ("engine.flags.max-model-len=2K", "beyond 2,048"),
+        ("engine.flags.max-num-seqs=1", "in one batch"),
+        ("canary.low_topk=false", "which was not started"),
+    ],
+)
+def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
+    summary = examine(setting)[1]
+    assert summary["ok"] and any(gap in line for line in summary["not_covered"])
+
+
+def test_the_command_gives_its_verdict_as_json_and_labels_the_run(toy, tmp_path):
+    code, answer = cli_json("canary", toy, *sets(*TINY[1:], "engine.env.FAKE_FAULT=exit"))
+    assert (code, answer["ok"], answer["top5_error"]) == (1, False, None)
+    assert "kv_budget" in answer["findings"][0]["message"]
+    code, answer = cli_json("canary", toy, *sets(*TINY[1:]))
+    assert (code, answer["ok"], answer["findings"]) == (0, True, [])
+    cli("report")
+    assert "canary-tiny, a stand-in for" in (tmp_path / "outputs/site/index.html").read_text()
+    refused = cli("canary", "mini")
+    assert refused.returncode == 2 and "needs a vLLM for a GPU" in refused.stderr
+
+
+def test_a_failure_stops_the_run_before_the_download_unless_it_is_forced(toy):
+    def statuses():
+        return [state["status"] for state in every_run()[0].read()["stages"].values()]
+
+    wrong = sets(*TINY, "engine.env.FAKE_CANARY=always")
+    done = cli("run", toy, "--only", "canary,download", *wrong)
+    assert (done.returncode, statuses()) == (1, ["failed", "skipped"])
+    assert "pass --force" in done.stdout
+    assert (cli("run", "--resume", "--force").returncode, statuses()) == (1, ["failed", "passed"])
+
+
+def test_as_a_model_it_keeps_out_of_the_real_weights_and_within_what_it_can_do(monkeypatch):
+    monkeypatch.setenv("MODEL_DIR", "/data/real")
+    loaded = fitting.load("mi300x", "model.source=canary topk_sweep.lengths=32K")
+    assert (loaded.model.id, loaded.model.dir, loaded.model.stand_in) == ("canary-full", None, True)
+    assert "speculative-config" not in loaded.engine.flags
+    assert not any("DSpark" in text for text in loaded.engine.milestones)
+    assert (loaded.needle.lengths, loaded.topk_sweep.lengths) == ([8192], [32768])
+    with pytest.raises(BadInput, match="one of canary-full, canary-small, canary-tiny"):
+        profile.load("dsw", "model.source=canary model.id=canary-huge")

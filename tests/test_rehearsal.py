@@ -1,0 +1,56 @@
+"""Real vLLM 0.20.1, with our patches, serves the canary on an emulated gfx942 on this CPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, sets, spawned
+
+from dsv4lab.runs import every_run
+from dsv4lab.views.exhibits import Exhibits
+
+ONE_NEEDLE = ("--only", "canary", *sets("canary.needles=1", "canary.low_topk=false"))
+
+
+def rehearse(*arguments):
+    argv = [ROOT / "scripts" / "rehearse.sh", *arguments, "--device", "cpu"]
+    env = os.environ | {"WORKBENCH_PYTHON": sys.executable}
+    return subprocess.run(argv, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.engine
+def test_it_finds_a_needle_beyond_its_window(tmp_path):
+    done = rehearse("dsw", *ONE_NEEDLE)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (run,) = every_run()
+    cold, cached = run.records.of("canary")
+    assert (cold["answer"], cached["answer"], cached["cached_tokens"]) == (cold["key"],) * 2 + (
+        256,
+    )
+    assert cold["prompt_tokens"] == 300 and run.read()["machine"]["vllm"] == "0.20.1"
+    assert "Emulated: canary-tiny" in (tmp_path / "outputs/site/index.html").read_text()
+    assert spawned() == []
+
+
+@pytest.mark.engine
+def test_a_planted_fault_makes_the_canary_fail():
+    done = rehearse("dsw", *ONE_NEEDLE, *sets("engine.env.REHEARSAL_FAULT=decode_cache_halved"))
+    assert done.returncode == 1, done.stdout + done.stderr
+    lines = Exhibits(every_run()[0], "canary").read()["conclusion"]["lines"]
+    said = " ".join(line["text"] for line in lines)
+    assert "suspect decoding" in said and "sparse_decode_fallback" in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mini"], "no GPU profile"),
+        (["dsw", "--python", "no-such-python"], "no such interpreter"),
+        (["dsw", "--set", f"engine.python={sys.executable}"], "has no torch"),
+        ([], "name a profile"),
+    ],
+)
+def test_a_mistake_is_named(arguments, message):
+    done = rehearse(*arguments)
+    assert done.returncode == 2 and message in done.stderr

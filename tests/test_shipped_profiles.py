@@ -1,0 +1,85 @@
+"""Every shipped profile runs all its stages, through the report.
+
+test_real_engines runs `cpu` and `mini` on their own engines. The others get the fake one here,
+and differ from what ships only in what this machine lacks.
+"""
+
+import json
+
+import pytest
+from helpers import cli, sets, spawned
+
+from dsv4lab import profile
+from dsv4lab.runs import every_run
+from dsv4lab.serving import fitting, processes
+from dsv4lab.stages import STAGES
+
+NO_TOOLS = ("tool_calls.pass_mark=0", "tool_calls.bfcl_pass_mark=0")  # the fake calls none
+MI300X = (
+    *NO_TOOLS,
+    "engine.flags.kv-offloading-size=0.01",
+    "engine.flags.moe-backend=triton_unfused",
+    "load.evict_tokens=20K",
+)
+
+
+@pytest.fixture
+def on_the_fake(toy, tmp_path):
+    config = tmp_path / "weights" / "config.json"
+    more = {"index_topk": 1 << 20, "dspark_block_size": 5}
+    config.write_text(json.dumps(json.loads(config.read_text()) | more))
+    return [
+        *("model.source=local", f"model.dir={config.parent}", "model.size=null"),
+        *(f"engine.python={tmp_path / 'engine' / 'python'}", "engine.stop_timeout_s=1"),
+        *(f"engine.port={processes.claim_port('127.0.0.1', None)}", "canary.size=tiny"),
+    ]
+
+
+def ran_whole(tmp_path, name, *arguments):
+    """The stages that passed. Those that did not were skipped for a reason of their own."""
+    done = cli("run", name, *arguments)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (run,) = every_run()
+    states = {name: state["status"] for name, state in run.read()["stages"].items()}
+    assert states == {
+        name: "skipped" if stage.skip_reason(run.profile) else "passed"
+        for name, stage in STAGES.items()
+    }
+    assert (tmp_path / "outputs/site/runs" / run.name / "index.zh.html").is_file()
+    assert spawned() == []
+    return [name for name, state in states.items() if state == "passed"]
+
+
+def test_no_shipped_profile_is_forgotten():
+    assert profile.names() == ["cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini"]
+
+
+def test_dsw(on_the_fake, tmp_path):
+    passed = ran_whole(tmp_path, "dsw", *sets(*on_the_fake, "topk_sweep.confirm_restarts=0"))
+    assert passed[:3] == ["environment", "canary", "download"] and len(passed) == 10
+    assert every_run()[0].profile.engine.flags["moe-backend"] == "triton_unfused"
+
+
+def test_mi300x(on_the_fake, tmp_path):
+    assert ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X)) == list(STAGES)
+
+
+def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
+    passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, *compose))
+    assert set(STAGES) - set(passed) == {"patches"}
+
+
+def test_cpu_full(on_the_fake, tmp_path):
+    assert len(ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake))) == 11
+
+
+def test_endpoint(serve, tmp_path):
+    passed = ran_whole(tmp_path, "endpoint", "--url", serve().url)
+    assert passed == ["environment", "launch", "needle", "load", "report"]
+
+
+@pytest.mark.parametrize("name", profile.names())
+def test_a_profile_can_be_compared_with_a_change_of_itself(name):
+    loaded = fitting.load(name)
+    changed = profile.change(loaded, {"load.output_tokens_at": {4: 9}})
+    assert profile.differences(loaded, changed) == {"load.output_tokens_at.4": (None, 9)}
