@@ -53,9 +53,9 @@ class Lab:
 
     def server(self, fresh: bool = False) -> Server:
         """The running server that matches the profile, or a new one."""
-        users = [User(self.run.name, Holder.of())]
+        users = [User(self.run.key, Holder.of())]
         if runner := self.run.runner():
-            users.append(User(self.run.name, runner, batch=True))
+            users.append(User(self.run.key, runner, batch=True))
         request = launch.Request(
             users, self.run.path / "logs", self.keep_server, fresh, self.verbose
         )
@@ -122,7 +122,7 @@ class Lab:
 
     def release(self) -> None:
         """Stop the run's servers, unless another run uses them."""
-        registry.release(self.run.name)
+        registry.release(self.run.key)
 
     def differences(self) -> Json:
         """The settings in which this lab departs from its run's profile."""

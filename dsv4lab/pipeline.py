@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def execute(run: Run, chosen: Sequence[Stage] = ()) -> int:
             provenance.pin(run)
             for stage in _left_to_do(run, chosen):
                 if stage.name == "report":
-                    registry.release(run.name)
+                    registry.release(run.key)
                     blocked = None
                 if reason := stage.skip_reason(run.profile) or blocked:
                     run.update_stage(stage.name, status="skipped", reason=reason)
@@ -74,7 +75,7 @@ def execute(run: Run, chosen: Sequence[Stage] = ()) -> int:
                 if status and stage.blocks(run.profile):
                     blocked = f"The stage {stage.name} failed."
         finally:
-            registry.release(run.name)
+            registry.release(run.key)
     return exit_status
 
 
@@ -117,6 +118,8 @@ def _papermill(source: Path, output: Path, parameters: dict[str, Any]) -> Except
 
     # With no folders to search, "python3" is this interpreter, whatever kernels the user has.
     kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    # TCP ports are picked before they are bound, and a run beside this one could take them.
+    kernel.transport, kernel.ip = "ipc", f"@dsv4lab-{uuid.uuid4().hex}"
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     os.environ.update(workspace.NO_TELEMETRY)
     output.parent.mkdir(exist_ok=True)

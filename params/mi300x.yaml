@@ -47,7 +47,8 @@ engine:
     - GPU KV cache size
     - Maximum concurrency for
     - Created mmap file
-    - Capturing CUDA graphs (FULL)
+    - Capturing CUDA graphs
+    - FULL) # "(FULL)" with a drafter, and "(decode, FULL)" without one
     - Application startup complete
   start_timeout_s: 30min
   health_timeout_s: 5min

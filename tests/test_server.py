@@ -1,5 +1,6 @@
 """A server's life, with an engine that fails on demand."""
 
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +9,9 @@ import pytest
 from helpers import cli, cli_json, spawned
 
 from dsv4lab.errors import Failed
+from dsv4lab.lab import Lab
 from dsv4lab.probes import gates, needle
+from dsv4lab.runs import Run
 from dsv4lab.serving import processes, registry
 from dsv4lab.serving.launch import ServerFailed
 
@@ -128,3 +131,12 @@ def test_the_server_commands(toy, tmp_path, lab_for):
     assert "startup complete" in cli("server", "logs", "toy").stdout
     assert "Stopped" in cli("server", "down", toy).stdout
     assert spawned() == []
+
+
+def test_runs_of_one_name_in_two_folders_keep_their_own_servers(lab_for, tmp_path):
+    first = lab_for()
+    twin = Run(shutil.copytree(first.run.path, tmp_path / "elsewhere" / first.run.name))
+    second = Lab(twin, first.profile).at("engine.flags.max-num-seqs=2")
+    servers = first.server(), second.server()
+    second.release()
+    assert [server.alive for server in servers] == [True, False]

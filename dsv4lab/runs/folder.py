@@ -55,6 +55,11 @@ class Run:
     def name(self) -> str:
         return self.path.name
 
+    @property
+    def key(self) -> str:
+        """Unlike the name, it tells apart runs of one second in two output folders."""
+        return str(self.path.resolve())
+
     def read(self) -> Json:
         head = files.read_json(self.path / "run.json")
         if isinstance(head.get("format"), int) and head["format"] > FORMAT:

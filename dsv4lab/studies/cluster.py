@@ -59,7 +59,7 @@ def _on_node(order: Order, folder: Path, send: queue.SimpleQueue[tuple[str, Any]
         raise BadInput(f"A node's engine differs from this run's in: {', '.join(unlike)}.")
     run.records.listener = lambda records: send.put(("records", records))
     lab = Lab(run, settings, "topk_sweep", verbose=False)
-    with tether.tethered(run.name):
+    with tether.tethered(run.key):
         try:
             return visit(
                 lab, order.plan, lambda record, reused: send.put(("seen", (record, reused)))

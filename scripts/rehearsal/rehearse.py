@@ -67,7 +67,8 @@ def scaled(profile: Profile) -> Json:
     flags = {"kv-cache-memory-bytes": pool, "gpu-memory-utilization": 0.02}
     if profile.engine.flags.get("kv-offloading-size"):
         flags["kv-offloading-size"] = 1
-    return {"engine.flags": flags}
+    # An image's milestones are lines of its own vLLM's log, and that is not the one rehearsed.
+    return {"engine.flags": flags} | ({"engine.milestones": []} if profile.stack.image else {})
 
 
 def settings_for(args: argparse.Namespace) -> list[str]:

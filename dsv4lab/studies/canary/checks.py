@@ -10,7 +10,9 @@ from dsv4lab.files import Json
 from dsv4lab.studies.series import coverage
 
 ALONE, CACHED, TOGETHER, LOW = "alone", "cached", "together", "low top-k"
-TOLERANCE = 0.15  # of the mean top-5 error. docs/canary.md has the figures behind it
+# Of the mean top-5 error. docs/canary.md has the figures behind them.
+TOLERANCE = 0.15
+FIRST_TOKEN_TOLERANCE = 0.45  # a ninth of the tokens, so their mean varies three times as much
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,16 @@ class Check:
 
     @property
     def passed(self) -> bool:
-        return self.found == len(self.records) and (self.error() or 0) <= TOLERANCE
+        near = (self.error() or 0) <= TOLERANCE and (
+            self.prefill_error or 0
+        ) <= FIRST_TOKEN_TOLERANCE
+        return near and self.found == len(self.records)
+
+    @property
+    def starts_well(self) -> bool:
+        """Whether the first token is right, and what is wrong comes after it."""
+        first, later = self.prefill_error or 0, self.decode_error or 0
+        return later > first and first <= min(max(TOLERANCE, later / 3), FIRST_TOKEN_TOLERANCE)
 
 
 def grouped(records: list[Json]) -> list[Check]:

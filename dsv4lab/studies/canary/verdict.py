@@ -9,7 +9,7 @@ from dsv4lab.files import Json
 from dsv4lab.probes import prefill
 from dsv4lab.profile import Profile
 from dsv4lab.serving import engines, fitting, patching
-from dsv4lab.studies.canary.checks import ALONE, CACHED, LOW, TOGETHER, TOLERANCE, Check, grouped
+from dsv4lab.studies.canary.checks import ALONE, CACHED, LOW, TOGETHER, Check, grouped
 from dsv4lab.studies.canary.examining import Result, serving
 from dsv4lab.studies.canary.needles import LOW_TOPK
 
@@ -109,7 +109,7 @@ def _suspect(first: Check, every: list[Check]) -> str | None:
     """`first` is the simplest way of asking that failed. None where the pattern does not tell."""
     if first.name in (CACHED, TOGETHER):
         return "prefix cache" if first.name == CACHED else "batching"
-    late = (first.prefill_error or 0) <= TOLERANCE
+    late = first.starts_well
     if not first.selects:
         return "decode" if late else "prefill"
     if first.name == LOW:
@@ -147,13 +147,13 @@ def _finding(check: str, part: str | None, *lines: Sentence) -> Json:
 def _wrong(check: Check) -> Sentence:
     return say(
         "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error "
-        "of {error:.2f} ({tolerance} is allowed).",
+        "of {error:.2f} ({first:.2f} on the first token). Rounding gives about 0.05.",
         check=WAYS[check.name],
         lengths=_lengths(check),
         found=check.found,
         asked=len(check.records),
-        error=max(check.prefill_error or 0, check.decode_error or 0),
-        tolerance=TOLERANCE,
+        error=check.error() or 0.0,
+        first=check.prefill_error or 0.0,
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -11,7 +13,9 @@ from torch.nn import functional
 
 from emulation import DEVICE, release
 
-LIBRARIES = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
+LIBRARIES = {
+    name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C", "_C_cache_ops")
+}
 # vLLM looks these up, and torch.compile traces them in its patterns. This model never runs them.
 QUANT, NORM = "Tensor! result, Tensor input", "Tensor! result, Tensor input, Tensor weight"
 DYNAMIC = f"{NORM}, Tensor! scale, float epsilon, Tensor? scale_ub, Tensor!? residual"
@@ -143,6 +147,27 @@ def topk_softplus_sqrt(weights: Tensor, ids: Tensor, places: Tensor, logits: Ten
     ids.copy_((scores + bias).topk(ids.shape[1]).indices if table is None else table[tokens.long()])
     picked = scores.gather(1, ids.long())
     weights.copy_(picked / picked.sum(1, keepdim=True) * scale)
+
+
+@operator(
+    "(Tensor sources, Tensor targets, Tensor sizes, bool any_order=False) -> ()", "_C_cache_ops"
+)
+def swap_blocks_batch(sources: Tensor, targets: Tensor, sizes: Tensor, *unused: bool) -> None:
+    """Copies between raw addresses, for KV offloading."""
+    for source, target, size in zip(
+        sources.tolist(), targets.tolist(), sizes.tolist(), strict=True
+    ):
+        if DEVICE == "cpu":
+            ctypes.memmove(target, source, size)
+            continue
+        words = target, source, size, torch.cuda.current_stream().cuda_stream
+        if status := _driver().cuMemcpyAsync(*map(ctypes.c_void_p, words)):
+            raise RuntimeError(f"cuMemcpyAsync failed with status {status}")
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
