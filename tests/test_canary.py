@@ -145,6 +145,11 @@ def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
     assert summary["ok"] and any(gap in line for line in summary["not_covered"])
 
 
+def test_a_batching_fault_at_a_padded_length_suggests_the_next_whole_one(examine):
+    summary = examine("engine.env.FAKE_CANARY=long together", "engine.flags.max-model-len=4352")[1]
+    assert "engine.flags.max-model-len=5120" in summary["findings"][0]["message"]
+
+
 def test_the_command_gives_its_verdict_as_json_and_labels_the_run(toy, tmp_path):
     code, answer = cli_json("canary", toy, *sets(*TINY[1:], "engine.env.FAKE_FAULT=exit"))
     assert (code, answer["ok"], answer["top5_error"]) == (1, False, None)

@@ -22,6 +22,8 @@ LAYER_PATCHES = (
     *("fp8_einsum_fallback", "mxfp4_unfused", "bitmatrix_mask", "gemm_tuning_tables"),
 )
 EAGER, UNFUSED = {"enforce-eager": True}, {"moe-backend": "triton_unfused"}
+# vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
+PADDED_ROW_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def table(result: Result) -> list[Json]:
     """A row for each way of asking."""
     return [
         {
-            "check": say(check.name),
+            "check": NAMES[check.name],
             "tokens": _lengths(check),
             "index_topk": check.records[0]["index_topk"],
             "found": check.found,
@@ -95,7 +97,7 @@ def table(result: Result) -> list[Json]:
 def listing(result: Result) -> list[Json]:
     names = ("index_topk", "prompt_tokens", "cached_tokens", "key", "answer", "outcome", "error")
     return [
-        {"check": say(record["check"]), **{name: record[name] for name in names}}
+        {"check": NAMES[record["check"]], **{name: record[name] for name in names}}
         | {"top5_error": Check("", False, [record]).error()}
         for record in result.records
     ]
@@ -133,6 +135,9 @@ def _to_try(part: Part, profile: Profile) -> list[Sentence]:
         said = say("These patches run in that part:")
         lines.append(say("{lead} {names}.", lead=said, names=", ".join(built)))
     flags = {k: v for k, v in part.flags.items() if profile.engine.flags.get(k) != v}
+    length = profile.engine.max_model_len or 0
+    if part is PARTS["batching"] and length % PADDED_ROW_TOKENS:
+        flags = {"max-model-len": length + -length % PADDED_ROW_TOKENS} | flags
     if flags:
         names = ", ".join(f"engine.flags.{k}={str(v).lower()}" for k, v in flags.items())
         said = say("Try these settings, one at a time:")
@@ -157,6 +162,12 @@ def _wrong(check: Check) -> Sentence:
     )
 
 
+NAMES = {
+    ALONE: say("alone"),
+    CACHED: say("cached"),
+    TOGETHER: say("together"),
+    LOW: say("low top-k"),
+}
 WAYS = {
     ALONE: say("one at a time"),
     CACHED: say("again from the cache"),
