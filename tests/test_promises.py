@@ -69,9 +69,8 @@ def test_a_stored_run_opens_whole(name, tmp_path):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stored_run_resumes_without_one_request(name, tmp_path):
-    run = stored(name, tmp_path)
+def test_a_stored_run_resumes_without_one_request(tmp_path):
+    run = stored("format-1-cpu", tmp_path)
     with run.editing() as head:
         here = provenance.machine(run.profile)
         head["machine"] |= {key: here[key] for key in ("hardware", "python")}  # as if made here

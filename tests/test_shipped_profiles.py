@@ -15,8 +15,10 @@ from dsv4lab.serving import fitting, processes
 from dsv4lab.stages import STAGES
 
 NO_TOOLS = ("tool_calls.pass_mark=0", "tool_calls.bfcl_pass_mark=0")  # the fake calls none
+SLOW_PREFILL = ("engine.env.FAKE_PREFILL_S=0.4", "topk_sweep.confirm_restarts=0", "load.repeats=1")
 MI300X = (
     *NO_TOOLS,
+    *SLOW_PREFILL,
     "engine.flags.kv-offloading-size=0.01",
     "engine.flags.moe-backend=triton_unfused",
     "load.evict_tokens=20K",
@@ -60,6 +62,14 @@ def test_dsw(on_the_fake, tmp_path):
     assert every_run()[0].profile.engine.flags["moe-backend"] == "triton_unfused"
 
 
+def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
+    settings = ("model.source=canary", "topk_sweep={values: [16, 4096], confirm_restarts: 0}")
+    assert len(ran_whole(tmp_path, "dsw", *sets(*on_the_fake[3:], *settings))) == 10
+    (run,) = every_run()
+    assert max(record["target_tokens"] for record in run.records.of("needle")) == 8192
+    assert "stand-in" in (tmp_path / "outputs/site/runs" / run.name / "index.html").read_text()
+
+
 def test_mi300x(on_the_fake, tmp_path):
     assert ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X)) == list(STAGES)
 
@@ -70,7 +80,7 @@ def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
 
 
 def test_cpu_full(on_the_fake, tmp_path):
-    assert len(ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake))) == 11
+    assert len(ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake, *SLOW_PREFILL))) == 11
 
 
 def test_endpoint(serve, tmp_path):

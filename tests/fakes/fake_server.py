@@ -73,6 +73,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append((self.path, body))
         prompt = body.get("prompt") or "".join(m["content"] or "" for m in body["messages"])
+        whole_prompt = str(prompt)
         prompt = prompt if isinstance(prompt, str) else " x" * len(prompt)  # token ids
         if body.get("logprobs") and server.canary:
             return self.reply(200, server.canary(body))
@@ -96,9 +97,11 @@ class Handler(BaseHTTPRequestHandler):
         usage = {
             "prompt_tokens": tokens,
             "completion_tokens": 1,
-            "prompt_tokens_details": {"cached_tokens": tokens - 1 if prompt in server.seen else 0},
+            "prompt_tokens_details": {
+                "cached_tokens": (tokens - 1) * (whole_prompt in server.seen)
+            },
         }
-        server.seen.add(prompt)
+        server.seen.add(whole_prompt)
         finish = said.pop("finish", "stop")
         text = {"delta" if body.get("stream") else "message": said}
         choice = (text if "messages" in body else {"text": said["content"]}) | {

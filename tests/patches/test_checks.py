@@ -79,7 +79,7 @@ def test_a_patch_knows_its_own_work(id, version):
         ("indexer_fnuz_writer", "0.26.0", "Preshuffle=block_size > 1", "Preshuffle=False"),
         ("indexer_fnuz_writer", "0.26.0", "block_tile_size: int = 16", "block_tile_size: int = 8"),
         ("deterministic_topk", "0.26.0", "top_k_per_row_decode", "select_decode"),
-        ("deterministic_topk", "0.26.0", "shape[0]] = -1", "shape[0]] = 0"),
+        ("deterministic_topk", "0.26.0", "return topk_indices_buffer", "return None"),
         ("draft_noise", "0.26.0", "sample_pos[:, i] - 1", "noise_key(i)"),
         ("kv_load_fence", "0.26.0", "if self.gpu_to_cpu:", "if self.fenced:"),
         ("kv_load_fence", "0.35.0", "stream.wait_stream(", "stream.follow("),

@@ -16,6 +16,8 @@ def specs(ratios):
         "cache_dtype_str": "fp8_ds_mla",
         "model_version": "deepseek_v4",
     }
+    if hasattr(MLAAttentionSpec, "state_content_bytes"):  # from 0.28, the model states its entry
+        fp8["state_content_bytes"] = 584
 
     def state(ratio, head):
         overlap = 1 + (ratio == 4)

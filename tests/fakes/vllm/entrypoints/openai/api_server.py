@@ -57,6 +57,8 @@ def answer(prompt):
     if hung or (fault == "dies_on_needles" and KEY.search(prompt) and os._exit(1)):
         time.sleep(3600)
     time.sleep(float(os.environ.get("FAKE_DELAY_S", 0)) / int(args.max_num_seqs or 1))
+    if count_words(prompt) > 1000:  # so that a short request can arrive during it
+        time.sleep(float(os.environ.get("FAKE_PREFILL_S", 0)))
     coverage = 4 * config.get("index_topk", 10**9) / count_words(prompt)
     return find_keys(prompt) if coverage >= 0.5 else "KITE_1_ORBIT"
 
