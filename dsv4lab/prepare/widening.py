@@ -205,7 +205,7 @@ class Widening:
         }
 
     def _indexer(self, at: str, query: Channels, rng: RandomState) -> Tensors:
-        count = self.config["index_n_heads"]
+        count: int = self.config["index_n_heads"]
         by_head = np.split(self.narrow[f"{at}.wq_b.weight"], HEADS)
         key = self._head(rng, len(by_head[0]), self.config["index_head_dim"], True)
         gains = rng.uniform(1, 2, count).astype(np.float32)
