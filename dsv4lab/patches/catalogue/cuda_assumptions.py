@@ -93,7 +93,8 @@ PATCH = Patch(
     applies="vLLM 0.20.1 on any AMD GPU.",
     risk="The layer's projections no longer overlap.",
     evidence="Behaviour tested, on a CPU, and the layer's Triton kernels compile for gfx942 with "
-    "Triton 3.6. The hang is known only from a comment in vLLM 0.26.0.",
+    "Triton 3.6. The hang is known only from a comment in vLLM 0.26.0. Passed the canary in "
+    "emulation, on vLLM 0.20.1.",
     files=(PLATFORM, GEMM.path, LAYER, *LAUNCHERS),
     check=check,
     edit=edit,

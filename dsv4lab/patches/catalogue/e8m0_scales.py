@@ -45,7 +45,8 @@ PATCH = Patch(
     symptom="Loading or the first forward pass fails with an error that names float8_e8m0fnu.",
     applies="vLLM 0.20.1 on any AMD GPU.",
     risk="Low. The decoding is exact, and adds three bytes for each block of 128 by 128 weights.",
-    evidence="Behaviour tested, on a CPU and in Triton's interpreter.",
+    evidence="Behaviour tested, on a CPU and in Triton's interpreter. Passed the canary in "
+    "emulation, on vLLM 0.20.1.",
     files=(FILE,),
     check=check,
     edit=edit,

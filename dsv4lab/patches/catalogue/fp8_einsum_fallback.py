@@ -48,7 +48,7 @@ PATCH = Patch(
     applies="vLLM 0.20.1 on any AMD GPU.",
     risk="Each step dequantises wo_a again, in every layer, rather than keep a second copy.",
     evidence="Behaviour tested, on a CPU: against transformers, with OCP and FNUZ weights, padded "
-    "rows, and e8m0 and float32 scales.",
+    "rows, and e8m0 and float32 scales. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER,),
     check=check,
     edit=edit,

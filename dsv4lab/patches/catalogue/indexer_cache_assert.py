@@ -121,7 +121,7 @@ PATCH = Patch(
     risk="DeepSeek-V4 no longer uses AITER's MQA kernels. Scoring takes up to about 1 GiB that "
     "vLLM's memory profile does not see.",
     evidence="Behaviour tested, on a CPU: against transformers, on padded pages, and with vLLM's "
-    "own cache writer in Triton's interpreter.",
+    "own cache writer in Triton's interpreter. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(FILE, ROCM_OPS),
     check=check,
     edit=edit,

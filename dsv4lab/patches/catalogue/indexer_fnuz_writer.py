@@ -69,10 +69,8 @@ PATCH = Patch(
     symptom="Recall fails once the context outgrows index_topk: the indexer scores scrambled keys.",
     applies="vLLM 0.26.0 to 0.28.0 on gfx942, whose readers expect tiled FNUZ.",
     risk="The overlay then suits gfx942 alone. AITER's decode reader was not run.",
-    evidence=(
-        "Behaviour tested, through vLLM's prefill reader, in Triton's interpreter and on an H200. "
-        "Compiles for gfx942."
-    ),
+    evidence="Behaviour tested, through vLLM's prefill reader, in Triton's interpreter and on an "
+    "H200. Compiles for gfx942. Passed the canary in emulation, on vLLM 0.26.0 and 0.28.0.",
     files=(FILE,),
     check=check,
     edit=edit,

@@ -76,7 +76,8 @@ PATCH = Patch(
     symptom="The model fails to load with an ImportError that asks for tilelang.",
     applies="vLLM 0.20.1 on any AMD GPU. Installing tilelang is no cure.",
     risk="Slower: each layer makes many small kernel launches in place of a few.",
-    evidence="Behaviour tested, on a CPU, against transformers and vLLM 0.26.0's own fallback.",
+    evidence="Behaviour tested, on a CPU, against transformers and vLLM 0.26.0's own fallback. "
+    "Passed the canary in emulation, on vLLM 0.20.1.",
     files=(FILE,),
     check=check,
     edit=edit,

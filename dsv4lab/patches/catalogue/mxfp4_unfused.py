@@ -73,7 +73,8 @@ PATCH = Patch(
     symptom="No MXFP4 MoE backend supports the model: the Triton one rejects SiLU.",
     applies=f"vLLM 0.20.1 with moe-backend auto, triton or {CHOICE}. Later versions have a flag.",
     risk="Slower than fused experts. vLLM 0.20.1 notes a bug in this backend with MTP drafting.",
-    evidence="Behaviour tested, on a CPU: the choice of backend, not the experts' kernels.",
+    evidence="Behaviour tested, on a CPU: the choice of backend. Passed the canary in emulation, "
+    "on vLLM 0.20.1.",
     files=(CONFIG, MXFP4_ORACLE),
     check=check,
     edit=edit,

@@ -56,8 +56,8 @@ PATCH = Patch(
     applies="vLLM 0.20.1 on any AMD GPU.",
     risk="It writes OCP FP8 on every GPU, as this release's readers expect. A cache cannot be "
     "shared with a later release on gfx942.",
-    evidence="Behaviour tested, on a CPU: against transformers, with the cache read back by "
-    "vLLM's own kernel in Triton's interpreter.",
+    evidence="Behaviour tested, on a CPU: against transformers, with the cache read back by vLLM's "
+    "own kernel in Triton's interpreter. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER,),
     check=check,
     edit=edit,

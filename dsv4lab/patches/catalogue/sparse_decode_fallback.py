@@ -47,7 +47,7 @@ PATCH = Patch(
     risk="Its time grows with index_topk and max-model-len. It is written so that a graph can "
     "capture it, which has not been tried.",
     evidence="Behaviour tested, on a CPU: vLLM's whole attention layer, of each of the three "
-    "kinds, against transformers.",
+    "kinds, against transformers. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER, BUILDER),
     check=check,
     edit=edit,

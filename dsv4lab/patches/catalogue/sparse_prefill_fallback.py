@@ -37,7 +37,7 @@ PATCH = Patch(
     risk="Its time grows with index_topk. It takes up to about 1 GiB that vLLM's memory profile "
     "does not see.",
     evidence="Behaviour tested, on a CPU: vLLM's whole attention layer, of each of the three "
-    "kinds, against transformers.",
+    "kinds, against transformers. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER,),
     check=check,
     edit=edit,

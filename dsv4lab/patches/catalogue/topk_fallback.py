@@ -50,7 +50,7 @@ PATCH = Patch(
     applies="vLLM 0.20.1 on any AMD GPU.",
     risk="Entries with equal scores may be chosen differently than by the kernel.",
     evidence="Behaviour tested, on a CPU: vLLM's indexer in prefill and decode, for k from 1 to "
-    "4096, and against transformers' scores.",
+    "4096, and against transformers' scores. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(ROCM_OPS,),
     check=check,
     edit=edit,
