@@ -62,7 +62,11 @@ def execute(run: Run, chosen: Sequence[Stage] = ()) -> int:
         try:
             engines.ensure(run.profile.engine)
             provenance.pin(run)
-            for stage in _left_to_do(run, chosen):
+            left, canary = _left_to_do(run, chosen), STAGES["canary"]
+            failed = run.read()["stages"].get(canary.name, {}).get("status") == "failed"
+            if failed and canary not in left and canary.blocks(run.profile):
+                blocked, exit_status = "The stage canary failed. To go on, pass --force.", 1
+            for stage in left:
                 if stage.name == "report":
                     registry.release(run.key)
                     blocked = None

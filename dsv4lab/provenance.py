@@ -16,7 +16,7 @@ from dsv4lab.files import Json
 from dsv4lab.patches import pack
 from dsv4lab.prepare import download, environment, verify
 from dsv4lab.profile import Profile, change
-from dsv4lab.runs import Run, every_run
+from dsv4lab.runs.folder import Run, latest_run
 from dsv4lab.serving import engines, fitting, patching
 
 SAMPLE_BYTES = 64 << 10
@@ -54,10 +54,8 @@ def moved(run: Run) -> str | None:
 
 def continuable(profile: Profile) -> Run | None:
     """The profile's latest run, if it has these settings and this machine, and is idle."""
-    for run in every_run(profile.name)[-1:]:
-        if not run.differences(profile) and not run.runner() and not moved(run):
-            return run
-    return None
+    run = latest_run(profile.name)
+    return run if run and not (run.differences(profile) or run.runner() or moved(run)) else None
 
 
 def pin(run: Run) -> None:
@@ -128,8 +126,10 @@ def source(run: Run, stage: str | None = None) -> Sentence:
     engine = profile.engine.kind
     arms = profile.topk_sweep.arms.values() if stage in (None, "topk_sweep") else ()
     models = [change(profile, arm).model for arm in arms] or [profile.model]
-    if stage == "canary" or head.get("only") == ["canary"]:
-        models = [fitting.canary_model(profile)]
+    ran = {name for name, state in head["stages"].items() if state["status"] != "skipped"}
+    if stage == "canary" or (not stage and ran - {"environment", "report"} == {"canary"}):
+        asked = head["stages"].get("canary", {}).get("parameters")
+        models = [fitting.canary_model(change(profile, asked))]
     facts = {
         "model": " / ".join(dict.fromkeys(map(download.title, models))),
         "engine": f"{environment.LABELS[engine]} {known.get(engine) or ''}".strip(),

@@ -74,7 +74,7 @@ negative_cases:
     tokens: 4K
     expect: not_generating
   batched_tokens_32k:
-    about: A token budget of 32K doubles the KV need, and vLLM's error does not name the flag.
+    about: Doubling the token budget doubles the KV need, and vLLM's error does not name the flag.
     provoke: launch
     set: {engine.flags.max-num-batched-tokens: 32K}
     expect: kv_budget

@@ -42,12 +42,17 @@ locked=$("$UV" export --project "$ROOT" --quiet --frozen --no-emit-project --pyt
   ${DSV4LAB_SYNC:---no-dev})
 # `uv sync` would fetch from the lock's own addresses. This asks the machine's index for the same
 # files, by their hashes.
-requirements=$(mktemp)
-echo "$locked" >"$requirements"
 from_index() {
   "$python" -I "$ROOT/dsv4lab/prepare/indexes.py" "$UV" pip install --python "$BIN/python" --no-deps "$@"
 }
+requirements=$(mktemp)
+echo "$locked" >"$requirements"
 from_index --require-hashes --compile-bytecode --requirements "$requirements" || failed=$?
 rm "$requirements"
 [ -z "${failed:-}" ] || exit "$failed"
-from_index --editable "$ROOT"
+# Building needs the index, and takes the command away for a moment, so it is done only on a change.
+project=$(echo "$ROOT" && cat "$ROOT/pyproject.toml")
+if [ ! -x "$BIN/dsv4lab" ] || [ "$project" != "$(cat "$ROOT/.venv/built-from" 2>/dev/null)" ]; then
+  from_index --editable "$ROOT"
+  echo "$project" >"$ROOT/.venv/built-from"
+fi

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sysconfig
 
@@ -13,15 +14,17 @@ from helpers import ROOT, cli, cli_json, sets, spawned
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab import profile
+from dsv4lab import profile, provenance
 from dsv4lab.errors import BadInput
 from dsv4lab.prepare import canary as checkpoint
 from dsv4lab.prepare import download, verify, widening
 from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
-from dsv4lab.runs import every_run
+from dsv4lab.runs import Run, every_run
 from dsv4lab.serving import engines, fitting
 from dsv4lab.studies import canary
 from dsv4lab.studies.canary import needles
+from dsv4lab.studies.canary.checks import TOLERANCE, Check
+from dsv4lab.views.site import glance
 
 TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
 
@@ -145,6 +148,16 @@ def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
     assert summary["ok"] and any(gap in line for line in summary["not_covered"])
 
 
+@pytest.mark.parametrize("wrong", [[0.05] + [1.2] * 8, [0.05] * 8 + [10]])
+def test_one_wrong_request_among_twelve_fails(wrong):
+    def check(*errors):
+        return Check("together", True, [{"outcome": "pass", "step_errors": e} for e in errors])
+
+    sound = [[0.05] * 9] * 11
+    assert check(*sound).passed and check(*sound, wrong).error() < TOLERANCE
+    assert not check(*sound, wrong).passed
+
+
 def test_a_batching_fault_at_a_padded_length_suggests_the_next_whole_one(examine):
     summary = examine("engine.env.FAKE_CANARY=long together", "engine.flags.max-model-len=4352")[1]
     assert "engine.flags.max-model-len=5120" in summary["findings"][0]["message"]
@@ -170,7 +183,33 @@ def test_a_failure_stops_the_run_before_the_download_unless_it_is_forced(toy):
     done = cli("run", toy, "--only", "canary,download", *wrong)
     assert (done.returncode, statuses()) == (1, ["failed", "skipped"])
     assert "pass --force" in done.stdout
+    done = cli("run", "--resume", "--only", "download")
+    assert (done.returncode, statuses()) == (1, ["failed", "skipped"])
     assert (cli("run", "--resume", "--force").returncode, statuses()) == (1, ["failed", "passed"])
+
+
+def test_a_check_by_the_command_is_not_the_run_that_notebooks_continue(lab_for):
+    study = lab_for(*TINY).run
+    Run.create(study.profile, command="dsv4lab canary toy").begin_stage("canary")
+    assert provenance.continuable(study.profile).name == study.name
+
+
+def test_only_the_canarys_own_figures_bear_its_name(lab_for):
+    run = lab_for(*TINY).run
+    run.update_stage("canary", status="passed", parameters={"canary.size": "small"})
+    assert "canary-small" in provenance.source(run, "canary")
+    assert "canary-small" in provenance.source(run)
+    assert "canary-" not in provenance.source(run, "needle")
+    run.begin_stage("needle")
+    assert "canary-" not in provenance.source(run)
+
+
+def test_the_report_repeats_a_run_whose_speculation_was_left_out():
+    run = Run.create(fitting.load("mi300x", "model.source=canary canary.size=small"))
+    settings = shlex.split(glance.command(run))[4::2]
+    assert "engine.flags.speculative-config=null" in settings
+    assert fitting.load("mi300x", settings) == run.profile
+    assert run.profile.model.id == "canary-small"
 
 
 def test_as_a_model_it_keeps_out_of_the_real_weights_and_within_what_it_can_do(monkeypatch):

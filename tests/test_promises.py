@@ -1,6 +1,6 @@
 """What was written against a release keeps working, and what it stored opens whole.
 
-tests/stored holds the notebooks of 83a1bad, and runs of its format. They are never edited.
+tests/stored holds 83a1bad's notebooks and profiles, and runs of its format. They are never edited.
 """
 
 import json
@@ -10,8 +10,8 @@ from html import unescape
 import pytest
 from helpers import ROOT, cli, cli_json, papermill, sets, spawned
 
-from dsv4lab import provenance
-from dsv4lab.runs import Run, every_run, find_run
+from dsv4lab import profile, provenance
+from dsv4lab.runs import Run, batches, every_run, find_run
 from dsv4lab.views import site
 from dsv4lab.views.exhibits import Exhibits
 
@@ -85,6 +85,14 @@ def test_a_stored_run_resumes_without_one_request(tmp_path):
     )
     assert (run.path / "records.jsonl").read_bytes() == records
     assert list(run.path.glob("logs/*")) == logs and len(reopened) >= 3
+
+
+@pytest.mark.parametrize("name", ["cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini"])
+def test_a_run_of_a_released_profile_resumes_by_the_profiles_name(name):
+    run = Run.create(profile.load(STORED / "params-83a1bad" / f"{name}.yaml"))
+    with run.editing() as head:
+        del head["profile"]["canary"], head["profile"]["releases"]
+    assert [found.name for found in batches.to_resume([name], None, profile.load)] == [run.name]
 
 
 def test_a_section_newer_than_a_run_does_not_keep_it_from_resuming(lab_for, toy):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import wheels
-from helpers import v4_config
+from helpers import cli, sets, v4_config
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
@@ -86,3 +86,11 @@ def test_a_load_test_records_the_servers_own_card(lab_for, monkeypatch, listed, 
     for name in VISIBLE:
         monkeypatch.setenv(name, listed if name.startswith("HIP") else "")
     assert lab_for().target().gpu_memory() == [(each, 10) for each in used]
+
+
+def test_a_stack_gets_the_flags_of_its_images_release(toy, tmp_path):
+    image = f"stack.image=vllm/vllm-openai-rocm:v0.28.0@sha256:{'a' * 64}"
+    where = ("--out", tmp_path / "deploy", "--domain", "llm.example.org", "--allow", "10.0.0.0/8")
+    done = cli("stack", "dsw", *where, *sets(image, f"model.dir={tmp_path / 'weights'}"))
+    assert done.returncode == 0, done.stderr
+    assert "triton_unfused" in (tmp_path / "deploy" / "compose.yaml").read_text()

@@ -98,11 +98,14 @@ def stack(
     settings: Set = None,
 ) -> None:
     """Write a Docker Compose deployment of the profile, behind Caddy."""
-    from dsv4lab.serving import fitting, proxy
+    from dsv4lab import profile
+    from dsv4lab.serving import fitting, patching, proxy
     from dsv4lab.serving import stack as deployment
 
     caddyfile = proxy.caddyfile(domain, allow, allow_everyone)
-    made = deployment.make(fitting.load(name, settings), domain, caddyfile)
+    image = patching.in_image(profile.load(name, settings))
+    loaded = fitting.load(name, settings, image.version if image else None)
+    made = deployment.make(loaded, domain, caddyfile)
     deployment.write(made, expand(out))
     for warning in made.warnings:
         print(f"Warning: {warning}")

@@ -76,16 +76,17 @@ def change(profile: Profile, settings: Settings) -> Profile:
 
 def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
     """Both values of every dotted key in which two profiles differ."""
-    old, new = (dict(_flat(profile.model_dump(), "")) for profile in (first, second))
-    return {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
+    return dict(_unlike(first.model_dump(), second.model_dump(), ""))
 
 
-def _flat(data: Mapping[Any, Any], prefix: str) -> Iterable[tuple[str, Any]]:
-    for key, value in data.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def _unlike(old: Json, new: Json, prefix: str) -> Iterable[tuple[str, tuple[Any, Any]]]:
+    """A mapping that was removed is named whole, as `--set` would remove it."""
+    for key in old | new:
+        before, after = old.get(key), new.get(key)
+        if isinstance(after, dict) and isinstance(before, dict | None):
+            yield from _unlike(before or {}, after, f"{prefix}{key}.")
+        elif before != after:
+            yield f"{prefix}{key}", (before, after)
 
 
 def from_json(data: Json, origin: str) -> Profile:

@@ -84,9 +84,7 @@ class Model(Section):
         """The canary keeps nothing that describes the real weights, least of all their folder."""
         if not isinstance(data, dict) or str(data.get("source")).lower() != "canary":
             return data
-        named = str(data.get("id")).startswith("canary")
-        own = {"id": data["id"] if named else CANARY_IDS[0], "stand_in": True}
-        return data | dict.fromkeys(("revision", "dir", "run_dir", "size")) | own
+        return data | dict.fromkeys(("revision", "dir", "run_dir", "size")) | {"stand_in": True}
 
     @field_validator("overrides")
     @classmethod
@@ -360,6 +358,18 @@ class Profile(Section):
             "load.prefill_tokens": [self.load.prefill_tokens or 0],
             "load.isolation_tokens": [self.load.isolation_tokens or 0],
         }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _canary_of_its_size(cls, data: Any) -> Any:
+        """As the model, the canary has `canary.size`, unless `model.id` names one."""
+        match data:
+            case {"model": {"source": str(source)} as model} if source.lower() == "canary":
+                own = data.get("canary")
+                size = (own.get("size") if isinstance(own, dict) else None) or Canary().size
+                if not str(model.get("id")).startswith("canary"):
+                    return data | {"model": {**model, "id": f"canary-{size}".lower()}}
+        return data
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:

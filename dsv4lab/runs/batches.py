@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dsv4lab import profile
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import Profile, Settings
-from dsv4lab.runs.folder import Run, every_run, find_run, is_run
+from dsv4lab.runs.folder import Run, every_run, find_run, is_run, latest_run
 
 # These say how patient to be and where to work. They cannot change a result, so a resume may.
 ADJUSTABLE = (
@@ -42,11 +42,11 @@ def _named(name: str, settings: Settings, load: Loader) -> Run:
         run = find_run(name)
         return _adjusted(run, profile.change(run.profile, settings))
     wanted = load(name, settings)
-    if not (runs := every_run(wanted.name)):
+    if not (latest := latest_run(wanted.name)):
         raise BadInput(
             f"The profile {wanted.name} has no run to resume. Leave out --resume to start one."
         )
-    return _adjusted(runs[-1], wanted)
+    return _adjusted(latest, wanted)
 
 
 def _adjusted(run: Run, wanted: Profile) -> Run:

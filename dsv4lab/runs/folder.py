@@ -156,6 +156,16 @@ def every_run(profile_name: str | None = None) -> list[Run]:
     return [run for run in _scan()[0] if profile_name in (None, run.profile.name)]
 
 
+def latest_run(profile_name: str) -> Run | None:
+    """A run of `dsv4lab canary` is a check beside the study, which nothing continues."""
+    runs = (run for run in reversed(every_run(profile_name)) if not _is_a_check(run.read()))
+    return next(runs, None)
+
+
+def _is_a_check(head: Json) -> bool:
+    return "command" in head and "canary" in head["stages"]
+
+
 def unreadable_runs() -> list[str]:
     """Why each of the other runs cannot be opened."""
     return _scan()[1]

@@ -13,6 +13,7 @@ ALONE, CACHED, TOGETHER, LOW = "alone", "cached", "together", "low top-k"
 # Of the mean top-5 error. docs/canary.md has the figures behind them.
 TOLERANCE = 0.15
 FIRST_TOKEN_TOLERANCE = 0.45  # a ninth of the tokens, so their mean varies three times as much
+NEEDLE_TOLERANCE = 0.5  # or one wrong row of a batch would be lost in the mean
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,17 @@ class Check:
         return self.error(slice(1, None))
 
     @property
+    def worst_error(self) -> float:
+        return max(fmean(record["step_errors"] or [0]) for record in self.records)
+
+    @property
     def passed(self) -> bool:
-        near = (self.error() or 0) <= TOLERANCE and (
-            self.prefill_error or 0
-        ) <= FIRST_TOKEN_TOLERANCE
-        return near and self.found == len(self.records)
+        return (
+            self.found == len(self.records)
+            and (self.error() or 0) <= TOLERANCE
+            and (self.prefill_error or 0) <= FIRST_TOKEN_TOLERANCE
+            and self.worst_error <= NEEDLE_TOLERANCE
+        )
 
     @property
     def starts_well(self) -> bool:

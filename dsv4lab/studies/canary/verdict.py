@@ -152,13 +152,15 @@ def _finding(check: str, part: str | None, *lines: Sentence) -> Json:
 def _wrong(check: Check) -> Sentence:
     return say(
         "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error "
-        "of {error:.2f} ({first:.2f} on the first token). Rounding gives about 0.05.",
+        "of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle). "
+        "Rounding gives about 0.05.",
         check=WAYS[check.name],
         lengths=_lengths(check),
         found=check.found,
         asked=len(check.records),
         error=check.error() or 0.0,
         first=check.prefill_error or 0.0,
+        worst=check.worst_error,
     )
 
 

@@ -359,7 +359,7 @@
 "at a low index_topk": "以较低的 index_topk "
 "The canary passes: {found} of {asked} needles, and a top-5 error of {error:.2f}.": "金丝雀通过：{asked} 根针找到 {found} 根，top-5 误差为 {error:.2f}。"
 "The canary fails.": "金丝雀未通过。"
-"Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error of {error:.2f} ({first:.2f} on the first token). Rounding gives about 0.05.": "在 {lengths} 长度下{check}提问时，{asked} 个口令找到 {found} 个，top-5 误差为 {error:.2f}（首个 token 为 {first:.2f}）。仅有舍入误差时约为 0.05。"
+"Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle). Rounding gives about 0.05.": "在 {lengths} 长度下{check}提问时，{asked} 个口令找到 {found} 个，top-5 误差为 {error:.2f}（首个 token 为 {first:.2f}，最差的一条为 {worst:.2f}）。仅有舍入误差时约为 0.05。"
 "Even the first token is off, so suspect the prefill, or a layer that it shares.": "首个 token 就已偏离，请怀疑预填充，或它与解码共用的层。"
 "The first token is right and later ones are not, so suspect decoding.": "首个 token 正确而后续不正确，请怀疑解码。"
 "It goes wrong only once entries have to be dropped, so suspect the indexer.": "只有在必须丢弃条目时才出错，请怀疑索引器。"
