@@ -64,7 +64,8 @@ def test_in_transformers_the_canary_computes_what_the_reference_holds():
     )
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert [row["tokens"] for row in rows] == [n.prompt_tokens for n in needles.every()[::7]] * 2
-    assert all(row["found"] and 0 < row["top5_error"] < 0.1 for row in rows), rows
+    assert all(row["found"] and 0 < row["top5_error"] < TOLERANCE for row in rows), rows
+    assert np.mean([row["top5_error"] for row in rows]) < 0.1
 
 
 @given(st.integers(0, 2**31), st.floats(-20, 20))

@@ -114,9 +114,10 @@ def _reusable(
             server.save()
             return server
         if others:
+            name, pid = Path(str(others[0].run)).name, others[0].holder.pid
             raise Failed(
-                f"The server on port {server.port} is in use by the run {others[0].run} (process "
-                f"{others[0].holder.pid}). Wait for it, choose another engine.port, or stop it "
+                f"The server on port {server.port} is in use by the run {name} (process "
+                f"{pid}). Wait for it, choose another engine.port, or stop it "
                 f"with `dsv4lab server down {server.profile} --force`."
             )
         server.stop()
