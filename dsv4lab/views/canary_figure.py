@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.files import Json
-from dsv4lab.studies.canary.checks import TOLERANCE, Check
+from dsv4lab.studies.canary.checks import TOLERANCE, top5_error
 from dsv4lab.views import style
 
 
@@ -25,7 +25,7 @@ def errors(records: list[Json]) -> Figure | None:
             + 0.15 * (ways.index(r["check"]) - (len(ways) - 1) / 2)
             for r in chosen
         ]
-        heights = [max(Check("", False, [r]).error() or 0, 0.01) for r in chosen]
+        heights = [max(top5_error([r]) or 0, 0.01) for r in chosen]
         axes.plot(places, heights, linestyle="", **look)  # type: ignore[arg-type]
 
     for index, way in enumerate(ways):

@@ -16,6 +16,15 @@ FIRST_TOKEN_TOLERANCE = 0.45  # a ninth of the tokens, so their mean varies thre
 NEEDLE_TOLERANCE = 0.5  # or one wrong row of a batch would be lost in the mean
 
 
+def keys_found(records: list[Json]) -> int:
+    return sum(record["outcome"] == "pass" for record in records)
+
+
+def top5_error(records: list[Json], steps: slice = slice(None)) -> float | None:
+    errors = [error for record in records for error in record["step_errors"][steps]]
+    return fmean(errors) if errors else None
+
+
 @dataclass(frozen=True)
 class Check:
     """Needles that were asked in one way. `selects` says that the indexer had to drop entries."""
@@ -26,11 +35,10 @@ class Check:
 
     @property
     def found(self) -> int:
-        return sum(record["outcome"] == "pass" for record in self.records)
+        return keys_found(self.records)
 
     def error(self, steps: slice = slice(None)) -> float | None:
-        errors = [error for record in self.records for error in record["step_errors"][steps]]
-        return fmean(errors) if errors else None
+        return top5_error(self.records, steps)
 
     @property
     def prefill_error(self) -> float | None:
@@ -43,7 +51,7 @@ class Check:
 
     @property
     def worst_error(self) -> float:
-        return max(fmean(record["step_errors"] or [0]) for record in self.records)
+        return max(top5_error([record]) or 0 for record in self.records)
 
     @property
     def passed(self) -> bool:

@@ -9,7 +9,16 @@ from dsv4lab.files import Json
 from dsv4lab.probes import prefill
 from dsv4lab.profile import Profile
 from dsv4lab.serving import engines, fitting, patching
-from dsv4lab.studies.canary.checks import ALONE, CACHED, LOW, TOGETHER, Check, grouped
+from dsv4lab.studies.canary.checks import (
+    ALONE,
+    CACHED,
+    LOW,
+    TOGETHER,
+    Check,
+    grouped,
+    keys_found,
+    top5_error,
+)
 from dsv4lab.studies.canary.examining import Result, serving
 from dsv4lab.studies.canary.needles import LOW_TOPK
 
@@ -98,7 +107,7 @@ def listing(result: Result) -> list[Json]:
     names = ("index_topk", "prompt_tokens", "cached_tokens", "key", "answer", "outcome", "error")
     return [
         {"check": NAMES[record["check"]], **{name: record[name] for name in names}}
-        | {"top5_error": Check("", False, [record]).error()}
+        | {"top5_error": top5_error([record])}
         for record in result.records
     ]
 
@@ -245,26 +254,26 @@ def not_covered(result: Result) -> list[Sentence]:
 
 def summary(result: Result) -> Json:
     """The verdict as data."""
-    whole, found = Check("", False, result.records), findings(result)
+    records, found = result.records, findings(result)
     return {
         "ok": not found,
-        "needles": {"found": whole.found, "asked": len(whole.records)},
-        "top5_error": whole.error(),
+        "needles": {"found": keys_found(records), "asked": len(records)},
+        "top5_error": top5_error(records),
         "findings": [{k: finding[k] for k in ("check", "part", "message")} for finding in found],
         "not_covered": not_covered(result),
     }
 
 
 def conclude(result: Result) -> Conclusion:
-    whole, found = Check("", False, result.records), findings(result)
+    records, found = result.records, findings(result)
     if found:
         lines = [say("The canary fails."), *(line for each in found for line in each["lines"])]
         if result.lab.profile.canary.required and "command" not in result.lab.run.read():
             lines.append(say("To go on all the same, pass --force."))
     else:
         text = "The canary passes: {found} of {asked} needles, and a top-5 error of {error:.2f}."
-        error = whole.error() or 0.0
-        lines = [say(text, found=whole.found, asked=len(whole.records), error=error), UNSEEN]
+        error = top5_error(records) or 0.0
+        lines = [say(text, found=keys_found(records), asked=len(records), error=error), UNSEEN]
     python = engines.find(result.lab.profile.engine)
     if emulated := python and engines.describe(python).get("emulated"):
         lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=emulated))
