@@ -80,9 +80,7 @@ def test_a_stored_run_resumes_without_one_request(tmp_path):
     records, logs = (run.path / "records.jsonl").read_bytes(), list(run.path.glob("logs/*"))
     done = cli("run", "--resume", "old")
     assert done.returncode == 0, done.stdout
-    assert [run.read()["stages"][stage]["status"] for stage in reopened] == ["passed"] * len(
-        reopened
-    )
+    assert {run.read()["stages"][stage]["status"] for stage in reopened} == {"passed"}
     assert (run.path / "records.jsonl").read_bytes() == records
     assert list(run.path.glob("logs/*")) == logs and len(reopened) >= 3
 

@@ -25,9 +25,7 @@ def test_it_finds_a_needle_beyond_its_window(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     (run,) = every_run()
     cold, cached = run.records.of("canary")
-    assert (cold["answer"], cached["answer"], cached["cached_tokens"]) == (cold["key"],) * 2 + (
-        256,
-    )
+    assert cold["answer"] == cached["answer"] == cold["key"] and cached["cached_tokens"] == 256
     assert cold["prompt_tokens"] == 300 and run.read()["machine"]["vllm"] == "0.20.1"
     assert "Emulated: canary-tiny" in (tmp_path / "outputs/site/index.html").read_text()
     assert spawned() == []
@@ -40,6 +38,13 @@ def test_a_planted_fault_makes_the_canary_fail():
     lines = Exhibits(every_run()[0], "canary").read()["conclusion"]["lines"]
     said = " ".join(line["text"] for line in lines)
     assert "suspect decoding" in said and "sparse_decode_fallback" in said
+
+
+@pytest.mark.engine
+def test_a_fault_is_refused_on_a_release_where_it_would_never_run():
+    fault = sets("engine.env.REHEARSAL_FAULT=decode_cache_halved")
+    done = rehearse("dsw", "--vllm", "0.28.0", *fault)
+    assert done.returncode == 2 and "0.20.1 only" in done.stderr and every_run() == []
 
 
 @pytest.mark.parametrize(

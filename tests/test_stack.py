@@ -129,14 +129,14 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
         return connection.getresponse()
 
     def status():
-        assert caddy.poll() is None and readiness.poll() is None
+        assert caddy.poll() is None and checker.poll() is None
         with contextlib.suppress(OSError):
             return ask("/v1/models").status
 
     argv = [sys.executable, "-I", "readiness.py", "readiness.json"]
     with (
         subprocess.Popen([program("caddy"), "run"], cwd=tmp_path, env=env) as caddy,
-        subprocess.Popen(argv, cwd=tmp_path) as readiness,
+        subprocess.Popen(argv, cwd=tmp_path) as checker,
     ):
         try:
             wait_for(lambda: warming.is_set() and status() == 503, 60)
@@ -158,7 +158,7 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
             assert ask("/v1/models", source="127.0.0.2").status == 403
         finally:
             caddy.terminate()
-            readiness.terminate()
+            checker.terminate()
 
 
 def test_a_server_that_fails_a_gate_is_never_ready(serve):

@@ -18,7 +18,7 @@ from dsv4lab.errors import BadInput, LabError
 from dsv4lab.files import Json
 from dsv4lab.prepare import gpus
 from dsv4lab.profile import Profile
-from dsv4lab.serving import fitting
+from dsv4lab.serving import fitting, patching
 from dsv4lab.serving.kv import budget
 from dsv4lab.serving.kv.layout import NoRule
 
@@ -26,6 +26,7 @@ from dsv4lab.serving.kv.layout import NoRule
 # pool is as tight as the real one: a full-length request fits, and twice that does not.
 POOL_TO_NEED = 1.5
 SPARE_POOL_BYTES = 1 << 30
+FAULTS_RELEASE = "0.20.1"  # on another, the code that a fault replaces may never run
 SHORT = [320]  # beyond the window of 128 tokens, and beyond one block of the prefix cache
 # Triton's interpreter takes seconds for ten tokens, so a CPU gets the least of everything.
 ON_A_CPU: Json = {
@@ -89,8 +90,11 @@ def settings_for(args: argparse.Namespace) -> list[str]:
             "canary.enabled": True,
         }
     )
-    size = fitted(args.profile, ours + theirs).canary.size
-    ours += words({"model": {"source": "canary", "id": f"canary-{size}"}})
+    emulated = fitted(args.profile, ours + theirs)
+    found = patching.installed(emulated) if emulated.engine.env.get("REHEARSAL_FAULT") else None
+    if found and found.version.base_version != FAULTS_RELEASE:
+        raise BadInput(f"Faults can be planted in vLLM {FAULTS_RELEASE} only, not {found.version}.")
+    ours += words({"model": {"source": "canary", "id": f"canary-{emulated.canary.size}"}})
     return ours + words(scaled(fitted(args.profile, ours + theirs))) + theirs
 
 

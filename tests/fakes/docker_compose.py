@@ -20,13 +20,12 @@ if verb == "up":
         source, target = compose.parent / mount["source"], root / mount["target"].lstrip("/")
         if not source.exists():
             sys.exit(f"bind source path does not exist: {source}")
-        if mount["target"].startswith(
-            model
-        ):  # a copy in which, as in a container, links may dangle
+        if mount["target"].startswith(model):
             target.parent.mkdir(exist_ok=True)
-            shutil.copytree(source, target, True) if source.is_dir() else shutil.copy(
-                source, target
-            )
+            if source.is_dir():  # as in a container, its links may dangle
+                shutil.copytree(source, target, symlinks=True)
+            else:
+                shutil.copy(source, target)
     source = root / model.lstrip("/")
     os.environ.update({k: v for k, v in service["environment"].items() if v is not None})
     os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)
