@@ -24,7 +24,7 @@ from dsv4lab.serving import engines, fitting
 from dsv4lab.studies import canary
 from dsv4lab.studies.canary import needles
 from dsv4lab.studies.canary.checks import TOLERANCE, Check
-from dsv4lab.views.site import glance
+from dsv4lab.views.site import glance, language
 
 TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
 
@@ -105,6 +105,8 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
     starts = result.lab.run.records.of("launch")
     assert [start["settings"]["model.overrides.index_topk"] for start in starts] == [512, 16]
     assert "cannot see" in canary.conclude(result).lines[1]
+    columns = {*canary.table(result)[0], *canary.listing(result)[0]}
+    assert columns - set(language.chinese()) == {"index_topk"}
     again = canary.examine(result.lab)
     assert again.records == result.records and result.lab.run.records.of("launch") == starts
 

@@ -79,6 +79,7 @@ PARTS = {
         {"max-num-seqs": 1, "async-scheduling": False},
     ),
 }
+ROUNDING = say("Rounding gives about 0.05.")
 UNSEEN = say(
     "The canary cannot see faults that leave its logprobs as they are, such as a missing attention "
     "sink or SwiGLU clamp, or indexer keys at the wrong scale. It tries no prompt beyond 4K "
@@ -91,10 +92,10 @@ def table(result: Result) -> list[Json]:
     return [
         {
             "check": NAMES[check.name],
-            "tokens": _lengths(check),
+            "lengths": _lengths(check),
             "index_topk": check.records[0]["index_topk"],
-            "found": check.found,
-            "asked": len(check.records),
+            "keys_found": check.found,
+            "keys_asked": len(check.records),
             "prefill_error": check.prefill_error,
             "decode_error": check.decode_error,
             "status": "passed" if check.passed else "failed",
@@ -104,9 +105,10 @@ def table(result: Result) -> list[Json]:
 
 
 def listing(result: Result) -> list[Json]:
-    names = ("index_topk", "prompt_tokens", "cached_tokens", "key", "answer", "outcome", "error")
+    names = ("index_topk", "prompt_tokens", "cached_tokens", "answer", "outcome", "error")
     return [
-        {"check": NAMES[record["check"]], **{name: record[name] for name in names}}
+        {"check": NAMES[record["check"]], "expected": record["key"]}
+        | {name: record[name] for name in names}
         | {"top5_error": top5_error([record])}
         for record in result.records
     ]
@@ -161,8 +163,7 @@ def _finding(check: str, part: str | None, *lines: Sentence) -> Json:
 def _wrong(check: Check) -> Sentence:
     return say(
         "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error "
-        "of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle). "
-        "Rounding gives about 0.05.",
+        "of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle).",
         check=WAYS[check.name],
         lengths=_lengths(check),
         found=check.found,
@@ -212,12 +213,11 @@ def findings(result: Result) -> list[Json]:
             return [*found, _finding("tokens", "tokenizer", line)]
     every = grouped(answered)
     failed = [check for check in every if not check.passed]
-    for check in failed:
-        part = _suspect(check, every) if check is failed[0] else None
-        profile = serving(result.lab).profile
+    if failed:
+        part, profile = _suspect(failed[0], every), serving(result.lab).profile
         advice = [PARTS[part].suspicion, *_to_try(PARTS[part], profile)] if part else []
-        found.append(_finding(check.name, part, _wrong(check), *advice))
-    return found
+        found.append(_finding(failed[0].name, part, _wrong(failed[0]), ROUNDING, *advice))
+    return found + [_finding(check.name, None, _wrong(check)) for check in failed[1:]]
 
 
 def not_covered(result: Result) -> list[Sentence]:
