@@ -52,7 +52,8 @@ PATCH = Patch(
     symptom="Answers are corrupt, now and then, after a prefix is loaded back from the CPU.",
     applies="vLLM 0.20.1 and 0.26.0 with KV offloading.",
     risk="A load starts later, once the work already queued has finished.",
-    evidence="Behaviour tested, with simulated streams on a CPU and real ones on an H200.",
+    evidence="Behaviour tested, with simulated streams on a CPU and real ones on an H200. In "
+    "emulation on vLLM 0.26.0, a needle was found in a prefix loaded from the CPU tier.",
     files=FILES,
     check=check,
     edit=edit,
