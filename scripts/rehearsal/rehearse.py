@@ -94,7 +94,8 @@ def settings_for(args: argparse.Namespace) -> list[str]:
     found = patching.installed(emulated) if emulated.engine.env.get("REHEARSAL_FAULT") else None
     if found and found.version.base_version != FAULTS_RELEASE:
         raise BadInput(f"Faults can be planted in vLLM {FAULTS_RELEASE} only, not {found.version}.")
-    ours += words({"model": {"source": "canary", "id": f"canary-{emulated.canary.size}"}})
+    model = fitting.canary_model(emulated)
+    ours += words({"model": {"source": model.source, "id": model.id}})
     return ours + words(scaled(fitted(args.profile, ours + theirs))) + theirs
 
 
