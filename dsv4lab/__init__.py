@@ -1,22 +1,21 @@
-"""A Jupyter workbench for bringing up DeepSeek-V4-Flash on vLLM.
+"""A Jupyter workbench for bringing up DeepSeek-V4-Flash on vLLM. docs/api.md shows how."""
 
-docs/architecture.md lists the public API.
-"""
-
-from __future__ import annotations
-
+import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from dsv4lab.notebook import open
+from dsv4lab import _compat
 
-__all__ = ["open"]
+if TYPE_CHECKING:
+    from dsv4lab.notebook import open, use
+    from dsv4lab.runs import frame
+
+__all__ = ["frame", "open", "use"]
+_compat.install()
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a command pays only for what it imports itself.
-    if name == "open":
-        from dsv4lab.notebook import open
-
-        return open
+    if name in __all__:
+        module = "runs" if name == "frame" else "notebook"
+        return getattr(importlib.import_module(f"dsv4lab.{module}"), name)
     raise AttributeError(f"module 'dsv4lab' has no attribute {name!r}")

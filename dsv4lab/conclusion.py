@@ -1,11 +1,11 @@
 """What a stage found, in sentences computed from its data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 from dsv4lab.files import Json
+
 
 
 class Sentence(str):
@@ -20,27 +20,49 @@ class Sentence(str):
 
 
 def say(template: str, **values: str | float) -> Sentence:
+    """A sentence for the report, which translates it by its template."""
     sentence = Sentence(template.format(**values))
     sentence.template, sentence.values = template, values
     return sentence
 
 
+def as_sentence(text: str) -> Sentence:
+    """Any text as a sentence. Its braces stay text."""
+    return text if isinstance(text, Sentence) else say(text.replace("{", "{{").replace("}", "}}"))
+
+
 @dataclass
 class Conclusion:
+    """A stage's verdict, and what the report puts on its run's card.
+
+    `badges` have a `name`, a `status` and perhaps a `score`. A headline is a topic and a sentence.
+    `facts` are data for programs, such as `compare`, and are never shown.
+    """
+
     lines: list[Sentence]
     warnings: list[Sentence] = field(default_factory=list)
     passed: bool = True
+    badges: list[Json] = field(default_factory=list)
+    headlines: list[tuple[str, Sentence]] = field(default_factory=list)
+    facts: Json = field(default_factory=dict)
 
-    def __add__(self, other: Conclusion) -> Conclusion:
-        passed = self.passed and other.passed
-        return Conclusion(self.lines + other.lines, self.warnings + other.warnings, passed)
+    def __add__(self, other: Self) -> "Conclusion":
+        return Conclusion(
+            self.lines + other.lines,
+            self.warnings + other.warnings,
+            self.passed and other.passed,
+            self.badges + other.badges,
+            self.headlines + other.headlines,
+            self.facts | other.facts,
+        )
 
     def to_json(self) -> Json:
-        return {
-            "passed": self.passed,
-            "lines": [line.to_json() for line in self.lines],
-            "warnings": [line.to_json() for line in self.warnings],
+        return vars(self) | {
+            "lines": [as_sentence(line).to_json() for line in self.lines],
+            "warnings": [as_sentence(line).to_json() for line in self.warnings],
+            "headlines": [[topic, line.to_json()] for topic, line in self.headlines],
         }
+
 
 
 def tokens_label(tokens: int) -> str:
@@ -50,8 +72,12 @@ def tokens_label(tokens: int) -> str:
     return f"{tokens:,}"
 
 
+
+
 def lengths_label(lengths: Iterable[int]) -> str:
     return ", ".join(map(tokens_label, lengths))
+
+
 
 
 def bytes_label(size: float) -> str:
@@ -61,7 +87,11 @@ def bytes_label(size: float) -> str:
     return f"{size / 1e3:.1f} kB"
 
 
+
+
 def seconds_label(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+

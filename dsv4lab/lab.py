@@ -1,262 +1,280 @@
-"""A profile at work on a run: its server, and the records of what that server is asked."""
+"""The one object of a notebook: it asks a server, stores the answers, and keeps what is shown."""
 
-from __future__ import annotations
+import copy
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any, Self, cast
 
-import itertools
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-
-from dsv4lab import files, profile, provenance
-from dsv4lab.conclusion import seconds_label
+from dsv4lab import display, files, privacy, profile
+from dsv4lab.client.endpoint import Endpoint, Unanswered, server_fault
+from dsv4lab.conclusion import Conclusion, as_sentence, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
-from dsv4lab.holder import Holder
-from dsv4lab.prepare import gpus
-from dsv4lab.probes import endpoint
-from dsv4lab.probes.endpoint import Endpoint
-from dsv4lab.probes.target import Target, unanswered
+from dsv4lab.frames import Frame, Rows, to_json
 from dsv4lab.profile import Profile, Settings
+from dsv4lab.records import UNANSWERED, Ask
+from dsv4lab.results import SCRATCH, Results
 from dsv4lab.runs import Run
-from dsv4lab.serving import engines, launch, logs, patching, preflight, registry
-from dsv4lab.serving.diagnosis import Diagnosis, diagnose_file, diagnose_request
-from dsv4lab.serving.diagnosis.kinds import KINDS
-from dsv4lab.serving.diagnosis.verdict import NOT_GENERATING_FIX
-from dsv4lab.serving.kv import budget
-from dsv4lab.serving.launch import ServerFailed
-from dsv4lab.serving.registry import Server, User
+from dsv4lab.scrubbing import Scrubber
+from dsv4lab.server import provenance, registry
+from dsv4lab.server.lifecycle import Server
 
-# These say where and how patiently a server runs, and cannot change what it answers.
-NOT_IDENTITY = {
-    "model": {"dir", "run_dir", "size", "from_variables", "stand_in"},
-    "engine": {"python", "host", "port", "allow_open_server", "max_restarts"}
-    | {"start_timeout_s", "health_timeout_s", "stop_timeout_s", "ignore_preflight", "milestones"},
-}
+Observer = Callable[[Any, bool], None]  # gets each finished request, and whether it was reused
+SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "tool_choice"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "response_format"),
+)
 
 
-@dataclass
 class Lab:
-    run: Run
-    profile: Profile
-    stage: str = ""
-    keep_server: bool = False
-    verbose: bool = True
-    planned: bool = False  # its failures are provoked on purpose, and no preflight stops them
+    """A profile at work on one stage of a run. `dsv4lab.open` makes one."""
 
-    def at(self, settings: Settings, *, planned: bool = False) -> Lab:
-        """The same run under other settings. Another model or config gets a tree of its own."""
-        changed = profile.change(self.profile, settings)
-        if changed.model != self.profile.model:
-            changed = profile.change(changed, {"model.run_dir": None})
-        return Lab(self.run, changed, self.stage, self.keep_server, False, planned)
+    def __init__(
+        self, run: Run, profile: Profile, stage: str = SCRATCH, keep_server: bool = False
+    ) -> None:
+        self.run, self.profile, self.stage = run, profile, stage
+        self.results = Results(run, stage)
+        self.backend = Server(run, profile, stage, keep_server)
+        self.labels: Json = {"stage": stage}  # stored with each request, and part of its id
+        self.observer: Observer | None = None
 
-    def server(self, fresh: bool = False) -> Server:
-        """The running server that matches the profile, or a new one."""
-        users = [User(self.run.key, Holder.of())]
-        if runner := self.run.runner():
-            users.append(User(self.run.key, runner, batch=True))
-        request = launch.Request(
-            users, self.run.path / "logs", self.keep_server, fresh, self.verbose
-        )
-        began = time.monotonic()
-        try:
-            server, started = launch.obtain(self.profile, request, self._before_start)
-        except ServerFailed as error:
-            self.record_failure(error)
-            budget.remember(self.run, self.profile, error.diagnosis.figures)
-            raise
-        if started:
-            figures = diagnose_file(Path(server.log)).figures
-            budget.remember(self.run, self.profile, figures)
-            seconds = round(time.monotonic() - began, 1)
-            self.run.records.add(
-                {"kind": "launch", "stage": self.stage, "start": server.mark, "seconds": seconds}
-                | {"log": Path(server.log).name, "settings": self.differences(), "figures": figures}
-            )
-            if self.verbose:
-                print(f"The server is up at {server.url}, after {seconds_label(seconds)}.")
-        return server
+    def __repr__(self) -> str:
+        return f"<Lab: the stage {self.stage} of the run {self.run.name}>"
+
+    @property
+    def settings(self) -> Json:
+        """This stage's own section of the profile."""
+        sections = self.profile.model_dump()
+        return dict(sections["experiments"].get(self.stage) or sections.get(self.stage) or {})
+
+    def at(self, settings: Settings, *, planned: bool = False) -> Self:
+        """This lab under other settings, with the same run and stage.
+
+        `planned` says that a failure is wanted, so no preflight prevents it.
+        """
+        other = copy.copy(self)
+        other.profile = profile.change(self.profile, settings)
+        if other.profile.model != self.profile.model:  # it needs a runtime tree of its own
+            other.profile = profile.change(other.profile, {"model.run_dir": None})
+        other.backend = self.backend.for_profile(other.profile, planned)
+        return other
 
     def target(
-        self,
-        labels: Json | None = None,
-        *,
-        fresh: bool = False,
-        observe: Callable[[Json, bool], None] | None = None,
-    ) -> Target:
-        """The server as probes see it. It is started only when something has to be asked."""
-        provenance.pin(self.run)
-        if machine := self.run.read().get("machine"):
-            self.run.records.stamp = {"hardware": machine["hardware"]}
-        settings = self.profile.model_dump(include={"model", "engine"}, exclude=NOT_IDENTITY)
-        model, patched = provenance.content(self.run, self.profile, settings)
-        thinking = self.profile.requests.thinking
-        content = files.digest(settings), files.digest(model, patched)
-        restarts = itertools.count(1)
+        self, labels: Json | None = None, *, fresh: bool = False, observe: Observer | None = None
+    ) -> Self:
+        """This lab with a connection of its own.
 
-        def connect() -> Endpoint:
-            found = self._connect(fresh)
-            provenance.pin_content(self.run, *content)
-            return found
+        `labels` go into its records. With `fresh`, its first request restarts the server.
+        `observe` takes the place of all printing.
+        """
+        other = copy.copy(self)
+        other.labels, other.observer = self.labels | (labels or {}), observe or self.observer
+        other.backend = replace(self.backend, fresh=fresh, verbose=not other.observer)
+        return other
 
-        def recover(record: Json) -> bool:
-            return self._recover(target.endpoint, record, restarts)
+    # The server
 
-        target = Target(
-            connect=connect,
-            records=self.run.records,
-            identity=files.digest(settings, model, thinking, patched),
-            tokenizer=files.digest(model, thinking, self._tokenizer_flags()),
-            labels={"stage": self.stage, **(labels or {})},
-            seed=self.run.read()["seed"],
-            timeout_s=self.profile.requests.timeout_s,
-            recover=recover,
-            gpu_memory=self._gpu_memory,
-            observe=observe or self.observe,
-        )
-        return target
+    @property
+    def endpoint(self) -> Endpoint:
+        """The server's API. Asking for it starts the server, if need be."""
+        return self.backend.endpoint()
 
-    def observe(self, record: Json, reused: bool) -> None:
-        """Called with every finished request."""
+    def server(self, fresh: bool = False) -> registry.RunningServer:
+        """The running server that matches the profile, or a new one."""
+        return self.backend.start(fresh)
 
     def release(self) -> None:
         """Stop the run's servers, unless another run uses them."""
         registry.release(self.run.key)
 
-    def differences(self) -> Json:
-        """The settings in which this lab departs from its run's profile."""
-        changed = profile.differences(self.run.profile, self.profile)
-        return {
-            key: new
-            for key, (_, new) in changed.items()
-            if key.startswith(("model.", "engine.", "patches.")) and key != "model.run_dir"
-        }
+    # Asking
 
-    def record_failure(self, error: ServerFailed, id: str | None = None) -> None:
-        self.run.records.add(
-            {"kind": "failure", "stage": self.stage, "planned": self.planned, **capture(error)}
-            | {"settings": self.differences()}
-            | ({"id": id} if id else {})
-        )
-        seen = [self.stage, error.diagnosis.kind]
-        if not self.planned and seen not in self.run.read().get("unplanned", ()):
-            with self.run.editing() as head:
-                head.setdefault("unplanned", []).append(seen)
+    def ask(
+        self,
+        prompt: str | list[Json] | None = None,
+        *,
+        messages: list[Json] | None = None,
+        max_tokens: int = 256,
+        tools: list[Json] | None = None,
+        logprobs: int | None = None,
+        style: str = "chat",
+        thinking: bool | None = None,
+        extra_body: Json | None = None,
+        **columns: Any,
+    ) -> Ask:
+        """Ask one question, as text or as messages, and return its record.
 
-    def _gpu_memory(self) -> list[tuple[int, int]]:
-        """The used and total memory of the server's GPUs, where the server is ours."""
-        seen = self.profile.launches and engines.gpus(engines.find(self.profile.engine))
-        cards = engines.its_gpus(self.profile.engine, gpus.in_use()) if seen else []
-        return [(c.used_bytes, c.total_bytes) for c in cards if c.used_bytes and c.total_bytes]
+        Sampling settings such as `temperature` are sent, and decoding is greedy without them. Any
+        other keyword becomes a column. The same call is answered from the run, so to sample again
+        add a column such as `repeat=1`.
+        """
+        asked, columns = to_json(messages or prompt), to_json(columns)
+        if not asked or (messages and prompt) or style not in ("chat", "completion"):
+            raise BadInput("Give either a prompt or messages, in the style chat or completion.")
+        for name in columns.keys() - SAMPLING:
+            if name in ("run", "profile", *Ask.__annotations__, *self.labels):
+                raise BadInput(f"Every record has a column '{name}'. Choose another name.")
+            for near in get_close_matches(name, (*SAMPLING, "max_tokens", "logprobs"), 1, 0.8):
+                warnings.warn(f"{name} is a column, and is not sent. Is it {near}?", stacklevel=2)
+        body = {name: columns[name] for name in SAMPLING if columns.get(name) is not None}
+        body |= {"tools": tools} if tools else {}
+        if logprobs and style == "chat":
+            body |= {"logprobs": True, "top_logprobs": int(logprobs)}
+        elif logprobs:
+            body |= {"logprobs": int(logprobs)}
+        body = to_json(body | {"max_tokens": max_tokens} | (extra_body or {}))
 
-    def _tokenizer_flags(self) -> Json:
-        flags = self.profile.engine.flags
-        return {k: v for k, v in flags.items() if "tokenizer" in k or "template" in k}
+        def request(endpoint: Endpoint) -> Json:
+            endpoint = endpoint if thinking is None else replace(endpoint, thinking=thinking)
+            reply = endpoint.ask(asked, body["max_tokens"], style, extra_body=body)
+            whole = {"answer": reply.text, "reasoning": reply.reasoning}
+            calls = {"tool_calls": reply.tool_calls} if tools else {}
+            scores = {"logprobs": reply.logprobs} if logprobs else {}
+            return reply.record("done") | whole | calls | scores
 
-    def preflight(self) -> None:
-        """Raises on a certain failure."""
-        errors = preflight.blocking(self.profile, preflight.check(self.profile))
-        if errors:
-            cure = f"{KINDS[errors[0].kind].fix} " if errors[0].kind in KINDS else ""
-            messages = [error.message for error in errors]
-            found = Diagnosis(errors[0].kind, {}, messages, cure + preflight.OVERRIDE)
-            raise ServerFailed("The preflight refused the launch.", found)
+        text = asked if isinstance(asked, str) else json.dumps(asked, ensure_ascii=False)
+        question = columns | {"prompt": text[-4000:], "max_tokens": body["max_tokens"]}
+        question |= {"request": files.digest(asked, body, style, thinking)}
+        return cast(Ask, self.measure("ask", question, request))
 
-    def _before_start(self) -> None:
-        native = self.profile.engine.launcher == "native"
-        planned = patching.plan(self.profile) if native else None
-        # A sweep point may need other patches than its run, which has been through that stage.
-        own_stage = planned and patching.awaits_build(planned) and not self.differences()
-        if (
-            planned
-            and not patching.is_built(planned)
-            and (not own_stage or self.planned or self.profile.engine.ignore_preflight)
-        ):
-            try:
-                patching.build(self.profile)
-            except Failed as error:
-                raise ServerFailed(str(error), Diagnosis("patches_not_built")) from None
-        if self.planned:
-            for problem in preflight.settings.address(self.profile):
-                raise BadInput(problem.message)
-        else:
-            self.preflight()
+    def measure(
+        self,
+        kind: str,
+        question: Json,
+        request: Callable[[Endpoint], Json],
+        *,
+        line: Callable[[Any], str | None] | None = None,
+        prepare: Callable[[], object] | None = None,
+        valid: Callable[[Any], bool] | None = None,
+        recover: bool = True,
+    ) -> Any:
+        """The record of one question: the stored one, or else a new one from `request`.
 
-    def _connect(self, fresh: bool) -> Endpoint:
-        engine, requests = self.profile.engine, self.profile.requests
-        if not self.profile.launches:
-            if not engine.url:
-                raise BadInput("This profile needs a server: pass --url, or set engine.url.")
-            name = self.profile.model.served_name
-            found = endpoint.connect(engine.url, name, **requests.model_dump())
-            with self.run.editing() as head:
-                if head.setdefault("served_model", found.model) != found.model:
-                    raise BadInput(
-                        f"The run {self.run.name} measured {head['served_model']}, "
-                        f"and that address now serves {found.model}. Start a new run."
-                    )
-            return replace(found, start=f"seen at {time.time():.3f}")
-        for attempt in range(engine.max_restarts + 2):
-            launches = len(self.run.records.of("launch"))
-            server = self.server(fresh or attempt > 0)
-            known: Json = {"start": server.mark, "max_model_len": engine.max_model_len}
-            try:
-                found = endpoint.connect(server.url, server.model, **known, **requests.model_dump())
-                trouble = found.unhealthy(engine.health_timeout_s)
-            except Failed as unreachable:
-                trouble = str(unreachable)
-            if trouble is None:
-                return found
-            error = self._lost(server, trouble)
-            self.record_failure(error)
-            is_new = len(self.run.records.of("launch")) > launches
-            if is_new and (error.diagnosis.kind != "unknown" or attempt >= engine.max_restarts):
-                break  # another start would fare no better
-        raise error
+        `question` must hold all that decides the answer, the server aside. `line` words a new
+        record for the user. `prepare` runs before each request that is really sent. `valid` can
+        turn a stored record down. With `recover`, a lost server is restarted and asked again.
+        """
+        id = self._id(kind, question)
+        with self.run.records.asking(id):
+            if (record := self.stored(kind, question)) and (not valid or valid(record)):
+                return self.observe(record, reused=True)
+            self.results.touch()
+            while True:
+                if prepare:
+                    prepare()
+                endpoint = self.endpoint
+                try:
+                    record = self._store(kind, id, endpoint, question | request(endpoint))
+                except Unanswered as error:  # a token count that the request needed
+                    lost = self._store("counting", f"counting for {id}", endpoint, error.record)
+                    if not self.backend.recover(lost):
+                        raise
+                    continue
+                self.observe(record, reused=False)
+                if line and not self.observer and (said := line(record)):
+                    print(said)
+                failed = record["outcome"] in UNANSWERED
+                if not (failed and recover and self.backend.recover(record)):
+                    return record
 
-    def _recover(self, asked: Endpoint, record: Json, restarts: Iterator[int]) -> bool:
-        """Diagnose a failed request, and replace the server if it no longer generates."""
-        if not self.profile.launches or not unanswered(record):
-            return self._explain(record, None)
-        server = next((s for s in registry.known() if s.mark == asked.start), None)
-        if server is None:  # by `server down`, or it died and another command cleared it
-            raise Failed("The server is gone. Finished requests are stored, and a resume goes on.")
-        trouble = asked.unhealthy(self.profile.engine.health_timeout_s)
-        if trouble is None:
-            return self._explain(record, Path(server.log))
-        error = self._lost(server, trouble)
-        self.record_failure(error, f"after {record['id']} {record['attempt']}")
-        if (restart := next(restarts)) > self.profile.engine.max_restarts:
-            raise error
-        print(f"{error}\nRestart {restart} of at most {self.profile.engine.max_restarts}.")
-        return True
+    def stored(self, kind: str, question: Json) -> Any:
+        """The last attempt at a question. None if there is none, or it deserves another."""
+        last = next(reversed(self.run.records.with_id(self._id(kind, question))), None)
+        if last and last["outcome"] == "timeout":
+            waited_as_long = last["seconds"] >= 0.99 * self.profile.requests.timeout_s
+            return last if waited_as_long and not self.backend.was_lost_after(last) else None
+        return None if last and server_fault(last) else last
 
-    def _explain(self, record: Json, log: Path | None) -> bool:
-        found = diagnose_request(record, log)
-        told = self.run.read().get("unplanned", ())
-        error = ServerFailed(f"A {record['kind']} request got no answer.", found)
-        if [self.stage, found.kind] not in told and not self.planned:
-            print(error)
-        self.record_failure(error)
-        return False
+    def answers(self, kind: str, question_of: Callable[[Any], Json]) -> list[Any]:
+        """All that this server has answered in this stage, also when it was run before.
 
-    @staticmethod
-    def _lost(server: Server, trouble: str) -> ServerFailed:
-        state = "generates no token" if server.alive else "has exited"
-        diagnosis = diagnose_file(Path(server.log))
-        if diagnosis.kind in ("none", "unknown") and server.alive:
-            diagnosis = Diagnosis("not_generating", {}, diagnosis.evidence, NOT_GENERATING_FIX)
-        server.stop()
-        return ServerFailed(f"The server {state}: {trouble.rstrip('.')}.", diagnosis, server.log)
+        `question_of` says how a record's question would be put now. One that differs is left out.
+        """
+        records = self.run.records.last_attempts(kind, self.stage)
+        labelled = [record for record in records if self.labels.items() <= record.items()]
+        return [r for r in labelled if r["id"] == self._id(kind, question_of(r))]
 
+    def count(self, prompt: str, style: str = "chat") -> int:
+        """A prompt's tokens. Counts are stored, since without /tokenize each costs a prefill."""
+        id = files.digest("count", self.backend.identity.tokenizer, style, prompt)
+        if not self.run.records.with_id(id):
+            tokens = self.endpoint.count(prompt, style)
+            self.run.records.add({"kind": "count", "id": id, "tokens": tokens})
+        return int(self.run.records.with_id(id)[-1]["tokens"])
 
-def capture(error: ServerFailed) -> Json:
-    """What is kept of a failure."""
-    log = Path(error.log) if error.log else None
-    return {
-        "what": error.what,
-        "diagnosis": asdict(error.diagnosis),
-        "excerpt": logs.excerpt(log, 12) if log else [],
-        "log": log.name if log else None,
-    }
+    def observe(self, record: Any, reused: bool) -> Any:
+        """Tell the user and the observer of a finished request, and return it."""
+        if reused and self.results.shown and not self.results.reused:
+            print(f'Reusing results stored in {self.run.name}. Set run to "new" to ask again.')
+        self.results.reused += reused
+        if self.observer:
+            self.observer(record, reused)
+        return record
+
+    def _id(self, kind: str, question: Json) -> str:
+        return files.digest(kind, self.backend.identity.answers, self.labels, question)
+
+    def _store(self, kind: str, id: str, endpoint: Endpoint, facts: Json) -> Any:
+        head = {"kind": kind, "id": id, "attempt": len(self.run.records.with_id(id)) + 1}
+        return self.backend.store(head | {"start": endpoint.start} | self.labels | facts)
+
+    # Results
+
+    def frame(self, kind: str | None = None) -> Frame:
+        """This stage's requests, one a row. A setting that `at` varied is a column."""
+        return self.run.frame(kind, self.stage)
+
+    def table(self, name: str, title: str, rows: Rows, folded: bool = False) -> None:
+        """Show a DataFrame or a list of dicts, and keep it for the report."""
+        self.results.add_rows("table", name, title, rows, folded=folded)
+
+    def trials(self, name: str, title: str, rows: Rows, by: str) -> None:
+        """Show needle trials, which the report lays out by length and by the column `by`."""
+        self.results.add_rows("trials", name, title, rows, by=by)
+
+    def text(self, name: str, title: str, text: str, folded: bool = False) -> None:
+        """Show plain text, and keep it for the report."""
+        text = privacy.mask(text)
+        self.results.add("text", name, title, {"txt": text} if text else {}, folded=folded)
+        if text and self.results.shown:
+            display.text(title, text, folded)
+
+    def figure(self, name: str, title: str, figure: Any) -> None:
+        """Show a Figure, an Axes or a seaborn grid, and keep it for the report. None is left out.
+
+        A line under the picture says what it was measured on, and so travels with a download.
+        """
+        source = Scrubber()(provenance.source(self.run, self.stage, self.profile))
+        pictures = {} if figure is None else display.pictures(figure, source, ("png", "svg"))
+        self.results.add("figure", name, title, pictures)
+        if pictures and self.results.shown:
+            display.figure(name, title, pictures["png"])
+
+    def conclude(self, conclusion: Conclusion | str, passed: bool = True) -> None:
+        """End the stage. What it has shown replaces the stage's earlier results.
+
+        A conclusion that did not pass is stored first, and then raised.
+        """
+        if isinstance(conclusion, str):
+            line = as_sentence(conclusion)
+            conclusion = Conclusion([line], headlines=[(self.stage.replace("_", " "), line)])
+            asked = self.run.records.last_attempts(stage=self.stage)
+            if errors := [r["error"] for r in asked if r.get("outcome") in UNANSWERED]:
+                text = "Requests with no answer: {count}. The first: {error}"
+                conclusion.warnings.append(say(text, count=len(errors), error=errors[0][:300]))
+        if not isinstance(conclusion, Conclusion):
+            raise BadInput(f"A conclusion is a sentence, not {repr(conclusion)[:80]}.")
+        conclusion = replace(conclusion, passed=conclusion.passed and bool(passed))
+        display.conclusion(self.results.conclude(conclusion))
+        if self.results.reused:
+            print(f"Stored results reused: {self.results.reused}.")
+        if not self.run.runner():  # a runner has the next stage's notebook, and server, to mind
+            for stale in self.run.path.glob(f"notebooks/*_{self.stage}.ipynb"):
+                if stale.stem.partition("_")[2] == self.stage:
+                    stale.unlink()
+            self.backend.leave()
+        if not conclusion.passed:
+            raise Failed(" ".join(conclusion.lines))

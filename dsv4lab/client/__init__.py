@@ -1,0 +1,1 @@
+"""Questions put to a URL. Nothing here knows about processes or runs."""

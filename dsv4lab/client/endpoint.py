@@ -1,0 +1,374 @@
+"""An OpenAI-compatible server, asked through the openai client as users' programs would."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self
+from urllib.parse import urlsplit
+
+import httpx2
+
+from dsv4lab.errors import BadInput, Failed, suggest
+from dsv4lab.files import Json
+from dsv4lab.profile.schema import base_url
+from dsv4lab.records import UNANSWERED, Request
+
+if TYPE_CHECKING:
+    import openai
+
+MAX_REPLY_BYTES = 16 << 20
+MAX_STORED_CHARS = 4000
+ABORTED = ("abort", "error")
+LISTING_TIMEOUT_S = 30
+CACHED_SHARE = 0.1  # a chat template's fixed opening may be cached without making a prompt warm
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What came back from one request, whole or streamed."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[Json] = field(default_factory=list)
+    logprobs: Json | None = None
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    status: int | None = None
+    failure: Literal["error", "timeout"] | None = None
+    error: str | None = None
+    seconds: float = 0.0
+
+    @classmethod
+    def from_body(cls, content: bytes) -> Self:
+        try:
+            body = json.loads(content)
+            choice = body["choices"][0]
+            if choice.get("finish_reason") in ABORTED:
+                why = f"the server ended it with {choice['finish_reason']!r}"
+                return cls(failure="error", status=200, error=why)
+            message = choice.get("message") or {"content": choice["text"]}
+            text, reasoning = split_thinking(str(message.get("content") or ""))
+            return cls(
+                text=text,
+                reasoning=reasoning_of(message) or reasoning,
+                tool_calls=list(message.get("tool_calls") or ()),
+                logprobs=choice.get("logprobs"),
+                finish_reason=choice.get("finish_reason"),
+                status=200,
+                **usage_of(body),
+            )
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return cls(
+                failure="error", status=200, error=f"not a completion: {error_text(content)}"
+            )
+
+    def after_thinking(self) -> Self:
+        """Count unfinished text as thinking, since a template may open the thinking itself."""
+        unfinished = self.finish_reason == "length" and not self.reasoning
+        return replace(self, text="", reasoning=self.text) if unfinished else self
+
+    @property
+    def problem(self) -> str | None:
+        if self.failure is None:
+            return None
+        return f"HTTP {self.status}: {self.error}" if self.status else self.error
+
+    def record(self, outcome: str = "pass") -> Json:
+        """The keys that a record gets from its reply. A failure overrides `outcome`."""
+        return {
+            "outcome": self.failure or outcome,
+            "answer": self.text[:MAX_STORED_CHARS],
+            "reasoning": self.reasoning[-MAX_STORED_CHARS:],
+            "finish_reason": self.finish_reason,
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "cached_tokens": self.cached_tokens,
+            "http_status": self.status,
+            "error": self.error,
+            "seconds": self.seconds,
+        }
+
+
+
+
+def reasoning_of(message: Json) -> str:
+    """A message's reasoning. The field's name depends on vLLM's version."""
+    return str(message.get("reasoning") or message.get("reasoning_content") or "")
+
+
+
+
+def split_thinking(content: str) -> tuple[str, str]:
+    """The answer and the reasoning, where the server has no parser that parts them."""
+    thought, closed, answer = content.rpartition("</think>")
+    if closed:
+        return answer, thought.replace("<think>", "")
+    answer, _, thought = content.partition("<think>")
+    return answer, thought
+
+
+
+
+def usage_of(body: Json) -> dict[str, Any]:
+    usage = body.get("usage") or {}
+    counts = {
+        "prompt_tokens": usage.get("prompt_tokens"),
+        "completion_tokens": usage.get("completion_tokens"),
+        "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+    }
+    return {name: count if isinstance(count, int) else None for name, count in counts.items()}
+
+
+
+
+def error_text(content: bytes) -> str:
+    """The message inside an error's body, however the server wraps it."""
+    found: Any = content[:20_000].decode(errors="replace")
+    with contextlib.suppress(ValueError, RecursionError):
+        found = json.loads(found)
+    for key in ("error", "detail", "message"):
+        found = found.get(key, found) if isinstance(found, dict) else found
+    return re.sub(r"\s+", " ", str(found)).strip()[:1000]
+
+
+
+
+def is_local(url: str) -> bool:
+    """Whether a proxy variable must be ignored for this address."""
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def server_fault(record: Request) -> bool:
+    """Whether a request failed in a way that may be the server's fault, and was not refused."""
+    refused = 400 <= (record.get("http_status") or 0) < 500
+    return record.get("outcome") in UNANSWERED and not refused
+
+
+def hit_cache(record: Request) -> bool | None:
+    """Whether the prefix cache served the prompt. None when the server does not say."""
+    cached, total = record.get("cached_tokens"), record.get("prompt_tokens")
+    return None if cached is None or not total else cached > CACHED_SHARE * total
+
+
+
+class TooLong(Failed):
+    """The server refused a prompt, as it does one over its limit."""
+
+
+
+
+class Unanswered(Failed):
+    """A request that a probe depends on got no answer."""
+
+    def __init__(self, message: str, reply: Reply) -> None:
+        super().__init__(message)
+        self.record = reply.record()
+
+
+
+
+class _Bounded(httpx2.SyncByteStream):
+    """A reply with a deadline and a size limit. The client's own timeout is for each read."""
+
+    def __init__(self, stream: Any, deadline: float, limit_bytes: int) -> None:
+        self.stream, self.deadline, self.limit_bytes = stream, deadline, limit_bytes
+
+    def __iter__(self) -> Iterator[bytes]:
+        size = 0
+        for chunk in self.stream:
+            size += len(chunk)
+            if size > self.limit_bytes:
+                raise httpx2.ReadError(f"the reply is over the limit of {self.limit_bytes:,} bytes")
+            if time.monotonic() > self.deadline:
+                raise httpx2.ReadTimeout("the reply did not end in time")
+            yield chunk
+
+    def close(self) -> None:
+        self.stream.close()
+
+
+
+
+def _key() -> str:
+    key = os.environ.get("VLLM_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInput(
+            "VLLM_API_KEY holds a character that is not plain ASCII, such as a curly quote."
+        )
+    return key
+
+
+
+
+def _start_clock(request: httpx2.Request) -> None:
+    request.extensions["deadline"] = time.monotonic() + request.extensions["timeout"]["read"]
+
+
+
+
+def _bound(response: httpx2.Response) -> None:
+    request = response.request
+    echo_bytes = 8 * len(request.content) if request.url.path.endswith("/tokenize") else 0
+    limit_bytes = MAX_REPLY_BYTES + echo_bytes
+    response.stream = _Bounded(response.stream, request.extensions["deadline"], limit_bytes)
+
+
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    model: str = ""
+    max_model_len: int | None = None
+    timeout_s: float = 3600
+    thinking: bool = False
+    start: str = ""  # tells one start of a server from the next
+    _lacks: set[str] = field(default_factory=set, compare=False, repr=False)  # routes
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"} if (key := _key()) else {}
+
+    @cached_property
+    def http(self) -> httpx2.Client:
+        return httpx2.Client(
+            trust_env=not is_local(self.url),
+            headers={**self.headers, "Accept-Encoding": "identity"},
+            event_hooks={"request": [_start_clock], "response": [_bound]},
+            # A connection that the server closes just as it is reused would lose a request.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+
+    @cached_property
+    def client(self) -> "openai.OpenAI":
+        import openai
+
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=_key() or "none",
+            max_retries=0,
+            http_client=self.http,
+        )
+
+    def models(self) -> list[Json]:
+        try:
+            timeout_s = min(self.timeout_s, LISTING_TIMEOUT_S)
+            response = self.http.get(f"{self.url}/v1/models", timeout=timeout_s)
+        except httpx2.HTTPError as error:
+            raise Failed(f"No answer from {self.url}/v1/models: {error}.") from None
+        if response.status_code != 200:
+            hint = " Export its key as VLLM_API_KEY." if response.status_code in (401, 403) else ""
+            raise Failed(f"{self.url}/v1/models answered HTTP {response.status_code}.{hint}")
+        try:
+            return [{**card, "id": str(card["id"])} for card in response.json()["data"]]
+        except (ValueError, KeyError, TypeError):
+            raise Failed(f"{self.url}/v1/models did not answer with a list of models.") from None
+
+    def body(self, prompt: str | list[Json], style: str) -> Json:
+        """The part of a request that decides what the model sees."""
+        if style == "completion":
+            return {"model": self.model, "prompt": prompt}
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        # Whether DeepSeek-V4 thinks by default differs between vLLM versions, so we always say.
+        kwargs = {"thinking": self.thinking}
+        return {"model": self.model, "messages": messages, "chat_template_kwargs": kwargs}
+
+    def ask(
+        self, prompt: str | list[Json], max_tokens: int, style: str = "chat", **more: Any
+    ) -> Reply:
+        """One greedy request. A failure is a reply too."""
+        import openai
+
+        body = self.body(prompt, style)
+        extra = dict(more.pop("extra_body", {}))
+        if style == "chat":
+            name = "chat_template_kwargs"
+            extra[name] = body.pop(name) | extra.get(name, {})
+        api = self.client.chat.completions if style == "chat" else self.client.completions
+        create: Any = api.with_raw_response.create
+        started = time.perf_counter()
+        try:
+            options = {"max_tokens": max_tokens, "temperature": 0, "timeout": self.timeout_s}
+            response = create(**body, **options | more, extra_body=extra)
+            reply = Reply.from_body(response.http_response.content)
+            reply = reply.after_thinking() if self.thinking and style == "chat" else reply
+        except (openai.APITimeoutError, httpx2.TimeoutException):
+            reply = Reply(failure="timeout", error=f"no answer within {self.timeout_s:g} s")
+        except openai.APIStatusError as error:
+            message = error_text(error.response.content)
+            reply = Reply(failure="error", status=error.status_code, error=message)
+        except (openai.APIError, httpx2.HTTPError) as error:
+            reply = Reply(failure="error", error=str(error.__cause__ or error))
+        return replace(reply, seconds=round(time.perf_counter() - started, 4))
+
+    def count(self, prompt: str, style: str) -> int:
+        """The prompt's tokens as the server counts them: /tokenize, or else a one-token request."""
+        if "tokenize" not in self._lacks:
+            try:
+                url, body = f"{self.url}/tokenize", self.body(prompt, style)
+                response = self.http.post(url, json=body, timeout=min(self.timeout_s, 120))
+                return int(response.raise_for_status().json()["count"])
+            except (httpx2.HTTPError, ValueError, KeyError, TypeError):
+                self._lacks.add("tokenize")
+        reply = self.ask(prompt, 1, style)
+        if reply.prompt_tokens is None:
+            cause = reply.problem or "it has no /tokenize and reports no usage"
+            message = f"Cannot count tokens through {self.url}: {cause}"
+            if reply.status in (400, 413):
+                raise TooLong(message)
+            raise Unanswered(message, reply) if reply.failure else Failed(message)
+        return reply.prompt_tokens
+
+    def metrics(self) -> str:
+        """The text of /metrics. Empty where the server has none."""
+        if "metrics" not in self._lacks:
+            with contextlib.suppress(httpx2.HTTPError):
+                response = self.http.get(f"{self.url}/metrics", timeout=10)
+                if response.status_code == 200:
+                    return response.text
+                self._lacks.add("metrics")
+        return ""
+
+    def unhealthy(self, deadline_s: float) -> str | None:
+        """Why no token came within the deadline. A dead engine's server still lists its model."""
+        patient = replace(self, timeout_s=deadline_s)
+        reply = patient.ask("What is the capital of France?", 1)
+        if reply.status == 400:  # a base model has no chat template
+            reply = patient.ask("The capital of France is", 1, "completion")
+        generated = reply.completion_tokens or reply.text or reply.reasoning
+        return reply.problem or (None if generated else "the reply held no token")
+
+
+
+
+def connect(url: str, model: str | None = None, **settings: Any) -> Endpoint:
+    """The server at `url`, with or without /v1. Its model and limit come from /v1/models."""
+    try:
+        endpoint = Endpoint(base_url(url), **settings)
+    except ValueError as error:
+        raise BadInput(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
+    cards = {card["id"]: card for card in endpoint.models()}
+    if not cards:
+        raise Failed(f"{endpoint.url} lists no model.")
+    if model and model not in cards:
+        listed = ", ".join(cards)
+        raise BadInput(f"{endpoint.url} serves {listed}, not '{model}'.{suggest(model, cards)}")
+    card = cards[model or next(iter(cards))]
+    limit = card.get("max_model_len")
+    limit = limit if isinstance(limit, int) else endpoint.max_model_len
+    return replace(endpoint, model=card["id"], max_model_len=limit)
+
+

@@ -1,0 +1,311 @@
+"""Prompts of an exact length, with needles hidden in filler text.
+
+Filler is one deck of text, repeated without end and addressed by UTF-8 offset. Generated sentences
+are made of phrases that tokenizers do not merge with their neighbours. Dealing the phrases of a
+stretch into new sentences therefore changes the text but not its token count, and one count of the
+deck serves a prompt of any length. The words are in prompts.yaml.
+"""
+
+import math
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, chain
+from pathlib import Path
+from random import Random
+
+import yaml
+
+from dsv4lab.client.endpoint import TooLong
+from dsv4lab.errors import BadInput, Failed
+
+WORDS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8"))
+PHRASES = {
+    language: [
+        [column["form"].format(phrase.strip()) for phrase in column["phrases"].split("/")]
+        for column in columns
+    ]
+    for language, columns in WORDS["filler"].items()
+}
+KEYS_PER_TASK = {"single": 1, "multi_key": 4, "multi_value": 3}
+DECK_SENTENCES = 120
+LONGEST_WORD_BYTES = 24
+SENTENCE_END = re.compile(rb"(?<=[.!?])(?=\s)|(?<=\xe3\x80\x82)|(?<=\S)(?=\n)")
+PROBE_BYTES = 9000
+MAX_COUNTS = 30
+# How far the text's density may stray from its average: by chance, and in the user's own text.
+CHANCE_ERROR = 1.3
+OWN_TEXT_ERROR = 0.5
+
+
+@dataclass(frozen=True)
+class Filler:
+    """An endless text. `sentences` holds the deck's phrases, and is empty for the user's text."""
+
+    deck: bytes
+    sentences: tuple[tuple[str, ...], ...] = ()
+
+    def word_start(self, offset: int) -> int:
+        """The last place at or before `offset` where a cut splits no word."""
+        size = len(self.deck)
+        nearby = range(offset, max(offset - LONGEST_WORD_BYTES, -1), -1)
+        for at in nearby:
+            here, before = self.deck[at % size], self.deck[(at - 1) % size]
+            if at % size == 0 or here >= 0xE3 or here <= 0x20 < before:  # CJK has no spaces
+                return at
+        return self.character_start(offset)
+
+    def character_start(self, offset: int) -> int:
+        size = len(self.deck)
+        return next(at for at in range(offset, -1, -1) if self.deck[at % size] & 0xC0 != 0x80)
+
+    def sentence_start(self, offset: int, reach: int) -> int:
+        """The sentence boundary nearest to `offset`, or `offset` when none is within reach."""
+        lap, within = divmod(offset, len(self.deck))
+        reach = min(reach, 4096)
+        matches = SENTENCE_END.finditer(self.deck, max(within - reach, 0), within + reach + 1)
+        places = [0, len(self.deck), *(match.start() for match in matches)]
+        nearest = min(places, key=lambda place: abs(place - within))
+        return lap * len(self.deck) + nearest if abs(nearest - within) <= reach else offset
+
+    def piece(self, start: int, end: int, rng: Random | None = None) -> str:
+        """The text between two cuts. With `rng`, its whole sentences are dealt afresh."""
+        size = len(self.deck)
+        if rng is None or not self.sentences:
+            laps = self.deck * (-(-end // size) - start // size)
+            return laps[start % size :][: end - start].decode()
+        starts = [0, *accumulate(len("".join(row).encode()) for row in self.sentences)]
+        count = len(self.sentences)
+        first = start // size * count + bisect_left(starts, start % size)
+        last = end // size * count + bisect_right(starts, end % size) - 1
+        if last <= first:
+            return self.piece(start, end)
+        rows = [self.sentences[index % count] for index in range(first, last)]
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        for column in columns:
+            rng.shuffle(column)
+        head_end, tail_start = (at // count * size + starts[at % count] for at in (first, last))
+        body = "".join(chain.from_iterable(zip(*columns, strict=True)))
+        return self.piece(start, head_end) + body + self.piece(tail_start, end)
+
+
+
+
+@lru_cache(maxsize=8)
+def generated_filler(language: str, seed: int) -> Filler:
+    rng = Random(f"filler {seed}")
+    sentences = tuple(
+        tuple(rng.choice(column) for column in PHRASES[language]) for _ in range(DECK_SENTENCES)
+    )
+    return Filler("".join(chain.from_iterable(sentences)).encode(), sentences)
+
+
+
+
+def own_filler(text: str) -> Filler:
+    """The user's text in its own order, repeated when a prompt needs more of it."""
+    return Filler((" " + text.strip()).encode())
+
+
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a trial hides and asks. The first needle goes at its depth; others are scattered."""
+
+    heading: str
+    needles: tuple[str, ...]
+    question: str
+    keys: tuple[str, ...]
+    decoys: tuple[str, ...]
+
+
+
+
+@lru_cache(maxsize=256)
+def draw_task(
+    kind: str, language: str, style: str, *, seed: int, tokens: int, depth: float, repeat: int
+) -> Task:
+    """The task of one trial.
+
+    A key's words depend on the repeat alone and its digits on the whole trial. So lengths are
+    compared on equally hard words, and one count of the wording serves a whole repeat.
+    """
+    count = KEYS_PER_TASK[kind]
+    wording = Random(f"words {seed} {repeat}")
+    words = wording.sample(WORDS["keys"].split(), 2 * count)
+    places = wording.sample(WORDS["places"][language], count)
+    # 7919 is prime to 9000, so the trials of one length get different numbers.
+    slot = Random(f"digits {seed} {tokens}").randrange(9000) + repeat * 101 + round(depth * 100)
+    numbers = [1000 + (slot + 2251 * index) * 7919 % 9000 for index in range(count)]
+    keys = [f"{words[2 * i]}_{number}_{words[2 * i + 1]}" for i, number in enumerate(numbers)]
+    needle, question, lead = WORDS["tasks"][language][kind]
+    if style == "completion":
+        question += "\n" + lead
+    wanted = count if kind == "multi_value" else 1
+    # A number of its own in the first tokens keeps each prompt out of the prefix cache.
+    serial = Random(f"heading {seed} {tokens} {depth} {repeat}").randrange(10**5, 10**6)
+    return Task(
+        heading=WORDS["headings"][language].format(serial),
+        needles=tuple(needle.format(key=k, place=p) for k, p in zip(keys, places, strict=True)),
+        question=question.format(place=places[0]),
+        keys=tuple(keys[:wanted]),
+        decoys=tuple(keys[wanted:]),
+    )
+
+
+
+
+def frame(task: Task, filler_text: str = "") -> str:
+    """Everything in the prompt that is not filler, around `filler_text`."""
+    return f"{task.heading}{filler_text} ...{''.join(task.needles)}\n\n{task.question}"
+
+
+
+
+def render(task: Task, filler: Filler, split: int, end: int, rng: Random) -> str:
+    """The prompt: filler up to offset `end`, with the first needle at offset `split`."""
+    scattered = [
+        min(filler.sentence_start(filler.word_start(rng.randrange(end + 1)), 200), end)
+        for _ in task.needles[1:]
+    ]
+    inserts = [(end, " ..."), *zip([split, *scattered], task.needles, strict=True)]
+    parts, done = [task.heading], 0
+    for offset, text in sorted(inserts, key=lambda insert: insert[0]):
+        parts += [filler.piece(done, offset, rng), text]
+        done = offset
+    return f"{''.join(parts)}\n\n{task.question}"
+
+
+
+
+def tolerance(tokens: int) -> int:
+    return max(8, tokens // 200)
+
+
+
+
+class Ruler:
+    """Where in the filler a given number of tokens ends.
+
+    It interpolates between the offsets it has counted, and counts another only where interpolation
+    is too uncertain. Each count covers new text only, so a short deck is never sent more than once.
+    """
+
+    def __init__(self, filler: Filler, count: Callable[[str], int]) -> None:
+        self.filler, self.count = filler, count
+        self.size = len(filler.deck)
+        self.known = {0: 0}
+        self._measure(self.size if self.size <= PROBE_BYTES else filler.word_start(PROBE_BYTES))
+        if not any(self.known.values()):
+            raise Failed("The server reports the same token count for prompts of any length.")
+
+    def locate(self, low: float, high: float) -> int:
+        """An offset with between `low` and `high` tokens before it, or the closest below."""
+        goal, slack = (low + high) / 2, (high - low) / 2
+        for step in range(MAX_COUNTS):
+            laps = int(goal // self.known[self.size]) if self.size in self.known else 0
+            rest = goal - laps * self.known.get(self.size, 0)
+            nearest = min(self.known, key=lambda offset: abs(self.known[offset] - rest))
+            distance = abs(self.known[nearest] - rest)
+            if distance <= slack:
+                return laps * self.size + nearest
+            guess = self._interpolate(rest)
+            error = CHANCE_ERROR * math.sqrt(distance) + 3
+            error += 0 if self.filler.sentences else OWN_TEXT_ERROR * distance
+            if error <= slack and (guess < self.size or self.size in self.known):
+                return laps * self.size + guess
+            if step >= 2 and step % 2 == 0:  # where the density jumps, interpolation only creeps
+                guess = self._halve(rest) or guess
+            if guess in self.known:
+                break
+            self._measure(guess)
+        below = max(offset for offset, tokens in self.known.items() if tokens <= rest + slack)
+        return laps * self.size + below
+
+    def _interpolate(self, tokens: float) -> int:
+        left = max(offset for offset, count in self.known.items() if count <= tokens)
+        beyond = [offset for offset, count in self.known.items() if count > tokens]
+        start, end = (left, min(beyond)) if beyond else (0, left)
+        density = (end - start) / (self.known[end] - self.known[start])
+        exact = left + round((tokens - self.known[left]) * density)
+        if exact >= self.size:
+            return self.size
+        limit = min(beyond, default=self.size)
+        cuts = {self.filler.word_start(at) for at in range(exact, min(exact + 24, limit))}
+        fresh = [cut for cut in cuts if left < cut < limit]
+        inside_a_word = self.filler.character_start(min(max(exact, left + 3), limit - 1))
+        return min(fresh, key=lambda cut: abs(cut - exact), default=inside_a_word)
+
+    def _halve(self, tokens: float) -> int | None:
+        left = max(offset for offset, count in self.known.items() if count <= tokens)
+        right = min((offset for offset in self.known if offset > left), default=left)
+        middle = self.filler.word_start((left + right) // 2)
+        return middle if left < middle < right else None
+
+    def _measure(self, offset: int) -> None:
+        # Counting from the start avoids the small error at each joint, and is cheap near it.
+        near_start = offset <= PROBE_BYTES
+        other = 0 if near_start else min(self.known, key=lambda known: abs(known - offset))
+        tokens = self._between(*sorted((other, offset)))
+        self.known[offset] = self.known[other] + (tokens if offset > other else -tokens)
+
+    def _between(self, start: int, end: int) -> int:
+        try:
+            return self.count(self.filler.piece(start, end))
+        except TooLong:
+            if end - start < 200:
+                raise
+            middle = self.filler.word_start((start + end) // 2)
+            return self._between(start, middle) + self._between(middle, end)
+
+
+
+
+def build(
+    task: Task,
+    filler: Filler,
+    count: Callable[[str], int],
+    *,
+    tokens: int,
+    depth: float,
+    ceiling: int | None = None,
+    like: Task | None = None,
+    rng: Random,
+) -> str:
+    """A prompt just under `tokens` and `ceiling`, with the needle at `depth` of its filler.
+
+    `count` gives a prompt's tokens and should remember them. `like` is a task that differs only in
+    its digits, and is counted in this one's place; the margins allow for that.
+    """
+    frame_tokens = count(frame(like or task))
+    margin = max(2, tolerance(tokens) // 8)
+    high = min(tokens, ceiling or tokens) - margin
+    low = tokens - tolerance(tokens) + margin
+    low = low if low <= high - 4 else high - (tolerance(tokens) - 2 * margin)
+    if low <= frame_tokens:
+        raise BadInput(f"{tokens} tokens is too short: the task alone takes {frame_tokens}.")
+    # Long prompts round the frame, so that slightly different ones share their counts.
+    step = max((high - low) // 8, 1)
+    low, high = -((frame_tokens - low) // step) * step, (high - frame_tokens) // step * step
+
+    ruler = Ruler(filler, _filler_counter(task, count))
+    end = ruler.locate(low, high)
+    split = round(depth) * end
+    if 0 < depth < 1:
+        middle = (low + high) / 2
+        split = ruler.locate(max(depth - 0.007, 0) * middle, min(depth + 0.007, 1) * middle)
+        split = min(filler.sentence_start(split, int(0.008 * end)), end)
+    return render(task, filler, split, end, rng)
+
+
+
+
+def _filler_counter(task: Task, count: Callable[[str], int]) -> Callable[[str], int]:
+    """Count filler behind one fixed heading, so that every trial shares these counts."""
+    heading = "".join(character for character in task.heading if not character.isdigit())
+    return lambda text: count(f"{heading}{text} ...") - count(f"{heading} ...")
+
+

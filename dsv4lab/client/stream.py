@@ -1,0 +1,217 @@
+"""Timed, streamed requests.
+
+They go through aiohttp because the openai client's own delay would swamp the measurement. The clock
+starts when the request is written, and what arrives is only stamped; parsing waits for the end.
+"""
+
+import json
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import aiohttp
+import uvloop
+from pydantic_core import from_json
+
+from dsv4lab.client import endpoint as api
+from dsv4lab.client.endpoint import ABORTED, MAX_REPLY_BYTES, Endpoint, Reply, error_text
+from dsv4lab.files import Json
+
+T = TypeVar("T")
+PATHS = {"chat": "/v1/chat/completions", "completion": "/v1/completions"}
+
+
+@dataclass
+class Capture:
+    """The bytes of one reply, each piece with the time at which it came."""
+
+    sent: float = field(default_factory=time.perf_counter)
+    ended: float = 0.0
+    status: int | None = None
+    times: list[float] = field(default_factory=list)
+    pieces: list[bytes] = field(default_factory=list)
+    timed_out: bool = False
+    error: str | None = None
+
+
+
+
+@dataclass(frozen=True)
+class Streamed:
+    reply: Reply
+    sent: float
+    token_times: list[float]  # seconds after `sent`, one for each chunk that carried text
+
+    @property
+    def ttft_s(self) -> float | None:
+        return self.token_times[0] if self.token_times and not self.reply.failure else None
+
+
+
+
+class _Body(aiohttp.BytesPayload):
+    """Starts the clock at the write, after the connection is made."""
+
+    capture: Capture
+
+    async def write(self, writer: Any) -> None:
+        self.capture.sent = time.perf_counter()
+        await super().write(writer)
+
+    async def write_with_length(self, writer: Any, content_length: int | None) -> None:
+        await self.write(writer)
+
+
+
+
+def session(endpoint: Endpoint) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        headers={**endpoint.headers, "Accept-Encoding": "identity"},
+        timeout=aiohttp.ClientTimeout(total=endpoint.timeout_s, ceil_threshold=float("inf")),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trust_env=not api.is_local(endpoint.url),
+    )
+
+
+
+
+def encode(body: Json) -> bytes:
+    return json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}}).encode()
+
+
+
+
+async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Capture:
+    result = Capture()
+    body = _Body(payload, content_type="application/json")
+    body.capture = result
+    size, clock = 0, time.perf_counter
+    try:
+        async with client.post(url, data=body, allow_redirects=False) as response:
+            result.status = response.status
+            read = response.content.readany
+            while piece := await read():
+                result.times.append(clock())
+                result.pieces.append(piece)
+                size += len(piece)
+                if size > MAX_REPLY_BYTES:
+                    result.error = f"the reply is over the limit of {MAX_REPLY_BYTES:,} bytes"
+                    break
+    except TimeoutError:
+        result.timed_out = True
+    except (aiohttp.ClientError, OSError) as error:
+        result.error = str(error) or type(error).__name__
+    result.ended = clock()
+    return result
+
+
+
+
+def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
+    """Each event's data, with the time at which its last byte came."""
+    pending = b""
+    for arrived, piece in zip(captured.times, captured.pieces, strict=True):
+        *lines, pending = (pending + piece).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                yield arrived, line[5:].strip()
+    if pending.startswith(b"data:"):
+        yield captured.times[-1], pending[5:].strip()
+
+
+
+
+def parse(captured: Capture) -> Streamed:
+    """The reply in a capture. An error inside a 200 stream, or no finish reason, is a failure."""
+    text, reasoning, times = [], [], []
+    calls: dict[int, Json] = {}
+    usage: Json = {}
+    finish, error = None, captured.error
+    if captured.status not in (200, None):
+        error = error_text(b"".join(captured.pieces)) or "no message"
+    for arrived, data in () if error or captured.timed_out else _events(captured):
+        if data == b"[DONE]":
+            break
+        try:
+            event = from_json(data)
+            if event.get("error") or event.get("object") == "error":
+                error = error_text(data)
+                break
+            if event.get("usage"):
+                usage = api.usage_of(event)
+            for choice in event.get("choices") or ():
+                delta = choice.get("delta") or {"content": choice.get("text")}
+                said, thought = delta.get("content"), api.reasoning_of(delta)
+                called = delta.get("tool_calls")
+                if said or thought or called:
+                    times.append(arrived - captured.sent)
+                    text.append(str(said or ""))
+                    reasoning.append(thought)
+                    for part in called or ():
+                        _extend_call(calls, part)
+                finish = choice.get("finish_reason") or finish
+                if finish and not times:  # its only token had no text, as an end of text has not
+                    times.append(arrived - captured.sent)
+        except (ValueError, AttributeError, TypeError, RecursionError):
+            error = f"not a completion chunk: {error_text(data)[:200]}"
+            break
+    seconds = round(captured.ended - captured.sent, 4)
+    if captured.timed_out:
+        error = f"no end of the reply within {seconds:.3g} s"
+    elif not error and finish in (None, *ABORTED):
+        ending = f"the reason {finish!r}" if finish else "no finish reason"
+        error = f"the stream ended with {ending}"
+    answer, thought = api.split_thinking("".join(text))
+    reply = Reply(
+        text=answer,
+        reasoning="".join(reasoning) or thought,
+        tool_calls=list(calls.values()),
+        finish_reason=finish,
+        status=captured.status,
+        failure="timeout" if captured.timed_out else "error" if error else None,
+        error=error,
+        seconds=seconds,
+        **usage,
+    )
+    return Streamed(reply, captured.sent, times)
+
+
+
+
+def _extend_call(calls: dict[int, Json], part: Json) -> None:
+    blank = {"id": None, "type": "function", "function": {"name": "", "arguments": ""}}
+    call = calls.setdefault(part.get("index", 0), blank)
+    call["id"] = call["id"] or part.get("id")
+    for key in ("name", "arguments"):
+        call["function"][key] += (part.get("function") or {}).get(key) or ""
+
+
+
+
+def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run on a loop in a thread of its own, because a notebook's thread already has a loop."""
+    loop = uvloop.new_event_loop()
+    task = loop.create_task(work())
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                return pool.submit(loop.run_until_complete, task).result()
+            except KeyboardInterrupt:
+                loop.call_soon_threadsafe(task.cancel)
+                raise
+    finally:
+        loop.close()
+
+
+def once(endpoint: Endpoint, prompt: str | list[Json], style: str, **options: Any) -> Streamed:
+    """One greedy request."""
+    payload = encode(endpoint.body(prompt, style) | {"temperature": 0} | options)
+
+    async def request() -> Capture:
+        async with session(endpoint) as client:
+            return await capture(client, endpoint.url + PATHS[style], payload)
+
+    return parse(run(request))

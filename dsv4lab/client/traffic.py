@@ -1,0 +1,237 @@
+"""Many streams at once, summed up by vLLM's definitions and under `vllm bench serve`'s keys.
+
+Each stream sends its next request when its last one ends.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import resource
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Any
+
+import aiohttp
+
+from dsv4lab.client import stream
+from dsv4lab.client.endpoint import Endpoint, hit_cache
+from dsv4lab.client.prompts import PHRASES
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+from dsv4lab.profile.schema import Load
+
+# Requests sent in one instant would queue in the server's accept loop, and that wait is no part
+# of the engine's time to a first token.
+STAGGER_S = 0.0008
+TICK_S = 0.004
+ASKS = (
+    "Write a long story that continues these notes.",
+    "Describe the place in these notes at length, as a travel guide would.",
+    "Write a long letter to a friend about these events.",
+    "Explain in detail what a day here might look like.",
+)
+
+
+def prompts(words: int) -> Iterator[str]:
+    """Endless prompts of natural text, which drafters need. No two start alike, so none is cached."""
+    rng = Random(secrets.randbits(64))
+    columns = PHRASES["en"]
+    while True:
+        text = ""
+        while text.count(" ") < words:
+            text += "".join(rng.choice(column) for column in columns)
+        notes = " ".join(text.split(" ")[: words + 1])
+        yield f"{rng.randrange(10**9)}.{notes}\n\n{rng.choice(ASKS)}"
+
+
+
+
+def as_record(streamed: stream.Streamed, began: float) -> Json:
+    reply, times = streamed.reply, streamed.token_times
+    if not reply.failure and not (reply.completion_tokens or reply.text or reply.reasoning):
+        reply = replace(reply, failure="error", error="the reply held no token")
+    return {
+        "sent_s": round(streamed.sent - began, 6),
+        "ttft_s": streamed.ttft_s,
+        "last_token_s": times[-1] if times else None,
+        "gaps_ms": [int(1e5 * (b - a) + 0.5) / 100 for a, b in itertools.pairwise(times)],
+        **reply.record(),
+        "answer": reply.text[:200],
+        "reasoning": "",
+    }
+
+
+
+
+@dataclass
+class Traffic:
+    """One level of load. `keep` gets finished requests, a few at a time, and may block."""
+
+    endpoint: Endpoint
+    settings: Load
+    streams: int
+    requests: int | None  # None goes on until `stop` is set
+    keep: Callable[[list[Json]], object] = lambda records: None
+    stop: threading.Event = field(default_factory=threading.Event)
+    flowing: threading.Event = field(default_factory=threading.Event)
+    lags_s: list[float] = field(default_factory=list)
+    cpu_share: float = 0.0
+    _captured: deque[stream.Capture] = field(default_factory=deque)
+    _parsed: list[Json] = field(default_factory=list)
+    _began: float = 0.0
+    _refuses_ignore_eos: bool = False
+
+    def run(self) -> None:
+        _allow_files(self.streams + 256)
+        self._began, cpu = time.perf_counter(), time.process_time()
+        try:
+            stream.run(self._run)
+            self.cpu_share = (time.process_time() - cpu) / (time.perf_counter() - self._began)
+        finally:
+            self._parse(float("inf"))
+            self.keep(self._parsed)
+
+    async def _run(self) -> None:
+        texts = itertools.islice(prompts(self.settings.prompt_words), self.requests)
+        firsts = list(itertools.islice(texts, self.streams))
+        async with stream.session(self.endpoint) as client:
+            await asyncio.gather(*(self._connect(client) for _ in firsts))
+            queues = [itertools.chain([first], texts) for first in firsts]
+            workers = asyncio.gather(*(self._work(client, *each) for each in enumerate(queues)))
+            try:
+                await self._tend(workers)
+            finally:
+                workers.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await workers
+
+    async def _connect(self, client: aiohttp.ClientSession) -> None:
+        with contextlib.suppress(aiohttp.ClientError, OSError):  # the request itself will say
+            async with client.get(f"{self.endpoint.url}/v1/models") as response:
+                await response.content.read(1 << 20)
+
+    async def _work(self, client: aiohttp.ClientSession, index: int, texts: Iterator[str]) -> None:
+        await asyncio.sleep(index * STAGGER_S)
+        url = self.endpoint.url + stream.PATHS[self.settings.style]
+        for text in texts:
+            self.flowing.set()
+            captured = await stream.capture(client, url, self._payload(text))
+            if captured.status in (400, 422) and b"ignore_eos" in b"".join(captured.pieces):
+                self._refuses_ignore_eos = True
+                captured = await stream.capture(client, url, self._payload(text))
+            self._captured.append(captured)
+
+    def _payload(self, text: str) -> bytes:
+        settings = self.settings
+        body = self.endpoint.body(text, settings.style)
+        body |= {"temperature": settings.temperature, "top_p": settings.top_p}
+        if settings.ignore_eos and not self._refuses_ignore_eos:
+            body["ignore_eos"] = True
+        return stream.encode(body | {"max_tokens": settings.output_tokens})
+
+    async def _tend(self, workers: asyncio.Future[list[None]]) -> None:
+        """Parse and store in turns too short to delay the time stamps, and measure the lag."""
+        stored = time.perf_counter()
+        while not workers.done() and not self.stop.is_set():
+            pause_s = TICK_S if self._captured else 5 * TICK_S
+            asked = time.perf_counter()
+            await asyncio.sleep(pause_s)
+            now = time.perf_counter()
+            self.lags_s.append(now - asked - pause_s)
+            self._parse(now + TICK_S / 8)
+            if self._parsed and now - stored > 0.25:
+                batch, self._parsed = self._parsed[:32], self._parsed[32:]
+                stored = stored if self._parsed else now
+                await asyncio.to_thread(self.keep, batch)
+        if workers.done():
+            workers.result()
+
+    def _parse(self, deadline: float) -> None:
+        while self._captured and time.perf_counter() < deadline:
+            self._parsed.append(as_record(stream.parse(self._captured.popleft()), self._began))
+
+
+
+
+def _allow_files(wanted: int) -> None:
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < wanted:
+        raise BadInput(
+            f"So many streams need {wanted} open files, and the limit is {hard} (ulimit -n)."
+        )
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+
+
+@contextlib.contextmanager
+def background(endpoint: Endpoint, settings: Load, streams: int) -> Iterator[None]:
+    """Keeps the server busy while the block runs."""
+    traffic = Traffic(endpoint, settings, streams, None)
+    thread = threading.Thread(target=traffic.run, daemon=True)
+    thread.start()
+    try:
+        traffic.flowing.wait(30)
+        yield
+    finally:
+        traffic.stop.set()
+        thread.join()
+
+
+def _spread(name: str, values: Iterable[float]) -> Json:
+    import numpy as np
+
+    labels, sample = ("mean", "std", "median", "p10", "p90", "p99"), np.array(list(values))
+    if not sample.size:
+        return {f"{label}_{name}": None for label in labels}
+    figures = (sample.mean(), sample.std(), *np.percentile(sample, (50, 10, 90, 99)))
+    return {f"{label}_{name}": float(x) for label, x in zip(labels, figures, strict=True)}
+
+
+def peak(spans: Iterable[tuple[float, float]]) -> int:
+    """The most spans that overlap at one moment."""
+    steps = [step for start, end in spans for step in ((start, 1), (max(end, start + 1e-9), -1))]
+    return max(itertools.accumulate(change for _, change in sorted(steps)), default=0)
+
+
+
+def summarise(requests: Sequence[Any]) -> Json:
+    """A level's figures. Only completed requests add tokens and latencies; all add time."""
+    done = [r for r in requests if r["outcome"] == "pass"]
+    spans = [(r["sent_s"], r["sent_s"] + r["seconds"]) for r in requests]
+    duration = max(end for _, end in spans) - min(start for start, _ in spans)
+    decoding = [(r["sent_s"] + r["ttft_s"], r["sent_s"] + r["last_token_s"]) for r in done]
+    # A chunk may hold several tokens, so chunks are counted only where the server gives no usage.
+    lengths = [r["completion_tokens"] or len(r["gaps_ms"]) + 1 for r in done]
+    tpots = [(b - a) / (n - 1) for (a, b), n in zip(decoding, lengths, strict=True) if n > 1]
+    inputs = sum(r["prompt_tokens"] or 0 for r in done)
+    per_s = 1 / duration if duration > 0 else 0.0
+    return {
+        "duration": duration,
+        "completed": len(done),
+        "failed": len(requests) - len(done),
+        "total_input_tokens": inputs,
+        "total_output_tokens": sum(lengths),
+        "request_throughput": len(done) * per_s,
+        "output_throughput": sum(lengths) * per_s,
+        "total_token_throughput": (inputs + sum(lengths)) * per_s,
+        **_spread("ttft_ms", (1000 * r["ttft_s"] for r in done)),
+        **_spread("tpot_ms", (1000 * tpot for tpot in tpots)),
+        **_spread("itl_ms", (gap for r in done for gap in r["gaps_ms"])),
+        **_spread("e2el_ms", (1000 * r["last_token_s"] for r in done)),
+        **_spread("decode_tok_s", (1 / tpot for tpot in tpots if tpot > 0)),
+        "peak_streams": peak(itertools.compress(spans, (r["http_status"] == 200 for r in requests))),
+        "peak_decoding": peak(decoding),
+        "without_usage": sum(r["completion_tokens"] is None for r in done),
+        "cached_requests": sum(bool(hit_cache(r)) for r in done),
+        "errors": list(dict.fromkeys(r["error"] for r in requests if r["error"]))[:5],
+    }
+
+

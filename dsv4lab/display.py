@@ -1,0 +1,214 @@
+"""How results look: cells as text, the figures' style, and outputs in a notebook.
+
+Each output is also glued with scrapbook. The plotting libraries load only when something is drawn.
+"""
+
+import functools
+import io
+import json
+import os
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec
+from urllib.parse import quote
+
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+from dsv4lab.frames import Rows, columns, to_frame, to_rows
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+else:
+    Axes = Figure = object
+
+P = ParamSpec("P")
+MAX_ROWS = 200
+SHARES = (
+    *("depth", "share", "draft_acceptance", "prefix_hit_rate", "peak_kv_use"),
+    *("pass_rate", "low_95", "high_95"),
+)
+# These classes keep MathJax from typesetting a model's dollar signs.
+WRAPPER = '<div class="mathjax_ignore tex2jax_ignore">{}</div>'
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ as well.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#666666")
+BLUE, RED, GREY = COLOURS[0], COLOURS[4], COLOURS[5]
+MARKERS = "os^DvP"
+
+
+
+def plain(value: Any) -> Any:
+    """A stored cell's value. A sentence is stored with its template."""
+    return value["text"] if isinstance(value, dict) and "template" in value else value
+
+
+
+
+def cell_text(column: str, value: Any) -> str:
+    value = plain(value)
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float) and column in SHARES:
+        return f"{value:.0%}"
+    if isinstance(value, float):
+        return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
+    return str(value)
+
+
+
+
+def drawing(draw: Callable[P, Figure | None]) -> Callable[P, Figure | None]:
+    """Draw in the workbench's style, and leave the user's own settings as they were."""
+
+    @functools.wraps(draw)
+    def styled(*args: P.args, **kwargs: P.kwargs) -> Figure | None:
+        import matplotlib as mpl
+        import seaborn as sns
+
+        with sns.axes_style("whitegrid"), mpl.rc_context({"text.parse_math": False}):
+            return draw(*args, **kwargs)
+
+    return styled
+
+
+
+
+def panels(
+    count: int, width: float = 5.0, height: float = 3.4, across: int = 2
+) -> tuple[Figure, list[Axes]]:
+    from matplotlib.figure import Figure
+
+    across = min(count, across)
+    down = -(-count // across)
+    figure = Figure(figsize=(width * across, height * down), layout="constrained")
+    grid = figure.add_gridspec(down, across)
+    return figure, [figure.add_subplot(grid[index]) for index in range(count)]
+
+
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+
+
+def log_x(axes: Axes, ticks: Sequence[float], labels: Sequence[str]) -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, labels)
+    axes.minorticks_off()
+
+
+def error_bars(axes: Axes, places: Sequence[float], bands: Sequence[Any], **look: Any) -> None:
+    """Points with bars. Each band is a middle, a low and a high; None stands for no bar."""
+    spans = [[abs(band[end] - band[0]) if band[end] is not None else 0 for band in bands] for end in (1, 2)]
+    axes.errorbar(places, [band[0] for band in bands], spans, **look)
+
+
+def pictures(drawn: Any, caption: str = "", kinds: Sequence[str] = ("png",)) -> dict[str, bytes]:
+    """A Figure, Axes or seaborn grid as image files, with a caption under it."""
+    from matplotlib.figure import Figure
+
+    figure = getattr(drawn.flat[0] if hasattr(drawn, "flat") else drawn, "figure", None)
+    if not isinstance(figure, Figure):
+        raise BadInput(f"A figure is a Figure, an Axes or a seaborn grid, not {repr(drawn)[:80]}.")
+    lines = textwrap.fill(caption, int(figure.get_figwidth() * 17))
+    note = figure.text(0.01, -0.01, lines, size=7.5, color="#555555", va="top", parse_math=False)
+    buffers = {kind: io.BytesIO() for kind in kinds}
+    for kind, buffer in buffers.items():
+        figure.savefig(buffer, format=kind, dpi=130, bbox_inches="tight", facecolor="white")
+    note.remove()
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close(figure)  # or it would be shown twice, and the next plot drawn over it
+    return {kind: buffer.getvalue() for kind, buffer in buffers.items()}
+
+
+def shell() -> Any:
+    """The IPython shell that we run in, or None."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def show(output: Any, **options: Any) -> None:
+    from IPython.display import display
+
+    display(output, **options)  # type: ignore[no-untyped-call]
+
+
+def _html(html: str, text: str) -> None:
+    if shell():
+        show({"text/html": WRAPPER.format(html), "text/plain": text}, raw=True)
+    else:
+        print(text)
+
+
+def _details(title: str, html: str, text: str, folded: bool) -> None:
+    summary = f"<summary><b>{escape(title)}</b></summary>"
+    _html(f"<details{'' if folded else ' open'}>{summary}{html}</details>", text)
+
+
+def _glue(name: str, value: object, encoder: str) -> None:
+    if shell():
+        import scrapbook
+
+        scrapbook.glue(name, value, encoder=encoder)
+
+
+def table(name: str, title: str, data: Rows, folded: bool = False) -> None:
+    """Show a table. A DataFrame is glued as one, and a list of dicts as JSON."""
+    if not (rows := [{k: plain(v) for k, v in row.items()} for row in to_rows(data)]):
+        return
+    names = columns(rows)
+    shown = to_frame({n: cell_text(n, row.get(n)) for n in names} for row in rows[:MAX_ROWS])
+    part = f" (the first {MAX_ROWS} of {len(rows):,})" if len(rows) > MAX_ROWS else ""
+    html = shown.to_html(index=False, border=0)
+    _details(title + part, html, f"{title}: {len(rows)} rows", folded)
+    if isinstance(data, list):
+        return _glue(name, rows, "json")
+    # scrapbook stores a frame as Parquet, which takes one simple type a column.
+    for column in names:
+        kinds = {type(row[column]) for row in rows} - {type(None)}
+        if not any(kinds <= alike for alike in ({str}, {bool}, {int, float})):
+            for row in (row for row in rows if not isinstance(row[column], str | None)):
+                row[column] = json.dumps(row[column], ensure_ascii=False)
+    return _glue(name, to_frame(rows), "pandas")
+
+
+def text(title: str, body: str, folded: bool = False) -> None:
+    _details(title, f"<pre>{escape(body)}</pre>", f"{title}\n{body}", folded)
+
+
+def figure(name: str, title: str, png: bytes) -> None:
+    from IPython.display import Image
+
+    _html(f"<b>{escape(title)}</b>", title)
+    _glue(name, Image(png), "display")  # type: ignore[no-untyped-call]
+
+
+
+def conclusion_lines(stored: Json) -> list[str]:
+    warnings = [f"Warning: {line['text']}" for line in stored["warnings"]]
+    return [line["text"] for line in stored["lines"]] + warnings
+
+
+
+
+def conclusion(stored: Json) -> None:
+    lines = conclusion_lines(stored)
+    _html(f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>", "\n".join(lines))
+    texts = {key: [line["text"] for line in stored[key]] for key in ("lines", "warnings")}
+    _glue("conclusion", {"passed": stored["passed"], **texts}, "json")
+
+
+
+
+def link(path: Path, text: str) -> None:
+    """Show a relative link, which JupyterLab resolves under whatever path prefix it is served at."""
+    target = quote(os.path.relpath(path))
+    _html(f'<a href="{escape(target)}">{escape(text)}</a>', f"{text}: {path}")
+
+

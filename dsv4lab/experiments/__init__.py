@@ -1,0 +1,140 @@
+"""The table of experiments. Each module here registers its own, and nothing else lists them.
+
+The pipeline, the commands, the report and `compare` all loop over this table.
+"""
+
+import functools
+import importlib
+import pkgutil
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dsv4lab import workspace
+from dsv4lab.conclusion import Conclusion, Sentence
+from dsv4lab.errors import BadInput, suggest
+from dsv4lab.files import Json
+from dsv4lab.lab import Lab
+from dsv4lab.profile import Profile
+
+REPORT = "report"
+OWN = "own"  # in place of a number, for a stage of the user's
+OWN_PLACE = "08z"  # such stages run before the sweep, while the launch's server is still up
+
+
+class Verdict(NamedTuple):
+    """One judged request, for `compare`. Only cells that both runs have are compared."""
+
+    total: str  # the row that pools many cells
+    part: str | None  # a finer row
+    cell: object
+    passed: bool
+
+
+class Duration(NamedTuple):
+    """One timing, for `compare`. Those with a `start` show how far a restart moves it."""
+
+    what: str
+    seconds: float
+    start: str | None = None
+
+
+class Beside(NamedTuple):
+    """A figure that the report sets beside a published study's figure of the same name."""
+
+    study: str
+    figure: str
+    workload: Callable[[Profile], Sentence]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What the workbench knows of a stage. Its notebook does the work."""
+
+    number: str
+    name: str
+    title: str
+    skip_reason: Callable[[Profile], str | None] = lambda profile: None
+    default_profile: str = "cpu"  # until the user chooses one
+    # For the pipeline
+    blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
+    blocks_a_resume: bool = False  # also one that leaves this stage out
+    prepares: bool = False  # what it makes may be wiped, so a resume makes it again
+    outlives_its_server: bool = False  # it can pass with a hole, which a resume fills
+    # For the report
+    place: int = 0  # on a run's page: results first, then what they were obtained on
+    published: Callable[[Lab, Json], Conclusion | None] = lambda lab, study: None
+    beside: Beside | None = None
+    # For `compare`. The functions get the last attempts of the stage's records
+    asks: tuple[str, ...] = ("ask",)  # the kinds of request that ought to get an answer
+    verdicts: Callable[[list[Any]], Iterable[Verdict]] = lambda records: ()
+    durations: Callable[[list[Any]], Iterable[Duration]] = lambda records: ()
+
+    @property
+    def notebook(self) -> str:
+        """The name of its executed notebook."""
+        return f"{self.number}_{self.name}.ipynb"
+
+    def source(self) -> Path | None:
+        """Its notebook in the workspace, which the user may have edited, or else as it ships."""
+        for folder in (workspace.root() / "notebooks", workspace.shipped("notebooks")):
+            for path in sorted(folder.glob("*.ipynb")):
+                is_own = self.number == OWN and _stage_name(path.name) == self.name
+                if is_own or path.name == self.notebook:
+                    return path
+        return None
+
+
+_registered: dict[str, Experiment] = {}
+
+
+def register(experiment: Experiment) -> None:
+    _registered[experiment.name] = experiment
+
+
+@functools.cache
+def _import_all() -> None:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+
+
+def every(*own: str) -> dict[str, Experiment]:
+    """The shipped experiments and the named stages of the user's, in the order of a run."""
+    _import_all()
+    found = {name: _own(name) for name in own if name not in _registered} | _registered
+    order = sorted(found.values(), key=lambda each: each.number.replace(OWN, OWN_PLACE))
+    return {experiment.name: experiment for experiment in order}
+
+
+def _own(name: str) -> Experiment:
+    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise BadInput(f"A stage's name is up to 64 letters, digits, - and _, not {name[:80]!r}.")
+    return Experiment(OWN, name, name.replace("_", " "))
+
+
+def _stage_name(notebook: str) -> str:
+    return re.sub(r"^\d+[a-z]?_|\.ipynb$", "", notebook)
+
+
+def find(name: str) -> Experiment:
+    """The shipped stage with this name, number or notebook, or else a stage of the user's."""
+    word = Path(name.strip()).name.removesuffix(".ipynb").replace("-", "_").lower()
+    for each in every().values():
+        by_number = word and word.lstrip("0") == each.number.lstrip("0")
+        if by_number or word in (each.name, Path(each.notebook).stem):
+            return each
+    return _own(_stage_name(Path(name).name) if name.endswith(".ipynb") else _stage_name(name))
+
+
+def runnable(name: str) -> Experiment:
+    """Like `find`, for a stage that must have a notebook."""
+    if not (experiment := find(name)).source():
+        folder = workspace.root() / "notebooks"
+        own = [_stage_name(path.name) for path in folder.glob("*.ipynb")]
+        raise BadInput(
+            f"No stage '{name}', and no notebook of that name in {folder}."
+            f"{suggest(experiment.name, {*every(), *own})} Stages: {', '.join(every())}."
+        )
+    return experiment

@@ -1,0 +1,273 @@
+"""The canary: does this GPU, image, patches and flags compute DeepSeek-V4 correctly?
+
+This module reads its answers: which part is suspect, what to try, and what was not seen.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dsv4lab import display
+from dsv4lab.client.endpoint import hit_cache
+from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
+from dsv4lab.display import Figure
+from dsv4lab.experiments import Experiment, register
+from dsv4lab.experiments.canary import needles
+from dsv4lab.experiments.canary.needles import ALONE, CACHED, LOW, LOW_TOPK, TOGETHER, Check, Result
+from dsv4lab.experiments.setup import not_ours
+from dsv4lab.experiments.stats import Cell
+from dsv4lab.files import Json
+from dsv4lab.frames import Frame, to_frame
+from dsv4lab.lab import Lab
+from dsv4lab.profile import Profile
+from dsv4lab.records import CanaryRecord
+from dsv4lab.server import engines, fitting, patching
+
+# vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
+PADDED_ROW_TOKENS = 1024
+ROUNDING = say("Rounding gives about 0.05.")
+UNSEEN = say(
+    "The canary cannot see faults that leave its logprobs as they are, such as a missing attention "
+    "sink or SwiGLU clamp, or indexer keys at the wrong scale. It tries no prompt beyond 4K "
+    "tokens, no cache beyond 2 GiB, no load from a CPU tier, no sampling and no tool call."
+)
+WAYS = {
+    ALONE: say("one at a time"),
+    CACHED: say("again from the cache"),
+    TOGETHER: say("all at once"),
+    LOW: say("at a low index_topk"),
+}
+@functools.cache
+def parts() -> Json:
+    """The parts of the engine that can be suspected."""
+    return dict(yaml.safe_load(Path(__file__).with_name("parts.yaml").read_text(encoding="utf-8")))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is wrong. Only the first failure names a part."""
+
+    check: str
+    lines: list[Sentence]
+    part: str | None = None
+
+
+
+def table(result: Result) -> Frame:
+    """A row for each way of asking."""
+    return to_frame(
+        {
+            "check": say(check.name),
+            "lengths": _lengths(check),
+            "index_topk": check.records[0]["index_topk"],
+            "keys_found": check.found,
+            "keys_asked": len(check.records),
+            "prefill_error": check.prefill_error,
+            "decode_error": check.decode_error,
+            "status": "passed" if check.passed else "failed",
+        }
+        for check in needles.grouped(result.records)
+    )
+
+
+def listing(result: Result) -> Frame:
+    """A row for each needle."""
+    rows = [
+        {**r, "check": say(r["check"]), "expected": r["key"], "top5_error": needles.top5_error([r])}
+        for r in result.records
+    ]
+    names = ("index_topk", "prompt_tokens", "cached_tokens", "answer", "outcome", "error")
+    return to_frame(rows, "check", "expected", *names, "top5_error")
+
+
+
+@display.drawing
+def errors_figure(records: list[CanaryRecord]) -> Figure | None:
+    """How far each answer lies from the reference."""
+    judged = [record for record in records if record["step_errors"]]
+    if not judged:
+        return None
+    lengths = sorted({record["target_tokens"] for record in judged})
+    ways = list(dict.fromkeys(record["check"] for record in judged))
+    figure, (axes,) = display.panels(1, 7)
+
+    def draw(chosen: list[CanaryRecord], **look: Any) -> None:
+        shifts = {way: 0.15 * (index - (len(ways) - 1) / 2) for index, way in enumerate(ways)}
+        places = [lengths.index(r["target_tokens"]) + shifts[r["check"]] for r in chosen]
+        axes.plot(places, [max(needles.top5_error([r]) or 0, 0.01) for r in chosen], ls="", **look)
+
+    for index, way in enumerate(ways):
+        own = [record for record in judged if record["check"] == way]
+        draw(own, label=way, alpha=0.7, **display.line_style(index))
+    if missed := [record for record in judged if record["outcome"] != "pass"]:
+        draw(missed, label="key missed", marker="x", color="black", markersize=9)
+    axes.axhline(needles.TOLERANCE, color=display.RED, ls="--", label="limit of a check's mean")
+    axes.set(xlabel="Prompt tokens", ylabel="Top-5 logprob error", yscale="log", ylim=(0.008, 15))
+    axes.set_xticks(range(len(lengths)), map(tokens_label, lengths))
+    axes.set_xlim(-0.5, len(lengths) - 0.5)
+    axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def show(lab: Lab, result: Result) -> None:
+    """Show the errors and the checks, and keep them for the report."""
+    lab.figure("errors", "Distance from the reference", errors_figure(result.records))
+    lab.table("checks", "Checks", table(result))
+    lab.table("needles", "Every needle", listing(result), folded=True)
+
+
+
+def _lengths(check: Check) -> str:
+    return lengths_label(sorted({record["target_tokens"] for record in check.records}))
+
+
+
+
+def _suspect(first: Check, every: list[Check]) -> str | None:
+    """The part to suspect, from the simplest check that failed. None where that does not tell."""
+    if first.name in (CACHED, TOGETHER):
+        return "prefix cache" if first.name == CACHED else "batching"
+    late = first.starts_well
+    if not first.selects:
+        return "decode" if late else "prefill"
+    if first.name == LOW:
+        return "indexer"
+    if not any(check.passed for check in every if check.name == ALONE):
+        return None
+    return "indexer in decode" if late else "indexer"
+
+
+def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
+    """Why a part is suspect, and the patches and flags to try."""
+    part, survey, flags = parts()[name], patching.plan(profile), profile.engine.flags
+    statuses = {id: survey.findings[id].status for id in part["patches"]} if survey else {}
+    built = [id for id in statuses if survey and id in survey.built]
+    left = {id: status for id, status in statuses.items() if id not in built}
+    changes = {flag: value for flag, value in part["flags"].items() if flags.get(flag) != value}
+    length = profile.engine.max_model_len or 0
+    if name == "batching" and length % PADDED_ROW_TOKENS:
+        changes = {"max-model-len": length + -length % PADDED_ROW_TOKENS} | changes
+    needed, review = ([id for id in left if left[id] == each] for each in ("needed", "review"))
+    settings = [f"engine.flags.{flag}={str(value).lower()}" for flag, value in changes.items()]
+    yield say(part["suspicion"])
+    for lead, names in (
+        (say("Try these patches, which are needed and not built:"), needed),
+        (say("Look at these patches, which could not be judged on this vLLM:"), review),
+        (say("These patches run in that part:"), built),
+        (say("Try these settings, one at a time:"), settings),
+    ):
+        if names:
+            yield say("{lead} {names}.", lead=lead, names=", ".join(names))
+
+
+
+def _wrong(check: Check) -> Sentence:
+    return say(
+        "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error "
+        "of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle).",
+        check=WAYS[check.name],
+        lengths=_lengths(check),
+        found=check.found,
+        asked=len(check.records),
+        error=check.error() or 0.0,
+        first=check.prefill_error or 0.0,
+        worst=check.worst_error,
+    )
+
+
+def findings(result: Result) -> Iterator[Finding]:
+    if failure := result.failure:
+        diagnosis = failure["diagnosis"]
+        text = "The canary's server failed ({kind}). {what} {evidence} {fix}"
+        facts = {"kind": diagnosis["kind"], "what": failure["what"], "fix": diagnosis["fix"] or ""}
+        yield Finding("server", [say(text, evidence=" ".join(diagnosis["evidence"][-3:]), **facts)])
+    answered = [record for record in result.records if not record["error"]]
+    if errors := [error for record in result.records if (error := record["error"])]:
+        text = "Requests with no answer: {count}. The first: {error}"
+        yield Finding("answers", [say(text, count=len(errors), error=errors[0][:300])])
+    if not all(record["step_errors"] for record in answered):
+        line = say("The server gave no logprobs, so its answers cannot be judged.")
+        yield Finding("logprobs", [line])
+        return
+    for r in (record for record in answered if record["prompt_tokens"] != record["expected_tokens"]):
+        text = "A prompt of {expected} tokens was read as {served}, so suspect the tokenizer."
+        line = say(text, expected=r["expected_tokens"], served=str(r["prompt_tokens"]))
+        yield Finding("tokens", [line], "tokenizer")
+        return
+    every = needles.grouped(answered)
+    failed = [check for check in every if not check.passed]
+    for first in failed[:1]:
+        part = _suspect(first, every)
+        advice = _advice(part, needles.serving(result.lab).profile) if part else ()
+        yield Finding(first.name, [_wrong(first), ROUNDING, *advice], part)
+    yield from (Finding(check.name, [_wrong(check)]) for check in failed[1:])
+
+
+def not_covered(result: Result) -> Iterator[Sentence]:
+    """What this profile uses, or the canary usually tries, and this verdict says nothing of."""
+    profile, every = result.lab.profile, needles.grouped(result.records)
+    names, overrides = {c.name for c in every}, [f"config.json's {k}" for k in profile.model.overrides]
+    if left_out := ", ".join([*fitting.left_out(profile), *overrides]):
+        yield say("Not covered, since they were left out: {names}.", names=left_out)
+    if result.failure:
+        return
+    if (size := profile.canary.size) != "full":
+        yield say("Not covered: the real widths, since canary.size is {size}.", size=size)
+    if not any(check.selects for check in every if check.name == ALONE):
+        yield say("Not covered: prompts beyond 2,048 tokens.")
+    if not any(hit_cache(r) for r in result.records if r["check"] == CACHED):
+        yield say("Not covered: the prefix cache, which served no prompt.")
+    if TOGETHER not in names or profile.engine.flags.get("max-num-seqs") == 1:
+        yield say("Not covered: requests in one batch.")
+    if refused := result.low_topk_refused:
+        text = "Not covered: index_topk {topk}, with which the server failed ({kind}). {what}"
+        yield say(text, topk=LOW_TOPK, kind=refused["diagnosis"]["kind"], what=refused["what"])
+    elif LOW not in names:
+        yield say("Not covered: index_topk {topk}, which was not started.", topk=LOW_TOPK)
+
+
+def conclude(result: Result) -> Conclusion:
+    """The verdict. Its facts are what `dsv4lab canary --json` prints."""
+    found, gaps = list(findings(result)), list(not_covered(result))
+    counts = {"found": Cell(result.records).count("pass"), "asked": len(result.records)}
+    error = needles.top5_error(result.records)
+    if found:
+        lines = [say("The canary fails."), *(line for each in found for line in each.lines)]
+        if result.lab.profile.canary.required and "command" not in result.lab.run.read():
+            lines.append(say("To go on all the same, pass --force."))
+    else:
+        text = "The canary passes: {found} of {asked} needles, and a top-5 error of {error:.2f}."
+        lines = [say(text, error=error or 0.0, **counts), UNSEEN]
+    python = engines.find(result.lab.profile.engine)
+    if emulated := python and engines.describe(python).get("emulated"):
+        lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=emulated))
+    listed = [{"check": f.check, "part": f.part, "message": " ".join(f.lines)} for f in found]
+    facts = {"needles": counts, "top5_error": error, "findings": listed, "not_covered": gaps}
+    badge = {"name": "canary", "status": "failed" if found else "passed"}
+    return Conclusion(lines, gaps, not found, [badge], facts=facts)
+
+
+def skip_reason(profile: Profile) -> str | None:
+    if not profile.canary.enabled:
+        return "The profile does not set canary.enabled."
+    if profile.engine.kind == "vllm" and (profile.engine.python or not profile.engine.install):
+        return None
+    return not_ours(profile) or "The canary needs a vLLM for a GPU."
+
+
+register(
+    Experiment(
+        "01b",
+        "canary",
+        "Canary",
+        skip_reason,
+        default_profile="dsw",
+        blocks=lambda profile: profile.canary.required,
+        blocks_a_resume=True,
+        place=60,
+    )
+)

@@ -1,0 +1,164 @@
+"""A launch: what is known before it, what its log says, and the gates that the server must pass."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from dsv4lab import display
+from dsv4lab.client.endpoint import Endpoint, Reply
+from dsv4lab.conclusion import Conclusion, say, tokens_label
+from dsv4lab.display import Figure
+from dsv4lab.experiments import Experiment, prefill, register
+from dsv4lab.files import Json
+from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.lab import Lab
+from dsv4lab.profile import Profile
+from dsv4lab.profile.schema import Question
+from dsv4lab.server import budget, logs, preflight
+from dsv4lab.server.diagnosis import diagnose_file
+from dsv4lab.server.kv import GIB, NoRule, Plan
+
+GATES = ("model listed", "short answers", "warm-up")
+
+
+def problems(profile: Profile) -> Frame:
+    return to_frame(map(vars, preflight.check(profile)), "level", "message")
+
+
+def kv_plan(profile: Profile) -> Plan | None:
+    """Print the KV plan and return it. None where there is no rule for the model or the engine."""
+    try:
+        found = budget.of(profile)
+    except NoRule as error:
+        print(error if profile.engine.kind == "vllm" else "The KV plan is for a vLLM that we launch.")
+        return None
+    origin = f"that of {found.origin}" if found.origin else "known only after a first launch"
+    print(*found.plan.sentences(), f"The memory is {origin}.", sep="\n")
+    return found.plan
+
+
+@display.drawing
+def kv_figure(plan: Plan | None) -> Figure | None:
+    """The KV cache that a launch needs, against the flag that drives it."""
+    if plan is None:
+        return None
+    figure, (axes,) = display.panels(1, 6)
+    top = max(32768, 2 * plan.batched_tokens)
+    ticks = [2**power for power in range(9, top.bit_length())]
+    batches = sorted({round(512 * (top / 512) ** (step / 60)) for step in range(61)})
+    needed_gib, own_gib = [plan.needed_bytes(batched=n) / GIB for n in batches], plan.needed_bytes() / GIB
+    axes.plot(batches, needed_gib, color=display.BLUE, label="needed")
+    axes.plot(plan.batched_tokens, own_gib, "o", color=display.BLUE, label="these flags")
+    if plan.kv_bytes is not None:
+        axes.axhline(max(plan.usable_bytes, 0) / GIB, color=display.RED, ls="--", label="available")
+    display.log_x(axes, ticks, [tokens_label(tick) for tick in ticks])
+    axes.set(xlabel="max-num-batched-tokens", ylabel="KV cache in GiB")
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+    axes.set_title(f"Computed for one request of {tokens_label(plan.length)} tokens", fontsize=10)
+    axes.legend(fontsize=8)
+    return figure
+
+
+def startup_figures(lab: Lab) -> Frame:
+    """The start-up figures in the running server's log."""
+    found = diagnose_file(Path(lab.server().log)).figures if lab.profile.launches else {}
+    return to_frame([found])
+
+
+
+def milestones(lab: Lab) -> list[Json]:
+    """A gate's row, where the profile requires lines of the log."""
+    required = lab.profile.engine.milestones
+    if not (required and lab.profile.launches):
+        return []
+    missing = logs.first_missing(Path(lab.server().log), required)
+    detail = f"All {len(required)} are in the log, in order."
+    detail = f"The log has no '{missing}' in its turn." if missing else detail
+    return [{"gate": "milestones", "status": "failed" if missing else "passed", "detail": detail}]
+
+
+
+
+def judge_short(reply: Reply, expected: str) -> str:
+    if reply.failure:
+        return reply.failure
+    alone = rf"(?<![A-Za-z0-9]){re.escape(expected)}(?![A-Za-z0-9]|[.,]\d)"
+    if re.search(alone, reply.text, re.IGNORECASE):
+        return "wrong" if garbled(reply.text) else "pass"
+    return "cut_off" if reply.finish_reason == "length" and not garbled(reply.text) else "wrong"
+
+
+
+
+def garbled(text: str) -> bool:
+    """Whether text has broken characters, special tokens or a loop, as from a faulty kernel."""
+    broken = r"[\ufffd\x00-\x08\x0e-\x1f]|<[|｜][^>]{1,40}[|｜]>|(\S.{0,15}?)\1{9,}"
+    return bool(re.search(broken, text[:4000]))
+
+
+def gates(lab: Lab) -> Frame:
+    """A row for each gate: passed, failed, or not reached because the one before failed."""
+    rows = [{"gate": name, "status": "not reached", "detail": ""} for name in GATES]
+    for row, (passed, detail) in zip(rows, _checks(lab), strict=True):
+        row.update(status="passed" if passed else "failed", detail=detail)
+        if not passed:
+            break
+    return to_frame(rows)
+
+
+def _checks(lab: Lab) -> Iterator[tuple[bool, str]]:
+    listed = [card["id"] for card in lab.endpoint.models()]
+    yield lab.endpoint.model in listed, "/v1/models answers 200 with the model's name"
+    results = [_short(lab, question) for question in lab.profile.gates.questions]
+    yield all(ok for ok, _ in results), " ".join(text for _, text in results) or "none asked"
+    warm = prefill.warm_up(lab, lab.profile.gates.warmup_tokens)
+    detail = warm["error"] or f"{warm['prompt_tokens']} tokens in {warm['ttft_s']:.2f} s"
+    yield warm["outcome"] == "pass", detail
+
+
+def _short(lab: Lab, question: Question) -> tuple[bool, str]:
+    settings, answers = lab.profile.gates, []
+
+    def request(endpoint: Endpoint) -> Json:
+        reply = endpoint.ask(question.ask, settings.max_tokens)
+        return reply.record(judge_short(reply, question.expect))
+
+    for repeat in range(settings.repeats):
+        # A gate speaks of this start of the server, so an earlier start's answer is never reused.
+        asked = {**question.model_dump(), "repeat": repeat, "gates": lab.endpoint.start}
+        record = lab.measure("short", asked | {"max_tokens": settings.max_tokens}, request)
+        if (outcome := record["outcome"]) != "pass":
+            got = record["error"] or repr(record["answer"][:200])
+            return False, f"{question.ask} -> {got} ({outcome}; expected {question.expect})."
+        answers.append(record["answer"].strip())
+    first, *others = (answer[:100] for answer in dict.fromkeys(answers))
+    if others:
+        return False, f"{question.ask} -> unstable: {first!r}, then {others[0]!r}."
+    return True, f"{question.ask} -> {first!r}, {len(answers)} times alike."
+
+
+def conclude(*gates: Rows) -> Conclusion:
+    rows = [row for each in gates for row in to_rows(each)]
+    badges = [{"name": row["gate"], "status": row["status"]} for row in rows]
+    for row in rows:
+        if row["status"] == "failed":
+            text = "The gate '{gate}' failed: {detail}"
+            return Conclusion([say(text, gate=say(row["gate"]), detail=row["detail"])], [], False, badges)
+    line = say("The server lists its model, answers rightly and stably, and is warm.")
+    return Conclusion([line], badges=badges)
+
+
+def _published(lab: Lab, study: Json) -> Conclusion:
+    lab.table("startup", "Start-up figures", study.get("startup", []))
+    if not (checks := study.get("gates")):
+        return Conclusion([say("The study reports a healthy start with these figures.")])
+    lab.table("gates", "Gates", checks)
+    right = {check["check"]: check["outcome"] == "pass" for check in checks}
+    badges = [{"name": name, "status": "passed" if ok else "failed"} for name, ok in right.items()]
+    line = say("{passed} of {total} checks passed.", passed=sum(right.values()), total=len(right))
+    return Conclusion([line], badges=badges)
+
+
+register(
+    Experiment("05", "launch", "Launch and gates", blocks=lambda _: True, place=70, published=_published)
+)

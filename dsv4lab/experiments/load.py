@@ -1,0 +1,245 @@
+"""A server under load: a sweep over the number of streams, and what its levels show."""
+
+import uuid
+from collections.abc import Iterator
+from statistics import median
+from typing import Any, cast
+
+from dsv4lab import display
+from dsv4lab.client import metrics, traffic
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, say
+from dsv4lab.display import Figure
+from dsv4lab.experiments import Beside, Duration, Experiment, prefill, register, stats
+from dsv4lab.files import Json
+from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.lab import Lab
+from dsv4lab.profile import Profile
+from dsv4lab.profile.schema import Load
+
+BUSY_CPU_SHARE = 0.85
+LAG_MS = 10
+THIN_HEADROOM_BYTES = 1e9
+FEWEST_STREAMS = 8  # for a level's requests to be compared with another run's
+SHAPE = {"prompt_words", "output_tokens", "temperature", "top_p", "ignore_eos", "style"}
+COLUMNS = (
+    *("completed", "failed", "peak_streams", "peak_decoding"),
+    *("output_throughput", "median_decode_tok_s", "median_ttft_ms", "p99_ttft_ms"),
+    *("median_tpot_ms", "p99_tpot_ms", "median_itl_ms", "p99_itl_ms"),
+)
+SERVER = ("draft_acceptance", "prefix_hit_rate", "peak_kv_use", "preemptions", "gpu_used_bytes")
+def _question(settings: Load, streams: int, repeat: int, requests: int | None = None) -> Json:
+    question = {"max_concurrency": streams, "num_prompts": requests or streams * settings.rounds}
+    tokens = settings.output_tokens_at.get(streams, settings.output_tokens)
+    return question | settings.model_dump(include=SHAPE) | {"output_tokens": tokens, "repeat": repeat}
+
+
+def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) -> Json:
+    """Measure one level. Each request is stored as it ends; a level cut short is run again whole."""
+    question = _question(lab.profile.load, streams, repeat, requests)
+    settings = lab.profile.load.model_copy(update={"output_tokens": question["output_tokens"]})
+
+    def run(endpoint: Endpoint) -> Json:
+        import numpy as np
+
+        head = {"kind": "stream", "batch": uuid.uuid4().hex[:12], "start": endpoint.start}
+        finished: list[Json] = []
+
+        def keep(records: list[Json]) -> None:
+            if records:
+                lab.backend.store(*(head | lab.labels | record for record in records))
+                finished.extend(records)
+
+        sent = traffic.Traffic(endpoint, settings, streams, question["num_prompts"], keep)
+        with metrics.watching(endpoint, lab.backend.gpu_memory) as seen:
+            sent.run()
+        summary = traffic.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
+        summary["client_lag_ms"] = 1000 * float(np.percentile(sent.lags_s or [0], 90))
+        # If the last request to end failed, the server may be gone.
+        last = max(finished, key=lambda r: r["sent_s"] + r["seconds"])
+        state = {key: last[key] for key in ("outcome", "error", "http_status")}
+        return {"batch": head["batch"], "seconds": summary["duration"], **state, **summary}
+
+    return cast(Json, lab.measure("load", question, run, line=_line))
+
+
+def sweep(lab: Lab) -> list[Json]:
+    """Measure the profile's levels. Repeats take turns, so that a drift favours no level."""
+    settings = lab.profile.load
+    return [level(lab, n, repeat) for repeat in range(settings.repeats) for n in settings.streams]
+
+
+def measure(lab: Lab) -> Frame:
+    """A row for each level, with those of the same workload that this stage measured before."""
+    sweep(lab)
+    levels = lab.answers("load", lambda r: _question(lab.profile.load, r["max_concurrency"], r["repeat"]))
+    return to_frame(sorted(levels, key=lambda level: (level["repeat"], level["max_concurrency"])))
+
+
+
+def _line(level: Json) -> Sentence:
+    if not level["output_throughput"]:
+        return say("Streams {streams}: every request failed.", streams=level["max_concurrency"])
+    return say(
+        "Streams {streams}: {total:.1f} tok/s in all; "
+        "medians of {each:.1f} tok/s a stream and {ttft:.2f} s TTFT.",
+        streams=level["max_concurrency"],
+        total=level["output_throughput"],
+        each=level["median_decode_tok_s"] or 0.0,
+        ttft=level["median_ttft_ms"] / 1000,
+    )
+
+
+def _by_streams(levels: Rows) -> dict[int, list[Json]]:
+    served = [level for level in to_rows(levels) if level.get("output_throughput")]
+    return {n: group for (n,), group in sorted(stats.grouped(served, "max_concurrency").items())}
+
+
+def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
+    """The named figures of each level, less those that no level has."""
+    frame = to_frame(to_rows(levels), "max_concurrency", *names).dropna(axis=1, how="all")
+    return frame.rename(columns={"max_concurrency": "streams"}) if frame.shape[1] > 1 else to_frame([])
+
+
+def _warnings(level: Json) -> Iterator[Sentence]:
+    wanted = min(level["max_concurrency"], level["num_prompts"])
+    if level["client_cpu_share"] > BUSY_CPU_SHARE or level["client_lag_ms"] > LAG_MS:
+        text = (
+            "The client may be the bottleneck: it used {share:.0%} of a core and ran "
+            "{lag:.0f} ms late."
+        )
+        yield say(text, share=level["client_cpu_share"], lag=level["client_lag_ms"])
+    if level["failed"]:
+        text = "Failed requests: {count}. The first: {error}"
+        yield say(text, count=level["failed"], error="".join(level["errors"][:1])[:300])
+    if 0 < level["peak_streams"] < wanted:
+        yield say("Only {count} were ever open at once.", count=level["peak_streams"])
+    if 0 < 2 * level["peak_decoding"] <= wanted:
+        text = "At most {count} decoded at once; the rest were waiting."
+        yield say(text, count=level["peak_decoding"])
+    if level["without_usage"]:
+        yield say("The server gave no usage, so chunks were counted as tokens.")
+    if level["cached_requests"]:
+        yield say("Some prompts hit the prefix cache, which flatters TTFT.")
+    if level["total_output_tokens"] < 0.9 * level["completed"] * level["output_tokens"]:
+        yield say("Answers ended before the asked length.")
+    if level["preemptions"]:
+        yield say("Requests were preempted for lack of KV cache.")
+    headroom_bytes = (level["gpu_total_bytes"] or 1e18) - (level["gpu_used_bytes"] or 0)
+    if headroom_bytes < THIN_HEADROOM_BYTES:
+        text = "GPU headroom fell to {size}. A first long request may fail."
+        yield say(text, size=bytes_label(headroom_bytes))
+
+
+def _summary(levels: list[Json]) -> Conclusion:
+    """The lowest and the highest level, each by its median repeat, and the best total."""
+    typical = [
+        sorted(group, key=lambda level: level["output_throughput"])[len(group) // 2]
+        for group in _by_streams(levels).values()
+    ]
+    lines = list(dict.fromkeys(map(_line, typical[:1] + typical[-1:] or levels[:1])))
+    if len(typical) > 1:
+        best = max(typical, key=lambda level: level["output_throughput"])
+        text = "The highest throughput observed is {total:.1f} tok/s, with streams = {streams}."
+        lines.append(say(text, total=best["output_throughput"], streams=best["max_concurrency"]))
+    return Conclusion(lines, headlines=[("Load", line) for line in lines[:1]])
+
+
+def conclude(levels: Rows) -> Conclusion:
+    rows = to_rows(levels)
+    said = dict.fromkeys(
+        say("Streams {streams}: {line}", streams=level["max_concurrency"], line=warning)
+        for level in rows
+        for warning in _warnings(level)
+    )
+    return _summary(rows) + Conclusion([], list(said), not any(level["failed"] for level in rows))
+
+
+def _band(levels: list[Json], name: str) -> tuple[float, ...] | None:
+    """The middle, low and high of one level: over its requests, or for the total over repeats."""
+    if name == "output_throughput":
+        block = stats.Block([level[name] for level in levels])
+        return block.typical_s, *(block.interval_s() or (block.typical_s,) * 2)
+    if not (known := [level for level in levels if level.get(f"median_{name}")]):
+        return None
+    ends = ("median", "p10", "p90")
+    return tuple(median(k.get(f"{at}_{name}") or k[f"median_{name}"] for k in known) for at in ends)
+
+
+@display.drawing
+def curves(levels: Rows) -> Figure | None:
+    if not (groups := _by_streams(levels)):
+        return None
+    figure, panels = display.panels(3, 3.5, 3.0, across=3)
+    drawn = (
+        ("output_throughput", "total tok/s", "95% interval"),
+        ("decode_tok_s", "median tok/s a stream", "10th to 90th percentile"),
+        ("ttft_ms", "median TTFT in ms", "10th to 90th percentile"),
+    )
+    for axes, (name, title, bars) in zip(panels, drawn, strict=True):
+        bands = {streams: band for streams, group in groups.items() if (band := _band(group, name))}
+        display.error_bars(axes, list(bands), list(bands.values()), capsize=3, **display.line_style(0))
+        display.log_x(axes, list(groups), [str(streams) for streams in groups])
+        spread = any(high - middle > 1e-9 for middle, _, high in bands.values())
+        axes.set(xlabel="streams", ylim=(0, axes.get_ylim()[1] * 1.05))
+        axes.set_title(f"{title}\n({f'bars: {bars}' if spread else 'one figure each'})", fontsize=9)
+    return figure
+
+
+def show(lab: Lab, levels: Rows) -> None:
+    """Show the curves and the tables, and keep them for the report."""
+    lab.figure("curves", "Load curves", curves(levels))
+    lab.table("levels", "Levels", table(levels))
+    lab.table("server", "From the server", table(levels, SERVER))
+
+
+def _published(lab: Lab, study: Json) -> Conclusion | None:
+    names = ("max_concurrency", "output_throughput", "median_decode_tok_s", "median_ttft_ms")
+    if not (levels := [dict(zip(names, row, strict=True)) for row in study.get("load", ())]):
+        return None
+    lab.backend.store(*({"kind": "load"} | level for level in levels))
+    show(lab, levels)
+    others = [{"what": what, "value": value} for what, value in study["other_results"].items()]
+    lab.table("others", "Other results", others)
+    return _summary(levels)
+
+
+def _workload(profile: Profile) -> Sentence:
+    load = profile.load
+    text = "{words} words in, {tokens} tokens out, temperature {temperature}, top_p {top_p}"
+    sampling = {"temperature": load.temperature, "top_p": load.top_p}
+    return say(text, words=load.prompt_words, tokens=load.output_tokens, **sampling)
+
+
+def _durations(records: list[Any]) -> Iterator[Duration]:
+    yield from prefill.durations(records)
+    levels = {r["batch"]: r for r in records if r["kind"] == "load" and "batch" in r}
+    for r in (r for r in records if r["kind"] == "stream" and r["outcome"] == "pass"):
+        if (level := levels.get(r["batch"])) and level["completed"] >= FEWEST_STREAMS:
+            shape = "{max_concurrency} streams, {prompt_words} words in, {output_tokens} out"
+            yield Duration(f"{shape.format(**level)}: TTFT s", r["ttft_s"])
+            if (tokens := r["completion_tokens"] or 0) > 1 and r["last_token_s"] > r["ttft_s"]:
+                tpot_s = (r["last_token_s"] - r["ttft_s"]) / (tokens - 1)
+                yield Duration(f"{shape.format(**level)}: TPOT s", tpot_s)
+
+
+
+def _no_load(profile: Profile) -> str | None:
+    settings = profile.load
+    wanted = settings.streams or settings.prefill_tokens or settings.isolation_tokens
+    return None if wanted else "The profile sets no load.streams."
+
+
+register(
+    Experiment(
+        "08",
+        "load",
+        "Load",
+        _no_load,
+        place=30,
+        published=_published,
+        beside=Beside("mi300x", "curves", _workload),
+        asks=("needle", "stream"),
+        durations=_durations,
+    )
+)

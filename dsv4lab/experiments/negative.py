@@ -1,0 +1,268 @@
+"""Failures that the profile declares, provoked for real and captured.
+
+Each way of provoking one returns what was seen, or raises ServerFailed.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import psutil
+
+from dsv4lab import files, overlay, processes
+from dsv4lab.client import prompts
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import Experiment, needle, register
+from dsv4lab.files import Json
+from dsv4lab.frames import Frame, to_frame
+from dsv4lab.lab import Lab
+from dsv4lab.profile.schema import NegativeCase
+from dsv4lab.records import Failure
+from dsv4lab.runs import Run
+from dsv4lab.server import preflight, verify, weights
+from dsv4lab.server.diagnosis import Diagnosis, diagnose_request
+from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.lifecycle import capture, failure
+
+AS_EXPECTED, OTHERWISE, NOT_FAILED = "failed as expected", "failed otherwise", "did not fail"
+UNPLANNED = "unplanned"
+NO_FAILURE = Diagnosis("none")
+FROZEN_DEADLINE_S = 8
+
+
+def _launch(lab: Lab, case: NegativeCase) -> Failure:
+    lab.backend.endpoint()
+    return failure("The server started, and generated a token.", NO_FAILURE)
+
+
+
+
+def _long_prompt(lab: Lab, case: NegativeCase) -> Failure:
+    def request(endpoint: Endpoint) -> Json:
+        if not (case.tokens or endpoint.max_model_len):
+            raise BadInput("The server does not state its limit, so the case needs `tokens`.")
+        # No word is less than a token, so this many words are over the limit with any tokenizer.
+        count = case.tokens or (endpoint.max_model_len or 0) + 1
+        words = prompts.generated_filler("en", 0).deck.decode().split()
+        reply = endpoint.ask(" ".join(words[i % len(words)] for i in range(count)), 1)
+        return reply.record()
+
+    record = lab.measure("long_prompt", {"words": case.tokens}, request)
+    if record["outcome"] == "pass":
+        return failure(f"The server accepted {record['prompt_tokens']} tokens.", NO_FAILURE)
+    return failure("The prompt got no answer.", diagnose_request(record))
+
+
+
+
+def _wrong_key(lab: Lab, case: NegativeCase) -> Failure:
+    trial = needle.Trial(case.tokens or 0, case.depth)
+    record = needle.ask(lab, trial)
+    if record["error"]:
+        return failure("The needle got no answer.", diagnose_request(record))
+    what = "HTTP {http_status}: the key was {key}, and it answered ".format_map(record)
+    what += f"{record['answer'][:200]!r}."
+    if record["outcome"] != "wrong":
+        return failure(what, NO_FAILURE)
+    figures = {"http_status": record["http_status"], "prompt_tokens": record["prompt_tokens"]}
+    return failure(what, Diagnosis.of("wrong_answer", figures))
+
+
+
+
+def _truncated_shard(lab: Lab, case: NegativeCase) -> Failure:
+    """Cut one shard short in a scratch tree of links. The weights stay as they are."""
+    folder = weights.require(lab.profile.model)
+    name = min(verify.expected_shards(folder))
+    with (folder / name).open("rb") as shard:
+        head = shard.read(min((folder / name).stat().st_size // 2, 1 << 20))
+    with tempfile.TemporaryDirectory() as scratch:
+        overlay.build(Path(scratch), overlay.listing(folder), {name: head})
+        lab.at({"model.source": "local", "model.dir": scratch}, planned=True).backend.preflight()
+    return failure("The preflight let the cut shard pass.", NO_FAILURE)
+
+
+
+
+def _still_generates(endpoint: Endpoint, deadline_s: float, after: str) -> Failure:
+    endpoint.models()
+    if trouble := endpoint.unhealthy(deadline_s):
+        figures = {"models_status": 200, "deadline_s": deadline_s}
+        found = Diagnosis.of("not_generating", figures, [trouble])
+        return failure(f"{after}, /v1/models answered 200 and no token came.", found)
+    return failure(f"{after}, the server still generated.", NO_FAILURE)
+
+
+
+
+def _frozen_engine(lab: Lab, case: NegativeCase) -> Failure:
+    """Suspend the processes behind the API for a few seconds, which costs no restart."""
+    if not lab.profile.launches:
+        raise BadInput("frozen_engine needs a server that the workbench started.")
+    endpoint, server = lab.endpoint, lab.server()
+    api = server.leader.process() if server.leader else None
+    workers = [p for p in processes.members(server.mark, server.leader) if p != api]
+    with contextlib.ExitStack() as thaw:
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.suspend()
+                thaw.callback(worker.resume)
+        deadline_s = min(FROZEN_DEADLINE_S, lab.profile.engine.health_timeout_s)
+        return _still_generates(endpoint, deadline_s, "With the engine suspended")
+
+
+def _long_decode(lab: Lab, case: NegativeCase) -> Failure:
+    """Give up on a long answer, as an impatient client does, and then ask for one token."""
+    deadline_s = lab.profile.engine.health_timeout_s
+    impatient = replace(lab.endpoint, timeout_s=min(deadline_s, lab.profile.requests.timeout_s))
+    reply = impatient.ask("Count upwards from 1, and never stop.", case.tokens or 4096)
+    lab.backend.store({"kind": "long_decode", **reply.record()})
+    return _still_generates(lab.endpoint, deadline_s, "After a long decode")
+
+
+WAYS: dict[str, Callable[[Lab, NegativeCase], Failure]] = {
+    "truncated_shard": _truncated_shard,
+    "long_prompt": _long_prompt,
+    "needle": _wrong_key,
+    "frozen_engine": _frozen_engine,
+    "long_decode": _long_decode,
+    "launch": _launch,
+}
+
+
+def provoke(lab: Lab, name: str) -> Failure:
+    """One case's record. A case that has been captured in this run is not provoked again."""
+    case = lab.profile.negative_cases[name]
+    provoked = lab.at(case.set, planned=True)
+    id = files.digest("case", name, case.model_dump(), provoked.backend.identity.answers)
+    stored = lab.run.records.with_id(id)
+    if stored and stored[-1]["diagnosis"]["kind"] != "unknown":  # as a kill from outside leaves it
+        return cast(Failure, lab.observe(stored[-1], reused=True))
+    foreseen = [p.kind for p in preflight.check(provoked.profile) if p.level == "error"]
+    try:
+        seen = WAYS[case.provoke](provoked, case)
+    except ServerFailed as error:
+        seen = capture(error)
+    kind = seen["diagnosis"]["kind"]
+    if case.provoke == "truncated_shard":  # there the preflight is what is put to the test
+        foreseen = [kind]
+    seen["predicted"] = ", ".join(dict.fromkeys(foreseen)) or "none"
+    seen["result"] = AS_EXPECTED if kind == case.expect else NOT_FAILED if kind == "none" else OTHERWISE
+    print(f"{name}: {seen['result']} ({kind})")
+    head = {"kind": "case", "id": id, "name": name, "about": case.about, "expected": case.expect}
+    return cast(Failure, lab.backend.store({**head, "settings": provoked.backend.differences, **seen}))
+
+
+def run(lab: Lab) -> list[Failure]:
+    """Provoke every case, first those that can use the running server."""
+    cases, ways = lab.profile.negative_cases, list(WAYS)
+    for problem in preflight.expected_kinds(lab.profile):  # mistakes come before the first restart
+        raise BadInput(problem.message)
+    for case in cases.values():
+        lab.at(case.set)
+    order = sorted(cases, key=lambda name: (bool(cases[name].set), ways.index(cases[name].provoke)))
+    return [*(provoke(lab, name) for name in order), *unplanned(lab.run)]
+
+
+
+def unplanned(run: Run) -> list[Failure]:
+    """The failures that nobody asked for, in the shape of cases. Like ones are counted together."""
+    found: dict[str, Failure] = {}
+    for met in (f for f in run.records.of("failure") if not f["planned"]):
+        key = files.digest(met["stage"], met["settings"], met["diagnosis"]["kind"])
+        name = f"{met['stage']} {len(found) + 1}"
+        found.setdefault(key, met | {"name": name, "result": UNPLANNED, "times": 0})["times"] += 1
+    return list(found.values())
+
+
+
+
+def _listed(figures: Json) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in figures.items())
+
+
+
+
+def table(cases: list[Failure]) -> Frame:
+    return to_frame(
+        {
+            "case": case["name"],
+            "settings": _listed(case["settings"]),
+            "expected": case.get("expected"),
+            "preflight": case.get("predicted"),
+            "found": case["diagnosis"]["kind"],
+            "result": case["result"],
+            "figures": _listed(case["diagnosis"]["figures"]),
+        }
+        for case in cases
+    )
+
+
+
+
+def evidence(case: Failure) -> str:
+    found = Diagnosis(**case["diagnosis"])
+    parts = [case.get("about"), case["what"], None if found.kind == "none" else str(found)]
+    if case["excerpt"]:
+        parts.append("\n".join([f"The end of logs/{case['log']}:", *case["excerpt"]]))
+    return "\n\n".join(part.strip() for part in parts if part)
+
+
+
+
+def _line(case: Failure) -> Sentence:
+    facts = {"name": case["name"], "kind": case["diagnosis"]["kind"]}
+    if case["result"] == UNPLANNED:
+        text = "Unplanned, in the stage {stage}: {kind} (times: {times}). {what}"
+        where: Json = {"stage": case["stage"], "times": case["times"], "what": case["what"]}
+        return say(text, kind=facts["kind"], **where)
+    if case["result"] == NOT_FAILED:
+        return say("{name} did not fail. {what}", name=case["name"], what=case["what"])
+    if case["result"] == OTHERWISE:
+        text = "{name} failed with {kind}, where {expected} was expected."
+        return say(text, expected=case["expected"], **facts)
+    if figures := _listed(case["diagnosis"]["figures"]):
+        return say("{name} failed as expected, with {kind}: {figures}.", figures=figures, **facts)
+    return say("{name} failed as expected, with {kind}.", **facts)
+
+
+def conclude(cases: list[Failure], published: bool = False) -> Conclusion:
+    declared = [case for case in cases if case["result"] != UNPLANNED]
+    expected = [case for case in declared if case["result"] == AS_EXPECTED]
+    text = "{count} of {total} declared cases failed as expected."
+    lines = [say(text, count=len(expected), total=len(declared)), *map(_line, expected)]
+    found = Conclusion(lines, [_line(case) for case in cases if case not in expected])
+    seen = [case["diagnosis"]["kind"] for case in declared if case["result"] != NOT_FAILED]
+    if kinds := ", ".join(dict.fromkeys(seen)):
+        text = "The study reports: {kinds}." if published else "Provoked on purpose: {kinds}."
+        found.headlines.append(("Failures", say(text, kinds=kinds)))
+    return found
+
+
+def _published(lab: Lab, study: Json) -> Conclusion:
+    cases = []
+    for case in study["negative_cases"]:
+        found = failure("", Diagnosis(case["kind"], case.get("figures", {})))
+        known = Failure(name=case["name"], settings=case.get("settings", {}), expected=case["kind"])
+        cases.append(found | known | Failure(result=AS_EXPECTED))
+    lab.table("cases", "Cases", table(cases))
+    return conclude(cases, published=True)
+
+
+register(
+    Experiment(
+        "10",
+        "negative_cases",
+        "Negative cases",
+        lambda profile: None if profile.negative_cases else "The profile declares no negative_cases.",
+        outlives_its_server=True,
+        place=50,
+        published=_published,
+        asks=("needle",),
+    )
+)

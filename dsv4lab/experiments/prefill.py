@@ -1,0 +1,200 @@
+"""Time to the first token: cold, cached, after an eviction, and behind a long prompt."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import Any, cast
+
+from dsv4lab.client import metrics, prompts, stream
+from dsv4lab.client.endpoint import Endpoint, hit_cache
+from dsv4lab.conclusion import Conclusion, say, tokens_label
+from dsv4lab.experiments import Duration, needle, stats
+from dsv4lab.files import Json
+from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.lab import Lab
+from dsv4lab.records import Timing
+
+Prepare = Callable[[], object] | None
+
+
+def _fresh_prompt(lab: Lab, tokens: int) -> str:
+    """A prompt that differs from every earlier one in its first tokens."""
+    lab = lab.at({"needle": {"max_tokens": 1, "task": "single"}})
+    heading = prompts.WORDS["headings"][lab.profile.needle.language]
+    serial = 10**5 + secrets.randbelow(9 * 10**5)
+    return needle.prompt(lab, needle.Trial(tokens, 0), heading=heading.format(serial))
+
+
+def _first_token(endpoint: Endpoint, prompt: str, style: str) -> Json:
+    streamed = stream.once(endpoint, prompt, style, max_tokens=1)
+    reply, ttft_s = streamed.reply, streamed.ttft_s
+    rate = reply.prompt_tokens / ttft_s if ttft_s and reply.prompt_tokens else None
+    return reply.record() | {"ttft_s": ttft_s, "prefill_tok_s": rate}
+
+
+def cold(lab: Lab, question: Json, prepare: Prepare = None, kind: str = "prefill") -> Timing:
+    """Time a new prompt of `question["target_tokens"]` tokens. A pair asks it a second time."""
+
+    def request(endpoint: Endpoint) -> Json:
+        asked = endpoint, _fresh_prompt(lab, question["target_tokens"]), lab.profile.needle.style
+        first = _first_token(*asked)
+        if kind == "prefill_pair":
+            first["again"] = None if first["error"] else _first_token(*asked)
+        return first
+
+    return cast(Timing, lab.measure(kind, question, request, prepare=prepare))
+
+
+def warm_up(lab: Lab, tokens: int) -> Timing:
+    """Warm this start of the server. Its first prompt of a size pays for compiling kernels."""
+    while True:
+        question = {"target_tokens": tokens, "warms": lab.endpoint.start}
+        record: Timing = lab.stored("warmup", question) or cold(lab, question, kind="warmup")
+        if record["warms"] == lab.endpoint.start:  # or it was replaced meanwhile
+            return record
+
+
+def behind(lab: Lab, question: Json, prepare: Prepare = None) -> Timing:
+    """Time a short request that is sent just after one of `question["target_tokens"]` tokens."""
+    tokens, style = question["target_tokens"], lab.profile.needle.style
+
+    def request(endpoint: Endpoint) -> Json:
+        def payload(prompt: str) -> bytes:
+            return stream.encode(endpoint.body(prompt, style) | {"max_tokens": 1, "temperature": 0})
+
+        alone, short = (payload(f"{secrets.randbelow(10**6)}. Name a colour.") for _ in range(2))
+        long, url = payload(_fresh_prompt(lab, tokens)), endpoint.url + stream.PATHS[style]
+
+        async def send() -> list[stream.Capture]:
+            async with stream.session(endpoint) as client:
+                first = await stream.capture(client, url, alone)
+                ahead = asyncio.create_task(stream.capture(client, url, long))
+                await asyncio.sleep(0.1 + tokens * 4e-6)  # until the long one has been tokenized
+                return [first, await stream.capture(client, url, short), await ahead]
+
+        by_itself, waiting, ahead = streams = list(map(stream.parse, stream.run(send)))
+        reply = next((s.reply for s in streams if s.reply.failure), waiting.reply)
+        overlapped = waiting.sent < ahead.sent + (ahead.ttft_s or 0)
+        return reply.record() | {
+            "ttft_s": waiting.ttft_s if overlapped and not reply.failure else None,
+            "alone_ttft_s": by_itself.ttft_s,
+            "long_ttft_s": ahead.ttft_s,
+            "prompt_tokens": ahead.reply.prompt_tokens,
+            "cached_tokens": ahead.reply.cached_tokens,
+            "seconds": ahead.reply.seconds,
+        }
+
+    return cast(Timing, lab.measure("isolation", question, request, prepare=prepare))
+
+
+def by_state(lab: Lab) -> Frame:
+    """Prefill just after a start, warm and cold, and cached.
+
+    The first is the launch's warm-up, unless the profile pays for a restart.
+    """
+    settings, records = lab.profile.load, lab.run.records
+    if not (tokens := settings.prefill_tokens):
+        return to_frame([])
+    restart = settings.restart_for_prefill and lab.profile.launches
+    lab = lab.target(fresh=restart)
+    first = cold(lab, {"target_tokens": tokens, "restarted": restart}, kind="warmup")
+    questions = [{"target_tokens": tokens, "repeat": n} for n in range(settings.prefill_repeats)]
+    pairs = [cold(lab, question, kind="prefill_pair") for question in questions]
+    started = {launch["start"] for launch in records.of("launch") if launch["stage"] == "launch"}
+    gated = [r for r in records.of("warmup") if r["stage"] == "launch" and r["start"] in started]
+    states: dict[str, list[Any]] = {
+        "first after a start": [first] if restart else gated[-1:],
+        "warm and cold": pairs,
+        "cached": [pair["again"] for pair in pairs],
+    }
+    timed = {state: [r for r in each if r and r["ttft_s"]] for state, each in states.items()}
+    return to_frame(_state_row(state, each) for state, each in timed.items() if each)
+
+
+def _state_row(state: str, timed: list[Any]) -> Json:
+    block, tokens = stats.Block([r["ttft_s"] for r in timed]), timed[0]["prompt_tokens"]
+    low_s, high_s = block.interval_s() or (None, None)
+    hits = set(map(hit_cache, timed))
+    confirmed = "not reported" if hits == {None} else "yes" if hits == {state == "cached"} else "no"
+    return (
+        {"state": state, "prompt_tokens": tokens, "runs": len(block), "ttft_s": block.typical_s}
+        | {"low_95_s": low_s, "high_95_s": high_s, "confirmed": confirmed}
+        | {"prefill_tok_s": tokens / block.typical_s if tokens and state != "cached" else None}
+    )
+
+
+def eviction(lab: Lab) -> Frame:
+    """Ask a needle, then `load.evict_tokens` of other prompts, then the same needle."""
+    tokens, evict_tokens = lab.profile.load.prefill_tokens, lab.profile.load.evict_tokens
+    if not (tokens and evict_tokens):
+        return to_frame([])
+
+    def sequence(endpoint: Endpoint) -> Json:
+        # All three must meet the same start of the server, so each attempt has its own needle.
+        trial = needle.Trial(tokens, 0.0, 1000 + len(lab.run.records.of("needle")))
+        first = needle.ask(lab, trial)
+        for turn in range(-(-evict_tokens // tokens)):
+            cold(lab, {"target_tokens": tokens, "evicts": first["id"], "repeat": turn}, kind="evict")
+        before = metrics.read(lab.endpoint)
+        again = needle.ask(lab, trial, cache="evicted")
+        from_cpu = metrics.changes(before, metrics.read(lab.endpoint))["cpu_tier_hit_tokens"]
+        served = {None: "not reported", False: "recomputed", True: "still in the GPU cache"}
+        path = "the CPU tier" if from_cpu else served[hit_cache(again)]
+        return (
+            {"cold": first["outcome"], "after": again["outcome"], "outcome": "done"}
+            | {"cold_s": first["seconds"], "after_s": again["seconds"]}
+            | {"cached_tokens": again["cached_tokens"]}
+            | {"served_from": path if first["start"] == again["start"] else "a restarted server"}
+        )
+
+    question = {"target_tokens": tokens, "evict_tokens": evict_tokens}
+    shown = ("cold", "after", "cold_s", "after_s", "cached_tokens", "served_from")
+    return to_frame([lab.measure("eviction", question, sequence)], *question, *shown)
+
+
+def isolation(lab: Lab) -> Frame:
+    """How long a short request waits behind one of `load.isolation_tokens`."""
+    tokens, repeats = lab.profile.load.isolation_tokens, range(lab.profile.load.prefill_repeats)
+    records = [behind(lab, {"target_tokens": tokens, "repeat": n}) for n in repeats if tokens]
+    return to_frame(records, "target_tokens", "alone_ttft_s", "ttft_s", "long_ttft_s", "error")
+
+
+def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
+    lines, warnings, waits = [], [], to_rows(isolations)
+    passed = not any(row["error"] for row in waits)
+    for row in to_rows(prefills):
+        text, state = "Prefill of {tokens} tokens, {state}: {seconds:.2f} s.", say(row["state"])
+        lines.append(say(text, tokens=str(row["prompt_tokens"]), state=state, seconds=row["ttft_s"]))
+        if row["confirmed"] == "no":
+            warnings.append(say("cached_tokens contradicts the state '{state}'.", state=state))
+    for row in to_rows(evictions):
+        text = (
+            "A needle asked again after {evicted} other tokens: {after} (cold: {cold}). "
+            "Its prefix: {source}."
+        )
+        facts = {"after": row["after"], "cold": row["cold"], "source": say(row["served_from"])}
+        lines.append(say(text, evicted=tokens_label(row["evict_tokens"]), **facts))
+        passed &= row["after"] == "pass" or row["cold"] == row["after"] == "wrong"
+        if row["served_from"] == "still in the GPU cache":
+            warnings.append(say("The prefix was not evicted. Raise load.evict_tokens."))
+    if held := [row for row in waits if row["ttft_s"]]:
+        text = (
+            "A short request waits {behind:.2f} s behind a prefill of {length} tokens, "
+            "and {alone:.2f} s alone."
+        )
+        waited, alone = (median(row[name] for row in held) for name in ("ttft_s", "alone_ttft_s"))
+        length = tokens_label(held[0]["target_tokens"])
+        lines.append(say(text, length=length, behind=waited, alone=alone))
+    elif waits:
+        text = "No short request overlapped the long prefill. Raise load.isolation_tokens."
+        warnings.append(say(text))
+    return Conclusion(lines, warnings, passed)
+
+
+def durations(records: list[Any]) -> Iterator[Duration]:
+    for r in records:
+        if r["kind"] in ("prefill", "prefill_pair", "isolation") and stats.usable([r]):
+            where = "behind" if r["kind"] == "isolation" else "at"
+            what = f"{needle.place_of(r)}: TTFT s {where} {tokens_label(r['target_tokens'])}"
+            yield Duration(what, r["ttft_s"], None if r["kind"] == "prefill_pair" else r.get("start"))

@@ -1,0 +1,273 @@
+"""Pass rates with their intervals, and whether one setting is faster than another.
+
+Times are compared as logarithms, because their noise is proportional.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from dsv4lab.client.endpoint import hit_cache
+from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.records import UNANSWERED, UNJUDGED, Timing
+
+Z95 = 1.959963984540054
+FALSE_WINNER_RATE = 0.04
+LEAST_GAIN = -math.log(0.95)
+FEWEST_RUNS = 3
+FASTER, SLOWER, SAME, TOO_FEW = "faster", "slower", "no difference", "too few runs"
+def grouped(records: Iterable[Any], *by: str) -> dict[Any, list[Any]]:
+    """The records by their values of some keys, in the order in which those first appear."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[tuple(record.get(name) for name in by)].append(record)
+    return dict(groups)
+
+
+
+def wilson(passed: int, total: int) -> tuple[float, float]:
+    """The 95% interval of a pass rate."""
+    if total == 0:
+        return 0.0, 1.0
+    centre = (passed + Z95**2 / 2) / (total + Z95**2)
+    half = Z95 * math.sqrt(passed * (total - passed) / total + Z95**2 / 4) / (total + Z95**2)
+    return (centre - half if passed else 0.0), (centre + half if passed < total else 1.0)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Some trials. Only a right or a wrong answer counts towards the rate."""
+
+    trials: list[Any]
+
+    def count(self, *outcomes: str) -> int:
+        return sum(trial["outcome"] in outcomes for trial in self.trials)
+
+    @property
+    def judged(self) -> int:
+        return len(self.trials) - self.count("done", *UNJUDGED)
+
+    @property
+    def rate(self) -> float | None:
+        return self.count("pass") / self.judged if self.judged else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson(self.count("pass"), self.judged)
+
+    @property
+    def missed(self) -> bool:
+        return self.count("pass") < self.judged
+
+    def clean(self, planned: int = 1) -> bool:
+        """Whether all of at least `planned` trials passed."""
+        return self.count("pass") == len(self.trials) >= planned
+
+    @property
+    def score(self) -> str:
+        return f"{self.count('pass')}/{self.judged}"
+
+    @property
+    def label(self) -> str:
+        others = [f"{self.count(o)} {o.replace('_', ' ')}" for o in UNJUDGED if self.count(o)]
+        return "\n".join([self.score, *others] if self.judged else others)
+
+    def row(self) -> Json:
+        low, high = self.interval if self.judged else (None, None)
+        counts = {"pass": self.count("pass"), "wrong": self.judged - self.count("pass")}
+        counts |= {outcome: self.count(outcome) for outcome in UNJUDGED}
+        return counts | {"pass_rate": self.rate, "low_95": low, "high_95": high}
+
+    def badge(self, name: str, passed: bool) -> Json:
+        status = "failed" if not passed else "mixed" if self.missed else "passed"
+        return {"name": name, "status": status, "score": self.score}
+
+    def unanswered(self) -> list[Sentence]:
+        """A sentence on the requests that got no answer, if there are any."""
+        errors = [trial["error"] for trial in self.trials if trial["outcome"] in UNANSWERED]
+        text = "Requests with no answer, not counted as wrong: {count}. The first: {error}"
+        return [say(text, count=len(errors), error=error[:300]) for error in errors[:1]]
+
+    def against_mark(self, mark: float) -> Conclusion:
+        """It fails, and says so, when the rate is below the pass mark."""
+        if (self.rate or 0) >= mark:
+            return Conclusion([])
+        line = say("That is below the pass mark of {mark:.0%}.", mark=mark)
+        return Conclusion([line], passed=False, facts={"below_mark": True})
+
+
+def cold(trials: Rows) -> list[Any]:
+    """The first asking of each prompt. Asking it again is no independent trial."""
+    return [trial for trial in to_rows(trials) if trial.get("cache") in (None, "cold")]
+
+
+def cells(trials: Rows, *by: str) -> dict[Any, Cell]:
+    return {place: Cell(group) for place, group in grouped(cold(trials), *by).items()}
+
+
+def rates(trials: Rows, by: str | Sequence[str] = ()) -> Frame:
+    """Counts of each `outcome`, and the pass rate with its 95% interval, for each group."""
+    trials, names = to_rows(trials), [by] if isinstance(by, str) else by
+    for name in ("outcome", *names) if trials else ():
+        if not any(name in trial for trial in trials):
+            raise BadInput(f"These trials have no column '{name}'.")
+    found = cells(trials, *names)
+    return to_frame(dict(zip(names, at, strict=True)) | cell.row() for at, cell in found.items())
+
+
+
+def t_quantile(probability: float, freedom: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, probability))
+
+
+
+
+@dataclass(frozen=True)
+class Block:
+    """The timings of one setting under one start of the server."""
+
+    seconds: Sequence[float]
+    when: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+    @property
+    def level(self) -> float:
+        return fmean(map(math.log, self.seconds))
+
+    @property
+    def typical_s(self) -> float:
+        return math.exp(self.level)
+
+    def interval_s(self) -> tuple[float, float] | None:
+        if len(self) < 2:
+            return None
+        spread, freedom = pooled_spread([self])
+        half = t_quantile(0.975, freedom) * spread / math.sqrt(len(self))
+        return math.exp(self.level - half), math.exp(self.level + half)
+
+
+
+
+def pooled_spread(blocks: Sequence[Block]) -> tuple[float, int]:
+    squares = sum((math.log(s) - block.level) ** 2 for block in blocks for s in block.seconds)
+    freedom = sum(len(block) - 1 for block in blocks)
+    return math.sqrt(squares / freedom), freedom
+
+
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Settings timed at one length.
+
+    The first is the baseline, and `again` its timing at the end. A line through those two gives
+    what the baseline would have taken at any moment between.
+    """
+
+    blocks: dict[str, Block]
+    again: Block | None = None
+
+    @property
+    def baseline(self) -> str:
+        return next(iter(self.blocks))
+
+    @property
+    def drift(self) -> float | None:
+        return self.again.level - self.blocks[self.baseline].level if self.again else None
+
+    def level(self, name: str) -> float:
+        """The logarithm of a setting's time, less the drift up to its turn."""
+        return self.blocks[name].level - self._progress(name) * (self.drift or 0.0)
+
+    def verdict(self, name: str, other: str) -> str:
+        """How `name` fares against `other`."""
+        first, again = self.blocks[self.baseline], self.again
+        involved = (first, again or (), self.blocks[name], self.blocks[other])
+        if again is None or min(map(len, involved)) < FEWEST_RUNS:
+            return TOO_FEW
+        # The difference is a weighted sum of block means; the weights give its standard error.
+        apart = self._progress(name) - self._progress(other)
+        weights: dict[str, float] = defaultdict(float)
+        for setting, weight in ((name, 1), (other, -1), (self.baseline, apart)):
+            weights[setting] += weight
+        variance = sum(w**2 / len(self.blocks[n]) for n, w in weights.items())
+        variance += apart**2 / len(again)
+        spread, freedom = pooled_spread([*self.blocks.values(), again])
+        chance = FALSE_WINNER_RATE / max(len(self.blocks) - 1, 1)
+        noise = t_quantile(1 - chance, freedom) * spread * math.sqrt(variance)
+        gain = self.level(other) - self.level(name)
+        if abs(gain) <= max(noise, abs(self.drift or 0.0), LEAST_GAIN):
+            return SAME
+        return FASTER if gain > 0 else SLOWER
+
+    def winner(self) -> tuple[str, str] | None:
+        """The setting that is faster, and the one it has to beat again to be confirmed.
+
+        The baseline wins only by beating every other setting.
+        """
+        best, *rest = sorted(self.blocks, key=self.level)
+        rivals = rest if best == self.baseline else [self.baseline]
+        if rivals and all(self.verdict(best, rival) == FASTER for rival in rivals):
+            return best, rivals[0]
+        return None
+
+    def _progress(self, name: str) -> float:
+        start = self.blocks[self.baseline].when
+        span = self.again.when - start if self.again else 0
+        return min(max((self.blocks[name].when - start) / span, 0), 1) if span > 0 else 0.0
+
+
+
+
+def lost_a_turn(winner: Sequence[Block], rival: Sequence[Block]) -> bool:
+    turns = zip(winner, rival, strict=False)
+    return any(theirs.level - ours.level <= LEAST_GAIN for ours, theirs in turns)
+
+
+
+
+def holds_across_restarts(winner: Sequence[Block], rival: Sequence[Block]) -> bool | None:
+    """Whether the winner won every turn, and beyond the spread between restarts.
+
+    None when there are too few restarts to tell.
+    """
+    if lost_a_turn(winner, rival):
+        return False
+    if min(len(winner), len(rival)) < 2:
+        return None
+    ours, theirs = (Block([block.typical_s for block in side]) for side in (winner, rival))
+    spread, freedom = pooled_spread([ours, theirs])
+    noise = t_quantile(0.95, freedom) * spread * math.sqrt(1 / len(ours) + 1 / len(theirs))
+    return theirs.level - ours.level > noise
+
+
+def usable(records: Iterable[Timing]) -> list[Timing]:
+    """The timings that finished, and that the prefix cache did not serve."""
+    return [record for record in records if record["ttft_s"] and not hit_cache(record)]
+
+
+def blocks(records: Iterable[Timing]) -> dict[tuple[str, str], Block]:
+    """A block for each setting and phase, in the order in which they were measured."""
+    return {
+        place: Block([r["ttft_s"] for r in group], fmean(r["time"] for r in group))
+        for place, group in grouped(usable(records), "value", "phase").items()
+    }
+
+
+
+def comparison(records: Iterable[Timing]) -> Comparison | None:
+    timed = blocks(records)
+    swept = {value: block for (value, phase), block in timed.items() if phase == "sweep"}
+    return Comparison(swept, timed.get((next(iter(swept)), "again"))) if swept else None
+
+

@@ -1,0 +1,226 @@
+"""From a sweep's results to which value to use at which length."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean
+
+from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
+from dsv4lab.experiments import needle, stats
+from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Comparison
+from dsv4lab.experiments.sweep.series import Series, coverage_cells, indexer_health, redundant
+from dsv4lab.files import Json
+
+CONFIRMED = {True: "faster, confirmed", None: "faster, provisional", False: SAME}
+
+
+def standing(series: Series, length: int, timed: Comparison, value: str, rival: str) -> str:
+    """How a value fares against a rival, and whether fresh restarts confirmed it."""
+    verdict = timed.verdict(value, rival)
+    if verdict == FASTER:
+        return CONFIRMED[series.confirmed(length, value, rival)]
+    if verdict == SLOWER:
+        held = series.confirmed(length, rival, value)
+        return CONFIRMED[held].replace(FASTER, SLOWER)
+    return verdict
+
+
+
+
+def contests(series: Series) -> set[tuple[int, str, str]]:
+    """Each length, winner and rival that fresh restarts have to confirm."""
+    found = set()
+    for length, timed in series.comparisons().items():
+        pairs = [timed.winner(), _contenders(series, length, timed)]
+        found |= {(length, *p) for p in pairs if p and timed.verdict(*p) == FASTER}
+    return found
+
+
+
+
+def _usual(series: Series, length: int) -> str:
+    """What to use where speed gives no reason to choose."""
+    passing = series.passing(length)
+    return series.own if series.own in passing else passing[0]
+
+
+
+
+def _contenders(series: Series, length: int, timed: Comparison) -> tuple[str, str] | None:
+    """The fastest of the values that pass at this length, and the one it has to beat."""
+    ranked = sorted((v for v in series.passing(length) if v in timed.blocks), key=timed.level)
+    if len(ranked) < 2:
+        return None
+    usual = _usual(series, length)
+    return ranked[0], usual if usual in ranked[1:] else ranked[1]
+
+
+
+
+def _choose(series: Series, length: int) -> tuple[str | None, Sentence]:
+    if not series.passing(length):
+        tried = any(series.cell(value, length).judged for value in series.values)
+        return None, say("no value passed every trial" if tried else "not tested")
+    usual, timed = _usual(series, length), series.comparisons().get(length)
+    if len(series.passing(length)) == 1:
+        return usual, say("the only value that passed every trial")
+    pair = _contenders(series, length, timed) if timed else None
+    verdict = standing(series, length, timed, *pair) if timed and pair else "not timed"
+    if pair and verdict == TOO_FEW:
+        return pair[0], say("the lowest TTFT observed among those that pass; too few runs")
+    if pair and verdict.startswith(FASTER):
+        return pair[0], say("the fastest that passes; {verdict}", verdict=say(verdict))
+    if usual == series.own:
+        return usual, say("the default, and it passes; {verdict}", verdict=say(verdict))
+    return usual, say("the smallest that passes; {verdict}", verdict=say(verdict))
+
+
+
+
+def recommend(series: Series) -> list[Json]:
+    rows = []
+    for length in series.lengths:
+        value, why = _choose(series, length)
+        cells = {n: series.cell(value, n) for n in series.lengths} if value else {}
+        unsafe = [n for n, cell in cells.items() if cell.missed]
+        unknown = [n for n, c in cells.items() if not (c.missed or c.clean(series.planned))]
+        rows.append(
+            {
+                "target_tokens": length,
+                series.key: value,
+                "why": why,
+                "passed": cells[length].label if value else None,
+                "low_95": cells[length].interval[0] if value else None,
+                "not_safe_at": lengths_label(unsafe),
+                "not_shown_at": lengths_label(unknown),
+            }
+        )
+    return rows
+
+
+
+
+def _timing_line(series: Series, length: int, timed: Comparison) -> Sentence:
+    best, pair = min(timed.blocks, key=timed.level), timed.winner()
+    what = "TTFT at {length}" if series.times_prefill else "TTFT behind a prefill of {length}"
+    facts: Json = {"what": say(what, length=tokens_label(length)), "key": series.key, "value": best}
+    verdict = standing(series, length, timed, *pair) if pair else timed.verdict(best, timed.baseline)
+    if verdict == SAME and pair:
+        text = (
+            "{what}: no difference. {key} {value} looked faster, "
+            "and fresh restarts did not confirm it."
+        )
+        return say(text, **facts)
+    if verdict == SAME:
+        text = (
+            "{what}: no difference. No setting is fastest beyond the noise and the drift of "
+            "{drift:+.0%}."
+        )
+        return say(text, what=facts["what"], drift=math.expm1(timed.drift or 0))
+    rival = pair[1] if pair else timed.baseline
+    if best == rival:
+        text = "{what}: the lowest observed is with {key} {value}. Verdict: too few runs."
+        return say(text, **facts)
+    ratio = math.exp(timed.level(best) - timed.level(rival))
+    gain = "{lower:.1%} lower than with {rival}"
+    if series.times_prefill:
+        gain = "{lower:.1%} lower than with {rival} (effective prefill {higher:.1%} higher)"
+    facts["gain"] = say(gain, rival=rival, lower=1 - ratio, higher=1 / ratio - 1)
+    text = "{what}: the lowest observed is with {key} {value}, {gain}. Verdict: {verdict}."
+    return say(text, **facts, verdict=say(verdict))
+
+
+def timing_table(series: Series) -> Iterator[Json]:
+    for length, timed in series.comparisons().items():
+        records = stats.usable(series.timings_at(length))
+        groups = stats.grouped(records, "value", "phase")
+        for (value, phase), block in stats.blocks(records).items():
+            tokens = fmean(record["prompt_tokens"] or length for record in groups[value, phase])
+            low_s, high_s = block.interval_s() or (None, None)
+            verdict = "baseline" if value == timed.baseline else ""
+            if phase == "sweep" and not verdict:
+                verdict = standing(series, length, timed, value, timed.baseline)
+            yield (
+                {series.key: value, "target_tokens": length, "phase": phase, "runs": len(block)}
+                | {"ttft_s": block.typical_s, "low_95_s": low_s, "high_95_s": high_s}
+                | {"prefill_tok_s": tokens / block.typical_s if series.times_prefill else None}
+                | {"verdict": verdict}
+            )
+
+
+def _choices(series: Series) -> dict[str | None, list[int]]:
+    """The lengths at which each value is the one to use. Under None, those that have none."""
+    chosen: dict[str | None, list[int]] = {}
+    for length in series.lengths:
+        chosen.setdefault(_choose(series, length)[0], []).append(length)
+    return chosen
+
+
+def _findings(series: Series) -> Iterator[Sentence]:
+    for value, lengths in _choices(series).items():
+        facts = {"key": series.key, "lengths": lengths_label(lengths)}
+        if value is None:
+            failing = [n for n in lengths if any(series.cell(v, n).missed for v in series.values)]
+            if failing:
+                text = "At {lengths} tokens no value of {key} passed every trial."
+                yield say(text, key=series.key, lengths=lengths_label(failing))
+            if unjudged := [n for n in lengths if n not in failing]:
+                text = "At {lengths} tokens too few answers came to judge any value."
+                yield say(text, lengths=lengths_label(unjudged))
+        elif unsafe := [n for n in series.lengths if series.cell(value, n).missed]:
+            text = "Use {key} {value} at {lengths} tokens. It is not safe at {unsafe}."
+            yield say(text, value=value, unsafe=lengths_label(unsafe), **facts)
+        else:
+            yield say("Use {key} {value} at {lengths} tokens.", value=value, **facts)
+    for length, timed in series.comparisons().items():
+        if len(timed.blocks) > 1:
+            yield _timing_line(series, length, timed)
+    if coverage_cells(series):
+        yield (health := indexer_health(series)).sentence
+        if health.boundary:
+            text = (
+                "The boundary lies between coverage {low:.4g}, the highest that missed, "
+                "and {high:.4g}."
+            )
+            yield say(text, low=health.boundary[0], high=health.boundary[1])
+
+
+def _warnings(series: Series) -> Iterator[Sentence]:
+    yield from (*series.notes, *needle.caveats(series.trials))
+    for length, passed, missed in series.reversals() if series.is_topk else ():
+        text = "Not monotonic at {length} tokens: {passed} passed, and the larger {missed} missed."
+        yield say(text, length=tokens_label(length), passed=passed, missed=missed)
+    for value, failure in series.failures.items():
+        text, kind = "{key} {value} did not run to its end ({kind}): {what}", failure["diagnosis"]["kind"]
+        yield say(text, key=series.key, value=value, kind=kind, what=failure["what"])
+    for length, value in series.undecided():
+        text = (
+            "{key} {value} is undecided at {length} tokens: it never missed, "
+            "and some trials got no verdict."
+        )
+        yield say(text, key=series.key, value=value, length=tokens_label(length))
+    if elsewhere := ", ".join(series.timed_elsewhere()):
+        text = "Timings from other hardware are not ranked against the baseline: {values}."
+        yield say(text, values=elsewhere)
+    if lost := len(series.timings) - len(stats.usable(series.timings)):
+        yield say("Timings left out, as failed or served from the cache: {count}.", count=lost)
+
+
+def _in_arm(series: Series, line: Sentence) -> Sentence:
+    return say("{arm}: {line}", arm=series.name, line=line) if series.name else line
+
+
+def conclude(results: list[Series]) -> Conclusion:
+    lines = [_in_arm(series, line) for series in results for line in _findings(series)]
+    warnings = [_in_arm(series, line) for series in results for line in _warnings(series)]
+    headlines = []
+    for series in results:
+        tried = {n: series.tried(n) for n in {*series.lengths, *series.comparisons()}}
+        warnings += [line for line in redundant(tried) if line not in warnings] if series.is_topk else []
+        chosen = [f"{lengths_label(n)}\u00a0→\u00a0{v or '✗'}" for v, n in _choices(series).items()]
+        if chosen:
+            line = say("{key} by length: {choices}", key=series.key, choices="; ".join(chosen))
+            headlines.append(("What to use", _in_arm(series, line)))
+    measured = any(stats.Cell(s.trials).judged or stats.usable(s.timings) for s in results)
+    if not measured:
+        lines.insert(0, say("No point of the sweep gave a result."))
+    return Conclusion(lines, warnings, measured, headlines=headlines)

@@ -1,0 +1,206 @@
+"""What a sweep will do, worked out and checked before the first restart."""
+
+import itertools
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from dsv4lab.conclusion import Sentence, lengths_label, say
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import stats
+from dsv4lab.experiments.needle import Trial
+from dsv4lab.experiments.sweep.series import Series, redundant
+from dsv4lab.frames import Frame, to_frame
+from dsv4lab.lab import Lab
+from dsv4lab.profile import Profile
+from dsv4lab.profile.schema import Sweep
+from dsv4lab.records import NeedleRecord
+from dsv4lab.server import preflight, weights
+
+
+
+def label(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One model's part of a sweep."""
+
+    name: str
+    path: str  # of the swept setting in the profile
+    settings: Sweep
+    labs: dict[str, Lab]  # by value, ascending
+    own: str | None
+    baseline: str
+
+    @property
+    def key(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def order(self) -> list[str]:
+        """The values in turn. A grid starts with the profile's, whose server may be up."""
+        if self.settings.search == "frontier":
+            return list(self.labs)
+        return sorted(self.labs, key=lambda value: value != self.baseline)
+
+    @property
+    def times_again(self) -> bool:
+        return bool(self.settings.timing_lengths) and len(self.labs) > 1
+
+    @property
+    def planned(self) -> int:
+        return len(self.settings.depths) * self.settings.repeats
+
+    def work(self, points: int) -> tuple[int, Counter[int]]:
+        """The restarts, and the requests by length, of `points` values and the closing baseline."""
+        restarts = points + self.times_again
+        requests = Counter(dict.fromkeys(self.settings.lengths, points * self.planned))
+        for length in self.settings.timing_lengths:
+            requests[length] += restarts * (self.settings.timing_repeats + 1)
+        return restarts, requests
+
+    def series(self) -> Series:
+        lengths = self.settings.lengths
+        return Series(self.name, self.key, list(self.labs), lengths, self.own, self.planned)
+
+
+
+
+def arms(lab: Lab) -> list[Arm]:
+    if not lab.profile.launches:
+        raise BadInput("A sweep restarts the server, so it needs a profile that launches one.")
+    declared = lab.profile.topk_sweep.arms or {"": {}}
+    return [_arm(name, lab.at(changes)) for name, changes in declared.items()]
+
+
+
+
+def _arm(name: str, lab: Lab) -> Arm:
+    sweep = lab.profile.topk_sweep
+    if not sweep.values or not (sweep.lengths or sweep.timing_lengths):
+        raise BadInput("A sweep needs topk_sweep.values, and lengths or timing_lengths.")
+    config = weights.config(lab.profile.model)
+    path = preflight.swept_path(lab.profile, config)
+    key = path.rpartition(".")[2]
+    current = _read(lab.profile, path)
+    own = config.get(key) if path.startswith("model.overrides.") else current
+    current = own if current is None else current
+    labs: dict[str, Lab] = {}
+    ranks: dict[str, Any] = {}
+    for value in sweep.values if own is None else [*sweep.values, own]:
+        point = lab.at({path: value})
+        weights.overridden(point.profile.model, config)
+        value = _read(point.profile, path)  # as the profile reads it: 2K is 2048
+        labs[label(value)], ranks[label(value)] = lab if value == current else point, value
+    if all(isinstance(rank, int | float) for rank in ranks.values()):
+        labs = {value: labs[value] for value in sorted(labs, key=ranks.__getitem__)}
+    elif sweep.search == "frontier":
+        raise BadInput(f"A frontier search needs numbers, and {key} has {', '.join(labs)}.")
+    baseline = label(current) if label(current) in labs else next(iter(labs))
+    return Arm(name, path, sweep, labs, None if own is None else label(own), baseline)
+
+
+
+
+def _read(profile: Profile, path: str) -> Any:
+    value: Any = profile.model_dump()
+    for part in path.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def table(design: list[Arm]) -> Frame:
+    rows = []
+    for arm in design:
+        restarts, requests = arm.work(len(arm.labs))
+        rows.append(
+            ({"arm": arm.name} if arm.name else {})
+            | {arm.key: ", ".join(arm.labs), "own_value": arm.own}
+            | {"lengths": lengths_label(arm.settings.lengths), "search": arm.settings.search}
+            | {"restarts": restarts, "requests": requests.total()}
+        )
+    return to_frame(rows)
+
+
+def summary(design: list[Arm]) -> list[Sentence]:
+    """What the sweep will cost, and which of its values cannot differ."""
+    work = [arm.work(len(arm.labs)) for arm in design]
+    totals = {"restarts": sum(n for n, _ in work), "requests": sum(n.total() for _, n in work)}
+    lines = [say("The sweep takes at most {restarts} restarts and {requests} requests.", **totals)]
+    if count := sum(len(a.labs) * a.settings.confirm_restarts for a in design if a.times_again):
+        lines.append(say("Confirming a faster setting takes up to {count} more restarts.", count=count))
+    for arm in (arm for arm in design if arm.key == "index_topk"):
+        lengths = [*arm.settings.lengths, *arm.settings.timing_lengths]
+        lines += redundant({length: list(arm.labs) for length in lengths})
+    return list(dict.fromkeys(lines))
+
+
+
+def whole_cell(settings: Sweep, length: int) -> list[Trial]:
+    places = itertools.product(settings.depths, range(settings.repeats))
+    return [Trial(length, depth, repeat) for depth, repeat in places]
+
+
+
+
+@dataclass
+class FrontierSearch:
+    """The search for the smallest value that passes every trial at each length.
+
+    It climbs through the values, one restart each for all lengths together. A cell ends at its
+    first miss, so a value that is too small costs about one request a length. Every value below
+    the frontier has shown a miss or is reported as undecided, which makes the result the full
+    grid's even where recall is not monotonic.
+    """
+
+    settings: Sweep
+    misses: list[Trial] = field(default_factory=list)
+    settled: set[int] = field(default_factory=set)
+    to_check: set[int] = field(default_factory=set)  # settled at the value before this one
+
+    @property
+    def open_lengths(self) -> list[int]:
+        """The lengths still to ask. A timed one stays, since a faster value must pass too."""
+        timed = self.settings.timing_lengths
+        return [n for n in self.settings.lengths if n not in self.settled or n in timed]
+
+    def cells(self, is_own: bool) -> list[list[Trial]]:
+        """What to ask at the next value. Nothing, when that value is not worth a restart."""
+        whole = [self._hardest_first(length) for length in self.open_lengths]
+        if not whole and not is_own:
+            return []
+        # One hard trial just above a boundary shows whether it holds there.
+        checked = (self.settled if is_own else self.to_check) - set(self.open_lengths)
+        return [self._hardest_first(length)[:1] for length in sorted(checked)] + whole
+
+    def learn(self, trials: list[NeedleRecord]) -> None:
+        self.misses += [
+            Trial(trial["target_tokens"], trial["depth"], trial["repeat"])
+            for trial in trials
+            if trial["outcome"] == "wrong"
+        ]
+        planned = len(self.settings.depths) * self.settings.repeats
+        cells = stats.cells(trials, "target_tokens")
+        self.to_check = {n for (n,), cell in cells.items() if cell.clean(planned)} - self.settled
+        self.settled |= self.to_check
+
+    def _hardest_first(self, length: int) -> list[Trial]:
+        """A cell's trials: first what missed last here, then elsewhere, then at that depth."""
+
+        def hardness(trial: Trial) -> tuple[int, int, int]:
+            same = alike = deep = 0
+            for recency, miss in enumerate(self.misses, 1):
+                same = recency if miss == trial else same
+                if (miss.depth, miss.repeat) == (trial.depth, trial.repeat):
+                    alike = recency
+                deep += miss.depth == trial.depth
+            return same, alike, deep
+
+        return sorted(whole_cell(self.settings, length), key=hardness, reverse=True)
+
+

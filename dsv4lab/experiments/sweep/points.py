@@ -1,0 +1,228 @@
+"""A sweep's points, each one value under one start of the server: in turn, or as Ray tasks.
+
+From a Ray task the records stream back to the run, so nodes share no disk.
+"""
+
+import contextlib
+import functools
+import os
+import queue
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dsv4lab import files, profile, workspace
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.experiments import needle, prefill
+from dsv4lab.files import Json
+from dsv4lab.lab import Lab, Observer
+from dsv4lab.records import Failure, NeedleRecord, Timing
+from dsv4lab.runs import Run, RunInfo
+from dsv4lab.server import engines, patching, provenance, registry, weights
+from dsv4lab.server.diagnosis import Diagnosis
+from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.lifecycle import capture
+
+# What Ray starts for this machine alone listens on loopback, and reports to nobody.
+ALONE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+MAX_LOG_BYTES = 8 << 20
+@dataclass(frozen=True)
+class Point:
+    """What to ask at one value."""
+
+    arm: str
+    value: str
+    phase: str = "sweep"
+    cells: list[list[needle.Trial]] = field(default_factory=list)
+    stop_at_miss: bool = False
+    timing_lengths: list[int] = field(default_factory=list)
+
+
+@dataclass
+class PointResult:
+    trials: list[NeedleRecord] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    failure: Failure | None = None
+
+
+# Measures the points, and gives each back as it ends.
+Executor = Callable[[list[tuple[Lab, Point]], Observer], Iterator[tuple[Point, PointResult]]]
+
+
+def measure(lab: Lab, point: Point, observe: Observer) -> PointResult:
+    """Measure one point. A server that fails to start, or keeps dying, is a result too."""
+    labels, settings = {"arm": point.arm, "value": point.value}, lab.profile.topk_sweep
+    lab, done = lab.target(labels, fresh=point.phase != "sweep", observe=observe), PointResult()
+    timed = prefill.behind if settings.timing == "isolation" else prefill.cold
+    try:
+        for cell in point.cells:
+            for trial in cell:
+                done.trials.append(needle.ask(lab, trial))
+                if point.stop_at_miss and done.trials[-1]["outcome"] != "pass":
+                    break
+        for length in point.timing_lengths:
+            warm_up = functools.partial(prefill.warm_up, lab, length)
+            for repeat in range(settings.timing_repeats):
+                question = {"target_tokens": length, "phase": point.phase, "repeat": repeat}
+                done.timings.append(timed(lab, question, warm_up))
+    except ServerFailed as error:
+        done.failure = capture(error)
+    return done
+
+
+def in_turn(work: list[tuple[Lab, Point]], observe: Observer) -> Iterator[tuple[Point, PointResult]]:
+    for lab, point in work:
+        yield point, measure(lab, point, observe)
+
+
+
+@dataclass(frozen=True)
+class RayTask:
+    """All that a node needs to know. It holds no key: a node uses those in its own environment."""
+
+    info: RunInfo
+    settings: Json
+    point: Point
+    known: list[Json]
+    code: str
+
+
+
+
+def _on_node(task: RayTask, folder: Path, send: queue.SimpleQueue[tuple[str, Any]]) -> PointResult:
+    if task.code != workspace.code_digest():
+        raise BadInput("A node has another version of dsv4lab. Install the same one everywhere.")
+    info = {k: v for k, v in task.info.items() if k not in ("machine", "runner", "kernel")}
+    files.write_json(folder / "run.json", info)
+    if task.known:
+        Run(folder).records.add(*task.known)
+    run = Run(folder, listener=lambda records: send.put(("records", records)))
+    own = {"model.run_dir": str(folder / "tree"), "engine.port": None}
+    settings = profile.change(profile.from_json(task.settings, "the sweep"), own)
+    engines.ensure(settings.engine)
+    weights.fetch(settings.model)
+    if patching.plan(settings):
+        patching.build(settings)
+    here, there = provenance.machine(settings) or {}, task.info.get("machine") or {}
+    if unlike := [name for name in there if name != "hardware" and there[name] != here.get(name)]:
+        raise BadInput(f"A node's engine differs from this run's in: {', '.join(unlike)}.")
+    lab = Lab(run, settings, "topk_sweep")
+    with registry.stopped_on_exit(run.key):
+        try:
+            return measure(lab, task.point, lambda *seen: send.put(("seen", seen)))
+        finally:
+            lab.release()
+            for log in folder.glob("logs/*.log"):
+                send.put(("log", (log.name, log.read_bytes()[-MAX_LOG_BYTES:])))
+
+
+
+
+def _task(task: RayTask) -> Iterator[tuple[str, Any]]:
+    messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+    with tempfile.TemporaryDirectory(prefix="dsv4lab-") as folder, ThreadPoolExecutor(1) as pool:
+        working = pool.submit(_on_node, task, Path(folder), messages)
+        working.add_done_callback(lambda _: messages.put(("end", None)))
+        while (message := messages.get())[0] != "end":
+            yield message
+        try:
+            yield "done", working.result()
+        except (BadInput, Failed) as error:
+            yield "refused", error
+
+
+
+
+def _resources(ray: Any, lab: Lab) -> Json:
+    settings, engine = lab.profile.ray, lab.profile.engine
+    gpus, cpus = settings.gpus_per_point, settings.cpus_per_point
+    if gpus is None:
+        on_a_cpu = engine.install or engine.flags.get("device") == "cpu"
+        gpus = 0 if on_a_cpu else engines.gpus_wanted(engine)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if not any(node.get("GPU", 0) >= gpus and node.get("CPU", 0) >= cpus for node in nodes):
+        raise Failed(f"No live Ray node has the {gpus} GPUs and {cpus} CPUs that a point needs.")
+    return {"num_gpus": gpus, "num_cpus": cpus}
+
+
+
+
+def _submit(ray: Any, lab: Lab, point: Point) -> Any:
+    """Start a task, with every record that the point has so far, so that it repeats none."""
+    mine, shared = {"arm": point.arm, "value": point.value}.items(), ("count", "failure")
+    known = [r for r in lab.run.records.of() if r["kind"] in shared or mine <= r.items()]
+    settings = lab.profile.model_dump(mode="json")
+    task = RayTask(lab.run.read(), settings, point, known, workspace.code_digest())
+    return ray.remote(max_retries=0, **_resources(ray, lab))(_task).remote(task)
+
+
+
+
+def _execute(
+    ray: Any, work: list[tuple[Lab, Point]], observe: Observer
+) -> Iterator[tuple[Point, PointResult]]:
+    running = {_submit(ray, lab, point): (lab, point, 0) for lab, point in work}
+    while running:
+        ready, _ = ray.wait(list(running), timeout=30)
+        if not ready:
+            _resources(ray, work[0][0])  # raises once no node is left to wait for
+            continue
+        lab, point, losses = running[ready[0]]
+        try:
+            kind, body = ray.get(next(ready[0]))
+        except (ray.exceptions.RayError, StopIteration) as error:
+            del running[ready[0]]
+            failure = _lost(lab, point, error)
+            if losses < lab.profile.engine.max_restarts:
+                running[_submit(ray, lab, point)] = (lab, point, losses + 1)
+            else:
+                yield point, PointResult(failure=failure)
+            continue
+        if kind == "records":
+            lab.run.records.add(*body)
+        elif kind == "seen":
+            observe(*body)
+        elif kind == "log":
+            files.write(lab.run.path / "logs" / Path(body[0]).name, body[1])
+        elif kind == "refused":
+            raise body
+        else:
+            del running[ready[0]]
+            yield point, body
+
+
+
+
+@contextlib.contextmanager
+def on_ray(lab: Lab) -> Iterator[Executor]:
+    address = lab.profile.ray.address
+    os.environ.update(ALONE if address == "local" else workspace.NO_TELEMETRY)
+    try:
+        import ray
+    except ImportError:
+        raise BadInput(
+            "Ray is not installed. Run: DSV4LAB_SYNC='--no-dev --extra ray' scripts/run.sh ..."
+        ) from None
+    provenance.pin(lab.run)
+    lab.release()  # the launch stage's server would hold a GPU that Ray counts as free
+    borrowed = ray.is_initialized()
+    if not borrowed:
+        try:
+            ray.init(address, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+        except (ConnectionError, ValueError) as error:
+            raise Failed(f"Cannot reach Ray at {address}: {error}") from None
+    try:
+        yield functools.partial(_execute, ray)
+    finally:
+        if not borrowed:
+            ray.shutdown()
+
+
+def _lost(lab: Lab, point: Point, error: BaseException) -> Failure:
+    print(f"The worker of {point.value} was lost. Its finished requests are stored.")
+    evidence = [type(error).__name__, *str(error).strip().splitlines()[-3:]]
+    found = Diagnosis.of("worker_lost", evidence=evidence)
+    return lab.backend.record_failure(ServerFailed("A Ray worker was lost.", found))

@@ -1,0 +1,274 @@
+"""Tool calls under every condition that production sees, and what their outcomes show."""
+
+import contextlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any, cast
+
+from dsv4lab import display, files
+from dsv4lab.client import prompts, stream, traffic
+from dsv4lab.client.endpoint import Endpoint, Reply
+from dsv4lab.conclusion import Conclusion, Sentence, say, tokens_label
+from dsv4lab.display import Figure
+from dsv4lab.experiments import Experiment, Verdict, register, stats
+from dsv4lab.experiments.stats import Cell
+from dsv4lab.experiments.tool_calls import cases
+from dsv4lab.experiments.tool_calls.cases import Case
+from dsv4lab.files import Json
+from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.lab import Lab
+from dsv4lab.profile import Profile
+from dsv4lab.records import UNANSWERED, UNJUDGED, ToolCall
+
+SPELT_OUT = """You can call these tools:
+{tools}
+To call one, answer only with <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>."""
+EXAMPLE = {
+    "ask": "How high is the tide in Dover?",
+    "name": "get_tide",
+    "arguments": {"harbour": "Dover"},
+}
+CONDITIONS = {
+    "streamed": "when streamed",
+    "padding_tokens": "on a long prompt",
+    "load_streams": "under load",
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    streamed: bool = False
+    padding_tokens: int = 0  # other text before the request
+    load_streams: int = 0
+
+
+PLAIN = Condition()
+
+
+
+def _turns(example: Json) -> list[Json]:
+    call = json.dumps({key: example[key] for key in ("name", "arguments")})
+    said = [("user", example["ask"]), ("assistant", f"<tool_call>{call}</tool_call>")]
+    if result := example.get("result"):
+        said += [("tool", result), ("assistant", f"It is {result}.")]
+    return [
+        {"role": role, "content": text} | ({"tool_call_id": "0"} if role == "tool" else {})
+        for role, text in said
+    ]
+
+
+def messages_of(lab: Lab, case: Case, condition: Condition = PLAIN) -> list[Json]:
+    """What the model gets, beside the tools."""
+    messages = list(case.messages)
+    if condition.padding_tokens:
+        text = prompts.generated_filler("en", 0)
+        sample = text.piece(0, text.word_start(2000))
+        density = len(sample) / (lab.count(sample) - lab.count("."))
+        notes = text.piece(0, text.word_start(int(condition.padding_tokens * density)))
+        serial = files.digest(case.name, asdict(condition), lab.run.seed)  # defeats the cache
+        asked = f"Unrelated notes {serial[:6]}:{notes} ...\n\n{messages[-1]['content']}"
+        messages[-1] = {"role": "user", "content": asked}
+    if lab.profile.tool_calls.tools_in_prompt:
+        listed = "\n".join(json.dumps(tool["function"]) for tool in case.tools)
+        shown = [turn for example in case.examples or [EXAMPLE] for turn in _turns(example)]
+        messages = [{"role": "system", "content": SPELT_OUT.format(tools=listed)}, *shown, *messages]
+    return messages
+
+
+def _drops_tools(lab: Lab, case: Case) -> bool:
+    """Whether the chat template ignores `tools`, which leaves the prompt's token count as it was."""
+
+    def request(endpoint: Endpoint) -> Json:
+        bare, offered = endpoint.ask("Hello.", 1), endpoint.ask("Hello.", 1, tools=case.tools[:1])
+        same = offered.prompt_tokens is not None and offered.prompt_tokens == bare.prompt_tokens
+        return offered.record() | {"dropped": same}
+
+    record = lab.stored("tools_seen", {}) or lab.measure("tools_seen", {}, request)
+    return bool(record["dropped"])
+
+
+def _settings(lab: Lab) -> Json:
+    return lab.profile.tool_calls.model_dump(include={"max_tokens", "tools_in_prompt"})
+
+
+def ask(
+    lab: Lab, case: Case, condition: Condition = PLAIN, prepare: Callable[[], None] | None = None
+) -> ToolCall:
+    """One case's record. `prepare` is called just before a request that is really sent."""
+    settings = lab.profile.tool_calls
+
+    def request(endpoint: Endpoint) -> Json:
+        def chat(messages: list[Json]) -> Reply:
+            options: Json = {"max_tokens": settings.max_tokens, "tools": case.tools}
+            if condition.streamed:
+                return stream.once(endpoint, messages, "chat", **options).reply
+            return endpoint.ask(messages, **options)
+
+        unseen = _drops_tools(lab, case) and not settings.tools_in_prompt
+        messages = messages_of(lab, case, condition)
+        if prepare:
+            prepare()
+        reply = chat(messages)
+        (outcome, detail), calls, turns = cases.judge(reply, case), reply.tool_calls, 1
+        if unseen and outcome not in ("pass", *UNANSWERED):
+            outcome, detail = "tools_dropped", "the chat template leaves the tools out"
+        if outcome == "pass" and case.result:
+            made = {"role": "assistant", "content": reply.text, "tool_calls": calls}
+            given = {"role": "tool", "tool_call_id": calls[0].get("id") or "0"}
+            second = chat([*messages, made, given | {"content": case.result}])
+            outcome, detail = cases.judge_answer(second, case.result)
+            reply, turns = replace(second, seconds=reply.seconds + second.seconds), 2
+        text = json.dumps([call.get("function") for call in calls if isinstance(call, dict)])
+        return reply.record(outcome) | {"detail": detail, "turns": turns, "calls": text[:4000]}
+
+    question = {"suite": case.suite, "case": case.name, **asdict(condition), **_settings(lab)}
+    question["content"] = files.digest(asdict(case))
+    line = "  {suite} {case}: {outcome}".format_map
+    return cast(ToolCall, lab.measure("tool_call", question, request, line=line))
+
+
+def own_suites(lab: Lab) -> list[ToolCall]:
+    """Ask our own cases under each of the profile's conditions."""
+    settings, records = lab.profile.tool_calls, []
+    chosen = [case for suite in settings.suites for case in cases.own(suite)]
+    paddings, loaded = sorted({0, settings.long_prompt_tokens or 0}), set()
+
+    def keep_busy() -> None:
+        if lab.endpoint.start not in loaded:
+            busy.close()
+            busy.enter_context(traffic.background(lab.endpoint, lab.profile.load, settings.load_streams))
+            loaded.add(lab.endpoint.start)
+
+    with contextlib.ExitStack() as busy:
+        every = itertools.product(sorted({0, settings.load_streams}), paddings, (False, True), chosen)
+        for streams, padding, streamed, case in every:
+            condition = Condition(streamed, padding, streams)
+            records.append(ask(lab, case, condition, keep_busy if streams else None))
+    return records
+
+
+def bfcl_subset(lab: Lab) -> list[ToolCall]:
+    count = lab.profile.tool_calls.bfcl_cases
+    return [ask(lab, case) for case in cases.bfcl(count)] if count else []
+
+
+def measure(lab: Lab) -> Frame:
+    """Ask every case. The frame has a row a call, with those that this stage asked before."""
+    own_suites(lab)
+    bfcl_subset(lab)
+    names = ("suite", "case", "content", *CONDITIONS)
+    return to_frame(lab.answers("tool_call", lambda r: {n: r[n] for n in names} | _settings(lab)))
+
+
+
+def _faults(records: list[Json]) -> str:
+    counts = Counter(record["outcome"] for record in records if record["outcome"] != "pass")
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+
+
+def rates(calls: Rows) -> Frame:
+    """A row for each suite and condition."""
+    rows = []
+    for place, cell in stats.cells(calls, "suite", *CONDITIONS).items():
+        low, high = cell.interval if cell.judged else (None, None)
+        row = dict(zip(("suite", *CONDITIONS), place, strict=True))
+        row |= {"pass": cell.count("pass"), "judged": cell.judged, "low_95": low, "high_95": high}
+        rows.append(row | {"other": _faults(cell.trials)})
+    return to_frame(rows)
+
+
+def listing(calls: Rows) -> Frame:
+    names = ("case", "outcome", "detail", "calls", "prompt_tokens", "seconds")
+    return to_frame(to_rows(calls), "suite", *CONDITIONS, *names)
+
+
+@display.drawing
+def rates_figure(rates: Rows) -> Figure | None:
+    if not (rows := [row for row in to_rows(rates) if row["judged"]]):
+        return None
+    figure, (axes,) = display.panels(1, 6.5, 0.3 * len(rows) + 1.0)
+    labels = []
+    for y, row in enumerate(rows):
+        words = ("streamed", f"after {tokens_label(row['padding_tokens'])}", "under load")
+        said = [word for word, name in zip(words, CONDITIONS, strict=True) if row[name]]
+        labels.append(f"{', '.join([row['suite'], *said])}: {row['pass']}/{row['judged']}")
+        rate = row["pass"] / row["judged"]
+        bar = [[abs(row[end] - rate)] for end in ("low_95", "high_95")]
+        axes.errorbar(rate, y, xerr=bar, capsize=3, **display.line_style(0))
+    axes.set_yticks(range(len(rows)), labels, fontsize=9)
+    axes.set(xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5), xlabel="right calls, with 95% interval")
+    axes.xaxis.set_major_formatter("{x:.0%}")
+    return figure
+
+
+def show(lab: Lab, calls: Rows) -> None:
+    """Show the rates and every call, and keep them for the report."""
+    lab.figure("rates", "Right calls", rates_figure(rates(calls)))
+    lab.table("manners", "Calls by condition", rates(calls))
+    lab.table("calls", "Every call", listing(calls), folded=True)
+
+
+def _only_when(records: list[Json]) -> Iterator[Sentence]:
+    """The cases that pass plainly and fail under one condition, which points at the server."""
+
+    def under(*names: str) -> list[Json]:
+        return [r for r in records if tuple(name for name in CONDITIONS if r[name]) == names]
+
+    plain = {(r["suite"], r["case"]) for r in under() if r["outcome"] == "pass"}
+    for name, when in CONDITIONS.items():
+        wrong = [r for r in under(name) if r["outcome"] not in ("pass", *UNJUDGED)]
+        if faults := _faults([r for r in wrong if (r["suite"], r["case"]) in plain]):
+            yield say("Cases that otherwise pass fail {when}: {faults}.", when=say(when), faults=faults)
+
+
+def conclude(calls: Rows, profile: Profile) -> Conclusion:
+    records, settings = to_rows(calls), profile.tool_calls
+    found = Conclusion([], list(_only_when(records)))
+    for (suite,), cell in stats.cells(records, "suite").items():
+        text = "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."
+        counts, (low, high) = {"passed": cell.count("pass"), "judged": cell.judged}, cell.interval
+        found.lines.append(say(text, suite=suite, low=low, high=high, **counts))
+        if faults := _faults(cell.trials):
+            found.lines.append(say("{suite}, the rest: {faults}.", suite=suite, faults=faults))
+        found += cell.against_mark(settings.bfcl_pass_mark if suite == "bfcl" else settings.pass_mark)
+    unanswered = Cell(records).unanswered()
+    found += Conclusion(unanswered, passed=not unanswered)
+    if settings.tools_in_prompt and records:
+        found.warnings.append(say("The tools were also spelt out in the prompt, with an example."))
+    return replace(found, badges=[Cell(records).badge("tool calls", found.passed)] if records else [])
+
+
+def _published(lab: Lab, study: Json) -> Conclusion | None:
+    text = "Exact calls on the study's own BFCL subset: {low} to {high} of {total}."
+    return Conclusion([say(text, **study["bfcl"])]) if "bfcl" in study else None
+
+
+def _verdicts(records: list[Any]) -> Iterator[Verdict]:
+    for r in records:
+        if r["kind"] == "tool_call" and r["outcome"] not in UNJUDGED:
+            cell = (r["case"], str(r.get("settings")), *(r[name] for name in CONDITIONS))
+            yield Verdict(f"tool calls, {r['suite']}", None, cell, r["outcome"] == "pass")
+
+
+
+def _no_tools(profile: Profile) -> str | None:
+    settings = profile.tool_calls
+    wanted = settings.suites or settings.bfcl_cases or settings.speculation_toggle
+    return None if wanted else "The profile sets no tool_calls.suites."
+
+
+register(
+    Experiment(
+        "07",
+        "tool_calls",
+        "Tool calls",
+        _no_tools,
+        place=40,
+        published=_published,
+        asks=("needle", "tool_call"),
+        verdicts=_verdicts,
+    )
+)

@@ -1,0 +1,242 @@
+"""Tool-call cases, ours and BFCL's, and the judge that says in which way a call went wrong.
+
+The Berkeley Function Calling Leaderboard's cases are Apache-2.0, written and labelled by the
+Gorilla project. They are fetched from its package when first needed. The judge is ours, so a score
+here is not a leaderboard score.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import yaml
+
+from dsv4lab.client.endpoint import Reply
+from dsv4lab.files import Json
+from dsv4lab.server import engines
+
+RELEASE = "bfcl-eval==2026.3.23"
+SHA256 = "3bb6dfa5f0c68ad403c9ec50b00db2bb3b4cc9b38ab1ff33f48fe30d853d3a0a"
+CATEGORIES = ("simple_python", "multiple", "parallel")
+TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+SEED = 0
+MARKUP = re.compile(
+    r"[|｜]DSML[|｜]|</?tool_calls?>|<[|｜]tool[▁_]call|</?function_calls>|<invoke name="
+)
+MOST_CALLS = 16
+
+
+@dataclass(frozen=True)
+class Case:
+    """One question. `expected` holds each call as {name: {argument: [values that are right]}}.
+
+    Among the values, "" means that the argument may be left out. With a `result`, the call is
+    answered in a second turn, and the model has to repeat it.
+    """
+
+    suite: str
+    name: str
+    messages: list[Json]
+    tools: list[Json]
+    expected: list[Json]
+    result: str | None = None
+    exact: bool = False  # an argument that `expected` does not name is wrong
+    examples: list[Json] = field(default_factory=list)  # shown where the tools are spelt out
+
+
+
+
+def as_tool(name: str, description: str, parameters: Json) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+
+
+def _tool(name: str, spec: Json) -> Json:
+    """A tool from our YAML. A name that ends in ? is optional, and text describes a string."""
+    arguments = {
+        k: {"type": "string", "description": v} if isinstance(v, str) else v
+        for k, v in spec["arguments"].items()
+    }
+    schema = {
+        "type": "object",
+        "properties": {key.rstrip("?"): value for key, value in arguments.items()},
+        "required": [key for key in arguments if not key.endswith("?")],
+        "additionalProperties": False,
+    }
+    return as_tool(name, spec["about"], schema)
+
+
+def own(suite: str) -> list[Case]:
+    """The cases of one of our own suites."""
+    data = yaml.safe_load((Path(__file__).parent / f"{suite}.yaml").read_text(encoding="utf-8"))
+    tools, examples = [_tool(*each) for each in data["tools"].items()], data.get("examples", [])
+    found = []
+    for name, case in data["cases"].items():
+        asked, result = [{"role": "user", "content": case["ask"]}], case.get("result")
+        found.append(Case(suite, name, asked, tools, [case["call"]], result, examples=examples))
+    return found
+
+
+
+def _schema(node: Json) -> Json:
+    """A JSON Schema from one of BFCL's, which name Python's types."""
+    schema: Json = {key: value for key, value in node.items() if key not in ("type", "optional")}
+    if node.get("type", "any") != "any":
+        schema["type"] = TYPES.get(node["type"], node["type"])
+    if "properties" in node:
+        schema["properties"] = {name: _schema(child) for name, child in node["properties"].items()}
+    if "items" in node:
+        schema["items"] = _schema(node["items"])
+    return schema
+
+
+
+
+def _name(dotted: str) -> str:
+    return dotted.replace(".", "_")  # the API allows no dot in a tool's name
+
+
+
+
+def _lines(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
+
+
+def bfcl(count: int) -> list[Case]:
+    """BFCL's cases, its categories in turn. A smaller count gives the first cases of a larger one."""
+    data = engines.unpacked(RELEASE, sha256=[SHA256]) / "bfcl_eval" / "data"
+    columns = []
+    for category in CATEGORIES:
+        file = f"BFCL_v4_{category}.json"
+        answers = {r["id"]: r["ground_truth"] for r in _lines(data / "possible_answer" / file)}
+        rows = _lines(data / file)
+        Random(f"{SEED} {category}").shuffle(rows)
+        columns.append([_case(row, answers[row["id"]]) for row in rows])
+    return [case for turn in zip(*columns, strict=False) for case in turn][:count]
+
+
+
+
+def _case(row: Json, answer: list[Json]) -> Case:
+    tools = [
+        as_tool(_name(f["name"]), f["description"], _schema(f["parameters"]))
+        for f in row["function"]
+    ]
+    expected = [{_name(name): arguments for name, arguments in call.items()} for call in answer]
+    return Case("bfcl", row["id"], row["question"][0], tools, expected, exact=True)
+
+
+def judge(reply: Reply, case: Case) -> tuple[str, str]:
+    """The outcome, and a detail for the reader."""
+    if reply.failure:
+        return reply.failure, str(reply.problem)
+    outcome, detail = _judge_calls(reply, case)
+    unfinished = outcome in ("no_call", "leaked_markup", "invalid_arguments")
+    if unfinished and reply.finish_reason == "length":
+        return "cut_off", "the tokens ran out"
+    return outcome, detail
+
+
+
+def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
+    functions = [call.get("function") or {} for call in reply.tool_calls if isinstance(call, dict)]
+    if leak := MARKUP.search(reply.text + json.dumps(functions, ensure_ascii=False)):
+        return "leaked_markup", leak[0]
+    if not functions:
+        return "no_call", reply.text[:200]
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in case.tools}
+    calls = []
+    for function in functions:
+        name = str(function.get("name"))
+        if name not in schemas:
+            near = get_close_matches(name.lower(), schemas, n=1, cutoff=0.75)
+            return ("near_miss_name", f"{name}, for {near[0]}") if near else ("wrong_tool", name)
+        try:
+            arguments = json.loads(function.get("arguments") or "{}")
+        except (ValueError, TypeError, RecursionError):
+            return "invalid_arguments", f"not JSON: {str(function.get('arguments'))[:200]}"
+        calls.append((name, arguments))
+    violations = [found for name, given in calls if (found := _violation(schemas[name], given))]
+    as_many = len(calls) == len(case.expected) <= MOST_CALLS
+    matched = as_many and _all_match(calls, case.expected, case.exact)
+    if matched and (case.exact or not violations):  # a few of BFCL's answers break their own schema
+        return "pass", ""
+    if violations:
+        return "invalid_arguments", violations[0]
+    made = sorted(name for name, _ in calls)
+    if set(made) != {name for call in case.expected for name in call}:
+        return "wrong_tool", ", ".join(made)
+    return "wrong_arguments", json.dumps([arguments for _, arguments in calls])[:300]
+
+
+
+
+def _violation(schema: Json, arguments: Any) -> str | None:
+    from jsonschema import Draft202012Validator
+
+    error = next(iter(Draft202012Validator(schema).iter_errors(arguments)), None)
+    return f"{error.json_path}: {error.message[:200]}" if error else None
+
+
+
+
+def _all_match(calls: list[tuple[str, Any]], expected: list[Json], exact: bool) -> bool:
+    """Parallel calls may come in any order."""
+    if not calls:
+        return True
+    (name, arguments), rest = calls[0], calls[1:]
+    return any(
+        name in wanted
+        and _object_matches(arguments, wanted[name], exact)
+        and _all_match(rest, expected[:index] + expected[index + 1 :], exact)
+        for index, wanted in enumerate(expected)
+    )
+
+
+
+
+def _object_matches(given: Any, allowed: Json, exact: bool) -> bool:
+    if not isinstance(given, dict) or (exact and given.keys() - allowed.keys()):
+        return False
+    choices = {key: value if isinstance(value, list) else [value] for key, value in allowed.items()}
+    return all(
+        any(_same(given[key], choice) for choice in options) if key in given else "" in options
+        for key, options in choices.items()
+    )
+
+
+
+
+def _same(given: Any, wanted: Any) -> bool:
+    """Text is compared without case or spaces. 2 is 2.0, and neither is "2" or true."""
+    if isinstance(wanted, dict):
+        return _object_matches(given, wanted, True)
+    if isinstance(wanted, list):
+        as_long = isinstance(given, list) and len(given) == len(wanted)
+        return as_long and all(map(_same, given, wanted))
+    if isinstance(wanted, str) and isinstance(given, str):
+        return "".join(given.casefold().split()) == "".join(wanted.casefold().split())
+    return isinstance(given, bool) == isinstance(wanted, bool) and bool(given == wanted)
+
+
+
+
+def judge_answer(reply: Reply, result: str) -> tuple[str, str]:
+    """Judge the second turn, after the tool's result."""
+    if reply.failure:
+        return reply.failure, str(reply.problem)
+    if leak := MARKUP.search(reply.text):
+        return "leaked_markup", leak[0]
+    if re.search(rf"(?<!\d){re.escape(result)}(?!\d)", reply.text.replace(",", "")):
+        return "pass", ""
+    return "cut_off" if reply.finish_reason == "length" else "result_ignored", reply.text[:200]
+
+

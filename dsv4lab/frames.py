@@ -1,0 +1,67 @@
+"""Between rows, which are stored, and DataFrames. pandas is imported only to make a frame."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from dsv4lab.conclusion import Sentence
+from dsv4lab.errors import BadInput
+
+if TYPE_CHECKING:
+    from pandas import DataFrame as Frame
+else:
+    Frame = object
+
+__all__ = ["Frame", "Rows", "columns", "to_frame", "to_json", "to_rows"]
+Rows = Frame | Iterable[Mapping[str, Any]]
+
+
+def columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def to_frame(rows: Iterable[Mapping[str, Any]], *names: str) -> Frame:
+    """The rows as a DataFrame, with all their columns or with those named."""
+    import pandas as pd
+
+    def column(values: list[Any]) -> Any:
+        # Left to itself, pandas makes floats of counts with gaps, and plain text of sentences.
+        kinds = set(map(type, values))
+        kept = "Int64" if kinds == {int, type(None)} else object if Sentence in kinds else None
+        return pd.Series(values, dtype=kept)
+
+    rows = list(rows)
+    return pd.DataFrame({n: column([row.get(n) for row in rows]) for n in names or columns(rows)})
+
+
+def to_rows(data: Any) -> list[Any]:
+    """A DataFrame, a Series or a list of dicts as rows of plain values.
+
+    An index with names or text becomes columns, and a missing value becomes None.
+    """
+    if hasattr(data, "reset_index"):
+        labelled = any(data.index.names) or data.index.dtype.kind != "i"
+        frame = data.to_frame() if data.ndim == 1 else data
+        frame = frame.reset_index(allow_duplicates=True) if labelled else frame
+        names = [" ".join(map(str, n)).strip() if type(n) is tuple else str(n) for n in frame]
+        if len(set(names)) < len(names):
+            raise BadInput(f"Two columns of this table have one name: {', '.join(names)}.")
+        cells = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+        return [dict(zip(names, map(to_json, row), strict=True)) for row in cells]
+    rows = list(data) if isinstance(data, Iterable) else [data]
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise BadInput(f"A table is a DataFrame or a list of dicts, not {repr(data)[:80]}.")
+    return rows
+
+
+def to_json(value: Any) -> Any:
+    """A value that JSON can hold. numpy's become Python's, and anything unknown becomes text."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item) for key, item in value.items()}
+    return [to_json(item) for item in value] if isinstance(value, list | tuple) else str(value)

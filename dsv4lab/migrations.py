@@ -1,0 +1,58 @@
+"""Bring what an earlier release stored up to date, in memory. Its files stay as they are.
+
+A conclusion of release 83a1bad has no badges, headlines or facts. They are taken from the tables
+that its notebooks stored.
+"""
+
+from pathlib import Path
+
+from dsv4lab import files
+from dsv4lab.conclusion import Conclusion, lengths_label, say
+from dsv4lab.files import Json
+
+BELOW_MARK = "That is below the pass mark of {mark:.0%}."
+
+
+def conclusion(folder: Path, index: Json) -> Json:
+    """The conclusion in the index of this stage's folder, with all that today's has."""
+
+    def table(stage: str, name: str) -> list[Json]:
+        path = folder / f"table-{name}.json"
+        return files.read_json(path)["rows"] if folder.name == stage and path.exists() else []
+
+    old, new = index["conclusion"], Conclusion([])
+    status = "passed" if old["passed"] else "failed"
+    new.facts["below_mark"] = any(line["template"] == BELOW_MARK for line in old["lines"])
+    new.badges = [{"name": row["gate"], "status": row["status"]} for row in table("launch", "gates")]
+    if folder.name == "canary":
+        new.badges.append({"name": "canary", "status": status})
+    if counts := table("needle", "rates") or table("tool_calls", "manners"):
+        passed = sum(row["pass"] for row in counts)
+        judged = sum(row.get("judged", row["pass"] + row.get("wrong", 0)) for row in counts)
+        name = "needles" if folder.name == "needle" else "tool calls"
+        status = "mixed" if old["passed"] and passed < judged else status
+        new.badges.append({"name": name, "status": status, "score": f"{passed}/{judged}"})
+    for row in table("download", "model"):
+        new.facts["revision"] = row["revision"]
+    if patches := table("patches", "patches"):
+        texts = {e["title"]["text"]: f"{Path(e['file']).name}.txt" for e in index["exhibits"]}
+        new.facts["built"] = [row["id"] for row in patches if row["built"] == "ours"]
+        new.facts["files"] = [
+            row | {"diff": (folder / texts[row["path"]]).read_text() if row["path"] in texts else ""}
+            for row in table("patches", "files")
+        ]
+    cases = [row for row in table("negative_cases", "cases") if row["result"] != "unplanned"]
+    if kinds := ", ".join(dict.fromkeys(row["found"] for row in cases if row["found"] != "none")):
+        new.headlines.append(("Failures", say("Provoked on purpose: {kinds}.", kinds=kinds)))
+    arms: dict[str, dict[str, list[int]]] = {}
+    for row in table("topk_sweep", "recommendation"):
+        key = next(name for name in row if name not in ("arm", "target_tokens"))
+        lengths = arms.setdefault(row.get("arm", ""), {}).setdefault(row[key] or "✗", [])
+        lengths.append(row["target_tokens"])
+    for arm, chosen in arms.items():
+        choices = "; ".join(f"{lengths_label(n)}\u00a0→\u00a0{v}" for v, n in chosen.items())
+        line = say("{key} by length: {choices}", key=key, choices=choices)
+        line = say("{arm}: {line}", arm=arm, line=line) if arm else line
+        new.headlines.append(("What to use", line))
+    load = [["Load", line] for line in old["lines"][:1] if folder.name == "load"]
+    return new.to_json() | ({"headlines": load} if load else {}) | dict(old)

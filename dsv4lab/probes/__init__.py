@@ -1,1 +1,0 @@
-"""Questions put to a URL. Nothing here knows about processes."""

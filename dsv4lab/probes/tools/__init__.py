@@ -1,1 +1,0 @@
-"""Tool calls: the cases, asking them, and judging the calls."""

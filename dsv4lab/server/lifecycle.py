@@ -1,0 +1,243 @@
+"""A profile's server over the life of a stage: its start, its health and its recovery."""
+
+import time
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from dsv4lab import profile
+from dsv4lab.client.endpoint import Endpoint, connect, server_fault
+from dsv4lab.conclusion import seconds_label
+from dsv4lab.errors import BadInput, Failed, Stopped
+from dsv4lab.files import Json
+from dsv4lab.processes import ProcessId
+from dsv4lab.profile import Profile
+from dsv4lab.records import Failure, Request
+from dsv4lab.runs import Run
+from dsv4lab.server import budget, engines, environment, launch, logs, patching, preflight
+from dsv4lab.server import provenance, registry
+from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_request
+from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.registry import RunningServer, User
+
+SECTIONS = ("model", "engine", "patches", "requests")  # those that say how a server is run and asked
+
+
+@dataclass
+class Server:
+    """Starts the server only when something has to be asked, so stored results need none."""
+
+    run: Run
+    profile: Profile
+    stage: str
+    keep: bool = False
+    verbose: bool = True
+    planned: bool = False  # its failures are provoked on purpose, and no preflight stops them
+    fresh: bool = False  # restart it even if one that matches is running
+    _endpoint: Endpoint | None = field(default=None, init=False)
+    _running: RunningServer | None = field(default=None, init=False)
+    _restarts: int = field(default=0, init=False)
+
+    def for_profile(self, other: Profile, planned: bool) -> Self:
+        """The server of another profile: this one, if they are run and asked alike."""
+        alike = all(getattr(other, name) == getattr(self.profile, name) for name in SECTIONS)
+        if alike and planned == self.planned:
+            return self
+        return replace(self, profile=other, planned=planned, fresh=False)
+
+    @cached_property
+    def identity(self) -> provenance.Identity:
+        return provenance.identity(self.run, self.profile)
+
+    @cached_property
+    def differences(self) -> Json:
+        """The settings in which this server departs from its run's profile."""
+        changed = profile.differences(self.run.profile, self.profile)
+        ours = [key for key in changed if key.partition(".")[0] in SECTIONS]
+        return {key: changed[key][1] for key in ours if key != "model.run_dir"}
+
+    @property
+    def max_model_len(self) -> int | None:
+        """The limit that the server states, or before it is asked the profile's."""
+        return (self._endpoint or self.profile.engine).max_model_len
+
+    def store(self, *records: Json) -> Any:
+        """Add records to the run, with the stage, hardware and settings that they come from."""
+        shared: Json = {"stage": self.stage}
+        if machine := self.run.read().get("machine"):
+            shared["hardware"] = machine["hardware"]
+        if varied := {k: v for k, v in self.differences.items() if profile.can_change_a_result(k)}:
+            shared["settings"] = varied
+        return self.run.records.add(*(shared | record for record in records))
+
+    def endpoint(self) -> Endpoint:
+        """The API of a server that generates. One that has been stopped is started again."""
+        if not self._endpoint or (self._running and not self._running.listed):
+            identity = self.identity
+            self._endpoint = self._connect() if self.profile.launches else self._connect_external()
+            provenance.pin_content(self.run, identity)
+        return self._endpoint
+
+    def start(self, fresh: bool = False) -> RunningServer:
+        """The running server that matches the profile, or a new one."""
+        users = [User(self.run.key, ProcessId.of())]
+        if runner := self.run.runner():
+            users.append(User(self.run.key, runner, batch=True))
+        verbose, began = self.verbose and not self.planned, time.monotonic()
+        request = launch.Request(users, self.run.path / "logs", self.keep, fresh, verbose)
+        try:
+            server, started = launch.obtain(self.profile, request, self._before_start)
+        except ServerFailed as error:
+            self.record_failure(error)
+            budget.remember(self.run, self.profile, error.diagnosis.figures)
+            raise
+        if started:
+            log, seconds = Path(server.log), round(time.monotonic() - began, 1)
+            figures = diagnose_file(log).figures
+            budget.remember(self.run, self.profile, figures)
+            facts = {"log": log.name, "settings": self.differences, "figures": figures}
+            self.store({"kind": "launch", "start": server.mark, "seconds": seconds, **facts})
+            if verbose:
+                print(f"The server is up at {server.url}, after {seconds_label(seconds)}.")
+        return server
+
+    def leave(self) -> None:
+        """At the end of a notebook: stop the run's servers, or say that they stay up."""
+        if not self.keep:
+            registry.release(self.run.key)
+        for server in registry.running(self.profile.name) if self.keep else ():
+            stop = f"dsv4lab server down {server.profile}"
+            print(f"The server stays up at {server.url}. To stop it: {stop}")
+
+    def preflight(self) -> None:
+        """Raise if the launch is certain to fail."""
+        if errors := preflight.blocking(self.profile, preflight.check(self.profile)):
+            cure = f"{KINDS[errors[0].kind].fix} " if errors[0].kind in KINDS else ""
+            messages = [error.message for error in errors]
+            found = Diagnosis(errors[0].kind, {}, messages, cure + preflight.OVERRIDE)
+            raise ServerFailed("The preflight refused the launch.", found)
+
+    def build_patches(self) -> None:
+        try:
+            patching.build(self.profile)
+        except Failed as error:
+            raise ServerFailed(str(error), Diagnosis("patches_not_built")) from None
+
+    def gpu_memory(self) -> list[tuple[int, int]]:
+        """The used and total bytes of the server's GPUs. Empty for someone else's server."""
+        seen = self.profile.launches and engines.gpus(engines.find(self.profile.engine))
+        cards = engines.its_gpus(self.profile.engine, environment.gpus_in_use()) if seen else []
+        return [(c.used_bytes, c.total_bytes) for c in cards if c.used_bytes and c.total_bytes]
+
+    def recover(self, record: Request) -> bool:
+        """Diagnose a failed request. True if the server was lost, and will be started again."""
+        server, limit = self._running, self.profile.engine.max_restarts
+        if not (server and self._endpoint and server_fault(record)):
+            return self._explain(record, None)
+        trouble = self._trouble(server, self._endpoint)
+        if trouble is None:
+            return self._explain(record, Path(server.log))
+        error, self._endpoint = self._lost(server, trouble), None
+        self.record_failure(error, id=f"after {record['id']} {record['attempt']}")
+        self._restarts += 1
+        if self._restarts > limit:
+            self._restarts = 0
+            raise error
+        print(f"{error}\nRestart {self._restarts} of at most {limit}.")
+        return True
+
+    def was_lost_after(self, record: Request) -> bool:
+        return bool(self.run.records.with_id(f"after {record['id']} {record['attempt']}"))
+
+    def record_failure(self, error: ServerFailed, **more: str) -> Failure:
+        head = {"kind": "failure", "planned": self.planned, "settings": self.differences}
+        record: Failure = self.store({**head, **capture(error), **more})
+        seen = [self.stage, error.diagnosis.kind]
+        if not self.planned and seen not in self.run.read().get("unplanned", ()):
+            with self.run.editing() as info:
+                info.setdefault("unplanned", []).append(seen)
+        return record
+
+    def _before_start(self) -> None:
+        engine = self.profile.engine
+        survey = None if engine.launcher == "compose" else patching.plan(self.profile)
+        if survey and not patching.is_built(survey):
+            # Fixes are built by their own stage. But a sweep's point may need others than its run.
+            left_to_its_stage = patching.awaits_build(survey) and not self.differences
+            if not left_to_its_stage or self.planned or engine.ignore_preflight:
+                self.build_patches()
+        if not self.planned:
+            self.preflight()
+        for problem in preflight.address(self.profile) if self.planned else ():
+            raise BadInput(problem.message)
+
+    def _connect_external(self) -> Endpoint:
+        url, name = self.profile.engine.url, self.profile.model.served_name
+        if not url:
+            raise BadInput("This profile needs a server: pass --url, or set engine.url.")
+        found = connect(url, name, **self.profile.requests.model_dump())
+        with self.run.editing() as info:
+            if info.setdefault("served_model", found.model) != found.model:
+                raise BadInput(
+                    f"The run {self.run.name} measured {info['served_model']}, "
+                    f"and that address now serves {found.model}. Start a new run."
+                )
+        return replace(found, start=f"seen at {time.time():.3f}")
+
+    def _connect(self) -> Endpoint:
+        engine, requests = self.profile.engine, self.profile.requests.model_dump()
+        for attempt in range(engine.max_restarts + 2):
+            launches = len(self.run.records.of("launch"))
+            server = self.start(self.fresh or attempt > 0)
+            known = {"start": server.mark, "max_model_len": engine.max_model_len}
+            try:
+                found = connect(server.url, server.model, **known, **requests)
+                trouble = self._trouble(server, found)
+            except Failed as unreachable:
+                trouble = str(unreachable)
+            if trouble is None:
+                self._running = server
+                return found
+            error = self._lost(server, trouble)
+            self.record_failure(error)
+            is_new = len(self.run.records.of("launch")) > launches
+            if is_new and (error.diagnosis.kind != "unknown" or attempt >= engine.max_restarts):
+                break  # another start would fare no better
+        raise error
+
+    def _trouble(self, server: RunningServer, endpoint: Endpoint) -> str | None:
+        """Why the server generates no token. None if it does."""
+        if server.was_stopped:
+            return "it was stopped"
+        return endpoint.unhealthy(self.profile.engine.health_timeout_s)
+
+    def _explain(self, record: Request, log: Path | None) -> bool:
+        found = diagnose_request(dict(record), log)
+        error = ServerFailed(f"A {record['kind']} request got no answer.", found)
+        told = self.run.read().get("unplanned", ())
+        if [self.stage, found.kind] not in told and not self.planned:
+            print(error)
+        self.record_failure(error)
+        return False
+
+    @staticmethod
+    def _lost(server: RunningServer, trouble: str) -> ServerFailed:
+        if server.was_stopped:
+            raise Stopped("The server was stopped. Finished requests are stored, and are reused.")
+        state = "generates no token" if server.alive else "has exited"
+        diagnosis = diagnose_file(Path(server.log))
+        if diagnosis.kind in ("none", "unknown") and server.alive:
+            diagnosis = Diagnosis.of("not_generating", evidence=diagnosis.evidence)
+        server.stop()
+        return ServerFailed(f"The server {state}: {trouble.rstrip('.')}.", diagnosis, server.log)
+
+
+def capture(error: ServerFailed) -> Failure:
+    """What is kept of a failure."""
+    return failure(error.what, error.diagnosis, Path(error.log) if error.log else None)
+
+
+def failure(what: str, found: Diagnosis, log: Path | None = None) -> Failure:
+    excerpt = logs.excerpt(log, 12) if log else []
+    return Failure(what=what, diagnosis=asdict(found), excerpt=excerpt, log=log.name if log else None)

@@ -1,1 +1,0 @@
-"""Experiments over many requests, and what their records show."""
