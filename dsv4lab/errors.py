@@ -1,7 +1,5 @@
 """Errors that are shown as one message, without a traceback."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -22,6 +20,10 @@ class BadInput(LabError):
 
 class Failed(LabError):
     """What was examined does not work."""
+
+
+class Stopped(Failed):
+    """The user stopped the server on purpose."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

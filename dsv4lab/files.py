@@ -1,20 +1,22 @@
 """Reading text as people save it, and writing so that a crash leaves no half file."""
 
-from __future__ import annotations
-
 import codecs
+import contextlib
+import errno
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dsv4lab.errors import BadInput
+from dsv4lab.errors import BadInput, Failed
 
 Json = dict[str, Any]
 JSON_LIMIT_BYTES = 64 << 20
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 def expand(path: str | Path) -> Path:
@@ -59,19 +61,51 @@ def read_json(path: Path) -> Json:
     return value
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Raise Failed if the block meets a full or read-only disk. `path` is a file or a folder."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in DISK_FULL + READ_ONLY:
+            raise
+        folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112 (Path's can raise)
+        cure = "Free some space" if error.errno in DISK_FULL else "Make the folder writable"
+        raise Failed(
+            f"Cannot write to {folder}: {error.strerror}. {cure}, or choose another folder."
+        ) from None
+
+
 def write(path: Path, content: str | bytes, durable: bool = False) -> None:
     """Replace `path` in one step. A link at `path` is replaced, never written through."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    data = content.encode(errors="replace") if isinstance(content, str) else content
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        with draft.open("wb") as file:
-            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
-            if durable:  # or a power cut could leave the new name on an empty file
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                if durable:  # or a power cut could leave the new name on an empty file
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def require_ours(folder: Path, marker: str | None, what: str, ignore: Collection[str] = ()) -> None:
+    """Refuse to write `what`, such as "a report", into a folder that holds the user's files.
+
+    A folder with the file `marker` is ours. Hidden files, and the names in `ignore`, do not count.
+    With no marker the folder must be quite empty.
+    """
+    held = {path.name for path in folder.glob("[!.]*" if marker else "*")} - set(ignore)
+    if not held and not folder.is_file():
+        return
+    if not marker:
+        raise BadInput(f"{folder} is not empty. Choose another folder with --out.")
+    if not (folder / marker).exists():
+        raise BadInput(f"{folder} holds something other than {what}. Choose an empty folder.")
 
 
 def json_text(value: object) -> str:

@@ -1,7 +1,5 @@
 """Where things live."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
@@ -15,6 +16,7 @@ from pydantic import (
 )
 
 from dsv4lab import privacy
+from dsv4lab.files import Json
 from dsv4lab.profile import values
 from dsv4lab.profile.fields import (
     Changes,
@@ -59,6 +61,20 @@ MANAGED_FLAGS = {
     "model": "model.dir",
     "served-model-name": "model.served_name",
 }
+
+
+def speculation(flags: Json) -> Json:
+    """The speculative config in `flags`, given as a mapping, as JSON or in dotted flags."""
+    given = flags.get("speculative-config")
+    try:
+        whole = json.loads(given) if isinstance(given, str) else given
+    except ValueError:  # vLLM refuses to start, and says why
+        whole = None
+    config = dict(whole) if isinstance(whole, dict) else {}
+    for name, value in flags.items():
+        if name.startswith("speculative-config."):
+            config[name.partition(".")[2]] = value
+    return {name.replace("-", "_"): value for name, value in config.items()}
 
 
 class Model(Section):
