@@ -3,7 +3,7 @@
 # What a lock already holds stays, where the pins allow it. Delete a lock to get the newest.
 source "$(dirname "$0")/setup.sh"
 cd "$ROOT"
-locks=dsv4lab/serving/locks
+locks=dsv4lab/server/locks
 
 compile() {
   "$UV" pip compile - --quiet --no-header --no-annotate --generate-hashes --python-version 3.11 "$@"

@@ -43,7 +43,7 @@ locked=$("$UV" export --project "$ROOT" --quiet --frozen --no-emit-project --pyt
 # `uv sync` would fetch from the lock's own addresses. This asks the machine's index for the same
 # files, by their hashes.
 from_index() {
-  "$python" -I "$ROOT/dsv4lab/prepare/indexes.py" "$UV" pip install --python "$BIN/python" --no-deps "$@"
+  "$python" -I "$ROOT/dsv4lab/server/indexes.py" "$UV" pip install --python "$BIN/python" --no-deps "$@"
 }
 requirements=$(mktemp)
 echo "$locked" >"$requirements"

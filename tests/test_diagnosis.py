@@ -10,9 +10,8 @@ from helpers import cli
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab.serving import logs
-from dsv4lab.serving.diagnosis import diagnose_stream, diagnose_text
-from dsv4lab.serving.diagnosis.kinds import KINDS
+from dsv4lab.server import logs
+from dsv4lab.server.diagnosis import KINDS, diagnose_stream, diagnose_text
 
 READY = "INFO:     Application startup complete."
 DIED = "RuntimeError: Engine core initialization failed. See root cause above."

@@ -15,8 +15,8 @@ from helpers import model_files, snapshot, write_model
 
 from dsv4lab import files, profile
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.prepare import download, environment
 from dsv4lab.profile.schema import Model
+from dsv4lab.server import environment, weights
 
 FIRST = "model-00001-of-00002.safetensors"
 
@@ -78,7 +78,7 @@ def model(tmp_path):
 
 
 def test_it_fills_the_folder_and_records_the_revision(hub, model, tmp_path, capsys):
-    receipt = download.fetch(model)
+    receipt = weights.fetch(model)
     assert {n: (tmp_path / "weights" / n).read_bytes() for n in hub.files} == hub.files
     assert receipt["revision"].startswith("0731 ") and receipt["shards"] == 2
     assert hub.revisions - {None} == {"0731"}
@@ -87,18 +87,18 @@ def test_it_fills_the_folder_and_records_the_revision(hub, model, tmp_path, caps
 
 def test_a_broken_transfer_goes_on_from_where_it_stopped(hub, model, tmp_path):
     hub.cut[FIRST] = 3_000_000
-    download.fetch(model)
+    weights.fetch(model)
     assert (tmp_path / "weights" / FIRST).read_bytes() == hub.files[FIRST]
     assert max(start for name, start in hub.fetched if name == FIRST) > 0
 
 
 def test_only_what_is_damaged_is_fetched_again(hub, model, tmp_path):
-    download.fetch(model)
+    weights.fetch(model)
     edited = json.dumps(json.loads(hub.files["config.json"]) | {"edited": True})
     (tmp_path / "weights" / "config.json").write_text(edited)
     (tmp_path / "weights" / FIRST).write_bytes(hub.files[FIRST][:999])
     hub.fetched.clear()
-    download.fetch(model)
+    weights.fetch(model)
     assert {name for name, _ in hub.fetched} == {FIRST}
     assert (tmp_path / "weights" / "config.json").read_text() == edited
 
@@ -106,7 +106,7 @@ def test_only_what_is_damaged_is_fetched_again(hub, model, tmp_path):
 def test_an_edit_of_the_hubs_readme_makes_no_other_model(hub, model, lab_for):
     def identity():
         shutil.rmtree(model.dir, ignore_errors=True)  # as a restart of the instance does
-        download.fetch(model)
+        weights.fetch(model)
         return lab.target().identity
 
     lab = lab_for(f"model={model.model_dump_json()}")
@@ -124,15 +124,15 @@ def test_a_run_that_knows_the_weights_by_all_their_files_still_resumes(hub, mode
     lab = lab_for(f"model={model.model_dump_json()}")
     hub.files["README.md"] = b"first"
     shutil.rmtree(model.dir)
-    download.fetch(model)
+    weights.fetch(model)
     listed = sorted((n, len(b), hashlib.sha256(b).hexdigest()) for n, b in hub.files.items())
-    receipt = Path(model.dir, download.RECEIPT)
+    receipt = Path(model.dir, weights.RECEIPT)
     stored = {"revision": f"0731 (content {files.digest(listed)})", "aliases": []}
     files.write_json(receipt, files.read_json(receipt) | stored)
     first = lab.target().identity
     lab.target().connect()
     shutil.rmtree(model.dir)
-    download.fetch(model)
+    weights.fetch(model)
     assert lab.target().identity == first
 
 
@@ -151,8 +151,8 @@ def test_an_unpinned_hugging_face_model_outlasts_an_edit_of_its_readme(tmp_path,
             lambda repo, local_dir, **k: [files.write(local_dir / n, b) for n, b in held.items()],
         )
         model = Model(source="huggingface", id="lab/toy", dir=tmp_path / commit)
-        download.fetch(model)
-        return download.names(model)
+        weights.fetch(model)
+        return weights.names(model)
 
     first, second = names("aaa", b"one"), names("bbb", b"two")
     assert first[0] == second[0] and (first[1], second[1]) == ("aaa", "bbb")
@@ -162,23 +162,23 @@ def test_the_cpu_model_can_come_from_modelscope(monkeypatch, tmp_path):
     assert profile.load("cpu", "model.source=modelscope").model.revision is None
     assert profile.load("cpu", "model.revision=v2 model.source=modelscope").model.revision == "v2"
     with pytest.raises(Failed, match=r"model\.source=modelscope"):  # the tests are offline
-        download.fetch(Model(source="huggingface", id="lab/toy", dir=tmp_path / "none"))
+        weights.fetch(Model(source="huggingface", id="lab/toy", dir=tmp_path / "none"))
 
 
 @pytest.mark.parametrize("by", ["us", "someone else"])
 def test_a_folder_with_another_model_is_left_alone(hub, model, tmp_path, by):
     if by == "us":
-        download.fetch(Model(source="miniature", id="mini-weak", dir=model.dir))
+        weights.fetch(Model(source="miniature", id="mini-weak", dir=model.dir))
     else:
         write_model(tmp_path / "weights", floats=500_000, hidden_size=4096)
     before = snapshot(tmp_path / "weights")
     with pytest.raises(BadInput, match="holds another model"):
-        download.fetch(model)
+        weights.fetch(model)
     assert snapshot(tmp_path / "weights") == before
 
 
 def test_free_space_is_checked_before_any_transfer(hub, model, monkeypatch):
     monkeypatch.setattr(environment, "free_bytes", lambda path: 1_000_000)
     with pytest.raises(Failed, match=r"needs 6\.0 MB more .* only 1\.0 MB is free"):
-        download.fetch(model)
+        weights.fetch(model)
     assert hub.fetched == []

@@ -5,10 +5,9 @@ import sys
 import pytest
 from helpers import cli_json
 
-from dsv4lab.prepare import environment, gpus
-from dsv4lab.prepare.tools import Output
+from dsv4lab.processes import Output
 from dsv4lab.profile.schema import Engine
-from dsv4lab.serving import engines
+from dsv4lab.server import engines, environment
 
 ROCMINFO = """\
 *******
@@ -50,8 +49,8 @@ def test_the_tools_fill_in_for_each_other_and_a_hanging_one_is_reported(tool):
     tool("rocm-smi", f"echo 'WARNING: low-power state'; echo '{json.dumps(VRAM)}'")
     tool("amd-smi", "sleep 600")
     report = environment.collect(None, timeout_s=2)
-    assert [gpus.Gpu(**card) for card in report["gpus"]] == [
-        gpus.Gpu("Test Accelerator", "gfx942", 80, 201310208 * 1024, 3000)
+    assert [environment.Gpu(**card) for card in report["gpus"]] == [
+        environment.Gpu("Test Accelerator", "gfx942", 80, 201310208 * 1024, 3000)
     ]
     assert environment.conclude(report).warnings == ["amd-smi did not work: no answer within 2 s"]
 
@@ -59,8 +58,8 @@ def test_the_tools_fill_in_for_each_other_and_a_hanging_one_is_reported(tool):
 @pytest.mark.parametrize("wrap", [lambda cards: cards, lambda cards: {"gpu_data": cards}])
 def test_amd_smi_in_both_its_layouts(wrap):
     usage = {"total_vram": {"value": 2048, "unit": "MB"}, "used_vram": "N/A"}
-    parsed = gpus.parse_amd_smi(Output(json.dumps(wrap([{"mem_usage": usage}]))))
-    assert parsed == [gpus.Gpu(total_bytes=2 << 30)]
+    parsed = environment.parse_amd_smi(Output(json.dumps(wrap([{"mem_usage": usage}]))))
+    assert parsed == [environment.Gpu(total_bytes=2 << 30)]
 
 
 def test_env_writes_both_files_without_secrets(tmp_path, monkeypatch, toy):

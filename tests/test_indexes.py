@@ -9,9 +9,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from dsv4lab import processes
 from dsv4lab.errors import Failed
-from dsv4lab.prepare import packages
-from dsv4lab.serving import engines, processes
+from dsv4lab.server import engines
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_wheel_comes_from_the_configured_index(mirror, tmp_path, monkeypatch, 
     else:
         (tmp_path / where).parent.mkdir(parents=True)
         (tmp_path / where).write_text(text.format(url=url))
-    assert (packages.unpacked("toy==1.0", sha256=[sha256], cache=tmp_path) / "toy.py").exists()
+    assert (engines.unpacked("toy==1.0", sha256=[sha256], cache=tmp_path) / "toy.py").exists()
 
 
 def test_an_engine_is_checked_by_hash_and_torchs_absence_is_explained(

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from dsv4lab.serving.kv import plan
-from dsv4lab.serving.kv.layout import NoRule
+from dsv4lab.server import kv
+from dsv4lab.server.kv import NoRule
 
 NIGHTLY = "0.26.1rc1.dev229+g124154a88.rocm723"
 DENSE = {
@@ -60,7 +60,7 @@ def test_it_agrees_with_the_wheels_own_arithmetic(version):
             int(2 ** rng.uniform(*span)) for span in ((10, 20), (8, 16), (29, 35))
         )
         drafting = {"speculative-config": {"method": "dspark"}} if rng.random() < 0.5 else {}
-        made = plan.make(config, Version(version), flags(length, batched, **drafting), size)
+        made = kv.make(config, Version(version), flags(length, batched, **drafting), size)
         ratios = config["compress_ratios"][: None if drafting else config["num_hidden_layers"]]
         ours = [made.needed_bytes(), made.longest(length), made.concurrency]
         cases.append(
@@ -79,9 +79,9 @@ def test_it_agrees_with_the_wheels_own_arithmetic(version):
 )
 def test_the_largest_settings_fit_and_the_next_do_not(version, length, batched, size):
     def fits(length, batched):
-        return plan.make(v4_config(), Version(version), flags(length, batched), size).fits
+        return kv.make(v4_config(), Version(version), flags(length, batched), size).fits
 
-    made = plan.make(v4_config(), Version(version), flags(length, batched), size)
+    made = kv.make(v4_config(), Version(version), flags(length, batched), size)
     longest, widest = made.longest(length), made.largest_batch()
     assert fits(longest, batched) and (longest == length or not fits(longest + 1, batched))
     assert widest == 0 or fits(length, widest)
@@ -90,7 +90,7 @@ def test_the_largest_settings_fit_and_the_next_do_not(version, length, batched, 
 
 def test_a_grouped_query_model():
     def needed(**more):
-        return plan.make(DENSE, Version("0.26.0"), flags(8192, 2048, **more)).needed_bytes()
+        return kv.make(DENSE, Version("0.26.0"), flags(8192, 2048, **more)).needed_bytes()
 
     assert needed() == 8192 * 32 * 2 * 8 * 128 * 2 == 1 << 30
     assert needed(**{"kv-cache-dtype": "fp8"}) == needed(**{"tensor-parallel-size": 2}) == 1 << 29
@@ -109,7 +109,7 @@ def test_a_grouped_query_model():
 )
 def test_where_there_is_no_rule_it_says_so(config, version):
     with pytest.raises(NoRule):
-        plan.make(config, Version(version), flags(8192, 2048))
+        kv.make(config, Version(version), flags(8192, 2048))
 
 
 def test_a_mistake_in_the_command_is_named(tmp_path):

@@ -11,9 +11,8 @@ from helpers import cli_json, v4_config, write_model
 from dsv4lab import profile
 from dsv4lab.probes import needle
 from dsv4lab.runs import Run
-from dsv4lab.serving import preflight
-from dsv4lab.serving.kv import budget
-from dsv4lab.serving.launch import ServerFailed
+from dsv4lab.server import budget, preflight
+from dsv4lab.server.launch import ServerFailed
 from dsv4lab.studies import negative
 
 GIB = 1 << 30

@@ -8,12 +8,13 @@ import psutil
 import pytest
 from helpers import cli, cli_json, spawned
 
+from dsv4lab import processes
 from dsv4lab.errors import Failed
 from dsv4lab.lab import Lab
 from dsv4lab.probes import gates, needle
 from dsv4lab.runs import Run
-from dsv4lab.serving import processes, registry
-from dsv4lab.serving.launch import ServerFailed
+from dsv4lab.server import registry
+from dsv4lab.server.launch import ServerFailed
 
 
 def test_a_matching_server_is_reused_and_another_replaces_it(lab_for):

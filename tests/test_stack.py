@@ -15,10 +15,10 @@ import wheels
 from helpers import cli, cli_json, program, sets, spawned, wait_for
 from test_pack import MOE, SITE, write_pack
 
-from dsv4lab import profile
+from dsv4lab import processes, profile
 from dsv4lab.errors import BadInput
-from dsv4lab.prepare.gpus import Gpu
-from dsv4lab.serving import engines, offload, preflight, processes, proxy, readiness, stack
+from dsv4lab.server import deploy, engines, offload, preflight, readiness
+from dsv4lab.server.environment import Gpu
 
 IMAGE = "vllm/vllm-openai-rocm:v0.26.0@sha256:" + "0" * 64
 
@@ -40,7 +40,7 @@ def written(out, *more):
         ["sha256sum", "--check", "--quiet", "--strict", "SHA256SUMS"], cwd=out, check=True
     )
     program("docker-compose")
-    argv = [*stack.compose_command(out), "config", "--format", "json"]
+    argv = [*deploy.compose_command(out), "config", "--format", "json"]
     return json.loads(subprocess.run(argv, capture_output=True, check=True).stdout)["services"]
 
 
@@ -56,7 +56,7 @@ def test_compose_accepts_the_stack_with_a_packs_files_read_only(tmp_path, monkey
     assert mounts[f"{SITE}/{MOE}"]["read_only"] and inference["environment"]["TABLE"] in mounts
     assert all(Path(m["source"]).exists() for m in mounts.values() if m["target"] != "/model")
     assert services["caddy"]["depends_on"]["inference"]["condition"] == "service_healthy"
-    assert f":{proxy.READY_PORT}/" in inference["healthcheck"]["test"][-1]
+    assert f":{deploy.READY_PORT}/" in inference["healthcheck"]["test"][-1]
     assert [port["host_ip"] for port in inference["ports"]] == ["127.0.0.1"]
     flags = dict(zip(inference["command"], inference["command"][1:], strict=False))
     assert json.loads(flags["--speculative-config"])["num_speculative_tokens"] == 7
@@ -75,7 +75,7 @@ def test_our_own_patches_are_mounted_only_for_the_images_version(tmp_path):
         m["read_only"] and Path(m["source"]).is_file() for m in patched
     )
     with pytest.raises(BadInput, match="the image has 0.26.1rc1"):  # noqa: RUF043
-        stack.make(profile.load("mi300x", source[1:]))
+        deploy.make(profile.load("mi300x", source[1:]))
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_our_own_patches_are_mounted_only_for_the_images_version(tmp_path):
 )
 def test_an_open_allow_list_needs_insisting_on(allow):
     with pytest.raises(BadInput, match="--allow-everyone"):
-        proxy.caddyfile("a.example", [allow])
-    assert "remote_ip" in proxy.caddyfile("a.example", [allow], allow_everyone=True)
+        deploy.caddyfile("a.example", [allow])
+    assert "remote_ip" in deploy.caddyfile("a.example", [allow], allow_everyone=True)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_an_open_allow_list_needs_insisting_on(allow):
 )
 def test_nothing_but_a_name_and_networks_reaches_the_caddyfile(domain, allow):
     with pytest.raises(BadInput):
-        proxy.caddyfile(domain, [allow])
+        deploy.caddyfile(domain, [allow])
 
 
 def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(serve, tmp_path):
@@ -111,10 +111,10 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
 
     warming, warm = threading.Event(), threading.Event()
     upstream = serve(answer=answer)
-    (tmp_path / "Caddyfile").write_text(proxy.caddyfile(f"localhost:{port}", ["127.0.0.1"]))
+    (tmp_path / "Caddyfile").write_text(deploy.caddyfile(f"localhost:{port}", ["127.0.0.1"]))
     env = {"CADDY_BIND": "127.0.0.1", "CADDY_UPSTREAM": upstream.url, "HOME": str(tmp_path)}
     env["CADDY_READY_PORT"] = str(ready_port := processes.claim_port("127.0.0.1", None))
-    made = stack.make(profile.load("mi300x"), "localhost", "unused").files
+    made = deploy.make(profile.load("mi300x"), "localhost", "unused").files
     checks = json.loads(made["readiness.json"])
     here = {"url": upstream.url, "listen": ["127.0.0.1", ready_port]}
     (tmp_path / "readiness.json").write_text(json.dumps(checks | here))
@@ -162,7 +162,7 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
 
 
 def test_a_server_that_fails_a_gate_is_never_ready(serve):
-    checks = json.loads(stack.make(profile.load("mi300x"), "a", "b").files["readiness.json"])
+    checks = json.loads(deploy.make(profile.load("mi300x"), "a", "b").files["readiness.json"])
     assert readiness.trouble(checks | {"url": serve().url}) is None
     wrong = serve(answer=lambda prompt: "3910")
     assert readiness.trouble(checks | {"url": wrong.url}) == "What is 17 x 23? -> '3910'"
@@ -212,5 +212,5 @@ def test_a_hugging_face_snapshot_launches_through_compose(lab_for, compose, tmp_
     assert lab.target().endpoint.url.endswith(str(lab.profile.engine.port))
     assert lab.run.read()["machine"]["vllm"] == "0.26.0"
     lab.release()
-    assert (stack.launch_folder(lab.profile) / "calls").read_text().split() == ["up", "down"]
+    assert (deploy.launch_folder(lab.profile) / "calls").read_text().split() == ["up", "down"]
     assert spawned() == []

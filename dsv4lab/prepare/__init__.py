@@ -1,1 +1,0 @@
-"""Getting a machine and a model ready: environment, download, verification, trees."""

@@ -1,0 +1,192 @@
+"""Running other programs, and finding and ending the processes of one server.
+
+Every process of a server inherits a random mark in its environment. That finds an engine whose
+parent was killed, and a reused pid can never carry it.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import psutil
+
+from dsv4lab.workspace import NO_TELEMETRY
+
+MARK = "DSV4LAB_SERVER"
+MAX_OUTPUT_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """Names one process. The start time tells it from a later one with the same pid."""
+
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int | None = None) -> Self:
+        pid = pid or os.getpid()
+        return cls(pid, psutil.Process(pid).create_time())
+
+    def process(self) -> psutil.Process | None:
+        try:
+            process = psutil.Process(self.pid)
+            # The start time is derived from the boot time, which moves a little with the clock.
+            same = abs(process.create_time() - self.started) < 1.5
+            return process if same and _running(process) else None
+        except psutil.Error:
+            return None
+
+    @property
+    def alive(self) -> bool:
+        return self.process() is not None
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a program printed, and why it gave no answer if it did not."""
+
+    text: str = ""
+    problem: str | None = None
+    broken: bool = False  # the program is installed, and it failed or hung
+
+    def json(self) -> Any:
+        """The JSON that the program printed, after any warnings. None when there is none."""
+        start = 0
+        for line in self.text.splitlines(keepends=True):
+            if line.startswith(("{", "[")):
+                with contextlib.suppress(ValueError):
+                    return json.JSONDecoder().raw_decode(self.text, start)[0]
+            start += len(line)
+        return None
+
+
+def run(argv: Sequence[str], timeout_s: float, env: Mapping[str, str] | None = None) -> Output:
+    """Run a program that may be missing, may fail or may hang. None of these raises."""
+    # Files, not pipes: a process stuck in a GPU driver may never close its end of a pipe.
+    with (
+        tempfile.TemporaryFile() as out,
+        tempfile.TemporaryFile() as err,
+        tempfile.TemporaryDirectory() as empty,
+    ):
+        try:
+            process = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                cwd=empty,
+                env={**os.environ, **NO_TELEMETRY, **(env or {})},
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            return Output(problem="not found")
+        except OSError as error:
+            return Output(problem=f"cannot run: {error.strerror}", broken=True)
+        try:
+            status = process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            return Output(problem=f"no answer within {timeout_s:g} s", broken=True)
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(2)
+        out.seek(0)
+        err.seek(0)
+        text, errors = (file.read(MAX_OUTPUT_BYTES).decode(errors="replace") for file in (out, err))
+    if status == 0:
+        return Output(text)
+    last_line = ((errors.strip() or text.strip()).splitlines() or [""])[-1]
+    return Output(text, f"exit status {status}: {last_line[:400]}", broken=True)
+
+
+def marked(mark: str) -> dict[str, str]:
+    """The variables that give this mark to a process and its children."""
+    # vLLM renames its processes with setproctitle, which otherwise overwrites their environment.
+    return {MARK: mark, "SPT_NOENV": "1"}
+
+
+def members(mark: str, leader: ProcessId | None) -> list[psutil.Process]:
+    """The live processes of a server: its leader, those with its mark, and their children."""
+    found = {p for p in psutil.process_iter() if _carries(p, mark)}
+    if leader and (process := leader.process()):
+        found.add(process)
+    for process in list(found):
+        with contextlib.suppress(psutil.Error):
+            found.update(process.children(recursive=True))
+    return [process for process in found if _running(process)]
+
+
+def _carries(process: psutil.Process, mark: str) -> bool:
+    try:
+        return process.pid != os.getpid() and process.environ().get(MARK) == mark
+    except (psutil.Error, OSError):
+        return False
+
+
+def _running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def end(mark: str, leader: ProcessId | None, grace_s: float) -> None:
+    """Ask the server to stop, and kill whatever is left of it after `grace_s`."""
+    everyone = members(mark, leader)
+    head = leader.process() if leader else None
+    if head:  # it shuts its own workers down in order
+        _signal([head], "terminate")
+        _signal(everyone, "resume")
+        _wait([head], grace_s)
+    _signal(everyone, "terminate")
+    _wait(everyone, min(grace_s, 2))
+    for _ in range(5):  # a dying process may have started another
+        left = [*filter(_running, everyone), *members(mark, leader)]
+        if not left:
+            break
+        _signal(left, "kill")
+        _wait(left, 6)
+    if head and not _running(head):
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(head.pid, os.WNOHANG)
+
+
+def _signal(processes: list[psutil.Process], verb: str) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
+            getattr(process, verb)()
+
+
+def _wait(processes: list[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(_running, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def claim_port(host: str, port: int | None) -> int | None:
+    """`port` if it is free, any free port if it is None, and None if it is taken."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, port or 0))
+        except OSError:
+            return None
+        return int(probe.getsockname()[1])
+
+
+def listeners(port: int) -> set[int | None]:
+    """The pids that listen on a port; None stands for a process that we may not see."""
+    with contextlib.suppress(psutil.Error):
+        sockets = psutil.net_connections("tcp")
+        return {s.pid for s in sockets if s.status == "LISTEN" and s.laddr and s.laddr.port == port}
+    return set()

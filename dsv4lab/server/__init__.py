@@ -1,0 +1,1 @@
+"""Engines, weights, the machine, and the life of a server."""

@@ -1,0 +1,247 @@
+"""Writes a profile as a Docker Compose deployment, with Caddy in front of the engine."""
+
+import ipaddress
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network, IPv6Network
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import yaml
+
+from dsv4lab import files, overlay, workspace
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+from dsv4lab.patches import status
+from dsv4lab.profile import Profile
+from dsv4lab.server import engines, patching, weights
+
+HOME = "/opt/dsv4lab"
+CRASH_DUMPS = "/var/crash/vllm"
+PORT = 8000
+READY_PORT = 8001  # answers 200 only while the server is healthy and warm
+WIDEST_PREFIX = {4: 8, 6: 7}  # those of the largest private ranges
+LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+HERE = Path(__file__).parent
+START_UP = ("entrypoint.sh", "clear_offload.py", "readiness.py", "readiness.json")
+WRITTEN = {"aiter-cache": "/root/.aiter", "crash-dumps": CRASH_DUMPS}
+ENTRYPOINT = """\
+#!/bin/sh
+set -eu
+python3 "$(dirname "$0")/clear_offload.py"
+python3 "$(dirname "$0")/readiness.py" "$(dirname "$0")/readiness.json" &
+exec vllm serve "$@"
+"""
+
+
+@dataclass
+class Stack:
+    files: dict[str, bytes] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def _mount(source: object, target: str, read_only: bool = True) -> Json:
+    """A bind mount whose source must exist. Docker would otherwise make an empty folder."""
+    bind = {"read_only": read_only, "bind": {"create_host_path": False}}
+    return {"type": "bind", "source": str(source), "target": target, **bind}
+
+
+def _model_mounts(folder: Path) -> dict[str, object]:
+    """The weights' mounts, by target. A link would dangle, so linked files are mounted singly."""
+    listed = overlay.listing(folder)
+    if all(path.resolve() == folder.resolve() / name for name, path in listed.items()):
+        return {"/model": folder}
+    return {f"/model/{name}": path.resolve() for name, path in sorted(listed.items())}
+
+
+def _patches(profile: Profile, stack: Stack) -> tuple[dict[str, bytes], dict[str, str]]:
+    """The files to mount, and the variables that name some of them."""
+    image, found = patching.in_image(profile), patching.installed(profile)
+    settings = profile.patches
+    same = found and image and found.version.public == image.version.public
+    if found and image and settings.vllm_dir and not same:
+        raise BadInput(
+            f"patches.vllm_dir holds vLLM {found.version}, and the image has {image.version}."
+        )
+    planned = patching.plan(profile) if same or settings.vllm_dir else None
+    if image and not planned:  # this machine's own vLLM is not the image's
+        planned = patching.survey_of(image, settings, None, profile.engine)
+    if not planned and settings.pack:
+        raise BadInput("The image's vLLM version is not known. State it with patches.pack_version.")
+    stack.warnings += status.warnings(planned) if planned else [status.UNSEEN]
+    return (planned.files, planned.pack.variables) if planned else ({}, {})
+
+
+def _inference(profile: Profile, stack: Stack) -> Json:
+    engine, folder = profile.engine, weights.location(profile.model)
+    patched, tables = _patches(profile, stack)
+    stack.files |= {f"patches/{path}": content for path, content in patched.items()}
+
+    def placed(path: str) -> str:
+        return f"{HOME if path.startswith('tuning/') else profile.stack.packages}/{path}"
+
+    mounts = [_mount(f"./{name}", f"{HOME}/{name}") for name in START_UP]
+    model = _model_mounts(folder)
+    if profile.model.overrides:
+        stack.files["config.json"] = weights.runtime_config(profile.model)
+        model["/model/config.json"] = "./config.json"
+    elif not weights.known_config(profile.model):
+        stack.warnings.append(f"The weights are not in {folder} yet. Notebook 02 downloads them.")
+    mounts += [_mount(source, target) for target, source in model.items()]
+    mounts += [_mount(f"./patches/{path}", placed(path)) for path in sorted(patched)]
+    mounts += [_mount(f"./{name}", target, False) for name, target in WRITTEN.items()]
+    variables = {name: placed(path) for name, path in tables.items()}
+    variables |= {"HSA_COREDUMP_PATTERN": f"{CRASH_DUMPS}/gpucore.%p", "HF_HUB_OFFLINE": "1"}
+    health = (
+        "import urllib.request as r; "
+        f"r.build_opener(r.ProxyHandler({{}})).open('http://127.0.0.1:{READY_PORT}/')"
+    )
+    return {
+        "image": profile.stack.image,
+        "entrypoint": ["/bin/sh", f"{HOME}/entrypoint.sh"],
+        "command": engines.argv(profile, None, "/model", "0.0.0.0", PORT),
+        # A variable with no value is passed on from the shell, so the key is never written down.
+        "environment": {**workspace.NO_TELEMETRY, **engine.env, **variables, "VLLM_API_KEY": None},
+        "ports": [f"127.0.0.1:{engine.port or PORT}:{PORT}"],
+        "volumes": mounts,
+        "devices": ["/dev/kfd", "/dev/dri"],
+        "ipc": "host",
+        "init": True,
+        "cap_add": ["SYS_PTRACE", "IPC_LOCK"],
+        "security_opt": ["seccomp=unconfined"],
+        "ulimits": {"memlock": -1},
+        "healthcheck": {
+            "test": ["CMD", "python3", "-c", health],
+            "interval": "10s",
+            "start_period": f"{engine.start_timeout_s + engine.health_timeout_s:.0f}s",
+        },
+        "stop_grace_period": f"{engine.stop_timeout_s:.0f}s",
+    }
+
+
+def _literal(value: Any) -> Any:
+    """Escape dollar signs, which Compose would take for its own variables."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("$", "$$") if isinstance(value, str) else value
+
+
+def make(profile: Profile, domain: str | None = None, caddyfile: str | None = None) -> Stack:
+    """The files of a deployment. Without a domain it has no proxy, and listens on loopback."""
+    if not profile.stack.image:
+        raise BadInput(f"The profile {profile.name} names no stack.image. mi300x has one.")
+    checks = {
+        "url": f"http://127.0.0.1:{PORT}",
+        "listen": ["0.0.0.0", READY_PORT],
+        "model": engines.served_name(profile),
+        "timeout_s": profile.requests.timeout_s,
+        **profile.gates.model_dump(include={"questions", "max_tokens", "warmup_tokens"}),
+    }
+    if not domain:  # the notebooks run the gates themselves, and time the first prefill
+        checks |= {"questions": [], "warmup_tokens": 0}
+    scripts = [(HERE / name).read_text() for name in ("offload.py", "readiness.py")]
+    texts = [ENTRYPOINT, *scripts, files.json_text(checks)]
+    stack = Stack({name: text.encode() for name, text in zip(START_UP, texts, strict=True)})
+    services = {"inference": _inference(profile, stack)}
+    project = f"dsv4lab-{profile.name.lower().replace('.', '-')}"
+    compose: Json = {"name": project, "services": services}
+    if domain and caddyfile:
+        port = site(domain)[1]
+        stack.files["Caddyfile"] = caddyfile.encode()
+        services["caddy"] = {
+            "image": profile.stack.proxy_image,
+            "ports": [f"0.0.0.0:{port}:{port}"],
+            "volumes": [_mount("./Caddyfile", "/etc/caddy/Caddyfile"), "certificates:/data"],
+            "depends_on": {"inference": {"condition": "service_healthy"}},
+        }
+        compose["volumes"] = {"certificates": {}}
+        for service in services.values():
+            service["restart"] = "unless-stopped"
+    else:  # a project of its own, so that the workbench never takes over a deployed one
+        compose["name"] += f"-port{profile.engine.port}"
+    stack.files["compose.yaml"] = yaml.safe_dump(_literal(compose), sort_keys=False).encode()
+    stack.files["SHA256SUMS"] = files.checksums(sorted(stack.files.items()))
+    return stack
+
+
+def write(stack: Stack, out: Path) -> None:
+    """Write the files to `out`, and remove the patches that only an earlier stack had."""
+    files.require_ours(out, "clear_offload.py", "a stack")
+    earlier = (out / "SHA256SUMS").read_text().splitlines() if (out / "SHA256SUMS").exists() else []
+    for name in {line.partition("  ")[2] for line in earlier} - stack.files.keys():
+        if name.startswith("patches/") and ".." not in name:
+            (out / name).unlink(missing_ok=True)
+    for name, content in stack.files.items():
+        files.write(out / name, content)
+    for name in WRITTEN:
+        (out / name).mkdir(exist_ok=True)
+    (out / "entrypoint.sh").chmod(0o755)
+
+
+def launch_folder(profile: Profile) -> Path:
+    return workspace.cache() / "stacks" / f"{profile.name}-{profile.engine.port}"
+
+
+def compose_command(folder: Path) -> list[str]:
+    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    return [*program, "--file", str(folder / "compose.yaml")]
+
+
+def site(domain: str) -> tuple[str, int]:
+    """The host and port of a domain such as llm.example.org or https://llm.example.org:8443."""
+    text = domain.strip().lower().removeprefix("https://").rstrip("/")
+    match = re.fullmatch(rf"(?P<host>{LABEL}(\.{LABEL})*)(:(?P<port>\d{{1,5}}))?", text)
+    if not match or not 0 < int(match["port"] or 443) < 65536:
+        raise BadInput(f"{domain!r} is not a host name such as llm.example.org.")
+    return match["host"], int(match["port"] or 443)
+
+
+def _network(word: str, allow_everyone: bool) -> IPv4Network | IPv6Network:
+    try:
+        if "%" in word:  # a zone may hold any text
+            raise ValueError(word)
+        network = ipaddress.ip_network(word, strict=False)
+    except ValueError:
+        raise BadInput(f"{word!r} is not an address or a network such as 203.0.113.0/24.") from None
+    wide = network.prefixlen < (16 if network.version == 4 else 32)
+    if wide and ipaddress.ip_address(word.partition("/")[0]) != network[0] and not allow_everyone:
+        raise BadInput(
+            f"{word} means all of {network}. Write that, or pass --allow-everyone, if it is meant."
+        )
+    return network
+
+
+def networks(allow: Sequence[str], allow_everyone: bool) -> list[str]:
+    """The allowed networks, merged. A very wide one is refused without `allow_everyone`."""
+    parsed = [_network(word, allow_everyone) for word in re.findall(r"[^\s,]+", " ".join(allow))]
+    if not parsed:
+        raise BadInput("Name who may connect, such as --allow 203.0.113.0/24.")
+    merged: list[IPv4Network | IPv6Network] = [
+        *ipaddress.collapse_addresses(n for n in parsed if isinstance(n, IPv4Network)),
+        *ipaddress.collapse_addresses(n for n in parsed if isinstance(n, IPv6Network)),
+    ]
+    every_v4 = IPv6Network("::ffff:0:0/96")
+    for network in merged:
+        mapped = network.version == 6 and network.overlaps(every_v4) and network.prefixlen < 104
+        if (network.prefixlen < WIDEST_PREFIX[network.version] or mapped) and not allow_everyone:
+            raise BadInput(
+                f"{network} opens the server to all or much of the internet. Narrow it, "
+                "or insist with --allow-everyone."
+            )
+    return [str(network) for network in merged]
+
+
+def caddyfile(domain: str, allow: Sequence[str], allow_everyone: bool = False) -> str:
+    """Caddy's settings: HTTPS and a few routes, for the allowed networks only."""
+    host, port = site(domain)
+    # safe_substitute leaves Caddy's own {$VARIABLES} as they are.
+    return Template((HERE / "Caddyfile.template").read_text()).safe_substitute(
+        domain=host if port == 443 else f"{host}:{port}",
+        networks=" ".join(networks(allow, allow_everyone)),
+        ready_port=READY_PORT,
+    )

@@ -1,0 +1,539 @@
+# Every kind of failure. To add one, add an entry under `kinds`:
+#
+#   cause     what went wrong, in one sentence
+#   fix       what to do; shown with the diagnosis
+#   patterns  the messages that show it in a log, one a line. Leave it out if no log shows it
+#   figures   messages near a pattern that hold numbers worth keeping, one a line
+#   rank      of two causes the lower rank wins, and then the earlier. The default is 1. Give a
+#             higher rank to what is often only the consequence of something else
+#
+# Write a message as the log has it. Case and white space do not matter. `...` stands for any short
+# stretch, `{name}` for a number to keep, and `{name~}` for a size with its unit, kept in GiB.
+
+kinds:
+  # Memory and disk.
+
+  kv_budget:
+    cause: One full-length request does not fit in the KV cache.
+    fix: >-
+      On DeepSeek-V4 lower max-num-batched-tokens first: most of its cache grows with that flag,
+      which vLLM's message does not name. `dsv4lab plan` shows what fits. Otherwise lower
+      max-model-len, or give the cache more memory.
+    patterns: |
+      KV cache is needed, which is larger than
+      is larger than the maximum number of tokens that can be stored in KV cache
+      Cannot auto-fit max_model_len
+    figures: |
+      max seq len ({max_model_len})
+      ({needed_gib} GiB KV cache is needed
+      available KV cache memory ({available_gib} GiB
+      estimated maximum model length is {estimated_max_model_len}
+      stored in KV cache ({kv_cache_tokens})
+
+  no_kv_memory:
+    cause: No memory is left for the KV cache.
+    fix: >-
+      Weights and activations left nothing for the cache. Raise gpu-memory-utilization, lower
+      max-num-batched-tokens, drop the drafter, or add GPUs.
+    patterns: |
+      No available memory for the cache blocks
+      of CPU memory reserved for it on node
+
+  gpu_memory_busy:
+    cause: The GPU has less free memory than the engine asks for.
+    fix: >-
+      Something else holds the GPU, often an earlier engine. Find it with rocm-smi --showpids and
+      stop it, or lower gpu-memory-utilization.
+    patterns: |
+      on startup is less than
+      is less than desired GPU memory utilization
+      less than the engine's budget
+      exceed the desired GPU memory utilization
+      Error in memory profiling. Initial free memory
+      Available memory on node...is less than
+    figures: |
+      ({free_gib}/{total_gib} GiB)
+      memory utilization ({gpu_memory_utilization}, {requested_gib} GiB
+      process's weights ({gpu_memory_utilization}, {requested_gib} GiB
+
+  out_of_memory:
+    cause: An allocation failed, on the GPU or in RAM.
+    fix: >-
+      If it was loading weights, the model does not fit: add GPUs. Later than that, leave more
+      headroom with a smaller KV pool, token budget or graph capture size.
+    patterns: |
+      OutOfMemoryError
+      HIP out of memory
+      CUDA out of memory
+      HIP error: out of memory
+      CUDA error: out of memory
+      hipErrorOutOfMemory
+      cudaErrorMemoryAllocation
+      Triton Error [...out of memory
+      BLAS_STATUS_ALLOC_FAILED
+      not enough GPU memory
+      Cuda failure...out of memory
+      DefaultCPUAllocator: can't allocate memory
+      DefaultCPUAllocator: not enough memory
+    figures: |
+      Tried to allocate {tried_gib~}
+      total capacity of {total_gib~}
+      total capacty of {total_gib~}
+      of which {free_gib~} is free
+      {total_gib~} total capacity
+      allocated; {free_gib~} free
+
+  hsa_out_of_resources:
+    cause: The ROCm runtime could not allocate memory.
+    fix: >-
+      The ROCm runtime had no memory left for itself. Lower kv-cache-memory-bytes or
+      gpu-memory-utilization, and the prefill chunk. Then test with a long prompt.
+    patterns: |
+      HSA_STATUS_ERROR_OUT_OF_RESOURCES
+      The runtime failed to allocate the necessary resources
+    figures: |
+      Available Free mem : {free_mb} MB
+
+  shm_exhausted:
+    cause: Shared memory is full.
+    fix: >-
+      /dev/shm is too small, or holds vllm_offload_*.mmap files of dead servers. Remove those,
+      enlarge it (--shm-size or --ipc=host), or lower kv-offloading-size.
+    patterns: |
+      Insufficient space in...MiB required
+      Error while creating shared memory segment
+      Error while attaching to shared memory segment
+      failed to extend /dev/shm
+      No space left on device: '/dev/shm
+      No space left on device: '/psm_
+      unable to write to file </torch_
+      insufficient shared memory (shm)
+      out of shared memory
+      shared_offload_region.py...Bad address
+      madvise(...Bad address
+    figures: |
+      {required_mib} MiB required
+      {free_mib} MiB free
+    rank: 0
+
+  disk_full:
+    cause: The disk or its quota is full.
+    fix: Free some space, or move the download and compile caches. The weights need 160 to 167 GB.
+    patterns: |
+      No space left on device
+      Disk quota exceeded
+      Not enough free disk space
+
+  # Kernels, builds and GPUs.
+
+  gpu_memory_fault:
+    cause: A kernel read or wrote a bad address.
+    fix: >-
+      A kernel touched bad memory; more memory will not help. Try enforce-eager, no speculation,
+      another backend, or an image that is known to work. Check `dsv4lab patch status`.
+    patterns: |
+      Memory access fault by GPU
+      HSA_STATUS_ERROR_EXCEPTION
+      HSA_STATUS_ERROR_MEMORY_FAULT
+      MEMORY_APERTURE_VIOLATION
+      attempted to access memory beyond the largest legal address
+      operation resulted in a hardware exception
+      illegal memory access
+      ErrorIllegalAddress
+      error: misaligned address
+      HW Exception by GPU
+    figures: |
+      by GPU node-{gpu_node}
+
+  kernel_import:
+    cause: A package of kernels cannot be loaded.
+    fix: >-
+      A kernel package is missing, switched off or failed to build. Install the version that this
+      vLLM pins, set VLLM_ROCM_USE_AITER=1, and clear AITER's JIT folder. For tilelang on ROCm,
+      build the patches instead.
+    patterns: |
+      tilelang is required
+      No module named 'tilelang
+      No module named 'aiter
+      No module named 'deep_gemm
+      No module named 'vllm.third_party.deep_gemm
+      No module named 'triton_kernels
+      No module named 'flydsl
+      ' from 'aiter
+      ' from 'deep_gemm
+      ' from 'tilelang
+      module 'aiter...has no attribute
+      requires DeepGEMM
+      DeepGEMM backend is not available
+      DeepGEMM is not available
+      DeepGEMM backend is unavailable
+      requires a DeepGEMM build
+      ROCm custom op requires ROCm Aiter
+      is only supported on AITER
+      indexer ROCm...requires AITER
+      [aiter] build [...failed
+      [aiter] failed jit build
+      [aiter] failed build jit
+      Error building extension 'module_
+      Permission denied: '...aiter/jit
+      aiter/jit/...undefined symbol
+      deep_gemm...undefined symbol
+      tilelang...undefined symbol
+      libtilelang...cannot open shared object
+
+  abi_mismatch:
+    cause: A compiled module was built for another torch or ROCm.
+    fix: >-
+      vLLM's compiled modules do not match this torch or ROCm. Install vLLM and torch as a matched
+      pair, or use the image.
+    patterns: |
+      undefined symbol:
+      '_OpNamespace' '_C...object has no attribute
+      '_OpNamespace' '_rocm_C' object has no attribute
+      '_OpNamespace' '_moe_C' object has no attribute
+      No module named 'vllm._C
+      No module named 'vllm._rocm_C
+      operator torchvision::nms does not exist
+      ImportError: lib...cannot open shared object file
+      version `GLIBCXX_...not found
+
+  fp8_dtype:
+    cause: A kernel refused an FP8 type.
+    fix: >-
+      A kernel cannot take this FP8 type. Build the patches (notebook 04) or upgrade vLLM. Then
+      check the answers, because a mix-up of FP8 formats can be silent.
+    patterns: |
+      not implemented for 'Float8_
+      KeyError: 'float8_
+      failed with error ''float8_
+      type fp8e...not supported in this architecture
+      Unsupported conversion from 'f8
+      Unsupported conversion from f8
+      Error: Unsupported...dtype...float8_
+      Error: Expected...float8_e4m3fnuz
+      Float8_e4m3fn is only supported
+      is not supported on this...fp8e4
+      Promotion for Float8 Types is not supported
+
+  moe_backend:
+    cause: No backend can run the experts.
+    fix: >-
+      No expert kernel fits. Try moe-backend auto, or triton_unfused on gfx942, and look for stale
+      AITER variables. VLLM_LOGGING_LEVEL=DEBUG shows why each backend refuses.
+    patterns: |
+      does not support the deployment configuration
+      MoE backend supports the deployment configuration
+      moe_backend=...does not support activation
+      does not support this MoE deployment
+      Unsupported mxfp4_backend
+      Unsupported FP8 MoE backend
+      moe_backend=...is not supported for
+    rank: 0
+
+  kernel_shared_memory:
+    cause: A kernel needs more on-chip memory than the GPU has.
+    fix: >-
+      A Triton tile is larger than the GPU's on-chip memory; this is not /dev/shm. Update AITER,
+      build the patch mqa_tile_size, or change the backend.
+    patterns: |
+      out of resource: shared memory
+      local memory (...exceeds limit
+    figures: |
+      Required: {required_bytes}
+      Hardware limit: {limit_bytes}
+      local memory ({required_bytes}) exceeds limit ({limit_bytes})
+
+  unsupported_gpu:
+    cause: A kernel was not built for this GPU.
+    fix: >-
+      This kernel does not exist for this GPU. Turn its path off, as VLLM_ROCM_USE_AITER_MLA=0 does,
+      or use a build for this card.
+    patterns: |
+      Unsupported architecture
+      requires gfx9
+      only supported on gfx9
+      no kernel image is available
+      invalid device function
+      hipErrorNoBinaryForGpu
+      HSA_STATUS_ERROR_INVALID_ISA
+      is not supported for the current GPU
+      is only supported on Hopper
+      is only supported on SM
+      GPU archs of...is invalid or not supported
+
+  no_gpu:
+    cause: The engine found no GPU, or too few.
+    fix: >-
+      The process sees no GPU. Pass /dev/kfd and /dev/dri, join the video and render groups, check
+      the *_VISIBLE_DEVICES variables, and check that torch is a ROCm build.
+    patterns: |
+      No HIP GPUs are available
+      No CUDA GPUs are available
+      Failed to infer device type
+      Found no NVIDIA driver
+      Torch not compiled with CUDA enabled
+      no ROCm-capable device is detected
+      no CUDA-capable device is detected
+      hipErrorNoDevice
+      Unable to open /dev/kfd
+      0 active drivers ([])
+
+  # Flags, files and connections.
+
+  unsupported_model:
+    cause: The engine does not know the model.
+    fix: >-
+      This build does not know the model or its format. Upgrade vLLM, not only transformers, and use
+      the safetensors weights.
+    patterns: |
+      are not supported for now
+      does not recognize this architecture
+      Unknown gguf model_type
+      GGUF model with architecture...is not supported
+      has no vLLM implementation
+      is not supported anymore. Please use an older version
+      is not supported in-tree anymore
+      is not a registered model in the Transformers library
+      The Transformers implementation of...is not compatible
+      Unknown quantization method
+
+  max_model_len:
+    cause: max-model-len is over the model's own limit.
+    fix: >-
+      Lower max-model-len to the model's own limit. VLLM_ALLOW_LONG_MAX_MODEL_LEN only hides this.
+    patterns: |
+      is greater than the derived max_model_len
+    figures: |
+      User-specified max_model_len ({max_model_len})
+      derived max_model_len (...={derived_max_model_len}
+
+  bad_argument:
+    cause: The engine refused a flag or its value.
+    fix: Remove or rename the flag or value. If the value is deepseek_v4, this vLLM is too old.
+    patterns: |
+      error: unrecognized arguments
+      error: argument -
+      error: ambiguous option
+      error: the following arguments are required
+      invalid tool call parser
+      invalid reasoning parser
+      Reasoning parser '...not found
+      Tool parser '...not found
+      No tokenizer registered for
+      Error: --enable-...requires
+      No renderer registered for
+      Unknown tokenizer mode
+
+  speculative_config:
+    cause: The settings of speculative decoding do not fit the model or each other.
+    fix: >-
+      Use the method dspark on a DSpark checkpoint, with at least dspark_block_size draft tokens.
+      Keep draft slots x max-num-seqs below max-num-batched-tokens.
+    patterns: |
+      which does not allow any tokens to be scheduled
+      does not have enough slots to
+      DSpark requires num_speculative_tokens
+      error for SpeculativeConfig
+      errors for SpeculativeConfig
+      Unsupported speculative method
+      KeyError: '...mtp_block
+      KeyError: 'mtp.
+      MTP speculative decoding layer...missing from checkpoint
+      must be divisible by n_predict
+    figures: |
+      max_num_scheduled_tokens is set to {max_num_scheduled_tokens}
+      dspark_block_size ({dspark_block_size}); got {num_speculative_tokens}
+
+  kv_cache_dtype:
+    cause: The model cannot use this type of KV cache.
+    fix: Pass kv-cache-dtype fp8, which DeepSeek-V4's cache layout needs.
+    patterns: |
+      only supports fp8 kv-cache
+      Invalid kv_cache_dtype
+      Unsupported kv cache dtype
+      Unsupported data type of kv cache
+
+  port_in_use:
+    cause: The engine cannot listen on its address.
+    fix: Stop the old server (`dsv4lab server status` shows ours), or choose another engine.port.
+    patterns: |
+      Address already in use
+      EADDRINUSE
+    figures: |
+      port: {port}
+      bind on address ('...', {port})
+      tcp://...:{port}')
+
+  weights_corrupt:
+    cause: A file of the model is damaged.
+    fix: >-
+      A shard is cut short or is a Git LFS pointer. `dsv4lab verify MODEL_DIR` names it, and
+      notebook 02 fetches it again.
+    patterns: |
+      Error while deserializing header
+      MetadataIncompleteBuffer
+      HeaderTooLarge
+      incomplete metadata, file not fully covered
+      PytorchStreamReader failed
+      invalid load key, '
+
+  weights_missing:
+    cause: A file of the model is missing.
+    fix: >-
+      Point at the folder that holds config.json. `dsv4lab verify MODEL_DIR` lists missing shards.
+    patterns: |
+      Error: Repo id must be in the form
+      Invalid repository ID or local directory
+      Cannot find any model weights
+      weights were not initialized from checkpoint
+      referenced in index but missing
+      No supported config format found
+      Could not detect config format
+      Can't load the configuration of
+      does not appear to have a file named
+      No such file or directory:....safetensors
+      No such file or directory:...config.json
+      LocalEntryNotFoundError
+      RepositoryNotFoundError
+
+  engine_timeout:
+    cause: One of the engine's processes did not answer in time.
+    fix: >-
+      At start-up, raise VLLM_ENGINE_READY_TIMEOUT_S and load from a local disk. While serving, look
+      for an earlier fault or a long compilation.
+    patterns: |
+      Timed out waiting for engine
+      Timed out waiting for new engine
+      RPC call to...timed out
+      Engine iteration timed out
+      Did not receive response from front-end process
+      No heartbeat received from
+    figures: |
+      Waited {timeout_s}s
+    rank: 3
+
+  distributed_init:
+    cause: The workers could not form a group.
+    fix: >-
+      The workers cannot connect. Check the number of GPUs, the addresses and /dev/shm, and run
+      again with NCCL_DEBUG=INFO.
+    patterns: |
+      DistNetworkError
+      DistStoreError
+      DistBackendError
+      NCCL error
+      RCCL error
+      ncclSystemError
+      ncclInvalidUsage
+      ncclUnhandledCudaError
+      Gloo connectFullMesh failed
+      Unable to find address for:
+      waiting for clients.
+      is larger than the number of available GPUs
+    figures: |
+      timed out after {timeout_ms}ms
+      Timed out after {timeout_s}s
+      {clients_joined}/{clients} clients joined
+    rank: 2
+
+  # Requests. No log shows these.
+
+  prompt_too_long:
+    cause: A prompt is longer than max-model-len.
+    fix: Shorten it, or raise max-model-len.
+
+  request_refused:
+    cause: The server refused a request with a 4xx status.
+    fix: Its message says why.
+
+  request_timeout:
+    cause: A request got no answer in time.
+    fix: Raise requests.timeout_s.
+
+  not_generating:
+    cause: The API answers, and no token comes.
+    fix: >-
+      The engine hangs behind a live API process, so /health and /v1/models cannot show it. Restart
+      the server, and monitor it with a request for one token.
+
+  wrong_answer:
+    cause: The server answered with status 200, and the answer is wrong.
+    fix: Nothing in the status or the log shows this. Test needles at the length you will serve.
+
+  # Found by the workbench itself, mostly in the preflight.
+
+  patches_not_built:
+    cause: A patch that is needed is not built, or does not import.
+
+  worker_lost:
+    cause: A Ray worker died while it measured a point of a sweep.
+    fix: Look at that node.
+
+  no_engine:
+    cause: The engine's interpreter, or Docker, is missing.
+
+  no_url:
+    cause: The profile has an external server and no address for it.
+
+  open_server:
+    cause: The server would listen beyond loopback with no key.
+
+  index_topk:
+    cause: This vLLM's kernels refuse the value of index_topk.
+
+  settings:
+    cause: The profile has a mistake.
+
+  # No cause.
+
+  unknown:
+    cause: It failed, and the log does not say why.
+    fix: >-
+      The log holds no known cause. If it was cut, look further up. If the process simply vanished,
+      look for the kernel's out-of-memory killer in dmesg.
+
+  none:
+    cause: Nothing failed.
+
+# Lines that are no cause, and say where in its life the server was.
+marks:
+  ready: |
+    Application startup complete
+  stopping: |
+    [shutdown]
+    Shutdown initiated
+    Shutting down FastAPI
+    Waiting for application shutdown
+  # These say that it failed, and never why.
+  wrapper: |
+    Engine core initialization failed
+    EngineCore failed to start
+    EngineCore encountered a fatal error
+    EngineCore hit an exception
+    WorkerProc initialization failed
+    WorkerProc failed to start
+    WorkerProc hit an exception
+    Engine process failed to start
+    EngineDeadError
+    died unexpectedly
+    Worker failed with error
+    failed to be inspected
+    Segmentation fault
+    core dumped
+    Fatal Python error
+    terminate called after throwing
+    aborting with error
+  # One request was refused, and the server is well.
+  refusal: |
+    maximum context length is
+    is longer than the maximum model length
+  # The figures of a start-up.
+  milestone: |
+    Model loading took {weights_gib} G
+    Loading model weights took {weights_gib} G
+    Available KV cache memory: {available_gib} GiB
+    KV cache size: {kv_cache_tokens} tokens
+    Maximum concurrency for {max_model_len} tokens per request: {max_concurrency}x
+    Created mmap file...({mmap_gb} GB)
+    max_num_scheduled_tokens is set to {max_num_scheduled_tokens}
+    'max_num_batched_tokens': {max_num_batched_tokens}

@@ -1,0 +1,79 @@
+"""Adjusts a profile to the installed vLLM, and to the canary when that is its model."""
+
+from pathlib import Path
+
+from packaging.version import Version
+
+from dsv4lab import profile as profiles
+from dsv4lab.files import Json
+from dsv4lab.profile import Profile, Settings
+from dsv4lab.profile.schema import Model
+from dsv4lab.server import patching
+
+CANARY_RECALL_TOKENS = 8192  # beyond this the canary misses needles on a sound stack too
+# Flags that ask for what the canary lacks, or that would change its tokens or their logprobs.
+NOT_FOR_THE_CANARY = (
+    *("speculative-config", "spec-method", "spec-model", "spec-tokens", "enable-lora"),
+    *("lora-modules", "revision", "code-revision", "tokenizer", "tokenizer-revision"),
+    *("chat-template", "hf-overrides", "hf-config-path", "skip-tokenizer-init", "max-logprobs"),
+    *("logprobs-mode", "logits-processors", "override-generation-config"),
+)
+
+
+def load(name: str | Path, settings: Settings = None, version: Version | None = None) -> Profile:
+    """The profile as it will run here. `settings` win over whatever the fitting changes."""
+    loaded = profiles.load(name, settings)
+    fitted = to_release(loaded, version)
+    if fitted.model.source == "canary":
+        fitted = profiles.change(profiles.change(fitted, _canary_limits(fitted)), settings)
+    changed = profiles.differences(loaded, fitted)
+    said = [f"{k}={profiles.written(new)}" for k, (_, new) in changed.items() if k != "releases"]
+    if said:
+        print(f"To suit this vLLM and model, {loaded.name} runs with: {', '.join(said)}")
+    return fitted
+
+
+def to_release(profile: Profile, version: Version | None = None) -> Profile:
+    """The profile with the flags that `releases` gives for a version, by default the engine's."""
+    installed = patching.installed(profile) if profile.releases and not version else None
+    version = installed.version if installed else version
+    flags: Json = {}
+    for release in sorted(profile.releases, key=lambda release: Version(release.since)):
+        if version and Version(version.base_version) >= Version(release.since):
+            flags |= release.flags
+    return profiles.change(profile, {"engine.flags": flags}) if flags else profile
+
+
+def canary_model(profile: Profile) -> Model:
+    return Model(source="canary", id=f"canary-{profile.canary.size}")
+
+
+def left_out(profile: Profile) -> list[str]:
+    """The profile's flags that the canary cannot honour."""
+    return [flag for flag in profile.engine.flags if flag.partition(".")[0] in NOT_FOR_THE_CANARY]
+
+
+def canary_engine(profile: Profile) -> Json:
+    """The changes that let the profile's engine serve the canary."""
+    flags = dict.fromkeys(left_out(profile))
+    milestones = [text for text in profile.engine.milestones if "draft" not in text.lower()]
+    return {"engine.milestones": milestones} | ({"engine.flags": flags} if flags else {})
+
+
+def _canary_limits(profile: Profile) -> Json:
+    """The changes that keep every stage within what the canary can do. It calls no tools."""
+
+    def within_recall(lengths: list[int]) -> list[int]:
+        return [min(length, CANARY_RECALL_TOKENS) for length in lengths]
+
+    needles = {
+        name: {"tokens": min(case.tokens or 0, CANARY_RECALL_TOKENS)}
+        for name, case in profile.negative_cases.items()
+        if case.provoke == "needle"
+    }
+    return canary_engine(profile) | {
+        "needle.lengths": within_recall(profile.needle.lengths),
+        "topk_sweep.lengths": within_recall(profile.topk_sweep.lengths),
+        "tool_calls": {"pass_mark": 0, "bfcl_pass_mark": 0, "speculation_toggle": {}},
+        **({"negative_cases": needles} if needles else {}),
+    }

@@ -1,0 +1,155 @@
+"""Chooses the patches for a profile's vLLM, builds their overlay, and checks that it imports."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+from dsv4lab import files, processes, workspace
+from dsv4lab.errors import Failed
+from dsv4lab.patches import building, install, pack, survey
+from dsv4lab.patches.install import Install
+from dsv4lab.patches.survey import Survey
+from dsv4lab.profile.schema import Engine, Patches, Profile
+from dsv4lab.server import engines
+from dsv4lab.server.environment import Gpu
+
+READY = ".dsv4lab-imports"
+IMPORT_TIMEOUT_S = 1800  # AITER compiles parts of itself on first import
+IMPORT = """
+import compileall, importlib, sys
+overlay, *modules = sys.argv[1:]
+compileall.compile_dir(overlay, quiet=2)
+for name in modules:
+    try:
+        file = importlib.import_module(name).__file__
+    except Exception as error:
+        sys.exit(f"{name}: {type(error).__name__}: {' '.join(str(error).split())}")
+    if not file.startswith(overlay):
+        sys.exit(f"{name} was loaded from {file}, not from the overlay")
+"""
+_plans: dict[str, Survey] = {}  # a survey takes about a second, and a launch asks many times
+
+
+def installed(profile: Profile) -> Install | None:
+    """The vLLM that the profile runs on, if there is one."""
+    if profile.patches.vllm_dir and not engines.find(profile.engine):
+        return install.at(Path(profile.patches.vllm_dir))
+    if engines.in_container(profile.engine):
+        return in_image(profile)
+    python = engines.find(profile.engine) if engines.is_vllm(profile) else None
+    return install.of(engines.describe(python)) if python else None
+
+
+def in_image(profile: Profile) -> Install | None:
+    """The vLLM of `stack.image`, where its version is known."""
+    version = pack.image_version(str(profile.stack.image)) or profile.patches.pack_version
+    return Install(install.parse_version(version), {}, unseen=True) if version else None
+
+
+def plan(profile: Profile) -> Survey | None:
+    """The patches that the profile needs. None if its engine is not a vLLM that can be found."""
+    if not (found := installed(profile)):
+        return None
+    python, engine = engines.find(profile.engine), profile.engine
+    key = files.digest(str(found), python, profile.patches.model_dump(), engine.flags, engine.env)
+    if key not in _plans:
+        _plans[key] = survey_of(found, profile.patches, python, engine)
+    return _plans[key]
+
+
+def amd_gpu(python: str | None, engine: Engine | None = None) -> Gpu | None:
+    """An AMD GPU that the engine runs on, or else the machine's first."""
+    cards = [card for card in engines.gpus(python) if (card.architecture or "").startswith("gfx")]
+    return next(iter((engine and engines.its_gpus(engine, cards)) or cards), None)
+
+
+def survey_of(
+    found: Install, settings: Patches, python: str | None, engine: Engine | None
+) -> Survey:
+    """Check every patch against this vLLM. With no engine, any flags are taken as possible."""
+    card, flags = amd_gpu(python, engine), engine.flags if engine else None
+    gpu = settings.gpu or (card.architecture if card else None)
+    supplied = None
+    if settings.pack:
+        units = settings.compute_units or (card.compute_units if card else None)
+        supplied = pack.read(Path(settings.pack), found, gpu, units, settings.pack_version)
+        supplied.warnings += pack.unlike(supplied, engine) if engine else []
+    return survey.survey(
+        found, gpu, flags, enable=settings.enable, skip=settings.skip, pack=supplied
+    )
+
+
+def require(profile: Profile) -> Survey:
+    engines.require(profile.engine)
+    if planned := plan(profile):
+        return planned
+    raise Failed(f"{engines.find(profile.engine)} has no vLLM to patch.")
+
+
+def content(planned: Survey | None) -> str:
+    """A name for what the overlay changes, the same on every machine."""
+    changed = planned.files if planned else {}
+    return files.digest({path: hashlib.sha256(data).hexdigest() for path, data in changed.items()})
+
+
+def location(planned: Survey) -> Path:
+    """The overlay's folder. A package that was installed again gets a new one."""
+    roots = planned.install.roots.values()
+    stats = {str(root): (root / "__init__.py").stat().st_mtime_ns for root in roots}
+    name = f"vllm-{planned.install.version.public}-{files.digest(content(planned), stats)[:8]}"
+    return workspace.cache() / "overlays" / name
+
+
+def is_built(planned: Survey) -> bool:
+    return not planned.files or (location(planned) / READY).exists()
+
+
+def awaits_build(planned: Survey) -> bool:
+    """Whether a fix is still to be built. A launch builds only the optional patches by itself."""
+    fixes = any(
+        by == "pack" or planned.findings[id].status == "needed" for id, by in planned.built.items()
+    )
+    return fixes and not is_built(planned)
+
+
+def variables(
+    planned: Survey | None, env: dict[str, str], path: Path | None = None
+) -> dict[str, str]:
+    """The variables that make the engine and its workers load the overlay."""
+    if not planned or not planned.files:
+        return {}
+    path = path or location(planned)
+    before = env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
+    tables = {name: str(path / file) for name, file in planned.pack.variables.items()}
+    return tables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), before]))}
+
+
+def build(profile: Profile) -> building.Overlay | None:
+    """Build the overlay, and import what it changes. None when nothing has to change."""
+    planned = require(profile)
+    if not planned.files:
+        return None
+    path = location(planned)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):  # or a second run's check would unmark the first one's overlay
+        built = building.build(planned, path)
+        if built.changed or not is_built(planned):
+            check_imports(planned, path, engines.require(profile.engine), profile.engine.env)
+    return built
+
+
+def check_imports(planned: Survey, path: Path, python: str, env: dict[str, str]) -> None:
+    sources = [name.removesuffix(".py") for name in planned.files if name.endswith(".py")]
+    modules = [name.removesuffix("/__init__").replace("/", ".") for name in sources]
+    (path / READY).unlink(missing_ok=True)
+    argv = [python, "-B", "-c", IMPORT, str(path), "vllm", *modules]
+    if problem := processes.run(
+        argv, IMPORT_TIMEOUT_S, env | variables(planned, env, path)
+    ).problem:
+        raise Failed(
+            f"The patched vLLM does not import, so it will not be launched: {problem}\n"
+            "Leave a patch out with patches.skip."
+        )
+    (path / READY).touch()

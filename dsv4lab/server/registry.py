@@ -1,0 +1,161 @@
+"""The servers that the workbench has started on this machine, one file each."""
+
+import contextlib
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from filelock import FileLock
+
+from dsv4lab import files, processes, workspace
+from dsv4lab.errors import BadInput
+from dsv4lab.processes import ProcessId
+
+
+@dataclass(frozen=True)
+class User:
+    """A process that works with a server, on behalf of a run."""
+
+    run: str
+    holder: ProcessId
+    batch: bool = False
+
+
+@dataclass
+class RunningServer:
+    """A server's entry in the registry, which every process on the machine can read."""
+
+    mark: str
+    profile: str
+    fingerprint: str
+    url: str
+    port: int
+    model: str
+    log: str
+    stop_timeout_s: float
+    keep: bool  # left up on purpose when its last user ends
+    users: list[User] = field(default_factory=list)
+    leader: ProcessId | None = None
+    ready: bool = False
+    cleanup: list[str] = field(default_factory=list)
+    title: str = ""  # names the weights. `model` may be a folder, or a name that two models share
+
+    def __post_init__(self) -> None:
+        self.title = self.title or self.model
+
+    @property
+    def alive(self) -> bool:
+        return self.leader is not None and self.leader.alive
+
+    @property
+    def folder(self) -> Path:
+        """The empty folder that it runs in."""
+        return _home() / self.mark
+
+    @property
+    def orphaned(self) -> bool:
+        return not (self.alive and (self.keep or any(user.holder.alive for user in self.users)))
+
+    @property
+    def listed(self) -> bool:
+        """Whether its entry is still in the registry."""
+        return self.folder.with_suffix(".json").exists()
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether some process stopped it on purpose, so that its end is no failure."""
+        return self._stop_marker.exists()
+
+    @property
+    def _stop_marker(self) -> Path:
+        return Path(self.log).with_name(f".{self.mark}.stopped")
+
+    def other_runs(self, run: str | None) -> list[User]:
+        return [user for user in self.users if user.run != run and user.holder.alive]
+
+    def save(self) -> None:
+        files.write_json(self.folder.with_suffix(".json"), asdict(self))
+
+    def stop(self, on_purpose: bool = True) -> None:
+        """End its processes and remove its entry. Pass False to clear one that has failed."""
+        if on_purpose and self.alive:  # first, since its users see the end at once
+            with contextlib.suppress(OSError):  # a full disk must not keep it running
+                self._stop_marker.touch()
+        processes.end(self.mark, self.leader, self.stop_timeout_s)
+        if self.cleanup:  # a container outlives the client that started it
+            processes.run(self.cleanup, self.stop_timeout_s + 60)
+        self.folder.with_suffix(".json").unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _home() -> Path:
+    # Machines may share a home folder, but never their processes.
+    return workspace.cache() / "servers" / socket.gethostname()
+
+
+def known() -> list[RunningServer]:
+    """Every entry, alive or not. It takes no lock and clears nothing."""
+    servers = []
+    for path in sorted(_home().glob("*.json")):
+        with contextlib.suppress(BadInput):  # stopped while we looked
+            data = files.read_json(path)
+            users = [User(**u | {"holder": ProcessId(**u["holder"])}) for u in data["users"]]
+            leader = ProcessId(**data["leader"]) if data["leader"] else None
+            servers.append(RunningServer(**data | {"users": users, "leader": leader}))
+    return servers
+
+
+@contextlib.contextmanager
+def locked() -> Iterator[list[RunningServer]]:
+    """Lock the registry and give the live servers. Dead and unused ones are cleared first."""
+    _home().mkdir(parents=True, exist_ok=True)
+    with FileLock(_home() / ".lock"):
+        live = []
+        for server in known():
+            server.users = [user for user in server.users if user.holder.alive]
+            if server.orphaned:
+                server.stop(on_purpose=False)
+            else:
+                live.append(server)
+        yield live
+
+
+def running(profile: str | None = None) -> list[RunningServer]:
+    with locked() as servers:
+        return [server for server in servers if profile in (None, server.profile)]
+
+
+def release(run: str) -> None:
+    """Stop the servers of a run, except those that another run still uses."""
+    with locked() as servers:
+        for server in servers:
+            others = server.other_runs(run)
+            if others == server.users:
+                continue
+            if others:
+                server.users = others
+                server.save()
+            else:
+                server.stop()
+
+
+@contextlib.contextmanager
+def stopped_on_exit(run: str) -> Iterator[None]:
+    """Release a run's servers when the block ends, even if this process is killed.
+
+    Otherwise the next command clears them, and on a cluster's node none may ever come.
+    """
+    argv = [sys.executable, "-m", __name__, run]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True):
+        yield
+
+
+if __name__ == "__main__":  # the watcher that stopped_on_exit starts
+    sys.stdin.buffer.read()  # returns when the other end is closed, as death closes it
+    time.sleep(0.2)  # its files close a moment before it counts as dead
+    release(sys.argv[1])

@@ -1,0 +1,323 @@
+"""Downloads a model's weights, and builds the runtime tree that the engine loads.
+
+A download never writes over another model. The tree has links to the weights and its own config.
+"""
+
+import contextlib
+import json
+import tempfile
+import threading
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+
+from filelock import FileLock
+
+from dsv4lab import files, overlay, privacy, workspace
+from dsv4lab.conclusion import Conclusion, bytes_label, say
+from dsv4lab.errors import BadInput, Failed, LabError
+from dsv4lab.files import Json
+from dsv4lab.profile.schema import Model
+from dsv4lab.server import canary, environment, hubs, verify
+
+RECEIPT = ".dsv4lab-download.json"
+SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
+SPARE_BYTES = 100 << 20
+PROGRESS_EVERY_S = 10
+NO_INDEXER = "{model} has no indexer, so index_topk would be accepted and change nothing."
+OUT_OF_REACH = (
+    " Where Hugging Face is out of reach, pass --set model.source=modelscope, "
+    "or name a mirror in HF_ENDPOINT."
+)
+
+
+def title(model: Model) -> str:
+    return model.id or (Path(model.dir).name if model.dir else model.served_name) or "the model"
+
+
+def location(model: Model) -> Path:
+    if model.dir:
+        return Path(model.dir)
+    revision = hubs.made_revision(model) if model.is_ours else model.revision
+    name = f"{model.id}@{revision}" if revision else str(model.id)
+    return workspace.cache() / "models" / model.source / name.replace("/", "--")
+
+
+def require(model: Model) -> Path:
+    """The weights' folder, or an error that says how to get it."""
+    if model.is_ours:
+        fetch(model)
+    folder = location(model)
+    if not (folder / "config.json").is_file():
+        cure = (
+            "Point MODEL_DIR (model.dir) at the folder that holds config.json."
+            if model.source == "local"
+            else "Run notebooks/02_download.ipynb first, with the same profile."
+        )
+        raise Failed(f"There is no model in {folder}. {cure}")
+    refuse_another_model(model, folder)
+    return folder
+
+
+def config(model: Model) -> Json:
+    """config.json as the model ships it."""
+    return files.read_json(require(model) / "config.json")
+
+
+def known_config(model: Model) -> Json | None:
+    """config.json, or None if it would have to be downloaded."""
+    if model.source == "miniature":
+        return files.read_json(hubs.miniature_files(model)["config.json"])
+    if model.source == "canary":
+        return canary.config(str(model.id))
+    path = location(model) / "config.json"
+    return files.read_json(path) if path.is_file() else None
+
+
+def names(model: Model) -> list[str | None]:
+    """The names that the downloaded revision goes by. The first changes least often."""
+    path = require(model) / RECEIPT
+    receipt: Json = files.read_json(path) if path.exists() else {"revision": None}
+    known = [receipt["revision"], *receipt.get("aliases", ())]
+    return known[::-1] if model.source == "huggingface" and not model.revision else known
+
+
+def weight_bytes(model: Model) -> int:
+    """The size of the shards that are on disk."""
+    return _size_on_disk(location(model), "*.safetensors")
+
+
+def fetch(model: Model) -> Json:
+    """Download what is missing or damaged, verify the whole, and return the receipt."""
+    folder = location(model)
+    if model.source == "local":
+        receipt: Json = {"source": "local", "id": title(model), "revision": None}
+        _require_whole(require(model))
+    else:
+        locks = workspace.cache() / "locks"
+        locks.mkdir(parents=True, exist_ok=True)
+        with FileLock(locks / files.digest(folder.resolve())):
+            receipt = refuse_another_model(model, folder)
+            if not _is_whole(folder, receipt):
+                receipt = _download(model, folder, receipt)
+    shards = verify.expected_shards(folder)
+    described = {key: receipt.get(key) for key in ("source", "id", "revision", "adopted")}
+    return described | {"folder": str(folder), "shards": len(shards), "bytes": weight_bytes(model)}
+
+
+def refuse_another_model(model: Model, folder: Path) -> Json:
+    """Raise if the folder's receipt names another model. Returns the receipt, if any."""
+    if model.source == "local" or not (folder / RECEIPT).exists():
+        return {}
+    receipt = files.read_json(folder / RECEIPT)
+    revisions = (None, receipt.get("asked_revision"), receipt.get("revision"))
+    if receipt.get("id") != model.id or model.revision not in revisions:
+        raise _another_model(model, folder, f"{receipt.get('id')} at {receipt.get('revision')}")
+    return receipt
+
+
+def _another_model(model: Model, folder: Path, evidence: str) -> BadInput:
+    return BadInput(
+        f"{folder} holds another model than {model.id} ({evidence}), and was left as it is. "
+        "Point MODEL_DIR (model.dir) at another folder."
+    )
+
+
+def _is_whole(folder: Path, receipt: Json) -> bool:
+    present = receipt.get("complete") and all((folder / name).exists() for name in receipt["files"])
+    return bool(present) and not verify.verify(folder)
+
+
+def _download(model: Model, folder: Path, earlier: Json) -> Json:
+    pinned = model.source == "huggingface" and earlier.get("revision")
+    with _hub_errors(model):
+        remote = hubs.connect(model.model_copy(update={"revision": pinned}) if pinned else model)
+        if not earlier and folder.is_dir():
+            _refuse_by_content(model, folder, remote)
+    known = (remote.revision, *remote.aliases)
+    if earlier.get("source") == model.source and earlier["revision"] not in known:
+        moved = f"revision {earlier['revision']}, where the hub now has {remote.revision}"
+        raise _another_model(model, folder, moved)
+    damaged = {problem.file for problem in verify.verify(folder)} if folder.is_dir() else set()
+    # A file that is there and sound is never fetched again, so an edited config.json stays.
+    needed = [name for name in remote.sizes if name in damaged or not (folder / name).exists()]
+    held_bytes = _size_on_disk(folder)
+    kept_bytes = sum((folder / n).stat().st_size for n in remote.sizes.keys() - set(needed))
+    total_bytes = sum(remote.sizes.values())
+    missing_bytes = sum(remote.sizes[name] for name in needed) - _partial_bytes(folder)
+    free_bytes = environment.free_bytes(folder)
+    if needed and missing_bytes + SPARE_BYTES > free_bytes:
+        cure = "set DSV4LAB_CACHE or a smaller canary.size" if model.is_ours else "set MODEL_DIR"
+        raise Failed(
+            f"{model.id} needs {bytes_label(missing_bytes)} more in {folder}, and only "
+            f"{bytes_label(free_bytes)} is free. Free some space, or {cure}."
+        )
+    if needed and (warning := environment.network_volume(folder, total_bytes)):
+        print(f"Warning: {warning}")
+    receipt = {
+        "source": model.source,
+        "id": model.id,
+        "asked_revision": model.revision,
+        "revision": remote.revision,
+        "aliases": list(remote.aliases),
+        "adopted": earlier.get("adopted", kept_bytes > 0),
+        "files": sorted(remote.sizes),
+    }
+    files.write_json(folder / RECEIPT, receipt | {"complete": False})
+    for name in needed:
+        (folder / name).unlink(missing_ok=True)
+    if needed:
+        others_bytes = held_bytes - kept_bytes - _partial_bytes(folder)
+        with _hub_errors(model), _progress(folder, others_bytes, total_bytes):
+            remote.fetch(needed, folder)
+    if absent := [name for name in needed if not (folder / name).exists()]:
+        raise Failed(f"{absent[0]} did not arrive from {model.source}. Run this again to resume.")
+    _require_whole(folder)
+    files.write_json(folder / RECEIPT, receipt | {"complete": True})
+    return receipt
+
+
+def _refuse_by_content(model: Model, folder: Path, remote: hubs.Remote) -> None:
+    """Raise unless a folder that has no receipt holds this same model."""
+    damaged = {problem.file for problem in verify.verify(folder)}
+    for path in folder.iterdir():
+        if path.suffix in (".safetensors", ".gguf") and path.exists():
+            size, listed = path.stat().st_size, remote.sizes.get(path.name, -1)
+            if size > listed or (size < listed and path.name not in damaged):
+                raise _another_model(model, folder, f"its {path.name} is not that model's")
+    if (folder / "config.json").exists() and "config.json" not in damaged:
+        with tempfile.TemporaryDirectory() as scratch:
+            remote.fetch(["config.json"], Path(scratch))
+            theirs = files.read_json(Path(scratch, "config.json"))
+        ours = files.read_json(folder / "config.json")
+        for key in SHAPE_KEYS:
+            if ours.get(key) != theirs.get(key):
+                raise _another_model(model, folder, f"its {key} is {ours.get(key)}")
+
+
+def _require_whole(folder: Path, cure: str = "") -> None:
+    if problems := verify.verify(folder):
+        raise Failed(f"The weights in {folder} are not whole: {verify.summary(problems)}.{cure}")
+
+
+def _size_on_disk(folder: Path, pattern: str = "*") -> int:
+    total = 0
+    for path in folder.rglob(pattern):
+        with contextlib.suppress(OSError):  # the client renames files while we count
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def _partial_bytes(folder: Path) -> int:
+    return _size_on_disk(folder, "*.incomplete*")
+
+
+@contextlib.contextmanager
+def _hub_errors(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except LabError:
+        raise
+    except Exception as error:  # each client has a family of errors of its own
+        cause = privacy.mask(" ".join(str(error).split())[:400]) or type(error).__name__
+        if model.is_ours:
+            raise Failed(f"Could not write {model.id}: {cause}.") from None
+        elsewhere = OUT_OF_REACH if model.source == "huggingface" else ""
+        raise Failed(
+            f"Could not get {model.id} from {model.source}: {cause}. Run this again to resume, "
+            f"or set model.source=local if the weights are already here.{elsewhere}"
+        ) from None
+
+
+@contextlib.contextmanager
+def _progress(folder: Path, others_bytes: int, total_bytes: int) -> Iterator[None]:
+    done = threading.Event()
+
+    def show() -> None:
+        here = min(max(_size_on_disk(folder) - others_bytes, 0), total_bytes)
+        print(f"{bytes_label(here)} of {bytes_label(total_bytes)} ({here / total_bytes:.0%})")
+
+    def watch() -> None:
+        while not done.wait(PROGRESS_EVERY_S):
+            show()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+    show()
+
+
+def conclude_download(receipt: Json) -> Conclusion:
+    text = (
+        "{id} is in place: {size}, and every shard ({shards}) agrees with its header and the index."
+    )
+    size = bytes_label(receipt["bytes"])
+    lines = [say(text, id=receipt["id"], size=size, shards=receipt["shards"])]
+    if receipt["revision"]:
+        lines.append(say("Revision: {revision}.", revision=receipt["revision"]))
+    adopted = say("Some files were there already. They fit this revision, but were not hashed.")
+    return Conclusion(lines, [adopted] if receipt["adopted"] else [])
+
+
+def tree_location(model: Model) -> Path:
+    """The runtime tree's folder. It is `run_dir`, unless that lies among the weights."""
+    weights = location(model)
+    if model.run_dir and not overlay.overlaps(Path(model.run_dir), weights):
+        return Path(model.run_dir)
+    name = f"{weights.name}-{files.digest(weights, model.overrides)[:8]}"
+    return workspace.cache() / "trees" / name
+
+
+def overridden(model: Model, config: Json) -> Json:
+    """`config` with the model's overrides, refusing those that would silently do nothing."""
+    for key in model.overrides.keys() - config.keys():
+        if key == "index_topk":
+            raise BadInput(NO_INDEXER.format(model=title(model)))
+        if near := get_close_matches(key, list(config), n=1, cutoff=0.85):
+            raise BadInput(f"config.json has no key '{key}'. Did you mean '{near[0]}'?")
+    return config | model.overrides
+
+
+def runtime_config(model: Model) -> bytes:
+    """The config.json that the engine reads."""
+    return files.json_text(overridden(model, config(model))).encode()
+
+
+def build_tree(model: Model) -> overlay.Built:
+    """Link the weights into the runtime tree, and write its config.json with the overrides."""
+    weights, tree = require(model), tree_location(model)
+    cure = " Run notebooks/02_download.ipynb, which fetches what is missing or damaged."
+    _require_whole(weights, cure)
+    if any(not path.is_symlink() for path in tree.glob("*.safetensors")):
+        raise BadInput(
+            f"{tree} holds weights of its own, so it cannot be the runtime tree of {weights}. "
+            "Point RUN_MODEL_DIR (model.run_dir) at another folder."
+        )
+    return overlay.build(tree, overlay.listing(weights), {"config.json": runtime_config(model)})
+
+
+def tree_changes(model: Model) -> list[Json]:
+    """One row for each override, beside the value that the model ships."""
+    shipped = config(model)
+    return [
+        {"key": key, "shipped": json.dumps(shipped.get(key)), "runtime": json.dumps(value)}
+        for key, value in model.overrides.items()
+    ]
+
+
+def conclude_tree(model: Model, built: overlay.Built) -> Conclusion:
+    changed = ", ".join(f"{key} = {value}" for key, value in model.overrides.items())
+    text = "The runtime tree links {count} files and has its own config.json."
+    lines = [say(text, count=len(built.linked))]
+    if changed:
+        lines.append(say("Overridden: {changed}.", changed=changed))
+    else:
+        lines.append(say("Nothing is overridden."))
+    text = "A file that was already in the tree is kept as {name}."
+    warnings = [say(text, name=name) for name in built.set_aside]
+    if model.run_dir and built.path != Path(model.run_dir):
+        text = "RUN_MODEL_DIR overlaps the weights, so the tree is in {path}."
+        warnings.append(say(text, path=str(built.path)))
+    return Conclusion(lines, warnings)

@@ -1,1 +1,0 @@
-"""Engines, and the life of the server that runs one."""

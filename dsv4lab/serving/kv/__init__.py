@@ -1,1 +1,0 @@
-"""How much KV cache vLLM will ask for, worked out from config.json and the flags."""
