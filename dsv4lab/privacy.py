@@ -26,11 +26,9 @@ def is_secret(name: str) -> bool:
 
 
 def secrets() -> list[str]:
-    found = {
-        v.strip()
-        for k, v in os.environ.items()
-        if len(v.strip()) >= SHORTEST_SECRET and is_secret(k)
-    }
+    """The values of this environment's secret variables, longest first."""
+    given = (value.strip() for name, value in os.environ.items() if is_secret(name))
+    found = {value for value in given if len(value) >= SHORTEST_SECRET}
     return sorted(found - {"disabled", "enabled"}, key=len, reverse=True)
 
 

@@ -1,5 +1,6 @@
-"""Where things live."""
+"""The folders that hold the profiles, the notebooks, the results and the cache."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -25,14 +26,35 @@ def _named(variable: str) -> Path | None:
 
 
 def _is_workspace(folder: Path) -> bool:
-    return (folder / "params").is_dir() and (folder / "notebooks" / "05_launch.ipynb").is_file()
+    return all(os.path.isdir(folder / name) for name in ("params", "notebooks"))  # noqa: PTH112
+
+
+def _running_notebooks() -> list[Path]:
+    """The notebook that this kernel runs, as papermill's command line and JupyterLab name it."""
+    found = []
+    if launcher := os.environ.get("JPY_PARENT_PID"):
+        import psutil
+
+        with contextlib.suppress(psutil.Error, ValueError):
+            process = psutil.Process(int(launcher))
+            names = [word for word in process.cmdline() if word.endswith(".ipynb")]
+            # With --cwd, papermill has left the folder that it was started in.
+            starts = (process.cwd(), process.environ().get("PWD", ""))
+            found += [Path(start, names[0]) for start in starts if names]
+    found.append(Path(os.environ.get("JPY_SESSION_NAME", "")))
+    return [path.resolve() for path in found if os.path.isfile(path)]  # noqa: PTH113
 
 
 def root() -> Path:
-    """The folder with params/ and notebooks/: the nearest one above us, else the checkout."""
-    here = Path.cwd()
-    candidates = (here, *here.parents, PACKAGE.parent)
-    return _named("DSV4LAB_HOME") or next(filter(_is_workspace, candidates), here)
+    """The nearest folder with params/ and notebooks/, above the current one or the notebook."""
+    if home := _named("DSV4LAB_HOME"):
+        return home
+    here, checkout = Path.cwd(), shipped("params").parent
+    for start in (here, *_running_notebooks()):
+        nearest = next(filter(_is_workspace, (start, *start.parents)), None)
+        if nearest and nearest != checkout.resolve():  # a workspace of the user's own comes first
+            return nearest
+    return checkout if checkout == PACKAGE.parent else here
 
 
 def repro_dir() -> Path:
@@ -45,20 +67,20 @@ def outputs() -> Path:
 
 
 def cache() -> Path:
-    """Engines, downloaded models and trees: all of it can be made again."""
+    """The folder for engines, downloaded models and trees. All of it can be made again."""
     home = _named("XDG_CACHE_HOME") or Path.home() / ".cache"
     return _named("DSV4LAB_CACHE") or home / "dsv4lab"
 
 
 def shipped(name: str) -> Path:
     """One of the project's own folders, whatever the current workspace holds."""
-    checkout = PACKAGE.parent
-    return (checkout if _is_workspace(checkout) else checkout / "dsv4lab_shipped") / name
+    in_wheel = PACKAGE.parent / "dsv4lab_shipped"
+    return (in_wheel if in_wheel.is_dir() else PACKAGE.parent) / name
 
 
 @functools.cache
 def code_digest() -> str:
-    """Changes whenever the package does, so that nothing drawn by older code is reused."""
+    """A digest of the package's files, so that nothing drawn by older code is reused."""
     suffixes = (".py", ".yaml", ".html", ".css")
     digest = hashlib.sha256()
     for path in sorted(path for path in PACKAGE.rglob("*") if path.suffix in suffixes):

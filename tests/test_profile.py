@@ -1,13 +1,21 @@
 import codecs
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
 
+import nbformat
 import pytest
+from helpers import BIN, ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab import profile
-from dsv4lab.errors import BadInput
+from dsv4lab import files, profile, workspace
+from dsv4lab.errors import BadInput, Failed
 from dsv4lab.prepare import download
-from dsv4lab.profile import document, values
+from dsv4lab.profile import values
 from dsv4lab.serving import command, preflight
 
 TYPED = """\
@@ -70,7 +78,7 @@ def test_sizes_tell_decimal_from_binary(number):
 @given(st.text(max_size=80))
 def test_any_text_parses_or_is_refused_cleanly(text):
     try:
-        parsed = document.parse(text, "x")
+        parsed = values.parse(text, "x")
     except BadInput as error:
         assert str(error).startswith("x")
     else:
@@ -153,3 +161,140 @@ def test_an_open_address_needs_a_key_or_consent(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "abcdefgh")
     assert not list(preflight.settings_problems(exposed))
     assert "abcdefgh" not in str(command.build(exposed, "python3"))
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("cpu", "f3396b381dd64399"),
+        ("dsw", "6cb5cac2a8c2ceb2"),
+        ("endpoint", "d3dad9fd396d18dc"),
+        ("mi300x", "625367f5b50882b9"),
+        ("mini", "8a1501b45a630d77"),
+    ],
+)
+def test_the_settings_behind_record_ids_never_change(name, digest):
+    released = profile.load(ROOT / "tests" / "stored" / "params-83a1bad" / f"{name}.yaml")
+    assert files.digest(released.server_settings()) == digest
+    moved = profile.change(released, "model.dir=/w engine.port=9 engine.stop_timeout_s=1")
+    assert files.digest(moved.server_settings()) == digest
+    assert files.digest(profile.change(released, "engine.env.A=1").server_settings()) != digest
+
+
+def test_each_setting_says_whether_it_can_change_a_result():
+    neutral = ["about", "ray", "ray.address", "model.dir", "engine.start-timeout-s"]
+    neutral += ["engine.milestones.0", "requests.timeout_s", "canary.required", "patches.pack"]
+    counts = ["engine", "engine.flags.port", "model.overrides.size", "canary.size", "rays"]
+    counts += ["patches.pack_version", "requests.thinking", "experiments.about.ray", "name"]
+    assert [key for key in neutral + counts if profile.can_change_a_result(key)] == counts
+
+
+def test_experiments_are_inherited_changed_and_stored(tmp_path):
+    write(tmp_path, "extends: cpu\nexperiments:\n  copying: {words: [x], n: 1}\n", "base.yaml")
+    mine = write(tmp_path, "extends: base\nexperiments:\n  copying: {n: 2K}\n  12_My-Test:\n")
+    loaded = profile.load(mine, "experiments.copying.words=[a,b] experiments.new.max-tokens=8")
+    loaded = profile.change(loaded, {"experiments.new.bias": {" The-End": (0.5, None, "2K")}})
+    assert loaded.experiments == {
+        "copying": {"words": ["a", "b"], "n": 2048},
+        "12_My-Test": {},
+        "new": {"max_tokens": 8, "bias": {" The-End": [0.5, None, "2K"]}},
+    }
+    stored = json.loads(loaded.model_dump_json())
+    assert profile.from_json(stored, "run") == loaded
+    del stored["experiments"]
+    assert profile.from_json(stored, "run").experiments == {}
+
+
+CIRCLE = []
+CIRCLE.append(CIRCLE)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("a/b.n", 1, "not a notebook's name"),
+        ("a", 3, "key: value"),
+        ("a.n", {1, 2}, "only what JSON can hold"),
+        ("a.n", float("nan"), "only what JSON can hold"),
+        ("a.n", CIRCLE, "only what JSON can hold"),
+        ("a.n", json.loads("[" * 11 + "]" * 11), "nested more than 12"),
+        ("a.n", [0] * 10_000, "more than 10,000 values"),
+        ("a.n", "x" * 300_000, "over the limit"),
+        ("a.headers", {"X-Api-Key": "abcdefgh"}, "would be stored"),
+        ("a.urls", ["http://me:abcdefgh@127.0.0.1"], "would be stored"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_setting_of_an_experiment_is_refused(key, value, message):
+    with pytest.raises(BadInput, match=message) as raised:
+        profile.load("cpu", {f"experiments.{key}": value})
+    assert "abcdefgh" not in str(raised.value)
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """A workspace whose mini.yaml has been edited, with one notebook that loads it."""
+    home = tmp_path / "home"
+    shutil.copytree(ROOT / "params", home / "params")
+    with (home / "params" / "mini.yaml").open("a") as file:
+        file.write("name: edited\n")
+    cell = "from dsv4lab import profile\nassert profile.load('mini').name == 'edited'"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
+    (home / "notebooks").mkdir()
+    nbformat.write(notebook, home / "notebooks" / "mine.ipynb")
+    return home
+
+
+def test_an_edited_profile_is_found_from_other_folders(edited, monkeypatch):
+    mine = edited / "params" / "mini.yaml"
+    monkeypatch.chdir(edited / "notebooks")
+    assert profile.find("mini") == mine
+    monkeypatch.chdir(ROOT)
+    assert profile.find("mini") == ROOT / "params" / "mini.yaml"
+    monkeypatch.setenv("JPY_SESSION_NAME", str(edited / "notebooks" / "mine.ipynb"))
+    assert (profile.find("mini"), workspace.root()) == (mine, edited)
+    shutil.rmtree(edited / "notebooks")
+    monkeypatch.chdir(edited)
+    assert profile.find("mini") == mine
+
+
+def test_papermill_finds_the_workspace_of_its_notebook(edited, tmp_path):
+    options = ["-k", "python3", "-l", "python", "--cwd", ROOT]
+    argv = [BIN / "papermill", "home/notebooks/mine.ipynb", tmp_path / "out.ipynb", *options]
+    env = os.environ | {"PWD": str(tmp_path)}
+    done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_falling_back_to_a_shipped_profile_is_said_once(edited, tmp_path):
+    def said(folder):
+        script = "from dsv4lab import profile; profile.load('mini'); profile.load('mini')"
+        argv = [sys.executable, "-c", script]
+        return subprocess.run(argv, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+    assert said(tmp_path).count(str(ROOT / "params" / "mini.yaml")) == 1
+    assert said(edited) == said(ROOT / "notebooks") == ""
+
+
+@pytest.mark.parametrize(("number", "cure"), [(errno.ENOSPC, "Free"), (errno.EROFS, "writable")])
+def test_a_disk_that_cannot_be_written_is_explained(number, cure, tmp_path, monkeypatch):
+    def refuse(_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", refuse)
+    with pytest.raises(Failed, match=f"{tmp_path / 'out'}: {os.strerror(number)}.*{cure}"):
+        files.write_json(tmp_path / "out" / "run.json", {})
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_only_an_empty_or_marked_folder_is_ours(tmp_path):
+    folder = tmp_path / "site"
+    files.require_ours(folder, None, "a bundle")
+    for name in (".git", "CNAME"):
+        files.write(folder / name, "")
+    files.require_ours(folder, ".mark", "a report", ignore=["CNAME"])
+    for path, marker in ((folder, ".mark"), (folder, None), (folder / "CNAME", ".mark")):
+        with pytest.raises(BadInput, match="Choose"):
+            files.require_ours(path, marker, "a report")
+    (folder / ".mark").touch()
+    files.require_ours(folder, ".mark", "a report")

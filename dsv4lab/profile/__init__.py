@@ -1,25 +1,308 @@
-"""Settings in: one YAML file is the whole experiment."""
+"""From a name or a file to a checked profile: what it extends, itself, variables, then --set."""
 
-from dsv4lab.profile.loading import (
-    Settings,
-    change,
-    differences,
-    from_json,
-    load,
-    names,
-    shipped,
-    written,
-)
-from dsv4lab.profile.schema import Profile
+import functools
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, get_args
 
-__all__ = [
-    "Profile",
-    "Settings",
-    "change",
-    "differences",
-    "from_json",
-    "load",
-    "names",
-    "shipped",
-    "written",
-]
+from pydantic import ValidationError
+
+from dsv4lab import files, workspace
+from dsv4lab.errors import BadInput, suggest
+from dsv4lab.files import Json, expand
+from dsv4lab.profile import values
+from dsv4lab.profile.schema import Profile as Profile
+from dsv4lab.profile.schema import Section
+
+Settings = Mapping[str, Any] | Iterable[str] | str | None
+MAX_EXTENDS = 8
+VARIABLES = {
+    "MODEL_ID": "model.id",
+    "MODEL_DIR": "model.dir",
+    "RUN_MODEL_DIR": "model.run_dir",
+    "SERVED_MODEL_NAME": "model.served_name",
+    "MAX_MODEL_LEN": "engine.flags.max-model-len",
+    "TOPKS": "topk_sweep.values",
+}
+FLAGS = (("engine", "flags"), ("releases", "flags"))
+HUBS = {"huggingface", "modelscope"}
+PATH_KEYS = ("model.dir", "model.run_dir", "needle.text", "patches.pack", "patches.vllm_dir")
+
+
+def names() -> list[str]:
+    folders = (*_own_folders(), workspace.shipped("params"))
+    return sorted({path.stem for folder in folders for path in folder.glob("*.yaml")})
+
+
+def find(name: str | Path) -> Path:
+    """The file of the profile with this name or path. The user's own comes before a shipped one."""
+    return _find(str(name), Path.cwd())
+
+
+def shipped(name: str) -> Profile:
+    """A profile as it ships, whatever this workspace and its variables say."""
+    path = workspace.shipped("params") / f"{name}.yaml"
+    return from_json(_read(path, ()), path.name)
+
+
+def written(value: object) -> str:
+    """A value as `--set` takes it."""
+    plain = isinstance(value, str) and re.fullmatch(r"[A-Za-z/~][\w./:@+-]*", value)
+    return str(value) if plain else json.dumps(value)
+
+
+def load(profile: str | Path, settings: Settings = None) -> Profile:
+    """The profile with this name or path, with `settings` (KEY=VALUE, or a mapping) on top."""
+    path = find(profile)
+    data, changes = _read(path, ()), _pairs(settings)
+    changed = _apply(data, changes)
+    if _honours_variables(changed):
+        changed = _apply(_with_variables(data), changes)
+    return from_json(changed, path.name)
+
+
+def change(profile: Profile, settings: Settings) -> Profile:
+    """A copy of `profile` with `settings` applied, checked like any other."""
+    changed = _apply(profile.model_dump(mode="json"), _pairs(settings))
+    return from_json(changed, f"profile {profile.name}")
+
+
+def can_change_a_result(dotted_key: str) -> bool:
+    """Whether a setting can change a result. One inside a section that cannot, cannot either."""
+    section, _, rest = dotted_key.replace("-", "_").lower().partition(".")
+    if section in Profile.neutral_keys():
+        return False
+    default = Profile.model_fields[section].default if section in Profile.model_fields else None
+    return not (isinstance(default, Section) and rest.partition(".")[0] in default.neutral_keys())
+
+
+def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
+    """Both values of every dotted key in which two profiles differ."""
+    return dict(_unlike(first.model_dump(), second.model_dump(), ""))
+
+
+def _unlike(old: Json, new: Json, prefix: str) -> Iterable[tuple[str, tuple[Any, Any]]]:
+    """Each key that differs. A removed mapping is named whole, as `--set` would remove it."""
+    for key in old | new:
+        before, after = old.get(key), new.get(key)
+        if isinstance(after, dict) and isinstance(before, dict | None):
+            yield from _unlike(before or {}, after, f"{prefix}{key}.")
+        elif before != after:
+            yield f"{prefix}{key}", (before, after)
+
+
+def _own_folders() -> list[Path]:
+    folders = (workspace.root() / "params", Path.cwd() / "params")
+    return [f for f in folders if f.resolve() != workspace.shipped("params").resolve()]
+
+
+def _find(name: str, beside: Path, but: Path | None = None) -> Path:
+    endings = (".yaml", ".yml")
+    spellings = [stem + end for stem in (name, name.replace("_", "-")) for end in endings]
+    for folder in (beside, *_own_folders(), workspace.shipped("params")):
+        for path in (folder / expand(name), *(folder / spelling for spelling in spellings)):
+            if path.is_file() and path.resolve() != but:
+                if folder != beside and folder == workspace.shipped("params"):
+                    _note_shipped(path)
+                return path.resolve()
+    known = ", ".join(names()) or "none here"
+    raise BadInput(f"No profile '{name}'.{suggest(name, names())} Profiles: {known}.")
+
+
+@functools.cache
+def _note_shipped(path: Path) -> None:
+    """Say once that a shipped profile is used, since the user may have an edited copy elsewhere."""
+    checkout = workspace.shipped("params").parent
+    if workspace.root() != checkout or not Path.cwd().is_relative_to(checkout.resolve()):
+        print(f"Using the shipped profile {path}. No copy of yours was found.", file=sys.stderr)
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> Json:
+    if path in children or len(children) > MAX_EXTENDS:
+        chain = " -> ".join(file.name for file in (*children, path))
+        raise BadInput(f"'extends' goes in a circle or past {MAX_EXTENDS} levels: {chain}.")
+    raw = values.parse(files.read_text(path, values.MAX_BYTES), path.name)
+    if not isinstance(raw, dict):
+        raise BadInput(f"{path.name} must hold settings as 'key: value' lines.")
+    data: Json = _canonical(raw, ())
+    for section, key in (dotted.split(".") for dotted in PATH_KEYS):
+        if isinstance(_under(data, section).get(key), str):
+            data[section][key] = str(path.parent / expand(_expand(data[section][key])))
+    data.setdefault("name", re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:64])
+    parent = data.pop("extends", None)
+    if parent is None:
+        return data
+    if not isinstance(parent, str):
+        raise BadInput(f"{path.name}: 'extends' takes one profile's name or path.")
+    return _layered(_read(_find(parent, path.parent, path), (*children, path)), [data])
+
+
+def _expand(path: str) -> str:
+    expanded = os.path.expandvars(path)
+    if unset := re.search(r"\$\{?(\w+)", expanded):
+        raise BadInput(f"The path {path} needs the variable {unset[1]}, which is not set.")
+    return expanded
+
+
+def _spell(key: str, under: tuple[str, ...]) -> str:
+    """The one spelling of a key. Names that the user or another program chose stay as they are."""
+    key = key.strip()
+    match under:
+        case ("engine" | "releases", "flags"):
+            return key.lstrip("-").replace("_", "-").lower()
+        case ("model", "overrides") | ("experiments", _):
+            return key.replace("-", "_")
+        case ("tool_calls", "speculation_toggle", *_) | ("experiments",):
+            return key
+        case ("engine" | "releases", "flags" | "env", *_) | ("model", "overrides", *_):
+            return key
+        case ("topk_sweep", "arms", *_) | ("negative_cases",) | ("negative_cases", _, "set", *_):
+            return key
+    return key.replace("-", "_").lower()
+
+
+def _canonical(value: Any, under: tuple[str, ...]) -> Any:
+    """A value with each key in its one spelling. `under` is the path to the value."""
+    if under[:1] == ("experiments",) and len(under) > 2:
+        return value  # the user's own data
+    if isinstance(value, list):
+        return [_canonical(item, under) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    result: Json = {}
+    for key, item in value.items():
+        name = _spell(str(key), under)
+        if under in FLAGS and name.startswith("no-") and item is not None:
+            # Stored as the flag set to false, so that another profile or a sweep can turn it on.
+            name, item = name[3:], str(item).lower() in ("false", "no")
+        if name in result:
+            raise BadInput(f"'{'.'.join((*under, name))}' is given twice, in two spellings.")
+        result[name] = _canonical(item, (*under, name))
+    return result
+
+
+def _merge(base: Json, top: Json) -> Json:
+    merged = dict(base)
+    for key, value in top.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both and value else value
+    return merged
+
+
+def _pairs(settings: Settings) -> list[tuple[str, Any]]:
+    if isinstance(settings, Mapping):
+        return list(settings.items())
+    if isinstance(settings, str):
+        settings = re.split(r"\s+(?=[\w.-]+=)", settings.strip())
+    pairs = []
+    for setting in filter(None, settings or ()):
+        key, equals, text = str(setting).partition("=")
+        if not equals or not key.strip():
+            raise BadInput(f"'{setting}' is not KEY=VALUE, such as needle.lengths=2K,8K.")
+        pairs.append((key, values.parse(text, f"The value of {key}")))
+    return pairs
+
+
+def _apply(data: Json, changes: Iterable[tuple[str, Any]]) -> Json:
+    layers = []
+    for key, value in changes:
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        layers.append(_canonical(value, ()))
+    return _layered(data, layers)
+
+
+def _layered(base: Json, layers: list[Json]) -> Json:
+    """Merge layers onto `base`. A new hub drops its revision, and a flag beats its `releases`."""
+    top, merged = (functools.reduce(_merge, layers, first) for first in (Json(), base))
+    sources = {str(_under(data, "model").get("source")).lower() for data in (base, merged)}
+    if sources == HUBS and "revision" not in _under(top, "model"):
+        merged = _merge(merged, {"model": {"revision": None}})  # it was the other hub's commit
+    given = _under(top, "engine", "flags")
+    if given and "releases" not in top and isinstance(base.get("releases"), list):
+        merged = merged | {"releases": [_without(given, entry) for entry in base["releases"]]}
+    return merged
+
+
+def _without(flags: Json, release: Any) -> Any:
+    own = _under(release, "flags")
+    return release | {"flags": {k: v for k, v in own.items() if k not in flags}} if own else release
+
+
+def _under(data: Any, *keys: str) -> Json:
+    """The mapping at these keys. What is something else is left for the schema to refuse."""
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def _with_variables(data: Json) -> Json:
+    given = {name: value for name in VARIABLES if (value := os.environ.get(name, "").strip())}
+    if _under(data, "topk_sweep").get("key", "index_topk") != "index_topk":
+        given.pop("TOPKS", None)
+    changes: list[tuple[str, Any]] = [(VARIABLES[name], value) for name, value in given.items()]
+    if "MODEL_ID" in given and given["MODEL_ID"] != _under(data, "model").get("id"):
+        changes.append(("model.revision", None))  # the pin was the other model's
+    return _apply(data, changes)
+
+
+def _honours_variables(data: Json) -> bool:
+    if not all(isinstance(data.get(name) or {}, dict) for name in ("model", "topk_sweep")):
+        return False  # so that the schema sees the mistake
+    switch = str(_under(data, "model").get("from_variables"))
+    return switch.lower() not in ("false", "no", "off", "0")
+
+
+def from_json(data: Json, origin: str) -> Profile:
+    """Check plain data against the schema. `origin` names the data in an error."""
+    try:
+        return Profile.model_validate(data)
+    except ValidationError as error:
+        problems = [_explain(problem) for problem in error.errors()[:20]]
+    separator = " " if len(problems) == 1 else "\n  "
+    raise BadInput(f"{origin}:{separator}{separator.join(problems)}")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    path = [str(part) for part in problem["loc"] if not isinstance(part, int)]
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        every = list(_keys(Profile, ()))
+        as_deep = [k for k in every if len(k) == len(path)]
+        siblings = [k[-1] for k in as_deep if all(map(fnmatchcase, path, k[:-1]))]
+        if len(path) == 1:
+            siblings.append("extends")
+        elsewhere = [".".join(k) for k in every if k[-1] == path[-1] and "*" not in k]
+        if path[-1] == "index_topk":
+            elsewhere = ["model.overrides.index_topk"]
+        hint = f" Did you mean '{elsewhere[0]}'?" if len(elsewhere) == 1 else ""
+        hint = hint or suggest(path[-1], siblings) or f" Known here: {', '.join(siblings)}."
+        return f"unknown key '{key}'.{hint}"
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        message = "is missing"
+    elif problem["type"] in ("model_type", "dict_type"):
+        message = "must hold 'key: value' lines, with a space after each colon"
+    else:
+        message = f"{problem['msg'].removeprefix('Input ')}, not {str(problem['input'])[:60]!r}"
+    variable = next((n for n, k in VARIABLES.items() if k.startswith(key) and key), None)
+    if variable and os.environ.get(variable, "\0") in message:
+        message += f" (from {variable})"
+    return f"{key}: {message}." if key else f"{message}."
+
+
+def _keys(section: type[Section], under: tuple[str, ...]) -> Iterable[tuple[str, ...]]:
+    """Every key of the schema, as a path. A * stands for a name that the user chooses."""
+    for name, field in section.model_fields.items():
+        yield (*under, name)
+        inner = get_args(field.annotation)
+        path = (*under, name, "*") if inner[:1] == (str,) else (*under, name)
+        for kind in (field.annotation, *inner):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _keys(kind, path)

@@ -1,14 +1,23 @@
-"""Values as people type them: 32K, 20GB, 2e10, 50%, 10min, "1024 1536 2048"."""
+"""Values as people type them: YAML within limits, and 32K, 20GB, 2e10, 50% or "1024 1536 2048".
 
-from __future__ import annotations
+YAML's own typing turns 0731 into 473 and `no` into False. Here an unquoted scalar stays text,
+marked `Bare`, until the schema says what it has to be.
+"""
 
-import math
+import itertools
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from dsv4lab.profile.document import Bare
+import yaml
 
+from dsv4lab.errors import BadInput
+
+MAX_BYTES = 256 << 10
+MAX_DEPTH = 12
+MAX_VALUES = 10_000
+NULLS = ("", "~", "null", "Null", "NULL", "None")
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+|\d[\d_]*)(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+"
 QUANTITY = re.compile(rf"\+?({NUMBER})\s*([a-z%]*)")
 COUNT_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
@@ -22,6 +31,66 @@ DEPTH_NAMES = {"start": 0.0, "begin": 0.0, "middle": 0.5, "end": 1.0}
 BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
+class Bare(str):
+    """A scalar that was written without quotes."""
+
+
+def parse(text: str, origin: str) -> Any:
+    """YAML text as plain data. `origin` names the text in an error."""
+    # Word processors and chat windows turn spaces into these, and editors indent with tabs.
+    text = text.replace("\u00a0", " ").replace("\u3000", "  ").replace("\u200b", "").expandtabs(2)
+    text = re.sub(r"(?m)^```\w*[ ]*$", "", text)  # pasted with its Markdown fence
+    try:
+        _check_nesting(text, origin)
+        node = yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise BadInput(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    return None if node is None else _plain(node, origin, 0, itertools.count(1))
+
+
+def _check_nesting(text: str, origin: str) -> None:
+    """Refuse deep nesting before the composer, which recurses, can overflow the stack."""
+    depth = 0
+    for event in yaml.parse(text, Loader=yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
+
+
+def _plain(node: yaml.Node, origin: str, depth: int, counter: Iterator[int]) -> Any:
+    """A node as plain data. The limits count what its aliases expand to."""
+    if depth > MAX_DEPTH:
+        raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
+    if next(counter) > MAX_VALUES:
+        raise BadInput(f"{origin} has more than {MAX_VALUES:,} values, aliases included.")
+    if isinstance(node, yaml.ScalarNode):
+        if node.style:
+            return node.value
+        if curled := re.fullmatch("[\u201c\u2018](.*)[\u201d\u2019]", node.value):
+            return curled[1]
+        return None if node.value in NULLS else Bare(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, origin, depth + 1, counter) for item in node.value]
+    merged: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for key, item in node.value:
+        where = f"{origin}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise BadInput(f"{where}: a key must be a name.")
+        if key.value in own:
+            raise BadInput(f"{where}: '{key.value}' is given twice.")
+        value = _plain(item, origin, depth + 1, counter)
+        if key.value == "<<" and isinstance(value, dict):
+            merged |= value
+        else:
+            own[key.value] = value
+    return merged | own
+
+
 def _quantity(value: object, units: dict[str, Any], example: str) -> Decimal:
     match = QUANTITY.fullmatch(str(value).strip().lower()[:60])
     if not match or match[2] not in units:
@@ -30,7 +99,7 @@ def _quantity(value: object, units: dict[str, Any], example: str) -> Decimal:
 
 
 def count(value: object) -> int:
-    """K and M are powers of two, in either case, as context lengths are."""
+    """A whole number. K and M, in either case, are powers of two, as in context lengths."""
     number = _quantity(value, COUNT_UNITS, "a count such as 4096 or 32K")
     if number != int(number):
         raise ValueError(f"{str(value)!r} is not a whole number")
@@ -44,10 +113,9 @@ def positive(value: object) -> int:
 
 
 def gibibytes(value: object) -> int | float:
-    """A plain number is in GiB already."""
-    number = _quantity(
-        value, {k: Decimal(v) / 2**30 for k, v in BYTE_UNITS.items()} | {"": 1}, "a size"
-    )
+    """A size in GiB. A number with no unit is in GiB already."""
+    units = {unit: Decimal(size) / 2**30 for unit, size in BYTE_UNITS.items()} | {"": 1}
+    number = _quantity(value, units, "a size")
     return int(number) if number == int(number) else float(number)
 
 
@@ -85,7 +153,7 @@ def many(value: object) -> list[Any]:
 
 
 def infer(value: Any) -> Any:
-    """The type of a value that has no schema. A number with a leading zero stays text."""
+    """Give a type to a value that has no schema. A number with a leading zero stays text."""
     if isinstance(value, dict):
         return {str(key): infer(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -99,7 +167,7 @@ def infer(value: Any) -> Any:
         return int(text)
     if re.fullmatch(r"-?((0|[1-9]\d{0,30})(\.\d+)?|\.\d+)([eE][+-]?\d{1,2})?", text):
         number = float(text)
-        return int(number) if "e" in text.lower() and number == math.floor(number) else number
+        return int(number) if "e" in text.lower() and number.is_integer() else number
     if re.fullmatch(r"[1-9]\d{0,9}[Kk]", text):
         return count(text)
     return text
