@@ -1,7 +1,5 @@
 """An overlay pack: whole replacement files, laid out like the MI300X study's repository."""
 
-from __future__ import annotations
-
 import csv
 import hashlib
 import io
@@ -10,14 +8,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from dsv4lab import files, privacy
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
-from dsv4lab.patches.install import Install, parse_version
-from dsv4lab.profile import document
+from dsv4lab.patches.patch import Install, parse_version
+from dsv4lab.profile import values
 from dsv4lab.profile.schema import Engine
 
 MAX_FILE_BYTES = 256 << 20
@@ -76,27 +73,25 @@ def read(
     verified = _verified(folder)
     service = _service(folder)
     _check_version(str(service.get("image")), made_for, install)
-    named = {path: name for name, path in _variables(service).items()}
+    variables, mounts = _variables(service), list(_mounts(service))
+    named = {path: name for name, path in variables.items()}
     pack, scripts = Pack(flags=_flags(service)), []
-    for source, target in _mounts(service):
+    for source, target in mounts:
         inside = IN_PACKAGES.fullmatch(target)
         if not inside and not target.endswith(".csv"):
             if (folder / source).is_file():  # and not a folder for caches or dumps
                 scripts.append(PurePosixPath(source).name)
             continue
         path = inside[1] if inside else f"tuning/{PurePosixPath(target).name}"
-        if (
-            ".." in target.split("/")
-            or "/" not in path
-            or not path.partition("/")[0].isidentifier()
-        ):
+        package = path.partition("/")[0]
+        if ".." in target.split("/") or "/" not in path or not package.isidentifier():
             raise BadInput(f"The pack's target {target} is not inside a package.")
         content = verified.get(_inside(folder, source))
         if content is None:
             raise BadInput(f"The pack mounts {source}, which its SHA256SUMS does not list.")
         if path.endswith(".csv"):
             pack.warnings += _check_table(source, content, gpu, compute_units)
-        if inside and not install.unseen and not install.root(package := path.partition("/")[0]):
+        if inside and not install.unseen and not install.root(package):
             text = "The pack's {file} is left out, because {package} is not installed."
             pack.warnings.append(say(text, file=source, package=package))
             continue
@@ -108,19 +103,19 @@ def read(
     if scripts:
         text = "The pack's own start-up is not run, so what these change is not applied: {names}."
         pack.warnings.append(say(text, names=", ".join(scripts)))
-    mounted = {(folder / source).resolve() for source, _ in _mounts(service)}
+    mounted = {(folder / source).resolve() for source, _ in mounts}
     homes = {path.parent for path in mounted} - {folder.resolve()}
     spare = [p for p in verified if p.parent in homes and p.suffix in (".py", ".csv")]
     if spare := [path for path in spare if path not in mounted]:
         text = "The pack's compose file does not mount these, so they are not applied: {names}."
         pack.warnings.append(say(text, names=", ".join(path.name for path in spare)))
-    pack.env = {k: v for k, v in _variables(service).items() if k not in pack.variables}
+    pack.env = {k: v for k, v in variables.items() if k not in pack.variables}
     pack.warnings = list(dict.fromkeys([*_known_defects(pack.files), *pack.warnings]))
     return pack
 
 
 def unlike(pack: Pack, engine: Engine) -> list[Sentence]:
-    """A profile is the whole experiment, so a pack's variables and flags are only named."""
+    """Warnings that name the pack's variables and flags where the profile has other ones."""
 
     def differs(flag: str, value: str) -> bool:
         name, _, key = flag.partition(".")
@@ -164,7 +159,7 @@ def _inside(folder: Path, name: str) -> Path:
 
 
 def _verified(folder: Path) -> dict[Path, bytes]:
-    """What is used later is the very bytes that were hashed."""
+    """The content of each file in SHA256SUMS. It is read once, so it cannot change unchecked."""
     found, wrong = {}, []
     lines = files.read_text(_inside(folder, "SHA256SUMS"), 1 << 20).splitlines()
     for number, line in enumerate(map(str.strip, lines), 1):
@@ -188,7 +183,7 @@ def _verified(folder: Path) -> dict[Path, bytes]:
 
 def _service(folder: Path) -> Json:
     name = next((name for name in COMPOSE_NAMES if (folder / name).exists()), COMPOSE_NAMES[0])
-    compose = document.parse(files.read_text(_inside(folder, name), document.MAX_BYTES), name)
+    compose = values.parse(files.read_text(_inside(folder, name), values.MAX_BYTES), name)
     services = compose.get("services") if isinstance(compose, dict) else None
     service = services.get("inference") if isinstance(services, dict) else None
     if not isinstance(service, dict):
@@ -221,11 +216,10 @@ def _check_version(image: str, made_for: str | None, install: Install) -> None:
 
 
 def _variables(service: Json) -> dict[str, str]:
-    given: Any = service.get("environment") or {}
-    pairs = (
-        given.items() if isinstance(given, dict) else (str(v).partition("=")[::2] for v in given)
-    )
-    return {str(name): str(value) for name, value in pairs}
+    given = service.get("environment") or {}
+    if isinstance(given, dict):
+        return {str(name): str(value) for name, value in given.items()}
+    return dict(str(entry).partition("=")[::2] for entry in given)
 
 
 def _mounts(service: Json) -> Iterator[tuple[str, str]]:
@@ -264,22 +258,16 @@ def _check_table(
 def _known_defects(supplied: dict[str, bytes]) -> Iterator[Sentence]:
     for path, (sha256, commit, defect) in FIRST_RELEASE.items():
         found = hashlib.sha256(supplied.get(path, b"")).hexdigest()
-        if path in supplied and not found.startswith(MENDED):
-            facts = {
-                "file": PurePosixPath(path).name,
-                "defect": say(defect),
-                "commit": commit,
-                "fork": FORK,
-            }
-            if found.startswith(sha256):
-                yield say(
-                    "The pack's {file} is its first release: {defect}. "
-                    "Commit {commit} of {fork} mends it.",
-                    **facts,
-                )
-            else:
-                yield say(
-                    "Check that the pack's {file} has commit {commit} of {fork}. "
-                    "In the first release {defect}.",
-                    **facts,
-                )
+        if path not in supplied or found.startswith(MENDED):
+            continue
+        if found.startswith(sha256):
+            text = (
+                "The pack's {file} is its first release: {defect}. "
+                "Commit {commit} of {fork} mends it."
+            )
+        else:
+            text = (
+                "Check that the pack's {file} has commit {commit} of {fork}. "
+                "In the first release {defect}."
+            )
+        yield say(text, file=PurePosixPath(path).name, defect=say(defect), commit=commit, fork=FORK)

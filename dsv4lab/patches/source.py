@@ -1,7 +1,5 @@
 """Installed packages as text and syntax trees, with edits that are held in memory."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools
@@ -29,7 +27,7 @@ def _parse(text: str) -> ast.Module:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """Syntax trees are many small objects with no cycles, and scanning them doubles the time."""
+    """Pause the garbage collector, which doubles the time that syntax trees take to build."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -40,7 +38,7 @@ def without_collection() -> Iterator[None]:
 
 
 class Source:
-    """Paths start with a package's name, as in vllm/config/kernel.py."""
+    """The files of installed packages. A path starts with the package: vllm/config/kernel.py."""
 
     def __init__(self, roots: Mapping[str, Path]) -> None:
         self.roots = roots
@@ -54,9 +52,9 @@ class Source:
     def exists(self, path: str) -> bool:
         return path in self.edited or self.installed(path) is not None
 
-    def first(self, *paths: str) -> str | None:
-        """The first of these that exists. Files move between versions."""
-        return next(filter(self.exists, paths), None)
+    def first(self, *paths: str) -> str:
+        """The first of these files that exists, or else the first. Files move between versions."""
+        return next(filter(self.exists, paths), paths[0])
 
     def text(self, path: str) -> str:
         if path in self.edited:
@@ -69,7 +67,7 @@ class Source:
             raise Unrecognised(f"{path} cannot be read: {error}") from None
 
     def tree(self, path: str) -> ast.Module:
-        """Shared and cached, so never to be changed in place."""
+        """A file's syntax tree. It is cached and shared, so never change it in place."""
         try:
             return _parse(self.text(path))
         except (SyntaxError, ValueError) as error:
@@ -91,28 +89,37 @@ class Source:
             return found
         raise Unrecognised(f"{path} has no {name}")
 
+    def require(self, path: str, name: str, *fingerprints: str) -> None:
+        """Raise Unrecognised unless a definition has one of these fingerprints. See `shape`."""
+        if shape(self.find(path, name)) not in fingerprints:
+            raise Unrecognised(f"{name} in {path} differs from the code that this patch is for")
+
     def write(self, path: str, text: str) -> None:
         self.edited[path] = text
-        self.tree(path)
+        self.tree(path)  # raises if the new text does not parse
+
+    def splice(self, path: str, start: int, stop: int | None, *new: str) -> None:
+        """Put `new` in place of the lines [start:stop], which are counted from 0."""
+        lines = self.text(path).split("\n")
+        lines[start:stop] = new
+        self.write(path, "\n".join(lines))
 
     def replace(self, path: str, node: ast.stmt | ast.expr, new: str) -> None:
         """Put `new` in a node's place, decorators included. Earlier nodes of `path` go stale."""
         lines = self.text(path).encode().split(b"\n")
         last = (node.end_lineno or node.lineno) - 1
         first = _first_line(node)
-        margin = " " * (node.col_offset if isinstance(node, ast.stmt) else _margin(lines[first]))
+        indent = len(lines[first]) - len(lines[first].lstrip())
+        margin = " " * (node.col_offset if isinstance(node, ast.stmt) else indent)
         body = textwrap.indent(textwrap.dedent(new).strip("\n"), margin).lstrip()
-        joined = (
-            lines[first][: node.col_offset] + body.encode() + lines[last][node.end_col_offset :]
-        )
-        self.write(path, b"\n".join([*lines[:first], joined, *lines[last + 1 :]]).decode())
+        before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
+        self.splice(path, first, last + 1, before.decode() + body + after.decode())
 
     def insert(self, path: str, node: ast.stmt, new: str, *, after: bool = False) -> None:
         """Add statements before or after a statement, at its indentation."""
-        lines = self.text(path).split("\n")
         at = (node.end_lineno or node.lineno) if after else _first_line(node)
         body = textwrap.indent(textwrap.dedent(new).strip("\n"), " " * node.col_offset)
-        self.write(path, "\n".join([*lines[:at], body, *lines[at:]]))
+        self.splice(path, at, at, body)
 
     def add_runtime(self, *modules: str) -> None:
         """Copy modules of patches/runtime/ into the overlay, as vllm._dsv4lab.<module>."""
@@ -133,10 +140,6 @@ def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
 
 
-def _margin(line: bytes) -> int:
-    return len(line) - len(line.lstrip())
-
-
 def nodes(scope: ast.AST, kind: type[N], where: Callable[[N], object] = bool) -> list[N]:
     """The nodes of one kind under `scope`, in the order of the text."""
     found = [node for node in ast.walk(scope) if isinstance(node, kind) and where(node)]
@@ -153,6 +156,10 @@ def names(scope: ast.AST) -> set[str]:
     """Every name, attribute and import that the code uses. Comments and strings do not count."""
     fields = {ast.Name: "id", ast.Attribute: "attr", ast.alias: "name", ast.ImportFrom: "module"}
     return {getattr(n, fields[type(n)]) or "" for n in ast.walk(scope) if type(n) in fields}
+
+
+def constants(scope: ast.AST) -> set[object]:
+    return {node.value for node in nodes(scope, ast.Constant)}
 
 
 def calls(scope: ast.AST, name: str) -> list[ast.Call]:

@@ -1,18 +1,25 @@
-"""Each patch's status for one installed vLLM, and the files that the chosen ones change."""
+"""Each patch's status for one installed vLLM, and the overlay that holds the chosen ones."""
 
-from __future__ import annotations
-
+import difflib
+import hashlib
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from pathlib import Path
 
+from dsv4lab import files
+from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.patches import catalogue
-from dsv4lab.patches.install import Install
 from dsv4lab.patches.pack import Pack
-from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.patch import Context, Finding, Install, Patch
 from dsv4lab.patches.source import Source, Unrecognised, without_collection
+from dsv4lab.prepare import overlay
 
+# Installed from source, AITER builds its kernels from these, which it finds beside its package.
+AITER_SOURCES = ("csrc", "hsa", "3rdparty", "gradlib")
+BYTECODE = re.compile(r"__pycache__/([^/.]+)\.[^/]*pyc$")
 UNSEEN = Finding("review", "The source is in the image, and was not read.")
 
 
@@ -35,9 +42,8 @@ def _check(patch: Patch, context: Context) -> Finding:
     except Unrecognised as error:
         return _review(error)
     if finding.status == "needed" and patch.upgrade:
-        return replace(
-            finding, reason=f"Upgrading to {patch.upgrade} is the better cure. {finding.reason}"
-        )
+        advice = f"Upgrading to {patch.upgrade} is the better cure."
+        return Finding("needed", f"{advice} {finding.reason}")
     return finding
 
 
@@ -55,7 +61,7 @@ def survey(
     skip: Iterable[str] = (),
     pack: Pack | None = None,
 ) -> Survey:
-    """Needed patches are made, and optional ones that are enabled. Nothing is written.
+    """Check every patch, and apply in memory those that are needed, or optional and enabled.
 
     Each file of an overlay pack takes the place of our own patches to that file.
     """
@@ -63,30 +69,97 @@ def survey(
     patches, supplied = catalogue.patches(), result.pack.files
     catalogue.require([*enable, *skip])
     stock = Context(Source(install.roots), install.version, gpu, flags)
-    working = replace(stock, source=Source(install.roots))
+    working = Source(install.roots)
     for id, patch in patches.items():
         finding = _check(patch, stock)
         if install.unseen and finding.status == "review":
             finding = UNSEEN
         result.findings[id] = finding
         wanted = finding.status == "needed" or (finding.status == "optional" and id in enable)
-        before = dict(working.source.edited)
+        before = dict(working.edited)
         if wanted and patch.edit and id not in skip:
             try:
                 patch.edit(working)
             except Unrecognised as error:
-                result.findings[id], working.source.edited = _review(error), before
-        touched = [path for path, text in working.source.edited.items() if before.get(path) != text]
-        if any(
-            fnmatch(path, ours) for path in supplied for ours in touched or patch.files or ["*.csv"]
-        ):
-            working.source.edited = before
+                result.findings[id], working.edited = _review(error), before
+        touched = [path for path, text in working.edited.items() if before.get(path) != text]
+        patterns = touched or patch.files or ["*.csv"]
+        if any(fnmatch(path, pattern) for path in supplied for pattern in patterns):
+            working.edited = before
             if finding.status in ("needed", "optional", "review", "use_flag"):
                 result.built[id] = "pack"
         elif touched:
             result.built[id] = "ours"
             for path in touched:
                 result.changed_by.setdefault(path, []).append(id)
-    result.files = {path: text.encode() for path, text in working.source.edited.items()} | supplied
+    result.files = {path: text.encode() for path, text in working.edited.items()} | supplied
     result.changed_by |= {path: ["pack"] for path in supplied}
     return result
+
+
+@dataclass(frozen=True)
+class Overlay:
+    path: Path
+    files: list[Json]  # path, patches, sha256 and diff
+    changed: list[str]  # by this build
+
+
+def diff(survey: Survey, path: str) -> str:
+    package, _, inside = path.partition("/")
+    root = survey.install.root(package)
+    stock = root / inside if root and (root / inside).is_file() else None
+    old, new = (
+        [f"{line}\n" for line in data.decode(errors="replace").splitlines()]
+        for data in (stock.read_bytes() if stock else b"", survey.files[path])
+    )
+    old_name = f"a/{path}" if stock else "/dev/null"
+    return "".join(difflib.unified_diff(old, new, old_name, f"b/{path}"))
+
+
+def _links(survey: Survey) -> dict[str, Path]:
+    """Every file of each package that is changed, and of what must lie beside it."""
+    links: dict[str, Path] = {}
+    for package in {"vllm"} | {path.partition("/")[0] for path in survey.files}:
+        if root := survey.install.root(package):
+            patterns = (f"{package}*{end}" for end in ("-info", ".libs", "_meta"))
+            beside = [path for pattern in patterns for path in root.parent.glob(pattern)]
+            if package == "aiter":
+                beside += [root.parent / name for name in AITER_SOURCES]
+            for folder in (root, *filter(Path.is_dir, beside)):
+                links |= overlay.listing(folder, f"{folder.name}/", bytecode=True)
+    # Linked bytecode spares compiling everything again. Python replaces a stale link, and never
+    # writes through it.
+    return {n: p for n, p in links.items() if BYTECODE.sub(r"\1.py", n) not in survey.files}
+
+
+def build(survey: Survey, out: Path) -> Overlay:
+    """Write a survey's files as an overlay tree, with a diff and a checksum for each."""
+    out = files.expand(out).absolute()
+    if survey.install.unseen:
+        raise BadInput("The engine is in an image. Its launch mounts the patches, with no overlay.")
+    if any(overlay.overlaps(out, root) for root in survey.install.roots.values()):
+        raise BadInput(f"{out} overlaps the installed packages. Choose another folder.")
+    files.require_ours(out, overlay.MANIFEST, "an overlay")
+    for path in (path for path in survey.files if path.endswith(".py")):
+        try:
+            compile(survey.files[path], path, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as error:
+            raise Failed(f"The patched {path} does not compile: {error}.") from None
+    rows = [
+        {
+            "path": path,
+            "patches": survey.changed_by[path],
+            "sha256": hashlib.sha256(content).hexdigest(),
+            "diff": diff(survey, path),
+        }
+        for path, content in sorted(survey.files.items())
+    ]
+    real = survey.files | {f"diffs/{row['path']}.diff": str(row["diff"]).encode() for row in rows}
+    real["SHA256SUMS"] = files.checksums(sorted(survey.files.items()))
+    if not (out / overlay.MANIFEST).exists():  # so that a build that was cut short is still ours
+        files.write_json(out / overlay.MANIFEST, {"files": []})
+    built = overlay.build(out, _links(survey), real)
+    for name in survey.files.keys() & built.changed:  # bytecode is checked by time and size alone
+        for stale in (out / name).parent.glob(f"__pycache__/{Path(name).stem}.*.pyc"):
+            stale.unlink()
+    return Overlay(out, rows, built.changed)

@@ -17,7 +17,7 @@ from pathlib import Path
 import wheels
 
 from dsv4lab import workspace
-from dsv4lab.patches import building, install, survey
+from dsv4lab.patches import patch, survey
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 RUNNER = """
@@ -42,13 +42,13 @@ def scratch():
 
 @functools.cache
 def surveyed(version, gpu="gfx942"):
-    return survey.survey(install.at(wheels.vllm(version)), gpu)
+    return survey.survey(patch.at(wheels.vllm(version)), gpu)
 
 
 @functools.cache
 def patched(version, gpu="gfx942"):
     """The overlay with every needed patch."""
-    return building.build(surveyed(version, gpu), scratch() / f"{version}-{gpu}").path
+    return survey.build(surveyed(version, gpu), scratch() / f"{version}-{gpu}").path
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import wheels
 from packaging.version import Version
 
 from dsv4lab.patches import catalogue
-from dsv4lab.patches.catalogue import _attention as places
+from dsv4lab.patches.catalogue import _shared as places
 from dsv4lab.patches.patch import Context
 from dsv4lab.patches.source import Source, Unrecognised
 
@@ -59,8 +59,8 @@ def test_remaining_kernels_compile_for_gfx942():
 
 INDEXER_LAYER = "vllm/model_executor/layers/sparse_attn_indexer.py"
 CHANGES = [
-    ("topk_fallback", "0.20.1", places.ROCM_OPS, "topk_tokens == 2048", "topk_tokens <= 2048"),
-    ("topk_fallback", "0.26.0", places.ROCM_OPS, "_C.top_k_per_row_decode", "_C.select"),
+    ("topk_fallback", "0.20.1", places.SPARSE_OPS, "topk_tokens == 2048", "topk_tokens <= 2048"),
+    ("topk_fallback", "0.26.0", places.SPARSE_OPS, "_C.top_k_per_row_decode", "_C.select"),
     ("indexer_cache_assert", "0.20.1", places.WRITERS, "tl.float8e4nv", "tl.float8e4b8"),
     ("indexer_cache_assert", "0.26.0", INDEXER_LAYER, "insert=self.skip", "other=self.skip"),
     ("fp8_einsum_fallback", "0.20.1", places.LAYER, "bhr,hdr->bhd", "bhr,hrd->bhd"),

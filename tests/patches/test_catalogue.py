@@ -13,7 +13,7 @@ from helpers import ROOT, cli, cli_json
 
 from dsv4lab import profile
 from dsv4lab.errors import Failed
-from dsv4lab.patches import building, catalogue, install, survey
+from dsv4lab.patches import catalogue, patch, survey
 from dsv4lab.serving import patching
 from dsv4lab.serving.launch import ServerFailed
 
@@ -60,8 +60,8 @@ def test_a_build_is_complete_repeatable_and_leaves_the_wheel_alone(version, tmp_
     for row in built["files"]:
         assert hashlib.sha256((out / row["path"]).read_bytes()).hexdigest() == row["sha256"]
         assert f"+++ b/{row['path']}" in (out / "diffs" / f"{row['path']}.diff").read_text()
-    assert building.build(surveyed(version), out).changed == []
-    again = survey.survey(install.at(out), "gfx942")
+    assert survey.build(surveyed(version), out).changed == []
+    again = survey.survey(patch.at(out), "gfx942")
     assert [id for id, finding in again.findings.items() if finding.status == "needed"] == []
     assert state() == before
 
@@ -81,13 +81,13 @@ def test_source_that_is_not_recognised_is_never_patched(tmp_path):
     shutil.copytree(patched("0.20.1"), tmp_path / "site", symlinks=True)
     for path in surveyed("0.20.1").files:
         (tmp_path / "site" / path).write_text("rewritten = True\n")
-    result = survey.survey(install.at(tmp_path / "site"), "gfx942")
+    result = survey.survey(patch.at(tmp_path / "site"), "gfx942")
     assert result.files == {}
     assert {result.findings[id].status for id in surveyed("0.20.1").built} == {"review"}
 
 
 def test_the_gpu_and_the_flags_decide_what_applies():
-    found = install.at(wheels.vllm("0.26.0"))
+    found = patch.at(wheels.vllm("0.26.0"))
     assert survey.survey(found, None).files == {}
     plain = survey.survey(found, "gfx950", {})
     assert not {"indexer_fnuz_writer", "draft_noise", "kv_load_fence"} & plain.built.keys()
@@ -117,6 +117,6 @@ def test_an_overlay_that_does_not_import_is_not_launched(lab_for, tmp_path):
 
 def test_the_docs_state_every_patchs_evidence():
     page = (ROOT / "docs" / "patches.md").read_text()
-    for id, patch in catalogue.patches().items():
-        assert f"`{id}`" in page and patch.evidence in page
+    for id, each in catalogue.patches().items():
+        assert f"`{id}`" in page and each.evidence in page
     assert profile.load("cpu").patches.enable == ["load_marker"]

@@ -5,7 +5,7 @@ import runpy
 import pytest
 import wheels
 
-from dsv4lab.patches import catalogue, install
+from dsv4lab.patches import catalogue, patch
 from dsv4lab.patches.patch import PATCHED, Context
 from dsv4lab.patches.source import Source, Unrecognised
 
@@ -28,7 +28,7 @@ DSPARK = {"method": "dspark", "draft_sample_method": "probabilistic"}
 
 
 def context(version, flags=None, gpu="gfx942", **roots):
-    found = install.at(wheels.vllm(version))
+    found = patch.at(wheels.vllm(version))
     return Context(Source(found.roots | roots), found.version, gpu, flags)
 
 
@@ -64,7 +64,7 @@ def with_aiter(version, folder, files):
 def test_a_patch_knows_its_own_work(id, version):
     release = context(version)
     assert check(id, release).status == "needed"
-    catalogue.patches()[id].edit(release)
+    catalogue.patches()[id].edit(release.source)
     assert check(id, release) == PATCHED
 
 
@@ -153,7 +153,7 @@ def test_aiters_tiles_are_made_smaller(folder, tmp_path):
     files = {f"{folder}fp8_mqa_logits.py": PREFILL, f"{folder}pa_mqa_logits.py": DECODE}
     release = with_aiter("0.20.1", tmp_path, files)
     assert check("mqa_tile_size", release).status == "needed"
-    catalogue.patches()["mqa_tile_size"].edit(release)
+    catalogue.patches()["mqa_tile_size"].edit(release.source)
     assert check("mqa_tile_size", release) == PATCHED
     (tmp_path / "edited.py").write_text("".join(release.source.edited.values()))
     edited = runpy.run_path(tmp_path / "edited.py")

@@ -1,11 +1,9 @@
 """Finds 32-bit cache offsets in AITER's paged indexer kernel. An overlay pack widens them."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._places import SPARSE_OPS
-from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.catalogue._shared import SPARSE_OPS
+from dsv4lab.patches.patch import About, Context, Finding
 from dsv4lab.patches.source import Unrecognised, calls, names
 
 FILE = "aiter/ops/triton/gluon/pa_mqa_logits.py"
@@ -38,12 +36,10 @@ def check(context: Context) -> Finding:
     return Finding("fixed_upstream", "The kernel reads the cache with 64-bit addresses.")
 
 
-PATCH = Patch(
-    id="aiter_64bit_offsets",
+ABOUT = About(
     symptom="Recall fails for requests whose blocks lie beyond the first 2 GiB of the KV cache.",
     applies="vLLM 0.26.0 on gfx942 or gfx950, depending on AITER.",
     risk="A pack must widen every load. The first release of the MI300X pack missed some.",
     evidence="A check only, tested on a stand-in for AITER.",
     files=(FILE,),
-    check=check,
 )

@@ -1,12 +1,9 @@
 """Keeps the padding lanes of the expert-routing kernel out of the next block of tokens."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._places import TRITON_EXPERTS
-from dsv4lab.patches.catalogue._syntax import assignments, known, statements
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.catalogue._shared import TRITON_EXPERTS, assignments, statements
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, only
 
 KERNEL = "_patch_make_bitmatrix_metadata._stage2_pow2"
@@ -28,23 +25,20 @@ def check(context: Context) -> Finding:
     match masks[-1].value if masks else None:
         case ast.BinOp(left, ast.BitAnd(), right) if OWN_LANES in map(ast.unparse, (left, right)):
             return Finding("fixed_upstream", "The kernel masks its padding lanes.")
-    known(context.source, TRITON_EXPERTS, KERNEL, "b3d8aebbe1d4")
+    context.source.require(TRITON_EXPERTS, KERNEL, "b3d8aebbe1d4")
     return Finding("needed", "With 6 experts a token, 64 of 256 lanes write into the next block.")
 
 
-def edit(context: Context) -> None:
-    mask = only(_masks_before_load(context.source), "mask")
-    context.source.insert(TRITON_EXPERTS, mask, MASK, after=True)
+def edit(source: Source) -> None:
+    mask = only(_masks_before_load(source), "mask")
+    source.insert(TRITON_EXPERTS, mask, MASK, after=True)
 
 
-PATCH = Patch(
-    id="bitmatrix_mask",
+ABOUT = About(
     symptom="Tokens are said to reach the wrong experts. Only stray writes were reproduced.",
     applies="Every version, where triton_kernels has SparseMatrix. Otherwise the kernel is idle.",
     risk="Low. It removes only writes that another program also makes.",
     evidence="Behaviour tested, in Triton's interpreter and on an H200. Compiles for gfx942. "
     "Passed the canary in emulation, on vLLM 0.20.1, 0.26.0 and 0.28.0.",
     files=(TRITON_EXPERTS,),
-    check=check,
-    edit=edit,
 )

@@ -1,13 +1,11 @@
 """Finds draft verification that lets a token see later ones. An overlay pack corrects it."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._launch import speculation
-from dsv4lab.patches.catalogue._syntax import assignments, statements
-from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.catalogue._shared import assignments, statements
+from dsv4lab.patches.patch import About, Context, Finding
 from dsv4lab.patches.source import Unrecognised, names, nodes, shape
+from dsv4lab.profile.schema import speculation
 
 FILE = "vllm/v1/attention/backends/mla/rocm_aiter_mla.py"
 WITHOUT_BRANCH = "30e4f056a416"
@@ -17,9 +15,8 @@ def check(context: Context) -> Finding:
     if not context.launched_with(speculation):
         return Finding("not_applicable", "The profile does not use speculative decoding.")
     source = context.source
-    forward = source.lookup(FILE, "AiterMLAImpl._forward_mqa") or source.find(
-        FILE, "AiterMLAImpl.forward_mqa"
-    )
+    forward = source.lookup(FILE, "AiterMLAImpl._forward_mqa")
+    forward = forward or source.find(FILE, "AiterMLAImpl.forward_mqa")
     if shape(forward) == WITHOUT_BRANCH:
         return Finding("not_applicable", "This version has no verification branch for few heads.")
     if statements(forward, "row_len = per_req_len[row_req]"):
@@ -35,12 +32,10 @@ def check(context: Context) -> Finding:
     raise Unrecognised("the way that drafts are verified is not known")
 
 
-PATCH = Patch(
-    id="causal_verify",
+ABOUT = About(
     symptom="Speculative decoding accepts tokens that the model would not have chosen.",
     applies="Nightlies just after vLLM 0.26.0, with speculative decoding and under 16 heads a GPU.",
     risk="Low. This model's ROCm attention does not use the file.",
     evidence="A check only.",
     files=(FILE,),
-    check=check,
 )

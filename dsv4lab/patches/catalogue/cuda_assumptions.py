@@ -1,21 +1,10 @@
 """Four small things that vLLM 0.20's DeepSeek-V4 takes for granted, and ROCm does not have."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._attention import (
-    LAYER,
-    ROCM_CLASS,
-    ROCM_LAYER,
-    STEP,
-    UPGRADE,
-    WRAPPER,
-    Known,
-    recognise,
-    statement,
-)
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.catalogue import _shared as shared
+from dsv4lab.patches.catalogue._shared import LAYER, STEP, WRAPPER, Backport, Known
+from dsv4lab.patches.patch import PATCHED, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, names, nodes, only
 
 PLATFORM = "vllm/platforms/rocm.py"
@@ -49,14 +38,14 @@ def check(context: Context) -> Finding:
     source = context.source
     allowed = any(method.value == METHOD for method in _methods(source))
     if not source.exists(LAYER):
-        source.find(ROCM_LAYER, ROCM_CLASS)
+        source.find(shared.ROCM_LAYER, shared.ROCM_CLASS)
         if not allowed:
             raise Unrecognised(f"RocmPlatform does not list {METHOD}")
         return Finding("fixed_upstream", f"ROCm accepts {METHOD}, and has a layer of its own.")
     options = any(_pdl_options(source, path) for path in LAUNCHERS)
     if allowed and not options and ast.unparse(GEMM.find(source).body[-1]) == IN_FLOAT32:
         return PATCHED
-    recognise(source, [GEMM, *STREAM_USERS])
+    shared.recognise(source, GEMM, *STREAM_USERS)
     return Finding(
         "needed",
         f"ROCm refuses {METHOD}, and the layer uses cuBLAS, a launch option that Triton has only "
@@ -65,19 +54,18 @@ def check(context: Context) -> Finding:
 
 
 def _drop_pdl(source: Source, path: str) -> None:
-    lines = source.text(path).split("\n")
     for option in reversed(_pdl_options(source, path)):
-        if lines.pop(option.lineno - 1).strip() != "launch_pdl=False,":
+        if source.text(path).split("\n")[option.lineno - 1].strip() != "launch_pdl=False,":
             raise Unrecognised(f"{path} sets launch_pdl in an unknown way")
-    source.write(path, "\n".join(lines))
+        source.splice(path, option.lineno - 1, option.lineno)
 
 
-def edit(context: Context) -> None:
-    source = context.source
+def edit(source: Source) -> None:
     if not any(method.value == METHOD for method in _methods(source)):
         fp8 = only([method for method in _methods(source) if method.value == "fp8"], "fp8 method")
         source.replace(PLATFORM, fp8, f'"fp8",\n"{METHOD}"')
-    source.replace(GEMM.path, statement(GEMM.find(source), "router_gemm_bf16_fp32"), IN_FLOAT32)
+    gemm = shared.statement(GEMM.find(source), "router_gemm_bf16_fp32")
+    source.replace(GEMM.path, gemm, IN_FLOAT32)
     for path in LAUNCHERS:
         _drop_pdl(source, path)
     setup = source.find(LAYER, f"{WRAPPER}.__init__")
@@ -85,19 +73,14 @@ def edit(context: Context) -> None:
     source.replace(LAYER, only(streams, "list of streams"), ONE_STREAM)
 
 
-PATCH = Patch(
-    id="cuda_assumptions",
+ABOUT = Backport(
     symptom=f"Start-up fails with '{METHOD} quantization is currently not supported in rocm', "
     "then on router_gemm_bf16_fp32, then with 'Keyword argument launch_pdl was specified but "
     "unrecognised'. The layer's extra streams may hang.",
-    applies="vLLM 0.20.1 on any AMD GPU.",
     risk="The layer's projections no longer overlap.",
     evidence="Behaviour tested, on a CPU, and the layer's Triton kernels compile for gfx942 with "
     "Triton 3.6. The hang is known only from a comment in vLLM 0.26.0. Passed the canary in "
     "emulation, on vLLM 0.20.1.",
     files=(PLATFORM, GEMM.path, LAYER, *LAUNCHERS),
-    check=check,
-    edit=edit,
-    upgrade=UPGRADE,
     slows="the compressor's bfloat16 GEMM",
 )

@@ -1,12 +1,9 @@
 """Puts the indexer's selections in a fixed order, whichever kernel made them."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._places import SPARSE_OPS
-from dsv4lab.patches.catalogue._syntax import statements
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.catalogue._shared import SPARSE_OPS, statements
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, names
 
 INDEXER = "rocm_aiter_sparse_attn_indexer"
@@ -38,19 +35,16 @@ def check(context: Context) -> Finding:
     return Finding("needed", "The top-k kernels return their selections in no fixed order.")
 
 
-def edit(context: Context) -> None:
-    context.source.add_runtime("topk_order")
-    context.source.insert(SPARSE_OPS, _last_return(context.source), SETTLE)
+def edit(source: Source) -> None:
+    source.add_runtime("topk_order")
+    source.insert(SPARSE_OPS, _last_return(source), SETTLE)
 
 
-PATCH = Patch(
-    id="deterministic_topk",
+ABOUT = About(
     symptom="Greedy output varies from run to run, as attention sums its keys in varying order.",
     applies="Every version, on any AMD GPU.",
     risk="A sort for each indexer layer. Keys that tie exactly for the last place can still vary.",
     evidence="Behaviour tested, on a CPU, with stand-ins for the logits and top-k kernels. Passed "
     "the canary in emulation, on vLLM 0.20.1, 0.26.0 and 0.28.0.",
     files=(SPARSE_OPS,),
-    check=check,
-    edit=edit,
 )

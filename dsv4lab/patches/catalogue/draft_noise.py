@@ -1,14 +1,12 @@
 """Gives DSpark's drafts random noise of their own."""
 
-from __future__ import annotations
-
 import ast
 
 from dsv4lab.files import Json
-from dsv4lab.patches.catalogue._launch import speculation
-from dsv4lab.patches.catalogue._syntax import constants, keywords, known
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
-from dsv4lab.patches.source import Source, Unrecognised, calls, names, only
+from dsv4lab.patches.catalogue._shared import keywords
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
+from dsv4lab.patches.source import Source, Unrecognised, calls, constants, names, only
+from dsv4lab.profile.schema import speculation
 
 FILE = "vllm/v1/worker/gpu/spec_decode/dspark/speculator.py"
 GUMBEL = "vllm/v1/worker/gpu/sample/gumbel.py"
@@ -44,21 +42,18 @@ def check(context: Context) -> Finding:
         return PATCHED
     if key != SHARED_KEY:
         raise Unrecognised(f"the draft's noise is keyed on {key}")
-    known(source, GUMBEL, "gumbel_sample", "b565df5ec249")
+    source.require(GUMBEL, "gumbel_sample", "b565df5ec249")
     return Finding("needed", "A draft and its replacement are drawn with the same noise.")
 
 
-def edit(context: Context) -> None:
-    context.source.replace(FILE, _key(context.source), OWN_KEY)
+def edit(source: Source) -> None:
+    source.replace(FILE, _key(source), OWN_KEY)
 
 
-PATCH = Patch(
-    id="draft_noise",
+ABOUT = About(
     symptom="Sampled text drifts from the model's distribution when drafts are rejected.",
     applies="vLLM 0.26.0 with DSpark and draft_sample_method probabilistic.",
     risk="A given seed yields other text than before.",
     evidence="Behaviour tested, with vLLM's sampler, in Triton's interpreter and on an H200.",
     files=(FILE, "vllm/v1/worker/gpu/spec_decode/utils.py"),
-    check=check,
-    edit=edit,
 )

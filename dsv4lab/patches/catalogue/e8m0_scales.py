@@ -1,12 +1,10 @@
 """Decodes the checkpoint's exponent-only weight scales once, as they are loaded."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._syntax import known, statements
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
-from dsv4lab.patches.source import names, nodes, only
+from dsv4lab.patches.catalogue._shared import Backport, statements
+from dsv4lab.patches.patch import PATCHED, Context, Finding
+from dsv4lab.patches.source import Source, names, nodes, only
 
 FILE = "vllm/model_executor/layers/quantization/utils/fp8_utils.py"
 AITER_LINEAR = "vllm/model_executor/kernels/linear/scaled_mm/aiter.py"
@@ -30,25 +28,20 @@ def check(context: Context) -> Finding:
     )
     if all("float8_e8m0fnu" in names(source.find(*user)) for user in users):
         return Finding("fixed_upstream", "Loading, Triton and AITER each handle e8m0 scales.")
-    known(source, FILE, PREPARE, "0030585cfb66")
-    known(source, FILE, "_upcast_e8m0_to_fp32", "de3ea4b5aa62")
+    source.require(FILE, PREPARE, "0030585cfb66")
+    source.require(FILE, "_upcast_e8m0_to_fp32", "de3ea4b5aa62")
     return Finding("needed", "The FP8 linear layers use their e8m0 scales undecoded.")
 
 
-def edit(context: Context) -> None:
-    fnuz = only(nodes(context.source.find(FILE, PREPARE), ast.If), "test for FNUZ")
-    context.source.insert(FILE, fnuz, DECODE)
+def edit(source: Source) -> None:
+    fnuz = only(nodes(source.find(FILE, PREPARE), ast.If), "test for FNUZ")
+    source.insert(FILE, fnuz, DECODE)
 
 
-PATCH = Patch(
-    id="e8m0_scales",
+ABOUT = Backport(
     symptom="Loading or the first forward pass fails with an error that names float8_e8m0fnu.",
-    applies="vLLM 0.20.1 on any AMD GPU.",
     risk="Low. The decoding is exact, and adds three bytes for each block of 128 by 128 weights.",
     evidence="Behaviour tested, on a CPU and in Triton's interpreter. Passed the canary in "
     "emulation, on vLLM 0.20.1.",
     files=(FILE,),
-    check=check,
-    edit=edit,
-    upgrade="vLLM 0.26.0",
 )

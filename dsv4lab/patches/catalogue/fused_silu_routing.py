@@ -1,9 +1,7 @@
 """Fused SiLU, its interleaved weights and faster routing, which an overlay pack supplies."""
 
-from __future__ import annotations
-
-from dsv4lab.patches.catalogue._places import MXFP4_ORACLE, TRITON_EXPERTS
-from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.catalogue._shared import MXFP4_ORACLE, TRITON_EXPERTS
+from dsv4lab.patches.patch import About, Context, Finding
 from dsv4lab.patches.source import Unrecognised, names
 
 
@@ -16,12 +14,10 @@ def check(context: Context) -> Finding:
     return Finding("optional", "For speed only. Without it, the unfused experts do the work.")
 
 
-PATCH = Patch(
-    id="fused_silu_routing",
+ABOUT = About(
     symptom="The experts are slower than they could be, and moe-backend triton rejects SiLU.",
     applies="Every version, with moe-backend triton.",
     risk="Both files must come together. The MI300X pack's first release omits the SwiGLU clamp.",
     evidence="A check only.",
     files=(TRITON_EXPERTS, MXFP4_ORACLE),
-    check=check,
 )

@@ -1,20 +1,16 @@
 """AITER's tables of tuned FP8 matrix kernels, which an overlay pack supplies."""
 
-from __future__ import annotations
-
-from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.patch import About, Context, Finding
 
 
 def check(context: Context) -> Finding:
     return Finding("optional", "For speed only. AITER uses default kernels for untuned shapes.")
 
 
-PATCH = Patch(
-    id="gemm_tuning_tables",
+ABOUT = About(
     symptom="FP8 linear layers are slow, and AITER logs shapes that it has no tuning for.",
     applies="Any version with AITER, on a GPU with as many compute units as the tables name.",
     risk="A table's kernel numbers hold only for the AITER that it was tuned with.",
     evidence="Not tested: there is no source to check, and a gain shows only on the GPU.",
     files=(),
-    check=check,
 )

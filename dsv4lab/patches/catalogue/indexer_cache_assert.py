@@ -4,28 +4,18 @@ The stock reader is for DeepSeek-V3.2: one entry to a page, in the GPU's own FP8
 keeps it. DeepSeek-V4 passes no keys to insert, and is sent to a reader in torch.
 """
 
-from __future__ import annotations
-
 import ast
 import textwrap
 
-from dsv4lab.patches.catalogue._attention import (
-    INDEXER,
-    ROCM_OPS,
-    UPGRADE,
-    WRITERS,
-    Known,
-    add_import,
-    recognise,
-    statement,
-)
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.catalogue import _shared as shared
+from dsv4lab.patches.catalogue._shared import INDEXER, SPARSE_OPS, Backport, Known
+from dsv4lab.patches.patch import PATCHED, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, calls, names, nodes, only
 
 FILE = "vllm/model_executor/layers/sparse_attn_indexer.py"
 FORWARD = Known(FILE, "SparseAttnIndexer.forward_hip", "818ce379807b")
-PROFILE = Known(ROCM_OPS, f"{INDEXER.name}_fake", "bb9a4a2b4714")
-WRITER = Known(WRITERS, "_fused_kv_compress_norm_rope_insert_indexer_attn", "f2ff45c0497f")
+PROFILE = Known(SPARSE_OPS, f"{INDEXER.name}_fake", "bb9a4a2b4714")
+WRITER = Known(shared.WRITERS, "_fused_kv_compress_norm_rope_insert_indexer_attn", "f2ff45c0497f")
 SKIP = "skip_k_cache_insert"
 
 # The registered operator's schema demands keys, and exists only with AITER. Its caller is already
@@ -68,7 +58,7 @@ def _refusals(source: Source) -> list[ast.Assert]:
 def check(context: Context) -> Finding:
     source = context.source
     if _refusals(source):
-        recognise(source, [FORWARD, INDEXER, PROFILE, WRITER])
+        shared.recognise(source, FORWARD, INDEXER, PROFILE, WRITER)
         return Finding("needed", "The indexer refuses a cache that the compressor has filled.")
     launches = calls(FORWARD.find(source), INDEXER.name)
     if any(keyword.arg == SKIP for call in launches for keyword in call.keywords):
@@ -80,32 +70,26 @@ def check(context: Context) -> Finding:
 
 def _only_with_keys(source: Source, first: ast.stmt, last: ast.stmt, otherwise: str = "") -> None:
     """Put a run of statements under a test for keys."""
-    lines = source.text(ROCM_OPS).split("\n")
+    lines = source.text(SPARSE_OPS).split("\n")
     start, end, margin = first.lineno - 1, last.end_lineno, " " * first.col_offset
     block = [f"{margin}if k is not None:", textwrap.indent("\n".join(lines[start:end]), "    ")]
     if otherwise:
         block += [f"{margin}else:", textwrap.indent(otherwise, f"{margin}    ")]
-    source.write(ROCM_OPS, "\n".join([*lines[:start], *block, *lines[end:]]))
+    source.splice(SPARSE_OPS, start, end, *block)
 
 
-def _assignment(scope: ast.AST, name: str) -> ast.Assign:
-    found = nodes(scope, ast.Assign, lambda a: ast.unparse(a.targets[0]) == name)
-    return only(found, f"assignment to {name}")
-
-
-def edit(context: Context) -> None:
-    source = context.source
+def edit(source: Source) -> None:
     # From the end of the file backwards, so that the nodes still to be used keep their lines.
     reader = INDEXER.find(source)
-    paged = statement(reader, "rocm_fp8_paged_mqa_logits")
+    paged = shared.statement(reader, "rocm_fp8_paged_mqa_logits")
     _only_with_keys(source, paged, paged, DECODE)
-    gathered = _assignment(reader, "k_fp8"), statement(reader, "rocm_fp8_mqa_logits")
+    gathered = shared.assignment(reader, "k_fp8"), shared.statement(reader, "rocm_fp8_mqa_logits")
     _only_with_keys(source, *gathered, PREFILL)
-    inserted = _assignment(reader, "k"), statement(reader, "indexer_k_quant_and_cache")
+    inserted = shared.assignment(reader, "k"), shared.statement(reader, "indexer_k_quant_and_cache")
     _only_with_keys(source, *inserted)
-    add_import(source, INDEXER, "indexer_logits")
+    INDEXER.add_import(source, "indexer_logits")
     devices = nodes(PROFILE.find(source), ast.Attribute, lambda a: ast.unparse(a) == "k.device")
-    source.replace(ROCM_OPS, only(devices, "use of k.device"), "hidden_states.device")
+    source.replace(SPARSE_OPS, only(devices, "use of k.device"), "hidden_states.device")
 
     refusal = only(_refusals(source), f"assertion on {SKIP}")
     source.insert(FILE, FORWARD.find(source).body[-1], WITHOUT_KEYS)
@@ -113,18 +97,13 @@ def edit(context: Context) -> None:
     source.add_runtime("chunks", "indexer_logits")
 
 
-PATCH = Patch(
-    id="indexer_cache_assert",
+ABOUT = Backport(
     symptom="Start-up fails with 'AMD platform doesn't support skip cache insert yet'. Behind "
     "that, the indexer would misread the cache's layout and its FP8 type.",
-    applies="vLLM 0.20.1 on any AMD GPU.",
     risk="DeepSeek-V4 no longer uses AITER's MQA kernels. Scoring takes up to about 1 GiB that "
     "vLLM's memory profile does not see.",
     evidence="Behaviour tested, on a CPU: against transformers, on padded pages, and with vLLM's "
     "own cache writer in Triton's interpreter. Passed the canary in emulation, on vLLM 0.20.1.",
-    files=(FILE, ROCM_OPS),
-    check=check,
-    edit=edit,
-    upgrade=UPGRADE,
+    files=(FILE, SPARSE_OPS),
     slows="the indexer's MQA logits",
 )

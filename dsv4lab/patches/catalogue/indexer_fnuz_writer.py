@@ -1,19 +1,14 @@
 """Writes the indexer's keys as gfx942 reads them: FNUZ bytes, in tiles of 16 by 16."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._places import SPARSE_OPS
-from dsv4lab.patches.catalogue._syntax import keywords, known, statements
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.catalogue._shared import SPARSE_OPS, WRITERS, keywords, statements
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, only
 
 FILE = "vllm/models/deepseek_v4/common/ops/fused_compress_quant_cache.py"
-OLD_FILE = "vllm/v1/attention/ops/deepseek_v4_ops/fused_compress_quant_cache.py"
 KERNEL = "_fused_kv_compress_norm_rope_insert_indexer_attn"
-# The stock cast stays, since Triton has an FNUZ cast for AMD targets alone and no test could run
-# it.
+# The stock cast stays: Triton has an FNUZ cast for AMD targets alone, so no test could run it.
 STORE = """
 # Read as FNUZ, an OCP byte has half its value, except that minus zero is NaN.
 fnuz = tl.where(x_uint8 == 0x80, 0, x_uint8).to(tl.uint8)
@@ -27,9 +22,8 @@ SCALE = "scale_val = tl.exp2(exponent + 1)  # doubled, for FNUZ"
 
 
 def _require_tiled_readers(source: Source) -> None:
-    known(
-        source, SPARSE_OPS, "cp_gather_indexer_k_quant_cache_triton", "1edb58dad1ed", "af9718dfce43"
-    )
+    gather = "cp_gather_indexer_k_quant_cache_triton"
+    source.require(SPARSE_OPS, gather, "1edb58dad1ed", "af9718dfce43")
     paged = source.find(SPARSE_OPS, "rocm_fp8_paged_mqa_logits")
     if [ast.unparse(value) for value in keywords(paged, "Preshuffle")] != ["block_size > 1"]:
         raise Unrecognised("the decode kernel's layout is not known")
@@ -39,7 +33,7 @@ def check(context: Context) -> Finding:
     source = context.source
     if context.gpu != "gfx942":
         return Finding("not_applicable", "The patch writes FNUZ, which only gfx942 reads.")
-    if context.version.release <= (0, 20, 1) and source.exists(OLD_FILE):
+    if context.version.release <= (0, 20, 1) and source.exists(WRITERS):
         return Finding("not_applicable", "This version has no ROCm reader for these keys.")
     if statements(source.find(FILE, KERNEL), STORE):
         return PATCHED
@@ -49,14 +43,13 @@ def check(context: Context) -> Finding:
             "The reader takes flat rows, so the keys must not be tiled. Check that it decodes "
             "the FP8 format that the writer uses: in 0.35.0 one is FNUZ and the other OCP.",
         )
-    known(source, FILE, KERNEL, "f2ff45c0497f")
-    known(source, FILE, "compress_norm_rope_store_triton", "7009c9393373", "adc2a92cb34c")
+    source.require(FILE, KERNEL, "f2ff45c0497f")
+    source.require(FILE, "compress_norm_rope_store_triton", "7009c9393373", "adc2a92cb34c")
     _require_tiled_readers(source)
     return Finding("needed", "Keys are written as flat OCP rows, and read as tiled FNUZ.")
 
 
-def edit(context: Context) -> None:
-    source = context.source
+def edit(source: Source) -> None:
     for old, new in (
         ("tl.store(fp8_ptr + block, x_uint8, mask=mask)", STORE),
         ("scale_val = tl.exp2(exponent)", SCALE),
@@ -64,14 +57,11 @@ def edit(context: Context) -> None:
         source.replace(FILE, only(statements(source.find(FILE, KERNEL), old), old), new)
 
 
-PATCH = Patch(
-    id="indexer_fnuz_writer",
+ABOUT = About(
     symptom="Recall fails once the context outgrows index_topk: the indexer scores scrambled keys.",
     applies="vLLM 0.26.0 to 0.28.0 on gfx942, whose readers expect tiled FNUZ.",
     risk="The overlay then suits gfx942 alone. AITER's decode reader was not run.",
     evidence="Behaviour tested, through vLLM's prefill reader, in Triton's interpreter and on an "
     "H200. Compiles for gfx942. Passed the canary in emulation, on vLLM 0.26.0 and 0.28.0.",
     files=(FILE,),
-    check=check,
-    edit=edit,
 )

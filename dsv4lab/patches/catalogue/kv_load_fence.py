@@ -1,20 +1,23 @@
 """Makes a load of offloaded KV wait for the computation that may still use its blocks."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._launch import offloads_kv
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.files import Json
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, calls, only
 
 FILES = ("vllm/v1/kv_offload/cpu/gpu_worker.py", "vllm/v1/kv_offload/worker/cpu_gpu.py")
 REMARK = "# A load waits too: queued work may still use the blocks that it overwrites."
 
 
+def _offloads_kv(flags: Json) -> bool:
+    connectors = [value for name, value in flags.items() if name.startswith("kv-transfer-config")]
+    return bool(flags.get("kv-offloading-size")) or "OffloadingConnector" in str(connectors)
+
+
 def _fence(source: Source) -> tuple[str, ast.stmt]:
     """The file, and the statement of transfer_async that holds its wait for the compute stream."""
-    path = source.first(*FILES) or FILES[0]
+    path = source.first(*FILES)
     transfer = source.find(path, "SingleDirectionOffloadingHandler.transfer_async")
     wait = only(calls(transfer, "wait_stream"), "wait for a stream")
     if not calls(wait, "current_stream"):
@@ -31,7 +34,7 @@ def _store_only_wait(fence: ast.stmt) -> ast.Expr:
 
 
 def check(context: Context) -> Finding:
-    if not context.launched_with(offloads_kv):
+    if not context.launched_with(_offloads_kv):
         return Finding("not_applicable", "The profile does not offload KV to the CPU.")
     path, fence = _fence(context.source)
     if isinstance(fence, ast.Expr):
@@ -42,19 +45,16 @@ def check(context: Context) -> Finding:
     return Finding("needed", "Only transfers to the CPU wait for computation.")
 
 
-def edit(context: Context) -> None:
-    path, fence = _fence(context.source)
-    context.source.replace(path, fence, f"{REMARK}\n{ast.unparse(_store_only_wait(fence))}")
+def edit(source: Source) -> None:
+    path, fence = _fence(source)
+    source.replace(path, fence, f"{REMARK}\n{ast.unparse(_store_only_wait(fence))}")
 
 
-PATCH = Patch(
-    id="kv_load_fence",
+ABOUT = About(
     symptom="Answers are corrupt, now and then, after a prefix is loaded back from the CPU.",
     applies="vLLM 0.20.1 and 0.26.0 with KV offloading.",
     risk="A load starts later, once the work already queued has finished.",
     evidence="Behaviour tested, with simulated streams on a CPU and real ones on an H200. In "
     "emulation on vLLM 0.26.0, a needle was found in a prefix loaded from the CPU tier.",
     files=FILES,
-    check=check,
-    edit=edit,
 )

@@ -1,9 +1,7 @@
 """Makes each of a server's processes say that it loaded the overlay."""
 
-from __future__ import annotations
-
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
-from dsv4lab.patches.source import names
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
+from dsv4lab.patches.source import Source, names
 
 FILE = "vllm/__init__.py"
 LINE = "dsv4lab overlay loaded in process"
@@ -22,18 +20,15 @@ def check(context: Context) -> Finding:
     return Finding("optional", "It changes no result, and shows that the overlay is in use.")
 
 
-def edit(context: Context) -> None:
-    context.source.write(FILE, context.source.text(FILE).rstrip("\n") + ANNOUNCE)
+def edit(source: Source) -> None:
+    source.write(FILE, source.text(FILE).rstrip("\n") + ANNOUNCE)
 
 
-PATCH = Patch(
-    id="load_marker",
+ABOUT = About(
     symptom="Nothing in the log shows whether the engine and its workers run the overlay.",
     applies="Any version, on any hardware.",
     risk="One line of log for each process.",
     evidence="Behaviour tested, with real vLLM 0.32.0 on a CPU.",
     files=(FILE,),
-    check=check,
-    edit=edit,
     rocm_only=False,
 )

@@ -1,11 +1,9 @@
 """Hyper-connections without tilelang or DeepGEMM."""
 
-from __future__ import annotations
-
 import ast
+import textwrap
 
-from dsv4lab.patches.catalogue._syntax import known
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, names, nodes, only
 
 FILE = "vllm/model_executor/layers/mhc.py"
@@ -47,40 +45,30 @@ def check(context: Context) -> Finding:
         return Finding("fixed_upstream", "tilelang is optional, and vLLM has its own fallback.")
     _guard(source)
     for name, (fingerprint, _) in OPS.items():
-        known(source, FILE, name, fingerprint)
+        source.require(FILE, name, fingerprint)
     jitted = nodes(source.tree(FILE), ast.FunctionDef, lambda f: "tilelang" in names(f))
     if tuple(function.name for function in jitted) != KERNELS:
         raise Unrecognised("its tilelang kernels are not the three that are known")
     return Finding("needed", "The model's hyper-connections run only on tilelang and DeepGEMM.")
 
 
-def _set_body(source: Source, name: str, body: str) -> None:
-    old = source.find(FILE, name).body
-    lines = source.text(FILE).split("\n")
-    lines[old[0].lineno - 1 : old[-1].end_lineno] = [f"    {line}" for line in body.split("\n")]
-    source.write(FILE, "\n".join(lines))
-
-
-def edit(context: Context) -> None:
-    source = context.source
+def edit(source: Source) -> None:
     source.add_runtime("mhc")
     for name, (_, body) in OPS.items():
-        _set_body(source, name, body)
+        old = source.find(FILE, name).body
+        source.splice(FILE, old[0].lineno - 1, old[-1].end_lineno, textwrap.indent(body, "    "))
     for kernel in KERNELS:
         source.replace(FILE, source.find(FILE, kernel), "")
     source.replace(FILE, _guard(source), "from vllm._dsv4lab import mhc as _dsv4lab_mhc")
 
 
-PATCH = Patch(
-    id="mhc_fallback",
+ABOUT = About(
     symptom="The model fails to load with an ImportError that asks for tilelang.",
     applies="vLLM 0.20.1 on any AMD GPU. Installing tilelang is no cure.",
     risk="Slower: each layer makes many small kernel launches in place of a few.",
     evidence="Behaviour tested, on a CPU, against transformers and vLLM 0.26.0's own fallback. "
     "Passed the canary in emulation, on vLLM 0.20.1.",
     files=(FILE,),
-    check=check,
-    edit=edit,
     upgrade="vLLM 0.26.0",
     slows="the fused hyper-connection (mHC) kernels",
 )

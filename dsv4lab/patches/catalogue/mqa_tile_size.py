@@ -1,25 +1,16 @@
 """Shrinks the tiles of AITER's indexer kernels to fit gfx942's 64 KiB of shared memory."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._places import SPARSE_OPS
-from dsv4lab.patches.catalogue._syntax import assignments, constants, keywords
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
-from dsv4lab.patches.source import Source, Unrecognised, names, nodes, only
+from dsv4lab.patches.catalogue._shared import SPARSE_OPS, assignment, assignments, keywords
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
+from dsv4lab.patches.source import Source, Unrecognised, constants, names, nodes, only
 
 # In the order that vLLM looks for them.
 PREFILL = ("aiter/ops/triton/fp8_mqa_logits.py", "aiter/ops/triton/attention/fp8_mqa_logits.py")
 DECODE = ("aiter/ops/triton/pa_mqa_logits.py", "aiter/ops/triton/attention/pa_mqa_logits.py")
 TILE = 64
 Setting = tuple[str, ast.expr, int]  # a file, a number in it, and the most that it may be
-
-
-def _module(source: Source, paths: tuple[str, ...]) -> str:
-    if path := source.first(*paths):
-        return path
-    raise Unrecognised(f"there is no {paths[-1]} to read")
 
 
 def _number(value: ast.expr) -> int:
@@ -31,13 +22,11 @@ def _number(value: ast.expr) -> int:
 def _passed(function: ast.AST, keyword: str) -> ast.expr:
     """A launch's argument, or what is assigned to it when it is a local variable."""
     value = only(keywords(function, keyword), f"launch with {keyword}")
-    if not isinstance(value, ast.Name):
-        return value
-    return only(assignments(function, value.id), f"assignment of {value.id}").value
+    return assignment(function, value.id).value if isinstance(value, ast.Name) else value
 
 
 def _prefill(source: Source) -> list[Setting]:
-    path = _module(source, PREFILL)
+    path = source.first(*PREFILL)
     function = source.find(path, "fp8_mqa_logits")
     tiles = [ast.unparse(node.value) for node in assignments(function, "block_kv")]
     if "gfx942" in constants(function) and str(TILE) in tiles:  # AITER chooses by architecture
@@ -46,8 +35,8 @@ def _prefill(source: Source) -> list[Setting]:
 
 
 def _decode(source: Source) -> Setting:
-    """vLLM leaves ChunkK to its default."""
-    path = _module(source, DECODE)
+    """The default of the decode kernel's ChunkK, which vLLM does not set."""
+    path = source.first(*DECODE)
     function = source.find(path, "deepgemm_fp8_paged_mqa_logits_stage1")
     signature = only(nodes(function, ast.arguments), "signature")
     defaults = zip(reversed(signature.args), reversed(signature.defaults), strict=False)
@@ -71,20 +60,17 @@ def check(context: Context) -> Finding:
     return PATCHED
 
 
-def edit(context: Context) -> None:
-    while settings := _too_large(context.source):  # each edit makes the other nodes stale
+def edit(source: Source) -> None:
+    while settings := _too_large(source):  # each edit makes the other nodes stale
         path, value, limit = settings[0]
-        context.source.replace(path, value, str(limit))
+        source.replace(path, value, str(limit))
 
 
-PATCH = Patch(
-    id="mqa_tile_size",
+ABOUT = About(
     symptom="The indexer's first launch fails: Triton is out of resources, in shared memory.",
     applies="vLLM 0.20.1 on gfx942, where AITER's source is recognised.",
     risk="Smaller tiles may be slower. They change no result.",
     evidence="Applies and compiles only, on a stand-in for AITER. The overflow was not reproduced.",
     files=(*PREFILL, *DECODE),
-    check=check,
-    edit=edit,
     upgrade="vLLM 0.26.0",
 )

@@ -1,13 +1,10 @@
 """Sends the MXFP4 experts to the only Triton backend that has SiLU."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._places import MXFP4_ORACLE
-from dsv4lab.patches.catalogue._syntax import assignments, constants, known, statements
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
-from dsv4lab.patches.source import Source, Unrecognised, nodes, only
+from dsv4lab.patches.catalogue._shared import MXFP4_ORACLE, assignment, assignments, statements
+from dsv4lab.patches.patch import PATCHED, About, Context, Finding
+from dsv4lab.patches.source import Source, Unrecognised, constants, nodes, only
 
 CONFIG = "vllm/config/kernel.py"
 SELECT = "select_mxfp4_moe_backend"
@@ -23,10 +20,6 @@ def _choices(source: Source) -> list[ast.Constant]:
     tree = source.tree(CONFIG)
     literals = assignments(tree, "InTreeMoEBackend") or assignments(tree, "MoEBackend")
     return nodes(only(literals, "definition of MoEBackend"), ast.Constant)
-
-
-def _requested(source: Source) -> ast.Assign:
-    return only(assignments(source.find(MXFP4_ORACLE, SELECT), "runner_backend"), "backend choice")
 
 
 def _flag_advice(backend: object) -> str:
@@ -57,26 +50,23 @@ def check(context: Context) -> Finding:
         return Finding("not_applicable", f"The profile asks for the {backend} experts.")
     if "triton" not in choices:
         raise Unrecognised("MoEBackend does not list triton")
-    known(source, MXFP4_ORACLE, SELECT, "55debc216cbb")
+    source.require(MXFP4_ORACLE, SELECT, "55debc216cbb")
     return Finding("needed", f"triton rejects SiLU, and the command line cannot ask for {CHOICE}.")
 
 
-def edit(context: Context) -> None:
-    source = context.source
+def edit(source: Source) -> None:
     triton = only([c for c in _choices(source) if c.value == "triton"], "choice of triton")
     source.replace(CONFIG, triton, f'"triton",\n"{CHOICE}"')
-    source.insert(MXFP4_ORACLE, _requested(source), ROUTE, after=True)
+    requested = assignment(source.find(MXFP4_ORACLE, SELECT), "runner_backend")
+    source.insert(MXFP4_ORACLE, requested, ROUTE, after=True)
 
 
-PATCH = Patch(
-    id="mxfp4_unfused",
+ABOUT = About(
     symptom="No MXFP4 MoE backend supports the model: the Triton one rejects SiLU.",
     applies=f"vLLM 0.20.1 with moe-backend auto, triton or {CHOICE}. Later versions have a flag.",
     risk="Slower than fused experts. vLLM 0.20.1 notes a bug in this backend with MTP drafting.",
     evidence="Behaviour tested, on a CPU: the choice of backend. Passed the canary in emulation, "
     "on vLLM 0.20.1.",
     files=(CONFIG, MXFP4_ORACLE),
-    check=check,
-    edit=edit,
     upgrade="vLLM 0.26.0",
 )

@@ -1,10 +1,8 @@
 """Tiles for the experts' matrix products on gfx942, which an overlay pack supplies."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.patch import About, Context, Finding
 from dsv4lab.patches.source import nodes
 
 FILES = (
@@ -16,21 +14,17 @@ FILES = (
 def check(context: Context) -> Finding:
     if context.gpu != "gfx942":
         return Finding("not_applicable", "The tiles were tuned for gfx942.")
-    choose = context.source.find(
-        context.source.first(*FILES) or FILES[0], "make_default_opt_flags_amd"
-    )
+    choose = context.source.find(context.source.first(*FILES), "make_default_opt_flags_amd")
     tests = {ast.unparse(test).rpartition(".")[2] for test in nodes(choose, ast.Compare)}
     if {"n_expts_tot == 256", "n_expts_act == 6"} <= tests:
         return Finding("fixed_upstream", "There are tiles for 6 of 256 experts.")
     return Finding("optional", "For speed only. No tiles are chosen for 6 of 256 experts.")
 
 
-PATCH = Patch(
-    id="ogs_tile_geometry",
+ABOUT = About(
     symptom="The experts' matrix products are slow when each expert gets few tokens.",
     applies="Every version, on gfx942.",
     risk="The file must match the revision of triton_kernels that is installed.",
     evidence="A check only.",
     files=FILES,
-    check=check,
 )

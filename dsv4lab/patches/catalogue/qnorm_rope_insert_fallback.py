@@ -1,20 +1,8 @@
 """Normalises and rotates queries, and caches keys, without the fused CUDA operator."""
 
-from __future__ import annotations
-
-from dsv4lab.patches.catalogue._attention import (
-    CACHE_KERNELS,
-    LAYER,
-    ROCM_CLASS,
-    ROCM_LAYER,
-    STEP,
-    UPGRADE,
-    WRAPPER,
-    Known,
-    recognise,
-    redirect,
-)
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.catalogue import _shared as shared
+from dsv4lab.patches.catalogue._shared import LAYER, STEP, WRAPPER, Backport, Known
+from dsv4lab.patches.patch import PATCHED, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, calls
 
 OPERATOR = "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert"
@@ -22,8 +10,8 @@ INSERT = Known(LAYER, f"{WRAPPER}._fused_qnorm_rope_kv_insert", "3552dbf4e038")
 
 
 def _ported(source: Source) -> Finding:
-    """The operator is compiled code. Only its port to HIP writes FNUZ, which shows in a reader."""
-    prefill = source.find(ROCM_LAYER, f"{ROCM_CLASS}._forward_prefill")
+    """Check that the compiled operator has its HIP port: only then does a reader expect FNUZ."""
+    prefill = source.find(shared.ROCM_LAYER, f"{shared.ROCM_CLASS}._forward_prefill")
     gathers = calls(prefill, "dequantize_and_gather_k_cache")
     if not any(calls(gather, "is_fp8_fnuz") for gather in gathers):
         raise Unrecognised(f"nothing shows that {OPERATOR} is built for ROCm")
@@ -38,29 +26,24 @@ def check(context: Context) -> Finding:
         return _ported(source)
     if INSERT.uses(source, "qnorm_rope"):
         return PATCHED
-    recognise(source, [INSERT, STEP, *CACHE_KERNELS])
+    shared.recognise(source, INSERT, STEP, *shared.CACHE_KERNELS)
     return Finding("needed", "Every layer calls a fused CUDA operator, with no path for ROCm.")
 
 
-def edit(context: Context) -> None:
-    redirect(context.source, INSERT, OPERATOR, "qnorm_rope.insert")
+def edit(source: Source) -> None:
+    INSERT.redirect(source, OPERATOR, "qnorm_rope.insert")
     # Triton 3.6's AMD backend aborts on this kernel, whose branches choose between pointers.
-    redirect(context.source, STEP, "fused_q_kv_rmsnorm", "qnorm_rope.norms")
-    context.source.add_runtime("chunks", "mla_cache", "qnorm_rope")
+    STEP.redirect(source, "fused_q_kv_rmsnorm", "qnorm_rope.norms")
+    source.add_runtime("chunks", "mla_cache", "qnorm_rope")
 
 
-PATCH = Patch(
-    id="qnorm_rope_insert_fallback",
+ABOUT = Backport(
     symptom=f"The first request fails, since torch.ops._C has no {OPERATOR}. "
     "Before that, some builds of Triton fail to compile _fused_q_kv_rmsnorm_kernel.",
-    applies="vLLM 0.20.1 on any AMD GPU.",
     risk="It writes OCP FP8 on every GPU, as this release's readers expect. A cache cannot be "
     "shared with a later release on gfx942.",
     evidence="Behaviour tested, on a CPU: against transformers, with the cache read back by vLLM's "
     "own kernel in Triton's interpreter. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER,),
-    check=check,
-    edit=edit,
-    upgrade=UPGRADE,
     slows="the fused norms, RoPE and cache insert",
 )

@@ -1,18 +1,9 @@
 """Computes sparse attention for generated tokens without FlashMLA or its tile scheduler."""
 
-from __future__ import annotations
-
-from dsv4lab.patches.catalogue._attention import (
-    CACHE_KERNELS,
-    LAYER,
-    UPGRADE,
-    Known,
-    recognise,
-    redirect,
-    rocm_layer_calls,
-    statement,
-)
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.catalogue import _shared as shared
+from dsv4lab.patches.catalogue._shared import LAYER, Backport, Known
+from dsv4lab.patches.patch import PATCHED, Context, Finding
+from dsv4lab.patches.source import Source
 
 BUILDER = "vllm/v1/attention/backends/mla/sparse_swa.py"
 DECODE = Known(LAYER, "DeepseekV4MLAAttention._forward_decode", "361472bcbc66")
@@ -26,31 +17,25 @@ out[layer_type] = FlashMLASchedMeta()
 def check(context: Context) -> Finding:
     source = context.source
     if not source.exists(LAYER):
-        return rocm_layer_calls(source, "_forward_decode", "rocm_sparse_attn_decode")
+        return shared.rocm_layer_calls(source, "_forward_decode", "rocm_sparse_attn_decode")
     if DECODE.uses(source, "sparse_attention"):
         return PATCHED
-    recognise(source, [DECODE, SCHEDULER, *CACHE_KERNELS])
+    shared.recognise(source, DECODE, SCHEDULER, *shared.CACHE_KERNELS)
     return Finding("needed", "Decode and its metadata call FlashMLA, which is for CUDA alone.")
 
 
-def edit(context: Context) -> None:
-    source = context.source
-    source.replace(BUILDER, statement(SCHEDULER.find(source), "get_mla_metadata"), NO_PLAN)
-    redirect(source, DECODE, "flash_mla_with_kvcache", "sparse_attention.decode")
+def edit(source: Source) -> None:
+    source.replace(BUILDER, shared.statement(SCHEDULER.find(source), "get_mla_metadata"), NO_PLAN)
+    DECODE.redirect(source, "flash_mla_with_kvcache", "sparse_attention.decode")
     source.add_runtime("chunks", "mla_cache", "sparse_attention")
 
 
-PATCH = Patch(
-    id="sparse_decode_fallback",
+ABOUT = Backport(
     symptom="The first decode step fails with 'vllm._flashmla_C is not available'.",
-    applies="vLLM 0.20.1 on any AMD GPU.",
     risk="Its time grows with index_topk and max-model-len. It is written so that a graph can "
     "capture it, which has not been tried.",
     evidence="Behaviour tested, on a CPU: vLLM's whole attention layer, of each of the three "
     "kinds, against transformers. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER, BUILDER),
-    check=check,
-    edit=edit,
-    upgrade=UPGRADE,
     slows="sparse attention in decode",
 )

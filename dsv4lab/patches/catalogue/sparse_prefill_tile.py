@@ -1,12 +1,9 @@
 """A wider tile of heads for sparse prefill, which an overlay pack supplies."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._places import SPARSE_OPS
-from dsv4lab.patches.catalogue._syntax import assignments
-from dsv4lab.patches.patch import Context, Finding, Patch
+from dsv4lab.patches.catalogue._shared import SPARSE_OPS, assignments
+from dsv4lab.patches.patch import About, Context, Finding
 from dsv4lab.patches.source import Unrecognised, only
 
 LAUNCHER = "_rocm_sparse_attn_prefill_ragged_triton"
@@ -28,12 +25,10 @@ def check(context: Context) -> Finding:
             raise Unrecognised(f"the head tile is {other}")
 
 
-PATCH = Patch(
-    id="sparse_prefill_tile",
+ABOUT = About(
     symptom="Sparse attention is slower in prefill than it could be.",
     applies="vLLM 0.26.0 and later, on gfx942.",
     risk="Tuned for 64 heads on one GPU. Tensor parallelism leaves most of the tile empty.",
     evidence="A check only.",
     files=(SPARSE_OPS,),
-    check=check,
 )

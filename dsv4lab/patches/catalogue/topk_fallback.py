@@ -1,11 +1,9 @@
 """Lets the indexer on ROCm select any number of entries."""
 
-from __future__ import annotations
-
 import ast
 
-from dsv4lab.patches.catalogue._attention import INDEXER, ROCM_OPS, UPGRADE, recognise, redirect
-from dsv4lab.patches.patch import PATCHED, Context, Finding, Patch
+from dsv4lab.patches.catalogue._shared import INDEXER, SPARSE_OPS, Backport, recognise
+from dsv4lab.patches.patch import PATCHED, Context, Finding
 from dsv4lab.patches.source import Source, Unrecognised, calls, names, nodes
 
 KERNELS = {"top_k_per_row_prefill": "row_topk.prefill", "top_k_per_row_decode": "row_topk.decode"}
@@ -25,7 +23,7 @@ def _takes_any_k(function: ast.AST) -> bool:
 def check(context: Context) -> Finding:
     source = context.source
     if _limits(source):
-        recognise(source, [INDEXER])
+        recognise(source, INDEXER)
         return Finding("needed", "The indexer asserts that index_topk is 2048. The model has 512.")
     if INDEXER.uses(source, "row_topk"):
         return PATCHED
@@ -34,26 +32,19 @@ def check(context: Context) -> Finding:
     return Finding("fixed_upstream", "The indexer passes any index_topk on to its kernels.")
 
 
-def edit(context: Context) -> None:
-    source = context.source
+def edit(source: Source) -> None:
     for limit in reversed(_limits(source)):
-        lines = source.text(ROCM_OPS).split("\n")
-        source.write(ROCM_OPS, "\n".join(lines[: limit.lineno - 1] + lines[limit.end_lineno :]))
+        source.splice(SPARSE_OPS, limit.lineno - 1, limit.end_lineno)
     for kernel, replacement in KERNELS.items():
-        redirect(source, INDEXER, kernel, replacement)
+        INDEXER.redirect(source, kernel, replacement)
     source.add_runtime("chunks", "row_topk")
 
 
-PATCH = Patch(
-    id="topk_fallback",
+ABOUT = Backport(
     symptom="The first request fails with 'top_k_per_row assumes size 2048'.",
-    applies="vLLM 0.20.1 on any AMD GPU.",
     risk="Entries with equal scores may be chosen differently than by the kernel.",
     evidence="Behaviour tested, on a CPU: vLLM's indexer in prefill and decode, for k from 1 to "
     "4096, and against transformers' scores. Passed the canary in emulation, on vLLM 0.20.1.",
-    files=(ROCM_OPS,),
-    check=check,
-    edit=edit,
-    upgrade=UPGRADE,
+    files=(SPARSE_OPS,),
     slows="the indexer's top-k",
 )
