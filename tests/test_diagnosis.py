@@ -2,7 +2,9 @@ import ast
 import gzip
 import io
 import json
+import re
 import textwrap
+from dataclasses import asdict
 
 import pytest
 import wheels
@@ -11,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab.server import logs
-from dsv4lab.server.diagnosis import KINDS, diagnose_stream, diagnose_text
+from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_stream, diagnose_text
 
 READY = "INFO:     Application startup complete."
 DIED = "RuntimeError: Engine core initialization failed. See root cause above."
@@ -100,8 +102,29 @@ MESSAGES = {
 }
 
 
-def test_every_kind_has_a_message():
-    assert MESSAGES.keys() == KINDS.keys() and len(KINDS) == 25
+@pytest.mark.parametrize("kind", [name for name in KINDS if KINDS[name].patterns])
+def test_every_pattern_leads_to_its_own_kind(kind):
+    for pattern in KINDS[kind].patterns.splitlines():
+        message = re.sub(r"\{\w+~?\}", lambda hole: "8 GiB" if "~" in hole[0] else "8", pattern)
+        found = diagnose_text(f"RuntimeError: {message.replace('...', ' x ')}")
+        assert found.kind == kind and found.fix, pattern
+
+
+def test_a_kind_that_no_log_shows_has_its_fix_too():
+    assert asdict(Diagnosis.of("worker_lost", evidence=("it died",))) == {
+        "kind": "worker_lost",
+        "figures": {},
+        "evidence": ["it died"],
+        "fix": "Look at that node.",
+    }
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    ["INFO:     ", "(EngineCore pid=7) INFO 01-02 03:04:05 [core.py:1] ", "vllm-1  | INFO: ", ""],
+)
+def test_a_plain_line_has_no_prefix(prefix):
+    assert logs.plain(f"\x1b[32m{prefix}\x1b[0mModel loading took 1 s ") == "Model loading took 1 s"
 
 
 @pytest.mark.parametrize("kind", MESSAGES)

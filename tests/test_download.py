@@ -1,15 +1,16 @@
-"""The real modelscope client, against a hub on loopback."""
+"""The real ModelScope and Hugging Face clients, each against a hub on loopback."""
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
-import huggingface_hub
 import pytest
 from helpers import model_files, snapshot, write_model
 
@@ -136,26 +137,83 @@ def test_a_run_that_knows_the_weights_by_all_their_files_still_resumes(hub, mode
     assert lab.target().identity == first
 
 
-def test_an_unpinned_hugging_face_model_outlasts_an_edit_of_its_readme(tmp_path, monkeypatch):
-    def names(commit, readme):
-        held = model_files() | {"README.md": readme}
-        listed = [
-            SimpleNamespace(rfilename=name, size=len(data), blob_id=hashlib.sha1(data).hexdigest())
-            for name, data in held.items()
-        ]
-        info = SimpleNamespace(sha=commit, siblings=listed)
-        monkeypatch.setattr(huggingface_hub, "model_info", lambda *a, **k: info)
-        monkeypatch.setattr(
-            huggingface_hub,
-            "snapshot_download",
-            lambda repo, local_dir, **k: [files.write(local_dir / n, b) for n, b in held.items()],
-        )
-        model = Model(source="huggingface", id="lab/toy", dir=tmp_path / commit)
-        weights.fetch(model)
-        return weights.names(model)
+class HuggingFace(BaseHTTPRequestHandler):
+    """Serves `server.files` as the commit `server.commit` of lab/toy."""
 
-    first, second = names("aaa", b"one"), names("bbb", b"two")
-    assert first[0] == second[0] and (first[1], second[1]) == ("aaa", "bbb")
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        ids = {name: hashlib.sha1(data).hexdigest() for name, data in hub.files.items()}
+        name, headers = path.removeprefix(f"/lab/toy/resolve/{hub.commit}/"), {}
+        if name in hub.files:
+            body, headers = hub.files[name], {"ETag": ids[name], "X-Repo-Commit": hub.commit}
+            if self.command == "GET":
+                hub.fetched.append(name)
+        elif path.startswith(f"/api/models/lab/toy/tree/{hub.commit}"):
+            listed = [
+                {"type": "file", "path": n, "size": len(hub.files[n]), "oid": ids[n]} for n in ids
+            ]
+            body = json.dumps(listed).encode()
+        elif path in ("/api/models/lab/toy", f"/api/models/lab/toy/revision/{hub.commit}"):
+            listed = [{"rfilename": n, "size": len(hub.files[n]), "blobId": ids[n]} for n in ids]
+            body = json.dumps({"id": "lab/toy", "sha": hub.commit, "siblings": listed}).encode()
+        else:
+            return self.send_error(404)
+        self.send_response(200)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        return self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hugging_face(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HuggingFace) as hub:
+        hub.commit, hub.fetched = "a" * 40, []
+        hub.files = model_files() | {"README.md": b"first", "pytorch_model.bin": b"unused"}
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+def from_hugging_face(folder):
+    """Downloads in a new process, since the client reads its variables when it is imported."""
+    model = Model(source="huggingface", id="lab/toy", dir=folder)
+    script = (
+        "import sys; from dsv4lab.server import weights; "
+        "weights.fetch(weights.Model.model_validate_json(sys.argv[1]))"
+    )
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}
+    subprocess.run([sys.executable, "-c", script, model.model_dump_json()], env=online, check=True)
+    return weights.names(model)
+
+
+def test_hugging_face_gives_what_an_engine_loads_and_then_only_what_is_damaged(
+    hugging_face, tmp_path
+):
+    folder = tmp_path / "weights"
+    assert hugging_face.commit in from_hugging_face(folder)
+    held = {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+    assert held == model_files() | {"README.md": b"first"}
+    (folder / FIRST).write_bytes(held[FIRST][:9])
+    hugging_face.fetched.clear()
+    from_hugging_face(folder)
+    assert hugging_face.fetched == [FIRST] and (folder / FIRST).read_bytes() == held[FIRST]
+
+
+def test_an_unpinned_hugging_face_model_outlasts_an_edit_of_its_readme(hugging_face, tmp_path):
+    first = from_hugging_face(tmp_path / "first")
+    hugging_face.commit, hugging_face.files["README.md"] = "b" * 40, b"second"
+    second = from_hugging_face(tmp_path / "second")
+    assert first[0] == second[0] and (first[1], second[1]) == ("a" * 40, "b" * 40)
 
 
 def test_the_cpu_model_can_come_from_modelscope(monkeypatch, tmp_path):

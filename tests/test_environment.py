@@ -55,6 +55,13 @@ def test_the_tools_fill_in_for_each_other_and_a_hanging_one_is_reported(tool):
     assert environment.conclude(report).warnings == ["amd-smi did not work: no answer within 2 s"]
 
 
+def test_an_engine_that_fails_is_warned_of_and_an_absent_one_is_not(tool, tmp_path):
+    tool("python", "echo broken >&2; exit 3")
+    failing, absent = (environment.collect(str(tmp_path / "bin" / n)) for n in ("python", "none"))
+    assert "engine did not work: exit status 3: broken" in environment.conclude(failing).warnings
+    assert absent["tools"]["engine"] == "not found" and "engine" not in absent["broken_tools"]
+
+
 @pytest.mark.parametrize("wrap", [lambda cards: cards, lambda cards: {"gpu_data": cards}])
 def test_amd_smi_in_both_its_layouts(wrap):
     usage = {"total_vram": {"value": 2048, "unit": "MB"}, "used_vram": "N/A"}

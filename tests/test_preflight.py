@@ -146,3 +146,34 @@ def test_a_failed_request_shows_its_diagnosis(lab_for, serve, capsys):
     needle.grid(lab.target(), lab.profile.needle)
     assert capsys.readouterr().out.count("Cause: out_of_memory") == 1
     assert [case["times"] for case in negative.unplanned(lab.run)] == [4]
+
+
+@pytest.mark.parametrize("more", [[], ["engine.kind=external", "engine.url=http://127.0.0.1:1"]])
+def test_a_mistyped_expected_failure_is_refused(toy, more):
+    def said(expect):
+        case = f"negative_cases.big={{provoke: launch, expect: {expect}}}"
+        problems = preflight.settings_problems(profile.load(toy, [case, *more]))
+        return [problem.message for problem in problems if problem.level == "error"]
+
+    assert said("kv_budget") == said("wrong_answer") == []
+    assert said("kv_buget") == [
+        "negative_cases.big.expect: no failure is called 'kv_buget'. Did you mean 'kv_budget'?"
+    ]
+    assert "The kinds are: kv_budget, " in said("zzz")[0]
+
+
+def test_enabling_a_patch_that_has_no_edit_is_warned_of(toy):
+    loaded = profile.load(toy, "patches.enable=load_marker,ogs_tile_geometry")
+    (problem,) = preflight.settings_problems(loaded)
+    assert problem.level == "warning" and "ogs_tile_geometry, which has no edit" in problem.message
+
+
+def test_an_absent_shard_is_told_from_a_damaged_one(toy, tmp_path):
+    absent, damaged = sorted((tmp_path / "weights").glob("*.safetensors"))
+    absent.unlink()
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    problems = [p for p in preflight.check(profile.load(toy)) if p.level == "error"]
+    assert [(p.kind, absent.name in p.message) for p in problems] == [
+        ("weights_missing", True),
+        ("weights_corrupt", False),
+    ]

@@ -3,17 +3,18 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import cli, cli_json, spawned
+from helpers import cli, cli_json, spawned, wait_for
 
-from dsv4lab import processes
-from dsv4lab.errors import Failed
+from dsv4lab import files, processes, profile
+from dsv4lab.errors import Failed, Stopped
 from dsv4lab.lab import Lab
 from dsv4lab.probes import gates, needle
 from dsv4lab.runs import Run
-from dsv4lab.server import registry
+from dsv4lab.server import engines, registry
 from dsv4lab.server.launch import ServerFailed
 
 
@@ -141,3 +142,56 @@ def test_runs_of_one_name_in_two_folders_keep_their_own_servers(lab_for, tmp_pat
     servers = first.server(), second.server()
     second.release()
     assert [server.alive for server in servers] == [True, False]
+
+
+def test_only_a_stop_on_purpose_is_marked_as_one(lab_for):
+    stopped = lab_for().server()
+    assert stopped.listed and not stopped.was_stopped
+    assert "Stopped" in cli("server", "down").stdout
+    assert stopped.was_stopped and not stopped.listed
+    crashed = lab_for().server()
+    crashed.leader.process().kill()
+    wait_for(lambda: not crashed.alive)
+    assert crashed.listed and registry.running() == []
+    assert not crashed.was_stopped and not crashed.listed
+
+
+def test_a_stop_during_the_launch_is_no_failure_of_the_engine(lab_for):
+    def stop_it():
+        wait_for(lambda: any(server.alive for server in registry.known()))
+        return cli("server", "down").stdout
+
+    lab = lab_for("engine.env.FAKE_FAULT=never_ready", "engine.start_timeout_s=120")
+    with ThreadPoolExecutor(1) as pool:
+        stopping = pool.submit(stop_it)
+        with pytest.raises(Stopped, match="stopped before it was ready"):
+            lab.server()
+    assert "Stopped" in stopping.result()
+    assert lab.run.records.of("failure") == [] and spawned() == []
+
+
+def test_a_server_is_titled_by_its_weights_and_an_older_entry_by_its_served_name(lab_for):
+    server = lab_for("model.id=toy-weak", "model.served_name=toy").server()
+    assert registry.known()[0].title == "toy-weak"
+    entry = server.folder.with_suffix(".json")
+    files.write_json(entry, {k: v for k, v in files.read_json(entry).items() if k != "title"})
+    assert [(found.title, found.alive) for found in registry.known()] == [("toy", True)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "python", "words"),
+    [
+        ([], "py", "py -m vllm.entrypoints.openai.api_server --model /m --served-model-name n"),
+        (
+            ["engine.entry=serve"],
+            "py",
+            "py -m vllm.entrypoints.cli.main serve /m --served-model-name n",
+        ),
+        (["engine.kind=transformers"], "py", "py -m transformers.cli.transformers serve /m"),
+        ([], None, "/m --served-model-name n"),
+    ],
+)
+def test_each_engines_command_line(toy, settings, python, words):
+    loaded = profile.load(toy, ["model.served_name=n", *settings])
+    rest = "--host h --port 1 --max-model-len 8192"
+    assert engines.argv(loaded, python, "/m", "h", 1) == f"{words} {rest}".split()

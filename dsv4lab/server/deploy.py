@@ -25,16 +25,9 @@ PORT = 8000
 READY_PORT = 8001  # answers 200 only while the server is healthy and warm
 WIDEST_PREFIX = {4: 8, 6: 7}  # those of the largest private ranges
 LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-HERE = Path(__file__).parent
+FILES = Path(__file__).with_name("deploy_files")
 START_UP = ("entrypoint.sh", "clear_offload.py", "readiness.py", "readiness.json")
 WRITTEN = {"aiter-cache": "/root/.aiter", "crash-dumps": CRASH_DUMPS}
-ENTRYPOINT = """\
-#!/bin/sh
-set -eu
-python3 "$(dirname "$0")/clear_offload.py"
-python3 "$(dirname "$0")/readiness.py" "$(dirname "$0")/readiness.json" &
-exec vllm serve "$@"
-"""
 
 
 @dataclass
@@ -99,20 +92,14 @@ def _inference(profile: Profile, stack: Stack) -> Json:
         "import urllib.request as r; "
         f"r.build_opener(r.ProxyHandler({{}})).open('http://127.0.0.1:{READY_PORT}/')"
     )
-    return {
+    fixed: Json = yaml.safe_load((FILES / "inference.yaml").read_text())
+    return fixed | {
         "image": profile.stack.image,
-        "entrypoint": ["/bin/sh", f"{HOME}/entrypoint.sh"],
         "command": engines.argv(profile, None, "/model", "0.0.0.0", PORT),
         # A variable with no value is passed on from the shell, so the key is never written down.
         "environment": {**workspace.NO_TELEMETRY, **engine.env, **variables, "VLLM_API_KEY": None},
         "ports": [f"127.0.0.1:{engine.port or PORT}:{PORT}"],
         "volumes": mounts,
-        "devices": ["/dev/kfd", "/dev/dri"],
-        "ipc": "host",
-        "init": True,
-        "cap_add": ["SYS_PTRACE", "IPC_LOCK"],
-        "security_opt": ["seccomp=unconfined"],
-        "ulimits": {"memlock": -1},
         "healthcheck": {
             "test": ["CMD", "python3", "-c", health],
             "interval": "10s",
@@ -144,8 +131,8 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
     }
     if not domain:  # the notebooks run the gates themselves, and time the first prefill
         checks |= {"questions": [], "warmup_tokens": 0}
-    scripts = [(HERE / name).read_text() for name in ("offload.py", "readiness.py")]
-    texts = [ENTRYPOINT, *scripts, files.json_text(checks)]
+    scripts = (FILES / "entrypoint.sh", FILES.parent / "offload.py", FILES.parent / "readiness.py")
+    texts = [*(path.read_text() for path in scripts), files.json_text(checks)]
     stack = Stack({name: text.encode() for name, text in zip(START_UP, texts, strict=True)})
     services = {"inference": _inference(profile, stack)}
     project = f"dsv4lab-{profile.name.lower().replace('.', '-')}"
@@ -240,7 +227,7 @@ def caddyfile(domain: str, allow: Sequence[str], allow_everyone: bool = False) -
     """Caddy's settings: HTTPS and a few routes, for the allowed networks only."""
     host, port = site(domain)
     # safe_substitute leaves Caddy's own {$VARIABLES} as they are.
-    return Template((HERE / "Caddyfile.template").read_text()).safe_substitute(
+    return Template((FILES / "Caddyfile.template").read_text()).safe_substitute(
         domain=host if port == 443 else f"{host}:{port}",
         networks=" ".join(networks(allow, allow_everyone)),
         ready_port=READY_PORT,

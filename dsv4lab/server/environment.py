@@ -355,10 +355,8 @@ def as_text(report: Json) -> str:
     width = max(len(row["what"]) for row in table)
     lines = [f"{row['what']:{width}}  {row['value']}" for row in table]
     lines += ["", f"Differences from {report['study']}:"]
-    lines += [
-        f"  {row['what']}: {row['here']} here, {row['study']} there"
-        for row in report["differences"]
-    ] or ["  none"]
+    differing = "  {what}: {here} here, {study} there"
+    lines += [differing.format(**row) for row in report["differences"]] or ["  none"]
     return "\n".join(lines) + "\n"
 
 

@@ -8,8 +8,8 @@ from filelock import FileLock
 
 from dsv4lab import files, processes, workspace
 from dsv4lab.errors import Failed
-from dsv4lab.patches import building, install, pack, survey
-from dsv4lab.patches.install import Install
+from dsv4lab.patches import pack, patch, survey
+from dsv4lab.patches.patch import Install
 from dsv4lab.patches.survey import Survey
 from dsv4lab.profile.schema import Engine, Patches, Profile
 from dsv4lab.server import engines
@@ -35,17 +35,17 @@ _plans: dict[str, Survey] = {}  # a survey takes about a second, and a launch as
 def installed(profile: Profile) -> Install | None:
     """The vLLM that the profile runs on, if there is one."""
     if profile.patches.vllm_dir and not engines.find(profile.engine):
-        return install.at(Path(profile.patches.vllm_dir))
+        return patch.at(Path(profile.patches.vllm_dir))
     if engines.in_container(profile.engine):
         return in_image(profile)
     python = engines.find(profile.engine) if engines.is_vllm(profile) else None
-    return install.of(engines.describe(python)) if python else None
+    return patch.of(engines.describe(python)) if python else None
 
 
 def in_image(profile: Profile) -> Install | None:
     """The vLLM of `stack.image`, where its version is known."""
     version = pack.image_version(str(profile.stack.image)) or profile.patches.pack_version
-    return Install(install.parse_version(version), {}, unseen=True) if version else None
+    return Install(patch.parse_version(version), {}, unseen=True) if version else None
 
 
 def plan(profile: Profile) -> Survey | None:
@@ -126,7 +126,7 @@ def variables(
     return tables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), before]))}
 
 
-def build(profile: Profile) -> building.Overlay | None:
+def build(profile: Profile) -> survey.Overlay | None:
     """Build the overlay, and import what it changes. None when nothing has to change."""
     planned = require(profile)
     if not planned.files:
@@ -134,7 +134,7 @@ def build(profile: Profile) -> building.Overlay | None:
     path = location(planned)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):  # or a second run's check would unmark the first one's overlay
-        built = building.build(planned, path)
+        built = survey.build(planned, path)
         if built.changed or not is_built(planned):
             check_imports(planned, path, engines.require(profile.engine), profile.engine.env)
     return built

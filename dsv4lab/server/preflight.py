@@ -24,23 +24,15 @@ from dsv4lab.conclusion import bytes_label, lengths_label
 from dsv4lab.errors import BadInput, LabError, suggest
 from dsv4lab.files import Json
 from dsv4lab.patches import catalogue, pack, status
-from dsv4lab.patches.install import parse_version
+from dsv4lab.patches.patch import parse_version
 from dsv4lab.patches.source import Source, Unrecognised, nodes
 from dsv4lab.profile import Profile, change, values
 from dsv4lab.profile.schema import speculation
-from dsv4lab.server import (
-    budget,
-    deploy,
-    engines,
-    environment,
-    kv,
-    patching,
-    registry,
-    verify,
-    weights,
-)
+from dsv4lab.server import budget, deploy, engines, environment, patching, registry, weights
 from dsv4lab.server.diagnosis import KINDS
+from dsv4lab.server.kv import DEFAULT_BATCHED_TOKENS, GIB, NoRule
 from dsv4lab.server.offload import SHM, stale
+from dsv4lab.server.verify import verify
 
 OVERRIDE = "To launch all the same, pass --force or set engine.ignore_preflight=true."
 PARALLEL_DRAFTERS = ("dspark", "dflash")
@@ -194,7 +186,7 @@ def _weights(profile: Profile) -> Problems:
             yield error_if(local, "weights_missing", f"There is no model in {folder} yet. {cure}")
         return
     weights.refuse_another_model(model, folder)
-    problems = verify.verify(folder)
+    problems = verify(folder)
     for problem in problems[:10]:
         kind = "weights_missing" if problem.missing else "weights_corrupt"
         yield error(kind, f"In {folder}, {problem}.")
@@ -214,11 +206,8 @@ def _model_length(profile: Profile) -> Problems:
         limit = max(limit, int(scaled))
     if isinstance(limit, int) and asked and asked > limit:
         allowed = profile.engine.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") or "hf-overrides" in flags
-        yield error_if(
-            not allowed,
-            "max_model_len",
-            f"max-model-len is {asked:,}, over the model's limit of {limit:,}.",
-        )
+        message = f"max-model-len is {asked:,}, over the model's limit of {limit:,}."
+        yield error_if(not allowed, "max_model_len", message)
 
 
 def _cache_dtype(profile: Profile) -> Problems:
@@ -236,22 +225,20 @@ def _speculation(profile: Profile) -> Problems:
     block = config.get("dspark_block_size")
     kind = "speculative_config"
     if method.endswith("mtp") and block:
-        yield error(
-            kind, "This is a DSpark checkpoint, which mtp cannot load. Use the method dspark."
-        )
+        message = "This is a DSpark checkpoint, which mtp cannot load. Use the method dspark."
+        yield error(kind, message)
     if method == "dspark" and config.get("model_type") and not block and "model" not in drafting:
         yield error(kind, "This checkpoint has no DSpark drafter. The -0731 one has.")
     if not isinstance(tokens, int):
         return
     strict = version is None or version.release[:2] <= (0, 26)
     if method == "dspark" and block and tokens < block:
-        yield error_if(
-            strict, kind, f"DSpark needs at least {block} speculative tokens, not {tokens}."
-        )
+        message = f"DSpark needs at least {block} speculative tokens, not {tokens}."
+        yield error_if(strict, kind, message)
     parallel = method in PARALLEL_DRAFTERS or bool(drafting.get("parallel_drafting"))
     slots = (tokens - 1 if parallel else 0) + (1 if method == "draft_model" else 0)
     sequences = flags.get("max-num-seqs", DEFAULT_SEQUENCES)
-    batched = flags.get("max-num-batched-tokens", kv.DEFAULT_BATCHED_TOKENS)
+    batched = flags.get("max-num-batched-tokens", DEFAULT_BATCHED_TOKENS)
     if slots * sequences >= batched:
         yield error_if(
             strict and {"max-num-seqs", "max-num-batched-tokens"} <= flags.keys(),
@@ -266,7 +253,7 @@ def _kv_budget(profile: Profile) -> Problems:
         return
     try:
         found = budget.of(profile)
-    except kv.NoRule as why:
+    except NoRule as why:
         yield warning("none", f"The KV budget was not checked. {why}")
         return
     said = " ".join(found.plan.sentences())
@@ -282,11 +269,8 @@ def _kv_budget(profile: Profile) -> Problems:
         left = cards[0].total_bytes * share - weights.weight_bytes(profile.model) / split
         # Only a warning, since a loader may drop or shrink some of the stored weights.
         if left < (pool or found.plan.needed_bytes()):
-            yield warning(
-                "kv_budget",
-                f"After the weights, about {max(left, 0) / kv.GIB:.1f} GiB of the GPU is left. "
-                f"{said}",
-            )
+            message = f"After the weights, about {max(left, 0) / GIB:.1f} GiB of the GPU is left."
+            yield warning("kv_budget", f"{message} {said}")
 
 
 def _interpreter(profile: Profile) -> Problems:
@@ -408,45 +392,34 @@ def _disk(profile: Profile) -> Problems:
     folder = weights.location(profile.model)
     missing = (profile.model.size or 0) - weights.weight_bytes(profile.model)
     if missing > (free := environment.free_bytes(folder)):
-        yield error(
-            "disk_full",
-            f"The download needs {bytes_label(missing)} more in {folder}, "
-            f"and {bytes_label(free)} is free.",
-        )
+        need = f"The download needs {bytes_label(missing)} more in {folder}"
+        yield error("disk_full", f"{need}, and {bytes_label(free)} is free.")
     size = profile.model.size or weights.weight_bytes(profile.model)
     if message := environment.network_volume(folder, size):
         yield warning("disk_full", message)
     for place in (workspace.outputs(), workspace.cache()):
         if (free := environment.free_bytes(place)) < AMPLE_DISK_BYTES:
-            yield error_if(
-                free < LEAST_DISK_BYTES,
-                "disk_full",
-                f"Only {bytes_label(free)} of disk is free for {place}.",
-            )
+            message = f"Only {bytes_label(free)} of disk is free for {place}."
+            yield error_if(free < LEAST_DISK_BYTES, "disk_full", message)
 
 
 def _memory(profile: Profile) -> Problems:
     flags, ours = profile.engine.flags, _ours_is_up(profile)
-    offload = int(flags.get("kv-offloading-size", 0) * (1 << 30))
+    offload = int(flags.get("kv-offloading-size", 0) * GIB)
     needed = offload
     if profile.engine.install or flags.get("device") == "cpu":
         needed += weights.weight_bytes(profile.model) + flags.get("kv-cache-memory-bytes", 0)
     total, available = environment.ram_bytes()
     if needed > total or (needed > available and not ours):
-        message = (
-            f"The launch needs {bytes_label(needed)} of RAM, "
-            f"and {bytes_label(available)} of {bytes_label(total)} is available."
-        )
+        need = f"The launch needs {bytes_label(needed)} of RAM"
+        message = f"{need}, and {bytes_label(available)} of {bytes_label(total)} is available."
         yield error_if(needed > total, "out_of_memory", message)
     shared = offload if flags.get("kv-offloading-backend", "native") == "native" else 0
     shm = psutil.disk_usage(str(SHM))
     room = shm.total if ours else shm.free + sum(p.stat().st_size for p in stale())
     if shared > room:
-        yield error(
-            "shm_exhausted",
-            f"kv-offloading-size needs {bytes_label(shared)} in /dev/shm, "
-            f"which has room for {bytes_label(room)}.",
-        )
+        need = f"kv-offloading-size needs {bytes_label(shared)} in /dev/shm"
+        yield error("shm_exhausted", f"{need}, which has room for {bytes_label(room)}.")
     elif engines.gpus_wanted(profile.engine) > 1 and room < LEAST_SHM_BYTES:
         yield warning("shm_exhausted", f"/dev/shm has only {bytes_label(room)} for the workers.")
 
@@ -457,10 +430,8 @@ def _gpu(profile: Profile) -> Problems:
     for_a_gpu = engines.in_container(profile.engine) or (torch and not torch.endswith("+cpu"))
     if not engines.is_vllm(profile) or not for_a_gpu:
         return
-    cards, wanted = (
-        environment.gpus_in_use() or engines.gpus(python),
-        engines.gpus_wanted(profile.engine),
-    )
+    cards = environment.gpus_in_use() or engines.gpus(python)
+    wanted = engines.gpus_wanted(profile.engine)
     indices = engines.visible(profile.engine, len(cards)) or list(range(len(cards)))
     if len(indices) < wanted:
         message = f"The flags ask for {wanted} GPUs, and {len(indices)} were found."

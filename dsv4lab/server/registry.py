@@ -104,9 +104,11 @@ def known() -> list[RunningServer]:
     for path in sorted(_home().glob("*.json")):
         with contextlib.suppress(BadInput):  # stopped while we looked
             data = files.read_json(path)
-            users = [User(**u | {"holder": ProcessId(**u["holder"])}) for u in data["users"]]
-            leader = ProcessId(**data["leader"]) if data["leader"] else None
-            servers.append(RunningServer(**data | {"users": users, "leader": leader}))
+            for user in data["users"]:
+                user["holder"] = ProcessId(**user["holder"])
+            data["users"] = [User(**user) for user in data["users"]]
+            data["leader"] = ProcessId(**data["leader"]) if data["leader"] else None
+            servers.append(RunningServer(**data))
     return servers
 
 
