@@ -1,22 +1,23 @@
-"""The real modelscope client, against a hub on loopback."""
+"""The real ModelScope and Hugging Face clients, each against a hub on loopback."""
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
-import huggingface_hub
 import pytest
 from helpers import model_files, snapshot, write_model
 
 from dsv4lab import files, profile
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.prepare import download, environment
 from dsv4lab.profile.schema import Model
+from dsv4lab.server import environment, weights
 
 FIRST = "model-00001-of-00002.safetensors"
 
@@ -78,7 +79,7 @@ def model(tmp_path):
 
 
 def test_it_fills_the_folder_and_records_the_revision(hub, model, tmp_path, capsys):
-    receipt = download.fetch(model)
+    receipt = weights.fetch(model)
     assert {n: (tmp_path / "weights" / n).read_bytes() for n in hub.files} == hub.files
     assert receipt["revision"].startswith("0731 ") and receipt["shards"] == 2
     assert hub.revisions - {None} == {"0731"}
@@ -87,18 +88,18 @@ def test_it_fills_the_folder_and_records_the_revision(hub, model, tmp_path, caps
 
 def test_a_broken_transfer_goes_on_from_where_it_stopped(hub, model, tmp_path):
     hub.cut[FIRST] = 3_000_000
-    download.fetch(model)
+    weights.fetch(model)
     assert (tmp_path / "weights" / FIRST).read_bytes() == hub.files[FIRST]
     assert max(start for name, start in hub.fetched if name == FIRST) > 0
 
 
 def test_only_what_is_damaged_is_fetched_again(hub, model, tmp_path):
-    download.fetch(model)
+    weights.fetch(model)
     edited = json.dumps(json.loads(hub.files["config.json"]) | {"edited": True})
     (tmp_path / "weights" / "config.json").write_text(edited)
     (tmp_path / "weights" / FIRST).write_bytes(hub.files[FIRST][:999])
     hub.fetched.clear()
-    download.fetch(model)
+    weights.fetch(model)
     assert {name for name, _ in hub.fetched} == {FIRST}
     assert (tmp_path / "weights" / "config.json").read_text() == edited
 
@@ -106,7 +107,7 @@ def test_only_what_is_damaged_is_fetched_again(hub, model, tmp_path):
 def test_an_edit_of_the_hubs_readme_makes_no_other_model(hub, model, lab_for):
     def identity():
         shutil.rmtree(model.dir, ignore_errors=True)  # as a restart of the instance does
-        download.fetch(model)
+        weights.fetch(model)
         return lab.target().identity
 
     lab = lab_for(f"model={model.model_dump_json()}")
@@ -124,61 +125,118 @@ def test_a_run_that_knows_the_weights_by_all_their_files_still_resumes(hub, mode
     lab = lab_for(f"model={model.model_dump_json()}")
     hub.files["README.md"] = b"first"
     shutil.rmtree(model.dir)
-    download.fetch(model)
+    weights.fetch(model)
     listed = sorted((n, len(b), hashlib.sha256(b).hexdigest()) for n, b in hub.files.items())
-    receipt = Path(model.dir, download.RECEIPT)
+    receipt = Path(model.dir, weights.RECEIPT)
     stored = {"revision": f"0731 (content {files.digest(listed)})", "aliases": []}
     files.write_json(receipt, files.read_json(receipt) | stored)
     first = lab.target().identity
     lab.target().connect()
     shutil.rmtree(model.dir)
-    download.fetch(model)
+    weights.fetch(model)
     assert lab.target().identity == first
 
 
-def test_an_unpinned_hugging_face_model_outlasts_an_edit_of_its_readme(tmp_path, monkeypatch):
-    def names(commit, readme):
-        held = model_files() | {"README.md": readme}
-        listed = [
-            SimpleNamespace(rfilename=name, size=len(data), blob_id=hashlib.sha1(data).hexdigest())
-            for name, data in held.items()
-        ]
-        info = SimpleNamespace(sha=commit, siblings=listed)
-        monkeypatch.setattr(huggingface_hub, "model_info", lambda *a, **k: info)
-        monkeypatch.setattr(
-            huggingface_hub,
-            "snapshot_download",
-            lambda repo, local_dir, **k: [files.write(local_dir / n, b) for n, b in held.items()],
-        )
-        model = Model(source="huggingface", id="lab/toy", dir=tmp_path / commit)
-        download.fetch(model)
-        return download.names(model)
+class HuggingFace(BaseHTTPRequestHandler):
+    """Serves `server.files` as the commit `server.commit` of lab/toy."""
 
-    first, second = names("aaa", b"one"), names("bbb", b"two")
-    assert first[0] == second[0] and (first[1], second[1]) == ("aaa", "bbb")
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        ids = {name: hashlib.sha1(data).hexdigest() for name, data in hub.files.items()}
+        name, headers = path.removeprefix(f"/lab/toy/resolve/{hub.commit}/"), {}
+        if name in hub.files:
+            body, headers = hub.files[name], {"ETag": ids[name], "X-Repo-Commit": hub.commit}
+            if self.command == "GET":
+                hub.fetched.append(name)
+        elif path.startswith(f"/api/models/lab/toy/tree/{hub.commit}"):
+            listed = [
+                {"type": "file", "path": n, "size": len(hub.files[n]), "oid": ids[n]} for n in ids
+            ]
+            body = json.dumps(listed).encode()
+        elif path in ("/api/models/lab/toy", f"/api/models/lab/toy/revision/{hub.commit}"):
+            listed = [{"rfilename": n, "size": len(hub.files[n]), "blobId": ids[n]} for n in ids]
+            body = json.dumps({"id": "lab/toy", "sha": hub.commit, "siblings": listed}).encode()
+        else:
+            return self.send_error(404)
+        self.send_response(200)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        return self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hugging_face(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HuggingFace) as hub:
+        hub.commit, hub.fetched = "a" * 40, []
+        hub.files = model_files() | {"README.md": b"first", "pytorch_model.bin": b"unused"}
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+def from_hugging_face(folder):
+    """Downloads in a new process, since the client reads its variables when it is imported."""
+    model = Model(source="huggingface", id="lab/toy", dir=folder)
+    script = (
+        "import sys; from dsv4lab.server import weights; "
+        "weights.fetch(weights.Model.model_validate_json(sys.argv[1]))"
+    )
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}
+    subprocess.run([sys.executable, "-c", script, model.model_dump_json()], env=online, check=True)
+    return weights.names(model)
+
+
+def test_hugging_face_gives_what_an_engine_loads_and_then_only_what_is_damaged(
+    hugging_face, tmp_path
+):
+    folder = tmp_path / "weights"
+    assert hugging_face.commit in from_hugging_face(folder)
+    held = {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+    assert held == model_files() | {"README.md": b"first"}
+    (folder / FIRST).write_bytes(held[FIRST][:9])
+    hugging_face.fetched.clear()
+    from_hugging_face(folder)
+    assert hugging_face.fetched == [FIRST] and (folder / FIRST).read_bytes() == held[FIRST]
+
+
+def test_an_unpinned_hugging_face_model_outlasts_an_edit_of_its_readme(hugging_face, tmp_path):
+    first = from_hugging_face(tmp_path / "first")
+    hugging_face.commit, hugging_face.files["README.md"] = "b" * 40, b"second"
+    second = from_hugging_face(tmp_path / "second")
+    assert first[0] == second[0] and (first[1], second[1]) == ("a" * 40, "b" * 40)
 
 
 def test_the_cpu_model_can_come_from_modelscope(monkeypatch, tmp_path):
     assert profile.load("cpu", "model.source=modelscope").model.revision is None
     assert profile.load("cpu", "model.revision=v2 model.source=modelscope").model.revision == "v2"
     with pytest.raises(Failed, match=r"model\.source=modelscope"):  # the tests are offline
-        download.fetch(Model(source="huggingface", id="lab/toy", dir=tmp_path / "none"))
+        weights.fetch(Model(source="huggingface", id="lab/toy", dir=tmp_path / "none"))
 
 
 @pytest.mark.parametrize("by", ["us", "someone else"])
 def test_a_folder_with_another_model_is_left_alone(hub, model, tmp_path, by):
     if by == "us":
-        download.fetch(Model(source="miniature", id="mini-weak", dir=model.dir))
+        weights.fetch(Model(source="miniature", id="mini-weak", dir=model.dir))
     else:
         write_model(tmp_path / "weights", floats=500_000, hidden_size=4096)
     before = snapshot(tmp_path / "weights")
     with pytest.raises(BadInput, match="holds another model"):
-        download.fetch(model)
+        weights.fetch(model)
     assert snapshot(tmp_path / "weights") == before
 
 
 def test_free_space_is_checked_before_any_transfer(hub, model, monkeypatch):
     monkeypatch.setattr(environment, "free_bytes", lambda path: 1_000_000)
     with pytest.raises(Failed, match=r"needs 6\.0 MB more .* only 1\.0 MB is free"):
-        download.fetch(model)
+        weights.fetch(model)
     assert hub.fetched == []
