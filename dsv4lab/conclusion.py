@@ -7,7 +7,6 @@ from typing import Self
 from dsv4lab.files import Json
 
 
-
 class Sentence(str):
     """English text that remembers its template and values, so that it can be stored as data."""
 
@@ -64,7 +63,6 @@ class Conclusion:
         }
 
 
-
 def tokens_label(tokens: int) -> str:
     for unit, name in ((1 << 20, "M"), (1 << 10, "K")):
         if tokens and tokens % unit == 0:
@@ -72,12 +70,8 @@ def tokens_label(tokens: int) -> str:
     return f"{tokens:,}"
 
 
-
-
 def lengths_label(lengths: Iterable[int]) -> str:
     return ", ".join(map(tokens_label, lengths))
-
-
 
 
 def bytes_label(size: float) -> str:
@@ -87,11 +81,7 @@ def bytes_label(size: float) -> str:
     return f"{size / 1e3:.1f} kB"
 
 
-
-
 def seconds_label(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
-
-

@@ -27,6 +27,7 @@ else:
 
 P = ParamSpec("P")
 MAX_ROWS = 200
+SENTENCE = {"text", "template", "values"}
 SHARES = (
     *("depth", "share", "draft_acceptance", "prefix_hit_rate", "peak_kv_use"),
     *("pass_rate", "low_95", "high_95"),
@@ -39,12 +40,9 @@ BLUE, RED, GREY = COLOURS[0], COLOURS[4], COLOURS[5]
 MARKERS = "os^DvP"
 
 
-
 def plain(value: Any) -> Any:
     """A stored cell's value. A sentence is stored with its template."""
-    return value["text"] if isinstance(value, dict) and "template" in value else value
-
-
+    return value["text"] if isinstance(value, dict) and value.keys() == SENTENCE else value
 
 
 def cell_text(column: str, value: Any) -> str:
@@ -58,8 +56,6 @@ def cell_text(column: str, value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
     return str(value)
-
-
 
 
 def drawing(draw: Callable[P, Figure | None]) -> Callable[P, Figure | None]:
@@ -76,8 +72,6 @@ def drawing(draw: Callable[P, Figure | None]) -> Callable[P, Figure | None]:
     return styled
 
 
-
-
 def panels(
     count: int, width: float = 5.0, height: float = 3.4, across: int = 2
 ) -> tuple[Figure, list[Axes]]:
@@ -90,12 +84,8 @@ def panels(
     return figure, [figure.add_subplot(grid[index]) for index in range(count)]
 
 
-
-
 def line_style(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
-
-
 
 
 def log_x(axes: Axes, ticks: Sequence[float], labels: Sequence[str]) -> None:
@@ -106,7 +96,10 @@ def log_x(axes: Axes, ticks: Sequence[float], labels: Sequence[str]) -> None:
 
 def error_bars(axes: Axes, places: Sequence[float], bands: Sequence[Any], **look: Any) -> None:
     """Points with bars. Each band is a middle, a low and a high; None stands for no bar."""
-    spans = [[abs(band[end] - band[0]) if band[end] is not None else 0 for band in bands] for end in (1, 2)]
+    spans = [
+        [abs(band[end] - band[0]) if band[end] is not None else 0 for band in bands]
+        for end in (1, 2)
+    ]
     axes.errorbar(places, [band[0] for band in bands], spans, **look)
 
 
@@ -146,9 +139,17 @@ def _html(html: str, text: str) -> None:
         print(text)
 
 
-def _details(title: str, html: str, text: str, folded: bool) -> None:
+def details(title: str, html: str, folded: bool) -> str:
+    """A block of HTML that can be folded under its title."""
     summary = f"<summary><b>{escape(title)}</b></summary>"
-    _html(f"<details{'' if folded else ' open'}>{summary}{html}</details>", text)
+    return WRAPPER.format(f"<details{'' if folded else ' open'}>{summary}{html}</details>")
+
+
+def table_html(rows: list[Json]) -> str:
+    names = columns(rows)
+    shown = to_frame({n: cell_text(n, row.get(n)) for n in names} for row in rows[:MAX_ROWS])
+    rest = f"<p>The first {MAX_ROWS} of {len(rows):,} rows.</p>" if len(rows) > MAX_ROWS else ""
+    return shown.to_html(index=False, border=0) + rest
 
 
 def _glue(name: str, value: object, encoder: str) -> None:
@@ -161,16 +162,12 @@ def _glue(name: str, value: object, encoder: str) -> None:
 def table(name: str, title: str, data: Rows, folded: bool = False) -> None:
     """Show a table. A DataFrame is glued as one, and a list of dicts as JSON."""
     if not (rows := [{k: plain(v) for k, v in row.items()} for row in to_rows(data)]):
-        return
-    names = columns(rows)
-    shown = to_frame({n: cell_text(n, row.get(n)) for n in names} for row in rows[:MAX_ROWS])
-    part = f" (the first {MAX_ROWS} of {len(rows):,})" if len(rows) > MAX_ROWS else ""
-    html = shown.to_html(index=False, border=0)
-    _details(title + part, html, f"{title}: {len(rows)} rows", folded)
+        return None
+    _html(details(title, table_html(rows), folded), f"{title}: {len(rows)} rows")
     if isinstance(data, list):
         return _glue(name, rows, "json")
     # scrapbook stores a frame as Parquet, which takes one simple type a column.
-    for column in names:
+    for column in columns(rows):
         kinds = {type(row[column]) for row in rows} - {type(None)}
         if not any(kinds <= alike for alike in ({str}, {bool}, {int, float})):
             for row in (row for row in rows if not isinstance(row[column], str | None)):
@@ -179,7 +176,7 @@ def table(name: str, title: str, data: Rows, folded: bool = False) -> None:
 
 
 def text(title: str, body: str, folded: bool = False) -> None:
-    _details(title, f"<pre>{escape(body)}</pre>", f"{title}\n{body}", folded)
+    _html(details(title, f"<pre>{escape(body)}</pre>", folded), f"{title}\n{body}")
 
 
 def figure(name: str, title: str, png: bytes) -> None:
@@ -189,12 +186,9 @@ def figure(name: str, title: str, png: bytes) -> None:
     _glue(name, Image(png), "display")  # type: ignore[no-untyped-call]
 
 
-
 def conclusion_lines(stored: Json) -> list[str]:
     warnings = [f"Warning: {line['text']}" for line in stored["warnings"]]
     return [line["text"] for line in stored["lines"]] + warnings
-
-
 
 
 def conclusion(stored: Json) -> None:
@@ -204,11 +198,7 @@ def conclusion(stored: Json) -> None:
     _glue("conclusion", {"passed": stored["passed"], **texts}, "json")
 
 
-
-
 def link(path: Path, text: str) -> None:
     """Show a relative link, which JupyterLab resolves under whatever path prefix it is served at."""
     target = quote(os.path.relpath(path))
     _html(f'<a href="{escape(target)}">{escape(text)}</a>', f"{text}: {path}")
-
-

@@ -23,7 +23,9 @@ def conclusion(folder: Path, index: Json) -> Json:
     old, new = index["conclusion"], Conclusion([])
     status = "passed" if old["passed"] else "failed"
     new.facts["below_mark"] = any(line["template"] == BELOW_MARK for line in old["lines"])
-    new.badges = [{"name": row["gate"], "status": row["status"]} for row in table("launch", "gates")]
+    new.badges = [
+        {"name": row["gate"], "status": row["status"]} for row in table("launch", "gates")
+    ]
     if folder.name == "canary":
         new.badges.append({"name": "canary", "status": status})
     if counts := table("needle", "rates") or table("tool_calls", "manners"):
@@ -38,7 +40,8 @@ def conclusion(folder: Path, index: Json) -> Json:
         texts = {e["title"]["text"]: f"{Path(e['file']).name}.txt" for e in index["exhibits"]}
         new.facts["built"] = [row["id"] for row in patches if row["built"] == "ours"]
         new.facts["files"] = [
-            row | {"diff": (folder / texts[row["path"]]).read_text() if row["path"] in texts else ""}
+            row
+            | {"diff": (folder / texts[row["path"]]).read_text() if row["path"] in texts else ""}
             for row in table("patches", "files")
         ]
     cases = [row for row in table("negative_cases", "cases") if row["result"] != "unplanned"]

@@ -1,156 +1,116 @@
-"""What a notebook works with: a lab that also shows its results and keeps them for the report."""
+"""`dsv4lab.open`, and the watch on the kernel that makes a notebook safe to play in."""
 
-from __future__ import annotations
-
+import ast
+import contextlib
 import os
-import time
-import warnings
-from dataclasses import asdict, dataclass, field
+from base64 import b64encode
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dsv4lab import privacy, provenance, stages, workspace
+from dsv4lab import display, experiments, files, privacy, workspace
 from dsv4lab import profile as profiles
-from dsv4lab.conclusion import Conclusion, Sentence
-from dsv4lab.errors import BadInput, Failed, LabError
+from dsv4lab.errors import BadInput, Failed, LabError, suggest
+from dsv4lab.experiments import OWN, Experiment
 from dsv4lab.files import Json
-from dsv4lab.holder import Holder
 from dsv4lab.lab import Lab
-from dsv4lab.profile import Settings
+from dsv4lab.processes import ProcessId
+from dsv4lab.profile import Profile, Settings
+from dsv4lab.results import SCRATCH
 from dsv4lab.runs import Run, find_run
-from dsv4lab.serving import fitting, registry
-from dsv4lab.views import inline
-from dsv4lab.views.exhibits import Exhibits
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_watching: list[Notebook] = []  # the stage that a failing cell of this kernel counts against
+from dsv4lab.server import fitting, provenance
 
 
-@dataclass
-class Notebook(Lab):
-    began: float = field(default_factory=time.monotonic)
-    reused: int = 0
+def use(profile: str | Path | None = None, default: str = "mini") -> str:
+    """Choose the profile of every notebook that names none, and return it.
 
-    @property
-    def exhibits(self) -> Exhibits:
-        return Exhibits(self.run, self.stage)
+    Without a `profile` an earlier choice stays. The choice is kept in the outputs folder.
+    """
+    name = str(_chosen(default) if _unset(profile) else profile)
+    path = profiles.find(name)
+    name = name if name in profiles.names() else str(path)
+    files.write(workspace.outputs() / "profile.txt", f"{name}\n")
+    print(f"Notebooks that name no profile use {name}. To change that: dsv4lab use PROFILE")
+    return name
 
-    @property
-    def source(self) -> Sentence:
-        return provenance.source(self.run, self.stage)
 
-    def observe(self, record: Json, reused: bool) -> None:
-        if reused and not self.reused:
-            print(f'Reusing results stored in {self.run.name}. Set run to "new" to ask again.')
-        self.reused += reused
-        if not reused and record["kind"] == "needle":
-            print(inline.trial_line(record))
-        elif not reused and record["kind"] == "canary" and record["outcome"] != "pass":
-            print(
-                f"  {record['check']}: {record['key']} -> {record['error'] or record['answer']!r}"
-            )
-        elif not reused and record["kind"] == "tool_call":
-            print(f"  {record['suite']} {record['case']}: {record['outcome']}")
-
-    def table(self, name: str, title: str, rows: list[Json], folded: bool = False) -> None:
-        inline.table(name, title, self.exhibits.table(name, title, rows, folded), folded)
-
-    def trials(self, name: str, title: str, rows: list[Json], by: str) -> None:
-        """Needle trials, which the report lays out by length and by the column `by`."""
-        inline.table(name, title, self.exhibits.trials(name, title, rows, by), folded=True)
-
-    def text(self, name: str, title: str, text: str, folded: bool = False) -> None:
-        if text:
-            inline.text(title, self.exhibits.text(name, title, text, folded), folded)
-
-    def figure(self, name: str, title: str, figure: Figure | None) -> None:
-        """None stands for a figure with no data, and is left out."""
-        if figure is not None:
-            inline.figure(name, title, self.exhibits.figure(name, title, figure, self.source))
-
-    def conclude(self, conclusion: Conclusion) -> None:
-        """End the stage. A conclusion that did not pass is stored first, and then raised."""
-        inline.conclusion(self.exhibits.conclude(conclusion))
-        if self.reused:
-            print(f"Stored results reused: {self.reused}.")
-        reason = None if conclusion.passed else " ".join(conclusion.lines)
-        self.end("passed" if conclusion.passed else "failed", reason)
-        if reason:
-            raise Failed(reason)
-
-    def end(self, status: str, reason: str | None, **facts: Any) -> None:
-        if self in _watching:
-            _watching.remove(self)
-        seconds = round(time.monotonic() - self.began, 1)
-        self.run.update_stage(self.stage, status=status, seconds=seconds, reason=reason, **facts)
-        if self.run.runner():
-            return  # the next stage may want the server, and the runner stops it at the end
-        if not self.keep_server:
-            self.release()
-        for server in registry.running(self.profile.name) if self.keep_server else ():
-            print(
-                f"The server stays up at {server.url}. To stop it: "
-                f"dsv4lab server down {server.profile}"
-            )
+def _chosen(default: str) -> str:
+    path = workspace.outputs() / "profile.txt"
+    return (files.read_text(path, 4096).strip() if path.is_file() else "") or default
 
 
 def open(
-    profile: str | Path = "cpu",
+    profile: str | Path | None = None,
     run: str | Path | None = None,
     *,
-    stage: str = "needle",
+    stage: str | None = None,
     settings: Settings = None,
     keep_server: bool | str = True,
     **parameters: Any,
-) -> Notebook:
-    """Begin a stage.
+) -> Lab:
+    """Open a lab. Nothing that is stored changes until it asks or concludes.
 
-    `run` is a run's folder or name, "new", or None for the profile's latest run if its settings
-    match. `settings` change the profile, as `--set` does. Other keywords set keys of the stage's
-    own section for this notebook only; None keeps the profile's value.
+    `profile` is a name or a path, or None for the one chosen with `use`. `run` is a run's folder or
+    name, "new", or None for the latest run with these settings. `stage` is a shipped stage or any
+    name of your own. `settings` change the profile, as `--set` does. Other keywords set keys of the
+    stage's own section for this notebook only, and None keeps the profile's value.
     """
     os.environ.update(workspace.NO_TELEMETRY)
-    found = stages.find(stage)
-    keep = _boolean("keep_server", keep_server)
-    own = {f"{found.name}.{k}": v for k, v in parameters.items() if not _unset(v)}
+    experiment, keep = experiments.find(stage or SCRATCH), _boolean("keep_server", keep_server)
+    section = experiment.name if stage else "needle"
+    if stage and experiment.number == OWN:
+        section = f"experiments.{section}"
+        if hint := suggest(stage, experiments.every(), cutoff=0.85):
+            print(f"{stage} is taken for a stage of your own.{hint}")
+    own = {f"{section}.{key}": value for key, value in parameters.items() if not _unset(value)}
     settings = None if _unset(settings) else settings
-    named = None if _unset(run) or run == "new" else find_run(str(run))
-    wanted = named.profile if named else fitting.load(profile, settings)
-    if named and profiles.change(wanted, settings) != wanted:
-        raise BadInput(
-            f"The run {named.name} has other settings. Leave out run to start a new one."
-        )
+    if _unset(run) or run == "new":
+        name = _chosen(experiment.default_profile) if _unset(profile) else str(profile)
+        wanted = fitting.load(name, settings)
+        found = None if run == "new" else provenance.continuable(wanted)
+    else:
+        found = find_run(str(run))
+        found = found.adopt(wanted := profiles.change(found.profile, settings))
     effective = profiles.change(wanted, own)
-    chosen = named or (None if run == "new" else provenance.continuable(wanted))
-    current = chosen or Run.create(wanted)
-    if not current.runner():
-        print(f"{'Continuing the' if chosen else 'A new'} run of {wanted.name}: {current.path}")
-    lab = Notebook(current, effective, found.name, keep)
-    if reason := found.skip_reason(effective):
-        if found.name not in current.read()["stages"]:
-            current.update_stage(found.name, status="skipped", reason=reason)
-        print(f"Skipped. {reason}")
-        warnings.filterwarnings("ignore", "To exit")
-        raise SystemExit(0)  # papermill skips the remaining cells, and reports success
-    if runner := current.runner():
-        if runner.pid != os.getppid():
-            raise BadInput(
-                f"The run {current.name} is in progress, in process {runner.pid}. "
-                "Leave out run to start another."
-            )
-        with current.editing() as head:
-            head["kernel"] = asdict(Holder.of())
-    current.begin_stage(found.name)
-    if own:
-        section = effective.model_dump()[found.name]
-        current.update_stage(
-            found.name, parameters={key: section[key.split(".")[1]] for key in own}
-        )
-    lab.exhibits.clear()
-    _watch(lab)
+    lab = Lab(found or Run.create(wanted), effective, experiment.name, keep)
+    _join(lab.run, is_new=not found)
+    lab.results.shown, lab.results.parameters = True, _parameters(lab, wanted, list(own))
+    if skipped := experiment.skip_reason(effective):
+        if experiment.name not in lab.run.read()["stages"]:
+            lab.run.update_stage(experiment.name, status="skipped", reason=skipped)
+        print(f"Skipped. {skipped}")
+    if shell := display.shell():
+        _watch.start(shell, lab, experiment, bool(skipped))
+    elif skipped:
+        raise SystemExit(0)
     return lab
+
+
+def _join(run: Run, is_new: bool) -> None:
+    runner = run.runner()
+    if not runner:
+        print(f"{'A new' if is_new else 'Continuing the'} run of {run.profile.name}: {run.path}")
+    elif runner.pid == os.getppid():
+        with run.editing() as info:
+            info["kernel"] = asdict(ProcessId.of())
+    else:
+        raise BadInput(
+            f"The run {run.name} is in progress, in process {runner.pid}. "
+            "Leave out run to start another."
+        )
+    run.records.recover_spilled()
+
+
+def _parameters(lab: Lab, base: Profile, keys: list[str]) -> Json:
+    """The settings that would give the stage's results. Lists add up, as its results do."""
+    state = lab.run.read()["stages"].get(lab.stage, {})
+    earlier, ran = state.get("parameters", {}), bool(lab.results.read()["conclusion"])
+    found = {}
+    for key in dict.fromkeys([*earlier, *keys]):
+        new, old = profiles.value(lab.profile, key), earlier.get(key, profiles.value(base, key))
+        both = ran and isinstance(new, list) and isinstance(old, list)
+        found[key] = [*old, *(item for item in new if item not in old)] if both else new
+    return {key: value for key, value in found.items() if value != profiles.value(base, key)}
 
 
 def _unset(value: object) -> bool:
@@ -158,26 +118,87 @@ def _unset(value: object) -> bool:
 
 
 def _boolean(name: str, value: object) -> bool:
-    """papermill passes `-p keep_server false` as text, which Python would take for true."""
+    """A parameter as a bool. papermill passes `-p keep_server false` as text."""
     word = str(value).strip().lower()
     if word not in ("true", "yes", "1", "false", "no", "0"):
         raise BadInput(f"{name} is True or False, not {value!r}.")
     return word in ("true", "yes", "1")
 
 
-def _watch(lab: Notebook) -> None:
-    from IPython.core.getipython import get_ipython
+class _Watch(ast.NodeTransformer):
+    """Follows the cells of this kernel on behalf of the lab that was opened last."""
 
-    _watching[:] = [lab]
-    shell = get_ipython()
-    if shell and _after_cell not in shell.events.callbacks["post_run_cell"]:
-        shell.events.register("post_run_cell", _after_cell)
+    lab: Lab
+
+    def start(self, shell: Any, lab: Lab, experiment: Experiment, skipped: bool) -> None:
+        self.shell, self.lab, self.experiment, self.skipped = shell, lab, experiment, skipped
+        self.cells: dict[object, Json] = {}
+        self.undefined: set[str] = set()  # what the skipped cells would have assigned
+        self.saved = 0
+        shell.display_pub.store_display_history = True
+        if self not in shell.ast_transformers:
+            shell.ast_transformers.append(self)
+            shell.events.register("post_run_cell", self.after_cell)
+
+    def visit_Module(self, cell: ast.Module) -> ast.Module:
+        """In a skipped stage, leave out each cell that builds on its lab."""
+        names = [node for node in ast.walk(cell) if isinstance(node, ast.Name) and self.skipped]
+        assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        labs = {name.id for name in names if self.shell.user_ns.get(name.id) is self.lab}
+        if assigned & labs or not (labs or self.undefined & {name.id for name in names}):
+            return cell
+        self.undefined |= assigned
+        print("Skipped.")
+        return ast.Module([], [])
+
+    def after_cell(self, result: Any) -> None:
+        if self.skipped or not result:
+            return
+        error, results = result.error_in_exec or result.error_before_exec, self.lab.results
+        with contextlib.suppress(
+            LabError, OSError
+        ):  # such as a full disk, which the cell has shown
+            if error and not results.conclusions:
+                self._fail(error)
+            if not self.lab.run.runner() and (not error or results.conclusions > self.saved):
+                self._keep(result)
+
+    def _fail(self, error: BaseException) -> None:
+        """Only a failure of what is examined counts. A slip of the user's does so in a batch."""
+        in_a_batch = self.lab.run.runner()
+        if in_a_batch or (isinstance(error, Failed) and self.lab.stage != SCRATCH):
+            self.lab.results.fail(error)
+        if not (in_a_batch or self.lab.backend.keep):
+            self.lab.release()
+
+    def _keep(self, result: Any) -> None:
+        """Remember the cell. After a conclusion, store the cells as the executed notebook."""
+        outputs = []
+        for output in self.shell.history_manager.outputs.get(result.execution_count, ()):
+            shown = {"output_type": "display_data", "data": _text_bundle(output.bundle)}
+            if "stream" in output.bundle:
+                shown = {"output_type": "stream", "name": "stdout", "text": output.bundle["stream"]}
+            outputs.append(shown if "text" in shown else shown | {"metadata": {}})
+        self.cells[result.info.cell_id or result.execution_count] = {
+            **{"cell_type": "code", "execution_count": result.execution_count, "metadata": {}},
+            **{"source": result.info.raw_cell, "outputs": outputs},
+        }
+        if self.lab.results.conclusions > self.saved:
+            self.saved = self.lab.results.conclusions
+            book = {
+                "nbformat": 4,
+                "nbformat_minor": 4,
+                "metadata": {},
+                "cells": [*self.cells.values()],
+            }
+            path = self.lab.run.path / "notebooks" / self.experiment.notebook
+            files.write_json(path, privacy.mask(book))
 
 
-def _after_cell(result: Any) -> None:
-    error = result and (result.error_in_exec or result.error_before_exec)
-    if not error or not _watching:
-        return
-    cause = str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
-    status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-    _watching[0].end(status, privacy.mask(cause)[:4000], bad_input=isinstance(error, BadInput))
+def _text_bundle(bundle: Json) -> Json:
+    """An output's data as a notebook file holds it, less its widgets."""
+    kept = {kind: data for kind, data in bundle.items() if "widget" not in kind}
+    return {k: b64encode(v).decode() if isinstance(v, bytes) else v for k, v in kept.items()}
+
+
+_watch = _Watch()

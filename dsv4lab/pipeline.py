@@ -1,9 +1,8 @@
-"""`dsv4lab run`: papermill on each notebook in order."""
-
-from __future__ import annotations
+"""`dsv4lab run`: which runs a batch works on, and papermill on each notebook in order."""
 
 import logging
 import os
+import secrets
 import sys
 import threading
 import time
@@ -12,21 +11,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dsv4lab import privacy, provenance, workspace
+from dsv4lab import display, experiments, privacy, workspace
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import BadInput
-from dsv4lab.profile import Profile
-from dsv4lab.runs import Run
-from dsv4lab.serving import engines, preflight, registry
-from dsv4lab.stages import STAGES, Stage
-from dsv4lab.views import inline
-from dsv4lab.views.exhibits import Exhibits
+from dsv4lab.experiments import OWN, REPORT, Experiment
+from dsv4lab.profile import Profile, Settings, change
+from dsv4lab.results import Results
+from dsv4lab.runs import Run, every_run, find_run, run_folder, study_runs
+from dsv4lab.server import engines, fitting, preflight, provenance, registry
 
 LOST = ("unknown", "not_generating", "worker_lost")
 
 
-def validate(profiles: Sequence[Profile]) -> None:
-    """A mistake in the last profile is reported before the first one runs."""
+def validate(profiles: Sequence[Profile], only: Sequence[str] = ()) -> None:
+    """Raise on a mistake in any profile, so that it is reported before the first one runs."""
     errors = [
         f"{profile.name}: {problem.message}"
         for profile in profiles
@@ -34,40 +32,82 @@ def validate(profiles: Sequence[Profile]) -> None:
     ]
     if errors:
         raise BadInput("\n".join(errors))
+    for name in only or [name for profile in profiles for name in profile.experiments]:
+        if (stage := experiments.runnable(name)).number == OWN and "run" not in _declared(stage):
+            raise BadInput(
+                f"{stage.source()} needs a cell tagged 'parameters' that sets run, and must pass "
+                "that to dsv4lab.open. notebooks/template.ipynb shows how."
+            )
 
 
-def _left_to_do(run: Run, chosen: Sequence[Stage]) -> list[Stage]:
-    """A stage that passed is not run again, unless a lost server left a hole in its results."""
-    head = run.read()
-    names = [stage.name for stage in chosen] or head.get("only") or list(STAGES)
-    done = {name for name, state in head["stages"].items() if state["status"] == "passed"}
+def _declared(stage: Experiment) -> list[str]:
+    import papermill
+
+    try:
+        return list(papermill.inspect_notebook(str(stage.source())))
+    except (ValueError, KeyError, AttributeError) as error:
+        raise BadInput(f"{stage.source()} is not a Python notebook: {error}") from None
+
+
+def create(profiles: Sequence[Profile], only: Sequence[str]) -> list[Run]:
+    """A batch's runs. All are made at once, so that a resume knows of those not yet begun."""
+    validate(profiles, only)
+    batch = secrets.token_hex(4)
+    return [Run.create(each, batch=batch, only=list(only)) for each in profiles]
+
+
+def to_resume(names: Sequence[str], settings: Settings) -> list[Run]:
+    """The named runs, or the latest of the named profiles. With no name, the latest batch."""
+    if names:
+        return [_named(name, settings) for name in names]
+    if not (started := [run for run in every_run() if "batch" in run.read()]):
+        raise BadInput("There is no run to resume. Leave out --resume to start one.")
+    runs = [run for run in started if run.read()["batch"] == started[-1].read()["batch"]]
+    return [run.adopt(change(run.profile, settings)) for run in runs]
+
+
+def _named(name: str, settings: Settings) -> Run:
+    if run_folder(name) or name[:1].isdigit():
+        run = find_run(name)
+        return run.adopt(change(run.profile, settings))
+    wanted = fitting.load(name, settings)
+    if not (runs := study_runs(wanted.name)):
+        raise BadInput(
+            f"The profile {wanted.name} has no run to resume. Leave out --resume to start one."
+        )
+    return runs[0].adopt(wanted)
+
+
+def _left_to_do(run: Run, only: Sequence[str]) -> list[Experiment]:
+    """The stages to run. One that passed is left, unless a lost server made a hole in it."""
+    info = run.read()
+    names = list(only or info.get("only") or experiments.every(*run.profile.experiments))
+    stages = experiments.every(*names)
     holed = {f["stage"] for f in run.records.of("failure") if f["diagnosis"]["kind"] in LOST}
-    done -= holed & {"topk_sweep", "negative_cases"}
-    left = {name for name in names if name not in done and name != "report"}
-    measuring = any(not STAGES[name].skip_reason(run.profile) for name in left)
-    again = {name for name in done if STAGES[name].prepares and measuring}
-    return [
-        stage
-        for name, stage in STAGES.items()
-        if name in left | again
-        or (name == "report" and name in names and (measuring or name not in done))
-    ]
+    passed = {name for name, state in info["stages"].items() if state["status"] == "passed"}
+    done = {n for n in passed & stages.keys() if not (stages[n].outlives_its_server and n in holed)}
+    left = set(names) - done
+    if any(not stages[name].skip_reason(run.profile) for name in left - {REPORT}):
+        left |= {name for name in done if stages[name].prepares} | ({REPORT} & set(names))
+    return [stage for name, stage in stages.items() if name in left]
 
 
-def execute(run: Run, chosen: Sequence[Stage] = ()) -> int:
-    """Run what is left of the chosen stages, or of the run's own, and return the exit status."""
+def execute(run: Run, only: Sequence[str] = ()) -> int:
+    """Run what is left of the named stages, or of the run's own, and return the exit status."""
     print(f"\n{'Resuming the run' if run.read()['stages'] else 'Run'} {run.name}: {run.path}")
     blocked, exit_status = None, 0
     with run.claimed():
         try:
             engines.ensure(run.profile.engine)
             provenance.pin(run)
-            left, canary = _left_to_do(run, chosen), STAGES["canary"]
-            failed = run.read()["stages"].get(canary.name, {}).get("status") == "failed"
-            if failed and canary not in left and canary.blocks(run.profile):
-                blocked, exit_status = "The stage canary failed. To go on, pass --force.", 1
+            run.records.recover_spilled()
+            left, states = _left_to_do(run, only), run.read()["stages"]
+            for name, stage in experiments.every().items():
+                failed = states.get(name, {}).get("status") == "failed" and stage not in left
+                if failed and stage.blocks_a_resume and stage.blocks(run.profile):
+                    blocked, exit_status = f"The stage {name} failed. To go on, pass --force.", 1
             for stage in left:
-                if stage.name == "report":
+                if stage.name == REPORT:
                     registry.release(run.key)
                     blocked = None
                 if reason := stage.skip_reason(run.profile) or blocked:
@@ -83,39 +123,41 @@ def execute(run: Run, chosen: Sequence[Stage] = ()) -> int:
     return exit_status
 
 
-def _execute_stage(run: Run, stage: Stage) -> int:
+def _execute_stage(run: Run, stage: Experiment) -> int:
     print(f"[{stage.name}]", flush=True)
-    began = time.monotonic()
-    run.begin_stage(stage.name)
-    Exhibits(run, stage.name).clear()
+    began, results = time.monotonic(), Results(run, stage.name)
+    source, output = (
+        experiments.runnable(stage.name).source(),
+        run.path / "notebooks" / stage.notebook,
+    )
     parameters = {"profile": run.profile.name, "run": str(run.path), "keep_server": False}
+    if stage.number == OWN:
+        parameters = {
+            k: v for k, v in (parameters | {"stage": stage.name}).items() if k in _declared(stage)
+        }
+    results.begin()
     try:
-        error = _papermill(notebook(stage), run.path / "notebooks" / stage.notebook, parameters)
+        error = _papermill(str(source), output, parameters)
     finally:
         run.update_stage(stage.name, seconds=round(time.monotonic() - began, 1))
     state = run.read()["stages"][stage.name]
-    if state["status"] != "failed" and (error or state["status"] == "interrupted"):
-        died = type(error).__name__ == "DeadKernelError"
-        cause = getattr(error, "evalue", error) or "The notebook ended without a conclusion."
-        status = "interrupted" if died else "failed"
-        run.update_stage(
-            stage.name, status=status, reason="The kernel died." if died else str(cause)
-        )
-        state = run.read()["stages"][stage.name]
-    conclusion = Exhibits(run, stage.name).read()["conclusion"]
-    for line in inline.conclusion_lines(conclusion) if conclusion else [state["reason"]]:
-        print(f"  {privacy.mask(line)}")
+    if type(error).__name__ == "DeadKernelError":
+        run.update_stage(stage.name, status="interrupted", reason="The kernel died.")
+    elif not state["reason"] and (error or state["status"] == "interrupted"):
+        unfinished = f"The notebook ended without a conclusion for the stage {stage.name}."
+        reason = str(getattr(error, "evalue", error) or unfinished)
+        run.update_stage(stage.name, status="failed", reason=reason)
+    state = run.read()["stages"][stage.name]
+    conclusion = None if state.get("stale") else results.read()["conclusion"]
+    lines = display.conclusion_lines(conclusion) if conclusion else []
+    for line in [*lines, state["reason"]] if not conclusion or conclusion["passed"] else lines:
+        if line:
+            print(f"  {privacy.mask(line)}")
     print(f"[{stage.name}] {state['status']} in {seconds_label(state['seconds'])}", flush=True)
     return 0 if state["status"] == "passed" else 2 if state.get("bad_input") else 1
 
 
-def notebook(stage: Stage) -> Path:
-    """The workspace's copy, which the user may have edited, or else the one that ships."""
-    own = workspace.root() / "notebooks" / stage.notebook
-    return own if own.is_file() else workspace.shipped("notebooks") / stage.notebook
-
-
-def _papermill(source: Path, output: Path, parameters: dict[str, Any]) -> Exception | None:
+def _papermill(source: str, output: Path, parameters: dict[str, Any]) -> Exception | None:
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
@@ -129,19 +171,13 @@ def _papermill(source: Path, output: Path, parameters: dict[str, Any]) -> Except
     output.parent.mkdir(exist_ok=True)
     errors: list[Exception] = []
 
+    options = {"kernel_name": "python3", "km": kernel, "start_timeout": 300}
+    options |= {"progress_bar": False, "stdout_file": sys.stdout}
+    options["extra_arguments"] = ["--log-level=ERROR", "--HistoryManager.enabled=False"]
+
     def work() -> None:
         try:
-            papermill.execute_notebook(
-                source,
-                output,
-                parameters,
-                kernel_name="python3",
-                km=kernel,
-                progress_bar=False,
-                stdout_file=sys.stdout,
-                start_timeout=300,
-                extra_arguments=["--log-level=ERROR", "--HistoryManager.enabled=False"],
-            )
+            papermill.execute_notebook(source, output, parameters, **options)
         except Exception as error:
             errors.append(error)
 

@@ -215,7 +215,6 @@ class Records:
                         self._by_id[record["id"]].append(record)
 
 
-
 def _append(path: Path, lines: bytes) -> None:
     """Append all of the lines or none, whoever else is appending."""
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o644)
@@ -235,13 +234,9 @@ def _append(path: Path, lines: bytes) -> None:
         os.close(descriptor)
 
 
-
-
 def _spills(path: Path) -> list[Path]:
     name = f"dsv4lab-{files.digest(path.resolve())}.jsonl"
     return [Path(folder, name) for folder in (tempfile.gettempdir(), "/dev/shm")]
-
-
 
 
 def _store(path: Path, lines: bytes) -> None:
@@ -258,5 +253,3 @@ def _store(path: Path, lines: bytes) -> None:
             f"Cannot write to {path}: {error.strerror}. Earlier records are safe. {kept} "
             "Free some space, and go on with `dsv4lab run --resume`."
         ) from None
-
-

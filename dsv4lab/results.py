@@ -22,13 +22,14 @@ from dsv4lab.runs import Run
 
 SCRATCH = "scratch"  # the stage of a lab that names none
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+
+
 def stored_rows(data: Rows) -> list[Json]:
     """A table as it is stored. A sentence keeps its template, so that it can be translated."""
     return [
         {str(k): v.to_json() if isinstance(v, Sentence) else to_json(v) for k, v in row.items()}
         for row in to_rows(data)
     ]
-
 
 
 def as_csv(rows: list[Json]) -> str:

@@ -50,7 +50,7 @@ class RunInfo(TypedDict, total=False):
     only: list[str]
     command: str
     served_model: str
-    kv_memory: Json
+    kv_memory: list[Json]
     unplanned: list[list[str]]
     published: dict[str, str]
     runner: Json

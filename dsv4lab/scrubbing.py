@@ -54,10 +54,9 @@ class Scrubber:
         if isinstance(value, dict):
             return {
                 key: item if key in ("image/png", "template") else self.data(item)
-                for key, item in value.items() if key != GLUED_FRAME
+                for key, item in value.items()
+                if key != GLUED_FRAME
             }
         if isinstance(value, list):
             return [self.data(item) for item in value]
         return self(value) if isinstance(value, str) else value
-
-

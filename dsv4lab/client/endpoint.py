@@ -97,13 +97,9 @@ class Reply:
         }
 
 
-
-
 def reasoning_of(message: Json) -> str:
     """A message's reasoning. The field's name depends on vLLM's version."""
     return str(message.get("reasoning") or message.get("reasoning_content") or "")
-
-
 
 
 def split_thinking(content: str) -> tuple[str, str]:
@@ -113,8 +109,6 @@ def split_thinking(content: str) -> tuple[str, str]:
         return answer, thought.replace("<think>", "")
     answer, _, thought = content.partition("<think>")
     return answer, thought
-
-
 
 
 def usage_of(body: Json) -> dict[str, Any]:
@@ -127,8 +121,6 @@ def usage_of(body: Json) -> dict[str, Any]:
     return {name: count if isinstance(count, int) else None for name, count in counts.items()}
 
 
-
-
 def error_text(content: bytes) -> str:
     """The message inside an error's body, however the server wraps it."""
     found: Any = content[:20_000].decode(errors="replace")
@@ -137,8 +129,6 @@ def error_text(content: bytes) -> str:
     for key in ("error", "detail", "message"):
         found = found.get(key, found) if isinstance(found, dict) else found
     return re.sub(r"\s+", " ", str(found)).strip()[:1000]
-
-
 
 
 def is_local(url: str) -> bool:
@@ -163,11 +153,8 @@ def hit_cache(record: Request) -> bool | None:
     return None if cached is None or not total else cached > CACHED_SHARE * total
 
 
-
 class TooLong(Failed):
     """The server refused a prompt, as it does one over its limit."""
-
-
 
 
 class Unanswered(Failed):
@@ -176,8 +163,6 @@ class Unanswered(Failed):
     def __init__(self, message: str, reply: Reply) -> None:
         super().__init__(message)
         self.record = reply.record()
-
-
 
 
 class _Bounded(httpx2.SyncByteStream):
@@ -200,8 +185,6 @@ class _Bounded(httpx2.SyncByteStream):
         self.stream.close()
 
 
-
-
 def _key() -> str:
     key = os.environ.get("VLLM_API_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
@@ -211,12 +194,8 @@ def _key() -> str:
     return key
 
 
-
-
 def _start_clock(request: httpx2.Request) -> None:
     request.extensions["deadline"] = time.monotonic() + request.extensions["timeout"]["read"]
-
-
 
 
 def _bound(response: httpx2.Response) -> None:
@@ -224,8 +203,6 @@ def _bound(response: httpx2.Response) -> None:
     echo_bytes = 8 * len(request.content) if request.url.path.endswith("/tokenize") else 0
     limit_bytes = MAX_REPLY_BYTES + echo_bytes
     response.stream = _Bounded(response.stream, request.extensions["deadline"], limit_bytes)
-
-
 
 
 @dataclass(frozen=True)
@@ -352,8 +329,6 @@ class Endpoint:
         return reply.problem or (None if generated else "the reply held no token")
 
 
-
-
 def connect(url: str, model: str | None = None, **settings: Any) -> Endpoint:
     """The server at `url`, with or without /v1. Its model and limit come from /v1/models."""
     try:
@@ -370,5 +345,3 @@ def connect(url: str, model: str | None = None, **settings: Any) -> Endpoint:
     limit = card.get("max_model_len")
     limit = limit if isinstance(limit, int) else endpoint.max_model_len
     return replace(endpoint, model=card["id"], max_model_len=limit)
-
-

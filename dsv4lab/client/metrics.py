@@ -13,18 +13,21 @@ SAMPLE = re.compile(r"^vllm:(\w+?)(?:_total)?(?:\{.*\})? +([-+\d.eE]+)(?: \d+)?\
 GAUGES = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
 SAMPLE_EVERY_S = 1.0
 GpuMemory = Callable[[], list[tuple[int, int]]]  # each card's used and total bytes
+
+
 def parse(text: str) -> dict[str, float]:
     """Each metric's value. Counters are summed over their labels, and a share is the highest."""
     samples = defaultdict(list)
     for name, number in SAMPLE.findall(text):
         with contextlib.suppress(ValueError):
             samples[name].append(float(number))
-    return {name: max(each) if name in GAUGES else sum(each) for name, each in samples.items() if each}
+    return {
+        name: max(each) if name in GAUGES else sum(each) for name, each in samples.items() if each
+    }
 
 
 def read(endpoint: Endpoint) -> dict[str, float]:
     return parse(endpoint.metrics())
-
 
 
 def changes(before: dict[str, float], after: dict[str, float]) -> Json:
@@ -41,8 +44,6 @@ def changes(before: dict[str, float], after: dict[str, float]) -> Json:
         "cpu_tier_hit_tokens": grown.get("external_prefix_cache_hits"),
         "preemptions": grown.get("num_preemptions"),
     }
-
-
 
 
 @contextlib.contextmanager
@@ -70,5 +71,3 @@ def watching(endpoint: Endpoint, gpu_memory: GpuMemory = list) -> Iterator[Json]
     used, total = min(cards, key=lambda card: card[1] - card[0], default=(None, None))
     seen |= changes(before, read(endpoint) if before else {})
     seen.update(peak_kv_use=max(shares, default=None), gpu_used_bytes=used, gpu_total_bytes=total)
-
-

@@ -91,8 +91,6 @@ class Filler:
         return self.piece(start, head_end) + body + self.piece(tail_start, end)
 
 
-
-
 @lru_cache(maxsize=8)
 def generated_filler(language: str, seed: int) -> Filler:
     rng = Random(f"filler {seed}")
@@ -102,13 +100,9 @@ def generated_filler(language: str, seed: int) -> Filler:
     return Filler("".join(chain.from_iterable(sentences)).encode(), sentences)
 
 
-
-
 def own_filler(text: str) -> Filler:
     """The user's text in its own order, repeated when a prompt needs more of it."""
     return Filler((" " + text.strip()).encode())
-
-
 
 
 @dataclass(frozen=True)
@@ -120,8 +114,6 @@ class Task:
     question: str
     keys: tuple[str, ...]
     decoys: tuple[str, ...]
-
-
 
 
 @lru_cache(maxsize=256)
@@ -156,13 +148,9 @@ def draw_task(
     )
 
 
-
-
 def frame(task: Task, filler_text: str = "") -> str:
     """Everything in the prompt that is not filler, around `filler_text`."""
     return f"{task.heading}{filler_text} ...{''.join(task.needles)}\n\n{task.question}"
-
-
 
 
 def render(task: Task, filler: Filler, split: int, end: int, rng: Random) -> str:
@@ -179,12 +167,8 @@ def render(task: Task, filler: Filler, split: int, end: int, rng: Random) -> str
     return f"{''.join(parts)}\n\n{task.question}"
 
 
-
-
 def tolerance(tokens: int) -> int:
     return max(8, tokens // 200)
-
-
 
 
 class Ruler:
@@ -262,8 +246,6 @@ class Ruler:
             return self._between(start, middle) + self._between(middle, end)
 
 
-
-
 def build(
     task: Task,
     filler: Filler,
@@ -301,11 +283,7 @@ def build(
     return render(task, filler, split, end, rng)
 
 
-
-
 def _filler_counter(task: Task, count: Callable[[str], int]) -> Callable[[str], int]:
     """Count filler behind one fixed heading, so that every trial shares these counts."""
     heading = "".join(character for character in task.heading if not character.isdigit())
     return lambda text: count(f"{heading}{text} ...") - count(f"{heading} ...")
-
-

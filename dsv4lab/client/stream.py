@@ -36,8 +36,6 @@ class Capture:
     error: str | None = None
 
 
-
-
 @dataclass(frozen=True)
 class Streamed:
     reply: Reply
@@ -47,8 +45,6 @@ class Streamed:
     @property
     def ttft_s(self) -> float | None:
         return self.token_times[0] if self.token_times and not self.reply.failure else None
-
-
 
 
 class _Body(aiohttp.BytesPayload):
@@ -64,8 +60,6 @@ class _Body(aiohttp.BytesPayload):
         await self.write(writer)
 
 
-
-
 def session(endpoint: Endpoint) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
@@ -76,12 +70,8 @@ def session(endpoint: Endpoint) -> aiohttp.ClientSession:
     )
 
 
-
-
 def encode(body: Json) -> bytes:
     return json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}}).encode()
-
-
 
 
 async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Capture:
@@ -108,8 +98,6 @@ async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Ca
     return result
 
 
-
-
 def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
     """Each event's data, with the time at which its last byte came."""
     pending = b""
@@ -120,8 +108,6 @@ def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
                 yield arrived, line[5:].strip()
     if pending.startswith(b"data:"):
         yield captured.times[-1], pending[5:].strip()
-
-
 
 
 def parse(captured: Capture) -> Streamed:
@@ -179,16 +165,12 @@ def parse(captured: Capture) -> Streamed:
     return Streamed(reply, captured.sent, times)
 
 
-
-
 def _extend_call(calls: dict[int, Json], part: Json) -> None:
     blank = {"id": None, "type": "function", "function": {"name": "", "arguments": ""}}
     call = calls.setdefault(part.get("index", 0), blank)
     call["id"] = call["id"] or part.get("id")
     for key in ("name", "arguments"):
         call["function"][key] += (part.get("function") or {}).get(key) or ""
-
-
 
 
 def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:

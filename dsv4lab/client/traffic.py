@@ -49,8 +49,6 @@ def prompts(words: int) -> Iterator[str]:
         yield f"{rng.randrange(10**9)}.{notes}\n\n{rng.choice(ASKS)}"
 
 
-
-
 def as_record(streamed: stream.Streamed, began: float) -> Json:
     reply, times = streamed.reply, streamed.token_times
     if not reply.failure and not (reply.completion_tokens or reply.text or reply.reasoning):
@@ -64,8 +62,6 @@ def as_record(streamed: stream.Streamed, began: float) -> Json:
         "answer": reply.text[:200],
         "reasoning": "",
     }
-
-
 
 
 @dataclass
@@ -156,8 +152,6 @@ class Traffic:
             self._parsed.append(as_record(stream.parse(self._captured.popleft()), self._began))
 
 
-
-
 def _allow_files(wanted: int) -> None:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -167,8 +161,6 @@ def _allow_files(wanted: int) -> None:
         )
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 
 
 @contextlib.contextmanager
@@ -201,7 +193,6 @@ def peak(spans: Iterable[tuple[float, float]]) -> int:
     return max(itertools.accumulate(change for _, change in sorted(steps)), default=0)
 
 
-
 def summarise(requests: Sequence[Any]) -> Json:
     """A level's figures. Only completed requests add tokens and latencies; all add time."""
     done = [r for r in requests if r["outcome"] == "pass"]
@@ -227,11 +218,11 @@ def summarise(requests: Sequence[Any]) -> Json:
         **_spread("itl_ms", (gap for r in done for gap in r["gaps_ms"])),
         **_spread("e2el_ms", (1000 * r["last_token_s"] for r in done)),
         **_spread("decode_tok_s", (1 / tpot for tpot in tpots if tpot > 0)),
-        "peak_streams": peak(itertools.compress(spans, (r["http_status"] == 200 for r in requests))),
+        "peak_streams": peak(
+            itertools.compress(spans, (r["http_status"] == 200 for r in requests))
+        ),
         "peak_decoding": peak(decoding),
         "without_usage": sum(r["completion_tokens"] is None for r in done),
         "cached_requests": sum(bool(hit_cache(r)) for r in done),
         "errors": list(dict.fromkeys(r["error"] for r in requests if r["error"]))[:5],
     }
-
-

@@ -14,7 +14,7 @@ from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.lab import Lab
 from dsv4lab.profile import Profile
 from dsv4lab.profile.schema import Question
-from dsv4lab.server import budget, logs, preflight
+from dsv4lab.server import budget, engines, logs, preflight
 from dsv4lab.server.diagnosis import diagnose_file
 from dsv4lab.server.kv import GIB, NoRule, Plan
 
@@ -30,7 +30,7 @@ def kv_plan(profile: Profile) -> Plan | None:
     try:
         found = budget.of(profile)
     except NoRule as error:
-        print(error if profile.engine.kind == "vllm" else "The KV plan is for a vLLM that we launch.")
+        print(error if engines.is_vllm(profile) else "The KV plan is for a vLLM that we launch.")
         return None
     origin = f"that of {found.origin}" if found.origin else "known only after a first launch"
     print(*found.plan.sentences(), f"The memory is {origin}.", sep="\n")
@@ -46,7 +46,10 @@ def kv_figure(plan: Plan | None) -> Figure | None:
     top = max(32768, 2 * plan.batched_tokens)
     ticks = [2**power for power in range(9, top.bit_length())]
     batches = sorted({round(512 * (top / 512) ** (step / 60)) for step in range(61)})
-    needed_gib, own_gib = [plan.needed_bytes(batched=n) / GIB for n in batches], plan.needed_bytes() / GIB
+    needed_gib, own_gib = (
+        [plan.needed_bytes(batched=n) / GIB for n in batches],
+        plan.needed_bytes() / GIB,
+    )
     axes.plot(batches, needed_gib, color=display.BLUE, label="needed")
     axes.plot(plan.batched_tokens, own_gib, "o", color=display.BLUE, label="these flags")
     if plan.kv_bytes is not None:
@@ -65,7 +68,6 @@ def startup_figures(lab: Lab) -> Frame:
     return to_frame([found])
 
 
-
 def milestones(lab: Lab) -> list[Json]:
     """A gate's row, where the profile requires lines of the log."""
     required = lab.profile.engine.milestones
@@ -77,8 +79,6 @@ def milestones(lab: Lab) -> list[Json]:
     return [{"gate": "milestones", "status": "failed" if missing else "passed", "detail": detail}]
 
 
-
-
 def judge_short(reply: Reply, expected: str) -> str:
     if reply.failure:
         return reply.failure
@@ -86,8 +86,6 @@ def judge_short(reply: Reply, expected: str) -> str:
     if re.search(alone, reply.text, re.IGNORECASE):
         return "wrong" if garbled(reply.text) else "pass"
     return "cut_off" if reply.finish_reason == "length" and not garbled(reply.text) else "wrong"
-
-
 
 
 def garbled(text: str) -> bool:
@@ -143,7 +141,9 @@ def conclude(*gates: Rows) -> Conclusion:
     for row in rows:
         if row["status"] == "failed":
             text = "The gate '{gate}' failed: {detail}"
-            return Conclusion([say(text, gate=say(row["gate"]), detail=row["detail"])], [], False, badges)
+            return Conclusion(
+                [say(text, gate=say(row["gate"]), detail=row["detail"])], [], False, badges
+            )
     line = say("The server lists its model, answers rightly and stably, and is warm.")
     return Conclusion([line], badges=badges)
 
@@ -160,5 +160,7 @@ def _published(lab: Lab, study: Json) -> Conclusion:
 
 
 register(
-    Experiment("05", "launch", "Launch and gates", blocks=lambda _: True, place=70, published=_published)
+    Experiment(
+        "05", "launch", "Launch and gates", blocks=lambda _: True, place=70, published=_published
+    )
 )

@@ -28,10 +28,14 @@ COLUMNS = (
     *("median_tpot_ms", "p99_tpot_ms", "median_itl_ms", "p99_itl_ms"),
 )
 SERVER = ("draft_acceptance", "prefix_hit_rate", "peak_kv_use", "preemptions", "gpu_used_bytes")
+
+
 def _question(settings: Load, streams: int, repeat: int, requests: int | None = None) -> Json:
     question = {"max_concurrency": streams, "num_prompts": requests or streams * settings.rounds}
     tokens = settings.output_tokens_at.get(streams, settings.output_tokens)
-    return question | settings.model_dump(include=SHAPE) | {"output_tokens": tokens, "repeat": repeat}
+    return (
+        question | settings.model_dump(include=SHAPE) | {"output_tokens": tokens, "repeat": repeat}
+    )
 
 
 def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) -> Json:
@@ -72,9 +76,10 @@ def sweep(lab: Lab) -> list[Json]:
 def measure(lab: Lab) -> Frame:
     """A row for each level, with those of the same workload that this stage measured before."""
     sweep(lab)
-    levels = lab.answers("load", lambda r: _question(lab.profile.load, r["max_concurrency"], r["repeat"]))
+    levels = lab.answers(
+        "load", lambda r: _question(lab.profile.load, r["max_concurrency"], r["repeat"])
+    )
     return to_frame(sorted(levels, key=lambda level: (level["repeat"], level["max_concurrency"])))
-
 
 
 def _line(level: Json) -> Sentence:
@@ -98,7 +103,9 @@ def _by_streams(levels: Rows) -> dict[int, list[Json]]:
 def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
     """The named figures of each level, less those that no level has."""
     frame = to_frame(to_rows(levels), "max_concurrency", *names).dropna(axis=1, how="all")
-    return frame.rename(columns={"max_concurrency": "streams"}) if frame.shape[1] > 1 else to_frame([])
+    return (
+        frame.rename(columns={"max_concurrency": "streams"}) if frame.shape[1] > 1 else to_frame([])
+    )
 
 
 def _warnings(level: Json) -> Iterator[Sentence]:
@@ -178,7 +185,9 @@ def curves(levels: Rows) -> Figure | None:
     )
     for axes, (name, title, bars) in zip(panels, drawn, strict=True):
         bands = {streams: band for streams, group in groups.items() if (band := _band(group, name))}
-        display.error_bars(axes, list(bands), list(bands.values()), capsize=3, **display.line_style(0))
+        display.error_bars(
+            axes, list(bands), list(bands.values()), capsize=3, **display.line_style(0)
+        )
         display.log_x(axes, list(groups), [str(streams) for streams in groups])
         spread = any(high - middle > 1e-9 for middle, _, high in bands.values())
         axes.set(xlabel="streams", ylim=(0, axes.get_ylim()[1] * 1.05))
@@ -189,6 +198,10 @@ def curves(levels: Rows) -> Figure | None:
 def show(lab: Lab, levels: Rows) -> None:
     """Show the curves and the tables, and keep them for the report."""
     lab.figure("curves", "Load curves", curves(levels))
+    show_tables(lab, levels)
+
+
+def show_tables(lab: Lab, levels: Rows) -> None:
     lab.table("levels", "Levels", table(levels))
     lab.table("server", "From the server", table(levels, SERVER))
 
@@ -221,7 +234,6 @@ def _durations(records: list[Any]) -> Iterator[Duration]:
             if (tokens := r["completion_tokens"] or 0) > 1 and r["last_token_s"] > r["ttft_s"]:
                 tpot_s = (r["last_token_s"] - r["ttft_s"]) / (tokens - 1)
                 yield Duration(f"{shape.format(**level)}: TPOT s", tpot_s)
-
 
 
 def _no_load(profile: Profile) -> str | None:

@@ -71,7 +71,9 @@ class Wording:
             raise BadInput("The needle's key is empty.")
         sentence = self.sentence or task.needles[0].replace(task.keys[0], "{key}")
         needle = " " + sentence.strip().replace("{key}", key)
-        return replace(task, needles=(needle,), question=self.question or task.question, keys=(key,))
+        return replace(
+            task, needles=(needle,), question=self.question or task.question, keys=(key,)
+        )
 
     def agrees(self, record: NeedleRecord) -> bool:
         """Whether the judge would still give a stored answer its outcome."""
@@ -97,15 +99,12 @@ def _seed(lab: Lab) -> int:
     return lab.run.seed if lab.profile.needle.seed is None else lab.profile.needle.seed
 
 
-
 @functools.lru_cache(maxsize=4)
 def _own_filler(path: str, modified_ns: int) -> tuple[prompts.Filler, str]:
     text = files.read_text(Path(path), MAX_TEXT_BYTES)
     if len(text.strip()) < 20 or "\0" in text:
         raise BadInput(f"{path} is empty or is not text, so it cannot be filler.")
     return prompts.own_filler(text), files.digest(text)
-
-
 
 
 def filler_of(settings: Needle, seed: int) -> tuple[prompts.Filler, str]:
@@ -158,11 +157,8 @@ def prompt(lab: Lab, trial: Trial, wording: Wording = SHIPPED, heading: str | No
 # The judge
 
 
-
 def _words(text: str) -> list[re.Match[str]]:
     return list(WORD.finditer(text.replace("\\_", "_")))  # Markdown escapes its underscores
-
-
 
 
 def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
@@ -172,7 +168,12 @@ def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
     words = _words(reply.text)
     said = {word[0] for word in words}
     # A key of the user's may be several words, or Chinese.
-    said |= {k for k in keys if re.search(rf"(?<![\w-]){re.escape(k)}(?![\w-])", reply.text, re.A) and not WORD.fullmatch(k)}
+    said |= {
+        k
+        for k in keys
+        if re.search(rf"(?<![\w-]){re.escape(k)}(?![\w-])", reply.text, re.A)
+        and not WORD.fullmatch(k)
+    }
     if said & set(decoys):
         return "wrong"
     if said >= set(keys):
@@ -188,8 +189,6 @@ def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
     return "cut_off"
 
 
-
-
 def near_miss(answer: str, keys: Sequence[str]) -> str | None:
     """The word in the answer that is most like a key without being one."""
     words = {word[0] for word in _words(answer[:4000]) if len(word[0]) < 60} - set(keys)
@@ -198,7 +197,6 @@ def near_miss(answer: str, keys: Sequence[str]) -> str | None:
     ]
     best, word = max(likeness, default=(0, None))
     return word if best >= NEAR else None
-
 
 
 # Measuring
@@ -307,7 +305,10 @@ def cached_pairs(trials: Rows) -> list[Json]:
             | {"cold": first["outcome"], "cached": again["outcome"]}
             | {"same_answer": first["answer"] == again["answer"]}
             | {"cold_s": first["seconds"], "cached_s": again["seconds"]}
-            | {"cold_cached_tokens": first["cached_tokens"], "cached_tokens": again["cached_tokens"]}
+            | {
+                "cold_cached_tokens": first["cached_tokens"],
+                "cached_tokens": again["cached_tokens"],
+            }
             | {"confirmed": "not reported" if hits == (None, None) else confirmed}
         )
     return rows

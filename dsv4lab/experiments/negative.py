@@ -40,8 +40,6 @@ def _launch(lab: Lab, case: NegativeCase) -> Failure:
     return failure("The server started, and generated a token.", NO_FAILURE)
 
 
-
-
 def _long_prompt(lab: Lab, case: NegativeCase) -> Failure:
     def request(endpoint: Endpoint) -> Json:
         if not (case.tokens or endpoint.max_model_len):
@@ -58,8 +56,6 @@ def _long_prompt(lab: Lab, case: NegativeCase) -> Failure:
     return failure("The prompt got no answer.", diagnose_request(record))
 
 
-
-
 def _wrong_key(lab: Lab, case: NegativeCase) -> Failure:
     trial = needle.Trial(case.tokens or 0, case.depth)
     record = needle.ask(lab, trial)
@@ -71,8 +67,6 @@ def _wrong_key(lab: Lab, case: NegativeCase) -> Failure:
         return failure(what, NO_FAILURE)
     figures = {"http_status": record["http_status"], "prompt_tokens": record["prompt_tokens"]}
     return failure(what, Diagnosis.of("wrong_answer", figures))
-
-
 
 
 def _truncated_shard(lab: Lab, case: NegativeCase) -> Failure:
@@ -87,8 +81,6 @@ def _truncated_shard(lab: Lab, case: NegativeCase) -> Failure:
     return failure("The preflight let the cut shard pass.", NO_FAILURE)
 
 
-
-
 def _still_generates(endpoint: Endpoint, deadline_s: float, after: str) -> Failure:
     endpoint.models()
     if trouble := endpoint.unhealthy(deadline_s):
@@ -96,8 +88,6 @@ def _still_generates(endpoint: Endpoint, deadline_s: float, after: str) -> Failu
         found = Diagnosis.of("not_generating", figures, [trouble])
         return failure(f"{after}, /v1/models answered 200 and no token came.", found)
     return failure(f"{after}, the server still generated.", NO_FAILURE)
-
-
 
 
 def _frozen_engine(lab: Lab, case: NegativeCase) -> Failure:
@@ -152,10 +142,14 @@ def provoke(lab: Lab, name: str) -> Failure:
     if case.provoke == "truncated_shard":  # there the preflight is what is put to the test
         foreseen = [kind]
     seen["predicted"] = ", ".join(dict.fromkeys(foreseen)) or "none"
-    seen["result"] = AS_EXPECTED if kind == case.expect else NOT_FAILED if kind == "none" else OTHERWISE
+    seen["result"] = (
+        AS_EXPECTED if kind == case.expect else NOT_FAILED if kind == "none" else OTHERWISE
+    )
     print(f"{name}: {seen['result']} ({kind})")
     head = {"kind": "case", "id": id, "name": name, "about": case.about, "expected": case.expect}
-    return cast(Failure, lab.backend.store({**head, "settings": provoked.backend.differences, **seen}))
+    return cast(
+        Failure, lab.backend.store({**head, "settings": provoked.backend.differences, **seen})
+    )
 
 
 def run(lab: Lab) -> list[Failure]:
@@ -169,7 +163,6 @@ def run(lab: Lab) -> list[Failure]:
     return [*(provoke(lab, name) for name in order), *unplanned(lab.run)]
 
 
-
 def unplanned(run: Run) -> list[Failure]:
     """The failures that nobody asked for, in the shape of cases. Like ones are counted together."""
     found: dict[str, Failure] = {}
@@ -180,12 +173,8 @@ def unplanned(run: Run) -> list[Failure]:
     return list(found.values())
 
 
-
-
 def _listed(figures: Json) -> str:
     return ", ".join(f"{name} = {value}" for name, value in figures.items())
-
-
 
 
 def table(cases: list[Failure]) -> Frame:
@@ -203,16 +192,12 @@ def table(cases: list[Failure]) -> Frame:
     )
 
 
-
-
 def evidence(case: Failure) -> str:
     found = Diagnosis(**case["diagnosis"])
     parts = [case.get("about"), case["what"], None if found.kind == "none" else str(found)]
     if case["excerpt"]:
         parts.append("\n".join([f"The end of logs/{case['log']}:", *case["excerpt"]]))
     return "\n\n".join(part.strip() for part in parts if part)
-
-
 
 
 def _line(case: Failure) -> Sentence:
@@ -259,7 +244,9 @@ register(
         "10",
         "negative_cases",
         "Negative cases",
-        lambda profile: None if profile.negative_cases else "The profile declares no negative_cases.",
+        lambda profile: (
+            None if profile.negative_cases else "The profile declares no negative_cases."
+        ),
         outlives_its_server=True,
         place=50,
         published=_published,

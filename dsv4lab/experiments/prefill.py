@@ -135,7 +135,9 @@ def eviction(lab: Lab) -> Frame:
         trial = needle.Trial(tokens, 0.0, 1000 + len(lab.run.records.of("needle")))
         first = needle.ask(lab, trial)
         for turn in range(-(-evict_tokens // tokens)):
-            cold(lab, {"target_tokens": tokens, "evicts": first["id"], "repeat": turn}, kind="evict")
+            cold(
+                lab, {"target_tokens": tokens, "evicts": first["id"], "repeat": turn}, kind="evict"
+            )
         before = metrics.read(lab.endpoint)
         again = needle.ask(lab, trial, cache="evicted")
         from_cpu = metrics.changes(before, metrics.read(lab.endpoint))["cpu_tier_hit_tokens"]
@@ -165,7 +167,9 @@ def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
     passed = not any(row["error"] for row in waits)
     for row in to_rows(prefills):
         text, state = "Prefill of {tokens} tokens, {state}: {seconds:.2f} s.", say(row["state"])
-        lines.append(say(text, tokens=str(row["prompt_tokens"]), state=state, seconds=row["ttft_s"]))
+        lines.append(
+            say(text, tokens=str(row["prompt_tokens"]), state=state, seconds=row["ttft_s"])
+        )
         if row["confirmed"] == "no":
             warnings.append(say("cached_tokens contradicts the state '{state}'.", state=state))
     for row in to_rows(evictions):
@@ -197,4 +201,6 @@ def durations(records: list[Any]) -> Iterator[Duration]:
         if r["kind"] in ("prefill", "prefill_pair", "isolation") and stats.usable([r]):
             where = "behind" if r["kind"] == "isolation" else "at"
             what = f"{needle.place_of(r)}: TTFT s {where} {tokens_label(r['target_tokens'])}"
-            yield Duration(what, r["ttft_s"], None if r["kind"] == "prefill_pair" else r.get("start"))
+            yield Duration(
+                what, r["ttft_s"], None if r["kind"] == "prefill_pair" else r.get("start")
+            )

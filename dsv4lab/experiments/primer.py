@@ -10,6 +10,8 @@ from dsv4lab.server import engines, environment
 
 MI300X_UNITS = 304
 HEAVY_COMPRESSION = 128
+
+
 def suggest_profile() -> str:
     cards = [c for c in environment.find_gpus()[0] if (c.architecture or "").startswith("gfx")]
     if not cards:
@@ -21,8 +23,9 @@ def suggest_profile() -> str:
         return "There is an AMD GPU, but no vLLM. Start a ROCm image that has one, and use `dsw`."
     card, version = cards[0], str(engines.describe(python)["vllm"])
     name = "mi300x" if card.compute_units == MI300X_UNITS and version.startswith("0.26") else "dsw"
-    return f"This is {card.name or card.architecture} with vLLM {version}. Use the profile `{name}`."
-
+    return (
+        f"This is {card.name or card.architecture} with vLLM {version}. Use the profile `{name}`."
+    )
 
 
 def attention(lengths: list[int], index_topk: int) -> Frame:

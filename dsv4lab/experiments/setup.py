@@ -2,6 +2,7 @@
 
 from dsv4lab.experiments import REPORT, Experiment, register
 from dsv4lab.profile import Profile
+from dsv4lab.server import engines
 
 
 def not_ours(profile: Profile) -> str | None:
@@ -9,9 +10,9 @@ def not_ours(profile: Profile) -> str | None:
 
 
 def _no_patches(profile: Profile) -> str | None:
-    if profile.engine.launcher == "compose":
+    if engines.in_container(profile.engine):
         return "The launch mounts the patches into the container."
-    if profile.engine.kind == "vllm":
+    if engines.is_vllm(profile):
         return None
     return not_ours(profile) or "The patches are for vLLM, and this engine is not."
 
@@ -22,5 +23,7 @@ for number, name, title, skip, place in (
     ("03", "runtime_tree", "Runtime tree", not_ours, 92),
     ("04", "patches", "Patches", _no_patches, 80),
 ):
-    register(Experiment(number, name, title, skip, blocks=lambda _: True, prepares=True, place=place))
-register(Experiment("11", REPORT, "Report"))
+    register(
+        Experiment(number, name, title, skip, blocks=lambda _: True, prepares=True, place=place)
+    )
+register(Experiment("11", REPORT, "Report", place=99))

@@ -22,13 +22,14 @@ FALSE_WINNER_RATE = 0.04
 LEAST_GAIN = -math.log(0.95)
 FEWEST_RUNS = 3
 FASTER, SLOWER, SAME, TOO_FEW = "faster", "slower", "no difference", "too few runs"
+
+
 def grouped(records: Iterable[Any], *by: str) -> dict[Any, list[Any]]:
     """The records by their values of some keys, in the order in which those first appear."""
     groups = defaultdict(list)
     for record in records:
         groups[tuple(record.get(name) for name in by)].append(record)
     return dict(groups)
-
 
 
 def wilson(passed: int, total: int) -> tuple[float, float]:
@@ -121,13 +122,10 @@ def rates(trials: Rows, by: str | Sequence[str] = ()) -> Frame:
     return to_frame(dict(zip(names, at, strict=True)) | cell.row() for at, cell in found.items())
 
 
-
 def t_quantile(probability: float, freedom: int) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, probability))
-
-
 
 
 @dataclass(frozen=True)
@@ -156,14 +154,10 @@ class Block:
         return math.exp(self.level - half), math.exp(self.level + half)
 
 
-
-
 def pooled_spread(blocks: Sequence[Block]) -> tuple[float, int]:
     squares = sum((math.log(s) - block.level) ** 2 for block in blocks for s in block.seconds)
     freedom = sum(len(block) - 1 for block in blocks)
     return math.sqrt(squares / freedom), freedom
-
-
 
 
 @dataclass(frozen=True)
@@ -227,13 +221,9 @@ class Comparison:
         return min(max((self.blocks[name].when - start) / span, 0), 1) if span > 0 else 0.0
 
 
-
-
 def lost_a_turn(winner: Sequence[Block], rival: Sequence[Block]) -> bool:
     turns = zip(winner, rival, strict=False)
     return any(theirs.level - ours.level <= LEAST_GAIN for ours, theirs in turns)
-
-
 
 
 def holds_across_restarts(winner: Sequence[Block], rival: Sequence[Block]) -> bool | None:
@@ -264,10 +254,7 @@ def blocks(records: Iterable[Timing]) -> dict[tuple[str, str], Block]:
     }
 
 
-
 def comparison(records: Iterable[Timing]) -> Comparison | None:
     timed = blocks(records)
     swept = {value: block for (value, phase), block in timed.items() if phase == "sweep"}
     return Comparison(swept, timed.get((next(iter(swept)), "again"))) if swept else None
-
-

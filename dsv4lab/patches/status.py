@@ -3,7 +3,7 @@
 from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.files import Json
 from dsv4lab.patches import catalogue
-from dsv4lab.patches.survey import Survey
+from dsv4lab.patches.survey import Survey, patched_files
 
 ORDER = ("needed", "review", "use_flag", "optional", "fixed_upstream", "not_applicable")
 COLUMNS = ("id", "status", "built", "reason", "evidence")
@@ -64,4 +64,8 @@ def conclude(survey: Survey) -> Conclusion:
         lines.append(say(text, ids=", ".join(survey.built)))
     if survey.gpu:
         lines.append(UNTRIED)
-    return Conclusion(lines, warnings(survey))
+    patched = patched_files(survey)
+    listed = zip(checksums(survey, patched), patched, strict=True)
+    facts: Json = {"built": [id for id, by in survey.built.items() if by == "ours"]}
+    facts["files"] = [row | {"diff": file["diff"]} for row, file in listed]
+    return Conclusion(lines, warnings(survey), facts=facts)

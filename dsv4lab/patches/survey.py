@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
-from dsv4lab import files
+from dsv4lab import files, overlay
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.patches import catalogue
 from dsv4lab.patches.pack import Pack
 from dsv4lab.patches.patch import Context, Finding, Install, Patch
 from dsv4lab.patches.source import Source, Unrecognised, without_collection
-from dsv4lab.prepare import overlay
 
 # Installed from source, AITER builds its kernels from these, which it finds beside its package.
 AITER_SOURCES = ("csrc", "hsa", "3rdparty", "gradlib")
@@ -116,6 +115,14 @@ def diff(survey: Survey, path: str) -> str:
     return "".join(difflib.unified_diff(old, new, old_name, f"b/{path}"))
 
 
+def patched_files(survey: Survey) -> list[Json]:
+    return [
+        {"path": path, "patches": survey.changed_by[path], "diff": diff(survey, path)}
+        | {"sha256": hashlib.sha256(content).hexdigest()}
+        for path, content in sorted(survey.files.items())
+    ]
+
+
 def _links(survey: Survey) -> dict[str, Path]:
     """Every file of each package that is changed, and of what must lie beside it."""
     links: dict[str, Path] = {}
@@ -145,15 +152,7 @@ def build(survey: Survey, out: Path) -> Overlay:
             compile(survey.files[path], path, "exec", dont_inherit=True)
         except (SyntaxError, ValueError) as error:
             raise Failed(f"The patched {path} does not compile: {error}.") from None
-    rows = [
-        {
-            "path": path,
-            "patches": survey.changed_by[path],
-            "sha256": hashlib.sha256(content).hexdigest(),
-            "diff": diff(survey, path),
-        }
-        for path, content in sorted(survey.files.items())
-    ]
+    rows = patched_files(survey)
     real = survey.files | {f"diffs/{row['path']}.diff": str(row["diff"]).encode() for row in rows}
     real["SHA256SUMS"] = files.checksums(sorted(survey.files.items()))
     if not (out / overlay.MANIFEST).exists():  # so that a build that was cut short is still ours

@@ -81,6 +81,12 @@ def can_change_a_result(dotted_key: str) -> bool:
     return not (isinstance(default, Section) and rest.partition(".")[0] in default.neutral_keys())
 
 
+def value(profile: Profile, dotted_key: str) -> Any:
+    """The setting with this key, or None."""
+    *sections, key = dotted_key.split(".")
+    return _under(profile.model_dump(mode="json"), *sections).get(key)
+
+
 def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
     """Both values of every dotted key in which two profiles differ."""
     return dict(_unlike(first.model_dump(), second.model_dump(), ""))

@@ -104,8 +104,8 @@ def _experiments(given: Any) -> Any:
         raise ValueError(f"is over the limit of {values.MAX_BYTES:,} bytes")
     values.parse(json.dumps({"experiments": typed}), "experiments")  # checks depth and count
     for name, settings in typed.items():
-        if not re.fullmatch(r"\w[\w-]{0,63}", name):
-            raise ValueError(f"{name[:70]!r} is not a notebook's name, such as 12_copying")
+        if not re.fullmatch(r"(?!\d+[a-z]?_)\w[\w-]{0,63}", name):
+            raise ValueError(f"{name[:70]!r} is not a notebook's name without its number")
         keys_of_text = re.findall(r'"([\w-]+)": \[*"', json.dumps(settings))
         if secret := next(filter(privacy.is_secret, keys_of_text), None):
             raise ValueError(f"'{secret}' of {name} would be stored. Export it, or rename it")

@@ -15,13 +15,27 @@ from dsv4lab.processes import ProcessId
 from dsv4lab.profile import Profile
 from dsv4lab.records import Failure, Request
 from dsv4lab.runs import Run
-from dsv4lab.server import budget, engines, environment, launch, logs, patching, preflight
-from dsv4lab.server import provenance, registry
+from dsv4lab.server import (
+    budget,
+    engines,
+    environment,
+    launch,
+    logs,
+    patching,
+    preflight,
+    provenance,
+    registry,
+)
 from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_request
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.registry import RunningServer, User
 
-SECTIONS = ("model", "engine", "patches", "requests")  # those that say how a server is run and asked
+SECTIONS = (
+    "model",
+    "engine",
+    "patches",
+    "requests",
+)  # those that say how a server is run and asked
 
 
 @dataclass
@@ -113,9 +127,9 @@ class Server:
     def preflight(self) -> None:
         """Raise if the launch is certain to fail."""
         if errors := preflight.blocking(self.profile, preflight.check(self.profile)):
-            cure = f"{KINDS[errors[0].kind].fix} " if errors[0].kind in KINDS else ""
+            fix = f"{KINDS[errors[0].kind].fix} {preflight.OVERRIDE}".lstrip()
             messages = [error.message for error in errors]
-            found = Diagnosis(errors[0].kind, {}, messages, cure + preflight.OVERRIDE)
+            found = Diagnosis(errors[0].kind, {}, messages, fix)
             raise ServerFailed("The preflight refused the launch.", found)
 
     def build_patches(self) -> None:
@@ -161,7 +175,7 @@ class Server:
 
     def _before_start(self) -> None:
         engine = self.profile.engine
-        survey = None if engine.launcher == "compose" else patching.plan(self.profile)
+        survey = None if engines.in_container(engine) else patching.plan(self.profile)
         if survey and not patching.is_built(survey):
             # Fixes are built by their own stage. But a sweep's point may need others than its run.
             left_to_its_stage = patching.awaits_build(survey) and not self.differences
@@ -229,7 +243,7 @@ class Server:
         diagnosis = diagnose_file(Path(server.log))
         if diagnosis.kind in ("none", "unknown") and server.alive:
             diagnosis = Diagnosis.of("not_generating", evidence=diagnosis.evidence)
-        server.stop()
+        server.stop(on_purpose=False)
         return ServerFailed(f"The server {state}: {trouble.rstrip('.')}.", diagnosis, server.log)
 
 
@@ -240,4 +254,6 @@ def capture(error: ServerFailed) -> Failure:
 
 def failure(what: str, found: Diagnosis, log: Path | None = None) -> Failure:
     excerpt = logs.excerpt(log, 12) if log else []
-    return Failure(what=what, diagnosis=asdict(found), excerpt=excerpt, log=log.name if log else None)
+    return Failure(
+        what=what, diagnosis=asdict(found), excerpt=excerpt, log=log.name if log else None
+    )

@@ -31,11 +31,10 @@ class Identity:
     tokenizer: str  # the same for servers that count tokens alike
 
 
-
 def machine(profile: Profile) -> Json | None:
     """The hardware and the engine's versions. None until there is an engine of ours to ask."""
     python = engines.find(profile.engine)
-    if python is None and profile.engine.launcher != "compose":
+    if python is None and not engines.in_container(profile.engine):
         return None
     packages = (
         engines.describe(python)
@@ -64,12 +63,13 @@ def continuable(profile: Profile) -> Run | None:
     """
     for run in study_runs(profile.name):
         changed = run.differences(profile)
-        other_files = any(k in PLACES and Path(old or ".").exists() for k, (old, _) in changed.items())
+        other_files = any(
+            k in PLACES and Path(old or ".").exists() for k, (old, _) in changed.items()
+        )
         unlike = other_files or any(map(can_change_a_result, changed))
         if not (unlike or run.runner() or moved(run, profile)):
             return run.adopt(profile)
     return None
-
 
 
 def pin(run: Run) -> None:
@@ -112,14 +112,11 @@ def pin_content(run: Run, server: Identity) -> None:
         info.setdefault("content", {})[server.settings] = server.content
 
 
-
 def _weight_names(profile: Profile) -> list[str]:
     """Names for the model's files that survive downloading them again."""
     folder, config = weights.require(profile.model), weights.config(profile.model)
     samples = [_sample(folder / name) for name in sorted(verify.expected_shards(folder))]
     return [files.digest(name, config, samples) for name in weights.names(profile.model)]
-
-
 
 
 def _sample(shard: Path) -> tuple[str, int, str]:
@@ -130,8 +127,6 @@ def _sample(shard: Path) -> tuple[str, int, str]:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - SAMPLE_BYTES, 0))
         return shard.name, size, hashlib.sha256(file.read()).hexdigest()
-
-
 
 
 def source(run: Run, stage: str | None = None, profile: Profile | None = None) -> Sentence:
@@ -155,7 +150,7 @@ def source(run: Run, stage: str | None = None, profile: Profile | None = None) -
         models = [fitting.canary_model(change(profile, asked))]
     facts = {
         "model": " / ".join(dict.fromkeys(map(weights.title, models))),
-        "engine": f"{environment.LABELS[engine]} {known.get(engine) or ''}".strip(),
+        "engine": f"{engines.label(profile)} {known.get(engine) or ''}".strip(),
         "hardware": known.get("hardware") or say("an unrecorded machine"),
     }
     if known.get("emulated"):
@@ -167,5 +162,3 @@ def source(run: Run, stage: str | None = None, profile: Profile | None = None) -
             **facts,
         )
     return say("Measured: {model}, with {engine} on {hardware}.", **facts)
-
-

@@ -258,7 +258,8 @@ def conclude_download(receipt: Json) -> Conclusion:
     if receipt["revision"]:
         lines.append(say("Revision: {revision}.", revision=receipt["revision"]))
     adopted = say("Some files were there already. They fit this revision, but were not hashed.")
-    return Conclusion(lines, [adopted] if receipt["adopted"] else [])
+    facts = {"revision": receipt["revision"]}
+    return Conclusion(lines, [adopted] if receipt["adopted"] else [], facts=facts)
 
 
 def tree_location(model: Model) -> Path:

@@ -17,7 +17,17 @@ from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_
 from dsv4lab.display import Figure
 from dsv4lab.experiments import Experiment, register
 from dsv4lab.experiments.canary import needles
-from dsv4lab.experiments.canary.needles import ALONE, CACHED, LOW, LOW_TOPK, TOGETHER, Check, Result
+from dsv4lab.experiments.canary.needles import (
+    ALONE,
+    CACHED,
+    LOW,
+    LOW_TOPK,
+    TOGETHER,
+    Check,
+    Result,
+    examine,
+    serving,
+)
 from dsv4lab.experiments.setup import not_ours
 from dsv4lab.experiments.stats import Cell
 from dsv4lab.files import Json
@@ -27,6 +37,7 @@ from dsv4lab.profile import Profile
 from dsv4lab.records import CanaryRecord
 from dsv4lab.server import engines, fitting, patching
 
+__all__ = ["conclude", "examine", "needles", "serving", "show"]
 # vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
 PADDED_ROW_TOKENS = 1024
 ROUNDING = say("Rounding gives about 0.05.")
@@ -41,6 +52,8 @@ WAYS = {
     TOGETHER: say("all at once"),
     LOW: say("at a low index_topk"),
 }
+
+
 @functools.cache
 def parts() -> Json:
     """The parts of the engine that can be suspected."""
@@ -54,7 +67,6 @@ class Finding:
     check: str
     lines: list[Sentence]
     part: str | None = None
-
 
 
 def table(result: Result) -> Frame:
@@ -82,7 +94,6 @@ def listing(result: Result) -> Frame:
     ]
     names = ("index_topk", "prompt_tokens", "cached_tokens", "answer", "outcome", "error")
     return to_frame(rows, "check", "expected", *names, "top5_error")
-
 
 
 @display.drawing
@@ -120,11 +131,8 @@ def show(lab: Lab, result: Result) -> None:
     lab.table("needles", "Every needle", listing(result), folded=True)
 
 
-
 def _lengths(check: Check) -> str:
     return lengths_label(sorted({record["target_tokens"] for record in check.records}))
-
-
 
 
 def _suspect(first: Check, every: list[Check]) -> str | None:
@@ -164,7 +172,6 @@ def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
             yield say("{lead} {names}.", lead=lead, names=", ".join(names))
 
 
-
 def _wrong(check: Check) -> Sentence:
     return say(
         "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error "
@@ -193,7 +200,9 @@ def findings(result: Result) -> Iterator[Finding]:
         line = say("The server gave no logprobs, so its answers cannot be judged.")
         yield Finding("logprobs", [line])
         return
-    for r in (record for record in answered if record["prompt_tokens"] != record["expected_tokens"]):
+    for r in (
+        record for record in answered if record["prompt_tokens"] != record["expected_tokens"]
+    ):
         text = "A prompt of {expected} tokens was read as {served}, so suspect the tokenizer."
         line = say(text, expected=r["expected_tokens"], served=str(r["prompt_tokens"]))
         yield Finding("tokens", [line], "tokenizer")
@@ -202,7 +211,7 @@ def findings(result: Result) -> Iterator[Finding]:
     failed = [check for check in every if not check.passed]
     for first in failed[:1]:
         part = _suspect(first, every)
-        advice = _advice(part, needles.serving(result.lab).profile) if part else ()
+        advice = _advice(part, serving(result.lab).profile) if part else ()
         yield Finding(first.name, [_wrong(first), ROUNDING, *advice], part)
     yield from (Finding(check.name, [_wrong(check)]) for check in failed[1:])
 
@@ -210,7 +219,10 @@ def findings(result: Result) -> Iterator[Finding]:
 def not_covered(result: Result) -> Iterator[Sentence]:
     """What this profile uses, or the canary usually tries, and this verdict says nothing of."""
     profile, every = result.lab.profile, needles.grouped(result.records)
-    names, overrides = {c.name for c in every}, [f"config.json's {k}" for k in profile.model.overrides]
+    names, overrides = (
+        {c.name for c in every},
+        [f"config.json's {k}" for k in profile.model.overrides],
+    )
     if left_out := ", ".join([*fitting.left_out(profile), *overrides]):
         yield say("Not covered, since they were left out: {names}.", names=left_out)
     if result.failure:
@@ -254,7 +266,7 @@ def conclude(result: Result) -> Conclusion:
 def skip_reason(profile: Profile) -> str | None:
     if not profile.canary.enabled:
         return "The profile does not set canary.enabled."
-    if profile.engine.kind == "vllm" and (profile.engine.python or not profile.engine.install):
+    if engines.is_vllm(profile) and (profile.engine.python or not profile.engine.install):
         return None
     return not_ours(profile) or "The canary needs a vLLM for a GPU."
 

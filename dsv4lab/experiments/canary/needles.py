@@ -21,7 +21,7 @@ from dsv4lab.experiments.sweep.series import coverage
 from dsv4lab.files import Json
 from dsv4lab.lab import Lab
 from dsv4lab.records import CanaryRecord, Failure
-from dsv4lab.server import canary, fitting, patching, weights
+from dsv4lab.server import canary, engines, fitting, patching, weights
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.lifecycle import capture
 
@@ -48,7 +48,9 @@ class Needle:
 
     @property
     def task(self) -> prompts.Task:
-        return prompts.draw_task("single", "en", "chat", seed=self.seed, tokens=0, depth=0, repeat=0)
+        return prompts.draw_task(
+            "single", "en", "chat", seed=self.seed, tokens=0, depth=0, repeat=0
+        )
 
     @property
     def prompt(self) -> str:
@@ -56,8 +58,6 @@ class Needle:
         end = text.word_start(self.filler_bytes)
         split = text.sentence_start(text.word_start(int(end * self.depth)), 40)
         return canary.chat(prompts.render(self.task, text, split, end, Random(self.seed)))
-
-
 
 
 @functools.cache
@@ -68,9 +68,10 @@ def every() -> list[Needle]:
 def chosen(longest: int, each_length: int) -> list[Needle]:
     """The needles whose prompt and answer fit in `longest` tokens, at most so many of a length."""
     lengths = dict.fromkeys(needle.length for needle in every())
-    firsts = [n for length in lengths for n in [n for n in every() if n.length == length][:each_length]]
+    firsts = [
+        n for length in lengths for n in [n for n in every() if n.length == length][:each_length]
+    ]
     return [needle for needle in firsts if needle.prompt_tokens + len(needle.answer) <= longest]
-
 
 
 def step_errors(needle: Needle, topk: int, tokens: list[str], top: list[Json]) -> list[float]:
@@ -93,18 +94,12 @@ def step_errors(needle: Needle, topk: int, tokens: list[str], top: list[Json]) -
     return errors
 
 
-
-
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-
-
 def _id(token: object) -> str:
     return str(token).removeprefix("token_id:")
-
-
 
 
 def question(needle: Needle, topk: int, check: str) -> Json:
@@ -116,8 +111,6 @@ def question(needle: Needle, topk: int, check: str) -> Json:
         "key": needle.task.keys[0],
         "reference": files.digest(needle.prompt, needle.logprobs),
     }
-
-
 
 
 def ask(lab: Lab, needle: Needle, topk: int, check: str) -> CanaryRecord:
@@ -151,12 +144,9 @@ def _line(record: CanaryRecord) -> str | None:
     return f"  {record['check']}: {record['key']} -> {record['error'] or record['answer']!r}"
 
 
-
 def top5_error(records: list[CanaryRecord], steps: slice = slice(None)) -> float | None:
     errors = [error for record in records for error in record["step_errors"][steps]]
     return fmean(errors) if errors else None
-
-
 
 
 @dataclass(frozen=True)
@@ -203,8 +193,6 @@ class Check:
         return later > first and first <= min(max(TOLERANCE, later / 3), FIRST_TOKEN_TOLERANCE)
 
 
-
-
 def grouped(records: list[CanaryRecord]) -> list[Check]:
     """The checks that these records make up, simplest first."""
     groups: dict[tuple[str, bool], list[CanaryRecord]] = {}
@@ -215,16 +203,12 @@ def grouped(records: list[CanaryRecord]) -> list[Check]:
     return [Check(*key, groups[key]) for key in order]
 
 
-
-
 @dataclass
 class Result:
     lab: Lab  # with the profile's own settings
     records: list[CanaryRecord] = field(default_factory=list)
     failure: Failure | None = None  # of a server that did not start, or was lost
     low_topk_refused: Failure | None = None  # of a second start that failed
-
-
 
 
 def serving(lab: Lab, topk: int = OWN_TOPK) -> Lab:
@@ -242,8 +226,6 @@ def serving(lab: Lab, topk: int = OWN_TOPK) -> Lab:
     return lab.at(changes, planned=topk == LOW_TOPK)
 
 
-
-
 def examine(lab: Lab) -> Result:
     """Serve the canary and ask its needles. If all is well, start once more at a low top-k."""
     settings, first, result = lab.profile.canary, serving(lab), Result(lab)
@@ -251,7 +233,7 @@ def examine(lab: Lab) -> Result:
     if not (asked := chosen(longest, settings.needles)):
         raise BadInput(f"No needle of the canary fits in max-model-len {longest}.")
     try:
-        if first.profile.engine.launcher == "native":  # the stages for this come later
+        if not engines.in_container(first.profile.engine):  # the stages for this come later
             patching.require(first.profile)
             first.backend.build_patches()
         weights.fetch(first.profile.model)

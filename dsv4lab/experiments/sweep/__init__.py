@@ -56,7 +56,6 @@ def _with_earlier(arm: Arm, series: Series) -> Series:
     return replace(series, values=values, lengths=lengths, trials=list(found.values()))
 
 
-
 class Progress:
     """A running estimate of the time that a sweep has left."""
 
@@ -89,8 +88,6 @@ class Progress:
         left_s = self.left_s()
         print(f"{line} (about {seconds_label(left_s)} left)" if left_s else line)
         self.shown = time.monotonic()
-
-
 
 
 @dataclass
@@ -191,7 +188,9 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
         lengths = sorted({trial["target_tokens"] for trial in found})
         series = Series(name, "index_topk", values, lengths, str(study["own_topk"]), trials=found)
         timed = ("value", "target_tokens", "prompt_tokens", "ttft_s")
-        series.timings = stored("prefill", name, timed, arm.get("timings", []), phase="sweep", time=0.0)
+        series.timings = stored(
+            "prefill", name, timed, arm.get("timings", []), phase="sweep", time=0.0
+        )
         if "profiled" in arm:
             text = (
                 "The baseline, {value}, comes from an earlier run with a profiler attached, "
@@ -206,7 +205,6 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
 def _workload(profile: Profile) -> Sentence:
     sweep, text = profile.topk_sweep, "needles at {lengths} tokens, {count} a cell"
     return say(text, lengths=lengths_label(sweep.lengths), count=len(sweep.depths) * sweep.repeats)
-
 
 
 def _no_sweep(profile: Profile) -> str | None:

@@ -24,8 +24,6 @@ def standing(series: Series, length: int, timed: Comparison, value: str, rival: 
     return verdict
 
 
-
-
 def contests(series: Series) -> set[tuple[int, str, str]]:
     """Each length, winner and rival that fresh restarts have to confirm."""
     found = set()
@@ -35,14 +33,10 @@ def contests(series: Series) -> set[tuple[int, str, str]]:
     return found
 
 
-
-
 def _usual(series: Series, length: int) -> str:
     """What to use where speed gives no reason to choose."""
     passing = series.passing(length)
     return series.own if series.own in passing else passing[0]
-
-
 
 
 def _contenders(series: Series, length: int, timed: Comparison) -> tuple[str, str] | None:
@@ -52,8 +46,6 @@ def _contenders(series: Series, length: int, timed: Comparison) -> tuple[str, st
         return None
     usual = _usual(series, length)
     return ranked[0], usual if usual in ranked[1:] else ranked[1]
-
-
 
 
 def _choose(series: Series, length: int) -> tuple[str | None, Sentence]:
@@ -72,8 +64,6 @@ def _choose(series: Series, length: int) -> tuple[str | None, Sentence]:
     if usual == series.own:
         return usual, say("the default, and it passes; {verdict}", verdict=say(verdict))
     return usual, say("the smallest that passes; {verdict}", verdict=say(verdict))
-
-
 
 
 def recommend(series: Series) -> list[Json]:
@@ -97,13 +87,13 @@ def recommend(series: Series) -> list[Json]:
     return rows
 
 
-
-
 def _timing_line(series: Series, length: int, timed: Comparison) -> Sentence:
     best, pair = min(timed.blocks, key=timed.level), timed.winner()
     what = "TTFT at {length}" if series.times_prefill else "TTFT behind a prefill of {length}"
     facts: Json = {"what": say(what, length=tokens_label(length)), "key": series.key, "value": best}
-    verdict = standing(series, length, timed, *pair) if pair else timed.verdict(best, timed.baseline)
+    verdict = (
+        standing(series, length, timed, *pair) if pair else timed.verdict(best, timed.baseline)
+    )
     if verdict == SAME and pair:
         text = (
             "{what}: no difference. {key} {value} looked faster, "
@@ -190,7 +180,10 @@ def _warnings(series: Series) -> Iterator[Sentence]:
         text = "Not monotonic at {length} tokens: {passed} passed, and the larger {missed} missed."
         yield say(text, length=tokens_label(length), passed=passed, missed=missed)
     for value, failure in series.failures.items():
-        text, kind = "{key} {value} did not run to its end ({kind}): {what}", failure["diagnosis"]["kind"]
+        text, kind = (
+            "{key} {value} did not run to its end ({kind}): {what}",
+            failure["diagnosis"]["kind"],
+        )
         yield say(text, key=series.key, value=value, kind=kind, what=failure["what"])
     for length, value in series.undecided():
         text = (
@@ -215,7 +208,9 @@ def conclude(results: list[Series]) -> Conclusion:
     headlines = []
     for series in results:
         tried = {n: series.tried(n) for n in {*series.lengths, *series.comparisons()}}
-        warnings += [line for line in redundant(tried) if line not in warnings] if series.is_topk else []
+        warnings += (
+            [line for line in redundant(tried) if line not in warnings] if series.is_topk else []
+        )
         chosen = [f"{lengths_label(n)}\u00a0→\u00a0{v or '✗'}" for v, n in _choices(series).items()]
         if chosen:
             line = say("{key} by length: {choices}", key=series.key, choices="; ".join(chosen))

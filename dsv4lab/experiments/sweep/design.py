@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from dsv4lab import profile
 from dsv4lab.conclusion import Sentence, lengths_label, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import stats
@@ -13,17 +14,13 @@ from dsv4lab.experiments.needle import Trial
 from dsv4lab.experiments.sweep.series import Series, redundant
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.lab import Lab
-from dsv4lab.profile import Profile
 from dsv4lab.profile.schema import Sweep
 from dsv4lab.records import NeedleRecord
 from dsv4lab.server import preflight, weights
 
 
-
 def label(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
-
-
 
 
 @dataclass(frozen=True)
@@ -69,15 +66,11 @@ class Arm:
         return Series(self.name, self.key, list(self.labs), lengths, self.own, self.planned)
 
 
-
-
 def arms(lab: Lab) -> list[Arm]:
     if not lab.profile.launches:
         raise BadInput("A sweep restarts the server, so it needs a profile that launches one.")
     declared = lab.profile.topk_sweep.arms or {"": {}}
     return [_arm(name, lab.at(changes)) for name, changes in declared.items()]
-
-
 
 
 def _arm(name: str, lab: Lab) -> Arm:
@@ -87,7 +80,7 @@ def _arm(name: str, lab: Lab) -> Arm:
     config = weights.config(lab.profile.model)
     path = preflight.swept_path(lab.profile, config)
     key = path.rpartition(".")[2]
-    current = _read(lab.profile, path)
+    current = profile.value(lab.profile, path)
     own = config.get(key) if path.startswith("model.overrides.") else current
     current = own if current is None else current
     labs: dict[str, Lab] = {}
@@ -95,7 +88,7 @@ def _arm(name: str, lab: Lab) -> Arm:
     for value in sweep.values if own is None else [*sweep.values, own]:
         point = lab.at({path: value})
         weights.overridden(point.profile.model, config)
-        value = _read(point.profile, path)  # as the profile reads it: 2K is 2048
+        value = profile.value(point.profile, path)  # as the profile reads it: 2K is 2048
         labs[label(value)], ranks[label(value)] = lab if value == current else point, value
     if all(isinstance(rank, int | float) for rank in ranks.values()):
         labs = {value: labs[value] for value in sorted(labs, key=ranks.__getitem__)}
@@ -103,15 +96,6 @@ def _arm(name: str, lab: Lab) -> Arm:
         raise BadInput(f"A frontier search needs numbers, and {key} has {', '.join(labs)}.")
     baseline = label(current) if label(current) in labs else next(iter(labs))
     return Arm(name, path, sweep, labs, None if own is None else label(own), baseline)
-
-
-
-
-def _read(profile: Profile, path: str) -> Any:
-    value: Any = profile.model_dump()
-    for part in path.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value
 
 
 def table(design: list[Arm]) -> Frame:
@@ -133,19 +117,18 @@ def summary(design: list[Arm]) -> list[Sentence]:
     totals = {"restarts": sum(n for n, _ in work), "requests": sum(n.total() for _, n in work)}
     lines = [say("The sweep takes at most {restarts} restarts and {requests} requests.", **totals)]
     if count := sum(len(a.labs) * a.settings.confirm_restarts for a in design if a.times_again):
-        lines.append(say("Confirming a faster setting takes up to {count} more restarts.", count=count))
+        lines.append(
+            say("Confirming a faster setting takes up to {count} more restarts.", count=count)
+        )
     for arm in (arm for arm in design if arm.key == "index_topk"):
         lengths = [*arm.settings.lengths, *arm.settings.timing_lengths]
         lines += redundant({length: list(arm.labs) for length in lengths})
     return list(dict.fromkeys(lines))
 
 
-
 def whole_cell(settings: Sweep, length: int) -> list[Trial]:
     places = itertools.product(settings.depths, range(settings.repeats))
     return [Trial(length, depth, repeat) for depth, repeat in places]
-
-
 
 
 @dataclass
@@ -202,5 +185,3 @@ class FrontierSearch:
             return same, alike, deep
 
         return sorted(whole_cell(self.settings, length), key=hardness, reverse=True)
-
-

@@ -16,8 +16,12 @@ from dsv4lab.lab import Lab
 PHASES = {"sweep": "sweep", "again": "baseline again", "confirm": "fresh restart"}
 
 
-def joined(results: list[Series], rows_of: Callable[[Series], Iterable[Mapping[str, Any]]]) -> Frame:
-    return to_frame(({"arm": s.name} if s.name else {}) | dict(r) for s in results for r in rows_of(s))
+def joined(
+    results: list[Series], rows_of: Callable[[Series], Iterable[Mapping[str, Any]]]
+) -> Frame:
+    return to_frame(
+        ({"arm": s.name} if s.name else {}) | dict(r) for s in results for r in rows_of(s)
+    )
 
 
 def trials(results: list[Series]) -> Frame:
@@ -90,7 +94,10 @@ def timing_figure(results: list[Series]) -> Figure | None:
         bars = "with 95% interval" if any(row["runs"] > 1 for row in rows) else "one run each"
         label, title = series.key, f"a short request behind {tokens_label(length)} tokens"
         if series.times_prefill:
-            label, title = f"{label}, and effective prefill in tok/s", f"{tokens_label(length)} tokens"
+            label, title = (
+                f"{label}, and effective prefill in tok/s",
+                f"{tokens_label(length)} tokens",
+            )
         axes.set(xlabel=label, xlim=(-0.5, len(ticks) - 0.4))
         axes.set(ylabel=f"cold TTFT in s, {bars}", ylim=(0, axes.get_ylim()[1] * 1.1))
         axes.set_title(f"{series.name}: {title}" if series.name else title, fontsize=10)

@@ -29,6 +29,8 @@ from dsv4lab.server.lifecycle import capture
 # What Ray starts for this machine alone listens on loopback, and reports to nobody.
 ALONE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 MAX_LOG_BYTES = 8 << 20
+
+
 @dataclass(frozen=True)
 class Point:
     """What to ask at one value."""
@@ -73,10 +75,11 @@ def measure(lab: Lab, point: Point, observe: Observer) -> PointResult:
     return done
 
 
-def in_turn(work: list[tuple[Lab, Point]], observe: Observer) -> Iterator[tuple[Point, PointResult]]:
+def in_turn(
+    work: list[tuple[Lab, Point]], observe: Observer
+) -> Iterator[tuple[Point, PointResult]]:
     for lab, point in work:
         yield point, measure(lab, point, observe)
-
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,6 @@ class RayTask:
     point: Point
     known: list[Json]
     code: str
-
-
 
 
 def _on_node(task: RayTask, folder: Path, send: queue.SimpleQueue[tuple[str, Any]]) -> PointResult:
@@ -119,8 +120,6 @@ def _on_node(task: RayTask, folder: Path, send: queue.SimpleQueue[tuple[str, Any
                 send.put(("log", (log.name, log.read_bytes()[-MAX_LOG_BYTES:])))
 
 
-
-
 def _task(task: RayTask) -> Iterator[tuple[str, Any]]:
     messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="dsv4lab-") as folder, ThreadPoolExecutor(1) as pool:
@@ -132,8 +131,6 @@ def _task(task: RayTask) -> Iterator[tuple[str, Any]]:
             yield "done", working.result()
         except (BadInput, Failed) as error:
             yield "refused", error
-
-
 
 
 def _resources(ray: Any, lab: Lab) -> Json:
@@ -148,8 +145,6 @@ def _resources(ray: Any, lab: Lab) -> Json:
     return {"num_gpus": gpus, "num_cpus": cpus}
 
 
-
-
 def _submit(ray: Any, lab: Lab, point: Point) -> Any:
     """Start a task, with every record that the point has so far, so that it repeats none."""
     mine, shared = {"arm": point.arm, "value": point.value}.items(), ("count", "failure")
@@ -157,8 +152,6 @@ def _submit(ray: Any, lab: Lab, point: Point) -> Any:
     settings = lab.profile.model_dump(mode="json")
     task = RayTask(lab.run.read(), settings, point, known, workspace.code_digest())
     return ray.remote(max_retries=0, **_resources(ray, lab))(_task).remote(task)
-
-
 
 
 def _execute(
@@ -192,8 +185,6 @@ def _execute(
         else:
             del running[ready[0]]
             yield point, body
-
-
 
 
 @contextlib.contextmanager

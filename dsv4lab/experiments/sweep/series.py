@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-
 from dsv4lab.conclusion import Sentence, say, tokens_label
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.stats import Cell
@@ -18,8 +17,6 @@ LOW_COVERAGE = 1 / 8
 def coverage(index_topk: int, tokens: int) -> float:
     """The share of the context that the indexer may keep."""
     return min(1.0, COMPRESSION * index_topk / tokens)
-
-
 
 
 @dataclass
@@ -96,13 +93,13 @@ class Series:
 
     def turns(self, length: int, winner: str, rival: str) -> list[list[stats.Block]]:
         """The two values' timings under the fresh restarts that were made to confirm a winner."""
-        timed = stats.blocks(r for r in self.timings_at(length) if r["phase"] not in ("sweep", "again"))
+        timed = stats.blocks(
+            r for r in self.timings_at(length) if r["phase"] not in ("sweep", "again")
+        )
         return [[b for (value, _), b in timed.items() if value == side] for side in (winner, rival)]
 
     def confirmed(self, length: int, winner: str, rival: str) -> bool | None:
         return stats.holds_across_restarts(*self.turns(length, winner, rival))
-
-
 
 
 @dataclass(frozen=True)
@@ -116,15 +113,11 @@ class CoverageCell:
         return coverage(int(self.value), self.length)
 
 
-
-
 @dataclass(frozen=True)
 class Health:
     verdict: str  # sound, suspect or inconclusive
     sentence: Sentence
     boundary: tuple[float, float] | None = None  # the highest coverage that missed, and the next
-
-
 
 
 def coverage_cells(series: Series) -> list[CoverageCell]:
@@ -134,10 +127,10 @@ def coverage_cells(series: Series) -> list[CoverageCell]:
     placed = [trial for trial in series.trials if trial["depth"] is not None]
     far = [t for t in placed if t["target_tokens"] * (1 - t["depth"]) > WINDOW_TOKENS]
     cells = stats.cells(far, "value", "target_tokens")
-    found = [CoverageCell(value, length, cell) for (value, length), cell in cells.items() if cell.judged]
+    found = [
+        CoverageCell(value, length, cell) for (value, length), cell in cells.items() if cell.judged
+    ]
     return sorted(found, key=lambda point: (point.length, point.coverage))
-
-
 
 
 def coverage_table(series: Series) -> list[Json]:
@@ -145,8 +138,6 @@ def coverage_table(series: Series) -> list[Json]:
         {series.key: p.value, "target_tokens": p.length, "coverage": p.coverage, **p.cell.row()}
         for p in coverage_cells(series)
     ]
-
-
 
 
 def indexer_health(series: Series) -> Health:
@@ -208,8 +199,6 @@ def indexer_health(series: Series) -> Health:
     return Health("inconclusive", say(text), boundary)
 
 
-
-
 def redundant(values_at: dict[int, list[str]]) -> list[Sentence]:
     """A warning for values that all keep the whole context, at the longest length where some do."""
     for length in sorted(values_at, reverse=True):
@@ -221,5 +210,3 @@ def redundant(values_at: dict[int, list[str]]) -> list[Sentence]:
             )
             return [say(text, values=", ".join(whole), length=tokens_label(length))]
     return []
-
-

@@ -48,7 +48,6 @@ class Condition:
 PLAIN = Condition()
 
 
-
 def _turns(example: Json) -> list[Json]:
     call = json.dumps({key: example[key] for key in ("name", "arguments")})
     said = [("user", example["ask"]), ("assistant", f"<tool_call>{call}</tool_call>")]
@@ -74,7 +73,11 @@ def messages_of(lab: Lab, case: Case, condition: Condition = PLAIN) -> list[Json
     if lab.profile.tool_calls.tools_in_prompt:
         listed = "\n".join(json.dumps(tool["function"]) for tool in case.tools)
         shown = [turn for example in case.examples or [EXAMPLE] for turn in _turns(example)]
-        messages = [{"role": "system", "content": SPELT_OUT.format(tools=listed)}, *shown, *messages]
+        messages = [
+            {"role": "system", "content": SPELT_OUT.format(tools=listed)},
+            *shown,
+            *messages,
+        ]
     return messages
 
 
@@ -139,11 +142,15 @@ def own_suites(lab: Lab) -> list[ToolCall]:
     def keep_busy() -> None:
         if lab.endpoint.start not in loaded:
             busy.close()
-            busy.enter_context(traffic.background(lab.endpoint, lab.profile.load, settings.load_streams))
+            busy.enter_context(
+                traffic.background(lab.endpoint, lab.profile.load, settings.load_streams)
+            )
             loaded.add(lab.endpoint.start)
 
     with contextlib.ExitStack() as busy:
-        every = itertools.product(sorted({0, settings.load_streams}), paddings, (False, True), chosen)
+        every = itertools.product(
+            sorted({0, settings.load_streams}), paddings, (False, True), chosen
+        )
         for streams, padding, streamed, case in every:
             condition = Condition(streamed, padding, streams)
             records.append(ask(lab, case, condition, keep_busy if streams else None))
@@ -161,7 +168,6 @@ def measure(lab: Lab) -> Frame:
     bfcl_subset(lab)
     names = ("suite", "case", "content", *CONDITIONS)
     return to_frame(lab.answers("tool_call", lambda r: {n: r[n] for n in names} | _settings(lab)))
-
 
 
 def _faults(records: list[Json]) -> str:
@@ -199,7 +205,9 @@ def rates_figure(rates: Rows) -> Figure | None:
         bar = [[abs(row[end] - rate)] for end in ("low_95", "high_95")]
         axes.errorbar(rate, y, xerr=bar, capsize=3, **display.line_style(0))
     axes.set_yticks(range(len(rows)), labels, fontsize=9)
-    axes.set(xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5), xlabel="right calls, with 95% interval")
+    axes.set(
+        xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5), xlabel="right calls, with 95% interval"
+    )
     axes.xaxis.set_major_formatter("{x:.0%}")
     return figure
 
@@ -221,24 +229,32 @@ def _only_when(records: list[Json]) -> Iterator[Sentence]:
     for name, when in CONDITIONS.items():
         wrong = [r for r in under(name) if r["outcome"] not in ("pass", *UNJUDGED)]
         if faults := _faults([r for r in wrong if (r["suite"], r["case"]) in plain]):
-            yield say("Cases that otherwise pass fail {when}: {faults}.", when=say(when), faults=faults)
+            yield say(
+                "Cases that otherwise pass fail {when}: {faults}.", when=say(when), faults=faults
+            )
 
 
 def conclude(calls: Rows, profile: Profile) -> Conclusion:
     records, settings = to_rows(calls), profile.tool_calls
     found = Conclusion([], list(_only_when(records)))
     for (suite,), cell in stats.cells(records, "suite").items():
-        text = "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."
+        text = (
+            "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."
+        )
         counts, (low, high) = {"passed": cell.count("pass"), "judged": cell.judged}, cell.interval
         found.lines.append(say(text, suite=suite, low=low, high=high, **counts))
         if faults := _faults(cell.trials):
             found.lines.append(say("{suite}, the rest: {faults}.", suite=suite, faults=faults))
-        found += cell.against_mark(settings.bfcl_pass_mark if suite == "bfcl" else settings.pass_mark)
+        found += cell.against_mark(
+            settings.bfcl_pass_mark if suite == "bfcl" else settings.pass_mark
+        )
     unanswered = Cell(records).unanswered()
     found += Conclusion(unanswered, passed=not unanswered)
     if settings.tools_in_prompt and records:
         found.warnings.append(say("The tools were also spelt out in the prompt, with an example."))
-    return replace(found, badges=[Cell(records).badge("tool calls", found.passed)] if records else [])
+    return replace(
+        found, badges=[Cell(records).badge("tool calls", found.passed)] if records else []
+    )
 
 
 def _published(lab: Lab, study: Json) -> Conclusion | None:
@@ -251,7 +267,6 @@ def _verdicts(records: list[Any]) -> Iterator[Verdict]:
         if r["kind"] == "tool_call" and r["outcome"] not in UNJUDGED:
             cell = (r["case"], str(r.get("settings")), *(r[name] for name in CONDITIONS))
             yield Verdict(f"tool calls, {r['suite']}", None, cell, r["outcome"] == "pass")
-
 
 
 def _no_tools(profile: Profile) -> str | None:

@@ -48,13 +48,9 @@ class Case:
     examples: list[Json] = field(default_factory=list)  # shown where the tools are spelt out
 
 
-
-
 def as_tool(name: str, description: str, parameters: Json) -> Json:
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
-
-
 
 
 def _tool(name: str, spec: Json) -> Json:
@@ -83,7 +79,6 @@ def own(suite: str) -> list[Case]:
     return found
 
 
-
 def _schema(node: Json) -> Json:
     """A JSON Schema from one of BFCL's, which name Python's types."""
     schema: Json = {key: value for key, value in node.items() if key not in ("type", "optional")}
@@ -96,18 +91,12 @@ def _schema(node: Json) -> Json:
     return schema
 
 
-
-
 def _name(dotted: str) -> str:
     return dotted.replace(".", "_")  # the API allows no dot in a tool's name
 
 
-
-
 def _lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-
-
 
 
 def bfcl(count: int) -> list[Case]:
@@ -121,8 +110,6 @@ def bfcl(count: int) -> list[Case]:
         Random(f"{SEED} {category}").shuffle(rows)
         columns.append([_case(row, answers[row["id"]]) for row in rows])
     return [case for turn in zip(*columns, strict=False) for case in turn][:count]
-
-
 
 
 def _case(row: Json, answer: list[Json]) -> Case:
@@ -143,7 +130,6 @@ def judge(reply: Reply, case: Case) -> tuple[str, str]:
     if unfinished and reply.finish_reason == "length":
         return "cut_off", "the tokens ran out"
     return outcome, detail
-
 
 
 def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
@@ -177,15 +163,11 @@ def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
     return "wrong_arguments", json.dumps([arguments for _, arguments in calls])[:300]
 
 
-
-
 def _violation(schema: Json, arguments: Any) -> str | None:
     from jsonschema import Draft202012Validator
 
     error = next(iter(Draft202012Validator(schema).iter_errors(arguments)), None)
     return f"{error.json_path}: {error.message[:200]}" if error else None
-
-
 
 
 def _all_match(calls: list[tuple[str, Any]], expected: list[Json], exact: bool) -> bool:
@@ -201,8 +183,6 @@ def _all_match(calls: list[tuple[str, Any]], expected: list[Json], exact: bool) 
     )
 
 
-
-
 def _object_matches(given: Any, allowed: Json, exact: bool) -> bool:
     if not isinstance(given, dict) or (exact and given.keys() - allowed.keys()):
         return False
@@ -211,8 +191,6 @@ def _object_matches(given: Any, allowed: Json, exact: bool) -> bool:
         any(_same(given[key], choice) for choice in options) if key in given else "" in options
         for key, options in choices.items()
     )
-
-
 
 
 def _same(given: Any, wanted: Any) -> bool:
@@ -227,8 +205,6 @@ def _same(given: Any, wanted: Any) -> bool:
     return isinstance(given, bool) == isinstance(wanted, bool) and bool(given == wanted)
 
 
-
-
 def judge_answer(reply: Reply, result: str) -> tuple[str, str]:
     """Judge the second turn, after the tool's result."""
     if reply.failure:
@@ -238,5 +214,3 @@ def judge_answer(reply: Reply, result: str) -> tuple[str, str]:
     if re.search(rf"(?<!\d){re.escape(result)}(?!\d)", reply.text.replace(",", "")):
         return "pass", ""
     return "cut_off" if reply.finish_reason == "length" else "result_ignored", reply.text[:200]
-
-

@@ -30,15 +30,19 @@ def _side(lab: Lab) -> dict[str, Any]:
     gates, lengths = lab.profile.gates, lab.profile.tool_calls.speculation_lengths
     grid = {"lengths": lengths, "repeats": 1, "compare_cached": True}
     trials = needle.grid(lab.at({"needle": grid})) if lengths else []
-    found = {f"needle {tokens_label(t['target_tokens'])} at {t['depth']:.0%}, {t['cache']}": t for t in trials}
-    found |= {question.ask: _answer(lab, question, gates.max_tokens) for question in gates.questions}
+    found = {
+        f"needle {tokens_label(t['target_tokens'])} at {t['depth']:.0%}, {t['cache']}": t
+        for t in trials
+    }
+    found |= {
+        question.ask: _answer(lab, question, gates.max_tokens) for question in gates.questions
+    }
     # Copying is where drafts are accepted most, and so where a faulty verification shows.
     text = prompts.generated_filler("en", 0)
     passage = text.piece(0, text.sentence_start(300, 100)).strip()
     opening = " ".join(passage.split()[:4])
     copy = Question(ask=f"Repeat this text exactly:\n{passage}", expect=opening)
     return found | {"copy a passage": _answer(lab, copy, COPY_TOKENS)}
-
 
 
 def compare(lab: Lab) -> Frame:

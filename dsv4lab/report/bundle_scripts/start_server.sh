@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Starts the server in the foreground, with this run's flags, config and patches.
 set -euo pipefail
-{% if engine.kind == "external" %}
+{% if not argv %}
 echo "This run probed a server that someone else started. Give its address to the other scripts in URL." >&2
 exit 2
 {% else %}
@@ -41,10 +41,5 @@ export {{ variable }}={{ value | quote }}
 {% for table in tables %}
 export {{ table.variable | quote }}="$work/overlay/"{{ table.path | quote }}
 {% endfor %}
-{% if engine.kind == "vllm" %}
-exec "$python" -m vllm.entrypoints.openai.api_server --model "$work/model" --served-model-name {{ name | quote }} \
-{% else %}
-exec "$python" -m transformers.cli.transformers serve "$work/model" \
-{% endif %}
-  --host 127.0.0.1 --port "${PORT:-8000}" {{ flags | map("quote") | join(" ") }}
+exec {{ argv | map("quote") | join(" ") }}
 {% endif %}

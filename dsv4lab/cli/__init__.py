@@ -1,0 +1,72 @@
+"""The `dsv4lab` command. Each command imports what it needs only when it runs."""
+
+import atexit
+import gc
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from dsv4lab import privacy, workspace
+from dsv4lab.cli import examine, patch, probe, server, study
+from dsv4lab.errors import LabError
+
+app = typer.Typer(
+    help="A workbench for bringing up DeepSeek-V4-Flash on vLLM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (study.app, examine.app, probe.app):
+    app.add_typer(group)
+app.add_typer(patch.app, name="patch")
+app.add_typer(server.app, name="server")
+
+
+@app.callback(invoke_without_command=True)
+def options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        from importlib import metadata
+
+        print(f"dsv4lab {metadata.version('dsv4lab')}")
+        raise typer.Exit
+
+
+def main() -> None:
+    atexit.register(gc.freeze)  # a last collection would only delay the exit
+    os.environ.update(workspace.NO_TELEMETRY)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    # A scheduler's SIGTERM and a closed terminal clean up as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        _clear_orphans()
+        # `--resume=RUN` means the same as `--resume RUN`.
+        parts = [w.split("=", 1) if w.startswith("--resume=") else [w] for w in sys.argv[1:]]
+        app([word for part in parts for word in part], prog_name="dsv4lab")
+    except LabError as error:
+        _leave(str(error), error.exit_status)
+    except OSError as error:
+        _leave(f"{error.filename}: {error.strerror}." if error.filename else str(error), 1)
+
+
+def _clear_orphans() -> None:
+    """Stop the server of a killed run, which would hold its GPU until someone noticed."""
+    if any((workspace.cache() / "servers").glob("*/*.json")):
+        from dsv4lab.server import registry
+
+        if any(server.orphaned for server in registry.known()):
+            registry.running()
+
+
+def _leave(message: str, status: int) -> None:
+    print(privacy.mask(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,52 @@
+"""Options and output that the commands share."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dsv4lab import privacy
+from dsv4lab.errors import BadInput, LabError
+from dsv4lab.files import Json, expand
+
+ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile's name or path.")]
+SET_HELP = "Change a setting, such as needle.lengths=2K,8K."
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help=SET_HELP)]
+AnyProfile = Annotated[str | None, typer.Argument(metavar="[PROFILE]", help="A name or path.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Outputs = Annotated[Path | None, typer.Option("--out", help="The folder for runs/ and site/.")]
+
+
+def use_outputs(folder: Path | None) -> None:
+    if folder is not None:
+        if folder.exists() and not folder.is_dir():
+            raise BadInput(f"--out {folder} is a file, not a folder.")
+        os.environ["DSV4LAB_OUT"] = str(expand(folder).absolute())
+
+
+@contextlib.contextmanager
+def answering(as_json: bool) -> Iterator[Json]:
+    """Yields the answer to fill in. With --json it is all that standard output gets."""
+    answer: Json = {}
+    try:
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            yield answer
+    except LabError as error:
+        answer |= {"ok": False, "error": str(error)}
+        raise
+    finally:
+        if as_json and answer:
+            print(json.dumps(privacy.mask(answer), indent=1))
+    if answer.get("ok") is False:
+        raise typer.Exit(1)
+
+
+def tell(as_json: bool, *lines: object) -> None:
+    """Print the answer in words, where JSON was not asked for."""
+    for line in () if as_json else lines:
+        print(privacy.mask(str(line)))

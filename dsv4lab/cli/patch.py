@@ -1,0 +1,116 @@
+"""Commands for the compatibility patches."""
+
+import gc
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from dsv4lab.cli.common import AnyProfile, AsJson, Set, answering, tell
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+
+if TYPE_CHECKING:
+    from dsv4lab.patches.survey import Survey
+    from dsv4lab.profile import Profile
+
+app = typer.Typer(help="Look at a vLLM, and build the patches that it needs.", no_args_is_help=True)
+ASSUMED_GPU = "gfx942"
+Vllm = Annotated[Path | None, Option(help="A folder with vllm/ and its dist-info.")]
+Gpu = Annotated[str | None, Option(help="An architecture such as gfx942. By default, detected.")]
+Units = Annotated[int | None, Option("--compute-units", help="By default, detected.")]
+PackDir = Annotated[Path | None, Option("--pack", help="An overlay pack's folder.")]
+PackVersion = Annotated[str | None, Option(help="The vLLM version that the pack is made for.")]
+
+
+def _survey(
+    name: str | None, settings: list[str] | None, vllm: Path | None, **options: object
+) -> tuple["Profile", "Survey"]:
+    """The profile and its survey. With no profile, any launch on an AMD GPU is considered."""
+    from dsv4lab import profile
+    from dsv4lab.patches import patch
+    from dsv4lab.server import engines, fitting, patching
+
+    gc.disable()  # the command ends soon, and collecting its syntax trees would take a third of it
+    given = {f"patches.{key}": value for key, value in options.items() if value is not None}
+    loaded = profile.change(profile.load(name or "dsw", settings), given)
+    found = patch.at(vllm) if vllm else patching.installed(loaded)
+    if found is None and engines.in_container(loaded.engine):
+        raise BadInput("The image's vLLM version is not known. State it with --pack-version.")
+    if found is None:
+        raise BadInput(f"{engines.missing(loaded.engine)} Or name a folder with --vllm.")
+    python = None if vllm else engines.find(loaded.engine)
+    if not name and not loaded.patches.gpu and not patching.amd_gpu(python):
+        print(f"No AMD GPU was found, so {ASSUMED_GPU} is assumed.")
+        loaded = profile.change(loaded, {"patches.gpu": ASSUMED_GPU})
+    engine = fitting.to_release(loaded, found.version).engine if name else None
+    return loaded, patching.survey_of(found, loaded.patches, python, engine)
+
+
+@app.command()
+def status(
+    name: AnyProfile = None,
+    vllm: Vllm = None,
+    gpu: Gpu = None,
+    pack: PackDir = None,
+    pack_version: PackVersion = None,
+    compute_units: Units = None,
+    settings: Set = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say of each patch whether this vLLM needs it. Only its source is read."""
+    with answering(as_json) as answer:
+        options = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
+        answer |= _answer(_survey(name, settings, vllm, gpu=gpu, **options)[1], as_json)
+
+
+@app.command()
+def build(
+    name: AnyProfile = None,
+    vllm: Vllm = None,
+    gpu: Gpu = None,
+    out: Annotated[Path | None, Option(help="By default, in the cache.")] = None,
+    pack: PackDir = None,
+    pack_version: PackVersion = None,
+    compute_units: Units = None,
+    settings: Set = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build the overlay tree. The installed vLLM is not touched."""
+    from dsv4lab.patches import survey
+    from dsv4lab.server import engines, patching
+
+    with answering(as_json) as answer:
+        options = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
+        loaded, planned = _survey(name, settings, vllm, gpu=gpu, **options)
+        built = survey.build(planned, out or patching.location(planned))
+        listed = [{key: row[key] for key in ("path", "patches", "sha256")} for row in built.files]
+        answer |= _answer(planned, as_json) | {"overlay": str(built.path), "files": listed}
+        answer |= {"changed": len(built.changed), "imported": not vllm}
+        checked = "compile; they were not imported, since --vllm names no interpreter"
+        if not vllm:
+            python, checked = engines.require(loaded.engine), "import"
+            patching.check_imports(planned, built.path, python, loaded.engine.env)
+        tell(as_json, f"\n{len(listed)} files differ from the installed ones, and {checked}.")
+        tell(as_json, f"Overlay: {built.path}{'' if built.changed else ' (nothing changed)'}")
+
+
+def _answer(planned: "Survey", as_json: bool) -> Json:
+    from dsv4lab.patches import status
+
+    rows, version = status.described(planned), str(planned.install.version)
+    tell(as_json, f"vLLM {version} on {planned.gpu or 'a machine with no AMD GPU'}")
+    for row in rows:
+        by_pack = " (from the pack)" if row["built"] == "pack" else ""
+        detail = textwrap.fill(f"{row['reason']} Evidence: {row['evidence']}", 96)
+        tell(as_json, f"{row['status']:15} {row['id']}{by_pack}", textwrap.indent(detail, "    "))
+    warnings = status.warnings(planned) if planned.install.unseen else planned.pack.warnings
+    tell(as_json, *(f"Warning: {line}" for line in warnings), status.UNTRIED)
+    return {
+        "vllm": version,
+        "gpu": planned.gpu,
+        "patches": rows,
+        "warnings": status.warnings(planned),
+    }

@@ -1,0 +1,180 @@
+"""Commands that run one experiment without its notebook, and store it as a run."""
+
+import contextlib
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+
+if TYPE_CHECKING:
+    from dsv4lab.conclusion import Conclusion
+    from dsv4lab.lab import Lab
+    from dsv4lab.profile import Profile
+
+app = typer.Typer()
+MAX_REQUESTS = 100_000
+Url = Annotated[str, Option(help="The server, with or without /v1.")]
+ModelName = Annotated[str | None, Option(help="By default, the first that /v1/models lists.")]
+Timeout = Annotated[str, Option(help="For one request, such as 90 or 10min.")]
+Style = Annotated[str, Option(help="chat or completion.")]
+
+
+@contextlib.contextmanager
+def _lab(loaded: "Profile", stage: str, **facts: object) -> Iterator["Lab"]:
+    """A lab on a new run of one stage, which the report shows like any other."""
+    from dsv4lab.lab import Lab
+    from dsv4lab.runs import Run
+
+    run = Run.create(loaded, command=shlex.join(["dsv4lab", *sys.argv[1:]]), **facts)
+    lab = Lab(run, loaded, stage)
+    lab.results.begin()
+    try:
+        yield lab
+    except BaseException as error:
+        lab.results.fail(error)
+        raise
+    print(f"Stored in {run.path}")
+
+
+def _conclude(lab: "Lab", conclusion: "Conclusion") -> Json:
+    from dsv4lab import display
+
+    print(*display.conclusion_lines(lab.results.conclude(conclusion)), sep="\n")
+    return {"ok": conclusion.passed, "run": str(lab.run.path)}
+
+
+def _external(name: str, url: str, model: str | None, requests: Json, **own: Json) -> "Profile":
+    """The profile of a command that asks someone else's server."""
+    from dsv4lab import profile
+
+    server = {"model": {"served_name": model}, "engine": {"kind": "external", "url": url}}
+    return profile.from_json(
+        {"name": name, "requests": requests, **server, **own}, f"dsv4lab {name}"
+    )
+
+
+@app.command()
+def canary(
+    name: ProfileName, settings: Set = None, out: Outputs = None, as_json: AsJson = False
+) -> None:
+    """Check that the profile's stack computes DeepSeek-V4 correctly. It needs no download."""
+    from dsv4lab import pipeline
+    from dsv4lab.experiments import canary as experiment
+    from dsv4lab.server import engines, fitting
+
+    with answering(as_json) as answer:
+        use_outputs(out)
+        loaded = fitting.load(name, [*(settings or ()), "canary.enabled=true"])
+        if reason := experiment.skip_reason(loaded):
+            raise BadInput(f"{reason} To try it without an AMD GPU, use scripts/rehearse.sh.")
+        pipeline.validate([loaded])
+        if not engines.in_container(loaded.engine):
+            engines.require(loaded.engine)
+        with _lab(loaded, "canary", only=["canary"]) as lab:
+            result = experiment.examine(lab)
+            experiment.show(lab, result)
+            conclusion = experiment.conclude(result)
+            answer |= _conclude(lab, conclusion) | conclusion.facts
+
+
+@app.command()
+def needle(
+    url: Url,
+    lengths: Annotated[str, Option(help="Prompt tokens, such as 2K,8K.")] = "2K,8K",
+    depths: Annotated[str, Option(help="From 0, the start, to 1.")] = "0,0.5,1",
+    repeats: int = 1,
+    timeout: Timeout = "1h",
+    model: ModelName = None,
+    style: Style = "chat",
+    task: Annotated[str, Option(help="single, multi_key or multi_value.")] = "single",
+    language: Annotated[str, Option(help="en or zh.")] = "en",
+    text: Annotated[Path | None, Option(help="A file of your own to use as filler.")] = None,
+    seed: Annotated[int | None, Option(help="By default, a fresh one.")] = None,
+    max_tokens: Annotated[str, Option(help="Room for the answer.")] = "64",
+    thinking: bool = False,
+    compare_cached: Annotated[bool, Option(help="Ask one prompt a cell twice.")] = False,
+    out: Outputs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Hide keys in long prompts and ask for them back. Exits 1 unless every trial passes."""
+    from dsv4lab.client.endpoint import connect
+    from dsv4lab.experiments import needle as experiment
+    from dsv4lab.experiments import stats
+    from dsv4lab.frames import to_rows
+
+    with answering(as_json) as answer:
+        use_outputs(out)
+        own: Json = {"lengths": lengths, "depths": depths, "repeats": repeats, "seed": seed}
+        own |= {"style": style, "task": task, "language": language, "text": text}
+        own |= {"max_tokens": max_tokens, "compare_cached": compare_cached, "pass_mark": 1}
+        loaded = _external(
+            "needle", url, model, {"timeout_s": timeout, "thinking": thinking}, needle=own
+        )
+        experiment.filler_of(loaded.needle, 0)  # a mistake is reported before a run is made
+        server = connect(url, model, timeout_s=loaded.requests.timeout_s)
+        experiment.check_lengths(loaded.needle.lengths, server.max_model_len)
+        with _lab(loaded, "needle") as lab:
+            trials = experiment.grid(lab)
+            experiment.show(lab, trials)
+            answer |= _conclude(lab, experiment.conclude(trials, 1))
+            print(f"Heatmap: {lab.results.folder / 'figure-heatmap.png'}")
+        cells = to_rows(stats.rates(trials, by=["target_tokens", "depth"]))
+        answer |= {"ok": stats.Cell(trials).clean(), "trials": trials, "cells": cells}
+
+
+@app.command()
+def bench(
+    url: Url,
+    streams: int = 8,
+    requests: Annotated[
+        int | None, Option(min=1, max=MAX_REQUESTS, help="By default, two a stream.")
+    ] = None,
+    output_tokens: str = "256",
+    prompt_words: int = 400,
+    timeout: Timeout = "1h",
+    model: ModelName = None,
+    style: Style = "chat",
+    temperature: float = 1.0,
+    top_p: float = 0.95,
+    ignore_eos: Annotated[bool, Option(help="Make every answer the full length.")] = True,
+    thinking: bool = False,
+    out: Outputs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure one level of load, as `vllm bench serve` does. Exits 1 if any request fails."""
+    from dsv4lab.client.endpoint import connect
+    from dsv4lab.display import cell_text
+    from dsv4lab.experiments import load
+    from dsv4lab.frames import to_rows
+
+    with answering(as_json) as answer:
+        use_outputs(out)
+        own: Json = {
+            "streams": streams,
+            "output_tokens": output_tokens,
+            "prompt_words": prompt_words,
+        }
+        own |= {
+            "temperature": temperature,
+            "top_p": top_p,
+            "ignore_eos": ignore_eos,
+            "style": style,
+        }
+        loaded = _external(
+            "bench", url, model, {"timeout_s": timeout, "thinking": thinking}, load=own
+        )
+        connect(url, model, timeout_s=loaded.requests.timeout_s)
+        with _lab(loaded, "load") as lab:
+            level = load.level(lab.target(observe=lambda *_: None), streams, requests=requests)
+            load.show_tables(lab, [level])
+            (row,), conclusion = to_rows(load.table([level])), load.conclude([level])
+            tell(as_json, *(f"{name:22}{cell_text(name, value)}" for name, value in row.items()))
+            answer |= level | _conclude(lab, conclusion) | {"warnings": conclusion.warnings}

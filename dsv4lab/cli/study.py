@@ -1,0 +1,199 @@
+"""Commands that set the workbench up, run a study and publish it."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from dsv4lab import workspace
+from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.files import expand
+
+if TYPE_CHECKING:
+    from dsv4lab.runs import Run
+
+app = typer.Typer()
+DEFAULT_PROFILES = ["cpu", "mini"]
+FORCED = ("engine.ignore_preflight=true", "canary.required=false")
+RESUME_HELP = "Go on with the named runs, the profiles' latest, or the latest batch."
+Profiles = Annotated[list[str] | None, Argument(help="Names or paths. By default cpu, then mini.")]
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder or name.")]
+
+
+@app.command()
+def run(
+    profiles: Profiles = None,
+    only: Annotated[list[str] | None, Option(metavar="STAGE", help="Run only this stage.")] = None,
+    settings: Set = None,
+    url: Annotated[str | None, Option(help="Probe this server, and start none.")] = None,
+    out: Outputs = None,
+    resume: Annotated[bool, Option("--resume", help=RESUME_HELP)] = False,
+    force: Annotated[
+        bool, Option("--force", help="Go on despite the preflight or the canary.")
+    ] = False,
+) -> None:
+    """Run the notebooks in order, and print the path of the report."""
+    from dsv4lab import experiments, pipeline
+    from dsv4lab.report import site
+    from dsv4lab.server import fitting
+
+    use_outputs(out)
+    settings = [*(settings or ()), *(FORCED if force else ())]
+    chosen = [experiments.runnable(name).name for names in only or () for name in names.split(",")]
+    if url:
+        settings += ["engine.kind=external", f"engine.url={json.dumps(url)}"]
+    if resume:
+        runs = pipeline.to_resume(profiles or [], settings)
+        pipeline.validate([], chosen)
+    else:
+        names = profiles or (["endpoint"] if url else DEFAULT_PROFILES)
+        runs = pipeline.create([fitting.load(name, settings) for name in names], chosen)
+    try:
+        status = max([pipeline.execute(each, chosen) for each in runs])
+    except KeyboardInterrupt:
+        print("\nInterrupted. Every finished request is stored. To go on: dsv4lab run --resume")
+        raise typer.Exit(130) from None
+    print(f"\nReport: {site.build()}")
+    raise typer.Exit(status)
+
+
+@app.command()
+def setup(profiles: Profiles = None, settings: Set = None) -> None:
+    """Install the profiles' engines and download their models."""
+    from dsv4lab import profile
+    from dsv4lab.server import engines, weights
+
+    for each in [profile.load(name, settings) for name in profiles or DEFAULT_PROFILES]:
+        if not each.launches:
+            raise BadInput(f"The profile {each.name} starts no server, so it needs no set-up.")
+        python = engines.ensure(each.engine)
+        if python is None:
+            raise Failed(engines.missing(each.engine))
+        folder = weights.fetch(each.model)["folder"]
+        print(f"{each.name}: the engine is {python}, and the model is in {folder}")
+
+
+@app.command()
+def use(name: ProfileName) -> None:
+    """Choose the profile of every notebook that names none."""
+    from dsv4lab import notebook
+
+    notebook.use(name)
+
+
+@app.command()
+def stack(
+    name: ProfileName,
+    out: Annotated[Path, Option(help="The folder to write.")],
+    domain: Annotated[str, Option(help="The host name that clients will use.")],
+    allow: Annotated[list[str], Option(metavar="CIDR", help="Who may connect.")],
+    allow_everyone: Annotated[
+        bool, Option("--allow-everyone", help="Accept an open list.")
+    ] = False,
+    settings: Set = None,
+) -> None:
+    """Write a Docker Compose deployment of the profile, behind Caddy."""
+    from dsv4lab import profile
+    from dsv4lab.server import deploy, fitting, patching
+
+    caddyfile = deploy.caddyfile(domain, allow, allow_everyone)
+    image = patching.in_image(profile.load(name, settings))
+    loaded = fitting.load(name, settings, image.version if image else None)
+    made = deploy.make(loaded, domain, caddyfile)
+    deploy.write(made, expand(out))
+    for warning in made.warnings:
+        print(f"Warning: {warning}")
+    print(f"Written to {out}. There, run: sha256sum -c SHA256SUMS && docker compose up -d")
+
+
+def _run(name: str) -> "Run":
+    from dsv4lab.report import published
+    from dsv4lab.runs import find_run
+
+    study = name.removeprefix("published-")
+    return published.run(study) if study != name else find_run(name)
+
+
+@app.command()
+def report(
+    out: Annotated[Path | None, Option(help="The site's folder. By default outputs/site.")] = None,
+    outputs: Annotated[Path | None, Option("--from", help="The folder that holds runs/.")] = None,
+) -> None:
+    """Build the static site from every stored run."""
+    from dsv4lab.report import site
+
+    if outputs is not None and not (outputs / "runs").is_dir():
+        raise BadInput(f"{outputs} holds no runs/ folder.")
+    use_outputs(outputs)
+    print(f"Report: {site.build(out)}")
+
+
+@app.command()
+def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
+    """Show what changed between two runs, and what moved. Exits 1 on a regression."""
+    from dsv4lab.report import compare as comparing
+
+    with answering(as_json) as answer:
+        runs = _run(first), _run(second)
+        changes, results = comparing.changes(*runs), comparing.results(*runs)
+        worse = [row["what"] for row in results if row["verdict"] == comparing.WORSE]
+        answer |= {"ok": not worse, "changes": changes, "results": results, "regressions": worse}
+        tell(as_json, f"{runs[0].name} -> {runs[1].name}", "")
+        tell(as_json, "Changed:" if changes else "Nothing was changed.")
+        tell(as_json, *map("  {area:12} {what}: {first} -> {second}".format_map, changes))
+        tell(as_json, "", "Results:" if results else "They share no result.")
+        tell(as_json, *map("  {verdict:15} {what}: {first} -> {second}".format_map, results))
+        tell(as_json, "", f"Regressions: {len(worse)}.")
+
+
+@app.command()
+def bundle(
+    run: RunName,
+    out: Annotated[Path | None, Option(help="By default in outputs/bundles.")] = None,
+) -> None:
+    """Pack a run as a reproduction folder, with checksums and no weights."""
+    from dsv4lab.report import bundle as packing
+    from dsv4lab.runs import find_run
+
+    found = find_run(run)
+    print(f"Bundle: {packing.write(found, out or workspace.outputs() / 'bundles' / found.name)}")
+
+
+@app.command()
+def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+    """Copy the notebooks and profiles into a folder. Files that are there are kept."""
+    for name in ("notebooks", "params"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for source in sorted(workspace.shipped(name).glob("[!.]*.*")):
+            target = folder / name / source.name
+            if not target.exists():
+                shutil.copyfile(source, target)
+            elif target.read_bytes() != source.read_bytes():
+                print(f"Kept your {target}, which differs from this release's.")
+    print(f"In {folder}, open notebooks/00_start_here.ipynb, or run `dsv4lab run mini`.")
+
+
+@app.command()
+def kernel(
+    widgets: Annotated[
+        bool, Option("--widgets", help="For a JupyterLab that shows no widgets.")
+    ] = False,
+) -> None:
+    """Offer this environment as a kernel in any JupyterLab of this user. No package is touched."""
+    from ipykernel.kernelspec import install
+    from jupyter_core.paths import jupyter_data_dir
+
+    # A kernel's `!dsv4lab` needs this environment's programs. Jupyter fills in ${PATH}.
+    env = workspace.NO_TELEMETRY | {"PATH": f"${{PATH}}{os.pathsep}{Path(sys.executable).parent}"}
+    path = install(user=True, kernel_name="dsv4lab", display_name="dsv4lab", env=env)
+    if widgets:
+        extension = Path("labextensions", "@jupyter-widgets")
+        source = Path(sys.prefix, "share", "jupyter") / extension
+        shutil.copytree(source, jupyter_data_dir() / extension, dirs_exist_ok=True)
+    print(f"Registered in {path}. Reload JupyterLab, and choose the kernel dsv4lab.")

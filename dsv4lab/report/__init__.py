@@ -1,0 +1,1 @@
+"""What is made of stored runs: the site, comparisons, bundles and widgets."""
