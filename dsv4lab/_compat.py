@@ -41,7 +41,7 @@ MODULES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "probes.gates": (
         "experiments.launch",
-        {"run": lambda lab, g, n: _call("launch.gates", _with(lab, gates=g, needle=n))},
+        {"run": lambda lab, g, n: _call("launch.answer_gates", _with(lab, gates=g, needle=n))},
     ),
     "probes.needle": (
         "experiments.needle",

@@ -20,8 +20,8 @@ from dsv4lab.files import Json
 from dsv4lab.frames import Rows, columns, to_frame, to_rows
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes as Axes
+    from matplotlib.figure import Figure as Figure
 else:
     Axes = Figure = object
 
@@ -199,6 +199,6 @@ def conclusion(stored: Json) -> None:
 
 
 def link(path: Path, text: str) -> None:
-    """Show a relative link, which JupyterLab resolves under whatever path prefix it is served at."""
+    """Show a relative link, which JupyterLab resolves under any path prefix."""
     target = quote(os.path.relpath(path))
     _html(f'<a href="{escape(target)}">{escape(text)}</a>', f"{text}: {path}")

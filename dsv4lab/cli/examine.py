@@ -71,7 +71,7 @@ def verify(model_dir: Path, as_json: AsJson = False) -> None:
     with answering(as_json) as answer:
         problems = shards.verify(expand(model_dir))
         answer |= {"ok": not problems, "problems": [asdict(problem) for problem in problems]}
-        tell(as_json, *problems or [f"{model_dir} is whole."])
+        tell(as_json, "\n".join(map(str, problems)) or f"{model_dir} is whole.")
 
 
 @app.command()

@@ -38,7 +38,7 @@ ASKS = (
 
 
 def prompts(words: int) -> Iterator[str]:
-    """Endless prompts of natural text, which drafters need. No two start alike, so none is cached."""
+    """Endless prompts of natural text, which drafters need. Each starts anew, so none is cached."""
     rng = Random(secrets.randbits(64))
     columns = PHRASES["en"]
     while True:

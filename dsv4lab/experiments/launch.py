@@ -95,13 +95,18 @@ def garbled(text: str) -> bool:
 
 
 def gates(lab: Lab) -> Frame:
+    """The log's milestones, where the profile has some, and then the server's answers."""
+    return to_frame([*milestones(lab), *answer_gates(lab)])
+
+
+def answer_gates(lab: Lab) -> list[Json]:
     """A row for each gate: passed, failed, or not reached because the one before failed."""
     rows = [{"gate": name, "status": "not reached", "detail": ""} for name in GATES]
     for row, (passed, detail) in zip(rows, _checks(lab), strict=True):
         row.update(status="passed" if passed else "failed", detail=detail)
         if not passed:
             break
-    return to_frame(rows)
+    return rows
 
 
 def _checks(lab: Lab) -> Iterator[tuple[bool, str]]:
@@ -135,8 +140,8 @@ def _short(lab: Lab, question: Question) -> tuple[bool, str]:
     return True, f"{question.ask} -> {first!r}, {len(answers)} times alike."
 
 
-def conclude(*gates: Rows) -> Conclusion:
-    rows = [row for each in gates for row in to_rows(each)]
+def conclude(gates: Rows) -> Conclusion:
+    rows = to_rows(gates)
     badges = [{"name": row["gate"], "status": row["status"]} for row in rows]
     for row in rows:
         if row["status"] == "failed":

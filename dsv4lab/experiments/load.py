@@ -39,7 +39,7 @@ def _question(settings: Load, streams: int, repeat: int, requests: int | None = 
 
 
 def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) -> Json:
-    """Measure one level. Each request is stored as it ends; a level cut short is run again whole."""
+    """Measure one level. Each request is stored as it ends; one cut short is run again whole."""
     question = _question(lab.profile.load, streams, repeat, requests)
     settings = lab.profile.load.model_copy(update={"output_tokens": question["output_tokens"]})
 

@@ -342,7 +342,10 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
         return Conclusion([line], warnings, False, [whole.badge("needles", False)])
     lengths = sorted({t["target_tokens"] for t in whole.trials if t["outcome"] not in UNJUDGED})
     counts, (low, high) = {"passed": whole.count("pass"), "judged": whole.judged}, whole.interval
-    text = "Found {passed} of {judged} keys at {lengths} tokens (95% interval {low:.0%} to {high:.0%})."
+    text = (
+        "Found {passed} of {judged} keys at {lengths} tokens (95% interval {low:.0%} to "
+        "{high:.0%})."
+    )
     lines = [say(text, lengths=lengths_label(lengths), low=low, high=high, **counts)]
     for miss in [trial for trial in whole.trials if trial["outcome"] == "wrong"][:3]:
         text = "A miss at {length}, depth {depth:.0%}: the key was {key}, and it answered {answer}."

@@ -18,7 +18,7 @@ from dsv4lab.server import engines, provenance, weights
 
 
 def status(run: Run) -> str:
-    """One word for the run. The report's stage is still running when this is asked, so is left out."""
+    """One word for the run. The report's own stage does not count, as it is still running."""
     info, stages = run.read(), experiments.every(*run.profile.experiments)
     if info.get("published"):
         return "published"

@@ -22,6 +22,7 @@ from ahocorasick_rs import BytesAhoCorasick
 from dsv4lab import privacy
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
+from dsv4lab.records import Request
 from dsv4lab.server import logs
 
 HOLE = re.compile(r"(\.\.\.|\{\w+~?\})")
@@ -259,7 +260,7 @@ def diagnose_text(text: str) -> Diagnosis:
     return diagnose_stream(io.BytesIO(text.encode(errors="replace")))
 
 
-def diagnose_request(record: Json, log: Path | None = None) -> Diagnosis:
+def diagnose_request(record: Request, log: Path | None = None) -> Diagnosis:
     """Why one request got no answer, from its error and from the server's log."""
     error, status = str(record["error"]), record.get("http_status") or 0
     figures = {"http_status": status} if status else {}

@@ -30,12 +30,8 @@ from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_r
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.registry import RunningServer, User
 
-SECTIONS = (
-    "model",
-    "engine",
-    "patches",
-    "requests",
-)  # those that say how a server is run and asked
+# The sections of a profile that say how a server is run and asked.
+SECTIONS = ("model", "engine", "patches", "requests")
 
 
 @dataclass
@@ -227,7 +223,7 @@ class Server:
         return endpoint.unhealthy(self.profile.engine.health_timeout_s)
 
     def _explain(self, record: Request, log: Path | None) -> bool:
-        found = diagnose_request(dict(record), log)
+        found = diagnose_request(record, log)
         error = ServerFailed(f"A {record['kind']} request got no answer.", found)
         told = self.run.read().get("unplanned", ())
         if [self.stage, found.kind] not in told and not self.planned:

@@ -84,7 +84,7 @@ def pin(run: Run) -> None:
 
 
 def identity(run: Run, profile: Profile) -> Identity:
-    """The server's names. Within a run, the same settings must mean the same weights and patches."""
+    """The server's names. In a run, the same settings must mean the same weights and patches."""
     pin(run)
     settings, survey = profile.server_settings(), patching.plan(profile)
     patch_names = [patching.content(survey)]

@@ -82,7 +82,7 @@ def messages_of(lab: Lab, case: Case, condition: Condition = PLAIN) -> list[Json
 
 
 def _drops_tools(lab: Lab, case: Case) -> bool:
-    """Whether the chat template ignores `tools`, which leaves the prompt's token count as it was."""
+    """Whether the chat template ignores `tools`, which leaves the token count as it was."""
 
     def request(endpoint: Endpoint) -> Json:
         bare, offered = endpoint.ask("Hello.", 1), endpoint.ask("Hello.", 1, tools=case.tools[:1])
@@ -137,7 +137,7 @@ def own_suites(lab: Lab) -> list[ToolCall]:
     """Ask our own cases under each of the profile's conditions."""
     settings, records = lab.profile.tool_calls, []
     chosen = [case for suite in settings.suites for case in cases.own(suite)]
-    paddings, loaded = sorted({0, settings.long_prompt_tokens or 0}), set()
+    paddings, loaded = sorted({0, settings.long_prompt_tokens or 0}), set[str]()
 
     def keep_busy() -> None:
         if lab.endpoint.start not in loaded:

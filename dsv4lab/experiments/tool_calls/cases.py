@@ -100,7 +100,7 @@ def _lines(path: Path) -> list[Any]:
 
 
 def bfcl(count: int) -> list[Case]:
-    """BFCL's cases, its categories in turn. A smaller count gives the first cases of a larger one."""
+    """BFCL's cases, its categories in turn. A larger count only adds to a smaller one."""
     data = engines.unpacked(RELEASE, sha256=[SHA256]) / "bfcl_eval" / "data"
     columns = []
     for category in CATEGORIES:
