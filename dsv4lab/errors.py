@@ -26,6 +26,10 @@ class Stopped(Failed):
     """The user stopped the server on purpose."""
 
 
+class TooLong(Failed):
+    """The server refused a prompt, as it does one over its limit."""
+
+
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to an error about `word`, or nothing when no name is close."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=cutoff)

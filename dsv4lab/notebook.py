@@ -135,10 +135,20 @@ class _Watch(ast.NodeTransformer):
         self.cells: dict[object, Json] = {}
         self.undefined: set[str] = set()  # what the skipped cells would have assigned
         self.saved = 0
-        shell.display_pub.store_display_history = True
         if self not in shell.ast_transformers:
             shell.ast_transformers.append(self)
             shell.events.register("post_run_cell", self.after_cell)
+            if hasattr(shell, "kernel"):
+                shell.display_pub.register_hook(self.on_display)
+
+    def on_display(self, message: Json) -> Json:
+        """Add what a cell displays to IPython's history, which has what it prints."""
+        from IPython.core.history import HistoryOutput
+
+        if data := message["content"].get("data"):
+            outputs = self.shell.history_manager.outputs[self.shell.displayhook.prompt_count]
+            outputs.append(HistoryOutput("display_data", data))
+        return message
 
     def visit_Module(self, cell: ast.Module) -> ast.Module:
         """In a skipped stage, leave out each cell that builds on its lab."""

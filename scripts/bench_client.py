@@ -22,14 +22,15 @@ from pathlib import Path
 from dsv4lab import profile, workspace
 from dsv4lab.files import Json
 from dsv4lab.lab import Lab
-from dsv4lab.prepare import download
 from dsv4lab.runs import Run
-from dsv4lab.serving import engines
+from dsv4lab.server import engines, weights
 
 CPU = profile.load("cpu")
 PEER = """
 from vllm.benchmarks.serve import add_cli_args, main
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from dsv4lab.server import weights
+from dsv4lab.server import engines
 parser = FlexibleArgumentParser()
 add_cli_args(parser)
 main(parser.parse_args())
@@ -46,7 +47,7 @@ def ours(url: str, streams: int, tokens: int, words: int, folder: Path) -> list[
 def peer(url: str, streams: int, tokens: int, length: int, folder: Path) -> list[object]:
     return [
         *(engines.require(CPU.engine), "-c", PEER, "--backend", "openai-chat", "--base-url", url),
-        *("--endpoint", "/v1/chat/completions", "--tokenizer", download.require(CPU.model)),
+        *("--endpoint", "/v1/chat/completions", "--tokenizer", weights.require(CPU.model)),
         *("--model", json.load(LOCAL.open(f"{url}/v1/models"))["data"][0]["id"]),
         *("--dataset-name", "random", "--random-input-len", length, "--random-output-len", tokens),
         *(
@@ -139,11 +140,11 @@ def against_the_clock(rounds: int, folder: Path) -> None:
 
 def against_vllm(rounds: int, folder: Path) -> None:
     os.environ["DSV4LAB_OUT"] = str(folder)
-    lab = Lab(Run.create(CPU), CPU, verbose=False)
+    lab = Lab(Run.create(CPU), CPU)
     try:
         url = lab.server().url
         warm = measured(ours(url, 4, 32, 40, folder), folder)
-        template = lab.target().count(".", "chat") - 1
+        template = lab.count(".", "chat") - 1
         length = warm["total_input_tokens"] // warm["completed"] - template
         results: dict[str, list[Json]] = {"`dsv4lab bench`": [], "`vllm bench serve`": []}
         for _ in range(rounds):

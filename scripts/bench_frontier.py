@@ -13,11 +13,12 @@ import argparse
 import sys
 
 from dsv4lab import profile
+from dsv4lab.experiments import sweep
+from dsv4lab.experiments.sweep import design, points
+from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, find_run
-from dsv4lab.serving import engines
-from dsv4lab.studies import design, frontier, sweep, visits
-from dsv4lab.studies.series import Series
+from dsv4lab.server import engines
 
 SETTINGS = {
     "name": "frontier-benchmark",
@@ -38,12 +39,12 @@ def swept(run: Run, seed: int, search: str) -> Series:
 
 def fill_grid(run: Run, seeds: range) -> None:
     (arm,) = design.arms(Lab(run, run.profile, "topk_sweep"))
-    cells = [frontier.whole_cell(arm.settings, length) for length in arm.settings.lengths]
+    cells = [design.whole_cell(arm.settings, length) for length in arm.settings.lengths]
     for value, lab in arm.labs.items():
         for seed in seeds:
             print(f"grid: index_topk {value}, seed {seed}", flush=True)
-            visits.visit(
-                lab.at({"needle.seed": seed}), visits.Visit("", value, cells=cells), lab.observe
+            points.measure(
+                lab.at({"needle.seed": seed}), points.Point("", value, cells=cells), lambda *_: None
             )
 
 

@@ -7,6 +7,7 @@ RUN is a whole run, whose executed notebooks and figures are copied to make 50 o
 
 from __future__ import annotations
 
+import functools
 import os
 import resource
 import shutil
@@ -18,15 +19,11 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from dsv4lab import profile
-from dsv4lab.probes import needle
-from dsv4lab.probes.endpoint import Endpoint
-from dsv4lab.probes.reply import Reply
-from dsv4lab.probes.target import Target
-from dsv4lab.profile.schema import Needle
+from dsv4lab.client.endpoint import Endpoint, Reply
+from dsv4lab.experiments import needle
+from dsv4lab.lab import Lab
+from dsv4lab.report import compare, site
 from dsv4lab.runs import Run, find_run
-from dsv4lab.studies import compare, recall
-from dsv4lab.views import site
-from dsv4lab.views.exhibits import Exhibits
 
 
 class Instant(Endpoint):
@@ -40,13 +37,12 @@ class Instant(Endpoint):
 
 
 def fill(run: Run, count: int) -> None:
-    settings = Needle(lengths=[128, 160], depths=[n / 49 for n in range(50)], repeats=count // 100)
-    target = Target(lambda: Instant(""), run.records, labels={"stage": "needle"})
-    trials = needle.grid(target, settings)
-    exhibits = Exhibits(run, "needle")
-    exhibits.trials("trials", "Every trial", recall.listing(trials), "depth")
-    exhibits.conclude(recall.conclude(trials))
-    run.update_stage("needle", status="passed")
+    grid = {"lengths": [128, 160], "depths": [n / 49 for n in range(50)], "repeats": count // 100}
+    lab = Lab(run, run.profile, "needle").at({"needle": grid}).target(observe=lambda *_: None)
+    lab.backend.endpoint = functools.cache(lambda: Instant(""))
+    trials = needle.grid(lab)
+    lab.trials("trials", "Every trial", needle.listing(trials), "depth")
+    lab.results.conclude(needle.conclude(trials))
 
 
 def one_size(count: int) -> str:

@@ -23,9 +23,9 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from dsv4lab.prepare import canary, widening
-from dsv4lab.studies.canary import needles
-from dsv4lab.studies.canary.needles import Needle
+from dsv4lab.experiments.canary import needles
+from dsv4lab.experiments.canary.needles import Needle
+from dsv4lab.server import canary, widening
 
 COUNTS = {300: 4, 1000: 4, 2000: 4, 4000: 12}  # needles of each length
 DEPTHS = (0.05, 0.3, 0.55, 0.2)

@@ -1,6 +1,11 @@
 #!/usr/bin/env bash
-# Sets everything up, both engines included, and runs the tests. The arguments are pytest's.
+# Sets everything up and runs the quick tests, or with --all every test. Other arguments are pytest's.
 DSV4LAB_SYNC=--all-extras source "$(dirname "$0")/setup.sh"
 cd "$ROOT"
+chosen=(-m "not slow")
+if [ "${1:-}" = --all ]; then
+  chosen=()
+  shift
+fi
 "$BIN/dsv4lab" setup cpu mini
-PATH=$BIN:$PATH exec "$BIN/pytest" --numprocesses 2 --dist loadfile "$@"
+PATH=$BIN:$PATH exec "$BIN/pytest" --numprocesses 2 --dist loadfile ${chosen[@]+"${chosen[@]}"} "$@"

@@ -7,11 +7,11 @@ from fake_server import FakeServer
 from helpers import FAKES, write_model
 from hypothesis import HealthCheck, settings
 
-from dsv4lab import profile, workspace
+from dsv4lab import processes, profile, workspace
 from dsv4lab.lab import Lab
-from dsv4lab.profile.loading import VARIABLES
+from dsv4lab.profile import VARIABLES
 from dsv4lab.runs import Run
-from dsv4lab.serving import processes, registry
+from dsv4lab.server import registry
 
 settings.register_profile(
     "seeded",

@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dsv4lab.probes import endpoint
-from dsv4lab.probes.target import Target
-from dsv4lab.serving.kv.layout import FLASH
+from dsv4lab import profile
+from dsv4lab.lab import Lab
+from dsv4lab.runs import Run
+from dsv4lab.server.kv import FLASH
 
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"
@@ -54,8 +55,11 @@ def snapshot(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-def target_for(server, **settings):
-    return Target(lambda: endpoint.connect(server.url, **settings))
+def lab_on(server, *settings, stage="needle"):
+    """A lab on a new run that asks one of the test's own servers."""
+    external = {"name": "probe", "engine": {"kind": "external", "url": server.url}}
+    loaded = profile.change(profile.from_json(external, "the test"), settings)
+    return Lab(Run.create(loaded), loaded, stage)
 
 
 def cli(*arguments, **options):

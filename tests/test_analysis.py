@@ -8,9 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsv4lab.experiments import stats, sweep
+from dsv4lab.experiments.sweep import advice, design
+from dsv4lab.experiments.sweep.series import Series, coverage, indexer_health
 from dsv4lab.profile.schema import Sweep
-from dsv4lab.studies import advice, frontier, indexer, published, timing
-from dsv4lab.studies.series import Series, coverage
+from dsv4lab.report import published
 
 VALUES = [8, 16, 32, 64, 128, 256, 512, 1024]
 LENGTHS = [512, 1024, 2048, 4096]
@@ -43,24 +45,31 @@ def series_of(passes, values=VALUES, lengths=LENGTHS, **more):
 @pytest.mark.parametrize("drift", [0.1, -0.1])
 def test_identical_settings_get_a_winner_at_most_5_percent_of_the_time(drift):
     rng, same = Random(1), dict.fromkeys("abcd", 1.0)
-    winners = sum(bool(timing.race(timings(rng, same, drift)).winner()) for _ in range(2000))
+    winners = sum(bool(stats.comparison(timings(rng, same, drift)).winner()) for _ in range(2000))
     assert winners <= 100
 
 
 @pytest.mark.parametrize(("drift", "fast"), list(itertools.product([0.1, -0.1], "abcd")))
 def test_a_setting_at_0_7_is_found_at_least_90_percent_of_the_time(drift, fast):
     rng, factors = Random(2), dict.fromkeys("abcd", 1.0) | {fast: 0.7}
-    winners = [timing.race(timings(rng, factors, drift)).winner() for _ in range(1000)]
+    winners = [stats.comparison(timings(rng, factors, drift)).winner() for _ in range(1000)]
     assert sum(bool(pair) and pair[0] == fast for pair in winners) >= 900
 
 
 def test_a_gain_within_the_drift_or_from_too_few_runs_is_no_win():
     factors = {"a": 1.0, "b": 0.85}
-    assert timing.race(timings(Random(0), factors, 0, 0.001)).verdict("b", "a") == "faster"
-    assert timing.race(timings(Random(0), factors, 0.4, 0.001)).verdict("b", "a") == "no difference"
-    assert timing.race(timings(Random(0), factors, 0, 0.001, 2)).verdict("b", "a") == "too few runs"
+    assert stats.comparison(timings(Random(0), factors, 0, 0.001)).verdict("b", "a") == "faster"
     assert (
-        timing.race(timings(Random(0), factors, 0, 0.001)[:8]).verdict("b", "a") == "too few runs"
+        stats.comparison(timings(Random(0), factors, 0.4, 0.001)).verdict("b", "a")
+        == "no difference"
+    )
+    assert (
+        stats.comparison(timings(Random(0), factors, 0, 0.001, 2)).verdict("b", "a")
+        == "too few runs"
+    )
+    assert (
+        stats.comparison(timings(Random(0), factors, 0, 0.001)[:8]).verdict("b", "a")
+        == "too few runs"
     )
 
 
@@ -89,13 +98,13 @@ def test_the_fastest_value_is_not_recommended_where_it_misses():
 @given(st.randoms(use_true_random=True), st.floats(0, 0.3))
 def test_the_search_finds_the_grids_frontier_whatever_the_answers(rng, miss_rate):
     settings = Sweep(values=VALUES, lengths=LENGTHS, repeats=4)
-    cells = [frontier.whole_cell(settings, length) for length in LENGTHS]
+    cells = [design.whole_cell(settings, length) for length in LENGTHS]
     truth = {
         (v, t): trial(v, t.tokens, rng.random() > miss_rate, t.depth, t.repeat)
         for v in VALUES
         for t in itertools.chain(*cells)
     }
-    search, asked = frontier.Search(settings), []
+    search, asked = design.FrontierSearch(settings), []
     for value in VALUES:
         answers = []
         for cell in search.cells(value == 16):
@@ -127,12 +136,12 @@ def test_the_search_finds_the_grids_frontier_whatever_the_answers(rng, miss_rate
     ],
 )
 def test_indexer_health_claims_only_what_the_cells_show(passes, values, verdict):
-    assert indexer.health(series_of(passes, values)).verdict == verdict
+    assert indexer_health(series_of(passes, values)).verdict == verdict
 
 
 def test_needles_in_the_sliding_window_say_nothing_of_the_indexer():
     series = Series("", "index_topk", ["8"], [4096], trials=[trial(8, 4096, True, depth=1.0)])
-    assert indexer.health(series).verdict == "inconclusive"
+    assert indexer_health(series).verdict == "inconclusive"
 
 
 def test_a_reversal_and_redundant_values_are_warned_of():
@@ -142,7 +151,7 @@ def test_a_reversal_and_redundant_values_are_warned_of():
 
 
 def test_the_published_figures_through_the_same_analysis():
-    matrix, timed = results = published.sweep(published.load("dsw"))
+    matrix, timed = results = sweep.published_series(published.load("dsw"))
     conclusion = advice.conclude(results)
     (line,) = (line for line in conclusion.lines if "TTFT" in line)
     for part in ("index_topk 2048", "16.9% lower", "20.3% higher", "Verdict: too few runs"):
@@ -154,7 +163,7 @@ def test_the_published_figures_through_the_same_analysis():
         for row in advice.recommend(matrix)
     }
     assert (chosen[8192], chosen[32768]) == (("2048", "32K"), ("4096", ""))
-    health = indexer.health(matrix)
+    health = indexer_health(matrix)
     assert (health.verdict, health.boundary) == ("suspect", (0.4375, 0.5))
     assert len(matrix.cells) == 9
 

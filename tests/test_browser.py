@@ -13,8 +13,9 @@ import pytest
 from helpers import BIN, ROOT, cli, papermill, program, wait_for
 from playwright.sync_api import expect, sync_playwright
 
-from dsv4lab.serving import processes, registry
-from dsv4lab.views import site
+from dsv4lab import processes
+from dsv4lab.report import site
+from dsv4lab.server import registry
 
 QUIET = [
     "--disable-background-networking",

@@ -14,17 +14,17 @@ from helpers import ROOT, cli, cli_json, sets, spawned
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab import profile, provenance
+from dsv4lab import profile
 from dsv4lab.errors import BadInput
-from dsv4lab.prepare import canary as checkpoint
-from dsv4lab.prepare import download, verify, widening
+from dsv4lab.experiments import canary
+from dsv4lab.experiments.canary import needles
+from dsv4lab.experiments.canary.needles import TOLERANCE, Check
 from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
+from dsv4lab.report import pages
+from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
-from dsv4lab.serving import engines, fitting
-from dsv4lab.studies import canary
-from dsv4lab.studies.canary import needles
-from dsv4lab.studies.canary.checks import TOLERANCE, Check
-from dsv4lab.views.site import glance, language
+from dsv4lab.server import canary as checkpoint
+from dsv4lab.server import engines, fitting, provenance, verify, weights, widening
 
 TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
 
@@ -34,7 +34,8 @@ def examine(lab_for):
     def run(*settings):
         result = canary.examine(lab_for(*TINY, *settings, stage="canary"))
         assert spawned() == []
-        return result, canary.summary(result)
+        conclusion = canary.conclude(result)
+        return result, conclusion.facts | {"ok": conclusion.passed}
 
     return run
 
@@ -53,7 +54,7 @@ def test_the_same_recipe_gives_the_same_bytes(tmp_path):
 
 @pytest.mark.engine
 def test_in_transformers_the_canary_computes_what_the_reference_holds():
-    folder = download.require(Model(source="canary", id="canary-tiny"))
+    folder = weights.require(Model(source="canary", id="canary-tiny"))
     argv = [engines.require(Engine(install="transformers")), ROOT / "scripts/canary_reference.py"]
     path = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
     done = subprocess.run(
@@ -105,8 +106,8 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
     starts = result.lab.run.records.of("launch")
     assert [start["settings"]["model.overrides.index_topk"] for start in starts] == [512, 16]
     assert "cannot see" in canary.conclude(result).lines[1]
-    columns = {*canary.table(result)[0], *canary.listing(result)[0]}
-    assert columns - set(language.chinese()) == {"index_topk"}
+    columns = {*canary.table(result), *canary.listing(result)}
+    assert columns - set(pages.chinese()) == {"index_topk"}
     again = canary.examine(result.lab)
     assert again.records == result.records and result.lab.run.records.of("launch") == starts
 
@@ -193,23 +194,25 @@ def test_a_failure_stops_the_run_before_the_download_unless_it_is_forced(toy):
 
 def test_a_check_by_the_command_is_not_the_run_that_notebooks_continue(lab_for):
     study = lab_for(*TINY).run
-    Run.create(study.profile, command="dsv4lab canary toy").begin_stage("canary")
+    Run.create(study.profile, command="dsv4lab canary toy")
     assert provenance.continuable(study.profile).name == study.name
 
 
 def test_only_the_canarys_own_figures_bear_its_name(lab_for):
     run = lab_for(*TINY).run
     run.update_stage("canary", status="passed", parameters={"canary.size": "small"})
-    assert "canary-small" in provenance.source(run, "canary")
+    assert "canary-small" in provenance.source(
+        run, "canary", profile.change(run.profile, "canary.size=small")
+    )
     assert "canary-small" in provenance.source(run)
     assert "canary-" not in provenance.source(run, "needle")
-    run.begin_stage("needle")
+    run.update_stage("needle", status="interrupted")
     assert "canary-" not in provenance.source(run)
 
 
 def test_the_report_repeats_a_run_whose_speculation_was_left_out():
     run = Run.create(fitting.load("mi300x", "model.source=canary canary.size=small"))
-    settings = shlex.split(glance.command(run))[4::2]
+    settings = shlex.split(command(run))[4::2]
     assert "engine.flags.speculative-config=null" in settings
     assert fitting.load("mi300x", settings) == run.profile
     assert run.profile.model.id == "canary-small"

@@ -108,12 +108,12 @@ def test_an_edit_of_the_hubs_readme_makes_no_other_model(hub, model, lab_for):
     def identity():
         shutil.rmtree(model.dir, ignore_errors=True)  # as a restart of the instance does
         weights.fetch(model)
-        return lab.target().identity
+        return lab.target().backend.identity.answers
 
     lab = lab_for(f"model={model.model_dump_json()}")
     hub.files["README.md"] = b"first"
     first = identity()
-    lab.target().connect()
+    lab.backend.endpoint()
     hub.files |= {"README.md": b"second", "assets/logo.png": b"new"}
     assert identity() == first
     hub.files["tokenizer.json"] = b"{ }"
@@ -130,11 +130,11 @@ def test_a_run_that_knows_the_weights_by_all_their_files_still_resumes(hub, mode
     receipt = Path(model.dir, weights.RECEIPT)
     stored = {"revision": f"0731 (content {files.digest(listed)})", "aliases": []}
     files.write_json(receipt, files.read_json(receipt) | stored)
-    first = lab.target().identity
-    lab.target().connect()
+    first = lab.target().backend.identity.answers
+    lab.backend.endpoint()
     shutil.rmtree(model.dir)
     weights.fetch(model)
-    assert lab.target().identity == first
+    assert lab.target().backend.identity.answers == first
 
 
 class HuggingFace(BaseHTTPRequestHandler):

@@ -7,15 +7,18 @@ from string import Formatter
 
 from helpers import ROOT
 
+from dsv4lab import experiments
 from dsv4lab.conclusion import say
-from dsv4lab.stages import STAGES
-from dsv4lab.views.site import language
+from dsv4lab.experiments import canary
+from dsv4lab.report import pages
 
 SHOWN = ("table", "trials", "text", "figure")
 NEVER_IN_THE_REPORT = (
     "primer.py",
     "design.py",
-    "building.py",
+    "site.py",
+    "widgets.py",
+    "template.ipynb",
     "00_start_here.ipynb",
     "11_report.ipynb",
 )
@@ -28,13 +31,14 @@ def texts(node):
 
 
 def templates():
-    found = {stage.title for stage in STAGES.values()}
+    found = {stage.title for stage in experiments.every().values()}
+    found |= {part["suspicion"] for part in canary.parts().values()}
     for path in (*ROOT.glob("dsv4lab/**/*.py"), *ROOT.glob("notebooks/*.ipynb")):
         source = path.read_text()
         if path.suffix == ".ipynb":
             cells = json.loads(source)["cells"]
             source = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code")
-        if path.name in NEVER_IN_THE_REPORT or path.parent.name in ("widgets", "catalogue"):
+        if path.name in NEVER_IN_THE_REPORT or path.parent.name == "catalogue":
             continue
         for node in ast.walk(ast.parse(source)):
             called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
@@ -43,7 +47,7 @@ def templates():
             assigned = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
             if assigned in ("text", "said", "what", "gain") and "say(" in source:
                 found.update(texts(node.value))
-    for page in ROOT.glob("dsv4lab/views/site/templates/*.html"):
+    for page in ROOT.glob("dsv4lab/report/templates/*.html"):
         found.update(text for _, text in re.findall(r"""\bt\((["'])(.+?)\1\)""", page.read_text()))
     return found - {""}
 
@@ -52,12 +56,12 @@ def test_every_template_is_translated_with_the_same_values():
     def holes(template):
         return {part[1:] for part in Formatter().parse(template) if part[1]}
 
-    assert sorted(templates() - language.chinese().keys()) == []
-    for english, chinese in language.chinese().items():
+    assert sorted(templates() - pages.chinese().keys()) == []
+    for english, chinese in pages.chinese().items():
         assert holes(english) == holes(chinese), english
 
 
 def test_a_stored_sentence_is_rendered_in_either_language_and_its_values_stay_text():
     stored = say("{arm}: {line}", arm="{x.y}", line=say("Nothing is overridden.")).to_json()
-    assert language.render("en", stored) == "{x.y}: Nothing is overridden."
-    assert language.render("zh", stored) == "{x.y}：未覆盖任何配置。"
+    assert pages.translate("en", stored) == "{x.y}: Nothing is overridden."
+    assert pages.translate("zh", stored) == "{x.y}：未覆盖任何配置。"

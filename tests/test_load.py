@@ -3,15 +3,17 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-from helpers import ROOT, cli_json, target_for
+from helpers import ROOT, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab.probes import metrics, stream, throughput
-from dsv4lab.profile.schema import Load
-from dsv4lab.studies import advice, design, latency, load, published, sweep
+from dsv4lab.client import metrics, stream, traffic
+from dsv4lab.experiments import load, prefill, sweep
+from dsv4lab.experiments.sweep import advice, design
+from dsv4lab.frames import to_rows
+from dsv4lab.report import published
+from dsv4lab.results import Results
 
 
 def event(delta=None, finish=None, **more):
@@ -50,20 +52,13 @@ def test_a_stream_reads_the_same_wherever_the_network_splits_it(cuts):
     assert (reply.text, reply.failure) == ("字字字", None)
 
 
-@given(st.lists(st.floats(0, 1e4), min_size=1), st.floats(0, 100))
-def test_percentiles_are_numpys(values, percent):
-    assert throughput.percentile(sorted(values), percent) == pytest.approx(
-        np.percentile(values, percent)
-    )
-
-
 def test_the_summary_follows_vllms_definitions():
     def request(sent, outcome="pass", **more):
         timed = {"ttft_s": 1.0, "last_token_s": 3.0, "seconds": 3.0, "gaps_ms": [1000, 1000]}
         counts = {"completion_tokens": 9, "prompt_tokens": 5, "http_status": 200, "error": None}
         return {"sent_s": sent, "outcome": outcome, **timed, **counts, **more}
 
-    summary = throughput.summarise([request(0), request(2.5), request(7, "error", error="cut")])
+    summary = traffic.summarise([request(0), request(2.5), request(7, "error", error="cut")])
     expected = {"completed": 2, "failed": 1, "duration": 10, "output_throughput": 1.8}
     expected |= {"mean_tpot_ms": 250, "mean_itl_ms": 1000, "peak_streams": 2, "peak_decoding": 1}
     assert {name: summary[name] for name in expected} == pytest.approx(expected)
@@ -125,16 +120,16 @@ def test_a_server_that_refuses_ignore_eos_is_asked_without_it(serve):
             else "word"
         )
     )
-    level = throughput.level(target_for(server), Load(), 1, 3)
+    level = load.level(lab_on(server), 1, requests=3)
     assert (level["completed"], len(server.requests)) == (3, 4)
-    assert load.warnings(level)[-1].endswith("Answers ended before the asked length.")
+    assert load.conclude([level]).warnings[-1].endswith("Answers ended before the asked length.")
 
 
 def test_thin_headroom_and_a_busy_client_are_warned_of(serve):
-    target = target_for(serve())
-    target.gpu_memory = lambda: [(10**9, 205 * 10**9), (204_700_000_000, 205 * 10**9)]
-    level = throughput.level(target, Load(output_tokens=1), 1, 1) | {"client_cpu_share": 0.99}
-    said = " ".join(load.warnings(level))
+    lab = lab_on(serve(), "load.output_tokens=1")
+    lab.backend.gpu_memory = lambda: [(10**9, 205 * 10**9), (204_700_000_000, 205 * 10**9)]
+    level = load.level(lab, 1, requests=1) | {"client_cpu_share": 0.99}
+    said = " ".join(load.conclude([level]).warnings)
     assert "client may be the bottleneck" in said and "headroom fell to 300.0 MB" in said
 
 
@@ -162,14 +157,14 @@ def test_prefill_states_eviction_and_isolation(lab_for):
         "engine.env.FAKE_DELAY_S=0.4",
         "load.prefill_repeats=1",
     )
-    rows = latency.prefills(lab), latency.eviction(lab), latency.isolations(lab)
+    rows = [to_rows(part(lab)) for part in (prefill.by_state, prefill.eviction, prefill.isolation)]
     assert [(row["state"], row["confirmed"]) for row in rows[0]] == [
         ("first after a start", "yes"),
         ("warm and cold", "yes"),
         ("cached", "yes"),
     ]
     assert len(lab.run.records.of("evict")) == 2 and rows[2][0]["ttft_s"] >= 0.4
-    assert latency.conclude(*rows).warnings == [
+    assert prefill.conclude(*rows).warnings == [
         "The prefix was not evicted. Raise load.evict_tokens."
     ]
 
@@ -188,13 +183,11 @@ def test_a_sweep_can_time_isolation(lab_for):
 
 
 def test_the_published_levels_go_through_the_same_analysis():
-    assert (
-        "830.2 tok/s, with streams = 64"
-        in load.headlines(published.levels(published.load("mi300x")))[-1]
-    )
+    lines = Results(published.run("mi300x"), "load").read()["conclusion"]["lines"]
+    assert "830.2 tok/s, with streams = 64" in lines[-1]["text"]
 
 
 def test_a_reply_with_no_token_adds_none(serve):
     empty = [event(finish="stop", usage={"completion_tokens": 0})]
-    level = throughput.level(target_for(serve(answer=lambda _: {"raw": empty})), Load(), 1, 2)
+    level = load.level(lab_on(serve(answer=lambda _: {"raw": empty})), 1)
     assert (level["failed"], level["total_output_tokens"]) == (2, 0)

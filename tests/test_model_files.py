@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.prepare import download, hubs, tree, verify
 from dsv4lab.profile.schema import Model
+from dsv4lab.server import hubs, verify
 
 FIRST = "model-00001-of-00002.safetensors"
 SECOND = "model-00002-of-00002.safetensors"
@@ -54,7 +54,9 @@ def test_verify_tells_whole_from_no_folder(weights):
 def test_the_tree_never_writes_into_the_weights(weights, tmp_path, where):
     (tmp_path / "alias").symlink_to(weights)
     before = snapshot(weights)
-    built = tree.build(Model(dir=weights, run_dir=tmp_path / where, overrides={"index_topk": 64}))
+    built = weights.build_tree(
+        Model(dir=weights, run_dir=tmp_path / where, overrides={"index_topk": 64})
+    )
     assert snapshot(weights) == before
     assert json.loads((built.path / "config.json").read_text())["index_topk"] == 64
     assert (built.path / FIRST).readlink() == weights / FIRST
@@ -62,12 +64,12 @@ def test_the_tree_never_writes_into_the_weights(weights, tmp_path, where):
 
 def test_rebuilding_repairs_links_and_changes_nothing_else(weights, tmp_path):
     model = Model(dir=weights, run_dir=tmp_path / "run", overrides={"index_topk": 64})
-    path = tree.build(model).path
-    assert tree.build(model).changed == []
+    path = weights.build_tree(model).path
+    assert weights.build_tree(model).changed == []
     for name, target in ((FIRST, tmp_path / "gone"), ("config.json", weights / "config.json")):
         (path / name).unlink()
         (path / name).symlink_to(target)
-    assert tree.build(model).changed == ["config.json", FIRST]
+    assert weights.build_tree(model).changed == ["config.json", FIRST]
     assert verify.verify(path) == []
     assert json.loads((weights / "config.json").read_text())["index_topk"] == 512
 
@@ -75,18 +77,18 @@ def test_rebuilding_repairs_links_and_changes_nothing_else(weights, tmp_path):
 def test_a_tree_is_refused_over_other_weights_or_for_a_key_that_does_nothing(weights, tmp_path):
     other = write_model(tmp_path / "other")
     with pytest.raises(BadInput, match="weights of its own"):
-        tree.build(Model(dir=weights, run_dir=other))
+        weights.build_tree(Model(dir=weights, run_dir=other))
     with pytest.raises(BadInput, match="has no indexer"):
-        tree.build(Model(dir=other, overrides={"index_topk": 64}))
+        weights.build_tree(Model(dir=other, overrides={"index_topk": 64}))
     with pytest.raises(BadInput, match="Did you mean 'index_topk'"):
-        tree.build(Model(dir=weights, overrides={"index_top_k": 64}))
+        weights.build_tree(Model(dir=weights, overrides={"index_top_k": 64}))
     with pytest.raises(Failed, match="02_download"):
-        tree.build(Model(source="modelscope", id="a/b", dir=tmp_path / "empty"))
+        weights.build_tree(Model(source="modelscope", id="a/b", dir=tmp_path / "empty"))
 
 
 def test_the_miniature_is_one_backbone_with_two_indexers_under_12_mb():
     sound, weak = (
-        download.require(Model(source="miniature", id=f"mini-{n}")) for n in ("sound", "weak")
+        weights.require(Model(source="miniature", id=f"mini-{n}")) for n in ("sound", "weak")
     )
     differing = {
         name.name for name, data in snapshot(sound).items() if data != (weak / name).read_bytes()

@@ -4,42 +4,49 @@ from random import Random
 
 import pytest
 from fake_server import KEY, TEMPLATE_TOKENS, count_words, find_keys
-from helpers import ROOT, cli, cli_json, target_for
+from helpers import ROOT, cli, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from dsv4lab import profile
+from dsv4lab.client import prompts
+from dsv4lab.client.endpoint import Endpoint, Reply
 from dsv4lab.errors import BadInput
-from dsv4lab.prepare import download, hubs
-from dsv4lab.probes import needle, scoring, tasks
-from dsv4lab.probes.endpoint import Endpoint
-from dsv4lab.probes.reply import Reply
-from dsv4lab.probes.target import Target
-from dsv4lab.profile.schema import Needle
-from dsv4lab.studies import recall
+from dsv4lab.experiments import needle, stats
+from dsv4lab.lab import Lab
+from dsv4lab.runs import Run
+from dsv4lab.server import hubs, weights
 
 
 def counter(name):
     if name == "words":
         return count_words
-    folder = hubs.MINIATURE if name == "mini" else download.require(profile.load("cpu").model)
+    folder = hubs.MINIATURE if name == "mini" else weights.require(profile.load("cpu").model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     return lambda text: len(tokenizer.encode(text, add_special_tokens=False))
 
 
-def counting_target(count, calls):
+def counting_lab(count, calls, **settings):
+    """A lab whose token counts come from `count`, and need no server."""
+
     class Counting(Endpoint):
         def count(self, prompt, style):
             calls.append(prompt)
             return count(prompt)
 
-    return Target(lambda: Counting("unused"))
+    loaded = profile.load("endpoint", {"needle": settings})
+    lab = Lab(Run.create(loaded), loaded)
+    lab.backend.endpoint = lambda: Counting("unused")
+    return lab
 
 
 def uneven_text(tmp_path):
     """Prose, code and figures in turn, whose tokens a byte differ widely."""
-    code = "".join(path.read_text() for path in sorted((ROOT / "dsv4lab" / "probes").glob("*.py")))
+    code = "".join(
+        f"def f_{n}(x: list[int]) -> int:\n    return x[{n}] ** 2 + {{'k': {n * 37}}}['k']\n\n"
+        for n in range(900)
+    )
     figures = " ".join(str(Random(n).random()) for n in range(600))
     (tmp_path / "own.txt").write_text("A plain sentence of easy words. " * 500 + figures + code)
     return tmp_path / "own.txt"
@@ -51,13 +58,12 @@ def test_length_and_depth_are_within_their_tolerances(tmp_path, tokenizer, fille
     count, rng = counter(tokenizer), Random(f"{tokenizer} {filler}")
     wording = {"text": uneven_text(tmp_path)} if filler == "own" else {"language": filler}
     for _ in range(25):
-        settings = Needle(
-            task=rng.choice(list(tasks.KEYS_PER_TASK)), seed=rng.randrange(99), **wording
-        )
+        settings = {"task": rng.choice(list(prompts.KEYS_PER_TASK)), "seed": rng.randrange(99)}
+        lab = counting_lab(count, [], **settings, **wording)
         trial = needle.Trial(int(2 ** rng.uniform(9.5, 15.5)), rng.choice([0, 1, rng.random()]), 1)
-        prompt = needle.prompt_of(counting_target(count, []), settings, trial)
+        prompt = needle.prompt(lab, trial)
         assert 0 <= trial.tokens - count(prompt) <= max(8, trial.tokens * 0.005), (trial, settings)
-        task = needle.task_of(settings, settings.seed, trial)
+        task = needle.task_of(lab, trial)
         for other in task.needles[1:]:
             prompt = prompt.replace(other, "")
         before, after = (
@@ -69,15 +75,13 @@ def test_length_and_depth_are_within_their_tolerances(tmp_path, tokenizer, fille
 @pytest.mark.parametrize("filler", ["en", "zh", "own"])
 def test_a_million_tokens_take_at_most_five_counts_and_later_prompts_none(tmp_path, filler):
     calls, count = [], counter("smol")
-    target = counting_target(count, calls)
-    settings = Needle(
-        **{"text": uneven_text(tmp_path)} if filler == "own" else {"language": filler}
-    )
-    prompt = needle.prompt_of(target, settings, needle.Trial(1 << 20, 0.5))
+    wording = {"text": uneven_text(tmp_path)} if filler == "own" else {"language": filler}
+    lab = counting_lab(count, calls, seed=0, **wording)
+    prompt = needle.prompt(lab, needle.Trial(1 << 20, 0.5))
     assert 0.995 * 2**20 <= count(prompt) <= 2**20
     assert len(calls) <= 5
     calls.clear()
-    needle.prompt_of(target, settings, needle.Trial(1 << 19, 0.25))
+    needle.prompt(lab, needle.Trial(1 << 19, 0.25))
     assert calls == [] or filler == "own"
 
 
@@ -87,7 +91,7 @@ def test_a_million_tokens_take_at_most_five_counts_and_later_prompts_none(tmp_pa
 def test_a_prompt_at_the_servers_limit_leaves_room_for_the_answer(serve, tokenize, style):
     server = serve(tokenize=tokenize, limit=2048)
     trials = needle.grid(
-        target_for(server), Needle(lengths=[1024, 2048], style=style, max_tokens=32)
+        lab_on(server, f"needle={{lengths: [1K, 2K], style: {style}, max_tokens: 32}}")
     )
     assert [trial["outcome"] for trial in trials] == ["pass"] * 6
     assert all(1016 <= trial["prompt_tokens"] <= 1024 for trial in trials[:3])
@@ -98,7 +102,7 @@ def test_a_prompt_at_the_servers_limit_leaves_room_for_the_answer(serve, tokeniz
 def test_a_length_over_the_limit_is_refused_before_any_trial(serve):
     server = serve(limit=2048)
     with pytest.raises(BadInput, match="over this server's limit"):
-        needle.grid(target_for(server), Needle(lengths=[512, 4096]))
+        needle.grid(lab_on(server, "needle.lengths=512,4K"))
     assert not [body for _, body in server.requests if body.get("max_tokens", 0) > 1]
 
 
@@ -123,7 +127,7 @@ def test_a_length_over_the_limit_is_refused_before_any_trial(serve):
     ],
 )
 def test_the_five_outcomes_stay_apart(reply, outcome):
-    assert scoring.judge_needle(reply, ["KITE_7913_ORBIT"], ["FERN_1111_JADE"]) == outcome
+    assert needle.judge(reply, ["KITE_7913_ORBIT"], ["FERN_1111_JADE"]) == outcome
 
 
 @given(st.integers(0, 14), st.sampled_from("0123456789XZ"), st.booleans())
@@ -131,14 +135,14 @@ def test_any_edit_of_the_key_is_wrong_and_shown_as_a_near_miss(at, character, in
     key = "KITE_7913_ORBIT"
     edited = key[:at] + character + key[at + (not insert) :]
     if edited != key:
-        assert scoring.judge_needle(Reply(f"It is {edited}."), [key]) == "wrong"
-        assert scoring.near_miss(f"It is {edited}.", [key]) == edited
+        assert needle.judge(Reply(f"It is {edited}."), [key]) == "wrong"
+        assert needle.near_miss(f"It is {edited}.", [key]) == edited
 
 
 def test_harder_tasks_need_the_right_key_or_all_of_them(serve):
     def outcomes(task, answer):
-        settings = Needle(lengths=[512], depths=[0.5], task=task)
-        return [t["outcome"] for t in needle.grid(target_for(serve(answer=answer)), settings)]
+        settings = f"needle={{lengths: 512, depths: 0.5, task: {task}}}"
+        return [t["outcome"] for t in needle.grid(lab_on(serve(answer=answer), settings))]
 
     def by_place(prompt):
         place = re.search(r"key for the (\w+)\?", prompt)[1]
@@ -151,10 +155,10 @@ def test_harder_tasks_need_the_right_key_or_all_of_them(serve):
 
 def test_cached_tokens_confirms_cold_and_cached_and_a_disagreement_warns(serve):
     server = serve(answer=lambda prompt: "lost" if prompt in server.seen else find_keys(prompt))
-    trials = needle.grid(target_for(server), Needle(lengths=[512], depths=[0], compare_cached=True))
-    (pair,) = recall.cached_pairs(trials)
+    trials = needle.grid(lab_on(server, "needle={lengths: 512, depths: 0, compare_cached: true}"))
+    (pair,) = needle.cached_pairs(trials)
     assert (pair["cold"], pair["cached"], pair["confirmed"]) == ("pass", "wrong", "yes")
-    conclusion = recall.conclude(trials)
+    conclusion = needle.conclude(trials)
     assert "1 of 1" in conclusion.lines[0] and "another when cached" in conclusion.warnings[0]
 
 
@@ -164,7 +168,7 @@ def test_wilson_agrees_with_scipy(total, share):
 
     passed = round(total * share)
     expected = binomtest(passed, total).proportion_ci(method="wilson")
-    assert recall.wilson(passed, total) == pytest.approx(expected, abs=1e-9)
+    assert stats.wilson(passed, total) == pytest.approx(expected, abs=1e-9)
 
 
 def test_the_command_against_any_url(serve, monkeypatch):
@@ -193,7 +197,8 @@ def test_the_command_against_any_url(serve, monkeypatch):
     ]
     assert answer["cells"][0]["pass_rate"] == 0.5
     assert answer["trials"][0]["prompt_tokens"] > 1000 + TEMPLATE_TOKENS
-    stored = "".join(p.read_text() for p in (ROOT / answer["run"]).rglob("*") if p.is_file())
+    stored = "".join(p.read_text("latin-1") for p in (ROOT / answer["run"]).rglob("*.*"))
+    assert (ROOT / answer["run"] / "stages" / "needle" / "figure-heatmap.png").is_file()
     assert answer["trials"][0]["key"] in stored and "very-private" not in stored
 
 
@@ -214,24 +219,26 @@ def test_untagged_thinking_and_an_aborted_request_are_no_answers(serve):
     server = serve(
         answer=lambda prompt: {"content": f"Is it {find_keys(prompt)} or", "finish": next(replies)}
     )
-    trials = needle.grid(target_for(server, thinking=True), Needle(lengths=[512], depths=[0, 1]))
+    trials = needle.grid(
+        lab_on(server, "requests.thinking=true", "needle={lengths: 512, depths: [0, 1]}")
+    )
     assert [trial["outcome"] for trial in trials] == ["cut_off", "error"]
 
 
 def test_a_prompt_shortened_for_the_answers_sake_is_warned_of(serve):
     trials = needle.grid(
-        target_for(serve(limit=4096)), Needle(lengths=[4096], depths=[0], max_tokens=1024)
+        lab_on(serve(limit=4096), "needle={lengths: 4K, depths: 0, max_tokens: 1K}")
     )
-    assert "a prompt of 4K had only 30" in recall.conclude(trials).warnings[0]
+    assert "a prompt of 4K had only 30" in needle.conclude(trials).warnings[0]
 
 
 def test_a_run_never_mixes_two_models_at_one_address(lab_for, serve):
     server = serve()
     lab = lab_for("engine.kind=external", f"engine.url={server.url}")
-    needle.ask(lab.target(), lab.profile.needle, needle.Trial(512, 0))
+    needle.ask(lab, needle.Trial(512, 0))
     server.model = "another"
     with pytest.raises(BadInput, match="now serves another"):
-        needle.grid(lab.target(), lab.profile.needle)
+        needle.grid(Lab(lab.run, lab.profile, "needle"))
 
 
 def test_a_key_is_masked_as_it_is_sent_and_a_pasted_quote_is_named(serve, monkeypatch):

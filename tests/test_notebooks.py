@@ -10,10 +10,10 @@ import scrapbook
 from helpers import BIN, ROOT, cli, cli_json, papermill, spawned
 
 import dsv4lab
+from dsv4lab import experiments
 from dsv4lab.errors import BadInput
 from dsv4lab.runs import every_run
-from dsv4lab.serving import registry
-from dsv4lab.stages import STAGES
+from dsv4lab.server import registry
 
 
 def statuses(run):
@@ -36,13 +36,13 @@ def test_alone_a_notebook_keeps_its_server_reuses_results_and_stops_on_request(t
     assert "image/png" in scraps["heatmap"].display["data"]
     assert "dsv4lab server down toy" in out.read_text() and len(registry.running()) == 1
 
-    papermill("06_needle", out, tmp_path, profile=toy, lengths=512, keep_server="false")
-    (run,) = every_run()
-    assert (
-        "Continuing the run" in out.read_text()
-        and "Stored results reused: 0" not in out.read_text()
+    papermill(
+        "06_needle", out, tmp_path, profile=toy, lengths=512, depths="0,0.5", keep_server="false"
     )
-    assert (len(run.records.of("needle")), len(run.records.of("launch"))) == (4, 1)
+    (run,) = every_run()
+    assert "Continuing the run" in out.read_text()
+    assert "Stored results reused: 1." in out.read_text()
+    assert (len(run.records.of("needle")), len(run.records.of("launch"))) == (3, 1)
     assert spawned() == []
 
 
@@ -127,6 +127,6 @@ def test_check_shows_the_launch_command_on_any_machine():
     _, answer = cli_json("check", "dsw")
     assert answer["env"]["VLLM_ROCM_USE_AITER"] == "1"
     assert answer["argv"][1:3] == ["-m", "vllm.entrypoints.openai.api_server"]
-    assert {stage.notebook for stage in STAGES.values()} <= {
+    assert {stage.notebook for stage in experiments.every().values()} <= {
         p.name for p in (ROOT / "notebooks").iterdir()
     }

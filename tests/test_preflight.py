@@ -9,11 +9,11 @@ import wheels
 from helpers import cli_json, v4_config, write_model
 
 from dsv4lab import profile
-from dsv4lab.probes import needle
+from dsv4lab.experiments import needle, negative
+from dsv4lab.frames import to_rows
 from dsv4lab.runs import Run
 from dsv4lab.server import budget, preflight
 from dsv4lab.server.launch import ServerFailed
-from dsv4lab.studies import negative
 
 GIB = 1 << 30
 
@@ -127,10 +127,10 @@ def test_cases_bypass_the_preflight_and_unplanned_failures_join_them(lab_for, tm
         "negative_cases.long={provoke: long_decode, expect: not_generating}",
     )
     (tmp_path / "trigger").write_text("die")
-    needle.ask(lab.target(), lab.profile.needle, needle.Trial(512, 0))
+    needle.ask(lab, needle.Trial(512, 0))
     assert "Cause: unknown" in capsys.readouterr().out
     assert [
-        (c["case"], c["preflight"], c["result"]) for c in negative.table(negative.run(lab))
+        (c["case"], c["preflight"], c["result"]) for c in to_rows(negative.table(negative.run(lab)))
     ] == [
         ("cut", "weights_corrupt", "failed as expected"),
         ("long", "none", "did not fail"),
@@ -143,7 +143,7 @@ def test_a_failed_request_shows_its_diagnosis(lab_for, serve, capsys):
     broken = {"status": 500, "content": "HIP out of memory. Tried to allocate 2.00 GiB"}
     server = serve(answer=lambda prompt: broken)
     lab = lab_for("engine.kind=external", f"engine.url={server.url}")
-    needle.grid(lab.target(), lab.profile.needle)
+    needle.grid(lab)
     assert capsys.readouterr().out.count("Cause: out_of_memory") == 1
     assert [case["times"] for case in negative.unplanned(lab.run)] == [4]
 

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 
 from dsv4lab import files, profile, workspace
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.prepare import download
 from dsv4lab.profile import values
-from dsv4lab.serving import command, preflight
+from dsv4lab.server import launch, preflight, weights
 
 TYPED = """\
 extends: dsw
@@ -138,8 +137,8 @@ def test_only_real_model_profiles_honour_the_variables(tmp_path, monkeypatch):
     assert [profile.load(name) for name in ("cpu", "mini")] == rehearsals
     dsw = profile.load("dsw")
     assert (dsw.model.id, dsw.topk_sweep.values) == ("a/b", [8, 16])
-    assert download.location(dsw.model) == tmp_path / "w"
-    line = " ".join(command.build(dsw, "python3").argv)
+    assert weights.location(dsw.model) == tmp_path / "w"
+    line = " ".join(launch.command(dsw, "python3").argv)
     assert f"--model {tmp_path / 'r'} --served-model-name s --host 127.0.0.1" in line
     assert "--max-model-len 65536" in line
     assert profile.load("dsw", "model.served_name=t").model.served_name == "t"
@@ -160,7 +159,7 @@ def test_an_open_address_needs_a_key_or_consent(monkeypatch):
     )
     monkeypatch.setenv("VLLM_API_KEY", "abcdefgh")
     assert not list(preflight.settings_problems(exposed))
-    assert "abcdefgh" not in str(command.build(exposed, "python3"))
+    assert "abcdefgh" not in str(launch.command(exposed, "python3"))
 
 
 @pytest.mark.parametrize(

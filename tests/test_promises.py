@@ -3,17 +3,22 @@
 tests/stored holds 83a1bad's notebooks and profiles, and runs of its format. They are never edited.
 """
 
+import ast
+import importlib
 import json
 import shutil
 from html import unescape
 
 import pytest
-from helpers import ROOT, cli, cli_json, papermill, sets, spawned
+from helpers import ROOT, cli, cli_json, papermill, sets, snapshot, spawned
+from pydantic import TypeAdapter
 
-from dsv4lab import profile, provenance
-from dsv4lab.runs import Run, batches, every_run, find_run
-from dsv4lab.views import site
-from dsv4lab.views.exhibits import Exhibits
+import dsv4lab
+from dsv4lab import files, pipeline, profile, records
+from dsv4lab.report import site
+from dsv4lab.results import Results
+from dsv4lab.runs import Run, every_run, find_run
+from dsv4lab.server import provenance
 
 STORED = ROOT / "tests" / "stored"
 RUNS = sorted(path.name for path in STORED.glob("format-*"))
@@ -27,6 +32,9 @@ EVERY_STAGE = (
     "topk_sweep={values: 64, lengths: 1K, depths: 0, timing_lengths: 512, confirm_restarts: 0}",
     "negative_cases={long: {provoke: long_prompt, expect: prompt_too_long}}",
 )
+
+
+RELEASED_NOTEBOOKS = sorted((STORED / "notebooks-83a1bad").iterdir())
 
 
 def stored(name, tmp_path):
@@ -59,7 +67,7 @@ def test_a_stored_run_opens_whole(name, tmp_path):
     folder = site.build().parent / "runs" / "old"
     page = unescape((folder / "index.html").read_text())
     for stage in {path.name for path in (run.path / "stages").iterdir()} - {"report"}:
-        index = Exhibits(run, stage).read()
+        index = Results(run, stage).read()
         for said in (*index["conclusion"]["lines"], *(e["title"] for e in index["exhibits"])):
             assert said["text"] in page
         for entry in (entry for entry in index["exhibits"] if entry["kind"] != "text"):
@@ -90,7 +98,7 @@ def test_a_run_of_a_released_profile_resumes_by_the_profiles_name(name):
     run = Run.create(profile.load(STORED / "params-83a1bad" / f"{name}.yaml"))
     with run.editing() as head:
         del head["profile"]["canary"], head["profile"]["releases"]
-    assert [found.name for found in batches.to_resume([name], None, profile.load)] == [run.name]
+    assert [found.name for found in pipeline.to_resume([name], None)] == [run.name]
 
 
 def test_a_section_newer_than_a_run_does_not_keep_it_from_resuming(lab_for, toy):
@@ -107,3 +115,88 @@ def test_a_newer_format_is_refused(tmp_path):
     done = cli("run", "--resume", "old")
     assert done.returncode == 2 and "Upgrade dsv4lab" in done.stderr
     assert "has format 2" in site.build().read_text()
+
+
+def test_every_function_that_a_released_notebook_calls_is_there():
+    promised = set()
+    for path in RELEASED_NOTEBOOKS:
+        cells = [c for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code"]
+        nodes = list(ast.walk(ast.parse("\n".join("".join(cell["source"]) for cell in cells))))
+        homes = {a.name: n.module for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names}
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and (name := ast.unparse(node.value)) in homes:
+                promised.add((f"{homes[name]}.{name}", node.attr))
+    assert ("dsv4lab.studies.sweep", "run") in promised
+    for module, name in promised:
+        assert callable(getattr(importlib.import_module(module), name)), (module, name)
+
+
+def released_program(toy):
+    """Asks one of everything as 83a1bad's notebooks do, and gives each kind's ids."""
+    from dsv4lab.probes import needle
+    from dsv4lab.studies import design, latency, load, negative, recall, sweep, tool_calls
+
+    def lab_of(stage):
+        settings = [*EVERY_STAGE[1:], "engine.env={}", "topk_sweep.timing_repeats=1"]
+        return dsv4lab.open(toy, stage=stage, settings=[*settings, "load.prefill_repeats=1"])
+
+    lab = lab_of("needle")
+    trials = needle.grid(lab.target(), lab.profile.needle)
+    lab = lab_of("tool_calls")
+    calls = tool_calls.own_suites(lab.target(), lab.profile)
+    calls += tool_calls.bfcl_subset(lab.target(), lab.profile)
+    lab = lab_of("load")
+    levels = load.sweep(lab.target(), lab.profile.load)
+    tables = [recall.rates(trials, "target_tokens"), tool_calls.rates(calls), load.table(levels)]
+    tables += [latency.prefills(lab), latency.isolations(lab)]
+    tables.append(negative.table(negative.run(lab_of("negative_cases"))))
+    assert all(type(rows) is list and type(rows[0]) is dict for rows in (trials, calls, *tables))
+    lab = lab_of("topk_sweep")
+    sweep.run(lab, design.arms(lab))
+    lab.release()
+    kinds = ("needle", "tool_call", "tools_seen", "load", "prefill_pair", "isolation", "prefill")
+    return lab.run, {
+        kind: files.digest(sorted(record["id"] for record in lab.run.records.of(kind)))
+        for kind in (*kinds, "long_prompt", "case", "count")
+    }
+
+
+def test_a_released_program_gets_lists_and_the_record_ids_that_it_got_then(toy):
+    run, ids = released_program(toy)
+    assert ids == {
+        "needle": "5c5016552d334bdd",
+        "tool_call": "118464439e678996",
+        "tools_seen": "238af09020e4ac97",
+        "load": "a5e8894b00debf14",
+        "prefill_pair": "01107a704a6a4271",
+        "isolation": "1d3099dc8a94c2f8",
+        "prefill": "20444da3881a54d0",
+        "long_prompt": "6e617492785c419d",
+        "case": "b058e30984933e2b",
+        "count": "cba5f63449f9a71a",
+    }
+    typed = {"needle": records.NeedleRecord, "tool_call": records.ToolCall}
+    typed |= {"stream": records.Stream, "case": records.Failure, "failure": records.Failure}
+    typed |= dict.fromkeys(("prefill", "prefill_pair", "isolation", "warmup"), records.Timing)
+    for record in run.records.of():
+        TypeAdapter(typed.get(record["kind"], records.Request)).validate_python(record, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("format-1-cpu", ["needles 2/2", "tool calls", "warm-up", "Provoked on purpose", "tok/s"]),
+        ("format-1", ["index_topk by length"]),
+    ],
+)
+def test_a_stored_runs_card_is_migrated_in_memory(name, shown, tmp_path):
+    run = stored(name, tmp_path)
+    card = site.build().read_text().partition("Published studies")[0]
+    assert [text for text in shown if text not in card] == []
+    assert snapshot(run.path) == snapshot(STORED / name)
+
+
+def test_a_stored_runs_patches_reach_its_bundle(tmp_path):
+    stored("format-1-cpu", tmp_path)
+    assert cli("bundle", "old", "--out", tmp_path / "made").returncode == 0
+    assert "overlay loaded" in next((tmp_path / "made" / "patches").iterdir()).read_text()

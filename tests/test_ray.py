@@ -7,11 +7,12 @@ import pytest
 from helpers import answered, spawned, wait_for
 
 from dsv4lab import profile
+from dsv4lab.experiments import sweep
+from dsv4lab.experiments.sweep import advice, design, points
+from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
-from dsv4lab.serving import registry
-from dsv4lab.studies import advice, cluster, design, sweep
-from dsv4lab.studies.series import Series
+from dsv4lab.server import registry
 
 GRID = (
     "topk_sweep={arms: {}, values: [16, 512], "
@@ -21,7 +22,7 @@ GRID = (
 
 @pytest.fixture
 def two_nodes(monkeypatch):
-    for name, value in cluster.ALONE.items():
+    for name, value in points.ALONE.items():
         monkeypatch.setenv(name, value)
     from ray.cluster_utils import Cluster
 

@@ -7,11 +7,10 @@ from helpers import cli, spawned
 
 from dsv4lab import profile
 from dsv4lab.lab import Lab
+from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run
-from dsv4lab.serving import preflight
-from dsv4lab.serving.kv import budget
-from dsv4lab.serving.launch import ServerFailed
-from dsv4lab.views.exhibits import Exhibits
+from dsv4lab.server import budget, preflight
+from dsv4lab.server.launch import ServerFailed
 
 pytestmark = pytest.mark.engine
 
@@ -24,7 +23,7 @@ def run_of(name, *settings):
 
 
 def said(run, stage):
-    return "\n".join(line["text"] for line in Exhibits(run, stage).read()["conclusion"]["lines"])
+    return "\n".join(line["text"] for line in Results(run, stage).read()["conclusion"]["lines"])
 
 
 def test_cpu(tmp_path):

@@ -7,8 +7,8 @@ import sys
 import pytest
 from helpers import ROOT, sets, spawned
 
+from dsv4lab.results import Results
 from dsv4lab.runs import every_run
-from dsv4lab.views.exhibits import Exhibits
 
 ONE_NEEDLE = ("--only", "canary", *sets("canary.needles=1", "canary.low_topk=false"))
 
@@ -35,7 +35,7 @@ def test_it_finds_a_needle_beyond_its_window(tmp_path):
 def test_a_planted_fault_makes_the_canary_fail():
     done = rehearse("dsw", *ONE_NEEDLE, *sets("engine.env.REHEARSAL_FAULT=decode_cache_halved"))
     assert done.returncode == 1, done.stdout + done.stderr
-    lines = Exhibits(every_run()[0], "canary").read()["conclusion"]["lines"]
+    lines = Results(every_run()[0], "canary").read()["conclusion"]["lines"]
     said = " ".join(line["text"] for line in lines)
     assert "suspect decoding" in said and "sparse_decode_fallback" in said
 

@@ -11,13 +11,13 @@ import psutil
 import pytest
 from helpers import BIN, answered, cli, papermill, sets, spawned, wait_for
 
-from dsv4lab import profile
+from dsv4lab import processes, profile
 from dsv4lab.errors import Failed
+from dsv4lab.experiments import needle, sweep
+from dsv4lab.experiments.sweep import design
 from dsv4lab.lab import Lab
-from dsv4lab.probes import needle
 from dsv4lab.runs import Run, every_run
-from dsv4lab.serving import processes, registry
-from dsv4lab.studies import design, sweep
+from dsv4lab.server import registry
 
 ROLES = ("runner", "kernel", "api", "engine")
 TOY = (
@@ -30,9 +30,9 @@ TOY = (
 def undisturbed(loaded):
     """The trials of a run that nothing happens to, made in this process to save its kernels."""
     lab = Lab(Run.create(loaded), loaded, "needle")
-    needle.grid(lab.target(), loaded.needle)
+    needle.grid(lab)
     if loaded.topk_sweep.values:
-        lab.stage = "topk_sweep"
+        lab = Lab(lab.run, loaded, "topk_sweep")
         sweep.run(lab, design.arms(lab))
     lab.release()
     trials = answered(lab.run)
@@ -131,23 +131,23 @@ def test_wiped_weights_and_a_torn_record_do_not_stop_a_resume(toy, tmp_path):
 
 def test_a_request_that_ends_on_a_full_disk_is_not_lost(lab_for):
     lab = lab_for()
-    target, limits = lab.target(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    needle.ask(target, lab.profile.needle, needle.Trial(512, 0))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    needle.ask(lab, needle.Trial(512, 0))
     resource.setrlimit(
         resource.RLIMIT_FSIZE, ((lab.run.path / "records.jsonl").stat().st_size + 99, limits[1])
     )
     try:
         with pytest.raises(Failed, match="This one waits in"):
-            needle.ask(target, lab.profile.needle, needle.Trial(512, 1))
+            needle.ask(lab, needle.Trial(512, 1))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    lab.run.begin_stage("needle")
+    lab.run.records.recover_spilled()
     assert len(answered(Run(lab.run.path))) == 2
 
 
 def test_a_resume_mixes_in_no_other_settings_machine_or_weights(toy, tmp_path, lab_for):
     run = lab_for().run
-    Lab(run, run.profile).target().connect()
+    Lab(run, run.profile).backend.endpoint()
     refused = [cli("run", toy, "--resume", *sets("needle.seed=2"))]
     with run.editing() as head:
         then, head["machine"]["vllm"] = head["machine"]["vllm"], "0.1.0"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -12,22 +13,18 @@ from fake_server import find_keys
 from helpers import ROOT, answered, cli, cli_json, sets, snapshot, wait_for
 from uv import find_uv_bin
 
-from dsv4lab import profile
-from dsv4lab.conclusion import Conclusion, say
+from dsv4lab import processes, profile
+from dsv4lab.lab import Lab
+from dsv4lab.report import compare, site, summary
 from dsv4lab.runs import Run, every_run
-from dsv4lab.serving import processes
-from dsv4lab.studies import compare
-from dsv4lab.views import site
-from dsv4lab.views.exhibits import Exhibits
-from dsv4lab.views.site import glance
 
 
 def test_keys_names_and_home_paths_are_left_out_of_a_site_and_a_bundle(monkeypatch, tmp_path):
     run = Run.create(profile.load("dsw", "model.dir=/home/mariko/weights"))
     said = "mariko ran /home/mariko/x and /root/y with very-private: the root cause"
-    Exhibits(run, "launch").table("notes", "Notes", [{"said": said}])
-    Exhibits(run, "launch").conclude(Conclusion([say("{said}", said=said)]))
-    run.update_stage("launch", status="passed")
+    lab = Lab(run, run.profile, "launch")
+    lab.table("notes", "Notes", [{"said": said}])
+    lab.conclude(said)
     monkeypatch.setenv("HF_TOKEN", "very-private")
     monkeypatch.setenv("LOGNAME", "deepseek")
     assert cli("bundle", run.name, "--out", tmp_path / "bundle").returncode == 0
@@ -44,7 +41,7 @@ def test_an_unchanged_run_is_not_rendered_again_and_a_partial_one_says_so():
         run.update_stage("environment", status="passed")
     pages = [site.build().parent / "runs" / run.name / "index.html" for run in (first, second)]
     before = [page.stat().st_ino for page in pages], pages[0].stat().st_mtime_ns
-    second.begin_stage("needle")
+    second.update_stage("needle", status="interrupted")
     site.build()
     assert (pages[0].stat().st_ino, pages[0].stat().st_mtime_ns) == (before[0][0], before[1])
     assert "badge partial" in pages[0].read_text() and "It did not finish" in pages[1].read_text()
@@ -59,7 +56,7 @@ def test_the_command_in_the_report_gives_the_same_profile():
     ]
     run = Run.create(profile.load("cpu", changes))
     words = subprocess.run(
-        ["sh", "-c", f"printf '%s\\n' {glance.command(run)}"], capture_output=True, text=True
+        ["sh", "-c", f"printf '%s\\n' {summary.command(run)}"], capture_output=True, text=True
     ).stdout.splitlines()
     assert profile.load(words[2], words[4::2]) == run.profile
 
@@ -79,6 +76,7 @@ def measured(rng, rate=1.0, seconds=1.0, *settings):
         ),
         *(
             {"kind": "prefill_pair", "ttft_s": seconds * rng.lognormvariate(0, 0.1), **place}
+            | {"stage": "load"}
             for _ in range(4)
         ),
     )
@@ -133,7 +131,7 @@ def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, mo
     env = {
         "MODEL_DIR": tmp_path / "weights",
         "PYTHON": tmp_path / "engine" / "python",
-        "DSV4LAB_SERVER": "1",
+        "DSV4LAB_SERVER": (mark := secrets.token_hex(8)),
     }
     env = (
         os.environ
@@ -153,7 +151,7 @@ def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, mo
             wait_for(lambda: script("check_health.sh") == 0, 60)
             assert (script("run_needles.sh"), script("rebuild_report.sh")) == (0, 0)
         finally:
-            processes.end("1", None, 1)
+            processes.end(mark, None, 1)
     assert (
         bundle / "outputs" / "rebuilt" / "runs" / run.name / "needle" / "figure-heatmap.svg"
     ).exists()

@@ -9,10 +9,9 @@ import json
 import pytest
 from helpers import cli, sets, spawned
 
-from dsv4lab import profile
+from dsv4lab import experiments, processes, profile
 from dsv4lab.runs import every_run
-from dsv4lab.serving import fitting, processes
-from dsv4lab.stages import STAGES
+from dsv4lab.server import fitting
 
 NO_TOOLS = ("tool_calls.pass_mark=0", "tool_calls.bfcl_pass_mark=0")  # the fake calls none
 SLOW_PREFILL = ("engine.env.FAKE_PREFILL_S=0.4", "topk_sweep.confirm_restarts=0", "load.repeats=1")
@@ -45,7 +44,7 @@ def ran_whole(tmp_path, name, *arguments):
     states = {name: state["status"] for name, state in run.read()["stages"].items()}
     assert states == {
         name: "skipped" if stage.skip_reason(run.profile) else "passed"
-        for name, stage in STAGES.items()
+        for name, stage in experiments.every().items()
     }
     assert (tmp_path / "outputs/site/runs" / run.name / "index.zh.html").is_file()
     assert spawned() == []
@@ -71,12 +70,12 @@ def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
 
 
 def test_mi300x(on_the_fake, tmp_path):
-    assert ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X)) == list(STAGES)
+    assert ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X)) == list(experiments.every())
 
 
 def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
     passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, *compose))
-    assert set(STAGES) - set(passed) == {"patches"}
+    assert set(experiments.every()) - set(passed) == {"patches"}
 
 
 def test_cpu_full(on_the_fake, tmp_path):

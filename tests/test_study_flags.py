@@ -7,8 +7,7 @@ import subprocess
 import wheels
 
 from dsv4lab import profile
-from dsv4lab.prepare import tree
-from dsv4lab.serving import command
+from dsv4lab.server import launch, weights
 
 PARSE = """
 import json, sys, vllm
@@ -16,6 +15,8 @@ from vllm.platforms import current_platform
 type(current_platform).device_type = "cpu"
 from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from dsv4lab.server import weights
+from dsv4lab.server import launch
 args = make_arg_parser(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 validate_parsed_serve_args(args)
 print(json.dumps(vars(args) | {"version": vllm.__version__}, default=str))
@@ -25,7 +26,7 @@ print(json.dumps(vars(args) | {"version": vllm.__version__}, default=str))
 def parsed(name, version):
     path = os.pathsep.join(map(str, (wheels.vllm(version), wheels.unpacked("gguf==0.17.1"))))
     arguments = [
-        word for word in command.build(profile.load(name), "python").argv[3:] if word != "serve"
+        word for word in launch.command(profile.load(name), "python").argv[3:] if word != "serve"
     ]
     done = subprocess.run(
         [wheels.engine_python(), "-c", PARSE, *arguments],
@@ -69,7 +70,7 @@ def test_dsw_carries_the_studys_settings():
 def test_mi300x_carries_the_studys_settings():
     args = parsed("mi300x", "0.26.0")
     expected = {
-        "model_tag": str(tree.location(profile.load("mi300x").model)),
+        "model_tag": str(weights.tree_location(profile.load("mi300x").model)),
         "max_model_len": 262144,
         "kv_cache_memory_bytes": 20_000_000_000,
         "kv_offloading_size": 96,

@@ -4,8 +4,8 @@ import pytest
 from helpers import write_model
 
 from dsv4lab.errors import BadInput
-from dsv4lab.studies import advice, design, negative, sweep
-from dsv4lab.views import figures
+from dsv4lab.experiments import negative, sweep
+from dsv4lab.experiments.sweep import advice, design, exhibits
 
 GRID = ("topk_sweep.lengths=512,2K", "topk_sweep.depths=0,0.5")
 
@@ -22,7 +22,7 @@ def test_a_value_that_fails_to_start_is_a_result(lab_for, capsys):
     assert series.frontier() == {512: "64", 2048: "512"}
     assert series.failures["13"]["diagnosis"]["kind"] == "kv_budget"
     assert advice.conclude([series]).passed and " left)" in capsys.readouterr().out
-    drawn = [text.get_text() for text in figures.correctness_matrix([series]).axes[0].texts]
+    drawn = [text.get_text() for text in exhibits.correctness_matrix([series]).axes[0].texts]
     assert drawn[:2] == ["no server"] * 2 and drawn[3].startswith("✗ 0/2")
 
 

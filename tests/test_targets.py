@@ -12,11 +12,9 @@ from packaging.version import Version
 
 from dsv4lab import profile
 from dsv4lab.errors import BadInput
-from dsv4lab.prepare import environment, gpus
-from dsv4lab.prepare.gpus import Gpu
 from dsv4lab.profile.schema import Engine
-from dsv4lab.serving import engines, fitting, patching, preflight
-from dsv4lab.serving.kv import plan
+from dsv4lab.server import engines, environment, fitting, kv, patching, preflight
+from dsv4lab.server.environment import Gpu
 
 VISIBLE = [f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA")]
 
@@ -34,7 +32,7 @@ def test_dsw_needs_no_flag_by_hand_and_the_studys_kv_cache(version):
 
     def needed_gib(settings):
         flags = profile.change(loaded, settings).engine.flags
-        return plan.make(v4_config(), Version(version), flags).to_json()["needed_gib"]
+        return kv.make(v4_config(), Version(version), flags).to_json()["needed_gib"]
 
     assert needed_gib({}) == pytest.approx(6.7, abs=0.1)
     assert needed_gib(loaded.negative_cases["batched_tokens_32k"].set) == 13.17
@@ -82,10 +80,10 @@ def test_hips_list_counts_within_rocrs(outer, inner, wanted):
 def test_a_load_test_records_the_servers_own_card(lab_for, monkeypatch, listed, used):
     cards = [Gpu(total_bytes=10, used_bytes=1), Gpu(total_bytes=10, used_bytes=9)]
     monkeypatch.setattr(engines, "gpus", lambda python: cards)
-    monkeypatch.setattr(gpus, "in_use", lambda: cards)
+    monkeypatch.setattr(environment, "gpus_in_use", lambda: cards)
     for name in VISIBLE:
         monkeypatch.setenv(name, listed if name.startswith("HIP") else "")
-    assert lab_for().target().gpu_memory() == [(each, 10) for each in used]
+    assert lab_for().backend.gpu_memory() == [(each, 10) for each in used]
 
 
 def test_a_stack_gets_the_flags_of_its_images_release(toy, tmp_path):

@@ -2,13 +2,13 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import target_for
+from helpers import lab_on
 from jsonschema import Draft202012Validator
 
-from dsv4lab import profile
-from dsv4lab.probes.reply import Reply
-from dsv4lab.probes.tools import bfcl, cases, judging
-from dsv4lab.studies import speculation, tool_calls
+from dsv4lab.client.endpoint import Reply
+from dsv4lab.experiments import tool_calls
+from dsv4lab.experiments.tool_calls import cases, speculation
+from dsv4lab.frames import to_rows
 
 LOCKER = cases.own("two_turn")[0]
 
@@ -55,24 +55,24 @@ def right_answer(case):
     ],
 )
 def test_each_way_of_going_wrong_is_told_apart(reply, outcome):
-    assert judging.judge(reply, LOCKER)[0] == outcome
+    assert cases.judge(reply, LOCKER)[0] == outcome
 
 
 def test_every_case_has_valid_schemas_and_accepts_its_own_answer_alone():
-    subset = bfcl.cases(90)
+    subset = cases.bfcl(90)
     assert set(Counter(case.name.rpartition("_")[0] for case in subset).values()) == {30}
-    assert subset[:9] == bfcl.cases(9)
+    assert subset[:9] == cases.bfcl(9)
     for case in (*subset, *cases.own("agent"), *cases.own("two_turn")):
         for tool in case.tools:
             Draft202012Validator.check_schema(tool["function"]["parameters"])
         calls = right_answer(case)
-        assert judging.judge(Reply(tool_calls=calls[::-1]), case) == ("pass", ""), case.name
-        assert judging.judge(Reply(tool_calls=calls + calls[:1]), case)[0] != "pass"
+        assert cases.judge(Reply(tool_calls=calls[::-1]), case) == ("pass", ""), case.name
+        assert cases.judge(Reply(tool_calls=calls + calls[:1]), case)[0] != "pass"
         extra = call(
             calls[0]["function"]["name"],
             json.loads(calls[0]["function"]["arguments"]) | {"made_up": 1},
         )
-        assert judging.judge(Reply(tool_calls=[extra, *calls[1:]]), case)[0] != "pass"
+        assert cases.judge(Reply(tool_calls=[extra, *calls[1:]]), case)[0] != "pass"
 
 
 def agent(prompt):
@@ -87,12 +87,12 @@ def agent(prompt):
     return "Words."
 
 
-def test_two_turns_in_every_manner(serve):
+def test_two_turns_in_every_condition(serve):
     server = serve(answer=agent)
     server.sees_tools = True
     wanted = ("suites=two_turn", "long_prompt_tokens=1K", "load_streams=2", "pass_mark=90%")
-    loaded = profile.load("endpoint", [f"tool_calls.{each}" for each in wanted])
-    records = tool_calls.own_suites(target_for(server), loaded)
+    lab = lab_on(server, *(f"tool_calls.{each}" for each in wanted))
+    records = tool_calls.own_suites(lab)
     assert len(tool_calls.rates(records)) == 8
     assert {(r["padding_tokens"], r["outcome"], r["turns"]) for r in records} == {
         (0, "pass", 2),
@@ -100,20 +100,19 @@ def test_two_turns_in_every_manner(serve):
     }
     assert all(1000 < r["prompt_tokens"] < 1150 for r in records if r["padding_tokens"])
     assert any("top_p" in body for _, body in server.requests)
-    conclusion = tool_calls.conclude(records, loaded)
+    conclusion = tool_calls.conclude(records, lab.profile)
     assert not conclusion.passed and "on a long prompt: 2 near_miss_name" in conclusion.warnings[0]
 
 
 def test_tools_that_the_template_dropped_are_not_the_models_fault(serve):
-    loaded = profile.load("endpoint", "tool_calls.suites=two_turn")
-    records = tool_calls.own_suites(target_for(serve()), loaded)
+    records = tool_calls.own_suites(lab_on(serve(), "tool_calls.suites=two_turn"))
     assert {record["outcome"] for record in records} == {"tools_dropped"}
 
 
 def test_an_outcome_that_speculation_breaks_fails_the_stage(lab_for):
     drafting = "{engine.flags.speculative-config: {method: ngram}, model.overrides.index_topk: 8}"
     lab = lab_for(f"tool_calls.speculation_toggle={drafting}", "tool_calls.speculation_lengths=512")
-    rows = speculation.compare(lab)
+    rows = to_rows(speculation.compare(lab))
     assert [(row["without"], row["with"]) for row in rows[:5]] == [("pass", "wrong")] * 4 + [
         ("pass", "pass")
     ]

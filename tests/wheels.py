@@ -3,16 +3,15 @@
 import functools
 
 from dsv4lab import workspace
-from dsv4lab.prepare import packages
 from dsv4lab.profile.schema import Engine
-from dsv4lab.serving import engines
+from dsv4lab.server import engines
 
 CACHE = workspace.cache()
 
 
 def unpacked(requirement):
     """A folder like site-packages that holds this one release."""
-    return packages.unpacked(requirement, "--python-platform", "x86_64-manylinux_2_35", cache=CACHE)
+    return engines.unpacked(requirement, "--python-platform", "x86_64-manylinux_2_35", cache=CACHE)
 
 
 @functools.cache

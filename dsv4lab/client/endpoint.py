@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from dsv4lab.errors import BadInput, Failed, suggest
+from dsv4lab.errors import BadInput, Failed, TooLong, suggest
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import base_url
 from dsv4lab.records import UNANSWERED, Request
@@ -151,10 +151,6 @@ def hit_cache(record: Request) -> bool | None:
     """Whether the prefix cache served the prompt. None when the server does not say."""
     cached, total = record.get("cached_tokens"), record.get("prompt_tokens")
     return None if cached is None or not total else cached > CACHED_SHARE * total
-
-
-class TooLong(Failed):
-    """The server refused a prompt, as it does one over its limit."""
 
 
 class Unanswered(Failed):

@@ -18,8 +18,7 @@ from random import Random
 
 import yaml
 
-from dsv4lab.client.endpoint import TooLong
-from dsv4lab.errors import BadInput, Failed
+from dsv4lab.errors import BadInput, Failed, TooLong
 
 WORDS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8"))
 PHRASES = {

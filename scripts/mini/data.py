@@ -8,7 +8,7 @@ from random import Random
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from dsv4lab.probes import filler, tasks
+from dsv4lab.client import prompts
 
 VOCABULARY = 2048
 SPECIAL = ["<bos>", "<eos>", "<pad>", "<user>", "<assistant>"]
@@ -55,17 +55,19 @@ def needle_text(
     """A prompt of about `tokens` tokens, and its key. A tenth of the numbers are held out."""
     while True:
         seed = rng.randrange(2**40)
-        task = tasks.draw("single", "en", "chat", seed=seed, tokens=tokens, depth=0, repeat=0)
+        task = prompts.draw_task(
+            "single", "en", "chat", seed=seed, tokens=tokens, depth=0, repeat=0
+        )
         if (int(task.keys[0].split("_")[1]) % 97 < 10) == held_out:
             break
-    text = filler.generated("en", seed)
+    text = prompts.generated_filler("en", seed)
     end = text.word_start(int(max(tokens - 36, 1) * BYTES_PER_TOKEN))
     if depth is None:
         depth = min(max(rng.uniform(-0.15, 1.05), 0), 1)
     split = text.word_start(int(end * depth))
     if 0 < depth < 1 and rng.random() < 0.7:
         split = min(text.sentence_start(split, 40), end)
-    return tasks.render(task, text, split, end, rng), task.keys[0]
+    return prompts.render(task, text, split, end, rng), task.keys[0]
 
 
 @dataclass

@@ -10,9 +10,8 @@ from pathlib import Path
 from dsv4lab import files, workspace
 from dsv4lab.errors import BadInput
 from dsv4lab.patches import install
-from dsv4lab.prepare import environment, packages
 from dsv4lab.profile.schema import Engine
-from dsv4lab.serving import engines
+from dsv4lab.server import engines, environment
 
 HERE = Path(__file__).resolve().parent
 DEFAULT_RELEASE = "0.20.1"
@@ -31,7 +30,7 @@ def _wheel(requirement: str) -> Path:
     entries = re.split(r"\n(?=\S)", (HERE / "wheels.txt").read_text())
     entry = next((entry for entry in entries if entry.startswith(f"{requirement} ")), "")
     platform = ("--python-platform", "x86_64-manylinux_2_35")
-    return packages.unpacked(requirement, *platform, sha256=re.findall(r"sha256:(\w+)", entry))
+    return engines.unpacked(requirement, *platform, sha256=re.findall(r"sha256:(\w+)", entry))
 
 
 def _vllm(named: str) -> Path:

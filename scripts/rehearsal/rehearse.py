@@ -16,11 +16,9 @@ import engine
 
 from dsv4lab.errors import BadInput, LabError
 from dsv4lab.files import Json
-from dsv4lab.prepare import gpus
 from dsv4lab.profile import Profile
-from dsv4lab.serving import fitting, patching
-from dsv4lab.serving.kv import budget
-from dsv4lab.serving.kv.layout import NoRule
+from dsv4lab.server import budget, environment, fitting, patching
+from dsv4lab.server.kv import NoRule
 
 # The canary has 4 layers for the real model's 43, so any GPU would hold any KV cache for it. This
 # pool is as tight as the real one: a full-length request fits, and twice that does not.
@@ -77,7 +75,7 @@ def settings_for(args: argparse.Namespace) -> list[str]:
     given = fitted(args.profile, args.set)
     if given.engine.kind != "vllm" or given.engine.install:
         raise BadInput(f"{given.name} is no GPU profile. Rehearse dsw, mi300x or one of your own.")
-    nvidia = any((card.architecture or "").startswith("sm") for card in gpus.survey()[0])
+    nvidia = any((card.architecture or "").startswith("sm") for card in environment.find_gpus()[0])
     device = args.device or ("cuda" if nvidia else "cpu")
     theirs = [setting for setting in args.set if not setting.startswith("engine.python=")]
     python = args.python or (given.engine.python if theirs != args.set else None)

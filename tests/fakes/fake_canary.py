@@ -3,7 +3,7 @@
 import os
 import time
 
-from dsv4lab.studies.canary import needles
+from dsv4lab.experiments.canary import needles
 
 
 class Canary:

@@ -14,8 +14,8 @@ from helpers import ROOT, cli, cli_json
 from dsv4lab import profile
 from dsv4lab.errors import Failed
 from dsv4lab.patches import catalogue, patch, survey
-from dsv4lab.serving import patching
-from dsv4lab.serving.launch import ServerFailed
+from dsv4lab.server import patching
+from dsv4lab.server.launch import ServerFailed
 
 VERSIONS = ("0.20.1", "0.26.0", "0.35.0")
 N, F, NA = "needed", "fixed_upstream", "not_applicable"

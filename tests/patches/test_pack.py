@@ -8,7 +8,7 @@ from packaging.version import Version
 from dsv4lab import files, profile
 from dsv4lab.errors import BadInput
 from dsv4lab.patches import pack, patch, survey
-from dsv4lab.serving import patching
+from dsv4lab.server import patching
 
 SITE = "/usr/local/lib/python3.12/dist-packages"
 MOE, AITER, _ = pack.FIRST_RELEASE

@@ -24,6 +24,9 @@ from dsv4lab.server.diagnosis import Diagnosis
 
 __all__ = ["arms", "conclude", "measure", "run", "show", "trials"]
 REPORT_EVERY_S = 30
+# Of a published study's rows
+NEEDLE_COLUMNS = ("value", "target_tokens", "depth", "outcome", "seconds", "answer")
+TIMING_COLUMNS = ("value", "target_tokens", "prompt_tokens", "ttft_s")
 
 
 def measure(lab: Lab) -> list[Series]:
@@ -173,23 +176,25 @@ class _ArmRun:
         self.progress.show(f"{name}{phase}: {', '.join(parts)}")
 
 
-def _published(lab: Lab, study: Json) -> Conclusion | None:
-    def stored(kind: str, arm: str, names: tuple[str, ...], rows: list[Any], **same: Any) -> Any:
-        made = [dict(zip(names, row, strict=True)) | same | {"value": str(row[0])} for row in rows]
-        for record in made:
-            lab.backend.store({"kind": kind, "arm": arm} | record)
-        return made
+def published_series(study: Json) -> list[Series]:
+    """A published study's arms, in the shape of measured ones."""
+
+    def records(kind: str, names: tuple[str, ...], rows: list[Any], **same: Any) -> list[Any]:
+        shared = {"kind": kind, "arm": name, **same}
+        return [
+            dict(zip(names, row, strict=True)) | shared | {"value": str(row[0])} for row in rows
+        ]
 
     results = []
     for name, arm in study.get("arms", {}).items():
-        names = ("value", "target_tokens", "depth", "outcome", "seconds", "answer")
-        found = stored("needle", name, names, arm["needles"], key=arm["key"], repeat=0, error=None)
+        found = records(
+            "needle", NEEDLE_COLUMNS, arm["needles"], key=arm["key"], repeat=0, error=None
+        )
         values = sorted({trial["value"] for trial in found}, key=int)
         lengths = sorted({trial["target_tokens"] for trial in found})
         series = Series(name, "index_topk", values, lengths, str(study["own_topk"]), trials=found)
-        timed = ("value", "target_tokens", "prompt_tokens", "ttft_s")
-        series.timings = stored(
-            "prefill", name, timed, arm.get("timings", []), phase="sweep", time=0.0
+        series.timings = records(
+            "prefill", TIMING_COLUMNS, arm.get("timings", []), phase="sweep", time=0
         )
         if "profiled" in arm:
             text = (
@@ -198,8 +203,15 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
             )
             series.notes.append(say(text, value=arm["profiled"]))
         results.append(series)
+    return results
+
+
+def _published(lab: Lab, study: Json) -> Conclusion | None:
+    if not (results := published_series(study)):
+        return None
+    lab.backend.store(*(dict(r) for series in results for r in (*series.trials, *series.timings)))
     show(lab, results)
-    return conclude(results) if results else None
+    return conclude(results)
 
 
 def _workload(profile: Profile) -> Sentence:
