@@ -50,7 +50,7 @@ MODULES: dict[str, tuple[str, dict[str, Any]]] = {
     "serving.command": ("server.launch", {}),
     "serving.engines": ("server.engines", {}),
     "serving.patching": ("server.patching", {}),
-    "studies.advice": ("experiments.sweep.advice", {}),
+    "studies.advice": ("experiments.sweep.analysis", {}),
     "studies.design": ("experiments.sweep.design", {}),
     "studies.latency": ("experiments.prefill", {"prefills": "by_state", "isolations": "isolation"}),
     "studies.load": (
@@ -93,9 +93,9 @@ MODULES: dict[str, tuple[str, dict[str, Any]]] = {
     "views.sweep_tables": (
         "experiments.sweep.exhibits",
         {
-            "coverage": _sweep_table("series.coverage_table"),
-            "timings": _sweep_table("advice.timing_table"),
-            "recommendations": _sweep_table("advice.recommend"),
+            "coverage": _sweep_table("analysis.coverage_table"),
+            "timings": _sweep_table("analysis.timing_table"),
+            "recommendations": _sweep_table("analysis.recommend"),
         },
     ),
     "views.widgets": ("report.widgets", {}),

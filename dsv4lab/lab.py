@@ -14,11 +14,11 @@ from dsv4lab.conclusion import Conclusion, as_sentence, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.frames import Frame, Rows, to_json
+from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.records import UNANSWERED, Ask
 from dsv4lab.results import SCRATCH, Results
 from dsv4lab.runs import Run
-from dsv4lab.scrubbing import Scrubber
 from dsv4lab.server import provenance, registry
 from dsv4lab.server.lifecycle import Server
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab.experiments import stats, sweep
-from dsv4lab.experiments.sweep import advice, design
-from dsv4lab.experiments.sweep.series import Series, coverage, indexer_health
+from dsv4lab.experiments.sweep import analysis, design
+from dsv4lab.experiments.sweep.analysis import Series, coverage, indexer_health
 from dsv4lab.profile.schema import Sweep
 from dsv4lab.report import published
 
@@ -84,14 +84,14 @@ def test_a_winner_is_provisional_until_restarts_confirm_it(later, value, why):
     series.timings += (
         timings(Random(1), {"8": 1.0, "16": later}, 0, 0.01, 4, turns) if later else []
     )
-    (row,) = advice.recommend(series)
+    (row,) = analysis.recommend(series)
     assert row["index_topk"] == value and why in row["why"]
 
 
 def test_the_fastest_value_is_not_recommended_where_it_misses():
     series = series_of(lambda v, n: v > 8 and (n == 512 or v == 32), [8, 16, 32], [512, 1024])
     series.timings = timings(Random(0), {"32": 1.0, "16": 0.7, "8": 0.3}, sigma=0.01)
-    rows = advice.recommend(series)
+    rows = analysis.recommend(series)
     assert [(row["index_topk"], row["not_safe_at"]) for row in rows] == [("16", "1K"), ("32", "")]
 
 
@@ -145,22 +145,22 @@ def test_needles_in_the_sliding_window_say_nothing_of_the_indexer():
 
 
 def test_a_reversal_and_redundant_values_are_warned_of():
-    warnings = advice.conclude([series_of(lambda v, n: v != 256, [128, 256], [512])]).warnings
+    warnings = analysis.conclude([series_of(lambda v, n: v != 256, [128, 256], [512])]).warnings
     assert "128 passed, and the larger 256 missed" in warnings[0]
     assert "128, 256 all keep the whole context" in warnings[1]
 
 
 def test_the_published_figures_through_the_same_analysis():
     matrix, timed = results = sweep.published_series(published.load("dsw"))
-    conclusion = advice.conclude(results)
+    conclusion = analysis.conclude(results)
     (line,) = (line for line in conclusion.lines if "TTFT" in line)
     for part in ("index_topk 2048", "16.9% lower", "20.3% higher", "Verdict: too few runs"):
         assert part in line
     assert any("profiler" in warning for warning in conclusion.warnings)
-    assert advice.recommend(timed)[0]["index_topk"] == "2048"
+    assert analysis.recommend(timed)[0]["index_topk"] == "2048"
     chosen = {
         row["target_tokens"]: (row["index_topk"], row["not_safe_at"])
-        for row in advice.recommend(matrix)
+        for row in analysis.recommend(matrix)
     }
     assert (chosen[8192], chosen[32768]) == (("2048", "32K"), ("4096", ""))
     health = indexer_health(matrix)
@@ -172,6 +172,6 @@ def test_a_cell_with_no_verdict_never_reads_as_a_failure():
     series = series_of(lambda v, n: True, [8, 16], [512, 1024])
     for each in series.trials[:2] + series.trials[3:]:
         each |= {"outcome": "timeout", "error": "no answer"}
-    conclusion = advice.conclude([series])
+    conclusion = analysis.conclude([series])
     assert "At 1K tokens too few answers came to judge any value." in conclusion.lines
     assert any(line.startswith("index_topk 8 is undecided at 512") for line in conclusion.warnings)

@@ -24,7 +24,7 @@ from dsv4lab.report import pages
 from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
-from dsv4lab.server import engines, fitting, provenance, verify, weights, widening
+from dsv4lab.server import engines, fitting, provenance, weights, widening
 
 TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
 
@@ -42,7 +42,7 @@ def examine(lab_for):
 
 def test_the_same_recipe_gives_the_same_bytes(tmp_path):
     checkpoint.write("canary-tiny", tmp_path)
-    assert verify.verify(tmp_path) == []
+    assert weights.verify(tmp_path) == []
     content = b"".join((tmp_path / shard).read_bytes() for shard in checkpoint.SHARDS)
     assert (checkpoint.RECIPE, hashlib.sha256(content).hexdigest()[:16]) == (
         "recipe-1",

@@ -8,9 +8,9 @@ from helpers import ROOT, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab.client import metrics, stream, traffic
+from dsv4lab.client import stream, traffic
 from dsv4lab.experiments import load, prefill, sweep
-from dsv4lab.experiments.sweep import advice, design
+from dsv4lab.experiments.sweep import analysis, design
 from dsv4lab.frames import to_rows
 from dsv4lab.report import published
 from dsv4lab.results import Results
@@ -143,9 +143,9 @@ def test_metrics_are_changes_summed_over_engines():
             for e in (1, 2)
         )
 
-    before, after = metrics.parse(page(10)), metrics.parse(page(30))
+    before, after = traffic.parse_metrics(page(10)), traffic.parse_metrics(page(30))
     assert (after["spec_decode_num_accepted_tokens"], after["kv_cache_usage_perc"]) == (60, 0.2)
-    changed = metrics.changes(before, after)
+    changed = traffic.metric_changes(before, after)
     assert (changed["draft_acceptance"], changed["preemptions"]) == (0.25, None)
 
 
@@ -178,7 +178,7 @@ def test_a_sweep_can_time_isolation(lab_for):
         "timing_repeats=1",
     )
     lab = lab_for(*(f"topk_sweep.{each}" for each in swept), "engine.env.FAKE_DELAY_S=0.4")
-    (line,) = advice.conclude(sweep.run(lab, design.arms(lab))).lines
+    (line,) = analysis.conclude(sweep.run(lab, design.arms(lab))).lines
     assert line.startswith("TTFT behind a prefill of 512") and "effective prefill" not in line
 
 

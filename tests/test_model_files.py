@@ -1,4 +1,4 @@
-"""Verifying weights, and building the runtime tree."""
+"""Verifying saved, and building the runtime tree."""
 
 import json
 
@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.profile.schema import Model
-from dsv4lab.server import hubs, verify
+from dsv4lab.server import hubs, weights
 
 FIRST = "model-00001-of-00002.safetensors"
 SECOND = "model-00002-of-00002.safetensors"
 
 
 @pytest.fixture
-def weights(tmp_path):
+def saved(tmp_path):
     return write_model(tmp_path / "weights", index_topk=512)
 
 
@@ -24,7 +24,7 @@ def weights(tmp_path):
 def test_a_shard_cut_anywhere_is_named(tmp_path, size):
     shard = write_model(tmp_path / "m") / FIRST
     shard.write_bytes(shard.read_bytes()[:size])
-    assert [problem.file for problem in verify.verify(shard.parent)] == [FIRST]
+    assert [problem.file for problem in weights.verify(shard.parent)] == [FIRST]
 
 
 @pytest.mark.parametrize(
@@ -37,51 +37,51 @@ def test_a_shard_cut_anywhere_is_named(tmp_path, size):
         (lambda path: (path.unlink(), path.symlink_to("gone")), "dangling link"),
     ],
 )
-def test_verify_names_the_file_and_its_fault(weights, damage, message):
-    damage(weights / FIRST)
-    status, answer = cli_json("verify", weights)
+def test_verify_names_the_file_and_its_fault(saved, damage, message):
+    damage(saved / FIRST)
+    status, answer = cli_json("verify", saved)
     assert (status, answer["ok"], len(answer["problems"])) == (1, False, 1)
     assert answer["problems"][0]["file"] == FIRST
     assert message in answer["problems"][0]["message"]
 
 
-def test_verify_tells_whole_from_no_folder(weights):
-    assert cli_json("verify", weights) == (0, {"ok": True, "problems": []})
-    assert cli("verify", weights / "nowhere").returncode == 2
+def test_verify_tells_whole_from_no_folder(saved):
+    assert cli_json("verify", saved) == (0, {"ok": True, "problems": []})
+    assert cli("verify", saved / "nowhere").returncode == 2
 
 
-@pytest.mark.parametrize("where", ["run", "weights", "weights/inside", "alias"])
-def test_the_tree_never_writes_into_the_weights(weights, tmp_path, where):
-    (tmp_path / "alias").symlink_to(weights)
-    before = snapshot(weights)
+@pytest.mark.parametrize("where", ["run", "weights", "saved/inside", "alias"])
+def test_the_tree_never_writes_into_the_weights(saved, tmp_path, where):
+    (tmp_path / "alias").symlink_to(saved)
+    before = snapshot(saved)
     built = weights.build_tree(
-        Model(dir=weights, run_dir=tmp_path / where, overrides={"index_topk": 64})
+        Model(dir=saved, run_dir=tmp_path / where, overrides={"index_topk": 64})
     )
-    assert snapshot(weights) == before
+    assert snapshot(saved) == before
     assert json.loads((built.path / "config.json").read_text())["index_topk"] == 64
-    assert (built.path / FIRST).readlink() == weights / FIRST
+    assert (built.path / FIRST).readlink() == saved / FIRST
 
 
-def test_rebuilding_repairs_links_and_changes_nothing_else(weights, tmp_path):
-    model = Model(dir=weights, run_dir=tmp_path / "run", overrides={"index_topk": 64})
+def test_rebuilding_repairs_links_and_changes_nothing_else(saved, tmp_path):
+    model = Model(dir=saved, run_dir=tmp_path / "run", overrides={"index_topk": 64})
     path = weights.build_tree(model).path
     assert weights.build_tree(model).changed == []
-    for name, target in ((FIRST, tmp_path / "gone"), ("config.json", weights / "config.json")):
+    for name, target in ((FIRST, tmp_path / "gone"), ("config.json", saved / "config.json")):
         (path / name).unlink()
         (path / name).symlink_to(target)
     assert weights.build_tree(model).changed == ["config.json", FIRST]
-    assert verify.verify(path) == []
-    assert json.loads((weights / "config.json").read_text())["index_topk"] == 512
+    assert weights.verify(path) == []
+    assert json.loads((saved / "config.json").read_text())["index_topk"] == 512
 
 
-def test_a_tree_is_refused_over_other_weights_or_for_a_key_that_does_nothing(weights, tmp_path):
+def test_a_tree_is_refused_over_other_weights_or_for_a_key_that_does_nothing(saved, tmp_path):
     other = write_model(tmp_path / "other")
-    with pytest.raises(BadInput, match="weights of its own"):
-        weights.build_tree(Model(dir=weights, run_dir=other))
+    with pytest.raises(BadInput, match="saved of its own"):
+        weights.build_tree(Model(dir=saved, run_dir=other))
     with pytest.raises(BadInput, match="has no indexer"):
         weights.build_tree(Model(dir=other, overrides={"index_topk": 64}))
     with pytest.raises(BadInput, match="Did you mean 'index_topk'"):
-        weights.build_tree(Model(dir=weights, overrides={"index_top_k": 64}))
+        weights.build_tree(Model(dir=saved, overrides={"index_top_k": 64}))
     with pytest.raises(Failed, match="02_download"):
         weights.build_tree(Model(source="modelscope", id="a/b", dir=tmp_path / "empty"))
 

@@ -12,7 +12,7 @@ from dsv4lab import profile
 from dsv4lab.experiments import needle, negative
 from dsv4lab.frames import to_rows
 from dsv4lab.runs import Run
-from dsv4lab.server import budget, preflight
+from dsv4lab.server import kv, preflight
 from dsv4lab.server.launch import ServerFailed
 
 GIB = 1 << 30
@@ -100,7 +100,7 @@ def test_draft_slots_against_the_token_budget(dsw, sequences, tokens, refused):
 
 def test_memory_learned_from_a_launch_is_certain_only_for_the_same_flags(dsw):
     failed = profile.load("dsw", [*dsw(), "engine.flags.max-num-batched-tokens=32K"])
-    budget.remember(Run.create(failed), failed, {"available_gib": 1.39})
+    kv.remember(Run.create(failed), failed, {"available_gib": 1.39})
     levels = [
         [
             (p.level, "13.17 GiB" in p.message)

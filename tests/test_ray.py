@@ -8,8 +8,8 @@ from helpers import answered, spawned, wait_for
 
 from dsv4lab import profile
 from dsv4lab.experiments import sweep
-from dsv4lab.experiments.sweep import advice, design, points
-from dsv4lab.experiments.sweep.series import Series
+from dsv4lab.experiments.sweep import analysis, design, points
+from dsv4lab.experiments.sweep.analysis import Series
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
 from dsv4lab.server import registry
@@ -91,7 +91,7 @@ def test_timings_from_unlike_nodes_are_not_ranked():
         return record | {"hardware": hardware, "ttft_s": seconds, "time": 0}
 
     timings = [timed("1", "small", 9.0), timed("2", "small", 8.0), timed("3", "large", 1.0)]
-    conclusion = advice.conclude([Series("", "flag", ["1", "2", "3"], [], timings=timings)])
+    conclusion = analysis.conclude([Series("", "flag", ["1", "2", "3"], [], timings=timings)])
     assert "with flag 2" in conclusion.lines[0]
     assert conclusion.warnings == [
         "Timings from other hardware are not ranked against the baseline: 3."

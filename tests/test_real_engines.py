@@ -9,7 +9,7 @@ from dsv4lab import profile
 from dsv4lab.lab import Lab
 from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run
-from dsv4lab.server import budget, preflight
+from dsv4lab.server import kv, preflight
 from dsv4lab.server.launch import ServerFailed
 
 pytestmark = pytest.mark.engine
@@ -33,7 +33,7 @@ def test_cpu(tmp_path):
     engine = re.search(r"\(EngineCore pid=(\d+)\)", log)[1]
     loaded = re.findall(r"overlay loaded in process (\d+)", log)
     assert engine in loaded and len(set(loaded)) >= 2
-    planned = budget.of(run.profile).plan.to_json()
+    planned = kv.budget_of(run.profile).plan.to_json()
     for name in ("kv_cache_tokens", "max_concurrency"):
         assert launch["figures"][name] == planned[name]
     trials = run.records.of("needle")
@@ -49,7 +49,7 @@ def test_cpu(tmp_path):
     cases = {case["name"]: case for case in run.records.of("case")}
     assert {case["result"] for case in cases.values()} == {"failed as expected"}
     figures = cases["kv_budget"]["diagnosis"]["figures"]
-    small = budget.of(profile.change(run.profile, cases["kv_budget"]["settings"])).plan.to_json()
+    small = kv.budget_of(profile.change(run.profile, cases["kv_budget"]["settings"])).plan.to_json()
     for name in ("needed_gib", "available_gib", "estimated_max_model_len"):
         assert figures[name] == small[name]
     assert cases["kv_budget"]["predicted"] == "kv_budget"
@@ -95,6 +95,6 @@ def test_a_third_kv_setting_and_other_provoked_failures_on_real_vllm():
             == [kind]
         )
         if kind == "kv_budget":
-            planned = budget.of(lab.profile).plan.to_json()
+            planned = kv.budget_of(lab.profile).plan.to_json()
             for name in ("needed_gib", "available_gib", "estimated_max_model_len"):
                 assert found.figures[name] == planned[name]

@@ -5,7 +5,7 @@ from helpers import write_model
 
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import negative, sweep
-from dsv4lab.experiments.sweep import advice, design, exhibits
+from dsv4lab.experiments.sweep import analysis, design, exhibits
 
 GRID = ("topk_sweep.lengths=512,2K", "topk_sweep.depths=0,0.5")
 
@@ -21,7 +21,7 @@ def test_a_value_that_fails_to_start_is_a_result(lab_for, capsys):
     assert series.values == ["13", "64", "512"]
     assert series.frontier() == {512: "64", 2048: "512"}
     assert series.failures["13"]["diagnosis"]["kind"] == "kv_budget"
-    assert advice.conclude([series]).passed and " left)" in capsys.readouterr().out
+    assert analysis.conclude([series]).passed and " left)" in capsys.readouterr().out
     drawn = [text.get_text() for text in exhibits.correctness_matrix([series]).axes[0].texts]
     assert drawn[:2] == ["no server"] * 2 and drawn[3].startswith("✗ 0/2")
 
@@ -48,7 +48,7 @@ def test_a_flag_is_swept_like_a_config_key_and_its_winner_confirmed(lab_for):
     timed = ("topk_sweep.timing_lengths=512", "topk_sweep.timing_repeats=3")
     lab = lab_for(*flag, *timed, "topk_sweep.lengths=512", "topk_sweep.depths=0")
     series = swept(lab)
-    (row,) = advice.recommend(series)
+    (row,) = analysis.recommend(series)
     assert (row["max-num-seqs"], row["why"]) == ("50", "the fastest that passes; faster, confirmed")
     starts = {record["start"] for record in series.timings}
     assert len(starts) == 3 + 6

@@ -1,4 +1,4 @@
-"""The `dsv4lab` command. Each command imports what it needs only when it runs."""
+"""The `dsv4lab` command."""
 
 import atexit
 import gc
@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from dsv4lab import privacy, workspace
-from dsv4lab.cli import examine, patch, probe, server, study
+from dsv4lab.cli import examine, patch
 from dsv4lab.errors import LabError
 
 app = typer.Typer(
@@ -21,10 +21,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (study.app, examine.app, probe.app):
-    app.add_typer(group)
+app.add_typer(examine.app)
 app.add_typer(patch.app, name="patch")
-app.add_typer(server.app, name="server")
+QUICK = ("check", "env", "verify", "diagnose", "plan", "patch", "--version")  # these import little
 
 
 @app.callback(invoke_without_command=True)
@@ -47,6 +46,12 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    if not set(sys.argv[1:2]) & set(QUICK):
+        from dsv4lab.cli import probe, server, study
+
+        app.add_typer(study.app)
+        app.add_typer(probe.app)
+        app.add_typer(server.app, name="server")
     try:
         _clear_orphans()
         # `--resume=RUN` means the same as `--resume RUN`.

@@ -66,10 +66,10 @@ def env(name: AnyProfile = None, settings: Set = None, as_json: AsJson = False) 
 @app.command()
 def verify(model_dir: Path, as_json: AsJson = False) -> None:
     """Check every shard against the index and its own header, without reading the weights."""
-    from dsv4lab.server import verify as shards
+    from dsv4lab.server import weights
 
     with answering(as_json) as answer:
-        problems = shards.verify(expand(model_dir))
+        problems = weights.verify(expand(model_dir))
         answer |= {"ok": not problems, "problems": [asdict(problem) for problem in problems]}
         tell(as_json, "\n".join(map(str, problems)) or f"{model_dir} is whole.")
 
@@ -114,8 +114,8 @@ def plan(
 ) -> None:
     """Work out the KV cache that a launch needs. Exits 1 if it does not fit."""
     from dsv4lab import files, profile
-    from dsv4lab.patches.patch import parse_version
-    from dsv4lab.server import kv
+    from dsv4lab.patches import parse_version
+    from dsv4lab.server import fitting, kv
 
     drafts = {"num_speculative_tokens": speculative_tokens} if speculative_tokens else None
     given = {
@@ -143,11 +143,9 @@ def plan(
             checked = profile.change(checked, settings)
             made = kv.make(config | checked.model.overrides, version, checked.engine.flags)
         else:
-            from dsv4lab.server import budget, fitting
-
             loaded = fitting.load(config_json, settings, version)
             loaded = profile.change(loaded, {"engine.flags": flags} if flags else None)
-            made = budget.of(loaded, version).plan
+            made = kv.budget_of(loaded, version).plan
         answer |= made.to_json() | {"ok": made.fits is not False}
         rows = ["  {gib:8.3f} GiB {share:4.0%}  {cache}".format(**row) for row in made.caches()]
         first, *rest = made.sentences()

@@ -13,7 +13,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 
 if TYPE_CHECKING:
-    from dsv4lab.patches.survey import Survey
+    from dsv4lab.patches.status import Survey
     from dsv4lab.profile import Profile
 
 app = typer.Typer(help="Look at a vLLM, and build the patches that it needs.", no_args_is_help=True)
@@ -29,14 +29,13 @@ def _survey(
     name: str | None, settings: list[str] | None, vllm: Path | None, **options: object
 ) -> tuple["Profile", "Survey"]:
     """The profile and its survey. With no profile, any launch on an AMD GPU is considered."""
-    from dsv4lab import profile
-    from dsv4lab.patches import patch
+    from dsv4lab import patches, profile
     from dsv4lab.server import engines, fitting, patching
 
     gc.disable()  # the command ends soon, and collecting its syntax trees would take a third of it
     given = {f"patches.{key}": value for key, value in options.items() if value is not None}
     loaded = profile.change(profile.load(name or "dsw", settings), given)
-    found = patch.at(vllm) if vllm else patching.installed(loaded)
+    found = patches.install_at(vllm) if vllm else patching.installed(loaded)
     if found is None and engines.in_container(loaded.engine):
         raise BadInput("The image's vLLM version is not known. State it with --pack-version.")
     if found is None:
@@ -79,13 +78,13 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     """Build the overlay tree. The installed vLLM is not touched."""
-    from dsv4lab.patches import survey
+    from dsv4lab.patches import status
     from dsv4lab.server import engines, patching
 
     with answering(as_json) as answer:
         options = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
         loaded, planned = _survey(name, settings, vllm, gpu=gpu, **options)
-        built = survey.build(planned, out or patching.location(planned))
+        built = status.build(planned, out or patching.location(planned))
         listed = [{key: row[key] for key in ("path", "patches", "sha256")} for row in built.files]
         answer |= _answer(planned, as_json) | {"overlay": str(built.path), "files": listed}
         answer |= {"changed": len(built.changed), "imported": not vllm}

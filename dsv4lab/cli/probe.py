@@ -5,19 +5,26 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
 
+from dsv4lab import display, pipeline, profile
 from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
+from dsv4lab.client.endpoint import connect
+from dsv4lab.conclusion import Conclusion
+from dsv4lab.display import cell_text
 from dsv4lab.errors import BadInput
+from dsv4lab.experiments import canary as canaries
+from dsv4lab.experiments import load, stats
+from dsv4lab.experiments import needle as needles
 from dsv4lab.files import Json
-
-if TYPE_CHECKING:
-    from dsv4lab.conclusion import Conclusion
-    from dsv4lab.lab import Lab
-    from dsv4lab.profile import Profile
+from dsv4lab.frames import to_rows
+from dsv4lab.lab import Lab
+from dsv4lab.profile import Profile
+from dsv4lab.runs import Run
+from dsv4lab.server import engines, fitting
 
 app = typer.Typer()
 MAX_REQUESTS = 100_000
@@ -28,11 +35,8 @@ Style = Annotated[str, Option(help="chat or completion.")]
 
 
 @contextlib.contextmanager
-def _lab(loaded: "Profile", stage: str, **facts: object) -> Iterator["Lab"]:
+def _lab(loaded: Profile, stage: str, **facts: object) -> Iterator[Lab]:
     """A lab on a new run of one stage, which the report shows like any other."""
-    from dsv4lab.lab import Lab
-    from dsv4lab.runs import Run
-
     run = Run.create(loaded, command=shlex.join(["dsv4lab", *sys.argv[1:]]), **facts)
     lab = Lab(run, loaded, stage)
     lab.results.begin()
@@ -44,21 +48,16 @@ def _lab(loaded: "Profile", stage: str, **facts: object) -> Iterator["Lab"]:
     print(f"Stored in {run.path}")
 
 
-def _conclude(lab: "Lab", conclusion: "Conclusion") -> Json:
-    from dsv4lab import display
-
+def _conclude(lab: Lab, conclusion: Conclusion) -> Json:
     print(*display.conclusion_lines(lab.results.conclude(conclusion)), sep="\n")
     return {"ok": conclusion.passed, "run": str(lab.run.path)}
 
 
-def _external(name: str, url: str, model: str | None, requests: Json, **own: Json) -> "Profile":
+def _external(name: str, url: str, model: str | None, timeout: str, thinking: bool) -> Profile:
     """The profile of a command that asks someone else's server."""
-    from dsv4lab import profile
-
     server = {"model": {"served_name": model}, "engine": {"kind": "external", "url": url}}
-    return profile.from_json(
-        {"name": name, "requests": requests, **server, **own}, f"dsv4lab {name}"
-    )
+    requests = {"timeout_s": timeout, "thinking": thinking}
+    return profile.from_json({"name": name, "requests": requests, **server}, f"dsv4lab {name}")
 
 
 @app.command()
@@ -66,22 +65,18 @@ def canary(
     name: ProfileName, settings: Set = None, out: Outputs = None, as_json: AsJson = False
 ) -> None:
     """Check that the profile's stack computes DeepSeek-V4 correctly. It needs no download."""
-    from dsv4lab import pipeline
-    from dsv4lab.experiments import canary as experiment
-    from dsv4lab.server import engines, fitting
-
     with answering(as_json) as answer:
         use_outputs(out)
         loaded = fitting.load(name, [*(settings or ()), "canary.enabled=true"])
-        if reason := experiment.skip_reason(loaded):
+        if reason := canaries.skip_reason(loaded):
             raise BadInput(f"{reason} To try it without an AMD GPU, use scripts/rehearse.sh.")
         pipeline.validate([loaded])
         if not engines.in_container(loaded.engine):
             engines.require(loaded.engine)
         with _lab(loaded, "canary", only=["canary"]) as lab:
-            result = experiment.examine(lab)
-            experiment.show(lab, result)
-            conclusion = experiment.conclude(result)
+            result = canaries.examine(lab)
+            canaries.show(lab, result)
+            conclusion = canaries.conclude(result)
             answer |= _conclude(lab, conclusion) | conclusion.facts
 
 
@@ -105,26 +100,19 @@ def needle(
     as_json: AsJson = False,
 ) -> None:
     """Hide keys in long prompts and ask for them back. Exits 1 unless every trial passes."""
-    from dsv4lab.client.endpoint import connect
-    from dsv4lab.experiments import needle as experiment
-    from dsv4lab.experiments import stats
-    from dsv4lab.frames import to_rows
-
     with answering(as_json) as answer:
         use_outputs(out)
         own: Json = {"lengths": lengths, "depths": depths, "repeats": repeats, "seed": seed}
         own |= {"style": style, "task": task, "language": language, "text": text}
         own |= {"max_tokens": max_tokens, "compare_cached": compare_cached, "pass_mark": 1}
-        loaded = _external(
-            "needle", url, model, {"timeout_s": timeout, "thinking": thinking}, needle=own
-        )
-        experiment.filler_of(loaded.needle, 0)  # a mistake is reported before a run is made
+        loaded = profile.change(_external("needle", url, model, timeout, thinking), {"needle": own})
+        needles.filler_of(loaded.needle, 0)  # a mistake is reported before a run is made
         server = connect(url, model, timeout_s=loaded.requests.timeout_s)
-        experiment.check_lengths(loaded.needle.lengths, server.max_model_len)
+        needles.check_lengths(loaded.needle.lengths, server.max_model_len)
         with _lab(loaded, "needle") as lab:
-            trials = experiment.grid(lab)
-            experiment.show(lab, trials)
-            answer |= _conclude(lab, experiment.conclude(trials, 1))
+            trials = needles.grid(lab)
+            needles.show(lab, trials)
+            answer |= _conclude(lab, needles.conclude(trials, 1))
             print(f"Heatmap: {lab.results.folder / 'figure-heatmap.png'}")
         cells = to_rows(stats.rates(trials, by=["target_tokens", "depth"]))
         answer |= {"ok": stats.Cell(trials).clean(), "trials": trials, "cells": cells}
@@ -150,27 +138,12 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure one level of load, as `vllm bench serve` does. Exits 1 if any request fails."""
-    from dsv4lab.client.endpoint import connect
-    from dsv4lab.display import cell_text
-    from dsv4lab.experiments import load
-    from dsv4lab.frames import to_rows
-
     with answering(as_json) as answer:
         use_outputs(out)
-        own: Json = {
-            "streams": streams,
-            "output_tokens": output_tokens,
-            "prompt_words": prompt_words,
-        }
-        own |= {
-            "temperature": temperature,
-            "top_p": top_p,
-            "ignore_eos": ignore_eos,
-            "style": style,
-        }
-        loaded = _external(
-            "bench", url, model, {"timeout_s": timeout, "thinking": thinking}, load=own
-        )
+        own: Json = {"streams": streams, "style": style, "ignore_eos": ignore_eos}
+        own |= {"prompt_words": prompt_words, "output_tokens": output_tokens}
+        own |= {"temperature": temperature, "top_p": top_p}
+        loaded = profile.change(_external("bench", url, model, timeout, thinking), {"load": own})
         connect(url, model, timeout_s=loaded.requests.timeout_s)
         with _lab(loaded, "load") as lab:
             level = load.level(lab.target(observe=lambda *_: None), streams, requests=requests)

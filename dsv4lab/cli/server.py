@@ -6,16 +6,19 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from dsv4lab import experiments, pipeline, profile
 from dsv4lab.cli.common import AnyProfile, AsJson, ProfileName, Set, answering, tell
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.errors import Failed
+from dsv4lab.lab import Lab
+from dsv4lab.runs import Run, every_run
+from dsv4lab.server import engines, fitting, patching, provenance, registry, weights
+from dsv4lab.server import logs as reading
 
 app = typer.Typer(help="Start, inspect or stop a profile's server.", no_args_is_help=True)
 
 
 def _name(profile_name: str | None) -> str | None:
-    from dsv4lab import profile
-    from dsv4lab.server import registry
-
     if profile_name is None or any(s.profile == profile_name for s in registry.known()):
         return profile_name
     return profile.load(profile_name).name
@@ -29,11 +32,6 @@ def up(
     as_json: AsJson = False,
 ) -> None:
     """Start the server, or reuse the one that matches, and leave it running."""
-    from dsv4lab import experiments, pipeline
-    from dsv4lab.lab import Lab
-    from dsv4lab.runs import Run
-    from dsv4lab.server import engines, fitting, patching, provenance, weights
-
     with answering(as_json) as answer:
         loaded = fitting.load(name, settings)
         pipeline.validate([loaded])
@@ -55,9 +53,6 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show the running servers, by default all. Healthy means that a token is generated in time."""
-    from dsv4lab.client.endpoint import Endpoint
-    from dsv4lab.server import registry
-
     with answering(as_json) as answer:
         rows = []
         for server in registry.running(_name(name)):
@@ -78,10 +73,6 @@ def logs(
     name: AnyProfile = None, lines: Annotated[int, Option("--lines", "-n", min=1)] = 50
 ) -> None:
     """Show the end of the running server's log, or else of the latest one."""
-    from dsv4lab.runs import every_run
-    from dsv4lab.server import logs as reading
-    from dsv4lab.server import registry
-
     paths = [Path(server.log) for server in registry.running(_name(name))]
     stored = [log for run in every_run(_name(name)) for log in sorted(run.path.glob("logs/*.log"))]
     if not paths + stored:
@@ -96,8 +87,6 @@ def down(
     force: Annotated[bool, Option("--force", help="Even if a batch is using it.")] = False,
 ) -> None:
     """Stop the profile's server, or every server, with all its processes."""
-    from dsv4lab.server import registry
-
     wanted = _name(name)
     with registry.locked() as servers:
         chosen = [server for server in servers if wanted in (None, server.profile)]

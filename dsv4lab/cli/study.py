@@ -5,18 +5,20 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from dsv4lab import workspace
+from dsv4lab import experiments, notebook, pipeline, profile, workspace
 from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import expand
-
-if TYPE_CHECKING:
-    from dsv4lab.runs import Run
+from dsv4lab.report import bundle as packing
+from dsv4lab.report import compare as comparing
+from dsv4lab.report import published, site
+from dsv4lab.runs import Run, find_run
+from dsv4lab.server import deploy, engines, fitting, patching, weights
 
 app = typer.Typer()
 DEFAULT_PROFILES = ["cpu", "mini"]
@@ -39,10 +41,6 @@ def run(
     ] = False,
 ) -> None:
     """Run the notebooks in order, and print the path of the report."""
-    from dsv4lab import experiments, pipeline
-    from dsv4lab.report import site
-    from dsv4lab.server import fitting
-
     use_outputs(out)
     settings = [*(settings or ()), *(FORCED if force else ())]
     chosen = [experiments.runnable(name).name for names in only or () for name in names.split(",")]
@@ -66,9 +64,6 @@ def run(
 @app.command()
 def setup(profiles: Profiles = None, settings: Set = None) -> None:
     """Install the profiles' engines and download their models."""
-    from dsv4lab import profile
-    from dsv4lab.server import engines, weights
-
     for each in [profile.load(name, settings) for name in profiles or DEFAULT_PROFILES]:
         if not each.launches:
             raise BadInput(f"The profile {each.name} starts no server, so it needs no set-up.")
@@ -82,8 +77,6 @@ def setup(profiles: Profiles = None, settings: Set = None) -> None:
 @app.command()
 def use(name: ProfileName) -> None:
     """Choose the profile of every notebook that names none."""
-    from dsv4lab import notebook
-
     notebook.use(name)
 
 
@@ -99,9 +92,6 @@ def stack(
     settings: Set = None,
 ) -> None:
     """Write a Docker Compose deployment of the profile, behind Caddy."""
-    from dsv4lab import profile
-    from dsv4lab.server import deploy, fitting, patching
-
     caddyfile = deploy.caddyfile(domain, allow, allow_everyone)
     image = patching.in_image(profile.load(name, settings))
     loaded = fitting.load(name, settings, image.version if image else None)
@@ -112,10 +102,7 @@ def stack(
     print(f"Written to {out}. There, run: sha256sum -c SHA256SUMS && docker compose up -d")
 
 
-def _run(name: str) -> "Run":
-    from dsv4lab.report import published
-    from dsv4lab.runs import find_run
-
+def _run(name: str) -> Run:
     study = name.removeprefix("published-")
     return published.run(study) if study != name else find_run(name)
 
@@ -126,8 +113,6 @@ def report(
     outputs: Annotated[Path | None, Option("--from", help="The folder that holds runs/.")] = None,
 ) -> None:
     """Build the static site from every stored run."""
-    from dsv4lab.report import site
-
     if outputs is not None and not (outputs / "runs").is_dir():
         raise BadInput(f"{outputs} holds no runs/ folder.")
     use_outputs(outputs)
@@ -137,8 +122,6 @@ def report(
 @app.command()
 def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
     """Show what changed between two runs, and what moved. Exits 1 on a regression."""
-    from dsv4lab.report import compare as comparing
-
     with answering(as_json) as answer:
         runs = _run(first), _run(second)
         changes, results = comparing.changes(*runs), comparing.results(*runs)
@@ -158,9 +141,6 @@ def bundle(
     out: Annotated[Path | None, Option(help="By default in outputs/bundles.")] = None,
 ) -> None:
     """Pack a run as a reproduction folder, with checksums and no weights."""
-    from dsv4lab.report import bundle as packing
-    from dsv4lab.runs import find_run
-
     found = find_run(run)
     print(f"Bundle: {packing.write(found, out or workspace.outputs() / 'bundles' / found.name)}")
 

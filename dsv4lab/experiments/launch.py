@@ -14,7 +14,7 @@ from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.lab import Lab
 from dsv4lab.profile import Profile
 from dsv4lab.profile.schema import Question
-from dsv4lab.server import budget, engines, logs, preflight
+from dsv4lab.server import engines, kv, logs, preflight
 from dsv4lab.server.diagnosis import diagnose_file
 from dsv4lab.server.kv import GIB, NoRule, Plan
 
@@ -28,7 +28,7 @@ def problems(profile: Profile) -> Frame:
 def kv_plan(profile: Profile) -> Plan | None:
     """Print the KV plan and return it. None where there is no rule for the model or the engine."""
     try:
-        found = budget.of(profile)
+        found = kv.budget_of(profile)
     except NoRule as error:
         print(error if engines.is_vllm(profile) else "The KV plan is for a vLLM that we launch.")
         return None

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any, cast
 
 from dsv4lab import display
-from dsv4lab.client import metrics, traffic
+from dsv4lab.client import traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, say
 from dsv4lab.display import Figure
@@ -55,7 +55,7 @@ def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) 
                 finished.extend(records)
 
         sent = traffic.Traffic(endpoint, settings, streams, question["num_prompts"], keep)
-        with metrics.watching(endpoint, lab.backend.gpu_memory) as seen:
+        with traffic.watching(endpoint, lab.backend.gpu_memory) as seen:
             sent.run()
         summary = traffic.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
         summary["client_lag_ms"] = 1000 * float(np.percentile(sent.lags_s or [0], 90))

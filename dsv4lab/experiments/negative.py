@@ -24,7 +24,7 @@ from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import NegativeCase
 from dsv4lab.records import Failure
 from dsv4lab.runs import Run
-from dsv4lab.server import preflight, verify, weights
+from dsv4lab.server import preflight, weights
 from dsv4lab.server.diagnosis import Diagnosis, diagnose_request
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.lifecycle import capture, failure
@@ -72,7 +72,7 @@ def _wrong_key(lab: Lab, case: NegativeCase) -> Failure:
 def _truncated_shard(lab: Lab, case: NegativeCase) -> Failure:
     """Cut one shard short in a scratch tree of links. The weights stay as they are."""
     folder = weights.require(lab.profile.model)
-    name = min(verify.expected_shards(folder))
+    name = min(weights.expected_shards(folder))
     with (folder / name).open("rb") as shard:
         head = shard.read(min((folder / name).stat().st_size // 2, 1 << 20))
     with tempfile.TemporaryDirectory() as scratch:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any, cast
 
-from dsv4lab.client import metrics, prompts, stream
+from dsv4lab.client import prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint, hit_cache
 from dsv4lab.conclusion import Conclusion, say, tokens_label
 from dsv4lab.experiments import Duration, needle, stats
@@ -138,9 +138,11 @@ def eviction(lab: Lab) -> Frame:
             cold(
                 lab, {"target_tokens": tokens, "evicts": first["id"], "repeat": turn}, kind="evict"
             )
-        before = metrics.read(lab.endpoint)
+        before = traffic.read_metrics(lab.endpoint)
         again = needle.ask(lab, trial, cache="evicted")
-        from_cpu = metrics.changes(before, metrics.read(lab.endpoint))["cpu_tier_hit_tokens"]
+        from_cpu = traffic.metric_changes(before, traffic.read_metrics(lab.endpoint))[
+            "cpu_tier_hit_tokens"
+        ]
         served = {None: "not reported", False: "recomputed", True: "still in the GPU cache"}
         path = "the CPU tier" if from_cpu else served[hit_cache(again)]
         return (

@@ -2,7 +2,7 @@
 
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.experiments import needle
-from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS, coverage
+from dsv4lab.experiments.sweep.analysis import COMPRESSION, WINDOW_TOKENS, coverage
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Engine

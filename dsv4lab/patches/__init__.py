@@ -1,1 +1,292 @@
-"""Compatibility patches for ROCm, built into an overlay. The installed packages never change."""
+"""What a patch is, and the installed source that it reads and edits.
+
+Edits are held in memory and built into an overlay. The installed packages never change.
+"""
+
+import ast
+import contextlib
+import functools
+import gc
+import hashlib
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from packaging.version import InvalidVersion, Version
+
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json, expand
+
+RUNTIME = Path(__file__).parent / "runtime"
+RUNTIME_PACKAGE = "vllm/_dsv4lab"
+Definition = ast.FunctionDef | ast.ClassDef
+N = TypeVar("N", bound=ast.AST)
+
+
+class Unrecognised(Exception):
+    """The source is not what a patch was written for. It is then left for review."""
+
+
+@functools.lru_cache(maxsize=128)
+def _parse(text: str) -> ast.Module:
+    return ast.parse(text)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Pause the garbage collector, which doubles the time that syntax trees take to build."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Source:
+    """The files of installed packages. A path starts with the package: vllm/config/kernel.py."""
+
+    def __init__(self, roots: Mapping[str, Path]) -> None:
+        self.roots = roots
+        self.edited: dict[str, str] = {}
+
+    def installed(self, path: str) -> Path | None:
+        package, _, inside = path.partition("/")
+        file = self.roots[package] / inside if package in self.roots else None
+        return file if file and file.is_file() else None
+
+    def exists(self, path: str) -> bool:
+        return path in self.edited or self.installed(path) is not None
+
+    def first(self, *paths: str) -> str:
+        """The first of these files that exists, or else the first. Files move between versions."""
+        return next(filter(self.exists, paths), paths[0])
+
+    def text(self, path: str) -> str:
+        if path in self.edited:
+            return self.edited[path]
+        if not (file := self.installed(path)):
+            raise Unrecognised(f"there is no {path}")
+        try:
+            return file.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise Unrecognised(f"{path} cannot be read: {error}") from None
+
+    def tree(self, path: str) -> ast.Module:
+        """A file's syntax tree. It is cached and shared, so never change it in place."""
+        try:
+            return _parse(self.text(path))
+        except (SyntaxError, ValueError) as error:
+            raise Unrecognised(f"{path} does not parse: {error}") from None
+
+    def lookup(self, path: str, name: str) -> Definition | None:
+        """A function or class by dotted name, at any depth under its parent."""
+        scope: ast.AST = self.tree(path)
+        found = None
+        for part in name.split("."):
+            found = next((d for d in _definitions(scope) if d.name == part), None)
+            if found is None:
+                return None
+            scope = found
+        return found
+
+    def find(self, path: str, name: str) -> Definition:
+        if found := self.lookup(path, name):
+            return found
+        raise Unrecognised(f"{path} has no {name}")
+
+    def require(self, path: str, name: str, *fingerprints: str) -> None:
+        """Raise Unrecognised unless a definition has one of these fingerprints. See `shape`."""
+        if shape(self.find(path, name)) not in fingerprints:
+            raise Unrecognised(f"{name} in {path} differs from the code that this patch is for")
+
+    def write(self, path: str, text: str) -> None:
+        self.edited[path] = text
+        self.tree(path)  # raises if the new text does not parse
+
+    def splice(self, path: str, start: int, stop: int | None, *new: str) -> None:
+        """Put `new` in place of the lines [start:stop], which are counted from 0."""
+        lines = self.text(path).split("\n")
+        lines[start:stop] = new
+        self.write(path, "\n".join(lines))
+
+    def replace(self, path: str, node: ast.stmt | ast.expr, new: str) -> None:
+        """Put `new` in a node's place, decorators included. Earlier nodes of `path` go stale."""
+        lines = self.text(path).encode().split(b"\n")
+        last = (node.end_lineno or node.lineno) - 1
+        first = _first_line(node)
+        indent = len(lines[first]) - len(lines[first].lstrip())
+        margin = " " * (node.col_offset if isinstance(node, ast.stmt) else indent)
+        body = textwrap.indent(textwrap.dedent(new).strip("\n"), margin).lstrip()
+        before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
+        self.splice(path, first, last + 1, before.decode() + body + after.decode())
+
+    def insert(self, path: str, node: ast.stmt, new: str, *, after: bool = False) -> None:
+        """Add statements before or after a statement, at its indentation."""
+        at = (node.end_lineno or node.lineno) if after else _first_line(node)
+        body = textwrap.indent(textwrap.dedent(new).strip("\n"), " " * node.col_offset)
+        self.splice(path, at, at, body)
+
+    def add_runtime(self, *modules: str) -> None:
+        """Copy modules of patches/runtime/ into the overlay, as vllm._dsv4lab.<module>."""
+        for module in ("__init__", *modules):
+            text = (RUNTIME / f"{module}.py").read_text(encoding="utf-8")
+            self.write(f"{RUNTIME_PACKAGE}/{module}.py", text)
+
+
+def _definitions(scope: ast.AST) -> Iterator[Definition]:
+    for child in ast.iter_child_nodes(scope):
+        if isinstance(child, Definition):
+            yield child
+        elif not isinstance(child, ast.expr):
+            yield from _definitions(child)
+
+
+def _first_line(node: ast.stmt | ast.expr) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
+
+
+def nodes(scope: ast.AST, kind: type[N], where: Callable[[N], object] = bool) -> list[N]:
+    """The nodes of one kind under `scope`, in the order of the text."""
+    found = [node for node in ast.walk(scope) if isinstance(node, kind) and where(node)]
+    return sorted(found, key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
+
+
+def only(found: list[N], what: str) -> N:
+    if len(found) != 1:
+        raise Unrecognised(f"expected one {what}, and found {len(found)}")
+    return found[0]
+
+
+def names(scope: ast.AST) -> set[str]:
+    """Every name, attribute and import that the code uses. Comments and strings do not count."""
+    fields = {ast.Name: "id", ast.Attribute: "attr", ast.alias: "name", ast.ImportFrom: "module"}
+    return {getattr(n, fields[type(n)]) or "" for n in ast.walk(scope) if type(n) in fields}
+
+
+def constants(scope: ast.AST) -> set[object]:
+    return {node.value for node in nodes(scope, ast.Constant)}
+
+
+def calls(scope: ast.AST, name: str) -> list[ast.Call]:
+    """The calls of a function or method of this name."""
+    return nodes(scope, ast.Call, lambda call: ast.unparse(call.func).rpartition(".")[2] == name)
+
+
+def shape(node: ast.AST) -> str:
+    """A fingerprint of code that ignores layout, comments, docstrings and Python's version."""
+
+    def outline(value: object) -> object:
+        if isinstance(value, ast.Expr) and isinstance(value.value, ast.Constant):
+            return None
+        if isinstance(value, ast.JoinedStr):  # Python 3.12 parses these differently
+            return "f-string"
+        if isinstance(value, ast.AST):
+            fields = [(k, outline(v)) for k, v in ast.iter_fields(value) if v is not None]
+            return type(value).__name__, [field for field in fields if field[1] != []]
+        if isinstance(value, list):
+            return [part for part in map(outline, value) if part is not None]
+        return repr(value)
+
+    return hashlib.sha256(repr(outline(node)).encode()).hexdigest()[:12]
+
+
+Status = Literal["needed", "fixed_upstream", "use_flag", "not_applicable", "optional", "review"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    reason: str
+
+
+# What a check says of source that this patch has already been applied to.
+PATCHED = Finding("fixed_upstream", "This source already carries the workbench's fix.")
+
+
+@dataclass(frozen=True)
+class Context:
+    """The source that a patch reads and edits, and how the engine will be started."""
+
+    source: Source
+    version: Version
+    gpu: str | None  # an AMD architecture such as gfx942
+    flags: Json | None = None  # as a profile holds them; None stands for any flags
+
+    def launched_with(self, test: Callable[[Json], object]) -> bool:
+        return self.flags is None or bool(test(self.flags))
+
+
+@dataclass(frozen=True, kw_only=True)
+class About:
+    """What a module of the catalogue tells the user about its patch."""
+
+    symptom: str
+    applies: str  # versions, architectures and flags, in words
+    risk: str
+    evidence: str
+    files: tuple[str, ...]  # where the defect lives, in any version; a pack may replace these
+    upgrade: str | None = None  # the release to move to, where that is the better cure
+    slows: str | None = None  # the kernel that it replaces with slower code
+    rocm_only: bool = True
+
+
+@dataclass(frozen=True)
+class Patch(About):
+    """A patch with its code. `check` only reads. Both raise Unrecognised rather than guess."""
+
+    id: str
+    check: Callable[[Context], Finding]
+    edit: Callable[[Source], None] | None  # None: only an overlay pack can supply it
+
+
+@dataclass(frozen=True)
+class Install:
+    """Where a vLLM is installed, and its version. Both are found without importing it."""
+
+    version: Version
+    roots: dict[str, Path]  # each package's own folder
+    unseen: bool = False  # it is in an image, and only its version is known
+
+    @property
+    def site(self) -> Path:
+        return self.roots["vllm"].parent
+
+    def root(self, package: str) -> Path | None:
+        folder = self.roots.get(package, self.site / package)
+        return folder if folder.is_dir() else None
+
+
+def parse_version(text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise BadInput(f"{text!r} is not a version such as 0.26.0.") from None
+
+
+def install_at(folder: Path) -> Install:
+    """The vLLM in a folder that holds vllm/ and its dist-info."""
+    folder = expand(folder).absolute()
+    if folder.name == "vllm" and (folder / "__init__.py").is_file():
+        folder = folder.parent
+    if not (folder / "vllm" / "__init__.py").is_file():
+        raise BadInput(f"{folder} holds no vllm/ package.")
+    installed = distributions(path=[str(folder)])
+    named = [d for d in installed if re.fullmatch(r"vllm([-_](cpu|rocm))?", d.name or "")]
+    if not named:
+        raise BadInput(f"{folder} holds no dist-info for vllm, so its version is unknown.")
+    roots = {name: folder / name for name in ("vllm", "aiter", "triton_kernels")}
+    return Install(parse_version(named[0].version), {n: p for n, p in roots.items() if p.is_dir()})
+
+
+def install_of(packages: Json) -> Install | None:
+    """The vLLM of an interpreter, from what `environment.packages` found there."""
+    roots = {name: Path(path) for name, path in packages.get("folders", {}).items() if path}
+    if "vllm" not in roots or not packages.get("vllm"):
+        return None
+    return Install(parse_version(packages["vllm"]), roots)

@@ -13,7 +13,7 @@ from dsv4lab import files, privacy
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
-from dsv4lab.patches.patch import Install, parse_version
+from dsv4lab.patches import Install, parse_version
 from dsv4lab.profile import values
 from dsv4lab.profile.schema import Engine
 

@@ -1,9 +1,176 @@
-"""A survey of patches as a table and a conclusion."""
+"""Each patch's status for one installed vLLM, and the overlay that holds the chosen ones."""
 
+import difflib
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+
+from dsv4lab import files, overlay
 from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
-from dsv4lab.patches import catalogue
-from dsv4lab.patches.survey import Survey, patched_files
+from dsv4lab.patches import (
+    Context,
+    Finding,
+    Install,
+    Patch,
+    Source,
+    Unrecognised,
+    catalogue,
+    without_collection,
+)
+from dsv4lab.patches.pack import Pack
+
+# Installed from source, AITER builds its kernels from these, which it finds beside its package.
+AITER_SOURCES = ("csrc", "hsa", "3rdparty", "gradlib")
+BYTECODE = re.compile(r"__pycache__/([^/.]+)\.[^/]*pyc$")
+IN_IMAGE = Finding("review", "The source is in the image, and was not read.")
+
+
+@dataclass
+class Survey:
+    install: Install
+    gpu: str | None
+    pack: Pack
+    findings: dict[str, Finding] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)  # what the overlay holds for real
+    changed_by: dict[str, list[str]] = field(default_factory=dict)  # by path
+    built: dict[str, str] = field(default_factory=dict)  # by id: "ours" or "pack"
+
+
+def _check(patch: Patch, context: Context) -> Finding:
+    if patch.rocm_only and not context.gpu:
+        return Finding("not_applicable", "There is no AMD GPU.")
+    try:
+        finding = patch.check(context)
+    except Unrecognised as error:
+        return _review(error)
+    if finding.status == "needed" and patch.upgrade:
+        advice = f"Upgrading to {patch.upgrade} is the better cure."
+        return Finding("needed", f"{advice} {finding.reason}")
+    return finding
+
+
+def _review(error: Unrecognised) -> Finding:
+    return Finding("review", f"The source is not recognised, and is left alone: {error}.")
+
+
+@without_collection()
+def survey(
+    install: Install,
+    gpu: str | None,
+    flags: Json | None = None,
+    *,
+    enable: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    pack: Pack | None = None,
+) -> Survey:
+    """Check every patch, and apply in memory those that are needed, or optional and enabled.
+
+    Each file of an overlay pack takes the place of our own patches to that file.
+    """
+    result = Survey(install, gpu, pack or Pack())
+    patches, supplied = catalogue.patches(), result.pack.files
+    catalogue.require([*enable, *skip])
+    stock = Context(Source(install.roots), install.version, gpu, flags)
+    working = Source(install.roots)
+    for id, patch in patches.items():
+        finding = _check(patch, stock)
+        if install.unseen and finding.status == "review":
+            finding = IN_IMAGE
+        result.findings[id] = finding
+        wanted = finding.status == "needed" or (finding.status == "optional" and id in enable)
+        before = dict(working.edited)
+        if wanted and patch.edit and id not in skip:
+            try:
+                patch.edit(working)
+            except Unrecognised as error:
+                result.findings[id], working.edited = _review(error), before
+        touched = [path for path, text in working.edited.items() if before.get(path) != text]
+        patterns = touched or patch.files or ["*.csv"]
+        if any(fnmatch(path, pattern) for path in supplied for pattern in patterns):
+            working.edited = before
+            if finding.status in ("needed", "optional", "review", "use_flag"):
+                result.built[id] = "pack"
+        elif touched:
+            result.built[id] = "ours"
+            for path in touched:
+                result.changed_by.setdefault(path, []).append(id)
+    result.files = {path: text.encode() for path, text in working.edited.items()} | supplied
+    result.changed_by |= {path: ["pack"] for path in supplied}
+    return result
+
+
+@dataclass(frozen=True)
+class Overlay:
+    path: Path
+    files: list[Json]  # path, patches, sha256 and diff
+    changed: list[str]  # by this build
+
+
+def diff(survey: Survey, path: str) -> str:
+    package, _, inside = path.partition("/")
+    root = survey.install.root(package)
+    stock = root / inside if root and (root / inside).is_file() else None
+    old, new = (
+        [f"{line}\n" for line in data.decode(errors="replace").splitlines()]
+        for data in (stock.read_bytes() if stock else b"", survey.files[path])
+    )
+    old_name = f"a/{path}" if stock else "/dev/null"
+    return "".join(difflib.unified_diff(old, new, old_name, f"b/{path}"))
+
+
+def patched_files(survey: Survey) -> list[Json]:
+    return [
+        {"path": path, "patches": survey.changed_by[path], "diff": diff(survey, path)}
+        | {"sha256": hashlib.sha256(content).hexdigest()}
+        for path, content in sorted(survey.files.items())
+    ]
+
+
+def _links(survey: Survey) -> dict[str, Path]:
+    """Every file of each package that is changed, and of what must lie beside it."""
+    links: dict[str, Path] = {}
+    for package in {"vllm"} | {path.partition("/")[0] for path in survey.files}:
+        if root := survey.install.root(package):
+            patterns = (f"{package}*{end}" for end in ("-info", ".libs", "_meta"))
+            beside = [path for pattern in patterns for path in root.parent.glob(pattern)]
+            if package == "aiter":
+                beside += [root.parent / name for name in AITER_SOURCES]
+            for folder in (root, *filter(Path.is_dir, beside)):
+                links |= overlay.listing(folder, f"{folder.name}/", bytecode=True)
+    # Linked bytecode spares compiling everything again. Python replaces a stale link, and never
+    # writes through it.
+    return {n: p for n, p in links.items() if BYTECODE.sub(r"\1.py", n) not in survey.files}
+
+
+def build(survey: Survey, out: Path) -> Overlay:
+    """Write a survey's files as an overlay tree, with a diff and a checksum for each."""
+    out = files.expand(out).absolute()
+    if survey.install.unseen:
+        raise BadInput("The engine is in an image. Its launch mounts the patches, with no overlay.")
+    if any(overlay.overlaps(out, root) for root in survey.install.roots.values()):
+        raise BadInput(f"{out} overlaps the installed packages. Choose another folder.")
+    files.require_ours(out, overlay.MANIFEST, "an overlay")
+    for path in (path for path in survey.files if path.endswith(".py")):
+        try:
+            compile(survey.files[path], path, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as error:
+            raise Failed(f"The patched {path} does not compile: {error}.") from None
+    rows = patched_files(survey)
+    real = survey.files | {f"diffs/{row['path']}.diff": str(row["diff"]).encode() for row in rows}
+    real["SHA256SUMS"] = files.checksums(sorted(survey.files.items()))
+    if not (out / overlay.MANIFEST).exists():  # so that a build that was cut short is still ours
+        files.write_json(out / overlay.MANIFEST, {"files": []})
+    built = overlay.build(out, _links(survey), real)
+    for name in survey.files.keys() & built.changed:  # bytecode is checked by time and size alone
+        for stale in (out / name).parent.glob(f"__pycache__/{Path(name).stem}.*.pyc"):
+            stale.unlink()
+    return Overlay(out, rows, built.changed)
+
 
 ORDER = ("needed", "review", "use_flag", "optional", "fixed_upstream", "not_applicable")
 COLUMNS = ("id", "status", "built", "reason", "evidence")

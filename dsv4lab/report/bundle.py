@@ -10,11 +10,11 @@ import yaml
 
 from dsv4lab import files
 from dsv4lab.files import expand
+from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import change
 from dsv4lab.report import site, summary
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
-from dsv4lab.scrubbing import Scrubber
 from dsv4lab.server import engines
 
 SCRIPTS = Path(__file__).parent / "bundle_scripts"
@@ -77,7 +77,7 @@ def _scripts(run: Run, scrub: Scrubber) -> dict[str, str]:
 def write(run: Run, out: Path) -> Path:
     out = expand(out).absolute()
     files.require_ours(out, None, "a bundle")
-    scrub, copy = Scrubber(run), Run(out / "runs" / run.name)
+    scrub, copy = Scrubber(run.path, run.profile.model.id), Run(out / "runs" / run.name)
     for path in sorted(run.path.rglob("[!.]*")):
         if path.is_file() and not path.is_symlink():
             files.write(copy.path / path.relative_to(run.path), _scrubbed(path, scrub))

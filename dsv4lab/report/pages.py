@@ -20,10 +20,10 @@ from dsv4lab.conclusion import say, seconds_label, tokens_label
 from dsv4lab.experiments.stats import Cell, grouped
 from dsv4lab.files import Json
 from dsv4lab.frames import columns
+from dsv4lab.privacy import Scrubber
 from dsv4lab.report.summary import contrast
 from dsv4lab.results import Results, as_csv, stored_rows
 from dsv4lab.runs import Run
-from dsv4lab.scrubbing import Scrubber
 from dsv4lab.server.logs import COLOUR
 
 TEMPLATES = Path(__file__).parent / "templates"

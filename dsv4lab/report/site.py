@@ -11,12 +11,12 @@ from dsv4lab.errors import BadInput
 from dsv4lab.experiments import REPORT
 from dsv4lab.files import Json, expand
 from dsv4lab.frames import Frame, to_frame
+from dsv4lab.privacy import Scrubber
 from dsv4lab.report import pages, published
 from dsv4lab.report.summary import status
 from dsv4lab.report.summary import summary as summarise
 from dsv4lab.results import as_csv
 from dsv4lab.runs import Run, every_run, scan
-from dsv4lab.scrubbing import Scrubber
 
 MARK = ".dsv4lab-site"
 STAMP = ".stamp"
@@ -57,7 +57,7 @@ def build(out: Path | None = None, only: list[Run] | None = None) -> Path:
 
 
 def _build_run(run: Run, parent: Path) -> Json:
-    scrub = Scrubber(run)
+    scrub = Scrubber(run.path, run.profile.model.id)
     summary: Json = scrub.data(summarise(run))
     folder = parent / summary["name"]
     sources = sorted([*run.path.glob("stages/*/[!.]*"), *run.path.glob("notebooks/*.ipynb")])

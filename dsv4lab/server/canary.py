@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from dsv4lab import files, workspace
 from dsv4lab.files import Json
-from dsv4lab.server.verify import INDEX
 
 if TYPE_CHECKING:
     from dsv4lab.server.widening import Tensors
 
+INDEX = "model.safetensors.index.json"
 MINIATURE = workspace.PACKAGE / "miniature"
 RECIPE = "recipe-1"  # names the bytes that are made. Change it with them, and with the reference
 # The shape of DeepSeek-V4-Flash, from its config.json, with the miniature's four layers.

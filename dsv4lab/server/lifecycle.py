@@ -16,9 +16,9 @@ from dsv4lab.profile import Profile
 from dsv4lab.records import Failure, Request
 from dsv4lab.runs import Run
 from dsv4lab.server import (
-    budget,
     engines,
     environment,
+    kv,
     launch,
     logs,
     patching,
@@ -100,12 +100,12 @@ class Server:
             server, started = launch.obtain(self.profile, request, self._before_start)
         except ServerFailed as error:
             self.record_failure(error)
-            budget.remember(self.run, self.profile, error.diagnosis.figures)
+            kv.remember(self.run, self.profile, error.diagnosis.figures)
             raise
         if started:
             log, seconds = Path(server.log), round(time.monotonic() - began, 1)
             figures = diagnose_file(log).figures
-            budget.remember(self.run, self.profile, figures)
+            kv.remember(self.run, self.profile, figures)
             facts = {"log": log.name, "settings": self.differences, "figures": figures}
             self.store({"kind": "launch", "start": server.mark, "seconds": seconds, **facts})
             if verbose:

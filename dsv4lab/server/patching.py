@@ -6,11 +6,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dsv4lab import files, processes, workspace
+from dsv4lab import files, patches, processes, workspace
 from dsv4lab.errors import Failed
-from dsv4lab.patches import pack, patch, survey
-from dsv4lab.patches.patch import Install
-from dsv4lab.patches.survey import Survey
+from dsv4lab.patches import Install, pack, status
+from dsv4lab.patches.status import Survey
 from dsv4lab.profile.schema import Engine, Patches, Profile
 from dsv4lab.server import engines
 from dsv4lab.server.environment import Gpu
@@ -35,17 +34,17 @@ _plans: dict[str, Survey] = {}  # a survey takes about a second, and a launch as
 def installed(profile: Profile) -> Install | None:
     """The vLLM that the profile runs on, if there is one."""
     if profile.patches.vllm_dir and not engines.find(profile.engine):
-        return patch.at(Path(profile.patches.vllm_dir))
+        return patches.install_at(Path(profile.patches.vllm_dir))
     if engines.in_container(profile.engine):
         return in_image(profile)
     python = engines.find(profile.engine) if engines.is_vllm(profile) else None
-    return patch.of(engines.describe(python)) if python else None
+    return patches.install_of(engines.describe(python)) if python else None
 
 
 def in_image(profile: Profile) -> Install | None:
     """The vLLM of `stack.image`, where its version is known."""
     version = pack.image_version(str(profile.stack.image)) or profile.patches.pack_version
-    return Install(patch.parse_version(version), {}, unseen=True) if version else None
+    return Install(patches.parse_version(version), {}, unseen=True) if version else None
 
 
 def plan(profile: Profile) -> Survey | None:
@@ -76,7 +75,7 @@ def survey_of(
         units = settings.compute_units or (card.compute_units if card else None)
         supplied = pack.read(Path(settings.pack), found, gpu, units, settings.pack_version)
         supplied.warnings += pack.unlike(supplied, engine) if engine else []
-    return survey.survey(
+    return status.survey(
         found, gpu, flags, enable=settings.enable, skip=settings.skip, pack=supplied
     )
 
@@ -126,7 +125,7 @@ def variables(
     return tables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), before]))}
 
 
-def build(profile: Profile) -> survey.Overlay | None:
+def build(profile: Profile) -> status.Overlay | None:
     """Build the overlay, and import what it changes. None when nothing has to change."""
     planned = require(profile)
     if not planned.files:
@@ -134,7 +133,7 @@ def build(profile: Profile) -> survey.Overlay | None:
     path = location(planned)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):  # or a second run's check would unmark the first one's overlay
-        built = survey.build(planned, path)
+        built = status.build(planned, path)
         if built.changed or not is_built(planned):
             check_imports(planned, path, engines.require(profile.engine), profile.engine.env)
     return built

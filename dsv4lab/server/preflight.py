@@ -23,16 +23,14 @@ from dsv4lab import processes, workspace
 from dsv4lab.conclusion import bytes_label, lengths_label
 from dsv4lab.errors import BadInput, LabError, suggest
 from dsv4lab.files import Json
-from dsv4lab.patches import catalogue, pack, status
-from dsv4lab.patches.patch import parse_version
-from dsv4lab.patches.source import Source, Unrecognised, nodes
+from dsv4lab.patches import Source, Unrecognised, catalogue, nodes, pack, parse_version, status
 from dsv4lab.profile import Profile, change, values
 from dsv4lab.profile.schema import speculation
-from dsv4lab.server import budget, deploy, engines, environment, patching, registry, weights
+from dsv4lab.server import deploy, engines, environment, kv, patching, registry, weights
 from dsv4lab.server.diagnosis import KINDS
 from dsv4lab.server.kv import DEFAULT_BATCHED_TOKENS, GIB, NoRule
 from dsv4lab.server.offload import SHM, stale
-from dsv4lab.server.verify import verify
+from dsv4lab.server.weights import verify
 
 OVERRIDE = "To launch all the same, pass --force or set engine.ignore_preflight=true."
 PARALLEL_DRAFTERS = ("dspark", "dflash")
@@ -213,14 +211,14 @@ def _model_length(profile: Profile) -> Problems:
 def _cache_dtype(profile: Profile) -> Problems:
     v4 = _config(profile).get("model_type") == "deepseek_v4" and engines.is_vllm(profile)
     if v4 and not str(profile.engine.flags.get("kv-cache-dtype")).startswith("fp8"):
-        version = budget.version_of(profile)
+        version = kv.version_of(profile)
         certain = version and version.release[:2] == (0, 20)
         yield error_if(certain, "kv_cache_dtype", "DeepSeek-V4 needs kv-cache-dtype fp8.")
 
 
 def _speculation(profile: Profile) -> Problems:
     flags, config = profile.engine.flags, _config(profile)
-    drafting, version = speculation(flags), budget.version_of(profile)
+    drafting, version = speculation(flags), kv.version_of(profile)
     method, tokens = str(drafting.get("method")), drafting.get("num_speculative_tokens")
     block = config.get("dspark_block_size")
     kind = "speculative_config"
@@ -249,10 +247,10 @@ def _speculation(profile: Profile) -> Problems:
 
 
 def _kv_budget(profile: Profile) -> Problems:
-    if not (budget.version_of(profile) and weights.known_config(profile.model)):
+    if not (kv.version_of(profile) and weights.known_config(profile.model)):
         return
     try:
-        found = budget.of(profile)
+        found = kv.budget_of(profile)
     except NoRule as why:
         yield warning("none", f"The KV budget was not checked. {why}")
         return

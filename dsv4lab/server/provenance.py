@@ -14,7 +14,7 @@ from dsv4lab.files import Json
 from dsv4lab.patches import pack
 from dsv4lab.profile import Profile, can_change_a_result, change
 from dsv4lab.runs import Run, study_runs
-from dsv4lab.server import engines, environment, fitting, patching, verify, weights
+from dsv4lab.server import engines, environment, fitting, patching, weights
 
 SAMPLE_BYTES = 64 << 10
 PACKAGES = ("python", "torch", "vllm", "aiter", "triton", "transformers")
@@ -115,7 +115,7 @@ def pin_content(run: Run, server: Identity) -> None:
 def _weight_names(profile: Profile) -> list[str]:
     """Names for the model's files that survive downloading them again."""
     folder, config = weights.require(profile.model), weights.config(profile.model)
-    samples = [_sample(folder / name) for name in sorted(verify.expected_shards(folder))]
+    samples = [_sample(folder / name) for name in sorted(weights.expected_shards(folder))]
     return [files.digest(name, config, samples) for name in weights.names(profile.model)]
 
 

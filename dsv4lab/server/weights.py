@@ -1,13 +1,18 @@
-"""Downloads a model's weights, and builds the runtime tree that the engine loads.
+"""A model's weights: their download, their check, and the runtime tree that the engine loads.
 
-A download never writes over another model. The tree has links to the weights and its own config.
+A download never writes over another model. The check reads only the index and the shards' headers.
+The tree has links to the weights and its own config.
 """
 
 import contextlib
 import json
+import math
+import re
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -18,7 +23,8 @@ from dsv4lab.conclusion import Conclusion, bytes_label, say
 from dsv4lab.errors import BadInput, Failed, LabError
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import Model
-from dsv4lab.server import canary, environment, hubs, verify
+from dsv4lab.server import canary, environment, hubs
+from dsv4lab.server.canary import INDEX
 
 RECEIPT = ".dsv4lab-download.json"
 SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
@@ -100,7 +106,7 @@ def fetch(model: Model) -> Json:
             receipt = refuse_another_model(model, folder)
             if not _is_whole(folder, receipt):
                 receipt = _download(model, folder, receipt)
-    shards = verify.expected_shards(folder)
+    shards = expected_shards(folder)
     described = {key: receipt.get(key) for key in ("source", "id", "revision", "adopted")}
     return described | {"folder": str(folder), "shards": len(shards), "bytes": weight_bytes(model)}
 
@@ -125,7 +131,7 @@ def _another_model(model: Model, folder: Path, evidence: str) -> BadInput:
 
 def _is_whole(folder: Path, receipt: Json) -> bool:
     present = receipt.get("complete") and all((folder / name).exists() for name in receipt["files"])
-    return bool(present) and not verify.verify(folder)
+    return bool(present) and not verify(folder)
 
 
 def _download(model: Model, folder: Path, earlier: Json) -> Json:
@@ -138,7 +144,7 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
     if earlier.get("source") == model.source and earlier["revision"] not in known:
         moved = f"revision {earlier['revision']}, where the hub now has {remote.revision}"
         raise _another_model(model, folder, moved)
-    damaged = {problem.file for problem in verify.verify(folder)} if folder.is_dir() else set()
+    damaged = {problem.file for problem in verify(folder)} if folder.is_dir() else set()
     # A file that is there and sound is never fetched again, so an edited config.json stays.
     needed = [name for name in remote.sizes if name in damaged or not (folder / name).exists()]
     held_bytes = _size_on_disk(folder)
@@ -179,7 +185,7 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
 
 def _refuse_by_content(model: Model, folder: Path, remote: hubs.Remote) -> None:
     """Raise unless a folder that has no receipt holds this same model."""
-    damaged = {problem.file for problem in verify.verify(folder)}
+    damaged = {problem.file for problem in verify(folder)}
     for path in folder.iterdir():
         if path.suffix in (".safetensors", ".gguf") and path.exists():
             size, listed = path.stat().st_size, remote.sizes.get(path.name, -1)
@@ -196,8 +202,8 @@ def _refuse_by_content(model: Model, folder: Path, remote: hubs.Remote) -> None:
 
 
 def _require_whole(folder: Path, cure: str = "") -> None:
-    if problems := verify.verify(folder):
-        raise Failed(f"The weights in {folder} are not whole: {verify.summary(problems)}.{cure}")
+    if problems := verify(folder):
+        raise Failed(f"The weights in {folder} are not whole: {summary(problems)}.{cure}")
 
 
 def _size_on_disk(folder: Path, pattern: str = "*") -> int:
@@ -322,3 +328,110 @@ def conclude_tree(model: Model, built: overlay.Built) -> Conclusion:
         text = "RUN_MODEL_DIR overlaps the weights, so the tree is in {path}."
         warnings.append(say(text, path=str(built.path)))
     return Conclusion(lines, warnings)
+
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str
+    message: str
+    missing: bool = False  # the file is absent, rather than damaged
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message}"
+
+
+def verify(folder: Path) -> list[Problem]:
+    """What is missing or damaged in a model's folder, one problem a file."""
+    if not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder.")
+    problems = [
+        Problem(path.name, f"is a dangling link to {path.readlink()}", missing=True)
+        for path in sorted(folder.iterdir())
+        if path.is_symlink() and not path.exists()
+    ]
+    try:
+        files.read_json(folder / "config.json")
+    except BadInput as error:
+        missing = not (folder / "config.json").exists()
+        problems.append(Problem("config.json", "is missing" if missing else str(error), missing))
+    try:
+        shards = expected_shards(folder)
+    except BadInput as error:
+        return [*problems, Problem(INDEX, str(error))]
+    if not shards:
+        problems.append(Problem("*.safetensors", "there are no safetensors weights", missing=True))
+    elif not (folder / INDEX).exists() and any("-of-" in name for name in shards):
+        problems.append(Problem(INDEX, "is missing", missing=True))
+    for name, tensors in sorted(shards.items()):
+        if not (folder / name).is_file():
+            problems.append(Problem(name, "is missing", missing=True))
+        elif message := _shard_problem(folder / name, tensors):
+            problems.append(Problem(name, message))
+    first_of_each: dict[str, Problem] = {}
+    for problem in problems:
+        first_of_each.setdefault(problem.file, problem)
+    return list(first_of_each.values())
+
+
+def expected_shards(folder: Path) -> dict[str, set[str]]:
+    """Each shard that should be there, with the tensors that the index puts in it."""
+    shards: dict[str, set[str]] = defaultdict(set)
+    if not (folder / INDEX).exists():
+        for path in folder.glob("*.safetensors"):
+            shards[path.name] = set()
+            if part := re.fullmatch(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)", path.name):
+                for number in range(1, int(part[4]) + 1):
+                    shards[f"{part[1]}{number:0{len(part[2])}}{part[3]}"] = set()
+        return shards
+    weight_map = files.read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise BadInput("has no weight_map")
+    for tensor, name in weight_map.items():
+        shards[str(name)].add(tensor)
+    for name in shards:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise BadInput(f"names a shard outside the folder: {name!r}")
+    return shards
+
+
+def _shard_problem(path: Path, expected: set[str]) -> str | None:
+    size = path.stat().st_size
+    try:
+        with path.open("rb") as file:
+            head = file.read(8)
+            if head == b"version ":
+                return "is a Git LFS pointer, not the weights"
+            header_bytes = int.from_bytes(head, "little")
+            if header_bytes > MAX_HEADER_BYTES:
+                return "is not a safetensors file"
+            if size < 8 + header_bytes:
+                return f"is cut short inside its header, at {size:,} bytes"
+            header = json.loads(file.read(header_bytes))
+        header.pop("__metadata__", None)
+        end = 0
+        for name, tensor in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            start, stop = tensor["data_offsets"]
+            bits = re.match(r"[A-Z]+(\d+)", tensor["dtype"])
+            needed_bits = math.prod(tensor["shape"]) * (int(bits[1]) if bits else 8)
+            if start != end or (stop - start) * 8 != needed_bits:
+                return f"has a header whose offsets do not fit the tensor {name}"
+            end = stop
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return "has a damaged header"
+    promised = 8 + header_bytes + end
+    if size != promised:
+        state = "is cut short" if size < promised else "is too long"
+        return f"{state}: {size:,} bytes, where its header promises {promised:,}"
+    if absent := sorted(expected - header.keys()):
+        return f"lacks {len(absent)} tensors that the index puts in it, such as {absent[0]}"
+    return None
+
+
+def summary(problems: list[Problem], most: int = 5) -> str:
+    more = f"; and {len(problems) - most} more" if len(problems) > most else ""
+    return "; ".join(map(str, problems[:most])) + more

@@ -17,7 +17,7 @@ import engine
 from dsv4lab.errors import BadInput, LabError
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile
-from dsv4lab.server import budget, environment, fitting, patching
+from dsv4lab.server import environment, fitting, kv, patching
 from dsv4lab.server.kv import NoRule
 
 # The canary has 4 layers for the real model's 43, so any GPU would hold any KV cache for it. This
@@ -60,7 +60,7 @@ def fitted(name: str, settings: list[str]) -> Profile:
 def scaled(profile: Profile) -> Json:
     """Memory in proportion to the canary, which also lets several rehearsals share a GPU."""
     try:
-        pool = int(POOL_TO_NEED * budget.of(profile).plan.needed_bytes())
+        pool = int(POOL_TO_NEED * kv.budget_of(profile).plan.needed_bytes())
     except NoRule:
         pool = SPARE_POOL_BYTES
     flags = {"kv-cache-memory-bytes": pool, "gpu-memory-utilization": 0.02}

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import wheels
 
-from dsv4lab import workspace
-from dsv4lab.patches import patch, survey
+from dsv4lab import patches, workspace
+from dsv4lab.patches import status
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 RUNNER = """
@@ -42,13 +42,13 @@ def scratch():
 
 @functools.cache
 def surveyed(version, gpu="gfx942"):
-    return survey.survey(patch.at(wheels.vllm(version)), gpu)
+    return status.survey(patches.install_at(wheels.vllm(version)), gpu)
 
 
 @functools.cache
 def patched(version, gpu="gfx942"):
     """The overlay with every needed patch."""
-    return survey.build(surveyed(version, gpu), scratch() / f"{version}-{gpu}").path
+    return status.build(surveyed(version, gpu), scratch() / f"{version}-{gpu}").path
 
 
 @functools.cache

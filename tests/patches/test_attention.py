@@ -5,10 +5,7 @@ import pytest
 import wheels
 from packaging.version import Version
 
-from dsv4lab.patches import catalogue
-from dsv4lab.patches.catalogue import _shared as places
-from dsv4lab.patches.patch import Context
-from dsv4lab.patches.source import Source, Unrecognised
+from dsv4lab.patches import Context, Source, Unrecognised, catalogue
 
 NO_FLASHMLA = "vllm._flashmla_C is not available"
 NO_SKIP = "doesn't support skip cache insert"
@@ -59,19 +56,25 @@ def test_remaining_kernels_compile_for_gfx942():
 
 INDEXER_LAYER = "vllm/model_executor/layers/sparse_attn_indexer.py"
 CHANGES = [
-    ("topk_fallback", "0.20.1", places.SPARSE_OPS, "topk_tokens == 2048", "topk_tokens <= 2048"),
-    ("topk_fallback", "0.26.0", places.SPARSE_OPS, "_C.top_k_per_row_decode", "_C.select"),
-    ("indexer_cache_assert", "0.20.1", places.WRITERS, "tl.float8e4nv", "tl.float8e4b8"),
+    ("topk_fallback", "0.20.1", catalogue.SPARSE_OPS, "topk_tokens == 2048", "topk_tokens <= 2048"),
+    ("topk_fallback", "0.26.0", catalogue.SPARSE_OPS, "_C.top_k_per_row_decode", "_C.select"),
+    ("indexer_cache_assert", "0.20.1", catalogue.WRITERS, "tl.float8e4nv", "tl.float8e4b8"),
     ("indexer_cache_assert", "0.26.0", INDEXER_LAYER, "insert=self.skip", "other=self.skip"),
-    ("fp8_einsum_fallback", "0.20.1", places.LAYER, "bhr,hdr->bhd", "bhr,hrd->bhd"),
-    ("fp8_einsum_fallback", "0.26.0", places.ROCM_LAYER, "rocm_inv_rope_einsum", "fp8_einsum"),
-    ("qnorm_rope_insert_fallback", "0.20.1", places.WRITERS, "+ 127.0", "+ 128.0"),
-    ("qnorm_rope_insert_fallback", "0.26.0", places.ROCM_LAYER, "is_fp8_fnuz", "is_cuda"),
-    ("sparse_prefill_fallback", "0.20.1", places.LAYER, "sm_scale=self.scale", "sm_scale=1"),
-    ("sparse_prefill_fallback", "0.26.0", places.ROCM_LAYER, "rocm_sparse_attn_prefill", "flash"),
-    ("sparse_decode_fallback", "0.20.1", places.LAYER, "head_dim_v=512", "head_dim_v=448"),
-    ("sparse_decode_fallback", "0.26.0", places.ROCM_LAYER, "rocm_sparse_attn_decode", "flash"),
-    ("cuda_assumptions", "0.20.1", places.LAYER, "aux_stream_list[0]", "aux_stream_list[3]"),
+    ("fp8_einsum_fallback", "0.20.1", catalogue.LAYER, "bhr,hdr->bhd", "bhr,hrd->bhd"),
+    ("fp8_einsum_fallback", "0.26.0", catalogue.ROCM_LAYER, "rocm_inv_rope_einsum", "fp8_einsum"),
+    ("qnorm_rope_insert_fallback", "0.20.1", catalogue.WRITERS, "+ 127.0", "+ 128.0"),
+    ("qnorm_rope_insert_fallback", "0.26.0", catalogue.ROCM_LAYER, "is_fp8_fnuz", "is_cuda"),
+    ("sparse_prefill_fallback", "0.20.1", catalogue.LAYER, "sm_scale=self.scale", "sm_scale=1"),
+    (
+        "sparse_prefill_fallback",
+        "0.26.0",
+        catalogue.ROCM_LAYER,
+        "rocm_sparse_attn_prefill",
+        "flash",
+    ),
+    ("sparse_decode_fallback", "0.20.1", catalogue.LAYER, "head_dim_v=512", "head_dim_v=448"),
+    ("sparse_decode_fallback", "0.26.0", catalogue.ROCM_LAYER, "rocm_sparse_attn_decode", "flash"),
+    ("cuda_assumptions", "0.20.1", catalogue.LAYER, "aux_stream_list[0]", "aux_stream_list[3]"),
     ("cuda_assumptions", "0.26.0", "vllm/platforms/rocm.py", "deepseek_v4_fp8", "other"),
 ]
 

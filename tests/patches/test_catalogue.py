@@ -11,9 +11,9 @@ import wheels
 from harness import patched, surveyed
 from helpers import ROOT, cli, cli_json
 
-from dsv4lab import profile
+from dsv4lab import patches, profile
 from dsv4lab.errors import Failed
-from dsv4lab.patches import catalogue, patch, survey
+from dsv4lab.patches import catalogue, status
 from dsv4lab.server import patching
 from dsv4lab.server.launch import ServerFailed
 
@@ -60,8 +60,8 @@ def test_a_build_is_complete_repeatable_and_leaves_the_wheel_alone(version, tmp_
     for row in built["files"]:
         assert hashlib.sha256((out / row["path"]).read_bytes()).hexdigest() == row["sha256"]
         assert f"+++ b/{row['path']}" in (out / "diffs" / f"{row['path']}.diff").read_text()
-    assert survey.build(surveyed(version), out).changed == []
-    again = survey.survey(patch.at(out), "gfx942")
+    assert status.build(surveyed(version), out).changed == []
+    again = status.survey(patches.install_at(out), "gfx942")
     assert [id for id, finding in again.findings.items() if finding.status == "needed"] == []
     assert state() == before
 
@@ -81,17 +81,17 @@ def test_source_that_is_not_recognised_is_never_patched(tmp_path):
     shutil.copytree(patched("0.20.1"), tmp_path / "site", symlinks=True)
     for path in surveyed("0.20.1").files:
         (tmp_path / "site" / path).write_text("rewritten = True\n")
-    result = survey.survey(patch.at(tmp_path / "site"), "gfx942")
+    result = status.survey(patches.install_at(tmp_path / "site"), "gfx942")
     assert result.files == {}
     assert {result.findings[id].status for id in surveyed("0.20.1").built} == {"review"}
 
 
 def test_the_gpu_and_the_flags_decide_what_applies():
-    found = patch.at(wheels.vllm("0.26.0"))
-    assert survey.survey(found, None).files == {}
-    plain = survey.survey(found, "gfx950", {})
+    found = patches.install_at(wheels.vllm("0.26.0"))
+    assert status.survey(found, None).files == {}
+    plain = status.survey(found, "gfx950", {})
     assert not {"indexer_fnuz_writer", "draft_noise", "kv_load_fence"} & plain.built.keys()
-    assert "bitmatrix_mask" not in survey.survey(found, "gfx942", skip=["bitmatrix_mask"]).built
+    assert "bitmatrix_mask" not in status.survey(found, "gfx942", skip=["bitmatrix_mask"]).built
 
 
 def test_an_overlay_is_never_written_over_anything_else(tmp_path):

@@ -5,9 +5,8 @@ import runpy
 import pytest
 import wheels
 
-from dsv4lab.patches import catalogue, patch
-from dsv4lab.patches.patch import PATCHED, Context
-from dsv4lab.patches.source import Source, Unrecognised
+from dsv4lab import patches
+from dsv4lab.patches import PATCHED, Context, Source, Unrecognised, catalogue
 
 PREFILL = """
 def fp8_mqa_logits(launch):
@@ -28,7 +27,7 @@ DSPARK = {"method": "dspark", "draft_sample_method": "probabilistic"}
 
 
 def context(version, flags=None, gpu="gfx942", **roots):
-    found = patch.at(wheels.vllm(version))
+    found = patches.install_at(wheels.vllm(version))
     return Context(Source(found.roots | roots), found.version, gpu, flags)
 
 

@@ -5,9 +5,9 @@ import wheels
 import yaml
 from packaging.version import Version
 
-from dsv4lab import files, profile
+from dsv4lab import files, patches, profile
 from dsv4lab.errors import BadInput
-from dsv4lab.patches import pack, patch, survey
+from dsv4lab.patches import pack, status
 from dsv4lab.server import patching
 
 SITE = "/usr/local/lib/python3.12/dist-packages"
@@ -22,7 +22,7 @@ def nightly(tmp_path):
     (tmp_path / "aiter").mkdir()
     (tmp_path / "aiter" / "__init__.py").touch()
     roots = {"vllm": wheels.vllm("0.26.0") / "vllm", "aiter": tmp_path / "aiter"}
-    return patch.Install(Version(NIGHTLY), roots)
+    return patches.Install(Version(NIGHTLY), roots)
 
 
 def write_pack(folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=(), **service_keys):
@@ -52,8 +52,8 @@ def write_pack(folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=(), **servi
 
 def test_a_packs_file_replaces_our_patch_to_it(nightly, tmp_path):
     supplied = pack.read(write_pack(tmp_path / "pack"), nightly, "gfx942", 304)
-    planned = survey.survey(nightly, "gfx942", pack=supplied)
-    out = survey.build(planned, tmp_path / "out").path
+    planned = status.survey(nightly, "gfx942", pack=supplied)
+    out = status.build(planned, tmp_path / "out").path
     assert [(out / path).read_text() for path in (MOE, AITER)] == ["moe = 1\n", "mqa = 1\n"]
     assert (out / "aiter" / "__init__.py").is_symlink()
     by = [planned.built[id] for id in ("bitmatrix_mask", "gemm_tuning_tables", "kv_load_fence")]
@@ -93,7 +93,7 @@ def test_an_aiter_from_source_keeps_its_kernels_sources_beside_it(nightly, tmp_p
     for name in sources:
         files.write(tmp_path / name, name)
     supplied = pack.read(write_pack(tmp_path / "pack"), nightly, "gfx942", 304)
-    out = survey.build(survey.survey(nightly, "gfx942", pack=supplied), tmp_path / "out").path
+    out = status.build(status.survey(nightly, "gfx942", pack=supplied), tmp_path / "out").path
     assert tuple((out / name).read_text() for name in sources) == sources
 
 

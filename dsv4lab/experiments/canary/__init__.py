@@ -15,7 +15,7 @@ from dsv4lab import display
 from dsv4lab.client.endpoint import hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
 from dsv4lab.display import Figure
-from dsv4lab.experiments import Experiment, register
+from dsv4lab.experiments import Experiment, not_ours, register
 from dsv4lab.experiments.canary import needles
 from dsv4lab.experiments.canary.needles import (
     ALONE,
@@ -28,7 +28,6 @@ from dsv4lab.experiments.canary.needles import (
     examine,
     serving,
 )
-from dsv4lab.experiments.setup import not_ours
 from dsv4lab.experiments.stats import Cell
 from dsv4lab.files import Json
 from dsv4lab.frames import Frame, to_frame

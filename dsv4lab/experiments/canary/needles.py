@@ -17,7 +17,7 @@ from dsv4lab.client import prompts
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.sweep.series import coverage
+from dsv4lab.experiments.sweep.analysis import coverage
 from dsv4lab.files import Json
 from dsv4lab.lab import Lab
 from dsv4lab.records import CanaryRecord, Failure

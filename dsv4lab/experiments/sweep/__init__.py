@@ -10,12 +10,11 @@ from typing import Any
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, seconds_label
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import Beside, Experiment, needle, prefill, register, stats
-from dsv4lab.experiments.sweep import advice, points
-from dsv4lab.experiments.sweep.advice import conclude
+from dsv4lab.experiments.sweep import analysis, points
+from dsv4lab.experiments.sweep.analysis import Series, conclude
 from dsv4lab.experiments.sweep.design import Arm, FrontierSearch, arms, whole_cell
 from dsv4lab.experiments.sweep.exhibits import show, trials
 from dsv4lab.experiments.sweep.points import Executor, Point, PointResult
-from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.files import Json
 from dsv4lab.lab import Lab
 from dsv4lab.profile import Profile
@@ -128,7 +127,7 @@ class _ArmRun:
 
     def _confirm(self) -> None:
         """Winners and their rivals take turns, in an order that cancels a steady drift."""
-        contests = advice.contests(self.series)
+        contests = analysis.contests(self.series)
         for turn in range(self.arm.settings.confirm_restarts):
             values = sorted({value for _, *pair in contests for value in pair})
             lengths = sorted({length for length, *_ in contests})

@@ -11,7 +11,7 @@ from dsv4lab.conclusion import Sentence, lengths_label, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.needle import Trial
-from dsv4lab.experiments.sweep.series import Series, redundant
+from dsv4lab.experiments.sweep.analysis import Series, redundant
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Sweep

@@ -8,8 +8,13 @@ from dsv4lab import display
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.display import Figure
 from dsv4lab.experiments import needle
-from dsv4lab.experiments.sweep import advice
-from dsv4lab.experiments.sweep.series import Series, coverage_cells, coverage_table, indexer_health
+from dsv4lab.experiments.sweep import analysis
+from dsv4lab.experiments.sweep.analysis import (
+    Series,
+    coverage_cells,
+    coverage_table,
+    indexer_health,
+)
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.lab import Lab
 
@@ -81,7 +86,7 @@ def timing_figure(results: list[Series]) -> Figure | None:
         return None
     figure, panels = display.panels(len(timed))
     for axes, (series, length) in zip(panels, timed, strict=True):
-        rows = [row for row in advice.timing_table(series) if row["target_tokens"] == length]
+        rows = [row for row in analysis.timing_table(series) if row["target_tokens"] == length]
         for index, (phase, label) in enumerate(PHASES.items()):
             if own := [row for row in rows if row["phase"].startswith(phase)]:
                 places = [series.values.index(row[series.key]) + 0.14 * index for row in own]
@@ -112,5 +117,5 @@ def show(lab: Lab, results: list[Series]) -> None:
     lab.figure("coverage", "Recall against coverage", recall_by_coverage(results))
     lab.table("cells", "Recall by coverage", joined(results, coverage_table))
     lab.figure("timing", "Time to first token", timing_figure(results))
-    lab.table("timings", "Cold timings", joined(results, advice.timing_table))
-    lab.table("recommendation", "What to use", joined(results, advice.recommend))
+    lab.table("timings", "Cold timings", joined(results, analysis.timing_table))
+    lab.table("recommendation", "What to use", joined(results, analysis.recommend))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsv4lab.client import metrics, prompts
+from dsv4lab.client import prompts, traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, say, tokens_label
 from dsv4lab.errors import BadInput
@@ -17,9 +17,11 @@ COPY_TOKENS = 96
 
 def _answer(lab: Lab, question: Question, limit: int) -> Any:
     def request(endpoint: Endpoint) -> Json:
-        before = metrics.read(endpoint)
+        before = traffic.read_metrics(endpoint)
         reply = endpoint.ask(question.ask, limit)
-        accepted = metrics.changes(before, metrics.read(endpoint))["draft_acceptance"]
+        accepted = traffic.metric_changes(before, traffic.read_metrics(endpoint))[
+            "draft_acceptance"
+        ]
         outcome = launch.judge_short(reply, question.expect)
         return reply.record(outcome) | {"draft_acceptance": accepted}
 

@@ -2,9 +2,8 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import SPARSE_OPS
-from dsv4lab.patches.patch import About, Context, Finding
-from dsv4lab.patches.source import Unrecognised, calls, names
+from dsv4lab.patches import About, Context, Finding, Unrecognised, calls, names
+from dsv4lab.patches.catalogue import SPARSE_OPS
 
 FILE = "aiter/ops/triton/gluon/pa_mqa_logits.py"
 KERNEL = "_gluon_deepgemm_fp8_paged_mqa_logits_preshuffle"

@@ -2,9 +2,8 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import TRITON_EXPERTS, assignments, statements
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, only
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised, only
+from dsv4lab.patches.catalogue import TRITON_EXPERTS, assignments, statements
 
 KERNEL = "_patch_make_bitmatrix_metadata._stage2_pow2"
 OWN_LANES = "offs_local < BLOCK_SIZE"

@@ -2,9 +2,8 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import assignments, statements
-from dsv4lab.patches.patch import About, Context, Finding
-from dsv4lab.patches.source import Unrecognised, names, nodes, shape
+from dsv4lab.patches import About, Context, Finding, Unrecognised, names, nodes, shape
+from dsv4lab.patches.catalogue import assignments, statements
 from dsv4lab.profile.schema import speculation
 
 FILE = "vllm/v1/attention/backends/mla/rocm_aiter_mla.py"

@@ -2,10 +2,18 @@
 
 import ast
 
-from dsv4lab.patches.catalogue import _shared as shared
-from dsv4lab.patches.catalogue._shared import LAYER, STEP, WRAPPER, Backport, Known
-from dsv4lab.patches.patch import PATCHED, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, names, nodes, only
+from dsv4lab.patches import (
+    PATCHED,
+    Context,
+    Finding,
+    Source,
+    Unrecognised,
+    names,
+    nodes,
+    only,
+)
+from dsv4lab.patches import catalogue as shared
+from dsv4lab.patches.catalogue import LAYER, STEP, WRAPPER, Backport, Known
 
 PLATFORM = "vllm/platforms/rocm.py"
 METHOD = "deepseek_v4_fp8"

@@ -2,9 +2,8 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import SPARSE_OPS, statements
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, names
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised, names
+from dsv4lab.patches.catalogue import SPARSE_OPS, statements
 
 INDEXER = "rocm_aiter_sparse_attn_indexer"
 SETTLE = """

@@ -3,9 +3,19 @@
 import ast
 
 from dsv4lab.files import Json
-from dsv4lab.patches.catalogue._shared import keywords
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, calls, constants, names, only
+from dsv4lab.patches import (
+    PATCHED,
+    About,
+    Context,
+    Finding,
+    Source,
+    Unrecognised,
+    calls,
+    constants,
+    names,
+    only,
+)
+from dsv4lab.patches.catalogue import keywords
 from dsv4lab.profile.schema import speculation
 
 FILE = "vllm/v1/worker/gpu/spec_decode/dspark/speculator.py"

@@ -2,9 +2,8 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import Backport, statements
-from dsv4lab.patches.patch import PATCHED, Context, Finding
-from dsv4lab.patches.source import Source, names, nodes, only
+from dsv4lab.patches import PATCHED, Context, Finding, Source, names, nodes, only
+from dsv4lab.patches.catalogue import Backport, statements
 
 FILE = "vllm/model_executor/layers/quantization/utils/fp8_utils.py"
 AITER_LINEAR = "vllm/model_executor/kernels/linear/scaled_mm/aiter.py"

@@ -1,9 +1,8 @@
 """Computes the attention layer's grouped output projection without DeepGEMM."""
 
-from dsv4lab.patches.catalogue import _shared as shared
-from dsv4lab.patches.catalogue._shared import LAYER, WRAPPER, Backport, Known
-from dsv4lab.patches.patch import PATCHED, Context, Finding
-from dsv4lab.patches.source import Source
+from dsv4lab.patches import PATCHED, Context, Finding, Source
+from dsv4lab.patches import catalogue as shared
+from dsv4lab.patches.catalogue import LAYER, WRAPPER, Backport, Known
 
 OPERATOR = Known(LAYER, "deepseek_v4_fp8_einsum", "eff7a2f6a20d")
 CALLER = Known(LAYER, f"{WRAPPER}.forward", "94ae1ff486f2")

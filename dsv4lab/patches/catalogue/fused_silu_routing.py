@@ -1,8 +1,7 @@
 """Fused SiLU, its interleaved weights and faster routing, which an overlay pack supplies."""
 
-from dsv4lab.patches.catalogue._shared import MXFP4_ORACLE, TRITON_EXPERTS
-from dsv4lab.patches.patch import About, Context, Finding
-from dsv4lab.patches.source import Unrecognised, names
+from dsv4lab.patches import About, Context, Finding, Unrecognised, names
+from dsv4lab.patches.catalogue import MXFP4_ORACLE, TRITON_EXPERTS
 
 
 def check(context: Context) -> Finding:

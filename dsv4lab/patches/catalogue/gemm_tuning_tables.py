@@ -1,6 +1,6 @@
 """AITER's tables of tuned FP8 matrix kernels, which an overlay pack supplies."""
 
-from dsv4lab.patches.patch import About, Context, Finding
+from dsv4lab.patches import About, Context, Finding
 
 
 def check(context: Context) -> Finding:

@@ -7,10 +7,19 @@ keeps it. DeepSeek-V4 passes no keys to insert, and is sent to a reader in torch
 import ast
 import textwrap
 
-from dsv4lab.patches.catalogue import _shared as shared
-from dsv4lab.patches.catalogue._shared import INDEXER, SPARSE_OPS, Backport, Known
-from dsv4lab.patches.patch import PATCHED, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, calls, names, nodes, only
+from dsv4lab.patches import (
+    PATCHED,
+    Context,
+    Finding,
+    Source,
+    Unrecognised,
+    calls,
+    names,
+    nodes,
+    only,
+)
+from dsv4lab.patches import catalogue as shared
+from dsv4lab.patches.catalogue import INDEXER, SPARSE_OPS, Backport, Known
 
 FILE = "vllm/model_executor/layers/sparse_attn_indexer.py"
 FORWARD = Known(FILE, "SparseAttnIndexer.forward_hip", "818ce379807b")

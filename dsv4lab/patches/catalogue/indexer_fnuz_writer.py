@@ -2,9 +2,8 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import SPARSE_OPS, WRITERS, keywords, statements
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, only
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised, only
+from dsv4lab.patches.catalogue import SPARSE_OPS, WRITERS, keywords, statements
 
 FILE = "vllm/models/deepseek_v4/common/ops/fused_compress_quant_cache.py"
 KERNEL = "_fused_kv_compress_norm_rope_insert_indexer_attn"

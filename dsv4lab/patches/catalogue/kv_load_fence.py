@@ -3,8 +3,7 @@
 import ast
 
 from dsv4lab.files import Json
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, calls, only
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised, calls, only
 
 FILES = ("vllm/v1/kv_offload/cpu/gpu_worker.py", "vllm/v1/kv_offload/worker/cpu_gpu.py")
 REMARK = "# A load waits too: queued work may still use the blocks that it overwrites."

@@ -1,7 +1,6 @@
 """Makes each of a server's processes say that it loaded the overlay."""
 
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, names
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, names
 
 FILE = "vllm/__init__.py"
 LINE = "dsv4lab overlay loaded in process"

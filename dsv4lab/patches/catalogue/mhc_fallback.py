@@ -3,8 +3,17 @@
 import ast
 import textwrap
 
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, names, nodes, only
+from dsv4lab.patches import (
+    PATCHED,
+    About,
+    Context,
+    Finding,
+    Source,
+    Unrecognised,
+    names,
+    nodes,
+    only,
+)
 
 FILE = "vllm/model_executor/layers/mhc.py"
 UPSTREAM_FALLBACK = "vllm/model_executor/kernels/mhc/torch.py"

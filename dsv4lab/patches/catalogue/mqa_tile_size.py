@@ -2,9 +2,19 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import SPARSE_OPS, assignment, assignments, keywords
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, constants, names, nodes, only
+from dsv4lab.patches import (
+    PATCHED,
+    About,
+    Context,
+    Finding,
+    Source,
+    Unrecognised,
+    constants,
+    names,
+    nodes,
+    only,
+)
+from dsv4lab.patches.catalogue import SPARSE_OPS, assignment, assignments, keywords
 
 # In the order that vLLM looks for them.
 PREFILL = ("aiter/ops/triton/fp8_mqa_logits.py", "aiter/ops/triton/attention/fp8_mqa_logits.py")

@@ -2,9 +2,18 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import MXFP4_ORACLE, assignment, assignments, statements
-from dsv4lab.patches.patch import PATCHED, About, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, constants, nodes, only
+from dsv4lab.patches import (
+    PATCHED,
+    About,
+    Context,
+    Finding,
+    Source,
+    Unrecognised,
+    constants,
+    nodes,
+    only,
+)
+from dsv4lab.patches.catalogue import MXFP4_ORACLE, assignment, assignments, statements
 
 CONFIG = "vllm/config/kernel.py"
 SELECT = "select_mxfp4_moe_backend"

@@ -2,8 +2,7 @@
 
 import ast
 
-from dsv4lab.patches.patch import About, Context, Finding
-from dsv4lab.patches.source import nodes
+from dsv4lab.patches import About, Context, Finding, nodes
 
 FILES = (
     "vllm/third_party/triton_kernels/matmul_ogs_details/opt_flags.py",

@@ -1,9 +1,8 @@
 """Normalises and rotates queries, and caches keys, without the fused CUDA operator."""
 
-from dsv4lab.patches.catalogue import _shared as shared
-from dsv4lab.patches.catalogue._shared import LAYER, STEP, WRAPPER, Backport, Known
-from dsv4lab.patches.patch import PATCHED, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, calls
+from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised, calls
+from dsv4lab.patches import catalogue as shared
+from dsv4lab.patches.catalogue import LAYER, STEP, WRAPPER, Backport, Known
 
 OPERATOR = "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert"
 INSERT = Known(LAYER, f"{WRAPPER}._fused_qnorm_rope_kv_insert", "3552dbf4e038")

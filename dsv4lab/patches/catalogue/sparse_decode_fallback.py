@@ -1,9 +1,8 @@
 """Computes sparse attention for generated tokens without FlashMLA or its tile scheduler."""
 
-from dsv4lab.patches.catalogue import _shared as shared
-from dsv4lab.patches.catalogue._shared import LAYER, Backport, Known
-from dsv4lab.patches.patch import PATCHED, Context, Finding
-from dsv4lab.patches.source import Source
+from dsv4lab.patches import PATCHED, Context, Finding, Source
+from dsv4lab.patches import catalogue as shared
+from dsv4lab.patches.catalogue import LAYER, Backport, Known
 
 BUILDER = "vllm/v1/attention/backends/mla/sparse_swa.py"
 DECODE = Known(LAYER, "DeepseekV4MLAAttention._forward_decode", "361472bcbc66")

@@ -1,8 +1,7 @@
 """Computes sparse attention over a prompt without FlashMLA."""
 
-from dsv4lab.patches.catalogue._shared import LAYER, Backport, Known, recognise, rocm_layer_calls
-from dsv4lab.patches.patch import PATCHED, Context, Finding
-from dsv4lab.patches.source import Source
+from dsv4lab.patches import PATCHED, Context, Finding, Source
+from dsv4lab.patches.catalogue import LAYER, Backport, Known, recognise, rocm_layer_calls
 
 PREFILL = Known(LAYER, "DeepseekV4MLAAttention._forward_prefill", "65cf7dc98684")
 

@@ -2,9 +2,8 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import SPARSE_OPS, assignments
-from dsv4lab.patches.patch import About, Context, Finding
-from dsv4lab.patches.source import Unrecognised, only
+from dsv4lab.patches import About, Context, Finding, Unrecognised, only
+from dsv4lab.patches.catalogue import SPARSE_OPS, assignments
 
 LAUNCHER = "_rocm_sparse_attn_prefill_ragged_triton"
 

@@ -2,9 +2,8 @@
 
 import ast
 
-from dsv4lab.patches.catalogue._shared import INDEXER, SPARSE_OPS, Backport, recognise
-from dsv4lab.patches.patch import PATCHED, Context, Finding
-from dsv4lab.patches.source import Source, Unrecognised, calls, names, nodes
+from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised, calls, names, nodes
+from dsv4lab.patches.catalogue import INDEXER, SPARSE_OPS, Backport, recognise
 
 KERNELS = {"top_k_per_row_prefill": "row_topk.prefill", "top_k_per_row_decode": "row_topk.decode"}
 
