@@ -7,9 +7,11 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from dsv4lab.errors import BadInput, Failed
 
@@ -59,6 +61,31 @@ def read_json(path: Path) -> Json:
     if not isinstance(value, dict):
         raise BadInput(f"{path} must hold a JSON object.")
     return value
+
+
+def data_beside(module_file: str, name: str) -> Any:
+    """The content of a YAML file of the package that lies beside a module."""
+    text = (Path(module_file).parent / name).read_text(encoding="utf-8")
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def section(data: Any, *keys: str) -> Json:
+    """The mapping at these keys of JSON-like data. Empty if it is absent or is something else."""
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def map_text(
+    data: Any, change: Callable[[str], str], keep: Collection[str] = (), drop: Collection[str] = ()
+) -> Any:
+    """JSON-like data with each text changed. Keys in `keep` stay as they are, and `drop`'s go."""
+    if isinstance(data, dict):
+        items = [(key, item) for key, item in data.items() if key not in drop]
+        return {k: v if k in keep else map_text(v, change, keep, drop) for k, v in items}
+    if isinstance(data, list | tuple):  # long lists of floats are common, and are spared the calls
+        return [v if type(v) is float else map_text(v, change, keep, drop) for v in data]
+    return change(data) if isinstance(data, str) else data
 
 
 @contextlib.contextmanager

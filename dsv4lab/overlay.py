@@ -4,6 +4,7 @@ Directories are real and each file is its own link, so nothing written in the tr
 original. Deleting the tree undoes everything.
 """
 
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from filelock import FileLock
 
 from dsv4lab import files
 from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
 
 MANIFEST = ".dsv4lab-tree.json"
 
@@ -21,18 +23,16 @@ MANIFEST = ".dsv4lab-tree.json"
 class Built:
     path: Path
     linked: list[str] = field(default_factory=list)
-    written: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     set_aside: list[str] = field(default_factory=list)
+    files: list[Json] = field(default_factory=list)  # of an overlay: patches, sha256 and diff
 
 
 def listing(source: Path, prefix: str = "", bytecode: bool = False) -> dict[str, Path]:
     """The files under `source`, by relative name. Hidden ones are left out."""
-    found = {}
+    found, skipped = {}, None if bytecode else "__pycache__"
     for folder, subfolders, names in os.walk(source, followlinks=True):
-        subfolders[:] = [
-            name for name in subfolders if name[0] != "." and (bytecode or name != "__pycache__")
-        ]
+        subfolders[:] = [name for name in subfolders if name[0] != "." and name != skipped]
         inside = prefix + folder[len(str(source)) + 1 :]
         for name in names:
             if name[0] != ".":
@@ -47,8 +47,7 @@ def overlaps(first: Path, second: Path) -> bool:
 
 def build(tree: Path, links: Mapping[str, Path], real: Mapping[str, bytes]) -> Built:
     """Bring `tree` to this content. A file in it that we did not make is set aside, not lost."""
-    tree.mkdir(parents=True, exist_ok=True)
-    built = Built(tree, sorted(links.keys() - real.keys()), sorted(real))
+    built = Built(tree, sorted(links.keys() - real.keys()))
     with FileLock(tree / ".dsv4lab-lock"):
         ours = set(files.read_json(tree / MANIFEST)["files"] if (tree / MANIFEST).exists() else ())
         wanted = {*links, *real}
@@ -56,10 +55,15 @@ def build(tree: Path, links: Mapping[str, Path], real: Mapping[str, bytes]) -> B
             _make_real_folder(tree, folder)
         for name in sorted(wanted):
             path = tree / name
-            if _is_current(path, real.get(name), links.get(name)):
+            if path.is_symlink():
+                if name not in real and path.readlink() == links[name]:
+                    continue
+            elif name in real and path.is_file() and path.read_bytes() == real[name]:
                 continue
-            if path.exists() and not path.is_symlink() and name not in ours:
-                built.set_aside.append(_set_aside(path))
+            elif path.exists() and name not in ours:
+                spares = (Path(f"{path}{'.orig' * times}") for times in itertools.count(1))
+                spare = next(spare for spare in spares if not spare.exists())
+                built.set_aside.append(path.rename(spare).name)
             path.unlink(missing_ok=True)
             if name in real:
                 files.write(path, real[name])
@@ -84,17 +88,3 @@ def _make_real_folder(tree: Path, folder: Path) -> None:
         if path.is_file():
             raise BadInput(f"{path} is a file, and the tree needs a folder there.")
         path.mkdir(exist_ok=True)
-
-
-def _is_current(path: Path, content: bytes | None, target: Path | None) -> bool:
-    if content is None:
-        return path.is_symlink() and path.readlink() == target
-    return not path.is_symlink() and path.is_file() and path.read_bytes() == content
-
-
-def _set_aside(path: Path) -> str:
-    spare = path.with_name(f"{path.name}.orig")
-    while spare.exists():
-        spare = spare.with_name(f"{spare.name}.orig")
-    path.rename(spare)
-    return spare.name

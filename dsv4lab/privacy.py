@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from dsv4lab import workspace
+from dsv4lab import files, workspace
 
 T = TypeVar("T")
 MASK = "***"
@@ -39,19 +39,14 @@ def secrets() -> list[str]:
 
 def mask(value: T, known: list[str] | None = None) -> T:
     """Text, or JSON-like data, without this environment's secrets or anything shaped like one."""
-    return cast(T, _masked(value, secrets() if known is None else known))
+    values = secrets() if known is None else known
 
+    def masked(text: str) -> str:
+        for secret in values:
+            text = text.replace(secret, MASK)
+        return SECRET_SHAPES.sub(MASK, text)
 
-def _masked(value: Any, known: list[str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(item, known) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [item if type(item) is float else _masked(item, known) for item in value]
-    if not isinstance(value, str):
-        return value
-    for secret in known:
-        value = value.replace(secret, MASK)
-    return SECRET_SHAPES.sub(MASK, value)
+    return cast(T, files.map_text(value, masked))
 
 
 def mask_variables(variables: dict[str, str]) -> dict[str, str]:
@@ -74,15 +69,14 @@ class Scrubber:
         names = {Path.home().name}
         with contextlib.suppress(OSError, KeyError):
             names.add(getpass.getuser())
-        for name in ("run.json", "env_report.json") if run else ():
+        for name in ("run.json", "env_report.json"):
             if run and (run / name).exists():
                 names.update(HOMES.findall((run / name).read_text(encoding="utf-8")))
         # A name that is also part of what was run, such as vllm or deepseek, identifies nobody.
         ran = f"{model} vllm transformers" if run else ""
         names -= set(re.split(r"[^a-z0-9]+", ran.lower()))
-        named = "|".join(
-            re.escape(n) for n in sorted(names - COMMON_NAMES, key=len, reverse=True) if len(n) > 2
-        )
+        personal = sorted((n for n in names - COMMON_NAMES if len(n) > 2), key=len, reverse=True)
+        named = "|".join(map(re.escape, personal))
         self.names = re.compile(rf"(?<![A-Za-z0-9])(?:{named})(?![A-Za-z0-9])") if named else None
         places = {workspace.outputs(): "outputs", workspace.root(): ".", Path.home(): "~"}
         self.places = [
@@ -100,12 +94,4 @@ class Scrubber:
 
     def data(self, value: Any) -> Any:
         """Scrub JSON-like data. Only its text changes, so that its structure cannot be harmed."""
-        if isinstance(value, dict):
-            return {
-                key: item if key in ("image/png", "template") else self.data(item)
-                for key, item in value.items()
-                if key != GLUED_FRAME
-            }
-        if isinstance(value, list):
-            return [self.data(item) for item in value]
-        return self(value) if isinstance(value, str) else value
+        return files.map_text(value, self, keep=("image/png", "template"), drop=(GLUED_FRAME,))

@@ -10,10 +10,10 @@ import os
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Self
 
 import psutil
@@ -37,13 +37,12 @@ class ProcessId:
         return cls(pid, psutil.Process(pid).create_time())
 
     def process(self) -> psutil.Process | None:
-        try:
+        with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             # The start time is derived from the boot time, which moves a little with the clock.
-            same = abs(process.create_time() - self.started) < 1.5
-            return process if same and _running(process) else None
-        except psutil.Error:
-            return None
+            if abs(process.create_time() - self.started) < 1.5 and _running(process):
+                return process
+        return None
 
     @property
     def alive(self) -> bool:
@@ -60,33 +59,27 @@ class Output:
 
     def json(self) -> Any:
         """The JSON that the program printed, after any warnings. None when there is none."""
-        start = 0
+        offset = 0
         for line in self.text.splitlines(keepends=True):
             if line.startswith(("{", "[")):
                 with contextlib.suppress(ValueError):
-                    return json.JSONDecoder().raw_decode(self.text, start)[0]
-            start += len(line)
+                    return json.JSONDecoder().raw_decode(self.text, offset)[0]
+            offset += len(line)
         return None
+
+
+def start(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a program with no input, in a session of its own. `options` are those of Popen."""
+    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, start_new_session=True, **options)
 
 
 def run(argv: Sequence[str], timeout_s: float, env: Mapping[str, str] | None = None) -> Output:
     """Run a program that may be missing, may fail or may hang. None of these raises."""
+    env = {**os.environ, **NO_TELEMETRY, **(env or {})}
     # Files, not pipes: a process stuck in a GPU driver may never close its end of a pipe.
-    with (
-        tempfile.TemporaryFile() as out,
-        tempfile.TemporaryFile() as err,
-        tempfile.TemporaryDirectory() as empty,
-    ):
+    with TemporaryFile() as out, TemporaryFile() as err, TemporaryDirectory() as empty:
         try:
-            process = subprocess.Popen(
-                argv,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                cwd=empty,
-                env={**os.environ, **NO_TELEMETRY, **(env or {})},
-                start_new_session=True,
-            )
+            process = start(argv, stdout=out, stderr=err, cwd=empty, env=env)
         except FileNotFoundError:
             return Output(problem="not found")
         except OSError as error:
@@ -117,20 +110,15 @@ def marked(mark: str) -> dict[str, str]:
 
 def members(mark: str, leader: ProcessId | None) -> list[psutil.Process]:
     """The live processes of a server: its leader, those with its mark, and their children."""
-    found = {p for p in psutil.process_iter() if _carries(p, mark)}
-    if leader and (process := leader.process()):
-        found.add(process)
+    found = {head} if leader and (head := leader.process()) else set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.pid != os.getpid() and process.environ().get(MARK) == mark:
+                found.add(process)
     for process in list(found):
         with contextlib.suppress(psutil.Error):
             found.update(process.children(recursive=True))
     return [process for process in found if _running(process)]
-
-
-def _carries(process: psutil.Process, mark: str) -> bool:
-    try:
-        return process.pid != os.getpid() and process.environ().get(MARK) == mark
-    except (psutil.Error, OSError):
-        return False
 
 
 def _running(process: psutil.Process) -> bool:
@@ -145,30 +133,25 @@ def end(mark: str, leader: ProcessId | None, grace_s: float) -> None:
     everyone = members(mark, leader)
     head = leader.process() if leader else None
     if head:  # it shuts its own workers down in order
-        _signal([head], "terminate")
-        _signal(everyone, "resume")
-        _wait([head], grace_s)
-    _signal(everyone, "terminate")
-    _wait(everyone, min(grace_s, 2))
+        _signal(everyone, signal.SIGCONT)
+        _signal([head], signal.SIGTERM, grace_s)
+    _signal(everyone, signal.SIGTERM, min(grace_s, 2))
     for _ in range(5):  # a dying process may have started another
         left = [*filter(_running, everyone), *members(mark, leader)]
         if not left:
             break
-        _signal(left, "kill")
-        _wait(left, 6)
+        _signal(left, signal.SIGKILL, 6)
     if head and not _running(head):
         with contextlib.suppress(ChildProcessError):
             os.waitpid(head.pid, os.WNOHANG)
 
 
-def _signal(processes: list[psutil.Process], verb: str) -> None:
+def _signal(processes: list[psutil.Process], number: signal.Signals, wait_s: float = 0) -> None:
+    """Send a signal, and wait at most `wait_s` for the processes to end."""
     for process in processes:
         with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
-            getattr(process, verb)()
-
-
-def _wait(processes: list[psutil.Process], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
+            process.send_signal(number)
+    deadline = time.monotonic() + wait_s
     while any(map(_running, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
 

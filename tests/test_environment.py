@@ -65,7 +65,8 @@ def test_an_engine_that_fails_is_warned_of_and_an_absent_one_is_not(tool, tmp_pa
 @pytest.mark.parametrize("wrap", [lambda cards: cards, lambda cards: {"gpu_data": cards}])
 def test_amd_smi_in_both_its_layouts(wrap):
     usage = {"total_vram": {"value": 2048, "unit": "MB"}, "used_vram": "N/A"}
-    parsed = environment.parse_amd_smi(Output(json.dumps(wrap([{"mem_usage": usage}]))))
+    tool = next(tool for tool in environment.TOOLS if "amd-smi metric" in tool["command"])
+    parsed = environment.parse(tool, Output(json.dumps(wrap([{"mem_usage": usage}]))))
     assert parsed == [environment.Gpu(total_bytes=2 << 30)]
 
 

@@ -1,4 +1,4 @@
-"""Verifying saved, and building the runtime tree."""
+"""Verifying weights, and building the runtime tree."""
 
 import json
 
@@ -50,7 +50,7 @@ def test_verify_tells_whole_from_no_folder(saved):
     assert cli("verify", saved / "nowhere").returncode == 2
 
 
-@pytest.mark.parametrize("where", ["run", "weights", "saved/inside", "alias"])
+@pytest.mark.parametrize("where", ["run", "weights", "weights/inside", "alias"])
 def test_the_tree_never_writes_into_the_weights(saved, tmp_path, where):
     (tmp_path / "alias").symlink_to(saved)
     before = snapshot(saved)
@@ -76,7 +76,7 @@ def test_rebuilding_repairs_links_and_changes_nothing_else(saved, tmp_path):
 
 def test_a_tree_is_refused_over_other_weights_or_for_a_key_that_does_nothing(saved, tmp_path):
     other = write_model(tmp_path / "other")
-    with pytest.raises(BadInput, match="saved of its own"):
+    with pytest.raises(BadInput, match="weights of its own"):
         weights.build_tree(Model(dir=saved, run_dir=other))
     with pytest.raises(BadInput, match="has no indexer"):
         weights.build_tree(Model(dir=other, overrides={"index_topk": 64}))

@@ -4,9 +4,7 @@ Edits are held in memory and built into an overlay. The installed packages never
 """
 
 import ast
-import contextlib
 import functools
-import gc
 import hashlib
 import re
 import textwrap
@@ -14,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
@@ -22,30 +20,12 @@ from dsv4lab.errors import BadInput
 from dsv4lab.files import Json, expand
 
 RUNTIME = Path(__file__).parent / "runtime"
-RUNTIME_PACKAGE = "vllm/_dsv4lab"
 Definition = ast.FunctionDef | ast.ClassDef
-N = TypeVar("N", bound=ast.AST)
+_parse: Callable[[str], ast.Module] = functools.lru_cache(maxsize=128)(ast.parse)
 
 
 class Unrecognised(Exception):
     """The source is not what a patch was written for. It is then left for review."""
-
-
-@functools.lru_cache(maxsize=128)
-def _parse(text: str) -> ast.Module:
-    return ast.parse(text)
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Pause the garbage collector, which doubles the time that syntax trees take to build."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Source:
@@ -86,14 +66,9 @@ class Source:
 
     def lookup(self, path: str, name: str) -> Definition | None:
         """A function or class by dotted name, at any depth under its parent."""
-        scope: ast.AST = self.tree(path)
-        found = None
-        for part in name.split("."):
-            found = next((d for d in _definitions(scope) if d.name == part), None)
-            if found is None:
-                return None
-            scope = found
-        return found
+        parent, _, last = name.rpartition(".")
+        scope = self.lookup(path, parent) if parent else self.tree(path)
+        return next((d for d in _definitions(scope) if d.name == last), None) if scope else None
 
     def find(self, path: str, name: str) -> Definition:
         if found := self.lookup(path, name):
@@ -136,7 +111,7 @@ class Source:
         """Copy modules of patches/runtime/ into the overlay, as vllm._dsv4lab.<module>."""
         for module in ("__init__", *modules):
             text = (RUNTIME / f"{module}.py").read_text(encoding="utf-8")
-            self.write(f"{RUNTIME_PACKAGE}/{module}.py", text)
+            self.write(f"vllm/_dsv4lab/{module}.py", text)
 
 
 def _definitions(scope: ast.AST) -> Iterator[Definition]:
@@ -149,33 +124,6 @@ def _definitions(scope: ast.AST) -> Iterator[Definition]:
 
 def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
-
-
-def nodes(scope: ast.AST, kind: type[N], where: Callable[[N], object] = bool) -> list[N]:
-    """The nodes of one kind under `scope`, in the order of the text."""
-    found = [node for node in ast.walk(scope) if isinstance(node, kind) and where(node)]
-    return sorted(found, key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
-
-
-def only(found: list[N], what: str) -> N:
-    if len(found) != 1:
-        raise Unrecognised(f"expected one {what}, and found {len(found)}")
-    return found[0]
-
-
-def names(scope: ast.AST) -> set[str]:
-    """Every name, attribute and import that the code uses. Comments and strings do not count."""
-    fields = {ast.Name: "id", ast.Attribute: "attr", ast.alias: "name", ast.ImportFrom: "module"}
-    return {getattr(n, fields[type(n)]) or "" for n in ast.walk(scope) if type(n) in fields}
-
-
-def constants(scope: ast.AST) -> set[object]:
-    return {node.value for node in nodes(scope, ast.Constant)}
-
-
-def calls(scope: ast.AST, name: str) -> list[ast.Call]:
-    """The calls of a function or method of this name."""
-    return nodes(scope, ast.Call, lambda call: ast.unparse(call.func).rpartition(".")[2] == name)
 
 
 def shape(node: ast.AST) -> str:
@@ -211,9 +159,8 @@ PATCHED = Finding("fixed_upstream", "This source already carries the workbench's
 
 @dataclass(frozen=True)
 class Context:
-    """The source that a patch reads and edits, and how the engine will be started."""
+    """The version of vLLM that a patch is checked against, and how it will be started."""
 
-    source: Source
     version: Version
     gpu: str | None  # an AMD architecture such as gfx942
     flags: Json | None = None  # as a profile holds them; None stands for any flags
@@ -241,7 +188,7 @@ class Patch(About):
     """A patch with its code. `check` only reads. Both raise Unrecognised rather than guess."""
 
     id: str
-    check: Callable[[Context], Finding]
+    check: Callable[[Source, Context], Finding]
     edit: Callable[[Source], None] | None  # None: only an overlay pack can supply it
 
 
@@ -282,11 +229,3 @@ def install_at(folder: Path) -> Install:
         raise BadInput(f"{folder} holds no dist-info for vllm, so its version is unknown.")
     roots = {name: folder / name for name in ("vllm", "aiter", "triton_kernels")}
     return Install(parse_version(named[0].version), {n: p for n, p in roots.items() if p.is_dir()})
-
-
-def install_of(packages: Json) -> Install | None:
-    """The vLLM of an interpreter, from what `environment.packages` found there."""
-    roots = {name: Path(path) for name, path in packages.get("folders", {}).items() if path}
-    if "vllm" not in roots or not packages.get("vllm"):
-        return None
-    return Install(parse_version(packages["vllm"]), roots)

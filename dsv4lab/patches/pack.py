@@ -20,35 +20,9 @@ from dsv4lab.profile.schema import Engine
 MAX_FILE_BYTES = 256 << 20
 COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 IN_PACKAGES = re.compile(r"/.*?/(?:site|dist)-packages/(.+)")
-IMAGES = {
-    "sha256:e68d18b2ba50298661bfc49baf01158fbf036645c2362cccf3e8a7a79fe6c69a": {
-        "vllm": "0.26.1rc1.dev229+g124154a88.rocm723",
-        "aiter": "0.1.19",
-    },
-}
-# By target: the start of the first release's SHA-256, the fork's commit that mends it, and the
-# defect. MENDED holds the start of the SHA-256 of each file with that commit.
-FIRST_RELEASE = {
-    "vllm/model_executor/layers/fused_moe/experts/gpt_oss_triton_kernels_moe.py": (
-        "ed41727ed8ff7fab",
-        "6391290",
-        "its fused SiLU omits the model's swiglu_limit, which can give junk output",
-    ),
-    "aiter/ops/triton/gluon/pa_mqa_logits.py": (
-        "36bc2dc1d5b92baa",
-        "d392991",
-        "its 64-bit offsets miss the pipeline that production selects, "
-        "so caches past 2 GiB are misread",
-    ),
-    "vllm/v1/attention/ops/rocm_aiter_mla_sparse.py": (
-        "a62e38ed00994674",
-        "224006f",
-        "its prefill top-k ignores each row's bounds, so it can select another request's entries",
-    ),
-}
-MENDED = ("c4c70b9962d09516", "c6b0d8323e0c69a4", "9bce3d3c64ae28a8")
+KNOWN = files.data_beside(__file__, "pack.yaml")
+IMAGES: dict[str, dict[str, str]] = KNOWN["images"]
 OWN_FLAGS = ("host", "port", "served-model-name")  # the workbench sets these
-FORK = "github.com/Vercantez/deepseek-v4-flash-mi300x"
 
 
 @dataclass
@@ -61,13 +35,9 @@ class Pack:
 
 
 def read(
-    folder: Path,
-    install: Install,
-    gpu: str | None,
-    compute_units: int | None,
-    made_for: str | None = None,
+    folder: Path, install: Install, gpu: str | None, units: int | None, made_for: str | None = None
 ) -> Pack:
-    """The pack's files, once all of it has been checked against this machine."""
+    """The pack's files, once it has been checked against this vLLM, GPU and its compute units."""
     if not folder.is_dir():
         raise BadInput(f"The overlay pack {folder} is not a folder.")
     verified = _verified(folder)
@@ -90,7 +60,7 @@ def read(
         if content is None:
             raise BadInput(f"The pack mounts {source}, which its SHA256SUMS does not list.")
         if path.endswith(".csv"):
-            pack.warnings += _check_table(source, content, gpu, compute_units)
+            pack.warnings += _check_table(source, content, gpu, units)
         if inside and not install.unseen and not install.root(package):
             text = "The pack's {file} is left out, because {package} is not installed."
             pack.warnings.append(say(text, file=source, package=package))
@@ -132,11 +102,8 @@ def unlike(pack: Pack, engine: Engine) -> list[Sentence]:
     text = (
         "The pack's compose file has other settings than {key}, and they are not applied: {names}."
     )
-    return [
-        say(text, key=key, names=", ".join(names))
-        for key, names in (("engine.env", variables), ("engine.flags", flags))
-        if names
-    ]
+    differing = {"engine.env": variables, "engine.flags": flags}
+    return [say(text, key=key, names=", ".join(names)) for key, names in differing.items() if names]
 
 
 def _flags(service: Json) -> dict[str, str]:
@@ -184,11 +151,9 @@ def _verified(folder: Path) -> dict[Path, bytes]:
 def _service(folder: Path) -> Json:
     name = next((name for name in COMPOSE_NAMES if (folder / name).exists()), COMPOSE_NAMES[0])
     compose = values.parse(files.read_text(_inside(folder, name), values.MAX_BYTES), name)
-    services = compose.get("services") if isinstance(compose, dict) else None
-    service = services.get("inference") if isinstance(services, dict) else None
-    if not isinstance(service, dict):
-        raise BadInput(f"The pack's {name} has no service named inference.")
-    return service
+    if service := files.section(compose, "services", "inference"):
+        return service
+    raise BadInput(f"The pack's {name} has no service named inference.")
 
 
 def image_packages(image: str) -> dict[str, str]:
@@ -230,37 +195,33 @@ def _mounts(service: Json) -> Iterator[tuple[str, str]]:
             yield parts[0], parts[1]
 
 
-def _check_table(
-    name: str, content: bytes, gpu: str | None, compute_units: int | None
-) -> list[Sentence]:
+def _check_table(name: str, content: bytes, gpu: str | None, units: int | None) -> list[Sentence]:
     try:
         text = io.StringIO(content.decode("utf-8-sig"))
         rows = list(csv.DictReader(text, skipinitialspace=True))
     except (UnicodeDecodeError, csv.Error) as error:
         raise BadInput(f"The pack's table {name} cannot be read: {error}.") from None
-    units, cards = ({(row.get(c) or "").strip() for row in rows} - {""} for c in ("cu_num", "gfx"))
-    if not units:
+    sizes, cards = ({(row.get(c) or "").strip() for row in rows} - {""} for c in ("cu_num", "gfx"))
+    if not sizes:
         raise BadInput(f"The pack's table {name} has no cu_num column.")
-    tuned = ", ".join(sorted(units))
+    tuned = ", ".join(sorted(sizes))
     if cards and gpu and gpu not in cards:
         raise BadInput(f"The pack's table {name} is for {', '.join(sorted(cards))}, not {gpu}.")
-    if compute_units is None:
+    if units is None:
         said = "The pack's tables are for {units} compute units, and this GPU's count is not known."
         return [say(said, units=tuned)]
-    if str(compute_units) not in units:
-        raise BadInput(
-            f"The pack's table {name} is tuned for {tuned} compute units, "
-            f"and this GPU has {compute_units}."
-        )
+    if str(units) not in sizes:
+        table = f"The pack's table {name}"
+        raise BadInput(f"{table} is tuned for {tuned} compute units, and this GPU has {units}.")
     return []
 
 
 def _known_defects(supplied: dict[str, bytes]) -> Iterator[Sentence]:
-    for path, (sha256, commit, defect) in FIRST_RELEASE.items():
+    for path, known in KNOWN["defects"].items():
         found = hashlib.sha256(supplied.get(path, b"")).hexdigest()
-        if path not in supplied or found.startswith(MENDED):
+        if path not in supplied or found.startswith(known["mended"]):
             continue
-        if found.startswith(sha256):
+        if found.startswith(known["first"]):
             text = (
                 "The pack's {file} is its first release: {defect}. "
                 "Commit {commit} of {fork} mends it."
@@ -270,4 +231,5 @@ def _known_defects(supplied: dict[str, bytes]) -> Iterator[Sentence]:
                 "Check that the pack's {file} has commit {commit} of {fork}. "
                 "In the first release {defect}."
             )
-        yield say(text, file=PurePosixPath(path).name, defect=say(defect), commit=commit, fork=FORK)
+        name, defect = PurePosixPath(path).name, say(known["defect"])
+        yield say(text, file=name, defect=defect, commit=known["commit"], fork=KNOWN["fork"])

@@ -1,10 +1,12 @@
 """Each patch's status for one installed vLLM, and the overlay that holds the chosen ones."""
 
+import contextlib
 import difflib
+import gc
 import hashlib
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,21 +14,19 @@ from dsv4lab import files, overlay
 from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
-from dsv4lab.patches import (
-    Context,
-    Finding,
-    Install,
-    Patch,
-    Source,
-    Unrecognised,
-    catalogue,
-    without_collection,
-)
+from dsv4lab.patches import Context, Finding, Install, Patch, Source, Unrecognised, catalogue
 from dsv4lab.patches.pack import Pack
 
 # Installed from source, AITER builds its kernels from these, which it finds beside its package.
 AITER_SOURCES = ("csrc", "hsa", "3rdparty", "gradlib")
 BYTECODE = re.compile(r"__pycache__/([^/.]+)\.[^/]*pyc$")
+ORDER = ("needed", "review", "use_flag", "optional", "fixed_upstream", "not_applicable")
+COLUMNS = ("id", "status", "built", "reason", "evidence")
+UNTRIED = say("None of these patches has run on an AMD GPU.")
+UNSEEN = say(
+    "The image's source was not read, so none of the workbench's own patches is mounted. "
+    "Copy its packages out, and name the folder in patches.vllm_dir."
+)
 IN_IMAGE = Finding("review", "The source is in the image, and was not read.")
 
 
@@ -41,11 +41,11 @@ class Survey:
     built: dict[str, str] = field(default_factory=dict)  # by id: "ours" or "pack"
 
 
-def _check(patch: Patch, context: Context) -> Finding:
+def _check(patch: Patch, stock: Source, context: Context) -> Finding:
     if patch.rocm_only and not context.gpu:
         return Finding("not_applicable", "There is no AMD GPU.")
     try:
-        finding = patch.check(context)
+        finding = patch.check(stock, context)
     except Unrecognised as error:
         return _review(error)
     if finding.status == "needed" and patch.upgrade:
@@ -58,7 +58,19 @@ def _review(error: Unrecognised) -> Finding:
     return Finding("review", f"The source is not recognised, and is left alone: {error}.")
 
 
-@without_collection()
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the garbage collector, which doubles the time that syntax trees take to build."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def survey(
     install: Install,
     gpu: str | None,
@@ -73,12 +85,12 @@ def survey(
     Each file of an overlay pack takes the place of our own patches to that file.
     """
     result = Survey(install, gpu, pack or Pack())
-    patches, supplied = catalogue.patches(), result.pack.files
+    supplied = result.pack.files
     catalogue.require([*enable, *skip])
-    stock = Context(Source(install.roots), install.version, gpu, flags)
-    working = Source(install.roots)
-    for id, patch in patches.items():
-        finding = _check(patch, stock)
+    context = Context(install.version, gpu, flags)
+    stock, working = Source(install.roots), Source(install.roots)
+    for id, patch in catalogue.patches().items():
+        finding = _check(patch, stock, context)
         if install.unseen and finding.status == "review":
             finding = IN_IMAGE
         result.findings[id] = finding
@@ -104,31 +116,21 @@ def survey(
     return result
 
 
-@dataclass(frozen=True)
-class Overlay:
-    path: Path
-    files: list[Json]  # path, patches, sha256 and diff
-    changed: list[str]  # by this build
-
-
-def diff(survey: Survey, path: str) -> str:
-    package, _, inside = path.partition("/")
-    root = survey.install.root(package)
-    stock = root / inside if root and (root / inside).is_file() else None
-    old, new = (
-        [f"{line}\n" for line in data.decode(errors="replace").splitlines()]
-        for data in (stock.read_bytes() if stock else b"", survey.files[path])
-    )
-    old_name = f"a/{path}" if stock else "/dev/null"
-    return "".join(difflib.unified_diff(old, new, old_name, f"b/{path}"))
-
-
 def patched_files(survey: Survey) -> list[Json]:
-    return [
-        {"path": path, "patches": survey.changed_by[path], "diff": diff(survey, path)}
-        | {"sha256": hashlib.sha256(content).hexdigest()}
-        for path, content in sorted(survey.files.items())
-    ]
+    """Each file of the overlay, with the patches that changed it, its diff and its checksum."""
+    found = []
+    for path, content in sorted(survey.files.items()):
+        package, _, inside = path.partition("/")
+        root = survey.install.root(package)
+        stock = root / inside if root and (root / inside).is_file() else None
+        old, new = (
+            [f"{line}\n" for line in data.decode(errors="replace").splitlines()]
+            for data in (stock.read_bytes() if stock else b"", content)
+        )
+        diff = difflib.unified_diff(old, new, f"a/{path}" if stock else "/dev/null", f"b/{path}")
+        row = {"path": path, "patches": survey.changed_by[path], "diff": "".join(diff)}
+        found.append(row | {"sha256": hashlib.sha256(content).hexdigest()})
+    return found
 
 
 def _links(survey: Survey) -> dict[str, Path]:
@@ -147,7 +149,7 @@ def _links(survey: Survey) -> dict[str, Path]:
     return {n: p for n, p in links.items() if BYTECODE.sub(r"\1.py", n) not in survey.files}
 
 
-def build(survey: Survey, out: Path) -> Overlay:
+def build(survey: Survey, out: Path) -> overlay.Built:
     """Write a survey's files as an overlay tree, with a diff and a checksum for each."""
     out = files.expand(out).absolute()
     if survey.install.unseen:
@@ -169,16 +171,7 @@ def build(survey: Survey, out: Path) -> Overlay:
     for name in survey.files.keys() & built.changed:  # bytecode is checked by time and size alone
         for stale in (out / name).parent.glob(f"__pycache__/{Path(name).stem}.*.pyc"):
             stale.unlink()
-    return Overlay(out, rows, built.changed)
-
-
-ORDER = ("needed", "review", "use_flag", "optional", "fixed_upstream", "not_applicable")
-COLUMNS = ("id", "status", "built", "reason", "evidence")
-UNTRIED = say("None of these patches has run on an AMD GPU.")
-UNSEEN = say(
-    "The image's source was not read, so none of the workbench's own patches is mounted. "
-    "Copy its packages out, and name the folder in patches.vllm_dir."
-)
+    return replace(built, files=rows)
 
 
 def rows(survey: Survey) -> list[Json]:
@@ -207,12 +200,12 @@ def checksums(survey: Survey, changed: list[Json]) -> list[Json]:
 def warnings(survey: Survey) -> list[Sentence]:
     found = [UNSEEN] if survey.install.unseen else []
     for row in rows(survey):
-        if survey.install.unseen and row["status"] == "review":
+        if row["built"] or (survey.install.unseen and row["status"] == "review"):
             continue
-        if row["status"] == "needed" and not row["built"]:
+        if row["status"] == "needed":
             text = "The patch {id} is needed, and is skipped or comes only from a pack: {reason}"
             found.append(say(text, id=row["id"], reason=row["reason"]))
-        elif row["status"] in ("review", "use_flag") and not row["built"]:
+        elif row["status"] in ("review", "use_flag"):
             text = "{id} ({status}): {reason}"
             found.append(say(text, id=row["id"], status=row["status"], reason=row["reason"]))
     return found + survey.pack.warnings

@@ -14,24 +14,17 @@ from pydantic import ValidationError
 
 from dsv4lab import files, workspace
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.files import Json, expand
+from dsv4lab.files import Json, expand, section
 from dsv4lab.profile import values
+from dsv4lab.profile.schema import KEYS, Section
 from dsv4lab.profile.schema import Profile as Profile
-from dsv4lab.profile.schema import Section
 
 Settings = Mapping[str, Any] | Iterable[str] | str | None
 MAX_EXTENDS = 8
-VARIABLES = {
-    "MODEL_ID": "model.id",
-    "MODEL_DIR": "model.dir",
-    "RUN_MODEL_DIR": "model.run_dir",
-    "SERVED_MODEL_NAME": "model.served_name",
-    "MAX_MODEL_LEN": "engine.flags.max-model-len",
-    "TOPKS": "topk_sweep.values",
-}
+VARIABLES: dict[str, str] = KEYS["variables"]
 FLAGS = (("engine", "flags"), ("releases", "flags"))
+ENDINGS = (".yaml", ".yml")
 HUBS = {"huggingface", "modelscope"}
-PATH_KEYS = ("model.dir", "model.run_dir", "needle.text", "patches.pack", "patches.vllm_dir")
 
 
 def names() -> list[str]:
@@ -39,9 +32,21 @@ def names() -> list[str]:
     return sorted({path.stem for folder in folders for path in folder.glob("*.yaml")})
 
 
-def find(name: str | Path) -> Path:
-    """The file of the profile with this name or path. The user's own comes before a shipped one."""
-    return _find(str(name), Path.cwd())
+def find(name: str | Path, child: Path | None = None) -> Path:
+    """The file of the profile with this name or path. The user's own comes before a shipped one.
+
+    `child` is a profile that extends it. The search then starts in that folder, and skips `child`.
+    """
+    name, beside = str(name), child.parent if child else Path.cwd()
+    spellings = [stem + end for stem in (name, name.replace("_", "-")) for end in ENDINGS]
+    for folder in (beside, *_own_folders(), workspace.shipped("params")):
+        for path in (folder / expand(name), *(folder / spelling for spelling in spellings)):
+            if path.is_file() and path.resolve() != child:
+                if folder != beside and folder == workspace.shipped("params"):
+                    _note_shipped(path)
+                return path.resolve()
+    known = ", ".join(names()) or "none here"
+    raise BadInput(f"No profile '{name}'.{suggest(name, names())} Profiles: {known}.")
 
 
 def shipped(name: str) -> Profile:
@@ -61,7 +66,10 @@ def load(profile: str | Path, settings: Settings = None) -> Profile:
     path = find(profile)
     data, changes = _read(path, ()), _pairs(settings)
     changed = _apply(data, changes)
-    if _honours_variables(changed):
+    # Variables would hide a malformed section from the schema.
+    well_formed = all(isinstance(changed.get(key) or {}, dict) for key in ("model", "topk_sweep"))
+    switch = str(section(changed, "model").get("from_variables")).lower()
+    if well_formed and switch not in ("false", "no", "off", "0"):
         changed = _apply(_with_variables(data), changes)
     return from_json(changed, path.name)
 
@@ -74,17 +82,17 @@ def change(profile: Profile, settings: Settings) -> Profile:
 
 def can_change_a_result(dotted_key: str) -> bool:
     """Whether a setting can change a result. One inside a section that cannot, cannot either."""
-    section, _, rest = dotted_key.replace("-", "_").lower().partition(".")
-    if section in Profile.neutral_keys():
+    name, _, rest = dotted_key.replace("-", "_").lower().partition(".")
+    if name in Profile.neutral_keys():
         return False
-    default = Profile.model_fields[section].default if section in Profile.model_fields else None
+    default = Profile.model_fields[name].default if name in Profile.model_fields else None
     return not (isinstance(default, Section) and rest.partition(".")[0] in default.neutral_keys())
 
 
 def value(profile: Profile, dotted_key: str) -> Any:
     """The setting with this key, or None."""
     *sections, key = dotted_key.split(".")
-    return _under(profile.model_dump(mode="json"), *sections).get(key)
+    return section(profile.model_dump(mode="json"), *sections).get(key)
 
 
 def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
@@ -107,19 +115,6 @@ def _own_folders() -> list[Path]:
     return [f for f in folders if f.resolve() != workspace.shipped("params").resolve()]
 
 
-def _find(name: str, beside: Path, but: Path | None = None) -> Path:
-    endings = (".yaml", ".yml")
-    spellings = [stem + end for stem in (name, name.replace("_", "-")) for end in endings]
-    for folder in (beside, *_own_folders(), workspace.shipped("params")):
-        for path in (folder / expand(name), *(folder / spelling for spelling in spellings)):
-            if path.is_file() and path.resolve() != but:
-                if folder != beside and folder == workspace.shipped("params"):
-                    _note_shipped(path)
-                return path.resolve()
-    known = ", ".join(names()) or "none here"
-    raise BadInput(f"No profile '{name}'.{suggest(name, names())} Profiles: {known}.")
-
-
 @functools.cache
 def _note_shipped(path: Path) -> None:
     """Say once that a shipped profile is used, since the user may have an edited copy elsewhere."""
@@ -136,23 +131,19 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
     if not isinstance(raw, dict):
         raise BadInput(f"{path.name} must hold settings as 'key: value' lines.")
     data: Json = _canonical(raw, ())
-    for section, key in (dotted.split(".") for dotted in PATH_KEYS):
-        if isinstance(_under(data, section).get(key), str):
-            data[section][key] = str(path.parent / expand(_expand(data[section][key])))
+    for name, key in (dotted.split(".") for dotted in KEYS["paths"]):
+        if isinstance(given := section(data, name).get(key), str):
+            expanded = os.path.expandvars(given)
+            if unset := re.search(r"\$\{?(\w+)", expanded):
+                raise BadInput(f"The path {given} needs the variable {unset[1]}, which is not set.")
+            data[name][key] = str(path.parent / expand(expanded))
     data.setdefault("name", re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:64])
     parent = data.pop("extends", None)
     if parent is None:
         return data
     if not isinstance(parent, str):
         raise BadInput(f"{path.name}: 'extends' takes one profile's name or path.")
-    return _layered(_read(_find(parent, path.parent, path), (*children, path)), [data])
-
-
-def _expand(path: str) -> str:
-    expanded = os.path.expandvars(path)
-    if unset := re.search(r"\$\{?(\w+)", expanded):
-        raise BadInput(f"The path {path} needs the variable {unset[1]}, which is not set.")
-    return expanded
+    return _layered(_read(find(parent, path), (*children, path)), [data])
 
 
 def _spell(key: str, under: tuple[str, ...]) -> str:
@@ -226,42 +217,28 @@ def _apply(data: Json, changes: Iterable[tuple[str, Any]]) -> Json:
 def _layered(base: Json, layers: list[Json]) -> Json:
     """Merge layers onto `base`. A new hub drops its revision, and a flag beats its `releases`."""
     top, merged = (functools.reduce(_merge, layers, first) for first in (Json(), base))
-    sources = {str(_under(data, "model").get("source")).lower() for data in (base, merged)}
-    if sources == HUBS and "revision" not in _under(top, "model"):
+    sources = {str(section(data, "model").get("source")).lower() for data in (base, merged)}
+    if sources == HUBS and "revision" not in section(top, "model"):
         merged = _merge(merged, {"model": {"revision": None}})  # it was the other hub's commit
-    given = _under(top, "engine", "flags")
+    given = section(top, "engine", "flags")
     if given and "releases" not in top and isinstance(base.get("releases"), list):
         merged = merged | {"releases": [_without(given, entry) for entry in base["releases"]]}
     return merged
 
 
 def _without(flags: Json, release: Any) -> Any:
-    own = _under(release, "flags")
+    own = section(release, "flags")
     return release | {"flags": {k: v for k, v in own.items() if k not in flags}} if own else release
-
-
-def _under(data: Any, *keys: str) -> Json:
-    """The mapping at these keys. What is something else is left for the schema to refuse."""
-    for key in keys:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data if isinstance(data, dict) else {}
 
 
 def _with_variables(data: Json) -> Json:
     given = {name: value for name in VARIABLES if (value := os.environ.get(name, "").strip())}
-    if _under(data, "topk_sweep").get("key", "index_topk") != "index_topk":
+    if section(data, "topk_sweep").get("key", "index_topk") != "index_topk":
         given.pop("TOPKS", None)
     changes: list[tuple[str, Any]] = [(VARIABLES[name], value) for name, value in given.items()]
-    if "MODEL_ID" in given and given["MODEL_ID"] != _under(data, "model").get("id"):
+    if "MODEL_ID" in given and given["MODEL_ID"] != section(data, "model").get("id"):
         changes.append(("model.revision", None))  # the pin was the other model's
     return _apply(data, changes)
-
-
-def _honours_variables(data: Json) -> bool:
-    if not all(isinstance(data.get(name) or {}, dict) for name in ("model", "topk_sweep")):
-        return False  # so that the schema sees the mistake
-    switch = str(_under(data, "model").get("from_variables"))
-    return switch.lower() not in ("false", "no", "off", "0")
 
 
 def from_json(data: Json, origin: str) -> Profile:
@@ -303,9 +280,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
     return f"{key}: {message}." if key else f"{message}."
 
 
-def _keys(section: type[Section], under: tuple[str, ...]) -> Iterable[tuple[str, ...]]:
+def _keys(model: type[Section], under: tuple[str, ...]) -> Iterable[tuple[str, ...]]:
     """Every key of the schema, as a path. A * stands for a name that the user chooses."""
-    for name, field in section.model_fields.items():
+    for name, field in model.model_fields.items():
         yield (*under, name)
         inner = get_args(field.annotation)
         path = (*under, name, "*") if inner[:1] == (str,) else (*under, name)

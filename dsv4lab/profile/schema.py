@@ -11,7 +11,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from dsv4lab import privacy
-from dsv4lab.files import Json, expand
+from dsv4lab.files import Json, data_beside, expand
 from dsv4lab.profile import values
 
 MAX_PROMPT_TOKENS = 2 << 20
@@ -31,12 +31,7 @@ FLAG_PARSERS: dict[str, Callable[[object], int | float]] = {
 }
 SWITCHES = re.compile(r"(enable|disable|enforce|trust|async)-.*")
 TEXT_FLAGS = ("revision", "code-revision", "tokenizer-revision")
-MANAGED_FLAGS = {
-    "host": "engine.host",
-    "port": "engine.port",
-    "model": "model.dir",
-    "served-model-name": "model.served_name",
-}
+KEYS = data_beside(__file__, "keys.yaml")
 
 
 def distinct(items: list[Any]) -> list[Any]:
@@ -76,8 +71,8 @@ def speculation(flags: Json) -> Json:
 
 def _flag(name: str, value: Any) -> Any:
     """The checked and typed value of an engine's flag."""
-    if name in MANAGED_FLAGS:
-        raise ValueError(f"set {MANAGED_FLAGS[name]} instead of the flag '{name}'")
+    if setting := KEYS["managed_flags"].get(name):
+        raise ValueError(f"set {setting} instead of the flag '{name}'")
     if name in ("api-key", "hf-token"):
         raise ValueError(f"'{name}' would be stored. Export VLLM_API_KEY or HF_TOKEN")
     automatic = name == "max-model-len" and str(value) in ("auto", "-1")
@@ -158,13 +153,11 @@ class Section(pydantic.BaseModel):
     def _null_is_the_default(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {
-            key: {k: v for k, v in value.items() if v is not None}
-            if isinstance(value, dict) and key in ("flags", "env", "arms", "negative_cases")
-            else value
-            for key, value in data.items()
-            if value is not None or key not in cls.model_fields
-        }
+        kept = {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+        for key in ("flags", "env", "arms", "negative_cases"):
+            if isinstance(kept.get(key), dict):
+                kept[key] = {k: v for k, v in kept[key].items() if v is not None}
+        return kept
 
 
 class Model(Section):
@@ -430,19 +423,6 @@ class Profile(Section):
         """The settings of the model and the engine that can change what the server answers."""
         neutral = {"model": Model.neutral_keys(), "engine": Engine.neutral_keys()}
         return self.model_dump(include={"model", "engine"}, exclude=neutral)
-
-    def prompt_lengths(self) -> dict[str, list[int]]:
-        """Every length that a stage will ask for, by its key."""
-        return {
-            "needle.lengths": self.needle.lengths,
-            "topk_sweep.lengths": self.topk_sweep.lengths,
-            "topk_sweep.timing_lengths": self.topk_sweep.timing_lengths,
-            "gates.warmup_tokens": [self.gates.warmup_tokens],
-            "tool_calls.speculation_lengths": self.tool_calls.speculation_lengths,
-            "tool_calls.long_prompt_tokens": [self.tool_calls.long_prompt_tokens or 0],
-            "load.prefill_tokens": [self.load.prefill_tokens or 0],
-            "load.isolation_tokens": [self.load.isolation_tokens or 0],
-        }
 
     @model_validator(mode="before")
     @classmethod

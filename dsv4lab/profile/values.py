@@ -41,7 +41,12 @@ def parse(text: str, origin: str) -> Any:
     text = text.replace("\u00a0", " ").replace("\u3000", "  ").replace("\u200b", "").expandtabs(2)
     text = re.sub(r"(?m)^```\w*[ ]*$", "", text)  # pasted with its Markdown fence
     try:
-        _check_nesting(text, origin)
+        depth = 0
+        for event in yaml.parse(text, Loader=yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:  # refused here, before the composer can overflow the stack
+                raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
         node = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -49,16 +54,6 @@ def parse(text: str, origin: str) -> Any:
     except yaml.YAMLError as error:
         raise BadInput(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
     return None if node is None else _plain(node, origin, 0, itertools.count(1))
-
-
-def _check_nesting(text: str, origin: str) -> None:
-    """Refuse deep nesting before the composer, which recurses, can overflow the stack."""
-    depth = 0
-    for event in yaml.parse(text, Loader=yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
 
 
 def _plain(node: yaml.Node, origin: str, depth: int, counter: Iterator[int]) -> Any:

@@ -15,33 +15,21 @@ MINIATURE = workspace.PACKAGE / "miniature"
 RECIPE = "recipe-1"  # names the bytes that are made. Change it with them, and with the reference
 # The shape of DeepSeek-V4-Flash, from its config.json, with the miniature's four layers.
 CONFIG = files.read_json(Path(__file__).with_name("canary_config.json"))
-SMALL = {"hidden_size": 512, "q_lora_rank": 128, "o_lora_rank": 128, "moe_intermediate_size": 256}
-TINY = {"hidden_size": 256, "num_attention_heads": 4, "o_groups": 2, "index_n_heads": 4}
-# By id: what differs from the real shape, and about how many bytes a layer takes.
-SIZES: dict[str, tuple[Json, int]] = {
-    "canary-full": ({}, 3_570_000_000),
-    "canary-small": (SMALL, 66_000_000),
-    "canary-tiny": (SMALL | TINY | {"n_routed_experts": 16}, 3_600_000),
-}
-# With these names, vLLM's deepseek_v4 chat format gives the tokens that the miniature knows.
-SPECIAL = {
-    "<bos>": "<｜begin▁of▁sentence｜>",
-    "<eos>": "<｜end▁of▁sentence｜>",
-    "<user>": "<｜User｜>",
-    "<assistant>": "<｜Assistant｜></think>",
-}
+_FILE = files.data_beside(__file__, "canary.yaml")
+SIZES, UNFIT_FLAGS = _FILE["sizes"], _FILE["unfit_flags"]
+SPECIAL: dict[str, str] = _FILE["special_tokens"]
 LAYERS = CONFIG["num_hidden_layers"]
 SHARDS = [f"model-{layer + 1:05}-of-{LAYERS:05}.safetensors" for layer in range(LAYERS)]
 
 
 def config(id: str) -> Json:
-    return CONFIG | SIZES[id][0]
+    return {**CONFIG, **SIZES[id]["shape"]}
 
 
 def file_sizes(id: str) -> dict[str, int]:
     """About how many bytes each file takes, for the disk check and for progress."""
     small = ("config.json", "tokenizer.json", "tokenizer_config.json", INDEX)
-    return dict.fromkeys(small, 50_000) | dict.fromkeys(SHARDS, SIZES[id][1])
+    return dict.fromkeys(small, 50_000) | dict.fromkeys(SHARDS, SIZES[id]["layer_bytes"])
 
 
 def chat(question: str) -> str:

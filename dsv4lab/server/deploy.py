@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from string import Template
-from typing import Any
 
 import yaml
 
@@ -42,14 +41,6 @@ def _mount(source: object, target: str, read_only: bool = True) -> Json:
     return {"type": "bind", "source": str(source), "target": target, **bind}
 
 
-def _model_mounts(folder: Path) -> dict[str, object]:
-    """The weights' mounts, by target. A link would dangle, so linked files are mounted singly."""
-    listed = overlay.listing(folder)
-    if all(path.resolve() == folder.resolve() / name for name, path in listed.items()):
-        return {"/model": folder}
-    return {f"/model/{name}": path.resolve() for name, path in sorted(listed.items())}
-
-
 def _patches(profile: Profile, stack: Stack) -> tuple[dict[str, bytes], dict[str, str]]:
     """The files to mount, and the variables that name some of them."""
     image, found = patching.in_image(profile), patching.installed(profile)
@@ -77,7 +68,11 @@ def _inference(profile: Profile, stack: Stack) -> Json:
         return f"{HOME if path.startswith('tuning/') else profile.stack.packages}/{path}"
 
     mounts = [_mount(f"./{name}", f"{HOME}/{name}") for name in START_UP]
-    model = _model_mounts(folder)
+    listed = overlay.listing(folder)
+    model: dict[str, object] = {"/model": folder}
+    if any(path.resolve() != folder.resolve() / name for name, path in listed.items()):
+        # A link would dangle in the container, so each file is mounted on its own.
+        model = {f"/model/{name}": path.resolve() for name, path in sorted(listed.items())}
     if profile.model.overrides:
         stack.files["config.json"] = weights.runtime_config(profile.model)
         model["/model/config.json"] = "./config.json"
@@ -88,11 +83,9 @@ def _inference(profile: Profile, stack: Stack) -> Json:
     mounts += [_mount(f"./{name}", target, False) for name, target in WRITTEN.items()]
     variables = {name: placed(path) for name, path in tables.items()}
     variables |= {"HSA_COREDUMP_PATTERN": f"{CRASH_DUMPS}/gpucore.%p", "HF_HUB_OFFLINE": "1"}
-    health = (
-        "import urllib.request as r; "
-        f"r.build_opener(r.ProxyHandler({{}})).open('http://127.0.0.1:{READY_PORT}/')"
-    )
-    fixed: Json = yaml.safe_load((FILES / "inference.yaml").read_text())
+    fixed: Json = files.data_beside(__file__, "deploy_files/inference.yaml")
+    start_s = engine.start_timeout_s + engine.health_timeout_s
+    fixed["healthcheck"]["start_period"] = f"{start_s:.0f}s"
     return fixed | {
         "image": profile.stack.image,
         "command": engines.argv(profile, None, "/model", "0.0.0.0", PORT),
@@ -100,22 +93,8 @@ def _inference(profile: Profile, stack: Stack) -> Json:
         "environment": {**workspace.NO_TELEMETRY, **engine.env, **variables, "VLLM_API_KEY": None},
         "ports": [f"127.0.0.1:{engine.port or PORT}:{PORT}"],
         "volumes": mounts,
-        "healthcheck": {
-            "test": ["CMD", "python3", "-c", health],
-            "interval": "10s",
-            "start_period": f"{engine.start_timeout_s + engine.health_timeout_s:.0f}s",
-        },
         "stop_grace_period": f"{engine.stop_timeout_s:.0f}s",
     }
-
-
-def _literal(value: Any) -> Any:
-    """Escape dollar signs, which Compose would take for its own variables."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return value.replace("$", "$$") if isinstance(value, str) else value
 
 
 def make(profile: Profile, domain: str | None = None, caddyfile: str | None = None) -> Stack:
@@ -151,7 +130,9 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
             service["restart"] = "unless-stopped"
     else:  # a project of its own, so that the workbench never takes over a deployed one
         compose["name"] += f"-port{profile.engine.port}"
-    stack.files["compose.yaml"] = yaml.safe_dump(_literal(compose), sort_keys=False).encode()
+    # Compose would take a single dollar sign for one of its own variables.
+    literal = files.map_text(compose, lambda text: text.replace("$", "$$"))
+    stack.files["compose.yaml"] = yaml.safe_dump(literal, sort_keys=False).encode()
     stack.files["SHA256SUMS"] = files.checksums(sorted(stack.files.items()))
     return stack
 

@@ -16,10 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Self
 
-import yaml
 from ahocorasick_rs import BytesAhoCorasick
 
-from dsv4lab import privacy
+from dsv4lab import files, privacy
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.records import Request
@@ -46,7 +45,7 @@ class Kind:
     rank: int = 1
 
 
-_FILE = yaml.safe_load(Path(__file__).with_name("failures.yaml").read_text(encoding="utf-8"))
+_FILE = files.data_beside(__file__, "failures.yaml")
 KINDS = {name: Kind(**entry) for name, entry in _FILE["kinds"].items()}
 MARKS: dict[str, str] = _FILE["marks"]
 

@@ -24,36 +24,20 @@ LOCKS = Path(__file__).parent / "locks"
 TORCH, TORCH_LOCK = "torch==2.13.0+cpu", LOCKS / "torch.txt"
 TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 USUAL_PLACES = ("/opt/venv/bin", "/opt/conda/bin", "/usr/local/bin", "/usr/bin")
+OWN_BIN = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None  # the workbench's
 
 
 @dataclass(frozen=True)
 class EngineKind:
-    """How one `engine.kind` is started. A kind with no entries is never launched."""
+    """One entry of engines.yaml, which explains the fields."""
 
     label: str
-    # By `engine.entry`: the words between `python -m` and the model's folder.
     entries: dict[str, list[str]] = field(default_factory=dict)
-    is_vllm: bool = False  # the patches, the KV plan and VLLM_API_KEY apply to it
-    named_by_folder: bool = False  # it has no --served-model-name
+    is_vllm: bool = False
+    named_by_folder: bool = False
 
 
-# A key is also the package that the engine's interpreter must have.
-ENGINES = {
-    "vllm": EngineKind(
-        "vLLM",
-        {
-            "api_server": ["vllm.entrypoints.openai.api_server", "--model"],
-            "serve": ["vllm.entrypoints.cli.main", "serve"],
-        },
-        is_vllm=True,
-    ),
-    "transformers": EngineKind(
-        "transformers",
-        {entry: ["transformers.cli.transformers", "serve"] for entry in ("api_server", "serve")},
-        named_by_folder=True,
-    ),
-    "external": EngineKind("an external server"),
-}
+ENGINES = {name: EngineKind(**e) for name, e in files.data_beside(__file__, "engines.yaml").items()}
 
 
 def is_vllm(profile: Profile) -> bool:
@@ -112,8 +96,7 @@ def find(engine: Engine) -> str | None:
         found = shutil.which(expand(engine.python))
         return str(Path(found).absolute()) if found else None
     if engine.install:
-        python = home(engine.install) / "bin" / "python"
-        return str(python) if _is_installed(home(engine.install), python) else None
+        return _installed_python(home(engine.install))
     return next((python for python in _candidates() if describe(python).get(engine.kind)), None)
 
 
@@ -189,21 +172,24 @@ def its_gpus(engine: Engine, cards: list[Gpu]) -> list[Gpu]:
     return [cards[index] for index in indices or ()][: gpus_wanted(engine)]
 
 
+def gpu_memory(engine: Engine) -> list[tuple[int, int]]:
+    """The used and total bytes of each card that the engine runs on."""
+    cards = its_gpus(engine, environment.gpus_in_use()) if gpus(find(engine)) else []
+    return [(c.used_bytes, c.total_bytes) for c in cards if c.used_bytes and c.total_bytes]
+
+
 def in_image(profile: Profile) -> Json | None:
     """The versions that are known of the engine's image. None where it runs in no container."""
-    if not in_container(profile.engine):
-        return None
-    return pack.image_packages(str(profile.stack.image))
+    return pack.image_packages(str(profile.stack.image)) if in_container(profile.engine) else None
 
 
 def _candidates() -> list[str]:
     """Interpreters outside the workbench's own environment, in PATH's order."""
-    ours = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None
     folders = [*os.get_exec_path(), str(Path(sys.base_prefix, "bin")), *USUAL_PLACES]
     found: dict[tuple[Path, Path], str] = {}
     for folder in map(Path, filter(None, folders)):
         for python in (folder / "python3", folder / "python"):
-            if folder != ours and os.access(python, os.X_OK):
+            if folder != OWN_BIN and os.access(python, os.X_OK):
                 found.setdefault((folder.resolve(), python.resolve()), str(python.absolute()))
     return list(found.values())
 
@@ -217,10 +203,8 @@ def ensure(engine: Engine) -> str | None:
 
 def install(lock: Path, folder: Path, *, cpu_torch: bool = False) -> str:
     """Make an environment of a lock's packages, each checked by hash, and return its Python."""
-    python = folder / "bin" / "python"
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        if not _is_installed(folder, python):
+        if not _installed_python(folder):
             print(f"Installing the engine {lock.stem} into {folder}. This happens once.")
             shutil.rmtree(folder, ignore_errors=True)
             uv("venv", "--python", sys.executable, str(folder))
@@ -228,11 +212,12 @@ def install(lock: Path, folder: Path, *, cpu_torch: bool = False) -> str:
                 _install_torch(folder)
             _install(folder, lock, "--require-hashes")
             (folder / ".ready").touch()
-    return str(python)
+    return str(folder / "bin" / "python")
 
 
-def _is_installed(folder: Path, python: Path) -> bool:
-    return (folder / ".ready").exists() and python.exists()
+def _installed_python(folder: Path) -> str | None:
+    python = folder / "bin" / "python"
+    return str(python) if (folder / ".ready").exists() and python.exists() else None
 
 
 def _install(folder: Path, lock: Path, *options: str) -> None:
@@ -267,7 +252,6 @@ def unpacked(
 ) -> Path:
     """A folder in the cache that holds this one wheel's files, without its dependencies."""
     folder = (cache or workspace.cache()) / "wheels" / requirement.replace("==", "-")
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / ".ready").exists():
             shutil.rmtree(folder, ignore_errors=True)

@@ -17,16 +17,14 @@ from dsv4lab.conclusion import Conclusion, bytes_label, say
 from dsv4lab.files import Json
 from dsv4lab.processes import Output
 
-RELEVANT = re.compile(
-    r"(VLLM|AITER|HIP|HSA|ROCM|ROCR|CUDA|NCCL|RCCL|TRITON|TORCH|PYTORCH|HF|MODELSCOPE|OMP|DSV4LAB)_"
-    r"|(MODEL_ID|MODEL_DIR|RUN_MODEL_DIR|REPRO_DIR|SERVED_MODEL_NAME|MAX_MODEL_LEN|TOPKS)$"
-    r"|(?i:https?|all|no)_(?i:proxy)$|(PYTHONPATH|LD_LIBRARY_PATH|LD_PRELOAD)$"
-)
+_FILE = files.data_beside(__file__, "environment.yaml")
+TOOLS: list[Json] = _FILE["tools"]
+LABELS: dict[str, str] = _FILE["packages"] | _FILE["gpu_facts"]
+RELEVANT = re.compile("|".join(_FILE["variables"]))
 NETWORK_KINDS = re.compile(r"nfs\d?|cifs|smb\d?|lustre|ceph|gpfs|.*(alinas|aliyun|ossfs|s3fs).*")
 BOUNDLESS_BYTES = 500e12  # no local disk is this large; DSW's volume reports 1.0 PB
 LARGE_BYTES = 10e9
-MIB = 1 << 20
-UNITS = {"B": 1, "KB": 1 << 10, "MB": MIB, "GB": 1 << 30}  # AMD's tools mean powers of two
+UNITS = {"B": 1, "KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30}  # AMD's tools mean powers of two
 
 # These two run in the engine's interpreter. The first imports nothing heavy, so it still answers
 # when importing torch hangs.
@@ -62,20 +60,6 @@ print(json.dumps({"hip": torch.version.hip, "cuda": torch.version.cuda, "gpus": 
     "total_bytes": card.total_memory,
 } for card in cards]}))
 """
-PACKAGE_LABELS = {
-    "python": "Python",
-    "torch": "torch",
-    "hip": "HIP",
-    "vllm": "vLLM",
-    "aiter": "AITER",
-    "triton": "Triton",
-    "transformers": "transformers",
-}
-LABELS = PACKAGE_LABELS | {
-    "gpu_architecture": "GPU architecture",
-    "gpu_compute_units": "GPU compute units",
-    "gpu_count": "GPUs",
-}
 
 
 @dataclass(frozen=True)
@@ -87,109 +71,66 @@ class Gpu:
     used_bytes: int | None = None
 
 
-def _number(value: object, unit: int = 1) -> int | None:
-    match = re.match(r"\d+", str(value).strip())
-    return int(match[0]) * unit if match else None
-
-
-def _dig(data: Any, *keys: str) -> Any:
-    for key in keys:
-        data = data.get(key) if isinstance(data, dict) else None
-    return None if data in ("N/A", "") else data
-
-
-def _vram_bytes(field: Any) -> int | None:
-    return _number(_dig(field, "value"), UNITS.get(_dig(field, "unit"), MIB))
-
-
-def parse_rocminfo(output: Output) -> list[Gpu]:
-    found = []
-    for agent in re.split(r"^\s*Agent \d+\s*$", output.text, flags=re.MULTILINE)[1:]:
+def _entries(layout: str, output: Output) -> list[Any]:
+    """What a tool printed, as one mapping for each card."""
+    if layout == "agents":
+        agents = re.split(r"(?m)^\s*Agent \d+\s*$", output.text)[1:]
         # Reversed so that the first of each name wins: pools and ISAs reuse the agent's names.
-        fields = dict(reversed(re.findall(r"^ *([^:\n]+):[ \t]*(.*?)\s*$", agent, re.MULTILINE)))
-        if fields.get("Device Type") == "GPU":
-            found.append(
-                Gpu(
-                    name=fields.get("Marketing Name") or None,
-                    architecture=fields.get("Name"),
-                    compute_units=_number(fields.get("Compute Unit")),
-                    total_bytes=_number(fields.get("Size"), UNITS["KB"]),
-                )
-            )
-    return found
+        found = [dict(re.findall(r"(?m)^ *([^:\n]+):[ \t]*(.*?)\s*$", a)[::-1]) for a in agents]
+        return [agent for agent in found if agent.get("Device Type") == "GPU"]
+    if layout == "csv":
+        rows = [[cell.strip() for cell in line.split(",")] for line in output.text.splitlines()]
+        return [
+            {"name": name, "architecture": f"sm{cap.replace('.', '')}", "total": size, "used": used}
+            for name, cap, size, used in (row for row in rows if len(row) == 4)
+        ]
+    data = output.json() or []
+    if isinstance(data, list):
+        return data
+    return data.get("gpu_data") or [card for name, card in data.items() if name.startswith("card")]
 
 
-def parse_rocm_smi(output: Output) -> list[Gpu]:
-    data = output.json()
-    return [
-        Gpu(
-            total_bytes=_number(_dig(card, "VRAM Total Memory (B)")),
-            used_bytes=_number(_dig(card, "VRAM Total Used Memory (B)")),
-        )
-        for name, card in (data.items() if isinstance(data, dict) else ())
-        if name.startswith("card")
-    ]
+def _value(entry: Any, field: str, tool: Json) -> Any:
+    """One field of a Gpu, from a card's entry. None if the tool does not know it."""
+    *keys, last = tool["fields"][field].split("/")
+    holder = files.section(entry, *keys)
+    if field in ("name", "architecture"):
+        return None if holder.get(last) in ("N/A", "") else holder.get(last)
+    digits = re.match(r"\d+", str(holder.get(last)).strip())
+    unit = UNITS.get(holder.get("unit", ""), UNITS[tool["unit"]]) if "bytes" in field else 1
+    return int(digits[0]) * unit if digits else None
 
 
-def parse_amd_smi(output: Output) -> list[Gpu]:
-    data = output.json()
-    cards = data if isinstance(data, list) else _dig(data, "gpu_data") or []
-    return [
-        Gpu(
-            name=_dig(card, "asic", "market_name"),
-            architecture=_dig(card, "asic", "target_graphics_version"),
-            compute_units=_number(_dig(card, "asic", "num_compute_units")),
-            total_bytes=_vram_bytes(_dig(card, "mem_usage", "total_vram"))
-            or _vram_bytes(_dig(card, "vram", "size")),
-            used_bytes=_vram_bytes(_dig(card, "mem_usage", "used_vram")),
-        )
-        for card in cards
-    ]
-
-
-def parse_nvidia_smi(output: Output) -> list[Gpu]:
-    rows = [[cell.strip() for cell in line.split(",")] for line in output.text.splitlines()]
-    return [
-        Gpu(name, f"sm{cap.replace('.', '')}", None, _number(total, MIB), _number(used, MIB))
-        for name, cap, total, used in (row for row in rows if len(row) == 4)
-    ]
-
-
-MEMORY_TOOLS = {
-    "rocm-smi --showmeminfo vram --json": parse_rocm_smi,
-    "amd-smi metric --mem-usage --json": parse_amd_smi,
-    "nvidia-smi --query-gpu=name,compute_cap,memory.total,memory.used "
-    "--format=csv,noheader,nounits": parse_nvidia_smi,
-}
-TOOLS = {"rocminfo": parse_rocminfo, **MEMORY_TOOLS, "amd-smi static --json": parse_amd_smi}
+def parse(tool: Json, output: Output) -> list[Gpu]:
+    """The cards in the output of one of TOOLS."""
+    entries = _entries(tool["layout"], output)
+    return [Gpu(**{name: _value(e, name, tool) for name in tool["fields"]}) for e in entries]
 
 
 def find_gpus(timeout_s: float = 20) -> tuple[list[Gpu], dict[str, Output]]:
     """The machine's GPUs, and how each maker's tool did. An earlier tool's figure wins."""
+    commands = [tool["command"].split() for tool in TOOLS]
     with ThreadPoolExecutor(len(TOOLS)) as pool:
-        outputs = list(pool.map(lambda command: processes.run(command.split(), timeout_s), TOOLS))
+        outputs = list(pool.map(lambda command: processes.run(command, timeout_s), commands))
     found: list[Gpu] = []
     tools: dict[str, Output] = {}
-    for (command, parse), output in zip(TOOLS.items(), outputs, strict=True):
-        seen = [] if output.problem else parse(output)
-        tools.setdefault(command.split()[0], replace(output, text=f"{len(seen)} GPUs"))
+    for tool, command, output in zip(TOOLS, commands, outputs, strict=True):
+        seen = [] if output.problem else parse(tool, output)
+        tools.setdefault(command[0], replace(output, text=f"{len(seen)} GPUs"))
         if not found:
             found = seen
         elif len(seen) == len(found):  # in a container one tool may see cards that another does not
-            found = [_fill(gpu, other) for gpu, other in zip(found, seen, strict=True)]
+            known = [{k: v for k, v in asdict(gpu).items() if v is not None} for gpu in found]
+            found = [replace(gpu, **fields) for gpu, fields in zip(seen, known, strict=True)]
     return found, tools
 
 
 def gpus_in_use(timeout_s: float = 10) -> list[Gpu]:
     """Each GPU's memory right now, from the first tool that answers."""
-    for command, parse in MEMORY_TOOLS.items():
-        if found := parse(processes.run(command.split(), timeout_s)):
+    for tool in (tool for tool in TOOLS if "used_bytes" in tool["fields"]):
+        if found := parse(tool, processes.run(tool["command"].split(), timeout_s)):
             return found
     return []
-
-
-def _fill(gpu: Gpu, other: Gpu) -> Gpu:
-    return replace(other, **{k: v for k, v in asdict(gpu).items() if v is not None})
 
 
 def _ask_packages(python: str, timeout_s: float) -> Output:
@@ -267,7 +208,8 @@ def collect(
     folders = {"outputs": workspace.outputs(), "cache": workspace.cache(), "shm": Path("/dev/shm")}
     if model_dir := os.environ.get("MODEL_DIR"):
         folders["MODEL_DIR"] = Path(model_dir).absolute()
-    report = {
+    variables = {name: value for name, value in sorted(os.environ.items()) if RELEVANT.match(name)}
+    report: Json = {
         "workbench_python": platform.python_version(),
         "system": platform.platform(),
         **host(),
@@ -279,26 +221,18 @@ def collect(
         "gpus": [asdict(card) for card in cards] or seen_by_torch.get("gpus", []),
         "tools": {name: output.problem or output.text for name, output in tools.items()},
         "broken_tools": [name for name, output in tools.items() if output.broken],
-        "variables": privacy.mask_variables(
-            {name: value for name, value in sorted(os.environ.items()) if RELEVANT.match(name)}
-        ),
+        "variables": privacy.mask_variables(variables),
     }
     reference = files.read_json(workspace.shipped("env_report") / "reference" / f"{study}.json")
     report |= {"study": reference["study"], "differences": differences(report, reference["facts"])}
-    masked: Json = privacy.mask(report)
-    return masked
-
-
-def facts(report: Json) -> Json:
-    """The versions and GPU facts that are compared with a study's."""
-    first = (report["gpus"] or [{}])[0]
-    card = {f"gpu_{name}": first.get(name) for name in ("architecture", "compute_units")}
-    known = report["engine"] | card | {"gpu_count": len(report["gpus"])}
-    return {name: known.get(name) for name in LABELS}
+    return privacy.mask(report)
 
 
 def differences(report: Json, reference: Json) -> list[Json]:
-    here = facts(report)
+    """The versions and GPU facts in which this machine differs from a study's."""
+    first = (report["gpus"] or [{}])[0]
+    known = report["engine"] | {f"gpu_{name}": value for name, value in first.items()}
+    here = dict.fromkeys(LABELS) | known | {"gpu_count": len(report["gpus"])}
 
     def same(ours: Any, theirs: Any) -> bool:
         if theirs == "installed":
@@ -322,19 +256,16 @@ def hardware(report: Json) -> str:
 
 def rows(report: Json) -> list[Json]:
     """The report as a flat table."""
-    engine = report["engine"]
+    engine, free = report["engine"], report["free_bytes"]
+    ram, available = bytes_label(report["ram_bytes"]), bytes_label(report["ram_available_bytes"])
     table = {
         "System": report["system"],
         "Processor": f"{report['processor']}, {report['cores']} cores",
-        "RAM": f"{bytes_label(report['ram_bytes'])}, "
-        f"{bytes_label(report['ram_available_bytes'])} available",
-        **{
-            f"Free in {'/dev/shm' if name == 'shm' else name}": bytes_label(size)
-            for name, size in report["free_bytes"].items()
-        },
+        "RAM": f"{ram}, {available} available",
+        **{f"Free in {'/dev/shm' if k == 'shm' else k}": bytes_label(v) for k, v in free.items()},
         "Workbench Python": report["workbench_python"],
         "Engine interpreter": engine["interpreter"],
-        **{f"Engine {label}": engine.get(k) for k, label in PACKAGE_LABELS.items()},
+        **{f"Engine {label}": engine.get(k) for k, label in _FILE["packages"].items()},
     }
     for index, card in enumerate(report["gpus"]):
         parts = [

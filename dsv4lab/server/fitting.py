@@ -8,16 +8,9 @@ from dsv4lab import profile as profiles
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.profile.schema import Model
-from dsv4lab.server import patching
+from dsv4lab.server import canary, patching
 
 CANARY_RECALL_TOKENS = 8192  # beyond this the canary misses needles on a sound stack too
-# Flags that ask for what the canary lacks, or that would change its tokens or their logprobs.
-NOT_FOR_THE_CANARY = (
-    *("speculative-config", "spec-method", "spec-model", "spec-tokens", "enable-lora"),
-    *("lora-modules", "revision", "code-revision", "tokenizer", "tokenizer-revision"),
-    *("chat-template", "hf-overrides", "hf-config-path", "skip-tokenizer-init", "max-logprobs"),
-    *("logprobs-mode", "logits-processors", "override-generation-config"),
-)
 
 
 def load(name: str | Path, settings: Settings = None, version: Version | None = None) -> Profile:
@@ -50,7 +43,7 @@ def canary_model(profile: Profile) -> Model:
 
 def left_out(profile: Profile) -> list[str]:
     """The profile's flags that the canary cannot honour."""
-    return [flag for flag in profile.engine.flags if flag.partition(".")[0] in NOT_FOR_THE_CANARY]
+    return [flag for flag in profile.engine.flags if flag.partition(".")[0] in canary.UNFIT_FLAGS]
 
 
 def canary_engine(profile: Profile) -> Json:
@@ -62,18 +55,14 @@ def canary_engine(profile: Profile) -> Json:
 
 def _canary_limits(profile: Profile) -> Json:
     """The changes that keep every stage within what the canary can do. It calls no tools."""
-
-    def within_recall(lengths: list[int]) -> list[int]:
-        return [min(length, CANARY_RECALL_TOKENS) for length in lengths]
-
     needles = {
         name: {"tokens": min(case.tokens or 0, CANARY_RECALL_TOKENS)}
         for name, case in profile.negative_cases.items()
         if case.provoke == "needle"
     }
     return canary_engine(profile) | {
-        "needle.lengths": within_recall(profile.needle.lengths),
-        "topk_sweep.lengths": within_recall(profile.topk_sweep.lengths),
+        "needle.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.needle.lengths],
+        "topk_sweep.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.topk_sweep.lengths],
         "tool_calls": {"pass_mark": 0, "bfcl_pass_mark": 0, "speculation_toggle": {}},
         **({"negative_cases": needles} if needles else {}),
     }

@@ -89,32 +89,23 @@ def miniature_files(model: Model) -> dict[str, Path]:
     return {path.name: path for path in paths if path.is_file() and path.name != "recall.json"}
 
 
-def miniature_revision(model: Model) -> str:
+def made_revision(model: Model) -> str:
+    """The revision of the miniature or the canary, which are made from the package's files."""
+    if model.source == "canary":
+        return f"{made_revision(Model(source='miniature', id='mini-sound'))}-{canary.RECIPE}"
     content = b"".join(p.read_bytes() for p in miniature_files(model).values() if p.suffix != ".md")
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def miniature(model: Model) -> Remote:
+def made(model: Model) -> Remote:
+    id, revision = str(model.id), made_revision(model)
+    if model.source == "canary":
+        return Remote(revision, canary.file_sizes(id), lambda _, folder: canary.write(id, folder))
     paths = miniature_files(model)
     return Remote(
-        miniature_revision(model),
+        revision,
         {name: path.stat().st_size for name, path in paths.items()},
         lambda names, folder: [shutil.copyfile(paths[name], folder / name) for name in names],
-    )
-
-
-def made_revision(model: Model) -> str:
-    """The revision of the miniature or the canary, which are made from the package's files."""
-    if model.source == "miniature":
-        return miniature_revision(model)
-    sound = Model(source="miniature", id="mini-sound")
-    return f"{miniature_revision(sound)}-{canary.RECIPE}"
-
-
-def widened(model: Model) -> Remote:
-    id = str(model.id)
-    return Remote(
-        made_revision(model), canary.file_sizes(id), lambda names, folder: canary.write(id, folder)
     )
 
 
@@ -123,5 +114,4 @@ def connect(model: Model) -> Remote:
     os.environ.update(workspace.NO_TELEMETRY)
     # The download prints its own progress, which also shows in a batch and stays in the notebook.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    hubs = {"modelscope": modelscope, "huggingface": huggingface}
-    return (hubs | {"miniature": miniature, "canary": widened})[model.source](model)
+    return {"modelscope": modelscope, "huggingface": huggingface}.get(model.source, made)(model)

@@ -67,12 +67,10 @@ def _attempts() -> list[dict[str, str]]:
 
 def run(uv: str, arguments: Sequence[str]) -> str | None:
     """Run uv with each index in turn. Returns None on success, or else the first error."""
-    problems = []
+    argv, problems = [uv, "--quiet", *arguments], []
     for variables in _attempts():
         env = variables | {k: v for k, v in os.environ.items() if v or k not in variables}
-        done = subprocess.run(
-            [uv, "--quiet", *arguments], capture_output=True, text=True, cwd="/", env=env
-        )
+        done = subprocess.run(argv, capture_output=True, text=True, cwd="/", env=env)
         if done.returncode == 0:
             return None
         problems.append(done.stderr.strip()[-1500:] or f"uv ended with status {done.returncode}")

@@ -1,8 +1,7 @@
 """Works out how much KV cache vLLM will ask for, from config.json and the flags."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
@@ -23,22 +22,9 @@ V4_BLOCK_TOKENS = 256
 WINDOW_BLOCK_TOKENS = 64
 STATE_BLOCK_TOKENS = {4: 4, 128: 8}
 DTYPE_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
-# A config with one of these keys has a cache that is not plain keys and values.
-NOT_PLAIN = (
-    *("kv_lora_rank", "attention_chunk_size", "linear_attn_config"),
-    *("mamba_d_state", "num_kv_shared_layers"),
-)
-# The dimensions of DeepSeek-V4-Flash that size its caches, from its config.json.
-FLASH = {
-    "model_type": "deepseek_v4",
-    "num_hidden_layers": 43,
-    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
-    "head_dim": 512,
-    "qk_rope_head_dim": 64,
-    "index_head_dim": 128,
-    "sliding_window": 128,
-    "max_position_embeddings": 1 << 20,
-}
+ROUNDING_BYTES = GIB // 200  # a log gives its GiB to two places
+_FILE = files.data_beside(__file__, "kv.yaml")
+FLASH, NOT_PLAIN = _FILE["flash"], _FILE["not_plain"]
 
 
 class NoRule(BadInput):
@@ -126,9 +112,7 @@ def _slotted(full: Group, rest: list[Group], version: Version) -> Layout:
     sizes = sorted(set(full.pages))
     if any(max(group.pages) > sizes[-1] for group in rest):
         raise NoRule("A page of this config is larger than vLLM's largest slot.")
-    padded = [
-        replace(g, pages=tuple(min(s for s in sizes if s >= p) for p in g.pages)) for g in rest
-    ]
+    padded = [replace(g, pages=tuple(sizes[bisect_left(sizes, p)] for p in g.pages)) for g in rest]
     groups = _split(full, padded)
     checked = sum(sizes) * max(group.width for group in groups)
     slots = sum(size * max(group.pages.count(size) for group in groups) for size in sizes)
@@ -209,14 +193,12 @@ class Plan:
         return (self.kv_bytes or 0) // self.layout.block_bytes / request
 
     def longest(self, limit: int) -> int:
-        return self._largest(limit, lambda length: self.needed_bytes(length=length))
+        """The largest max-model-len that fits, up to `limit`."""
+        return bisect_right(range(1, limit + 1), self.usable_bytes, key=self.needed_bytes)
 
     def largest_batch(self) -> int:
-        limit = max(self.length, self.batched_tokens)
-        return self._largest(limit, lambda batched: self.needed_bytes(batched=batched))
-
-    def _largest(self, limit: int, need: Callable[[int], int]) -> int:
-        return bisect_right(range(1, limit + 1), self.usable_bytes, key=need)
+        batches = range(1, max(self.length, self.batched_tokens) + 1)
+        return bisect_right(batches, self.usable_bytes, key=lambda n: self.needed_bytes(batched=n))
 
     def caches(self) -> list[Json]:
         blocks: Counter[str] = Counter()
@@ -258,12 +240,9 @@ class Plan:
             )
         elif self.fits is False:
             lines.append(f"That does not fit in {facts['available_gib']} GiB.")
-        options = [
-            f"{flag} {facts[key]:,}"
-            for flag in ("max-num-batched-tokens", "max-model-len")
-            if (key := f"largest_{flag.replace('-', '_')}") and facts[key]
-        ]
-        if options:
+        batch, length = facts["largest_max_num_batched_tokens"], facts["largest_max_model_len"]
+        largest = {"max-num-batched-tokens": batch, "max-model-len": length}
+        if options := [f"{flag} {value:,}" for flag, value in largest.items() if value]:
             lines.append(f"The largest that fits, changing one flag: {', or '.join(options)}.")
         if self.length > self.model_limit:
             lines.append(f"But the model's own limit is {self.model_limit:,} tokens.")
@@ -294,18 +273,10 @@ def make(config: Json, version: Version, flags: Json, kv_bytes: int | None = Non
     if not isinstance(length, int) or length < 1:
         raise NoRule("The planner needs a number for max-model-len.")
     overlapped = version.release[:2] >= (0, 26) and flags.get("async-scheduling", True)
-    return Plan(
-        caches,
-        version,
-        length,
-        flags.get("max-num-batched-tokens") or DEFAULT_BATCHED_TOKENS,
-        2 if overlapped else 1,
-        limit if isinstance(limit, int) and 0 < limit < 1 << 31 else length,
-        flags.get("kv-cache-memory-bytes") if kv_bytes is None else kv_bytes,
-    )
-
-
-ROUNDING_BYTES = GIB // 200  # a log gives its GiB to two places
+    batched = flags.get("max-num-batched-tokens") or DEFAULT_BATCHED_TOKENS
+    model_limit = limit if isinstance(limit, int) and 0 < limit < 1 << 31 else length
+    memory = flags.get("kv-cache-memory-bytes") if kv_bytes is None else kv_bytes
+    return Plan(caches, version, length, batched, 2 if overlapped else 1, model_limit, memory)
 
 
 @dataclass(frozen=True)
@@ -321,10 +292,8 @@ def _keys(profile: Profile) -> Json:
     cards = [(card.name, card.total_bytes) for card in engines.gpus(engines.find(profile.engine))]
     place = files.digest(weights.title(profile.model), cards, str(version_of(profile)))
     patched = patching.content(patching.plan(profile))
-    return {
-        "place": place,
-        "settings": files.digest(flags, profile.engine.env, profile.model.overrides, patched),
-    }
+    settings = files.digest(flags, profile.engine.env, profile.model.overrides, patched)
+    return {"place": place, "settings": settings}
 
 
 def remember(run: Run, profile: Profile, figures: Json) -> None:

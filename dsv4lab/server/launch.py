@@ -2,12 +2,13 @@
 
 import http.client
 import os
+import re
 import secrets
 import shlex
 import subprocess
-import sys
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,12 +17,14 @@ from dsv4lab import files, privacy, processes, workspace
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed, Stopped
 from dsv4lab.profile import Profile
+from dsv4lab.runs import Run
 from dsv4lab.server import deploy, engines, logs, offload, patching, registry, weights
 from dsv4lab.server.diagnosis import Diagnosis, diagnose_file
 from dsv4lab.server.registry import RunningServer, User
 
 ANY_PORT = "<a free port>"
 QUIET_S = 30
+READ_AT_START = re.compile(r"^(VLLM|AITER)_|_VISIBLE_DEVICES$")  # variables of the engine
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -35,17 +38,6 @@ class ServerFailed(Failed):
             diagnosis = replace(diagnosis, evidence=logs.excerpt(Path(log), 6))
         super().__init__(f"{what}\n{diagnosis}" + (f"\nThe whole log: {log}" if log else ""))
         self.what, self.diagnosis, self.log = what, diagnosis, log
-
-
-@dataclass(frozen=True)
-class Request:
-    """Who wants a server, and on what terms."""
-
-    users: list[User]
-    logs: Path
-    keep: bool = False
-    fresh: bool = False  # restart even when the running server matches
-    verbose: bool = True
 
 
 @dataclass(frozen=True)
@@ -63,9 +55,8 @@ class Command:
     def full_env(self) -> dict[str, str]:
         """The user's environment, less what belongs to the workbench's own interpreter."""
         env = {k: v for k, v in os.environ.items() if k not in ("VIRTUAL_ENV", "MPLBACKEND")}
-        ours = str(Path(sys.prefix, "bin")) if sys.prefix != sys.base_prefix else None
-        path = [self.argv[0].rpartition("/")[0], *(p for p in os.get_exec_path() if p != ours)]
-        env["PATH"] = os.pathsep.join(filter(None, path))
+        others = [folder for folder in os.get_exec_path() if Path(folder) != engines.OWN_BIN]
+        env["PATH"] = os.pathsep.join(filter(None, [self.argv[0].rpartition("/")[0], *others]))
         for name in ("NO_PROXY", "no_proxy"):
             env[name] = ",".join(filter(None, [env.get(name), "127.0.0.1,localhost,::1"]))
         return env | self.env
@@ -95,39 +86,39 @@ def fingerprint(profile: Profile, launch: Command) -> str:
     """A digest of all that a server reads at its start. A server is reused only if it matches."""
     paths = [path for path in weights.location(profile.model).iterdir() if path.is_file()]
     stats = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
-    inherited = {k: v for k, v in os.environ.items() if k.startswith(("VLLM_", "AITER_"))}
-    visible = {k: v for k, v in os.environ.items() if k.endswith("_VISIBLE_DEVICES")}
+    env = {k: v for k, v in os.environ.items() if READ_AT_START.search(k)} | launch.env
     if engines.in_container(profile.engine):
         packages: object = deploy.make(profile).files["SHA256SUMS"]
     else:
         packages = engines.describe(launch.argv[0])
-    env = inherited | visible | launch.env
     return files.digest(launch.argv, env, profile.model.overrides, stats, packages)
 
 
 def obtain(
-    profile: Profile, request: Request, before_start: Callable[[], None]
+    run: Run, profile: Profile, prepare: Callable[[], None], keep: bool, fresh: bool, verbose: bool
 ) -> tuple[RunningServer, bool]:
-    """A server that lists its model, and whether it was started just now."""
+    """A server that lists its model, and whether it was started just now.
+
+    `prepare` is called before a start. With `fresh`, a server that matches is started again too.
+    """
+    users = [User(run.key, processes.ProcessId.of())]
+    if runner := run.runner():
+        users.append(User(run.key, runner, batch=True))
     weights.require(profile.model)
-    in_container = engines.in_container(profile.engine)
-    launch = command(profile, "" if in_container else engines.require(profile.engine))
+    python = "" if engines.in_container(profile.engine) else engines.require(profile.engine)
+    launch, process = command(profile, python), None
     wanted = fingerprint(profile, launch)
-    process = None
     with registry.locked() as servers:
-        server = _reusable(servers, profile, wanted, request)
+        server = _reusable(servers, profile, None if fresh else wanted, run)
         if server is None:
-            before_start()
-            if in_container:
-                deploy.write(deploy.make(profile), deploy.launch_folder(profile))
-            else:
-                weights.build_tree(profile.model)
-                if profile.engine.flags.get("kv-offloading-size"):
-                    offload.clear()
-            server, process = _spawn(profile, launch, wanted, request)
+            prepare()
+            server, process = _spawn(profile, launch, wanted, run)
+        server.users += [user for user in users if user not in server.users]
+        server.keep = server.keep or keep
+        server.save()
     if not server.ready:
         try:
-            _await_ready(server, process, profile.engine.start_timeout_s, request.verbose)
+            _await_ready(server, process, profile.engine.start_timeout_s, verbose)
         except BaseException as error:
             if process:
                 server.stop(on_purpose=isinstance(error, KeyboardInterrupt))
@@ -136,19 +127,15 @@ def obtain(
 
 
 def _reusable(
-    servers: list[RunningServer], profile: Profile, wanted: str, request: Request
+    servers: list[RunningServer], profile: Profile, wanted: str | None, run: Run
 ) -> RunningServer | None:
     """The server to reuse, if any. Those in the way are stopped, unless another run needs them."""
-    run = request.users[0].run
     for server in servers:
         same_port = server.port == profile.engine.port
-        others = server.other_runs(run)
+        others = server.other_runs(run.key)
         if not same_port and (others or server.profile != profile.name):
             continue
-        if server.fingerprint == wanted and not request.fresh:
-            server.users += [user for user in request.users if user not in server.users]
-            server.keep = server.keep or request.keep
-            server.save()
+        if server.fingerprint == wanted:
             return server
         if others:
             name, pid = Path(str(others[0].run)).name, others[0].holder.pid
@@ -162,15 +149,22 @@ def _reusable(
 
 
 def _spawn(
-    profile: Profile, launch: Command, fingerprint: str, request: Request
+    profile: Profile, launch: Command, fingerprint: str, run: Run
 ) -> tuple[RunningServer, subprocess.Popen[bytes]]:
+    """Write what the engine reads, start it, and put it in the registry."""
     engine = profile.engine
+    if engines.in_container(engine):
+        deploy.write(deploy.make(profile), deploy.launch_folder(profile))
+    else:
+        weights.build_tree(profile.model)
+        if engine.flags.get("kv-offloading-size"):
+            offload.clear()
     port = processes.claim_port(engine.host, engine.port)
     if port is None:
         raise Failed(f"Cannot listen on {engine.host}:{engine.port}. Choose another engine.port.")
     host = WILDCARDS.get(engine.host, engine.host)
     mark = secrets.token_hex(8)
-    log = request.logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{profile.name}-{mark[:4]}.log"
+    log = run.path / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{profile.name}-{mark[:4]}.log"
     server = RunningServer(
         mark=mark,
         profile=profile.name,
@@ -181,26 +175,17 @@ def _spawn(
         title=weights.title(profile.model),
         log=str(log),
         stop_timeout_s=engine.stop_timeout_s,
-        keep=request.keep,
         cleanup=launch.cleanup,
-        users=list(request.users),
     )
     server.save()  # first, so that a kill in the next moment leaves nothing unaccounted for
     server.folder.mkdir()
     log.parent.mkdir(parents=True, exist_ok=True)
+    argv = [str(port) if word == ANY_PORT else word for word in launch.argv]
+    env = launch.full_env() | processes.marked(mark)
     # Its own session and a file for output let it outlive the notebook that started it.
     with log.open("ab") as output:
-        process = subprocess.Popen(
-            [str(port) if word == ANY_PORT else word for word in launch.argv],
-            env=launch.full_env() | processes.marked(mark),
-            cwd=server.folder,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        process = processes.start(argv, env=env, cwd=server.folder, stdout=output, stderr=output)
     server.leader = processes.ProcessId.of(process.pid)
-    server.save()
     return server, process
 
 
@@ -208,25 +193,22 @@ def _await_ready(
     server: RunningServer, process: subprocess.Popen[bytes] | None, timeout_s: float, verbose: bool
 ) -> None:
     started = last_shown = time.monotonic()
-    follower = logs.Follower(Path(server.log))
-
-    def failure(what: str) -> ServerFailed:
-        return ServerFailed(what, diagnose_file(Path(server.log)), server.log)
-
+    log = Path(server.log)
+    progress = logs.follow(log)
     while not _lists_models(server.url) or server.was_stopped:
         now, alive = time.monotonic(), server.alive
         if server.was_stopped:  # asked after `alive`, since the marker comes before the end
             raise Stopped(f"The server of {server.profile} was stopped before it was ready.")
         if not alive:
             status = f" with status {process.wait()}" if process else ""
-            raise failure(f"The engine exited{status} after {seconds_label(now - started)}.")
+            what = f"The engine exited{status} after {seconds_label(now - started)}."
+            raise ServerFailed(what, diagnose_file(log), server.log)
         if now - started > timeout_s:
-            raise failure(
-                f"The engine was not ready within {timeout_s:g} s (engine.start_timeout_s)."
-            )
-        news = follower.progress()
+            what = f"The engine was not ready within {timeout_s:g} s (engine.start_timeout_s)."
+            raise ServerFailed(what, diagnose_file(log), server.log)
+        news, last_line = next(progress)
         if not news and now - last_shown > QUIET_S:
-            news = [f"still starting: {follower.last_line}"]
+            news = [f"still starting: {last_line}"]
         for line in news if verbose else ():
             print(f"  {now - started:4.0f} s  {line[:160]}")
             last_shown = now
@@ -243,10 +225,7 @@ def _await_ready(
 
 def _lists_models(url: str) -> bool:
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=2)
-    try:
+    with closing(connection), suppress(OSError, http.client.HTTPException):
         connection.request("GET", "/v1/models")
         return connection.getresponse().status in (200, 401)  # 401: up, and asking for its key
-    except (OSError, http.client.HTTPException):
-        return False
-    finally:
-        connection.close()
+    return False

@@ -11,24 +11,13 @@ from dsv4lab.client.endpoint import Endpoint, connect, server_fault
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import BadInput, Failed, Stopped
 from dsv4lab.files import Json
-from dsv4lab.processes import ProcessId
 from dsv4lab.profile import Profile
 from dsv4lab.records import Failure, Request
 from dsv4lab.runs import Run
-from dsv4lab.server import (
-    engines,
-    environment,
-    kv,
-    launch,
-    logs,
-    patching,
-    preflight,
-    provenance,
-    registry,
-)
+from dsv4lab.server import engines, kv, launch, logs, patching, preflight, provenance, registry
 from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_request
 from dsv4lab.server.launch import ServerFailed
-from dsv4lab.server.registry import RunningServer, User
+from dsv4lab.server.registry import RunningServer
 
 # The sections of a profile that say how a server is run and asked.
 SECTIONS = ("model", "engine", "patches", "requests")
@@ -86,18 +75,18 @@ class Server:
         if not self._endpoint or (self._running and not self._running.listed):
             identity = self.identity
             self._endpoint = self._connect() if self.profile.launches else self._connect_external()
-            provenance.pin_content(self.run, identity)
+            # The run is tied to its weights only now, so that damaged ones can be mended within it.
+            with self.run.editing() as info:
+                info.setdefault("content", {})[identity.settings] = identity.content
         return self._endpoint
 
     def start(self, fresh: bool = False) -> RunningServer:
         """The running server that matches the profile, or a new one."""
-        users = [User(self.run.key, ProcessId.of())]
-        if runner := self.run.runner():
-            users.append(User(self.run.key, runner, batch=True))
         verbose, began = self.verbose and not self.planned, time.monotonic()
-        request = launch.Request(users, self.run.path / "logs", self.keep, fresh, verbose)
         try:
-            server, started = launch.obtain(self.profile, request, self._before_start)
+            server, started = launch.obtain(
+                self.run, self.profile, self._before_start, self.keep, fresh, verbose
+            )
         except ServerFailed as error:
             self.record_failure(error)
             kv.remember(self.run, self.profile, error.diagnosis.figures)
@@ -136,9 +125,7 @@ class Server:
 
     def gpu_memory(self) -> list[tuple[int, int]]:
         """The used and total bytes of the server's GPUs. Empty for someone else's server."""
-        seen = self.profile.launches and engines.gpus(engines.find(self.profile.engine))
-        cards = engines.its_gpus(self.profile.engine, environment.gpus_in_use()) if seen else []
-        return [(c.used_bytes, c.total_bytes) for c in cards if c.used_bytes and c.total_bytes]
+        return engines.gpu_memory(self.profile.engine) if self.profile.launches else []
 
     def recover(self, record: Request) -> bool:
         """Diagnose a failed request. True if the server was lost, and will be started again."""

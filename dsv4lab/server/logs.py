@@ -16,12 +16,7 @@ from dsv4lab import files, privacy
 from dsv4lab.errors import BadInput
 
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-PROGRESS = re.compile(
-    r"overlay loaded|Resolved architecture|Initializing a V\d|Starting to load"
-    r"|Loading safetensors.*[1-9]\d*%"
-    r"|Loading weights took|Model loading took|KV cache size|Available KV|Capturing CUDA graphs"
-    r"|init engine|start build|Application startup complete"
-)
+PROGRESS = re.compile("|".join(files.data_beside(__file__, "startup_steps.yaml")))
 TAIL_BYTES = 256 << 10
 BLOCK_BYTES = 32 << 10
 MAX_LOG_BYTES = 4 << 30
@@ -65,31 +60,22 @@ def tail(path: Path, lines: int = 30) -> str:
     return str(privacy.mask(uncoloured("\n".join(text.splitlines()[-lines:]))))
 
 
-class Follower:
-    """Follows a log while its server starts."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.offset = 0
-        self.last_line = "no output yet"
-        self.last_bar = ""
-
-    def progress(self) -> list[str]:
-        """The steps of start-up that were logged since the last call."""
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
+def follow(path: Path) -> Iterator[tuple[list[str], str]]:
+    """Follow a log. Each turn gives the new steps of start-up, and the latest line."""
+    offset, last_line, last_bar = 0, "no output yet", ""
+    while True:
+        with path.open("rb") as file:
+            file.seek(offset)
             data = file.read()
         whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        self.offset += whole
-        lines = [plain(line) for line in data[:whole].decode(errors="replace").splitlines()]
-        steps = []
-        for line in filter(str.strip, lines):
-            self.last_line = line
+        offset, steps = offset + whole, []
+        for line in filter(None, map(plain, data[:whole].decode(errors="replace").splitlines())):
+            last_line = line
             bar = re.sub(r"\d%.*", "", line)  # a progress bar is shown once every ten percent
-            if PROGRESS.search(line) and bar != self.last_bar:
+            if PROGRESS.search(line) and bar != last_bar:
                 steps.append(line)
-                self.last_bar = bar
-        return steps
+                last_bar = bar
+        yield steps, last_line
 
 
 def first_missing(path: Path, texts: list[str]) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dsv4lab import files, patches, processes, workspace
+from dsv4lab import files, overlay, patches, processes, workspace
 from dsv4lab.errors import Failed
 from dsv4lab.patches import Install, pack, status
 from dsv4lab.patches.status import Survey
@@ -38,7 +38,11 @@ def installed(profile: Profile) -> Install | None:
     if engines.in_container(profile.engine):
         return in_image(profile)
     python = engines.find(profile.engine) if engines.is_vllm(profile) else None
-    return patches.install_of(engines.describe(python)) if python else None
+    packages = engines.describe(python) if python else {}
+    roots = {name: Path(path) for name, path in packages.get("folders", {}).items() if path}
+    if "vllm" not in roots or not packages.get("vllm"):
+        return None
+    return Install(patches.parse_version(packages["vllm"]), roots)
 
 
 def in_image(profile: Profile) -> Install | None:
@@ -75,9 +79,8 @@ def survey_of(
         units = settings.compute_units or (card.compute_units if card else None)
         supplied = pack.read(Path(settings.pack), found, gpu, units, settings.pack_version)
         supplied.warnings += pack.unlike(supplied, engine) if engine else []
-    return status.survey(
-        found, gpu, flags, enable=settings.enable, skip=settings.skip, pack=supplied
-    )
+    enable, skip = settings.enable, settings.skip
+    return status.survey(found, gpu, flags, enable=enable, skip=skip, pack=supplied)
 
 
 def require(profile: Profile) -> Survey:
@@ -107,10 +110,8 @@ def is_built(planned: Survey) -> bool:
 
 def awaits_build(planned: Survey) -> bool:
     """Whether a fix is still to be built. A launch builds only the optional patches by itself."""
-    fixes = any(
-        by == "pack" or planned.findings[id].status == "needed" for id, by in planned.built.items()
-    )
-    return fixes and not is_built(planned)
+    needed = any(planned.findings[id].status == "needed" for id in planned.built)
+    return (needed or "pack" in planned.built.values()) and not is_built(planned)
 
 
 def variables(
@@ -125,13 +126,12 @@ def variables(
     return tables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), before]))}
 
 
-def build(profile: Profile) -> status.Overlay | None:
+def build(profile: Profile) -> overlay.Built | None:
     """Build the overlay, and import what it changes. None when nothing has to change."""
     planned = require(profile)
     if not planned.files:
         return None
     path = location(planned)
-    path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):  # or a second run's check would unmark the first one's overlay
         built = status.build(planned, path)
         if built.changed or not is_built(planned):
@@ -144,9 +144,8 @@ def check_imports(planned: Survey, path: Path, python: str, env: dict[str, str])
     modules = [name.removesuffix("/__init__").replace("/", ".") for name in sources]
     (path / READY).unlink(missing_ok=True)
     argv = [python, "-B", "-c", IMPORT, str(path), "vllm", *modules]
-    if problem := processes.run(
-        argv, IMPORT_TIMEOUT_S, env | variables(planned, env, path)
-    ).problem:
+    env = env | variables(planned, env, path)
+    if problem := processes.run(argv, IMPORT_TIMEOUT_S, env).problem:
         raise Failed(
             f"The patched vLLM does not import, so it will not be launched: {problem}\n"
             "Leave a patch out with patches.skip."

@@ -12,8 +12,8 @@ import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal
 
@@ -23,14 +23,13 @@ from dsv4lab import processes, workspace
 from dsv4lab.conclusion import bytes_label, lengths_label
 from dsv4lab.errors import BadInput, LabError, suggest
 from dsv4lab.files import Json
-from dsv4lab.patches import Source, Unrecognised, catalogue, nodes, pack, parse_version, status
+from dsv4lab.patches import Source, Unrecognised, catalogue, pack, parse_version, status
 from dsv4lab.profile import Profile, change, values
-from dsv4lab.profile.schema import speculation
+from dsv4lab.profile.schema import KEYS, speculation
 from dsv4lab.server import deploy, engines, environment, kv, patching, registry, weights
 from dsv4lab.server.diagnosis import KINDS
 from dsv4lab.server.kv import DEFAULT_BATCHED_TOKENS, GIB, NoRule
 from dsv4lab.server.offload import SHM, stale
-from dsv4lab.server.weights import verify
 
 OVERRIDE = "To launch all the same, pass --force or set engine.ignore_preflight=true."
 PARALLEL_DRAFTERS = ("dspark", "dflash")
@@ -104,17 +103,16 @@ def address(profile: Profile) -> Problems:
         loopback = engine.host == "localhost"
     keyed = engines.is_vllm(profile) and os.environ.get("VLLM_API_KEY", "").strip()
     if not (loopback or keyed or engine.allow_open_server):
-        yield error(
-            "open_server",
-            f"On {engine.host} anyone who can reach this machine could use the server. "
-            "Export VLLM_API_KEY, or set engine.allow_open_server=true.",
-        )
+        cure = "Export VLLM_API_KEY, or set engine.allow_open_server=true."
+        message = f"On {engine.host} anyone who can reach this machine could use the server. {cure}"
+        yield error("open_server", message)
 
 
 def _prompt_lengths(profile: Profile) -> Problems:
     config = weights.known_config(profile.model) or {}
     limit = profile.engine.max_model_len or config.get("max_position_embeddings")
-    for key, asked in profile.prompt_lengths().items():
+    for key in KEYS["prompt_lengths"]:
+        asked = values.many(attrgetter(key)(profile) or [])
         if isinstance(limit, int) and (over := [length for length in asked if length > limit]):
             message = f"{key} has {lengths_label(over)}, over the max-model-len of {limit:,}."
             yield error("prompt_too_long", message)
@@ -137,9 +135,8 @@ def _config_keys(profile: Profile) -> Problems:
 
 
 def _patch_names(profile: Profile) -> Problems:
-    settings = profile.patches
-    catalogue.require([*settings.enable, *settings.skip])
-    for id in settings.enable:
+    catalogue.require([*profile.patches.enable, *profile.patches.skip])
+    for id in profile.patches.enable:
         if not catalogue.patches()[id].edit:
             message = f"patches.enable names {id}, which has no edit here, so that does nothing."
             yield warning("patch", f"{message} Only an overlay pack (patches.pack) can supply it.")
@@ -166,8 +163,8 @@ def swept_path(profile: Profile, config: Json) -> str:
         return f"model.overrides.{name}"
     if name == "index_topk":
         raise BadInput(weights.NO_INDEXER.format(model=weights.title(profile.model)))
-    if key == name and (near := get_close_matches(name, list(config), n=1, cutoff=0.85)):
-        raise BadInput(f"topk_sweep.key: config.json has no '{key}'. Did you mean '{near[0]}'?")
+    if key == name and (hint := suggest(name, config, cutoff=0.85)):
+        raise BadInput(f"topk_sweep.key: config.json has no '{key}'.{hint}")
     return f"engine.flags.{name.replace('_', '-').lower()}"
 
 
@@ -184,7 +181,7 @@ def _weights(profile: Profile) -> Problems:
             yield error_if(local, "weights_missing", f"There is no model in {folder} yet. {cure}")
         return
     weights.refuse_another_model(model, folder)
-    problems = verify(folder)
+    problems = weights.verify(folder)
     for problem in problems[:10]:
         kind = "weights_missing" if problem.missing else "weights_corrupt"
         yield error(kind, f"In {folder}, {problem}.")
@@ -238,12 +235,10 @@ def _speculation(profile: Profile) -> Problems:
     sequences = flags.get("max-num-seqs", DEFAULT_SEQUENCES)
     batched = flags.get("max-num-batched-tokens", DEFAULT_BATCHED_TOKENS)
     if slots * sequences >= batched:
-        yield error_if(
-            strict and {"max-num-seqs", "max-num-batched-tokens"} <= flags.keys(),
-            kind,
-            f"{slots} draft slots x {sequences} sequences leave nothing of max-num-batched-tokens "
-            f"{batched:,}. Raise that, or lower max-num-seqs.",
-        )
+        stated = {"max-num-seqs", "max-num-batched-tokens"} <= flags.keys()
+        used = f"{slots} draft slots x {sequences} sequences"
+        message = f"{used} leave nothing of max-num-batched-tokens {batched:,}."
+        yield error_if(strict and stated, kind, f"{message} Raise that, or lower max-num-seqs.")
 
 
 def _kv_budget(profile: Profile) -> Problems:
@@ -291,27 +286,20 @@ def _version(profile: Profile) -> Problems:
         yield warning("version", message)
 
 
-def known_flags(root: Path) -> set[str] | None:
-    """The flags that this vLLM accepts. None when its parser is not where it is expected."""
-    source = Source({"vllm": root})
-    path = source.first(*FRONT_END) or FRONT_END[0]
-    try:
-        front = source.tree(path)
-        text = source.text("vllm/engine/arg_utils.py") + source.text(path)
-    except Unrecognised:
-        return None
-    fields = [ast.unparse(field.target) for field in nodes(front, ast.AnnAssign)]
-    quoted = re.findall(r'"--([a-z][\w-]*)"', text)
-    return {name.replace("_", "-") for name in (*fields, *quoted)}
-
-
 def _flags(profile: Profile) -> Problems:
-    installed = patching.installed(profile)
-    if not installed or installed.unseen or not (known := known_flags(installed.roots["vllm"])):
+    if not (installed := patching.installed(profile)):
         return
-    for flag in profile.engine.flags:
-        name = flag.partition(".")[0]
-        if name not in known:
+    source = Source(installed.roots)
+    path = source.first(*FRONT_END)
+    try:
+        fields = catalogue.nodes(source.tree(path), ast.AnnAssign)
+        text = source.text("vllm/engine/arg_utils.py") + source.text(path)
+    except Unrecognised:  # its parser is in an image, or is not where it is expected
+        return
+    names = [*(ast.unparse(f.target) for f in fields), *re.findall(r'"--([a-z][\w-]*)"', text)]
+    known = {name.replace("_", "-") for name in names}
+    for name in (flag.partition(".")[0] for flag in profile.engine.flags):
+        if known and name not in known:
             abbreviated = sum(other.startswith(name) for other in known) == 1  # argparse allows it
             message = f"vLLM {installed.version} has no flag --{name}.{suggest(name, known)}"
             yield error_if(not abbreviated, "bad_argument", message)
@@ -319,9 +307,7 @@ def _flags(profile: Profile) -> Problems:
 
 def _variables(profile: Profile) -> Problems:
     installed = patching.installed(profile)
-    if not installed or installed.unseen:
-        return
-    if not (listing := installed.roots["vllm"] / "envs.py").is_file():
+    if not installed or not (listing := Source(installed.roots).installed("vllm/envs.py")):
         return
     known = set(re.findall(r'"(VLLM_\w+)"', listing.read_text(encoding="utf-8")))
     strict = profile.engine.flags.get("fail-on-environ-validation")
@@ -335,11 +321,9 @@ def _patches(profile: Profile) -> Problems:
     if not (planned := patching.plan(profile)):
         return
     if not engines.in_container(profile.engine) and patching.awaits_build(planned):
-        yield error(
-            "patches_not_built",
-            f"These patches are not built, or did not import: {', '.join(planned.built)}. Run "
-            "notebooks/04_patches.ipynb first, or `dsv4lab patch build PROFILE`.",
-        )
+        message = f"These patches are not built, or did not import: {', '.join(planned.built)}."
+        cure = "Run notebooks/04_patches.ipynb first, or `dsv4lab patch build PROFILE`."
+        yield error("patches_not_built", f"{message} {cure}")
     experts = planned.findings["mxfp4_unfused"]
     fused = profile.engine.flags.get("moe-backend") == "triton"
     if fused and experts.status == "use_flag" and "mxfp4_unfused" not in planned.built:
@@ -441,13 +425,11 @@ def _gpu(profile: Profile) -> Problems:
         for index, card in enumerate(cards)
         if card.total_bytes and card.used_bytes and card.used_bytes > (1 - share) * card.total_bytes
     }
+    # The tools and the runtime may number the cards differently, so only "all busy" is certain.
+    certain = len(busy) > len(cards) - wanted
     for index in indices[:wanted]:
-        if index not in busy or _ours_is_up(profile):
-            continue
-        # The tools and the runtime may number the cards differently, so only "all busy" is certain.
-        yield error_if(
-            len(busy) > len(cards) - wanted,
-            "gpu_memory_busy",
-            f"GPU {index} has {bytes_label(busy[index])} free, less than gpu-memory-utilization "
-            f"{share} asks for. Stop whatever holds it, often an earlier engine.",
-        )
+        if index in busy and not _ours_is_up(profile):
+            free = f"GPU {index} has {bytes_label(busy[index])} free"
+            message = f"{free}, less than gpu-memory-utilization {share} asks for."
+            cure = "Stop whatever holds it, often an earlier engine."
+            yield error_if(certain, "gpu_memory_busy", f"{message} {cure}")

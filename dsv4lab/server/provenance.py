@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -36,11 +35,8 @@ def machine(profile: Profile) -> Json | None:
     python = engines.find(profile.engine)
     if python is None and not engines.in_container(profile.engine):
         return None
-    packages = (
-        engines.describe(python)
-        if python
-        else {"vllm": pack.image_version(str(profile.stack.image))}
-    )
+    in_image = {"vllm": pack.image_version(str(profile.stack.image))}
+    packages = engines.describe(python) if python else in_image
     cards = [asdict(card) for card in engines.gpus(python)]
     hardware = environment.hardware({"gpus": cards, "engine": packages, **environment.host()})
     emulated = {"emulated": packages["emulated"]} if packages.get("emulated") else {}
@@ -63,9 +59,7 @@ def continuable(profile: Profile) -> Run | None:
     """
     for run in study_runs(profile.name):
         changed = run.differences(profile)
-        other_files = any(
-            k in PLACES and Path(old or ".").exists() for k, (old, _) in changed.items()
-        )
+        other_files = any(Path(changed[key][0] or ".").exists() for key in PLACES if key in changed)
         unlike = other_files or any(map(can_change_a_result, changed))
         if not (unlike or run.runner() or moved(run, profile)):
             return run.adopt(profile)
@@ -90,7 +84,11 @@ def identity(run: Run, profile: Profile) -> Identity:
     patch_names = [patching.content(survey)]
     if survey and survey.install.unseen:  # some stored runs left a container's pack out
         patch_names.append(patching.content(None))
-    models: Sequence[str | Json] = _weight_names(profile) if profile.launches else [settings]
+    models: list[str | Json] = [settings]
+    if profile.launches:  # names for the model's files that survive downloading them again
+        folder, config = weights.require(profile.model), weights.config(profile.model)
+        samples = [_sample(folder / name) for name in sorted(weights.expected_shards(folder))]
+        models = [files.digest(name, config, samples) for name in weights.names(profile.model)]
     pinned = run.read().get("content", {}).get(files.digest(settings))
     flags = {k: v for k, v in profile.engine.flags.items() if "tokenizer" in k or "template" in k}
     for model, patched in itertools.product(models, patch_names):
@@ -101,22 +99,6 @@ def identity(run: Run, profile: Profile) -> Identity:
     raise BadInput(
         f"The weights or patches have changed since the run {run.name} began. Start a new run."
     )
-
-
-def pin_content(run: Run, server: Identity) -> None:
-    """Tie the run to the weights and patches of a server that has answered.
-
-    Not earlier, so that damaged weights can be mended within the run.
-    """
-    with run.editing() as info:
-        info.setdefault("content", {})[server.settings] = server.content
-
-
-def _weight_names(profile: Profile) -> list[str]:
-    """Names for the model's files that survive downloading them again."""
-    folder, config = weights.require(profile.model), weights.config(profile.model)
-    samples = [_sample(folder / name) for name in sorted(weights.expected_shards(folder))]
-    return [files.digest(name, config, samples) for name in weights.names(profile.model)]
 
 
 def _sample(shard: Path) -> tuple[str, int, str]:
@@ -135,11 +117,9 @@ def source(run: Run, stage: str | None = None, profile: Profile | None = None) -
     if published := info.get("published"):
         return say("Published by {credit}. Not measured here.", credit=published["credit"])
     if not profile.launches:
-        return say(
-            "Measured: {model} at {url}, on hardware that the workbench cannot see.",
-            model=info.get("served_model") or weights.title(profile.model),
-            url=str(profile.engine.url),
-        )
+        text = "Measured: {model} at {url}, on hardware that the workbench cannot see."
+        served = info.get("served_model") or weights.title(profile.model)
+        return say(text, model=served, url=str(profile.engine.url))
     known = info.get("machine") or {}
     engine = profile.engine.kind
     arms = profile.topk_sweep.arms.values() if stage in (None, "topk_sweep") else ()
@@ -155,10 +135,8 @@ def source(run: Run, stage: str | None = None, profile: Profile | None = None) -
     }
     if known.get("emulated"):
         text = "Emulated: {model}, a stand-in for DeepSeek-V4-Flash, with {engine} on {hardware}."
-        return say(text, **facts)
-    if any(model.stand_in for model in models):
-        return say(
-            "Measured: {model}, a stand-in for DeepSeek-V4-Flash, with {engine} on {hardware}.",
-            **facts,
-        )
-    return say("Measured: {model}, with {engine} on {hardware}.", **facts)
+    elif any(model.stand_in for model in models):
+        text = "Measured: {model}, a stand-in for DeepSeek-V4-Flash, with {engine} on {hardware}."
+    else:
+        text = "Measured: {model}, with {engine} on {hardware}."
+    return say(text, **facts)

@@ -7,10 +7,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import TypeAdapter
 
 from dsv4lab import files, processes, workspace
 from dsv4lab.errors import BadInput
@@ -38,7 +39,7 @@ class RunningServer:
     model: str
     log: str
     stop_timeout_s: float
-    keep: bool  # left up on purpose when its last user ends
+    keep: bool = False  # left up on purpose when its last user ends
     users: list[User] = field(default_factory=list)
     leader: ProcessId | None = None
     ready: bool = False
@@ -103,19 +104,13 @@ def known() -> list[RunningServer]:
     servers = []
     for path in sorted(_home().glob("*.json")):
         with contextlib.suppress(BadInput):  # stopped while we looked
-            data = files.read_json(path)
-            for user in data["users"]:
-                user["holder"] = ProcessId(**user["holder"])
-            data["users"] = [User(**user) for user in data["users"]]
-            data["leader"] = ProcessId(**data["leader"]) if data["leader"] else None
-            servers.append(RunningServer(**data))
+            servers.append(TypeAdapter(RunningServer).validate_python(files.read_json(path)))
     return servers
 
 
 @contextlib.contextmanager
 def locked() -> Iterator[list[RunningServer]]:
     """Lock the registry and give the live servers. Dead and unused ones are cleared first."""
-    _home().mkdir(parents=True, exist_ok=True)
     with FileLock(_home() / ".lock"):
         live = []
         for server in known():
@@ -137,12 +132,9 @@ def release(run: str) -> None:
     with locked() as servers:
         for server in servers:
             others = server.other_runs(run)
-            if others == server.users:
-                continue
-            if others:
-                server.users = others
-                server.save()
-            else:
+            if others and others != server.users:
+                replace(server, users=others).save()
+            elif server.users and not others:
                 server.stop()
 
 

@@ -13,14 +13,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 
 from filelock import FileLock
 
 from dsv4lab import files, overlay, privacy, workspace
 from dsv4lab.conclusion import Conclusion, bytes_label, say
-from dsv4lab.errors import BadInput, Failed, LabError
+from dsv4lab.errors import BadInput, Failed, LabError, suggest
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import Model
 from dsv4lab.server import canary, environment, hubs
@@ -30,6 +29,7 @@ RECEIPT = ".dsv4lab-download.json"
 SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
 SPARE_BYTES = 100 << 20
 PROGRESS_EVERY_S = 10
+MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 NO_INDEXER = "{model} has no indexer, so index_topk would be accepted and change nothing."
 OUT_OF_REACH = (
     " Where Hugging Face is out of reach, pass --set model.source=modelscope, "
@@ -55,11 +55,9 @@ def require(model: Model) -> Path:
         fetch(model)
     folder = location(model)
     if not (folder / "config.json").is_file():
-        cure = (
-            "Point MODEL_DIR (model.dir) at the folder that holds config.json."
-            if model.source == "local"
-            else "Run notebooks/02_download.ipynb first, with the same profile."
-        )
+        cure = "Run notebooks/02_download.ipynb first, with the same profile."
+        if model.source == "local":
+            cure = "Point MODEL_DIR (model.dir) at the folder that holds config.json."
         raise Failed(f"There is no model in {folder}. {cure}")
     refuse_another_model(model, folder)
     return folder
@@ -100,11 +98,10 @@ def fetch(model: Model) -> Json:
         receipt: Json = {"source": "local", "id": title(model), "revision": None}
         _require_whole(require(model))
     else:
-        locks = workspace.cache() / "locks"
-        locks.mkdir(parents=True, exist_ok=True)
-        with FileLock(locks / files.digest(folder.resolve())):
+        with FileLock(workspace.cache() / "locks" / files.digest(folder.resolve())):
             receipt = refuse_another_model(model, folder)
-            if not _is_whole(folder, receipt):
+            present = all((folder / name).exists() for name in receipt.get("files", ()))
+            if not (receipt.get("complete") and present) or verify(folder):
                 receipt = _download(model, folder, receipt)
     shards = expected_shards(folder)
     described = {key: receipt.get(key) for key in ("source", "id", "revision", "adopted")}
@@ -129,28 +126,23 @@ def _another_model(model: Model, folder: Path, evidence: str) -> BadInput:
     )
 
 
-def _is_whole(folder: Path, receipt: Json) -> bool:
-    present = receipt.get("complete") and all((folder / name).exists() for name in receipt["files"])
-    return bool(present) and not verify(folder)
-
-
 def _download(model: Model, folder: Path, earlier: Json) -> Json:
     pinned = model.source == "huggingface" and earlier.get("revision")
+    damaged = {problem.file for problem in verify(folder)} if folder.is_dir() else set()
     with _hub_errors(model):
         remote = hubs.connect(model.model_copy(update={"revision": pinned}) if pinned else model)
         if not earlier and folder.is_dir():
-            _refuse_by_content(model, folder, remote)
+            _refuse_by_content(model, folder, remote, damaged)
     known = (remote.revision, *remote.aliases)
     if earlier.get("source") == model.source and earlier["revision"] not in known:
         moved = f"revision {earlier['revision']}, where the hub now has {remote.revision}"
         raise _another_model(model, folder, moved)
-    damaged = {problem.file for problem in verify(folder)} if folder.is_dir() else set()
     # A file that is there and sound is never fetched again, so an edited config.json stays.
     needed = [name for name in remote.sizes if name in damaged or not (folder / name).exists()]
-    held_bytes = _size_on_disk(folder)
+    held_bytes, partial_bytes = _size_on_disk(folder), _size_on_disk(folder, "*.incomplete*")
     kept_bytes = sum((folder / n).stat().st_size for n in remote.sizes.keys() - set(needed))
     total_bytes = sum(remote.sizes.values())
-    missing_bytes = sum(remote.sizes[name] for name in needed) - _partial_bytes(folder)
+    missing_bytes = sum(remote.sizes[name] for name in needed) - partial_bytes
     free_bytes = environment.free_bytes(folder)
     if needed and missing_bytes + SPARE_BYTES > free_bytes:
         cure = "set DSV4LAB_CACHE or a smaller canary.size" if model.is_ours else "set MODEL_DIR"
@@ -173,7 +165,7 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
     for name in needed:
         (folder / name).unlink(missing_ok=True)
     if needed:
-        others_bytes = held_bytes - kept_bytes - _partial_bytes(folder)
+        others_bytes = held_bytes - kept_bytes - partial_bytes
         with _hub_errors(model), _progress(folder, others_bytes, total_bytes):
             remote.fetch(needed, folder)
     if absent := [name for name in needed if not (folder / name).exists()]:
@@ -183,9 +175,8 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
     return receipt
 
 
-def _refuse_by_content(model: Model, folder: Path, remote: hubs.Remote) -> None:
+def _refuse_by_content(model: Model, folder: Path, remote: hubs.Remote, damaged: set[str]) -> None:
     """Raise unless a folder that has no receipt holds this same model."""
-    damaged = {problem.file for problem in verify(folder)}
     for path in folder.iterdir():
         if path.suffix in (".safetensors", ".gguf") and path.exists():
             size, listed = path.stat().st_size, remote.sizes.get(path.name, -1)
@@ -203,7 +194,9 @@ def _refuse_by_content(model: Model, folder: Path, remote: hubs.Remote) -> None:
 
 def _require_whole(folder: Path, cure: str = "") -> None:
     if problems := verify(folder):
-        raise Failed(f"The weights in {folder} are not whole: {summary(problems)}.{cure}")
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        listed = "; ".join(map(str, problems[:5])) + more
+        raise Failed(f"The weights in {folder} are not whole: {listed}.{cure}")
 
 
 def _size_on_disk(folder: Path, pattern: str = "*") -> int:
@@ -212,10 +205,6 @@ def _size_on_disk(folder: Path, pattern: str = "*") -> int:
         with contextlib.suppress(OSError):  # the client renames files while we count
             total += path.stat().st_size if path.is_file() else 0
     return total
-
-
-def _partial_bytes(folder: Path) -> int:
-    return _size_on_disk(folder, "*.incomplete*")
 
 
 @contextlib.contextmanager
@@ -282,8 +271,8 @@ def overridden(model: Model, config: Json) -> Json:
     for key in model.overrides.keys() - config.keys():
         if key == "index_topk":
             raise BadInput(NO_INDEXER.format(model=title(model)))
-        if near := get_close_matches(key, list(config), n=1, cutoff=0.85):
-            raise BadInput(f"config.json has no key '{key}'. Did you mean '{near[0]}'?")
+        if hint := suggest(key, config, cutoff=0.85):
+            raise BadInput(f"config.json has no key '{key}'.{hint}")
     return config | model.overrides
 
 
@@ -318,19 +307,14 @@ def conclude_tree(model: Model, built: overlay.Built) -> Conclusion:
     changed = ", ".join(f"{key} = {value}" for key, value in model.overrides.items())
     text = "The runtime tree links {count} files and has its own config.json."
     lines = [say(text, count=len(built.linked))]
-    if changed:
-        lines.append(say("Overridden: {changed}.", changed=changed))
-    else:
-        lines.append(say("Nothing is overridden."))
+    text = "Overridden: {changed}."
+    lines.append(say(text, changed=changed) if changed else say("Nothing is overridden."))
     text = "A file that was already in the tree is kept as {name}."
     warnings = [say(text, name=name) for name in built.set_aside]
     if model.run_dir and built.path != Path(model.run_dir):
         text = "RUN_MODEL_DIR overlaps the weights, so the tree is in {path}."
         warnings.append(say(text, path=str(built.path)))
     return Conclusion(lines, warnings)
-
-
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 @dataclass(frozen=True)
@@ -430,8 +414,3 @@ def _shard_problem(path: Path, expected: set[str]) -> str | None:
     if absent := sorted(expected - header.keys()):
         return f"lacks {len(absent)} tensors that the index puts in it, such as {absent[0]}"
     return None
-
-
-def summary(problems: list[Problem], most: int = 5) -> str:
-    more = f"; and {len(problems) - most} more" if len(problems) > most else ""
-    return "; ".join(map(str, problems[:most])) + more

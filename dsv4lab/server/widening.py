@@ -139,9 +139,8 @@ class Widening:
     def _connection(self, old: str, new: str) -> Tensors:
         mixing = self.narrow[f"{old}_fn"]
         wide = self.hidden.read(mixing.reshape(len(mixing), STREAMS, HIDDEN))
-        return {f"{new}_fn": wide.reshape(len(mixing), -1)} | {
-            f"{new}_{part}": self.narrow[f"{old}_{part}"] for part in ("base", "scale")
-        }
+        same = {f"{new}_{part}": self.narrow[f"{old}_{part}"] for part in ("base", "scale")}
+        return {f"{new}_fn": wide.reshape(len(mixing), -1)} | same
 
     def _head(self, rng: RandomState, narrow: int, wide: int, compressed: bool) -> Channels:
         """A head ends in rotary pairs. Each narrow pair gets one of them, and the rest stay 0."""
@@ -237,11 +236,10 @@ class Widening:
         for name, matrix in self._expert(f"{at}.shared_experts", rng).items():
             tensors |= fp8(f"{at}.shared_experts.{name}", matrix)
         for variant in range(distinct):
+            alike = order[variant::distinct]
             for name, matrix in self._expert(f"{at}.experts.{variant % EXPERTS}", rng).items():
                 for part, values in mxfp4(name, matrix).items():
-                    tensors |= {
-                        f"{at}.experts.{e}.{part}": values for e in order[variant::distinct]
-                    }
+                    tensors |= {f"{at}.experts.{e}.{part}": values for e in alike}
         kinds = order.argsort() % EXPERTS
         tensors[f"{at}.gate.weight"] = _bf16(self.hidden.read(narrow[f"{at}.gate.weight"][kinds]))
         if f"{at}.gate.tid2eid" in narrow:  # the hash layer uses every expert

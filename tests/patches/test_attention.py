@@ -82,8 +82,8 @@ CHANGES = [
 @pytest.mark.parametrize(("id", "version", "path", "old", "new"), CHANGES)
 def test_unknown_source_is_left_for_review(id, version, path, old, new):
     source = Source({"vllm": wheels.vllm(version) / "vllm"})
-    context, check = Context(source, Version(version), "gfx942"), catalogue.patches()[id].check
-    assert check(context).status == ("needed" if version == "0.20.1" else "fixed_upstream")
+    context, check = Context(Version(version), "gfx942"), catalogue.patches()[id].check
+    assert check(source, context).status == ("needed" if version == "0.20.1" else "fixed_upstream")
     source.write(path, source.text(path).replace(old, new))
     with pytest.raises(Unrecognised):
-        check(context)
+        check(source, context)

@@ -54,8 +54,8 @@ def test_a_build_is_complete_repeatable_and_leaves_the_wheel_alone(version, tmp_
         return {p: (p.stat().st_size, p.stat().st_mtime_ns) for p in stock.rglob("*.py")}
 
     before = state()
-    status, built = cli_json("patch", "build", "--vllm", stock, "--gpu", "gfx942", "--out", out)
-    assert status == 0
+    code, built = cli_json("patch", "build", "--vllm", stock, "--gpu", "gfx942", "--out", out)
+    assert code == 0
     assert all(row["built"] for row in built["patches"] if row["status"] == "needed")
     for row in built["files"]:
         assert hashlib.sha256((out / row["path"]).read_bytes()).hexdigest() == row["sha256"]

@@ -1,6 +1,7 @@
 """What the checks of the MoE, kernel and serving patches make of flags and of altered source."""
 
 import runpy
+from typing import NamedTuple
 
 import pytest
 import wheels
@@ -26,18 +27,23 @@ def _gluon_deepgemm_fp8_paged_mqa_logits_preshuffle(KV_buffer, scale_buffer, wei
 DSPARK = {"method": "dspark", "draft_sample_method": "probabilistic"}
 
 
-def context(version, flags=None, gpu="gfx942", **roots):
+class Release(NamedTuple):
+    source: Source
+    context: Context
+
+
+def stock(version, flags=None, gpu="gfx942", **roots):
     found = patches.install_at(wheels.vllm(version))
-    return Context(Source(found.roots | roots), found.version, gpu, flags)
+    return Release(Source(found.roots | roots), Context(found.version, gpu, flags))
 
 
-def check(id, context):
-    return catalogue.patches()[id].check(context)
+def check(id, release):
+    return catalogue.patches()[id].check(*release)
 
 
 def altered(id, version, old, new):
     """A release in which the first of this patch's files that holds `old` says `new` instead."""
-    changed = context(version)
+    changed = stock(version)
     source = changed.source
     files = (*catalogue.patches()[id].files, "vllm/v1/attention/ops/rocm_aiter_mla_sparse.py")
     path = next(path for path in files if source.exists(path) and old in source.text(path))
@@ -49,7 +55,7 @@ def with_aiter(version, folder, files):
     for name, text in files.items():
         (folder / "ops/triton" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "ops/triton" / name).write_text(text)
-    return context(version, aiter=folder)
+    return stock(version, aiter=folder)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +67,7 @@ def with_aiter(version, folder, files):
     ],
 )
 def test_a_patch_knows_its_own_work(id, version):
-    release = context(version)
+    release = stock(version)
     assert check(id, release).status == "needed"
     catalogue.patches()[id].edit(release.source)
     assert check(id, release) == PATCHED
@@ -132,19 +138,19 @@ def test_source_changed_in_a_known_way(id, old, new, status):
     ],
 )
 def test_flags_decide(id, flags, needed):
-    release = context("0.26.0" if id == "draft_noise" else "0.20.1", flags)
+    release = stock("0.26.0" if id == "draft_noise" else "0.20.1", flags)
     assert check(id, release).status == ("needed" if needed else "not_applicable")
 
 
 @pytest.mark.parametrize("version", ["0.26.0", "0.35.0"])
 def test_a_profile_that_still_says_triton_is_told_the_flag(version):
-    finding = check("mxfp4_unfused", context(version, {"moe-backend": "triton"}))
+    finding = check("mxfp4_unfused", stock(version, {"moe-backend": "triton"}))
     assert finding.status == "use_flag" and "Pass --moe-backend triton_unfused" in finding.reason
 
 
 @pytest.mark.parametrize("id", ["mqa_tile_size", "indexer_fnuz_writer", "ogs_tile_geometry"])
 def test_some_patches_are_for_gfx942_alone(id):
-    assert check(id, context("0.26.0", gpu="gfx950")).status == "not_applicable"
+    assert check(id, stock("0.26.0", gpu="gfx950")).status == "not_applicable"
 
 
 @pytest.mark.parametrize("folder", ["", "attention/"])

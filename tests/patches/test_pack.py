@@ -11,7 +11,7 @@ from dsv4lab.patches import pack, status
 from dsv4lab.server import patching
 
 SITE = "/usr/local/lib/python3.12/dist-packages"
-MOE, AITER, _ = pack.FIRST_RELEASE
+MOE, AITER, _ = pack.KNOWN["defects"]
 (DIGEST,) = pack.IMAGES
 NIGHTLY = pack.IMAGES[DIGEST]["vllm"]
 TABLE = "gfx,cu_num,M,N,K\ngfx942,304,1,2,3\n"

@@ -7,21 +7,14 @@ import ast
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.patches import (
-    About,
-    Definition,
-    Finding,
-    Patch,
-    Source,
-    Unrecognised,
-    calls,
-    nodes,
-    only,
-)
+from dsv4lab.patches import About, Definition, Finding, Patch, Source, Unrecognised
+
+N = TypeVar("N", bound=ast.AST)
 
 
 @functools.cache
@@ -46,8 +39,9 @@ MXFP4_ORACLE = "vllm/model_executor/layers/fused_moe/oracle/mxfp4.py"
 TRITON_EXPERTS = "vllm/model_executor/layers/fused_moe/experts/gpt_oss_triton_kernels_moe.py"
 LAYER = "vllm/model_executor/layers/deepseek_v4_attention.py"
 WRAPPER = "DeepseekV4MultiHeadLatentAttentionWrapper"
-WRITERS = "vllm/v1/attention/ops/deepseek_v4_ops/fused_compress_quant_cache.py"
-READERS = "vllm/v1/attention/ops/deepseek_v4_ops/cache_utils.py"
+V4_OPS = "vllm/v1/attention/ops/deepseek_v4_ops"
+WRITERS = f"{V4_OPS}/fused_compress_quant_cache.py"
+READERS = f"{V4_OPS}/cache_utils.py"
 # Later releases have a layer for ROCm, in place of LAYER.
 ROCM_LAYER = "vllm/models/deepseek_v4/amd/rocm.py"
 ROCM_CLASS = "DeepseekV4ROCMAiterMLAAttention"
@@ -104,6 +98,33 @@ def rocm_layer_calls(source: Source, method: str, function: str) -> Finding:
     if not calls(source.find(ROCM_LAYER, f"{ROCM_CLASS}.{method}"), function):
         raise Unrecognised(f"{ROCM_CLASS}.{method} does not call {function}")
     return Finding("fixed_upstream", f"The layer for ROCm calls {function}.")
+
+
+def nodes(scope: ast.AST, kind: type[N], where: Callable[[N], object] = bool) -> list[N]:
+    """The nodes of one kind under `scope`, in the order of the text."""
+    found = [node for node in ast.walk(scope) if isinstance(node, kind) and where(node)]
+    return sorted(found, key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
+
+
+def only(found: list[N], what: str) -> N:
+    if len(found) != 1:
+        raise Unrecognised(f"expected one {what}, and found {len(found)}")
+    return found[0]
+
+
+def names(scope: ast.AST) -> set[str]:
+    """Every name, attribute and import that the code uses. Comments and strings do not count."""
+    fields = {ast.Name: "id", ast.Attribute: "attr", ast.alias: "name", ast.ImportFrom: "module"}
+    return {getattr(n, fields[type(n)]) or "" for n in ast.walk(scope) if type(n) in fields}
+
+
+def constants(scope: ast.AST) -> set[object]:
+    return {node.value for node in nodes(scope, ast.Constant)}
+
+
+def calls(scope: ast.AST, name: str) -> list[ast.Call]:
+    """The calls of a function or method of this name."""
+    return nodes(scope, ast.Call, lambda call: ast.unparse(call.func).rpartition(".")[2] == name)
 
 
 def statement(scope: ast.AST, function: str) -> ast.stmt:

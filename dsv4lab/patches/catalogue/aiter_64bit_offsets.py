@@ -1,21 +1,14 @@
 """Finds 32-bit cache offsets in AITER's paged indexer kernel. An overlay pack widens them."""
 
-import ast
-
-from dsv4lab.patches import About, Context, Finding, Unrecognised, calls, names
-from dsv4lab.patches.catalogue import SPARSE_OPS
+from dsv4lab.patches import About, Context, Finding, Source, Unrecognised
+from dsv4lab.patches.catalogue import SPARSE_OPS, calls, names
 
 FILE = "aiter/ops/triton/gluon/pa_mqa_logits.py"
 KERNEL = "_gluon_deepgemm_fp8_paged_mqa_logits_preshuffle"
 CACHE = {"KV_buffer", "scale_buffer"}
 
 
-def _cache_loads(kernel: ast.AST, load: str) -> list[ast.Call]:
-    return [call for call in calls(kernel, load) if CACHE & names(call)]
-
-
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if context.gpu not in ("gfx942", "gfx950"):
         return Finding("not_applicable", "vLLM uses this kernel on gfx942 and gfx950.")
     used = names(source.find(SPARSE_OPS, "rocm_fp8_paged_mqa_logits"))
@@ -28,9 +21,11 @@ def check(context: Context) -> Finding:
     if "aiter" not in source.roots:
         return Finding("review", "The kernel is AITER's, and its source was not found.")
     kernel = source.find(FILE, KERNEL)
-    if narrow := _cache_loads(kernel, "buffer_load"):
+    narrow = [call for call in calls(kernel, "buffer_load") if CACHE & names(call)]
+    wide = [call for call in calls(kernel, "load") if CACHE & names(call)]
+    if narrow:
         return Finding("needed", f"{len(narrow)} of the kernel's cache loads stop at 2 GiB.")
-    if not _cache_loads(kernel, "load") or "int64" not in names(kernel):
+    if not wide or "int64" not in names(kernel):
         raise Unrecognised("the kernel reads the cache in a way that is not known")
     return Finding("fixed_upstream", "The kernel reads the cache with 64-bit addresses.")
 

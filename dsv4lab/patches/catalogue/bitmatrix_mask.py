@@ -2,8 +2,8 @@
 
 import ast
 
-from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised, only
-from dsv4lab.patches.catalogue import TRITON_EXPERTS, assignments, statements
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised
+from dsv4lab.patches.catalogue import TRITON_EXPERTS, assignments, only, statements
 
 KERNEL = "_patch_make_bitmatrix_metadata._stage2_pow2"
 OWN_LANES = "offs_local < BLOCK_SIZE"
@@ -17,14 +17,14 @@ def _masks_before_load(source: Source) -> list[ast.Assign]:
     return [mask for mask in assignments(kernel, "mask") if mask.lineno < loads[0].lineno]
 
 
-def check(context: Context) -> Finding:
-    masks = _masks_before_load(context.source)
+def check(source: Source, context: Context) -> Finding:
+    masks = _masks_before_load(source)
     if masks and statements(masks[-1], MASK):
         return PATCHED
     match masks[-1].value if masks else None:
         case ast.BinOp(left, ast.BitAnd(), right) if OWN_LANES in map(ast.unparse, (left, right)):
             return Finding("fixed_upstream", "The kernel masks its padding lanes.")
-    context.source.require(TRITON_EXPERTS, KERNEL, "b3d8aebbe1d4")
+    source.require(TRITON_EXPERTS, KERNEL, "b3d8aebbe1d4")
     return Finding("needed", "With 6 experts a token, 64 of 256 lanes write into the next block.")
 
 

@@ -2,18 +2,17 @@
 
 import ast
 
-from dsv4lab.patches import About, Context, Finding, Unrecognised, names, nodes, shape
-from dsv4lab.patches.catalogue import assignments, statements
+from dsv4lab.patches import About, Context, Finding, Source, Unrecognised, shape
+from dsv4lab.patches.catalogue import assignments, names, nodes, statements
 from dsv4lab.profile.schema import speculation
 
 FILE = "vllm/v1/attention/backends/mla/rocm_aiter_mla.py"
 WITHOUT_BRANCH = "30e4f056a416"
 
 
-def check(context: Context) -> Finding:
+def check(source: Source, context: Context) -> Finding:
     if not context.launched_with(speculation):
         return Finding("not_applicable", "The profile does not use speculative decoding.")
-    source = context.source
     forward = source.lookup(FILE, "AiterMLAImpl._forward_mqa")
     forward = forward or source.find(FILE, "AiterMLAImpl.forward_mqa")
     if shape(forward) == WITHOUT_BRANCH:

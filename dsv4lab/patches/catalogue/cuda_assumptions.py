@@ -2,27 +2,16 @@
 
 import ast
 
-from dsv4lab.patches import (
-    PATCHED,
-    Context,
-    Finding,
-    Source,
-    Unrecognised,
-    names,
-    nodes,
-    only,
-)
+from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised
 from dsv4lab.patches import catalogue as shared
-from dsv4lab.patches.catalogue import LAYER, STEP, WRAPPER, Backport, Known
+from dsv4lab.patches.catalogue import LAYER, STEP, WRAPPER, Backport, Known, names, nodes, only
 
 PLATFORM = "vllm/platforms/rocm.py"
 METHOD = "deepseek_v4_fp8"
 GEMM = Known("vllm/model_executor/layers/utils.py", "cublas_gemm_bf16_bf16_fp32", "70574f37e576")
 LAUNCHERS = {
     "vllm/model_executor/layers/deepseek_compressor.py": "DeepseekCompressor.forward",
-    "vllm/v1/attention/ops/deepseek_v4_ops/fused_inv_rope_fp8_quant.py": (
-        "_fused_inv_rope_fp8_quant_kernel_impl"
-    ),
+    f"{shared.V4_OPS}/fused_inv_rope_fp8_quant.py": "_fused_inv_rope_fp8_quant_kernel_impl",
 }
 STREAM_USERS = (Known(LAYER, f"{WRAPPER}.attn_gemm_parallel_execute", "5784b5b4df10"), STEP)
 IN_FLOAT32 = "return torch.nn.functional.linear(x.float(), weight.float())"
@@ -42,8 +31,7 @@ def _pdl_options(source: Source, path: str) -> list[ast.keyword]:
     return nodes(source.find(path, LAUNCHERS[path]), ast.keyword, lambda k: k.arg == "launch_pdl")
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     allowed = any(method.value == METHOD for method in _methods(source))
     if not source.exists(LAYER):
         source.find(shared.ROCM_LAYER, shared.ROCM_CLASS)
@@ -61,13 +49,6 @@ def check(context: Context) -> Finding:
     )
 
 
-def _drop_pdl(source: Source, path: str) -> None:
-    for option in reversed(_pdl_options(source, path)):
-        if source.text(path).split("\n")[option.lineno - 1].strip() != "launch_pdl=False,":
-            raise Unrecognised(f"{path} sets launch_pdl in an unknown way")
-        source.splice(path, option.lineno - 1, option.lineno)
-
-
 def edit(source: Source) -> None:
     if not any(method.value == METHOD for method in _methods(source)):
         fp8 = only([method for method in _methods(source) if method.value == "fp8"], "fp8 method")
@@ -75,7 +56,10 @@ def edit(source: Source) -> None:
     gemm = shared.statement(GEMM.find(source), "router_gemm_bf16_fp32")
     source.replace(GEMM.path, gemm, IN_FLOAT32)
     for path in LAUNCHERS:
-        _drop_pdl(source, path)
+        for option in reversed(_pdl_options(source, path)):
+            if source.text(path).split("\n")[option.lineno - 1].strip() != "launch_pdl=False,":
+                raise Unrecognised(f"{path} sets launch_pdl in an unknown way")
+            source.splice(path, option.lineno - 1, option.lineno)
     setup = source.find(LAYER, f"{WRAPPER}.__init__")
     streams = nodes(setup, ast.Assign, lambda a: "aux_stream_list" in names(a.targets[0]))
     source.replace(LAYER, only(streams, "list of streams"), ONE_STREAM)

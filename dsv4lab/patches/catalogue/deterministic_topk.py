@@ -2,8 +2,8 @@
 
 import ast
 
-from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised, names
-from dsv4lab.patches.catalogue import SPARSE_OPS, statements
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised
+from dsv4lab.patches.catalogue import SPARSE_OPS, names, statements
 
 INDEXER = "rocm_aiter_sparse_attn_indexer"
 SETTLE = """
@@ -21,8 +21,8 @@ def _last_return(source: Source) -> ast.stmt:
     return ends[0]
 
 
-def check(context: Context) -> Finding:
-    indexer = context.source.find(SPARSE_OPS, INDEXER)
+def check(source: Source, context: Context) -> Finding:
+    indexer = source.find(SPARSE_OPS, INDEXER)
     used = names(indexer)
     if "vllm._dsv4lab.topk_order" in used:
         return PATCHED
@@ -30,7 +30,7 @@ def check(context: Context) -> Finding:
         return Finding("fixed_upstream", "Prefill selects with torch.topk, and decode is sorted.")
     if "sort" in used or not {"top_k_per_row_prefill", "top_k_per_row_decode"} <= used:
         raise Unrecognised("the indexer selects in a way that is not known")
-    _last_return(context.source)
+    _last_return(source)
     return Finding("needed", "The top-k kernels return their selections in no fixed order.")
 
 

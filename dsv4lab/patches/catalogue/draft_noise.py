@@ -3,19 +3,8 @@
 import ast
 
 from dsv4lab.files import Json
-from dsv4lab.patches import (
-    PATCHED,
-    About,
-    Context,
-    Finding,
-    Source,
-    Unrecognised,
-    calls,
-    constants,
-    names,
-    only,
-)
-from dsv4lab.patches.catalogue import keywords
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised
+from dsv4lab.patches.catalogue import calls, constants, keywords, names, only
 from dsv4lab.profile.schema import speculation
 
 FILE = "vllm/v1/worker/gpu/spec_decode/dspark/speculator.py"
@@ -38,8 +27,7 @@ def _key(source: Source) -> ast.expr:
     return only(draw.args[4:5], "position among its arguments")
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if not context.launched_with(_samples_drafts):
         return Finding("not_applicable", "The profile does not sample drafts with DSpark.")
     if not source.exists(FILE) and "dspark" not in constants(source.tree(CONFIG)):

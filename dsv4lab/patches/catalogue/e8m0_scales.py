@@ -2,8 +2,8 @@
 
 import ast
 
-from dsv4lab.patches import PATCHED, Context, Finding, Source, names, nodes, only
-from dsv4lab.patches.catalogue import Backport, statements
+from dsv4lab.patches import PATCHED, Context, Finding, Source
+from dsv4lab.patches.catalogue import Backport, names, nodes, only, statements
 
 FILE = "vllm/model_executor/layers/quantization/utils/fp8_utils.py"
 AITER_LINEAR = "vllm/model_executor/kernels/linear/scaled_mm/aiter.py"
@@ -15,16 +15,12 @@ if weight_scale.dtype == torch.float8_e8m0fnu:
 """
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if statements(source.find(FILE, PREPARE), DECODE):
         return PATCHED
     # The whole file names the type even in 0.20.1, for DeepGEMM's sake.
-    users = (
-        (FILE, PREPARE),
-        (FILE, "w8a8_triton_block_scaled_mm"),
-        (AITER_LINEAR, "AiterFp8BlockScaledMMKernel"),
-    )
+    users = [(FILE, PREPARE), (FILE, "w8a8_triton_block_scaled_mm")]
+    users.append((AITER_LINEAR, "AiterFp8BlockScaledMMKernel"))
     if all("float8_e8m0fnu" in names(source.find(*user)) for user in users):
         return Finding("fixed_upstream", "Loading, Triton and AITER each handle e8m0 scales.")
     source.require(FILE, PREPARE, "0030585cfb66")

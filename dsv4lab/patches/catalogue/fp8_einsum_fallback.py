@@ -10,8 +10,7 @@ CALLER = Known(LAYER, f"{WRAPPER}.forward", "94ae1ff486f2")
 PLAIN_SCALES = {"self._einsum_recipe": "(1, 128, 128)", "self._tma_aligned_scales": "False"}
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if not source.exists(LAYER):
         return shared.rocm_layer_calls(source, "_o_proj", "rocm_inv_rope_einsum")
     if OPERATOR.uses(source, "grouped_projection"):

@@ -1,11 +1,11 @@
 """Fused SiLU, its interleaved weights and faster routing, which an overlay pack supplies."""
 
-from dsv4lab.patches import About, Context, Finding, Unrecognised, names
-from dsv4lab.patches.catalogue import MXFP4_ORACLE, TRITON_EXPERTS
+from dsv4lab.patches import About, Context, Finding, Source, Unrecognised
+from dsv4lab.patches.catalogue import MXFP4_ORACLE, TRITON_EXPERTS, names
 
 
-def check(context: Context) -> Finding:
-    used = names(context.source.find(TRITON_EXPERTS, "OAITritonExperts._supports_activation"))
+def check(source: Source, context: Context) -> Finding:
+    used = names(source.find(TRITON_EXPERTS, "OAITritonExperts._supports_activation"))
     if "SILU" in used:
         return Finding("fixed_upstream", "The fused Triton experts accept SiLU.")
     if "SWIGLUOAI" not in used:

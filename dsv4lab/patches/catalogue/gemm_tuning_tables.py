@@ -1,9 +1,9 @@
 """AITER's tables of tuned FP8 matrix kernels, which an overlay pack supplies."""
 
-from dsv4lab.patches import About, Context, Finding
+from dsv4lab.patches import About, Context, Finding, Source
 
 
-def check(context: Context) -> Finding:
+def check(source: Source, context: Context) -> Finding:
     return Finding("optional", "For speed only. AITER uses default kernels for untuned shapes.")
 
 

@@ -7,19 +7,9 @@ keeps it. DeepSeek-V4 passes no keys to insert, and is sent to a reader in torch
 import ast
 import textwrap
 
-from dsv4lab.patches import (
-    PATCHED,
-    Context,
-    Finding,
-    Source,
-    Unrecognised,
-    calls,
-    names,
-    nodes,
-    only,
-)
+from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised
 from dsv4lab.patches import catalogue as shared
-from dsv4lab.patches.catalogue import INDEXER, SPARSE_OPS, Backport, Known
+from dsv4lab.patches.catalogue import INDEXER, SPARSE_OPS, Backport, Known, names, nodes, only
 
 FILE = "vllm/model_executor/layers/sparse_attn_indexer.py"
 FORWARD = Known(FILE, "SparseAttnIndexer.forward_hip", "818ce379807b")
@@ -64,12 +54,11 @@ def _refusals(source: Source) -> list[ast.Assert]:
     return nodes(FORWARD.find(source), ast.Assert, lambda a: SKIP in names(a.test))
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if _refusals(source):
         shared.recognise(source, FORWARD, INDEXER, PROFILE, WRITER)
         return Finding("needed", "The indexer refuses a cache that the compressor has filled.")
-    launches = calls(FORWARD.find(source), INDEXER.name)
+    launches = shared.calls(FORWARD.find(source), INDEXER.name)
     if any(keyword.arg == SKIP for call in launches for keyword in call.keywords):
         return Finding("fixed_upstream", f"The indexer passes {SKIP} on to its operator.")
     if INDEXER.uses(source, "indexer_logits"):

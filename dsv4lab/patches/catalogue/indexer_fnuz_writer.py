@@ -2,8 +2,8 @@
 
 import ast
 
-from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised, only
-from dsv4lab.patches.catalogue import SPARSE_OPS, WRITERS, keywords, statements
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised
+from dsv4lab.patches.catalogue import SPARSE_OPS, WRITERS, keywords, only, statements
 
 FILE = "vllm/models/deepseek_v4/common/ops/fused_compress_quant_cache.py"
 KERNEL = "_fused_kv_compress_norm_rope_insert_indexer_attn"
@@ -17,19 +17,13 @@ tile = kv_pos_in_block // tile_tokens * (HEAD_SIZE // 16) + block // 16
 tile_row = tile * tile_tokens + kv_pos_in_block % tile_tokens
 tl.store(cache_block_ptr + tile_row * 16 + block % 16, fnuz, mask=mask)
 """
-SCALE = "scale_val = tl.exp2(exponent + 1)  # doubled, for FNUZ"
+EDITS = {
+    "tl.store(fp8_ptr + block, x_uint8, mask=mask)": STORE,
+    "scale_val = tl.exp2(exponent)": "scale_val = tl.exp2(exponent + 1)  # doubled, for FNUZ",
+}
 
 
-def _require_tiled_readers(source: Source) -> None:
-    gather = "cp_gather_indexer_k_quant_cache_triton"
-    source.require(SPARSE_OPS, gather, "1edb58dad1ed", "af9718dfce43")
-    paged = source.find(SPARSE_OPS, "rocm_fp8_paged_mqa_logits")
-    if [ast.unparse(value) for value in keywords(paged, "Preshuffle")] != ["block_size > 1"]:
-        raise Unrecognised("the decode kernel's layout is not known")
-
-
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if context.gpu != "gfx942":
         return Finding("not_applicable", "The patch writes FNUZ, which only gfx942 reads.")
     if context.version.release <= (0, 20, 1) and source.exists(WRITERS):
@@ -44,15 +38,17 @@ def check(context: Context) -> Finding:
         )
     source.require(FILE, KERNEL, "f2ff45c0497f")
     source.require(FILE, "compress_norm_rope_store_triton", "7009c9393373", "adc2a92cb34c")
-    _require_tiled_readers(source)
+    # The readers, in prefill and in decode, must be those that expect tiles.
+    gather = "cp_gather_indexer_k_quant_cache_triton"
+    source.require(SPARSE_OPS, gather, "1edb58dad1ed", "af9718dfce43")
+    paged = source.find(SPARSE_OPS, "rocm_fp8_paged_mqa_logits")
+    if [ast.unparse(value) for value in keywords(paged, "Preshuffle")] != ["block_size > 1"]:
+        raise Unrecognised("the decode kernel's layout is not known")
     return Finding("needed", "Keys are written as flat OCP rows, and read as tiled FNUZ.")
 
 
 def edit(source: Source) -> None:
-    for old, new in (
-        ("tl.store(fp8_ptr + block, x_uint8, mask=mask)", STORE),
-        ("scale_val = tl.exp2(exponent)", SCALE),
-    ):
+    for old, new in EDITS.items():
         source.replace(FILE, only(statements(source.find(FILE, KERNEL), old), old), new)
 
 

@@ -3,7 +3,8 @@
 import ast
 
 from dsv4lab.files import Json
-from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised, calls, only
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised
+from dsv4lab.patches.catalogue import calls, only
 
 FILES = ("vllm/v1/kv_offload/cpu/gpu_worker.py", "vllm/v1/kv_offload/worker/cpu_gpu.py")
 REMARK = "# A load waits too: queued work may still use the blocks that it overwrites."
@@ -32,12 +33,12 @@ def _store_only_wait(fence: ast.stmt) -> ast.Expr:
     raise Unrecognised("the transfer waits under a condition that is not known")
 
 
-def check(context: Context) -> Finding:
+def check(source: Source, context: Context) -> Finding:
     if not context.launched_with(_offloads_kv):
         return Finding("not_applicable", "The profile does not offload KV to the CPU.")
-    path, fence = _fence(context.source)
+    path, fence = _fence(source)
     if isinstance(fence, ast.Expr):
-        if REMARK in context.source.text(path):  # the code itself is the same as upstream's
+        if REMARK in source.text(path):  # the code itself is the same as upstream's
             return PATCHED
         return Finding("fixed_upstream", "Transfers wait for computation in both directions.")
     _store_only_wait(fence)

@@ -1,6 +1,7 @@
 """Makes each of a server's processes say that it loaded the overlay."""
 
-from dsv4lab.patches import PATCHED, About, Context, Finding, Source, names
+from dsv4lab.patches import PATCHED, About, Context, Finding, Source
+from dsv4lab.patches.catalogue import names
 
 FILE = "vllm/__init__.py"
 LINE = "dsv4lab overlay loaded in process"
@@ -13,8 +14,8 @@ if "DSV4LAB_SERVER" in _dsv4lab_os.environ:
 """
 
 
-def check(context: Context) -> Finding:
-    if "_dsv4lab_os" in names(context.source.tree(FILE)):
+def check(source: Source, context: Context) -> Finding:
+    if "_dsv4lab_os" in names(source.tree(FILE)):
         return PATCHED
     return Finding("optional", "It changes no result, and shows that the overlay is in use.")
 

@@ -2,19 +2,9 @@
 
 import ast
 
-from dsv4lab.patches import (
-    PATCHED,
-    About,
-    Context,
-    Finding,
-    Source,
-    Unrecognised,
-    constants,
-    names,
-    nodes,
-    only,
-)
-from dsv4lab.patches.catalogue import SPARSE_OPS, assignment, assignments, keywords
+from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised
+from dsv4lab.patches import catalogue as shared
+from dsv4lab.patches.catalogue import SPARSE_OPS, Backport, constants, names, nodes, only
 
 # In the order that vLLM looks for them.
 PREFILL = ("aiter/ops/triton/fp8_mqa_logits.py", "aiter/ops/triton/attention/fp8_mqa_logits.py")
@@ -31,14 +21,14 @@ def _number(value: ast.expr) -> int:
 
 def _passed(function: ast.AST, keyword: str) -> ast.expr:
     """A launch's argument, or what is assigned to it when it is a local variable."""
-    value = only(keywords(function, keyword), f"launch with {keyword}")
-    return assignment(function, value.id).value if isinstance(value, ast.Name) else value
+    value = only(shared.keywords(function, keyword), f"launch with {keyword}")
+    return shared.assignment(function, value.id).value if isinstance(value, ast.Name) else value
 
 
 def _prefill(source: Source) -> list[Setting]:
     path = source.first(*PREFILL)
     function = source.find(path, "fp8_mqa_logits")
-    tiles = [ast.unparse(node.value) for node in assignments(function, "block_kv")]
+    tiles = [ast.unparse(node.value) for node in shared.assignments(function, "block_kv")]
     if "gfx942" in constants(function) and str(TILE) in tiles:  # AITER chooses by architecture
         return []
     return [(path, _passed(function, "BLOCK_KV"), TILE), (path, _passed(function, "num_stages"), 1)]
@@ -57,8 +47,7 @@ def _too_large(source: Source) -> list[Setting]:
     return [each for each in (*_prefill(source), _decode(source)) if _number(each[1]) > each[2]]
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if context.gpu != "gfx942":
         return Finding("not_applicable", "The tiles are too large only for gfx942.")
     if "_ON_GFX942" in names(source.find(SPARSE_OPS, "rocm_fp8_mqa_logits")):
@@ -76,11 +65,10 @@ def edit(source: Source) -> None:
         source.replace(path, value, str(limit))
 
 
-ABOUT = About(
+ABOUT = Backport(
     symptom="The indexer's first launch fails: Triton is out of resources, in shared memory.",
     applies="vLLM 0.20.1 on gfx942, where AITER's source is recognised.",
     risk="Smaller tiles may be slower. They change no result.",
     evidence="Applies and compiles only, on a stand-in for AITER. The overflow was not reproduced.",
     files=(*PREFILL, *DECODE),
-    upgrade="vLLM 0.26.0",
 )

@@ -2,18 +2,17 @@
 
 import ast
 
-from dsv4lab.patches import About, Context, Finding, nodes
+from dsv4lab.patches import About, Context, Finding, Source
+from dsv4lab.patches.catalogue import nodes
 
-FILES = (
-    "vllm/third_party/triton_kernels/matmul_ogs_details/opt_flags.py",
-    "triton_kernels/matmul_ogs_details/opt_flags.py",
-)
+MODULE = "triton_kernels/matmul_ogs_details/opt_flags.py"
+FILES = (f"vllm/third_party/{MODULE}", MODULE)
 
 
-def check(context: Context) -> Finding:
+def check(source: Source, context: Context) -> Finding:
     if context.gpu != "gfx942":
         return Finding("not_applicable", "The tiles were tuned for gfx942.")
-    choose = context.source.find(context.source.first(*FILES), "make_default_opt_flags_amd")
+    choose = source.find(source.first(*FILES), "make_default_opt_flags_amd")
     tests = {ast.unparse(test).rpartition(".")[2] for test in nodes(choose, ast.Compare)}
     if {"n_expts_tot == 256", "n_expts_act == 6"} <= tests:
         return Finding("fixed_upstream", "There are tiles for 6 of 256 experts.")

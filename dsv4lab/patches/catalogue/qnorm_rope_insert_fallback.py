@@ -1,28 +1,22 @@
 """Normalises and rotates queries, and caches keys, without the fused CUDA operator."""
 
-from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised, calls
+from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised
 from dsv4lab.patches import catalogue as shared
-from dsv4lab.patches.catalogue import LAYER, STEP, WRAPPER, Backport, Known
+from dsv4lab.patches.catalogue import LAYER, STEP, WRAPPER, Backport, Known, calls
 
 OPERATOR = "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert"
 INSERT = Known(LAYER, f"{WRAPPER}._fused_qnorm_rope_kv_insert", "3552dbf4e038")
 
 
-def _ported(source: Source) -> Finding:
-    """Check that the compiled operator has its HIP port: only then does a reader expect FNUZ."""
-    prefill = source.find(shared.ROCM_LAYER, f"{shared.ROCM_CLASS}._forward_prefill")
-    gathers = calls(prefill, "dequantize_and_gather_k_cache")
-    if not any(calls(gather, "is_fp8_fnuz") for gather in gathers):
-        raise Unrecognised(f"nothing shows that {OPERATOR} is built for ROCm")
-    return Finding(
-        "fixed_upstream", "The layer for ROCm reads what the operator's HIP port writes."
-    )
-
-
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if not source.exists(LAYER):
-        return _ported(source)
+        # Only where the compiled operator has its HIP port does a reader expect FNUZ.
+        prefill = source.find(shared.ROCM_LAYER, f"{shared.ROCM_CLASS}._forward_prefill")
+        gathers = calls(prefill, "dequantize_and_gather_k_cache")
+        if not any(calls(gather, "is_fp8_fnuz") for gather in gathers):
+            raise Unrecognised(f"nothing shows that {OPERATOR} is built for ROCm")
+        reason = "The layer for ROCm reads what the operator's HIP port writes."
+        return Finding("fixed_upstream", reason)
     if INSERT.uses(source, "qnorm_rope"):
         return PATCHED
     shared.recognise(source, INSERT, STEP, *shared.CACHE_KERNELS)

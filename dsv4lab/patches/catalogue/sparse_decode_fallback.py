@@ -13,8 +13,7 @@ out[layer_type] = FlashMLASchedMeta()
 """
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if not source.exists(LAYER):
         return shared.rocm_layer_calls(source, "_forward_decode", "rocm_sparse_attn_decode")
     if DECODE.uses(source, "sparse_attention"):

@@ -6,8 +6,7 @@ from dsv4lab.patches.catalogue import LAYER, Backport, Known, recognise, rocm_la
 PREFILL = Known(LAYER, "DeepseekV4MLAAttention._forward_prefill", "65cf7dc98684")
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if not source.exists(LAYER):
         return rocm_layer_calls(source, "_forward_prefill", "rocm_sparse_attn_prefill")
     if PREFILL.uses(source, "sparse_attention"):

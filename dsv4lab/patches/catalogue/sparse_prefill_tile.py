@@ -2,26 +2,24 @@
 
 import ast
 
-from dsv4lab.patches import About, Context, Finding, Unrecognised, only
-from dsv4lab.patches.catalogue import SPARSE_OPS, assignments
+from dsv4lab.patches import About, Context, Finding, Source, Unrecognised
+from dsv4lab.patches.catalogue import SPARSE_OPS, assignments, only
 
 LAUNCHER = "_rocm_sparse_attn_prefill_ragged_triton"
 
 
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if context.gpu != "gfx942":
         return Finding("not_applicable", "The tile was tuned for gfx942.")
     if context.version.release <= (0, 20, 1) and not source.lookup(SPARSE_OPS, LAUNCHER):
         return Finding("not_applicable", "This version has no such kernel to tune.")
     tile = only(assignments(source.find(SPARSE_OPS, LAUNCHER), "block_h"), "head tile")
-    match ast.unparse(tile.value):
-        case "16":
-            return Finding("optional", "For speed only. Each key is read once for every 16 heads.")
-        case "64":
-            return Finding("fixed_upstream", "One tile holds all 64 heads.")
-        case other:
-            raise Unrecognised(f"the head tile is {other}")
+    heads = ast.unparse(tile.value)
+    if heads == "64":
+        return Finding("fixed_upstream", "One tile holds all 64 heads.")
+    if heads != "16":
+        raise Unrecognised(f"the head tile is {heads}")
+    return Finding("optional", "For speed only. Each key is read once for every 16 heads.")
 
 
 ABOUT = About(

@@ -2,8 +2,9 @@
 
 import ast
 
-from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised, calls, names, nodes
-from dsv4lab.patches.catalogue import INDEXER, SPARSE_OPS, Backport, recognise
+from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised
+from dsv4lab.patches import catalogue as shared
+from dsv4lab.patches.catalogue import INDEXER, SPARSE_OPS, Backport, calls, names, nodes
 
 KERNELS = {"top_k_per_row_prefill": "row_topk.prefill", "top_k_per_row_decode": "row_topk.decode"}
 
@@ -12,21 +13,16 @@ def _limits(source: Source) -> list[ast.Assert]:
     return nodes(INDEXER.find(source), ast.Assert, lambda a: "topk_tokens" in names(a.test))
 
 
-def _takes_any_k(function: ast.AST) -> bool:
-    tested = any("topk_tokens" in names(test) for test in nodes(function, ast.Compare))
-    return not tested and all(
-        any("topk_tokens" in names(call) for call in calls(function, kernel)) for kernel in KERNELS
-    )
-
-
-def check(context: Context) -> Finding:
-    source = context.source
+def check(source: Source, context: Context) -> Finding:
     if _limits(source):
-        recognise(source, INDEXER)
+        shared.recognise(source, INDEXER)
         return Finding("needed", "The indexer asserts that index_topk is 2048. The model has 512.")
     if INDEXER.uses(source, "row_topk"):
         return PATCHED
-    if not _takes_any_k(INDEXER.find(source)):
+    indexer = INDEXER.find(source)
+    tested = any("topk_tokens" in names(test) for test in nodes(indexer, ast.Compare))
+    passed = [any("topk_tokens" in names(call) for call in calls(indexer, k)) for k in KERNELS]
+    if tested or not all(passed):
         raise Unrecognised(f"{INDEXER.name} selects its entries in an unknown way")
     return Finding("fixed_upstream", "The indexer passes any index_topk on to its kernels.")
 

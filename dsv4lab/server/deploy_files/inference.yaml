@@ -11,3 +11,13 @@ init: true
 cap_add: [SYS_PTRACE, IPC_LOCK]
 security_opt: [seccomp=unconfined]
 ulimits: {memlock: -1}
+healthcheck:
+  test:
+    - CMD
+    - python3
+    - -c
+    # 8001 is READY_PORT of deploy.py.
+    - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8001/')
+  interval: 10s
+  start_period: null
+stop_grace_period: null

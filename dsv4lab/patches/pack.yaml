@@ -1,0 +1,34 @@
+# What is known of the MI300X study's image and of its overlay pack.
+
+# The versions in an image, by its digest.
+images:
+  sha256:e68d18b2ba50298661bfc49baf01158fbf036645c2362cccf3e8a7a79fe6c69a:
+    vllm: 0.26.1rc1.dev229+g124154a88.rocm723
+    aiter: 0.1.19
+
+fork: github.com/Vercantez/deepseek-v4-flash-mi300x
+
+# The defects of the pack's first release, by the file that is replaced.
+#
+#   first    the start of that file's SHA-256 in the first release
+#   mended   the same, with the fork's commit
+#   commit   the fork's commit that mends it
+#   defect   what is wrong. report/zh.yaml has its Chinese
+defects:
+  vllm/model_executor/layers/fused_moe/experts/gpt_oss_triton_kernels_moe.py:
+    first: ed41727ed8ff7fab
+    mended: c4c70b9962d09516
+    commit: "6391290"
+    defect: its fused SiLU omits the model's swiglu_limit, which can give junk output
+  aiter/ops/triton/gluon/pa_mqa_logits.py:
+    first: 36bc2dc1d5b92baa
+    mended: c6b0d8323e0c69a4
+    commit: d392991
+    defect: >-
+      its 64-bit offsets miss the pipeline that production selects, so caches past 2 GiB are misread
+  vllm/v1/attention/ops/rocm_aiter_mla_sparse.py:
+    first: a62e38ed00994674
+    mended: 9bce3d3c64ae28a8
+    commit: 224006f
+    defect: >-
+      its prefill top-k ignores each row's bounds, so it can select another request's entries

@@ -1,0 +1,14 @@
+# The lines of an engine's log that are shown while it starts. Each is a regular expression.
+- overlay loaded
+- Resolved architecture
+- Initializing a V\d
+- Starting to load
+- Loading safetensors.*[1-9]\d*%
+- Loading weights took
+- Model loading took
+- KV cache size
+- Available KV
+- Capturing CUDA graphs
+- init engine
+- start build
+- Application startup complete
