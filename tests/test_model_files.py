@@ -1,6 +1,7 @@
 """Verifying weights, and building the runtime tree."""
 
 import json
+from pathlib import Path
 
 import pytest
 from helpers import cli, cli_json, snapshot, write_model
@@ -8,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab.errors import BadInput, Failed
+from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Model
 from dsv4lab.server import hubs, weights
+from dsv4lab.server.launch import ServerFailed
 
 FIRST = "model-00001-of-00002.safetensors"
 SECOND = "model-00002-of-00002.safetensors"
@@ -95,3 +98,15 @@ def test_the_miniature_is_one_backbone_with_two_indexers_under_12_mb():
     }
     assert "indexer.safetensors" in differing and "backbone.safetensors" not in differing
     assert sum(map(len, snapshot(hubs.MINIATURE).values())) < 12_000_000
+
+
+def test_weights_that_are_mended_after_a_refused_launch_leave_a_run_that_resumes(lab_for):
+    lab = lab_for()
+    shard = Path(lab.profile.model.dir, FIRST)
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:-10])
+    with pytest.raises(ServerFailed, match="cut short"):
+        lab.ask("Hello")
+    shard.write_bytes(whole)
+    answered = lab.ask("Hello")
+    assert Lab(lab.run, lab.profile, lab.stage).ask("Hello")["id"] == answered["id"]

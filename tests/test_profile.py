@@ -190,12 +190,12 @@ def test_each_setting_says_whether_it_can_change_a_result():
 
 def test_experiments_are_inherited_changed_and_stored(tmp_path):
     write(tmp_path, "extends: cpu\nexperiments:\n  copying: {words: [x], n: 1}\n", "base.yaml")
-    mine = write(tmp_path, "extends: base\nexperiments:\n  copying: {n: 2K}\n  12_My-Test:\n")
+    mine = write(tmp_path, "extends: base\nexperiments:\n  copying: {n: 2K}\n  My-Test:\n")
     loaded = profile.load(mine, "experiments.copying.words=[a,b] experiments.new.max-tokens=8")
     loaded = profile.change(loaded, {"experiments.new.bias": {" The-End": (0.5, None, "2K")}})
     assert loaded.experiments == {
         "copying": {"words": ["a", "b"], "n": 2048},
-        "12_My-Test": {},
+        "My-Test": {},
         "new": {"max_tokens": 8, "bias": {" The-End": [0.5, None, "2K"]}},
     }
     stored = json.loads(loaded.model_dump_json())

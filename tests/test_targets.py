@@ -92,3 +92,8 @@ def test_a_stack_gets_the_flags_of_its_images_release(toy, tmp_path):
     done = cli("stack", "dsw", *where, *sets(image, f"model.dir={tmp_path / 'weights'}"))
     assert done.returncode == 0, done.stderr
     assert "triton_unfused" in (tmp_path / "deploy" / "compose.yaml").read_text()
+
+
+def test_a_lab_at_another_image_has_a_server_of_that_image(lab_for):
+    image = f"vllm/vllm-openai-rocm@sha256:{'0' * 64}"
+    assert lab_for().at({"stack.image": image}).backend.profile.stack.image == image

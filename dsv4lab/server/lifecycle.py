@@ -20,7 +20,7 @@ from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.registry import RunningServer
 
 # The sections of a profile that say how a server is run and asked.
-SECTIONS = ("model", "engine", "patches", "requests")
+SECTIONS = ("model", "engine", "patches", "stack", "requests")
 
 
 @dataclass
@@ -88,6 +88,7 @@ class Server:
                 self.run, self.profile, self._before_start, self.keep, fresh, verbose
             )
         except ServerFailed as error:
+            vars(self).pop("identity", None)  # the weights may be mended before the next try
             self.record_failure(error)
             kv.remember(self.run, self.profile, error.diagnosis.figures)
             raise
