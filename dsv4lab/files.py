@@ -22,7 +22,7 @@ READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 def expand(path: str | Path) -> Path:
-    """With ~ expanded. A name such as ~models, which is no user's, stays as it is."""
+    """The path with ~ expanded. A name such as ~models stays as it is, if no user has it."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

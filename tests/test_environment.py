@@ -86,3 +86,8 @@ def test_the_images_interpreter_is_found_behind_our_own(toy, tmp_path, monkeypat
     path = [os.path.dirname(sys.executable), str(tmp_path / "engine")]  # noqa: PTH120
     monkeypatch.setenv("PATH", os.pathsep.join(path))
     assert engines.find(Engine()) == str(tmp_path / "engine" / "python")
+
+
+def test_a_package_in_the_table_is_asked_for_under_each_of_its_names(monkeypatch):
+    monkeypatch.setitem(environment.DISTRIBUTIONS, "runner", ["no-such-package", "pytest"])
+    assert environment.packages(sys.executable)["runner"] == pytest.__version__

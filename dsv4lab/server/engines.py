@@ -107,6 +107,7 @@ def require(engine: Engine) -> str:
 
 
 def status(engine: Engine) -> str:
+    """One sentence that names the engine's interpreter, or says why there is none."""
     if not ENGINES[engine.kind].entries:
         return "The server is someone else's, so there is no engine here to look at."
     if in_container(engine):
@@ -116,7 +117,7 @@ def status(engine: Engine) -> str:
 
 
 def missing(engine: Engine) -> str:
-    """Says why no interpreter was found, and what to do."""
+    """The message that says why no interpreter was found, and what to do."""
     if engine.python:
         return f"engine.python is {engine.python}, and there is no such program."
     if engine.install:
@@ -130,9 +131,7 @@ def missing(engine: Engine) -> str:
     )
 
 
-@functools.cache
-def describe(python: str) -> Json:
-    return environment.packages(python)
+describe = functools.cache(environment.packages)  # an interpreter is asked only once
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class NoRule(BadInput):
 
 @dataclass(frozen=True)
 class Group:
-    """Layers that share a block table. `pages` has one entry a layer: its bytes in one block."""
+    """Layers that share a block table. `pages` holds each layer's bytes in one block."""
 
     name: str
     pages: tuple[int, ...]

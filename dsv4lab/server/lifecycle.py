@@ -25,7 +25,7 @@ SECTIONS = ("model", "engine", "patches", "stack", "requests")
 
 @dataclass
 class Server:
-    """Starts the server only when something has to be asked, so stored results need none."""
+    """A profile's server. It starts at the first request, so stored results need none."""
 
     run: Run
     profile: Profile
@@ -232,7 +232,7 @@ class Server:
 
 
 def capture(error: ServerFailed) -> Failure:
-    """What is kept of a failure."""
+    """The record that is stored for a server's failure."""
     return failure(error.what, error.diagnosis, Path(error.log) if error.log else None)
 
 

@@ -16,9 +16,9 @@ SHM = Path("/dev/shm")
 
 
 def _unheld(path: Path) -> bool:
-    """The kernel grants a write lease only on a file that nobody else has open or mapped.
+    """Whether no process has the file open or mapped. Any doubt counts as held.
 
-    Unlike a look through /proc, that sees processes in other containers. Any doubt counts as held.
+    It asks the kernel for a write lease. Unlike /proc, that sees processes in other containers.
     """
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

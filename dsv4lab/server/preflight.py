@@ -43,7 +43,7 @@ LEAST_SHM_BYTES = 200 << 20  # for the message queues between workers
 
 @dataclass(frozen=True)
 class Problem:
-    """An error is a certain failure, and a warning a doubt. `kind` is the diagnosis it foresees."""
+    """Something wrong with a profile. An error is certain to cause a failure of this `kind`."""
 
     level: Literal["error", "warning"]
     kind: str

@@ -16,7 +16,7 @@ from dsv4lab.runs import Run, study_runs
 from dsv4lab.server import engines, environment, fitting, patching, weights
 
 SAMPLE_BYTES = 64 << 10
-PACKAGES = ("python", "torch", "vllm", "aiter", "triton", "transformers")
+PACKAGES = ("python", *environment.DISTRIBUTIONS)
 PLACES = ("model.dir", "engine.python", "patches.pack", "patches.vllm_dir")
 
 
@@ -78,7 +78,7 @@ def pin(run: Run) -> None:
 
 
 def identity(run: Run, profile: Profile) -> Identity:
-    """The server's names. In a run, the same settings must mean the same weights and patches."""
+    """The hashes that name a server. Raises if the run's weights or patches have changed."""
     pin(run)
     settings, survey = profile.server_settings(), patching.plan(profile)
     patch_names = [patching.content(survey)]
@@ -112,7 +112,7 @@ def _sample(shard: Path) -> tuple[str, int, str]:
 
 
 def source(run: Run, stage: str | None = None, profile: Profile | None = None) -> Sentence:
-    """The line under a stage's figures, or under the whole run's."""
+    """The sentence that says where a stage's figures, or the whole run's, were measured."""
     info, profile = run.read(), profile or run.profile
     if published := info.get("published"):
         return say("Published by {credit}. Not measured here.", credit=published["credit"])

@@ -40,15 +40,15 @@ class Channels:
         return cls(source, gain.astype(np.float32), narrow)
 
     def copy(self, rows: Array) -> Array:
-        """Values that belong to a channel and take no gain, such as a norm's weights."""
+        """Widen values that take no gain, such as a norm's weights."""
         return rows[self.source]
 
     def write(self, matrix: Array) -> Array:
-        """A matrix whose output was narrow."""
+        """Widen the output side of a matrix."""
         return self.copy(matrix) * self.gain[:, None]
 
     def read(self, matrix: Array) -> Array:
-        """A matrix whose input was narrow."""
+        """Widen the input side of a matrix."""
         return matrix[..., self.source] * (self.gain * self.narrow / len(self.source))  # type: ignore[no-any-return]
 
 
@@ -107,7 +107,7 @@ def _bf16(values: Array) -> Array:
 
 
 class Widening:
-    """`narrow` holds the miniature's tensors, and `config` is the canary's config.json."""
+    """Makes the canary's tensors from the miniature's (`narrow`), in the shapes of `config`."""
 
     def __init__(self, narrow: Tensors, config: Json) -> None:
         self.narrow, self.config = narrow, config
@@ -117,7 +117,7 @@ class Widening:
         self.tokens[known:] = PAD_TOKEN
 
     def ends(self) -> Tensors:
-        """What lies before the first layer and after the last."""
+        """The tensors before the first layer and after the last."""
         narrow, hidden = self.narrow, self.hidden
         return {
             "embed.weight": _bf16(hidden.write(narrow["embed_tokens.weight"][self.tokens].T).T),
@@ -143,7 +143,7 @@ class Widening:
         return {f"{new}_fn": wide.reshape(len(mixing), -1)} | same
 
     def _head(self, rng: RandomState, narrow: int, wide: int, compressed: bool) -> Channels:
-        """A head ends in rotary pairs. Each narrow pair gets one of them, and the rest stay 0."""
+        """The channels of one head. Each narrow rotary pair gets a wide one. The rest stay 0."""
         rotary = self.config["qk_rope_head_dim"]
         plain = wide - rotary
         source = np.append(rng.permutation(plain) % (narrow - ROTARY), np.zeros(rotary, int))
@@ -228,7 +228,7 @@ class Widening:
         }
 
     def _experts(self, at: str, rng: RandomState) -> Tensors:
-        """Twelve experts differ: three copies of each of the four. The others repeat those."""
+        """A layer's experts. Each of the four gets three copies, and the rest repeat those."""
         narrow, count = self.narrow, self.config["n_routed_experts"]
         distinct = EXPERTS * COPIES
         order = rng.permutation(count)  # expert order[n] is variant n % 12, of expert n % 4

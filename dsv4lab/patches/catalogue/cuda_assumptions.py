@@ -1,4 +1,4 @@
-"""Four small things that vLLM 0.20's DeepSeek-V4 takes for granted, and ROCm does not have."""
+"""Removes four small things from vLLM 0.20's DeepSeek-V4 that work only on CUDA."""
 
 import ast
 

@@ -15,7 +15,7 @@ OWN_KEY = f"{SHARED_KEY} + 2 ** 30"  # a position that no request reaches
 
 
 def _samples_drafts(flags: Json) -> bool:
-    """Without a method, vLLM works one out from the draft model, and that may be DSpark."""
+    """Whether the flags may sample drafts with DSpark. vLLM may choose it if no method is set."""
     config = speculation(flags)
     sampled = config.get("draft_sample_method") == "probabilistic"
     return sampled and config.get("method") in ("dspark", None)

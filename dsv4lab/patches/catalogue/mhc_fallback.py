@@ -1,4 +1,4 @@
-"""Hyper-connections without tilelang or DeepGEMM."""
+"""Computes the hyper-connections without tilelang or DeepGEMM."""
 
 import ast
 import textwrap
