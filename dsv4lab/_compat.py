@@ -4,20 +4,67 @@ Each old function calls today's. Where that gives a DataFrame, the old name give
 """
 
 import importlib
+import pkgutil
 import sys
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
+from dsv4lab.frames import to_rows
 
-def _new(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(f"dsv4lab.{module}"), name)
+# Each old module, and where its functions are now.
+HOMES = {
+    "prepare.environment": "server.environment",
+    "serving.command": "server.launch",
+    "serving.engines": "server.engines",
+    "serving.patching": "server.patching",
+    "studies.advice": "experiments.sweep",
+    "studies.design": "experiments.sweep.design",
+    "studies.latency": "experiments.prefill",
+    "studies.load": "experiments.load",
+    "studies.negative": "experiments.negative",
+    "studies.primer": "experiments.primer",
+    "studies.speculation": "experiments.tool_calls.speculation",
+    "studies.sweep": "experiments.sweep",
+    "views.inline": "display",
+    "views.site": "report.site",
+    "views.widgets": "report.widgets",
+    **dict.fromkeys(("prepare.download", "prepare.tree"), "server.weights"),
+    **dict.fromkeys(("probes.gates", "studies.startup", "views.kv_figure"), "experiments.launch"),
+    **dict.fromkeys(("probes.needle", "studies.recall"), "experiments.needle"),
+    **dict.fromkeys(("studies.tool_calls", "views.load_figures"), "experiments.tool_calls"),
+    **dict.fromkeys(("views.figures", "views.sweep_tables"), "experiments.sweep.exhibits"),
+}
+# The functions that have another name there, or another signature.
+CHANGED: dict[str, Any] = {
+    "download.conclude": "conclude_download",
+    "tree.build": "build_tree",
+    "tree.changes": "tree_changes",
+    "tree.conclude": "conclude_tree",
+    "latency.prefills": "by_state",
+    "latency.isolations": "isolation",
+    "startup.figures": "startup_figures",
+    "figures.sweep_timing": "timing_figure",
+    "kv_figure.need_by_batch": "kv_figure",
+    "load_figures.tool_call_rates": "rates_figure",
+    "gates.run": lambda lab, g, n: _new("launch.answer_gates")(_with(lab, gates=g, needle=n)),
+    "needle.grid": lambda lab, settings: _new("needle.grid")(_with(lab, needle=settings)),
+    "load.sweep": lambda lab, settings: _new("load.sweep")(_with(lab, load=settings)),
+    "load.server_table": lambda levels: _new("load.table")(levels, _new("load.SERVER")),
+    "tool_calls.own_suites": lambda lab, p: _new("tool_calls.own_suites")(_with(lab, **dict(p))),
+    "tool_calls.bfcl_subset": lambda lab, p: _new("tool_calls.bfcl_subset")(_with(lab, **dict(p))),
+    "recall.cold": lambda trials: _new("stats.cold")(trials),
+    "recall.rates": lambda trials, *by: _new("stats.rates")(trials, by),
+    "figures.needle_heatmap": lambda trials: _new("needle.heatmap")(trials),
+    "load_figures.load_curves": lambda levels: _new("load.curves")(levels),
+    "sweep_tables.coverage": lambda results: _joined(results, "coverage_table"),
+    "sweep_tables.timings": lambda results: _joined(results, "timing_table"),
+    "sweep_tables.recommendations": lambda results: _joined(results, "recommend"),
+}
 
 
-def _call(path: str, *arguments: Any) -> Any:
-    return _new(f"experiments.{path}")(*arguments)
+def _new(name: str) -> Any:
+    return pkgutil.resolve_name(f"dsv4lab.experiments.{name}")
 
 
 def _with(lab: Any, **sections: Any) -> Any:
@@ -27,107 +74,35 @@ def _with(lab: Any, **sections: Any) -> Any:
     return other
 
 
-def _sweep_table(rows_of: str) -> Callable[[Any], Any]:
-    return lambda found: _call("sweep.exhibits.joined", found, _new(f"experiments.sweep.{rows_of}"))
+def _joined(results: Any, table: str) -> Any:
+    return _new("sweep.exhibits.joined")(results, _new(f"sweep.analysis.{table}"))
 
 
-# Each old module: where its functions are now, and those that have another name or signature.
-MODULES: dict[str, tuple[str, dict[str, Any]]] = {
-    "prepare.download": ("server.weights", {"conclude": "conclude_download"}),
-    "prepare.environment": ("server.environment", {}),
-    "prepare.tree": (
-        "server.weights",
-        {"build": "build_tree", "changes": "tree_changes", "conclude": "conclude_tree"},
-    ),
-    "probes.gates": (
-        "experiments.launch",
-        {"run": lambda lab, g, n: _call("launch.answer_gates", _with(lab, gates=g, needle=n))},
-    ),
-    "probes.needle": (
-        "experiments.needle",
-        {"grid": lambda lab, settings: _call("needle.grid", _with(lab, needle=settings))},
-    ),
-    "serving.command": ("server.launch", {}),
-    "serving.engines": ("server.engines", {}),
-    "serving.patching": ("server.patching", {}),
-    "studies.advice": ("experiments.sweep.analysis", {}),
-    "studies.design": ("experiments.sweep.design", {}),
-    "studies.latency": ("experiments.prefill", {"prefills": "by_state", "isolations": "isolation"}),
-    "studies.load": (
-        "experiments.load",
-        {
-            "sweep": lambda lab, settings: _call("load.sweep", _with(lab, load=settings)),
-            "server_table": lambda rows: _call("load.table", rows, _new("experiments.load.SERVER")),
-        },
-    ),
-    "studies.negative": ("experiments.negative", {}),
-    "studies.primer": ("experiments.primer", {}),
-    "studies.recall": (
-        "experiments.needle",
-        {
-            "cold": lambda trials: _call("stats.cold", trials),
-            "rates": lambda trials, *by: _call("stats.rates", trials, by),
-        },
-    ),
-    "studies.speculation": ("experiments.tool_calls.speculation", {}),
-    "studies.startup": ("experiments.launch", {"figures": "startup_figures"}),
-    "studies.sweep": ("experiments.sweep", {}),
-    "studies.tool_calls": (
-        "experiments.tool_calls",
-        {
-            "own_suites": lambda lab, p: _call("tool_calls.own_suites", _with(lab, **dict(p))),
-            "bfcl_subset": lambda lab, p: _call("tool_calls.bfcl_subset", _with(lab, **dict(p))),
-        },
-    ),
-    "views.figures": (
-        "experiments.sweep.exhibits",
-        {"needle_heatmap": lambda t: _call("needle.heatmap", t), "sweep_timing": "timing_figure"},
-    ),
-    "views.inline": ("display", {}),
-    "views.kv_figure": ("experiments.launch", {"need_by_batch": "kv_figure"}),
-    "views.load_figures": (
-        "experiments.tool_calls",
-        {"load_curves": lambda rows: _call("load.curves", rows), "tool_call_rates": "rates_figure"},
-    ),
-    "views.site": ("report.site", {}),
-    "views.sweep_tables": (
-        "experiments.sweep.exhibits",
-        {
-            "coverage": _sweep_table("analysis.coverage_table"),
-            "timings": _sweep_table("analysis.timing_table"),
-            "recommendations": _sweep_table("analysis.recommend"),
-        },
-    ),
-    "views.widgets": ("report.widgets", {}),
-}
+def _old_function(module: str, name: str) -> Any:
+    found = CHANGED.get(f"{module.partition('.')[2]}.{name}", name)
+    if isinstance(found, str):
+        found = getattr(importlib.import_module(f"dsv4lab.{HOMES[module]}"), found)
+
+    def listed(*arguments: Any, **options: Any) -> Any:
+        result = found(*arguments, **options)
+        return to_rows(result) if hasattr(result, "reset_index") else result
+
+    return listed if isinstance(found, FunctionType) else found
 
 
 class _OldModules:
     """Finds and loads the old modules and their packages."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        known = any(f"dsv4lab.{old}.".startswith(f"{name}.") for old in MODULES) and "." in name
+        known = any(f"dsv4lab.{old}.".startswith(f"{name}.") for old in HOMES) and "." in name
         return ModuleSpec(name, self, is_package=True) if known else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        home, changed = MODULES.get(module.__name__.removeprefix("dsv4lab."), ("", {}))
-
-        def attribute(name: str) -> Any:
-            found = changed.get(name, name)
-            found = _new(f"{home}.{found}") if isinstance(found, str) else found
-            if isinstance(found, type) or not callable(found):
-                return found
-            return lambda *arguments, **options: _listed(found(*arguments, **options))
-
-        if home:
-            vars(module)["__getattr__"] = attribute
-
-
-def _listed(result: Any) -> Any:
-    return _new("frames.to_rows")(result) if hasattr(result, "reset_index") else result
+        if (old := module.__name__.removeprefix("dsv4lab.")) in HOMES:
+            vars(module)["__getattr__"] = lambda name: _old_function(old, name)
 
 
 def install() -> None:

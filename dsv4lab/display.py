@@ -5,7 +5,6 @@ Each output is also glued with scrapbook. The plotting libraries load only when 
 
 import functools
 import io
-import json
 import os
 import sys
 import textwrap
@@ -96,10 +95,7 @@ def log_x(axes: Axes, ticks: Sequence[float], labels: Sequence[str]) -> None:
 
 def error_bars(axes: Axes, places: Sequence[float], bands: Sequence[Any], **look: Any) -> None:
     """Points with bars. Each band is a middle, a low and a high; None stands for no bar."""
-    spans = [
-        [abs(band[end] - band[0]) if band[end] is not None else 0 for band in bands]
-        for end in (1, 2)
-    ]
+    spans = [[abs(b[end] - b[0]) if b[end] is not None else 0 for b in bands] for end in (1, 2)]
     axes.errorbar(places, [band[0] for band in bands], spans, **look)
 
 
@@ -129,7 +125,7 @@ def shell() -> Any:
 def show(output: Any, **options: Any) -> None:
     from IPython.display import display
 
-    display(output, **options)  # type: ignore[no-untyped-call]
+    display(output, **options)
 
 
 def _html(html: str, text: str) -> None:
@@ -162,17 +158,16 @@ def _glue(name: str, value: object, encoder: str) -> None:
 def table(name: str, title: str, data: Rows, folded: bool = False) -> None:
     """Show a table. A DataFrame is glued as one, and a list of dicts as JSON."""
     if not (rows := [{k: plain(v) for k, v in row.items()} for row in to_rows(data)]):
-        return None
+        return
     _html(details(title, table_html(rows), folded), f"{title}: {len(rows)} rows")
     if isinstance(data, list):
-        return _glue(name, rows, "json")
-    # scrapbook stores a frame as Parquet, which takes one simple type a column.
-    for column in columns(rows):
-        kinds = {type(row[column]) for row in rows} - {type(None)}
-        if not any(kinds <= alike for alike in ({str}, {bool}, {int, float})):
-            for row in (row for row in rows if not isinstance(row[column], str | None)):
-                row[column] = json.dumps(row[column], ensure_ascii=False)
-    return _glue(name, to_frame(rows), "pandas")
+        _glue(name, rows, "json")
+    else:  # scrapbook stores a frame as Parquet, which takes one simple type a column
+        frame = to_frame(rows)
+        for column in frame.columns[frame.dtypes == "object"]:
+            if not {type(row[column]) for row in rows} <= {bool, type(None)}:
+                frame[column] = frame[column].astype("string")
+        _glue(name, frame, "pandas")
 
 
 def text(title: str, body: str, folded: bool = False) -> None:
@@ -183,7 +178,7 @@ def figure(name: str, title: str, png: bytes) -> None:
     from IPython.display import Image
 
     _html(f"<b>{escape(title)}</b>", title)
-    _glue(name, Image(png), "display")  # type: ignore[no-untyped-call]
+    _glue(name, Image(png), "display")
 
 
 def conclusion_lines(stored: Json) -> list[str]:

@@ -17,11 +17,12 @@ from dsv4lab.frames import Frame, Rows, to_json
 from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.records import UNANSWERED, Ask
-from dsv4lab.results import SCRATCH, Results
+from dsv4lab.results import Results
 from dsv4lab.runs import Run
 from dsv4lab.server import provenance, registry
 from dsv4lab.server.lifecycle import Server
 
+SCRATCH = "scratch"  # the stage of a lab that names none
 Observer = Callable[[Any, bool], None]  # gets each finished request, and whether it was reused
 SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "tool_choice"),
@@ -47,8 +48,8 @@ class Lab:
     @property
     def settings(self) -> Json:
         """This stage's own section of the profile."""
-        sections = self.profile.model_dump()
-        return dict(sections["experiments"].get(self.stage) or sections.get(self.stage) or {})
+        key = f"experiments.{self.stage}" if self.results.optional else self.stage
+        return dict(profile.value(self.profile, key) or {})
 
     def at(self, settings: Settings, *, planned: bool = False) -> Self:
         """This lab under other settings, with the same run and stage.

@@ -23,9 +23,7 @@ def conclusion(folder: Path, index: Json) -> Json:
     old, new = index["conclusion"], Conclusion([])
     status = "passed" if old["passed"] else "failed"
     new.facts["below_mark"] = any(line["template"] == BELOW_MARK for line in old["lines"])
-    new.badges = [
-        {"name": row["gate"], "status": row["status"]} for row in table("launch", "gates")
-    ]
+    new.badges = [{"name": r["gate"], "status": r["status"]} for r in table("launch", "gates")]
     if folder.name == "canary":
         new.badges.append({"name": "canary", "status": status})
     if counts := table("needle", "rates") or table("tool_calls", "manners"):
@@ -37,13 +35,12 @@ def conclusion(folder: Path, index: Json) -> Json:
     for row in table("download", "model"):
         new.facts["revision"] = row["revision"]
     if patches := table("patches", "patches"):
-        texts = {e["title"]["text"]: f"{Path(e['file']).name}.txt" for e in index["exhibits"]}
+        texts = {e["title"]["text"]: Path(e["file"]).name for e in index["exhibits"]}
         new.facts["built"] = [row["id"] for row in patches if row["built"] == "ours"]
-        new.facts["files"] = [
-            row
-            | {"diff": (folder / texts[row["path"]]).read_text() if row["path"] in texts else ""}
-            for row in table("patches", "files")
-        ]
+        new.facts["files"] = patched = table("patches", "files")
+        for row in patched:
+            path = folder / f"{texts.get(row['path'])}.txt"
+            row["diff"] = path.read_text(encoding="utf-8") if path.exists() else ""
     cases = [row for row in table("negative_cases", "cases") if row["result"] != "unplanned"]
     if kinds := ", ".join(dict.fromkeys(row["found"] for row in cases if row["found"] != "none")):
         new.headlines.append(("Failures", say("Provoked on purpose: {kinds}.", kinds=kinds)))

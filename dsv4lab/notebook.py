@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import os
-from base64 import b64encode
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,22 +12,21 @@ from dsv4lab import profile as profiles
 from dsv4lab.errors import BadInput, Failed, LabError, suggest
 from dsv4lab.experiments import OWN, Experiment
 from dsv4lab.files import Json
-from dsv4lab.lab import Lab
+from dsv4lab.lab import SCRATCH, Lab
 from dsv4lab.processes import ProcessId
 from dsv4lab.profile import Profile, Settings
-from dsv4lab.results import SCRATCH
+from dsv4lab.profile.values import BOOLEANS
 from dsv4lab.runs import Run, find_run
 from dsv4lab.server import fitting, provenance
 
 
-def use(profile: str | Path | None = None, default: str = "mini") -> str:
+def use(profile: str | Path | None = None) -> str:
     """Choose the profile of every notebook that names none, and return it.
 
-    Without a `profile` an earlier choice stays. The choice is kept in the outputs folder.
+    Without a `profile` an earlier choice stays, or else it is mini.
     """
-    name = str(_chosen(default) if _unset(profile) else profile)
-    path = profiles.find(name)
-    name = name if name in profiles.names() else str(path)
+    name = str(_chosen("mini") if _unset(profile) else profile)
+    name = name if name in profiles.names() else str(profiles.find(name))
     files.write(workspace.outputs() / "profile.txt", f"{name}\n")
     print(f"Notebooks that name no profile use {name}. To change that: dsv4lab use PROFILE")
     return name
@@ -56,7 +54,10 @@ def open(
     stage's own section for this notebook only, and None keeps the profile's value.
     """
     os.environ.update(workspace.NO_TELEMETRY)
-    experiment, keep = experiments.find(stage or SCRATCH), _boolean("keep_server", keep_server)
+    experiment = experiments.find(stage or SCRATCH)
+    # papermill passes `-p keep_server false` as text, which Python would take for true.
+    if (keep := (BOOLEANS | {"1": True, "0": False}).get(str(keep_server).strip().lower())) is None:
+        raise BadInput(f"keep_server is True or False, not {keep_server!r}.")
     section = experiment.name if stage else "needle"
     if stage and experiment.number == OWN:
         section = f"experiments.{section}"
@@ -74,6 +75,7 @@ def open(
     effective = profiles.change(wanted, own)
     lab = Lab(found or Run.create(wanted), effective, experiment.name, keep)
     _join(lab.run, is_new=not found)
+    lab.results.optional = experiment.number == OWN
     lab.results.shown, lab.results.parameters = True, _parameters(lab, wanted, list(own))
     if skipped := experiment.skip_reason(effective):
         if experiment.name not in lab.run.read()["stages"]:
@@ -95,8 +97,7 @@ def _join(run: Run, is_new: bool) -> None:
             info["kernel"] = asdict(ProcessId.of())
     else:
         raise BadInput(
-            f"The run {run.name} is in progress, in process {runner.pid}. "
-            "Leave out run to start another."
+            f"The run {run.name} is in progress, in process {runner.pid}. Leave out run."
         )
     run.records.recover_spilled()
 
@@ -115,14 +116,6 @@ def _parameters(lab: Lab, base: Profile, keys: list[str]) -> Json:
 
 def _unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.lower() in ("", "none", "null"))
-
-
-def _boolean(name: str, value: object) -> bool:
-    """A parameter as a bool. papermill passes `-p keep_server false` as text."""
-    word = str(value).strip().lower()
-    if word not in ("true", "yes", "1", "false", "no", "0"):
-        raise BadInput(f"{name} is True or False, not {value!r}.")
-    return word in ("true", "yes", "1")
 
 
 class _Watch(ast.NodeTransformer):
@@ -165,9 +158,7 @@ class _Watch(ast.NodeTransformer):
         if self.skipped or not result:
             return
         error, results = result.error_in_exec or result.error_before_exec, self.lab.results
-        with contextlib.suppress(
-            LabError, OSError
-        ):  # such as a full disk, which the cell has shown
+        with contextlib.suppress(LabError, OSError):  # a full disk, which the cell has shown
             if error and not results.conclusions:
                 self._fail(error)
             if not self.lab.run.runner() and (not error or results.conclusions > self.saved):
@@ -183,32 +174,21 @@ class _Watch(ast.NodeTransformer):
 
     def _keep(self, result: Any) -> None:
         """Remember the cell. After a conclusion, store the cells as the executed notebook."""
-        outputs = []
+        from jupyter_client.jsonutil import json_clean
+        from nbformat import v4
+
+        cell = v4.new_code_cell(result.info.raw_cell, execution_count=result.execution_count)
         for output in self.shell.history_manager.outputs.get(result.execution_count, ()):
-            shown = {"output_type": "display_data", "data": _text_bundle(output.bundle)}
-            if "stream" in output.bundle:
-                shown = {"output_type": "stream", "name": "stdout", "text": output.bundle["stream"]}
-            outputs.append(shown if "text" in shown else shown | {"metadata": {}})
-        self.cells[result.info.cell_id or result.execution_count] = {
-            **{"cell_type": "code", "execution_count": result.execution_count, "metadata": {}},
-            **{"source": result.info.raw_cell, "outputs": outputs},
-        }
+            data = {kind: item for kind, item in output.bundle.items() if "widget" not in kind}
+            if "stream" in data:
+                cell.outputs.append(v4.new_output("stream", text="".join(data["stream"])))
+            else:
+                cell.outputs.append(v4.new_output("display_data", json_clean(data)))
+        self.cells[result.info.cell_id or result.execution_count] = cell
         if self.lab.results.conclusions > self.saved:
             self.saved = self.lab.results.conclusions
-            book = {
-                "nbformat": 4,
-                "nbformat_minor": 4,
-                "metadata": {},
-                "cells": [*self.cells.values()],
-            }
-            path = self.lab.run.path / "notebooks" / self.experiment.notebook
-            files.write_json(path, privacy.mask(book))
-
-
-def _text_bundle(bundle: Json) -> Json:
-    """An output's data as a notebook file holds it, less its widgets."""
-    kept = {kind: data for kind, data in bundle.items() if "widget" not in kind}
-    return {k: b64encode(v).decode() if isinstance(v, bytes) else v for k, v in kept.items()}
+            book = privacy.mask(v4.new_notebook(cells=list(self.cells.values())))
+            files.write_json(self.lab.run.path / "notebooks" / self.experiment.notebook, book)
 
 
 _watch = _Watch()

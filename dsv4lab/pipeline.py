@@ -1,20 +1,18 @@
 """`dsv4lab run`: which runs a batch works on, and papermill on each notebook in order."""
 
 import logging
-import os
-import secrets
 import sys
 import threading
 import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from dsv4lab import display, experiments, privacy, workspace
+from dsv4lab import display, experiments, privacy
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import OWN, REPORT, Experiment
+from dsv4lab.files import Json
 from dsv4lab.profile import Profile, Settings, change
 from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run, find_run, run_folder, study_runs
@@ -52,7 +50,7 @@ def _declared(stage: Experiment) -> list[str]:
 def create(profiles: Sequence[Profile], only: Sequence[str]) -> list[Run]:
     """A batch's runs. All are made at once, so that a resume knows of those not yet begun."""
     validate(profiles, only)
-    batch = secrets.token_hex(4)
+    batch = uuid.uuid4().hex[:8]
     return [Run.create(each, batch=batch, only=list(only)) for each in profiles]
 
 
@@ -72,9 +70,7 @@ def _named(name: str, settings: Settings) -> Run:
         return run.adopt(change(run.profile, settings))
     wanted = fitting.load(name, settings)
     if not (runs := study_runs(wanted.name)):
-        raise BadInput(
-            f"The profile {wanted.name} has no run to resume. Leave out --resume to start one."
-        )
+        raise BadInput(f"{wanted.name} has no run to resume. Leave out --resume to start one.")
     return runs[0].adopt(wanted)
 
 
@@ -126,18 +122,13 @@ def execute(run: Run, only: Sequence[str] = ()) -> int:
 def _execute_stage(run: Run, stage: Experiment) -> int:
     print(f"[{stage.name}]", flush=True)
     began, results = time.monotonic(), Results(run, stage.name)
-    source, output = (
-        experiments.runnable(stage.name).source(),
-        run.path / "notebooks" / stage.notebook,
-    )
     parameters = {"profile": run.profile.name, "run": str(run.path), "keep_server": False}
     if stage.number == OWN:
-        parameters = {
-            k: v for k, v in (parameters | {"stage": stage.name}).items() if k in _declared(stage)
-        }
+        parameters["stage"] = stage.name
+        parameters = {name: parameters[name] for name in _declared(stage) if name in parameters}
     results.begin()
     try:
-        error = _papermill(str(source), output, parameters)
+        error = _papermill(stage, run.path / "notebooks" / stage.notebook, parameters)
     finally:
         run.update_stage(stage.name, seconds=round(time.monotonic() - began, 1))
     state = run.read()["stages"][stage.name]
@@ -150,14 +141,15 @@ def _execute_stage(run: Run, stage: Experiment) -> int:
     state = run.read()["stages"][stage.name]
     conclusion = None if state.get("stale") else results.read()["conclusion"]
     lines = display.conclusion_lines(conclusion) if conclusion else []
-    for line in [*lines, state["reason"]] if not conclusion or conclusion["passed"] else lines:
-        if line:
-            print(f"  {privacy.mask(line)}")
+    if state["reason"] and (not conclusion or conclusion["passed"]):  # an error, not a verdict
+        lines.append(state["reason"])
+    for line in lines:
+        print(f"  {privacy.mask(line)}")
     print(f"[{stage.name}] {state['status']} in {seconds_label(state['seconds'])}", flush=True)
     return 0 if state["status"] == "passed" else 2 if state.get("bad_input") else 1
 
 
-def _papermill(source: str, output: Path, parameters: dict[str, Any]) -> Exception | None:
+def _papermill(stage: Experiment, output: Path, parameters: Json) -> Exception | None:
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
@@ -167,7 +159,6 @@ def _papermill(source: str, output: Path, parameters: dict[str, Any]) -> Excepti
     # TCP ports are picked before they are bound, and a run beside this one could take them.
     kernel.transport, kernel.ip = "ipc", f"@dsv4lab-{uuid.uuid4().hex}"
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    os.environ.update(workspace.NO_TELEMETRY)
     output.parent.mkdir(exist_ok=True)
     errors: list[Exception] = []
 
@@ -177,7 +168,7 @@ def _papermill(source: str, output: Path, parameters: dict[str, Any]) -> Excepti
 
     def work() -> None:
         try:
-            papermill.execute_notebook(source, output, parameters, **options)
+            papermill.execute_notebook(stage.source(), output, parameters, **options)
         except Exception as error:
             errors.append(error)
 

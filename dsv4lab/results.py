@@ -20,7 +20,6 @@ from dsv4lab.files import Json
 from dsv4lab.frames import Rows, columns, to_frame, to_json, to_rows
 from dsv4lab.runs import Run
 
-SCRATCH = "scratch"  # the stage of a lab that names none
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 
 
@@ -39,9 +38,8 @@ def as_csv(rows: list[Json]) -> str:
         return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
 
     names, text = columns(rows), io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(inert, names))
-    writer.writerows([inert(display.plain(row.get(name))) for name in names] for row in rows)
+    cells = [names, *([display.plain(row.get(name)) for name in names] for row in rows)]
+    csv.writer(text).writerows(map(inert, row) for row in cells)
     return "\ufeff" + text.getvalue()  # the mark makes Excel read UTF-8
 
 
@@ -49,6 +47,7 @@ def as_csv(rows: list[Json]) -> str:
 class Results:
     run: Run
     stage: str
+    optional: bool = False  # the run is whole without it, so it is listed only once it has ended
     shown: bool = False  # whether each exhibit is also displayed
     parameters: Json = field(default_factory=dict)
     reused: int = 0  # stored answers that were used again
@@ -91,7 +90,7 @@ class Results:
     def touch(self) -> None:
         """Begin the stage at its first result, unless it has been run before."""
         state = self.run.read()["stages"].get(self.stage)
-        if self.stage != SCRATCH and (not state or state["status"] == "skipped"):
+        if not self.optional and (not state or state["status"] == "skipped"):
             self.begin()
 
     def fail(self, error: BaseException) -> None:

@@ -21,7 +21,7 @@ from dsv4lab.experiments.canary import needles
 from dsv4lab.experiments.canary.needles import TOLERANCE, Check
 from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
 from dsv4lab.report import pages
-from dsv4lab.report.summary import command
+from dsv4lab.report.site import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
 from dsv4lab.server import engines, fitting, provenance, weights, widening

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from dsv4lab import files, privacy
 from dsv4lab.cli.common import AnyProfile, AsJson, ProfileName, Set, answering, tell
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json, expand
@@ -20,7 +21,6 @@ Text = Annotated[str | None, Option()]
 @app.command()
 def check(name: ProfileName, settings: Set = None, as_json: AsJson = False) -> None:
     """Run the preflight and show the launch command. Nothing is started or downloaded."""
-    from dsv4lab import privacy
     from dsv4lab.server import engines, fitting, launch, preflight
 
     with answering(as_json) as answer:
@@ -100,9 +100,7 @@ def plan(
     max_model_len: Text = None,
     max_num_batched_tokens: Text = None,
     kv_bytes: Annotated[str | None, Option(help="The memory for the cache, such as 20GB.")] = None,
-    log: Annotated[
-        Path | None, Option(help="Take that memory from an earlier launch's log.")
-    ] = None,
+    log: Annotated[Path | None, Option(help="Take that memory from a launch's log.")] = None,
     speculative_tokens: Annotated[int, Option(min=0)] = 0,
     async_scheduling: Annotated[bool | None, Option(help="On by default, as in vLLM.")] = None,
     dtype: Text = None,
@@ -113,7 +111,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out the KV cache that a launch needs. Exits 1 if it does not fit."""
-    from dsv4lab import files, profile
+    from dsv4lab import profile
     from dsv4lab.patches import parse_version
     from dsv4lab.server import fitting, kv
 

@@ -107,9 +107,5 @@ def _answer(planned: "Survey", as_json: bool) -> Json:
         tell(as_json, f"{row['status']:15} {row['id']}{by_pack}", textwrap.indent(detail, "    "))
     warnings = status.warnings(planned) if planned.install.unseen else planned.pack.warnings
     tell(as_json, *(f"Warning: {line}" for line in warnings), status.UNTRIED)
-    return {
-        "vllm": version,
-        "gpu": planned.gpu,
-        "patches": rows,
-        "warnings": status.warnings(planned),
-    }
+    facts = {"vllm": version, "gpu": planned.gpu}
+    return facts | {"patches": rows, "warnings": status.warnings(planned)}

@@ -27,7 +27,6 @@ from dsv4lab.runs import Run
 from dsv4lab.server import engines, fitting
 
 app = typer.Typer()
-MAX_REQUESTS = 100_000
 Url = Annotated[str, Option(help="The server, with or without /v1.")]
 ModelName = Annotated[str | None, Option(help="By default, the first that /v1/models lists.")]
 Timeout = Annotated[str, Option(help="For one request, such as 90 or 10min.")]
@@ -122,9 +121,7 @@ def needle(
 def bench(
     url: Url,
     streams: int = 8,
-    requests: Annotated[
-        int | None, Option(min=1, max=MAX_REQUESTS, help="By default, two a stream.")
-    ] = None,
+    requests: Annotated[int | None, Option(min=1, max=100_000, help="Default: 2 a stream.")] = None,
     output_tokens: str = "256",
     prompt_words: int = 400,
     timeout: Timeout = "1h",

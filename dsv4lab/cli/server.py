@@ -57,9 +57,8 @@ def status(
         rows = []
         for server in registry.running(_name(name)):
             trouble = server.ready and Endpoint(server.url, server.model).unhealthy(timeout)
-            state = (
-                f"unhealthy ({trouble})" if trouble else "healthy" if server.ready else "starting"
-            )
+            state = "healthy" if server.ready else "starting"
+            state = f"unhealthy ({trouble})" if trouble else state
             pid = server.leader.pid if server.leader else None
             facts = {key: getattr(server, key) for key in ("profile", "url", "model", "log")}
             rows.append(facts | {"state": state, "pid": pid})

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from dsv4lab import experiments, notebook, pipeline, profile, workspace
 from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
-from dsv4lab.errors import BadInput, Failed
+from dsv4lab.errors import BadInput
 from dsv4lab.files import expand
 from dsv4lab.report import bundle as packing
 from dsv4lab.report import compare as comparing
@@ -36,9 +36,7 @@ def run(
     url: Annotated[str | None, Option(help="Probe this server, and start none.")] = None,
     out: Outputs = None,
     resume: Annotated[bool, Option("--resume", help=RESUME_HELP)] = False,
-    force: Annotated[
-        bool, Option("--force", help="Go on despite the preflight or the canary.")
-    ] = False,
+    force: Annotated[bool, Option("--force", help="Ignore the preflight and the canary.")] = False,
 ) -> None:
     """Run the notebooks in order, and print the path of the report."""
     use_outputs(out)
@@ -67,9 +65,7 @@ def setup(profiles: Profiles = None, settings: Set = None) -> None:
     for each in [profile.load(name, settings) for name in profiles or DEFAULT_PROFILES]:
         if not each.launches:
             raise BadInput(f"The profile {each.name} starts no server, so it needs no set-up.")
-        python = engines.ensure(each.engine)
-        if python is None:
-            raise Failed(engines.missing(each.engine))
+        python = engines.ensure(each.engine) or engines.require(each.engine)
         folder = weights.fetch(each.model)["folder"]
         print(f"{each.name}: the engine is {python}, and the model is in {folder}")
 
@@ -86,9 +82,7 @@ def stack(
     out: Annotated[Path, Option(help="The folder to write.")],
     domain: Annotated[str, Option(help="The host name that clients will use.")],
     allow: Annotated[list[str], Option(metavar="CIDR", help="Who may connect.")],
-    allow_everyone: Annotated[
-        bool, Option("--allow-everyone", help="Accept an open list.")
-    ] = False,
+    allow_everyone: Annotated[bool, Option("--allow-everyone", help="Accept any list.")] = False,
     settings: Set = None,
 ) -> None:
     """Write a Docker Compose deployment of the profile, behind Caddy."""
@@ -161,9 +155,7 @@ def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
 
 @app.command()
 def kernel(
-    widgets: Annotated[
-        bool, Option("--widgets", help="For a JupyterLab that shows no widgets.")
-    ] = False,
+    widgets: Annotated[bool, Option("--widgets", help="If JupyterLab shows no widgets.")] = False,
 ) -> None:
     """Offer this environment as a kernel in any JupyterLab of this user. No package is touched."""
     from ipykernel.kernelspec import install

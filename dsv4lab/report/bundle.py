@@ -12,7 +12,7 @@ from dsv4lab import files
 from dsv4lab.files import expand
 from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import change
-from dsv4lab.report import site, summary
+from dsv4lab.report import site
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
 from dsv4lab.server import engines
@@ -47,7 +47,7 @@ def _profile(run: Run, scrub: Scrubber) -> str:
         portable["needle.seed"] = run.seed
     if profile.model.source == "huggingface" and (pin := Results(run, "download").fact("revision")):
         portable["model.revision"] = pin
-    portable |= summary.parameters(run)
+    portable |= site.parameters(run)
     settings = change(profile, portable).model_dump(mode="json", exclude_defaults=True)
     return yaml.safe_dump(scrub.data(settings), sort_keys=False, allow_unicode=True)
 
@@ -60,17 +60,10 @@ def _scripts(run: Run, scrub: Scrubber) -> dict[str, str]:
     loader = jinja2.FileSystemLoader(SCRIPTS)
     templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     templates.filters["quote"] = quote
-    values = {
-        "run": run.name,
-        "engine": profile.engine,
-        "argv": engines.argv(profile, python, model, "127.0.0.1", port)
-        if profile.launches
-        else None,
-        "overrides": json.dumps(profile.model.overrides),
-        "tables": [
-            file for file in Results(run, "patches").fact("files") or () if "variable" in file
-        ],
-    }
+    patched = Results(run, "patches").fact("files") or ()
+    values = {"run": run.name, "engine": profile.engine, "patched": patched}
+    values["overrides"] = json.dumps(profile.model.overrides)
+    values["argv"] = profile.launches and engines.argv(profile, python, model, "127.0.0.1", port)
     return {n: templates.get_template(n).render(values) for n in templates.list_templates()}
 
 

@@ -21,15 +21,14 @@ from dsv4lab.experiments.stats import Cell, grouped
 from dsv4lab.files import Json
 from dsv4lab.frames import columns
 from dsv4lab.privacy import Scrubber
-from dsv4lab.report.summary import contrast
+from dsv4lab.report import published
 from dsv4lab.results import Results, as_csv, stored_rows
 from dsv4lab.runs import Run
+from dsv4lab.server import weights
 from dsv4lab.server.logs import COLOUR
 
 TEMPLATES = Path(__file__).parent / "templates"
 LANGUAGES = {"en": "index.html", "zh": "index.zh.html"}
-MAX_ROWS = 300
-MAX_TRIALS_A_CELL = 24
 WORDED_COLUMNS = (
     *("status", "result", "verdict", "state", "gate"),
     *("confirmed", "level", "served_from", "cache"),
@@ -45,14 +44,12 @@ def chinese() -> dict[str, str]:
     return dict(yaml.load(text, Loader=yaml.BaseLoader))
 
 
-def translate(language: str, said: Any) -> str:
+def translate(code: str, said: Any) -> str:
     """A stored sentence or a fixed phrase. What has no translation stays in English."""
-    known = chinese() if language == "zh" else {}
+    known = chinese() if code == "zh" else {}
     if not isinstance(said, dict):
         return known.get(str(said), str(said))
-    values = {
-        k: translate(language, v) if isinstance(v, dict) else v for k, v in said["values"].items()
-    }
+    values = {k: translate(code, v) if type(v) is dict else v for k, v in said["values"].items()}
     try:  # a run's own template is never formatted, since a run may come from anyone
         return known[said["template"]].format(**values)
     except (KeyError, ValueError):
@@ -89,13 +86,11 @@ def write_run(run: Run, summary: Json, folder: Path, scrub: Scrubber) -> None:
         stored = [*map(results.content, stage["exhibits"]), *_beside(run, name, stage["exhibits"])]
         exhibits[name] = [_laid_out(each) for each in scrub.data(stored)]
         for each in exhibits[name]:
-            target = folder / name / results.path(each, "csv").name
+            pictures = ("png", "svg") if each["kind"] == "figure" else ()
+            for source in (results.path(each, suffix) for suffix in pictures):
+                files.write(folder / name / source.name, source.read_bytes())
             if "rows" in each:
-                files.write(target, as_csv(each["rows"]))
-            for suffix in ("png", "svg") if each["kind"] == "figure" else ():
-                files.write(
-                    target.with_suffix(f".{suffix}"), results.path(each, suffix).read_bytes()
-                )
+                files.write(folder / name / results.path(each, "csv").name, as_csv(each["rows"]))
         if stem := stage["notebook"]:
             body = Markup(_notebook(run.path / "notebooks" / f"{stem}.ipynb", scrub))
             template = _templates("en").get_template("notebook.html")
@@ -104,12 +99,23 @@ def write_run(run: Run, summary: Json, folder: Path, scrub: Scrubber) -> None:
 
 
 def _beside(run: Run, stage: str, entries: list[Json]) -> list[Json]:
+    """A published figure to show beside the run's own, never without how the two differ."""
     beside = experiments.every(stage)[stage].beside
-    if not beside or run.read().get("published"):
+    figure = beside and f"figure-{beside.figure}"
+    if not beside or "published" in run.read() or figure not in [e["file"] for e in entries]:
         return []
-    if (figure := f"figure-{beside.figure}") not in [entry["file"] for entry in entries]:
-        return []
-    rows, title = stored_rows(contrast(run, beside)), say("Beside the published study").to_json()
+    profile, info, study = run.profile, run.read(), published.load(beside.study)
+    machine = info.get("machine", {})
+    measured = {
+        "hardware": machine.get("hardware") or say("unknown"),
+        "model": info.get("served_model") or weights.title(profile.model),
+        "engine": f"{profile.engine.kind} {machine.get(profile.engine.kind) or ''}",
+        "workload": beside.workload(profile),
+    }
+    rows = stored_rows(
+        {"what": say(k), "measured": measured[k], "published": study[k]} for k in measured
+    )
+    title = say("Beside the published study").to_json()
     ours = f"{stage}/{figure}.svg"
     pair = {"ours": ours, "theirs": f"../published-{beside.study}/{ours}"}
     return [{"kind": "table", "file": "table-contrast", "title": title, "rows": rows, "pair": pair}]
@@ -117,27 +123,15 @@ def _beside(run: Run, stage: str, entries: list[Json]) -> list[Json]:
 
 def _laid_out(exhibit: Json) -> Json:
     if exhibit["kind"] == "table":
-        return exhibit | {"columns": columns(exhibit["rows"]), "shown": exhibit["rows"][:MAX_ROWS]}
+        return exhibit | {"columns": columns(exhibit["rows"])}
     matrices = []
     for (arm,), trials in grouped(exhibit.get("rows", ()), "arm").items():
         rows: Json = {}
         for (name, length), group in grouped(trials, exhibit["by"], "target_tokens").items():
-            rows.setdefault(name, {})[length] = _cell(group)
+            rows.setdefault(name, {})[length] = Cell(group)
         lengths = sorted({trial["target_tokens"] for trial in trials})
         matrices.append({"arm": arm, "lengths": lengths, "rows": rows})
     return exhibit | {"matrices": matrices}
-
-
-def _cell(trials: list[Json]) -> Json:
-    cell = Cell(trials)
-    misses_first = sorted(trials, key=lambda trial: trial["outcome"] == "pass")
-    return {
-        "state": "miss" if cell.missed else "pass" if cell.clean() else "open",
-        "trials": misses_first[:MAX_TRIALS_A_CELL],
-        "more": max(len(trials) - MAX_TRIALS_A_CELL, 0),
-        "judged": cell.judged,
-        **cell.row(),
-    }
 
 
 def _clean(html: str) -> str:

@@ -152,10 +152,8 @@ def control_panel(profile: str = "mini") -> None:
 
     def refresh() -> None:
         now = _state(Path(choice.value).stem)
-        where, busy = (
-            f" at {now['url']}" if now["url"] else "",
-            " (working…)" if job.running else "",
-        )
+        where = f" at {now['url']}" if now["url"] else ""
+        busy = " (working…)" if job.running else ""
         state.value = _pre(f"Server: {now['state']}{where}{busy}")
         said.value = _pre("\n".join(job.lines[-10:]))
         log.value = _pre(logs.tail(Path(now["log"]), 12) if now["log"] else "")
@@ -175,9 +173,7 @@ def needle_playground(profile: str = "mini") -> None:
     """Try needles by hand against a running server."""
     loaded = profiles.load(profile)
     if not _live():
-        trials = [
-            trial for run in every_run(loaded.name)[-1:] for trial in run.records.of("needle")
-        ]
+        trials = [t for run in every_run(loaded.name)[-1:] for t in run.records.of("needle")]
         rows = needle.listing(trials[-5:]) if trials else [{"needles": "none yet"}]
         display.table("playground", "The latest needles", rows)
         return
@@ -227,9 +223,8 @@ def _stage(run: Run, name: str) -> list[w.Widget]:
     lines = display.conclusion_lines(stored["conclusion"]) if stored["conclusion"] else []
     if state.get("stale") or not lines:
         lines.insert(0, state["reason"] or "")
-    shown = [
-        w.HTML(_pre("\n".join([provenance.source(run), f"{name}: {state['status']}", *lines])))
-    ]
+    head = [provenance.source(run), f"{name}: {state['status']}"]
+    shown = [w.HTML(_pre("\n".join([*head, *lines])))]
     for entry in map(results.content, stored["exhibits"]):
         if entry["kind"] == "figure":
             layout = {"max_width": "100%", "align_self": "flex-start"}

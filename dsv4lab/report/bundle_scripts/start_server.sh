@@ -38,7 +38,7 @@ export PYTHONPATH="$work/overlay${PYTHONPATH:+:$PYTHONPATH}" DO_NOT_TRACK=1 VLLM
 {% for variable, value in engine.env.items() %}
 export {{ variable }}={{ value | quote }}
 {% endfor %}
-{% for table in tables %}
+{% for table in patched if table.variable %}
 export {{ table.variable | quote }}="$work/overlay/"{{ table.path | quote }}
 {% endfor %}
 exec {{ argv | map("quote") | join(" ") }}
