@@ -11,11 +11,12 @@ from urllib.parse import unquote, urldefrag, urlsplit
 
 import pytest
 from helpers import BIN, ROOT, cli, papermill, program, wait_for
+from packaging.version import Version
 from playwright.sync_api import expect, sync_playwright
 
 from dsv4lab import processes
 from dsv4lab.report import site
-from dsv4lab.server import registry
+from dsv4lab.server import kv, registry
 
 QUIET = [
     "--disable-background-networking",
@@ -75,7 +76,8 @@ def test_every_page_opens_clean_at_phone_width(page, tmp_path, served):
                 link.startswith(base) and (folder / unquote(link.removeprefix(base))).is_file()
             ), link
             assert not anchor or page.locator(f"#{anchor}").count() == 1
-            waiting += [link] * link.endswith(".html")
+            if link.endswith(".html"):
+                waiting.append(link)
     assert len(seen) == len(list(folder.rglob("*.html"))) and problems == page.outside == []
     page.goto(f"{base}runs/old/index.zh.html")
     page.locator("td.miss summary").first.click()
@@ -157,8 +159,18 @@ def test_the_widgets_drive_a_real_engine_behind_a_path_prefix(page, jupyter):
     for _ in range(4):
         handle.press("ArrowLeft")
     expect(book).to_contain_text("needs 0.97 GiB")
+    typed = book.locator("input[type=number]").nth(1)
+    typed.fill("3113")
+    typed.press("Enter")
+    flags = {"max-model-len": 32768, "max-num-batched-tokens": 3113}
+    plan = kv.make(kv.FLASH, Version("0.20.1"), flags, int(1.39 * kv.GIB))
+    expect(book).to_contain_text(plan.sentences()[0])
+    expect(typed).to_have_value("3113")
+    expect(book).to_contain_text("It asks mini-weak")
+    expect(book.locator(".widget-html details[open]")).to_contain_text("target_tokens")
     press("Stop")
     expect(book).to_contain_text("Server: stopped")
+    expect(book.get_by_role("button", name="Ask", exact=True)).to_be_disabled()
     press("Start")
     expect(book).to_contain_text("Server: starting")
     press("Cancel")
@@ -167,6 +179,7 @@ def test_the_widgets_drive_a_real_engine_behind_a_path_prefix(page, jupyter):
     press("Start")
     expect(book).to_contain_text("is healthy")
     expect(book).to_contain_text("Application startup complete")
+    expect(book).to_contain_text("It asks mini-sound")
     press("Ask")
     expect(book).to_contain_text("Found 2 of 2 keys")
     press("Stop")

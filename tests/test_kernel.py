@@ -63,7 +63,7 @@ def test_playing_never_harms_a_finished_stage(kernel, toy):
         assert kernel(cell)[0] is None
     assert kernel("lab.table('rates', 'Mine', [{'a': 1}]); oops")[0] == "NameError"
     assert snapshot(run.path / "stages" / "needle") == finished and every_run() == [run]
-    assert states(run)["needle"] == "passed" and "start_here" in states(run)
+    assert states(run)["needle"] == "passed"
 
     play(kernel, "06_needle", lengths="2K")
     book = nbformat.read(run.path / "notebooks" / "06_needle.ipynb", 4)

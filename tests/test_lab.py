@@ -15,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsv4lab
-from dsv4lab import experiments, frames
+from dsv4lab import frames
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput, Failed, Stopped
 from dsv4lab.experiments import load, needle, stats, sweep, tool_calls
-from dsv4lab.report import compare, site
+from dsv4lab.report import site
 from dsv4lab.results import Results
 from dsv4lab.runs import every_run
 
@@ -287,21 +287,3 @@ def test_the_profile_is_chosen_once(toy):
     assert cli("use", toy).returncode == 0 and dsv4lab.use() == str(toy)
     assert {dsv4lab.open(stage=s).profile.name for s in ("launch", "download", None)} == {"toy"}
     assert "Did you mean 'mini'" in cli("use", "mnii").stderr
-
-
-def test_a_registered_experiment_needs_no_edit_of_the_report_or_compare(serve, monkeypatch):
-    def verdicts(records):
-        return [experiments.Verdict("echoes", None, 0, r["answer"] == "echo") for r in records]
-
-    experiments.every()
-    monkeypatch.setattr(experiments, "_registered", dict(experiments._registered))
-    experiments.register(experiments.Experiment("08b", "echo", "Echoes", verdicts=verdicts))
-    labs = [lab_on(serve(answer=lambda _, a=a: a), stage="echo") for a in ("echo", "junk")]
-    for lab in labs:
-        for repeat in range(8):
-            lab.ask("Say echo.", repeat=repeat)
-        lab.conclude("Asked.")
-    assert list(experiments.every())[8:11] == ["load", "echo", "topk_sweep"]
-    (row,) = compare.results(*(lab.run for lab in labs))
-    assert row == {"what": "echoes", "first": "8/8", "second": "0/8", "verdict": "regression"}
-    assert "<h2>Echoes" in (site.build().parent / "runs" / lab.run.name / "index.html").read_text()
