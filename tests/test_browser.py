@@ -52,6 +52,7 @@ class Silent(SimpleHTTPRequestHandler):
 
 
 @pytest.mark.parametrize("served", [False, True], ids=["file", "sub-path"])
+@pytest.mark.slow
 def test_every_page_opens_clean_at_phone_width(page, tmp_path, served):
     shutil.copytree(ROOT / "tests" / "stored" / "format-1", tmp_path / "outputs" / "runs" / "old")
     folder = site.build(tmp_path / "www" / "project").parent
@@ -143,6 +144,7 @@ def run_all(page, url, notebook):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_the_widgets_drive_a_real_engine_behind_a_path_prefix(page, jupyter):
     page.set_viewport_size({"width": 1200, "height": 6000})  # JupyterLab draws only what is in view
     run_all(page, jupyter, "00_start_here")

@@ -52,6 +52,7 @@ def test_the_same_recipe_gives_the_same_bytes(tmp_path):
     assert list(checkpoint.SIZES) == CANARY_IDS
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_in_transformers_the_canary_computes_what_the_reference_holds():
     folder = weights.require(Model(source="canary", id="canary-tiny"))
@@ -179,6 +180,7 @@ def test_the_command_gives_its_verdict_as_json_and_labels_the_run(toy, tmp_path)
     assert refused.returncode == 2 and "needs a vLLM for a GPU" in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_stops_the_run_before_the_download_unless_it_is_forced(toy):
     def statuses():
         return [state["status"] for state in every_run()[0].read()["stages"].values()]

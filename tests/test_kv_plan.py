@@ -52,6 +52,7 @@ def test_the_mi300x_studys_pool(tmp_path):
 
 
 @pytest.mark.parametrize("version", ["0.20.1", "0.26.0", "0.28.0"])
+@pytest.mark.slow
 def test_it_agrees_with_the_wheels_own_arithmetic(version):
     rng, cases = Random(version), []
     for _ in range(25):

@@ -66,13 +66,11 @@ def test_a_new_kind_of_failure_is_one_entry(tmp_path):
     assert found[1]["kind"] == "too_many_files"
 
 
-@pytest.mark.slow
 def test_a_new_patch_is_one_file(tmp_path):
     package = shutil.copytree(ROOT / "dsv4lab", tmp_path / "dsv4lab")
     (package / "patches" / "catalogue" / "patient.py").write_text(examples("extending")[1])
     stock, out = ("--vllm", wheels.vllm("0.26.0"), "--gpu", "gfx942"), tmp_path / "overlay"
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
-    assert (
-        cli("patch", "build", *stock, "--enable", "patient", "--out", out, env=env).returncode == 0
-    )
+    done = cli("patch", "build", *stock, "--set", "patches.enable=patient", "--out", out, env=env)
+    assert done.returncode == 0, done.stderr
     assert '_READY_TIMEOUT_S", "3600")' in (out / "vllm" / "envs.py").read_text()

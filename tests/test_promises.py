@@ -77,6 +77,7 @@ def test_a_stored_run_opens_whole(name, tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_a_stored_run_resumes_without_one_request(tmp_path):
     run = stored("format-1-cpu", tmp_path)
     with run.editing() as head:

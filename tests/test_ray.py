@@ -47,6 +47,7 @@ def swept(*settings, before=lambda run: None):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_ray_gives_the_local_outcomes_also_when_a_node_is_killed(two_nodes):
     nodes, second = two_nodes
     local, outcomes = swept()
@@ -75,6 +76,7 @@ def test_ray_gives_the_local_outcomes_also_when_a_node_is_killed(two_nodes):
     assert not [p for p in spawned() if "DSV4LAB_SERVER" in p.environ()]
 
 
+@pytest.mark.slow
 def test_ray_on_this_machine_gives_each_point_its_own_port_and_tree(lab_for):
     grid = "topk_sweep={values: [13, 64], lengths: 1K, timing_lengths: 512, timing_repeats: 1}"
     lab = lab_for(

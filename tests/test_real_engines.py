@@ -26,6 +26,7 @@ def said(run, stage):
     return "\n".join(line["text"] for line in Results(run, stage).read()["conclusion"]["lines"])
 
 
+@pytest.mark.slow
 def test_cpu(tmp_path):
     run = run_of("cpu", "needle.lengths=512")
     (launch,) = run.records.of("launch")
@@ -72,6 +73,7 @@ def test_mini():
     )
 
 
+@pytest.mark.slow
 def test_a_third_kv_setting_and_other_provoked_failures_on_real_vllm():
     third = {
         "dtype": "bfloat16",

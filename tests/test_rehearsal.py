@@ -20,6 +20,7 @@ def rehearse(*arguments):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_it_finds_a_needle_beyond_its_window(tmp_path):
     done = rehearse("dsw", *ONE_NEEDLE)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -32,6 +33,7 @@ def test_it_finds_a_needle_beyond_its_window(tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_a_planted_fault_makes_the_canary_fail():
     done = rehearse("dsw", *ONE_NEEDLE, *sets("engine.env.REHEARSAL_FAULT=decode_cache_halved"))
     assert done.returncode == 1, done.stdout + done.stderr
@@ -41,6 +43,7 @@ def test_a_planted_fault_makes_the_canary_fail():
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_a_fault_is_refused_on_a_release_where_it_would_never_run():
     fault = sets("engine.env.REHEARSAL_FAULT=decode_cache_halved")
     done = rehearse("dsw", "--vllm", "0.28.0", *fault)

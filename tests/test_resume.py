@@ -87,6 +87,7 @@ def run_with_kills(arguments, roles, rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_eight_kills_lose_and_double_nothing(toy, seed):
     rng, settings = Random(seed), TOY
     expected = undisturbed(profile.load(toy, [*settings, "engine.env.FAKE_DELAY_S=0"]))
@@ -103,12 +104,14 @@ def test_eight_kills_lose_and_double_nothing(toy, seed):
     ],
     ids=["mini", "cpu"],
 )
+@pytest.mark.slow
 def test_kills_of_the_real_engines(name, grid, roles):
     trials = run_with_kills([name, "--only", "needle", *sets(grid)], roles, Random(0))
     planned = profile.load(name, [grid]).needle
     assert len(trials) == len({trial[:6] for trial in trials}) == planned.trials
 
 
+@pytest.mark.slow
 def test_wiped_weights_and_a_torn_record_do_not_stop_a_resume(toy, tmp_path):
     miniature = (
         "model={source: miniature, id: mini-sound}",
@@ -164,6 +167,7 @@ def test_a_resume_mixes_in_no_other_settings_machine_or_weights(toy, tmp_path, l
     assert run.records.of("needle") == []
 
 
+@pytest.mark.slow
 def test_two_batches_and_a_notebook_side_by_side(toy, tmp_path):
     slow = ("engine.env.FAKE_DELAY_S=0.1", "needle.repeats=15")
     argv = [BIN / "dsv4lab", "run", toy, "--only", "needle", *sets(*slow)]

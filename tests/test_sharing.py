@@ -105,6 +105,7 @@ def test_compare_exits_1_only_on_a_regression_beyond_the_noise():
     assert sum(any(row["verdict"] == "regression" for row in rows) for rows in alike) <= 2
 
 
+@pytest.mark.slow
 def test_compare_leaves_a_pass_mark_to_the_rates_and_counts_lost_answers(serve):
     for answer in (find_keys, lambda prompt: "No idea.", lambda prompt: {"status": 500}):
         cli("needle", "--url", serve(answer=answer).url, "--lengths", 512, "--depths", 0)
@@ -115,6 +116,7 @@ def test_compare_leaves_a_pass_mark_to_the_rates_and_counts_lost_answers(serve):
     ]
 
 
+@pytest.mark.slow
 def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, monkeypatch):
     settings = sets(
         "patches.enable=load_marker", "model.overrides.index_topk=64", "needle.seed=null"
@@ -169,6 +171,7 @@ def test_the_kernel_is_registered_for_the_user_alone(tmp_path, monkeypatch):
     ).is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_installed_from_a_wheel_and_from_a_git_url(tmp_path):
     def run(*argv, cwd=tmp_path):

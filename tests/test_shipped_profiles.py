@@ -55,12 +55,14 @@ def test_no_shipped_profile_is_forgotten():
     assert profile.names() == ["cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini"]
 
 
+@pytest.mark.slow
 def test_dsw(on_the_fake, tmp_path):
     passed = ran_whole(tmp_path, "dsw", *sets(*on_the_fake, "topk_sweep.confirm_restarts=0"))
     assert passed[:3] == ["environment", "canary", "download"] and len(passed) == 10
     assert every_run()[0].profile.engine.flags["moe-backend"] == "triton_unfused"
 
 
+@pytest.mark.slow
 def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
     settings = ("model.source=canary", "topk_sweep={values: [16, 4096], confirm_restarts: 0}")
     assert len(ran_whole(tmp_path, "dsw", *sets(*on_the_fake[3:], *settings))) == 10
@@ -69,15 +71,18 @@ def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
     assert "stand-in" in (tmp_path / "outputs/site/runs" / run.name / "index.html").read_text()
 
 
+@pytest.mark.slow
 def test_mi300x(on_the_fake, tmp_path):
     assert ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X)) == list(experiments.every())
 
 
+@pytest.mark.slow
 def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
     passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, *compose))
     assert set(experiments.every()) - set(passed) == {"patches"}
 
 
+@pytest.mark.slow
 def test_cpu_full(on_the_fake, tmp_path):
     assert len(ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake, *SLOW_PREFILL))) == 11
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 
+import pytest
 import wheels
 
 from dsv4lab import profile
@@ -15,8 +16,6 @@ from vllm.platforms import current_platform
 type(current_platform).device_type = "cpu"
 from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from dsv4lab.server import weights
-from dsv4lab.server import launch
 args = make_arg_parser(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 validate_parsed_serve_args(args)
 print(json.dumps(vars(args) | {"version": vllm.__version__}, default=str))
@@ -38,6 +37,7 @@ def parsed(name, version):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_dsw_carries_the_studys_settings():
     expected = {
         "version": "0.20.1",
@@ -67,6 +67,7 @@ def test_dsw_carries_the_studys_settings():
     assert profile.load("dsw").model.overrides == {"index_topk": 4096}
 
 
+@pytest.mark.slow
 def test_mi300x_carries_the_studys_settings():
     args = parsed("mi300x", "0.26.0")
     expected = {

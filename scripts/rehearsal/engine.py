@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dsv4lab import files, workspace
 from dsv4lab.errors import BadInput
-from dsv4lab.patches import install
+from dsv4lab.patches import install_at, parse_version
 from dsv4lab.profile.schema import Engine
 from dsv4lab.server import engines, environment
 
@@ -36,8 +36,8 @@ def _wheel(requirement: str) -> Path:
 def _vllm(named: str) -> Path:
     """A folder that holds vllm/, or a release to fetch."""
     if Path(named).expanduser().is_dir():
-        return install.at(Path(named)).site
-    return _wheel(f"vllm=={install.parse_version(named)}")
+        return install_at(Path(named)).site
+    return _wheel(f"vllm=={parse_version(named)}")
 
 
 def _own_python(device: str) -> tuple[str, list[Path]]:

@@ -35,6 +35,7 @@ def outcomes(module, tree):
 
 
 @pytest.mark.parametrize(("module", "scenario"), FIXES)
+@pytest.mark.slow
 def test_stock_fails_and_patched_passes(module, scenario):
     failure = outcomes(module, wheels.vllm("0.20.1"))[scenario]
     assert FIXES[module, scenario] in failure.strip().splitlines()[-1]

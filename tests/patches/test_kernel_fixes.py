@@ -16,6 +16,7 @@ STOCK_ERRORS = {
 
 
 @pytest.mark.parametrize("scenario", STOCK_ERRORS)
+@pytest.mark.slow
 def test_stock_fails_and_patched_passes(scenario):
     stock = lifted_outcomes("lifted_fixes", fixed=False)[scenario] or "passed"
     assert STOCK_ERRORS[scenario] in stock.splitlines()[-1], stock
@@ -28,5 +29,6 @@ def test_routing_is_right_with_or_without_the_lane_mask(fixed):
 
 
 @pytest.mark.parametrize("kernel", ["routing_kernel", "indexer_writer", "smaller_mqa_tile"])
+@pytest.mark.slow
 def test_edited_kernels_compile_for_gfx942(kernel):
     assert lifted_outcomes("gfx942_builds", fixed=True, interpret=False)[kernel] is None

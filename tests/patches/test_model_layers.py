@@ -27,6 +27,7 @@ def run(tree):
 
 
 @pytest.mark.parametrize("scenario", STOCK_ERRORS)
+@pytest.mark.slow
 def test_stock_fails_and_patched_passes(scenario):
     assert STOCK_ERRORS[scenario] in (run(wheels.vllm("0.20.1"))[scenario] or "passed")
     assert run(patched("0.20.1"))[scenario] is None
