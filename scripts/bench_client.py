@@ -29,8 +29,6 @@ CPU = profile.load("cpu")
 PEER = """
 from vllm.benchmarks.serve import add_cli_args, main
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from dsv4lab.server import weights
-from dsv4lab.server import engines
 parser = FlexibleArgumentParser()
 add_cli_args(parser)
 main(parser.parse_args())
