@@ -26,8 +26,8 @@ def say(template: str, **values: str | float) -> Sentence:
 
 
 def as_sentence(text: str) -> Sentence:
-    """Any text as a sentence. Its braces stay text."""
-    return text if isinstance(text, Sentence) else say(text.replace("{", "{{").replace("}", "}}"))
+    """Any text as a sentence. It is a value, since a template is published unscrubbed."""
+    return text if isinstance(text, Sentence) else say("{text}", text=text)
 
 
 @dataclass

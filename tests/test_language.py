@@ -49,7 +49,7 @@ def templates():
                 found.update(texts(node.value))
     for page in ROOT.glob("dsv4lab/report/templates/*.html"):
         found.update(text for _, text in re.findall(r"""\bt\((["'])(.+?)\1\)""", page.read_text()))
-    return found - {""}
+    return found - {"", "{text}"}
 
 
 def test_every_template_is_translated_with_the_same_values():

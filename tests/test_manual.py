@@ -1,6 +1,5 @@
 """The manual's examples run as they are printed, and its links lead somewhere."""
 
-import os
 import re
 import shutil
 
@@ -9,7 +8,7 @@ import wheels
 import yaml
 from helpers import ROOT, cli, cli_json, lab_on
 
-from dsv4lab import experiments
+from dsv4lab import experiments, files
 from dsv4lab.report import compare, site
 from dsv4lab.runs import every_run
 
@@ -18,7 +17,7 @@ PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
 
 def examples(page, language="python"):
     text = (ROOT / "docs" / f"{page}.md").read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -56,21 +55,47 @@ def test_a_shipped_experiment_needs_no_edit_of_the_report_or_compare(serve, monk
     assert "<h2>Echoes" in (index.parent / "runs" / labs[0].run.name / "index.html").read_text()
 
 
-def test_a_new_kind_of_failure_is_one_entry(tmp_path):
-    package = shutil.copytree(ROOT / "dsv4lab", tmp_path / "dsv4lab")
-    known = yaml.safe_load((path := package / "server" / "failures.yaml").read_text())
-    known["kinds"] |= yaml.safe_load(examples("extending", "yaml")[1])
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """A copy of the package to edit, which the commands then run."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "edited"))
+    for name in ("params", "notebooks", "dsv4lab"):
+        copy = shutil.copytree(ROOT / name, tmp_path / "edited" / name)
+    return copy
+
+
+def add(path, entry, section=None):
+    known = yaml.safe_load(path.read_text())
+    (known[section] if section else known).update(yaml.safe_load(entry))
     path.write_text(yaml.safe_dump(known, sort_keys=False))
+
+
+def test_a_new_kind_of_failure_is_one_entry(package, tmp_path):
+    add(package / "server" / "failures.yaml", examples("extending", "yaml")[1], "kinds")
     (tmp_path / "log").write_text("OSError: [Errno 24] Too many open files: 'config.json'\n")
-    found = cli_json("diagnose", tmp_path / "log", env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert found[1]["kind"] == "too_many_files"
+    assert cli_json("diagnose", tmp_path / "log")[1]["kind"] == "too_many_files"
 
 
-def test_a_new_patch_is_one_file(tmp_path):
-    package = shutil.copytree(ROOT / "dsv4lab", tmp_path / "dsv4lab")
+def test_a_new_patch_is_one_file(package, tmp_path):
     (package / "patches" / "catalogue" / "patient.py").write_text(examples("extending")[1])
     stock, out = ("--vllm", wheels.vllm("0.26.0"), "--gpu", "gfx942"), tmp_path / "overlay"
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = cli("patch", "build", *stock, "--set", "patches.enable=patient", "--out", out, env=env)
+    done = cli("patch", "build", *stock, "--set", "patches.enable=patient", "--out", out)
     assert done.returncode == 0, done.stderr
     assert '_READY_TIMEOUT_S", "3600")' in (out / "vllm" / "envs.py").read_text()
+
+
+def test_a_new_engine_is_three_entries(package, toy):
+    add(package / "server" / "engines.yaml", examples("extending", "yaml")[2])
+    add(package / "server" / "environment.yaml", "sglang: SGLang", "packages")
+    add(package / "server" / "environment.yaml", "sglang: [sglang]", "distributions")
+    schema = package / "profile" / "schema.py"
+    schema.write_text(schema.read_text().replace('Literal["vllm",', 'Literal["sglang", "vllm",'))
+    for name, text in {
+        "sglang-1.0.dist-info/METADATA": "Name: sglang\nVersion: 1.0",
+        "sglang/launch_server.py": "import sys; sys.argv[1] = '--model'\n"
+        "import vllm.entrypoints.openai.api_server",
+    }.items():
+        files.write(package.parent / name, text)
+    done = cli("run", toy, "--set", "engine.kind=sglang", "--only", "needle")
+    assert done.returncode == 0 and "Found 4 of 4 keys" in done.stdout, done.stdout + done.stderr
+    assert "with SGLang 1.0 on" in site.build().read_text()

@@ -23,7 +23,7 @@ def test_keys_names_and_home_paths_are_left_out_of_a_site_and_a_bundle(monkeypat
     run = Run.create(profile.load("dsw", "model.dir=/home/mariko/weights"))
     said = "mariko ran /home/mariko/x and /root/y with very-private: the root cause"
     lab = Lab(run, run.profile, "launch")
-    lab.table("notes", "Notes", [{"said": said}])
+    lab.table("notes", said, [{"said": said}])
     lab.conclude(said)
     monkeypatch.setenv("HF_TOKEN", "very-private")
     monkeypatch.setenv("LOGNAME", "deepseek")

@@ -53,7 +53,7 @@ def translate(code: str, said: Any) -> str:
     try:  # a run's own template is never formatted, since a run may come from anyone
         return known[said["template"]].format(**values)
     except (KeyError, ValueError):
-        return str(said["text"])
+        return translate(code, str(said["text"]))
 
 
 @functools.cache

@@ -1,5 +1,5 @@
 # The kinds of engine, by `engine.kind`. A key is also the package that the engine's interpreter
-# must have. To add a kind, add an entry here and its name to Engine.kind in profile/schema.py.
+# must have. docs/extending.md says how to add a kind.
 #
 #   label            its name in a report
 #   entries          by `engine.entry`, the words between `python -m` and the model's folder.

@@ -16,7 +16,6 @@ from dsv4lab.runs import Run, study_runs
 from dsv4lab.server import engines, environment, fitting, patching, weights
 
 SAMPLE_BYTES = 64 << 10
-PACKAGES = ("python", "torch", "vllm", "aiter", "triton", "transformers")
 PLACES = ("model.dir", "engine.python", "patches.pack", "patches.vllm_dir")
 
 
@@ -39,8 +38,9 @@ def machine(profile: Profile) -> Json | None:
     packages = engines.describe(python) if python else in_image
     cards = [asdict(card) for card in engines.gpus(python)]
     hardware = environment.hardware({"gpus": cards, "engine": packages, **environment.host()})
+    names = ("python", *environment.DISTRIBUTIONS)
     emulated = {"emulated": packages["emulated"]} if packages.get("emulated") else {}
-    return {"hardware": hardware, **{name: packages.get(name) for name in PACKAGES}, **emulated}
+    return {"hardware": hardware, **{name: packages.get(name) for name in names}, **emulated}
 
 
 def moved(run: Run, profile: Profile) -> str | None:
