@@ -158,7 +158,7 @@ def test_one_wrong_request_among_twelve_fails(wrong):
         return Check("together", True, [{"outcome": "pass", "step_errors": e} for e in errors])
 
     sound = [[0.05] * 9] * 11
-    assert check(*sound).passed and check(*sound, wrong).error() < TOLERANCE
+    assert check(*sound).passed and check(*sound, wrong).mean_error < TOLERANCE
     assert not check(*sound, wrong).passed
 
 

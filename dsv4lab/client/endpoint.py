@@ -22,6 +22,7 @@ from dsv4lab.records import UNANSWERED, Request
 if TYPE_CHECKING:
     import openai
 
+Prompt = str | list[Json]  # text, or messages
 MAX_REPLY_BYTES = 16 << 20
 MAX_STORED_CHARS = 4000
 ABORTED = ("abort", "error")
@@ -66,9 +67,8 @@ class Reply:
                 **usage_of(body),
             )
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return cls(
-                failure="error", status=200, error=f"not a completion: {error_text(content)}"
-            )
+            why = f"not a completion: {error_text(content)}"
+            return cls(failure="error", status=200, error=why)
 
     def after_thinking(self) -> Self:
         """Count unfinished text as thinking, since a template may open the thinking itself."""
@@ -77,9 +77,8 @@ class Reply:
 
     @property
     def problem(self) -> str | None:
-        if self.failure is None:
-            return None
-        return f"HTTP {self.status}: {self.error}" if self.status else self.error
+        """The error with its HTTP status, or None for a reply that did not fail."""
+        return f"HTTP {self.status}: {self.error}" if self.failure and self.status else self.error
 
     def record(self, outcome: str = "pass") -> Json:
         """The keys that a record gets from its reply. A failure overrides `outcome`."""
@@ -184,9 +183,8 @@ class _Bounded(httpx2.SyncByteStream):
 def _key() -> str:
     key = os.environ.get("VLLM_API_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise BadInput(
-            "VLLM_API_KEY holds a character that is not plain ASCII, such as a curly quote."
-        )
+        fault = "a character that is not plain ASCII, such as a curly quote"
+        raise BadInput(f"VLLM_API_KEY holds {fault}.")
     return key
 
 
@@ -229,12 +227,8 @@ class Endpoint:
     def client(self) -> "openai.OpenAI":
         import openai
 
-        return openai.OpenAI(
-            base_url=f"{self.url}/v1",
-            api_key=_key() or "none",
-            max_retries=0,
-            http_client=self.http,
-        )
+        url, key = f"{self.url}/v1", _key() or "none"
+        return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=self.http)
 
     def models(self) -> list[Json]:
         try:
@@ -250,7 +244,7 @@ class Endpoint:
         except (ValueError, KeyError, TypeError):
             raise Failed(f"{self.url}/v1/models did not answer with a list of models.") from None
 
-    def body(self, prompt: str | list[Json], style: str) -> Json:
+    def body(self, prompt: Prompt, style: str) -> Json:
         """The part of a request that decides what the model sees."""
         if style == "completion":
             return {"model": self.model, "prompt": prompt}
@@ -259,14 +253,11 @@ class Endpoint:
         kwargs = {"thinking": self.thinking}
         return {"model": self.model, "messages": messages, "chat_template_kwargs": kwargs}
 
-    def ask(
-        self, prompt: str | list[Json], max_tokens: int, style: str = "chat", **more: Any
-    ) -> Reply:
+    def ask(self, prompt: Prompt, max_tokens: int, style: str = "chat", **more: Any) -> Reply:
         """One greedy request. A failure is a reply too."""
         import openai
 
-        body = self.body(prompt, style)
-        extra = dict(more.pop("extra_body", {}))
+        body, extra = self.body(prompt, style), dict(more.pop("extra_body", {}))
         if style == "chat":
             name = "chat_template_kwargs"
             extra[name] = body.pop(name) | extra.get(name, {})

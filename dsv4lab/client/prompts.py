@@ -18,6 +18,7 @@ from random import Random
 
 import yaml
 
+from dsv4lab import files
 from dsv4lab.errors import BadInput, Failed, TooLong
 
 WORDS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8"))
@@ -30,6 +31,7 @@ PHRASES = {
 }
 KEYS_PER_TASK = {"single": 1, "multi_key": 4, "multi_value": 3}
 DECK_SENTENCES = 120
+MAX_TEXT_BYTES = 64 << 20
 LONGEST_WORD_BYTES = 24
 SENTENCE_END = re.compile(rb"(?<=[.!?])(?=\s)|(?<=\xe3\x80\x82)|(?<=\S)(?=\n)")
 PROBE_BYTES = 9000
@@ -49,8 +51,7 @@ class Filler:
     def word_start(self, offset: int) -> int:
         """The last place at or before `offset` where a cut splits no word."""
         size = len(self.deck)
-        nearby = range(offset, max(offset - LONGEST_WORD_BYTES, -1), -1)
-        for at in nearby:
+        for at in range(offset, max(offset - LONGEST_WORD_BYTES, -1), -1):
             here, before = self.deck[at % size], self.deck[(at - 1) % size]
             if at % size == 0 or here >= 0xE3 or here <= 0x20 < before:  # CJK has no spaces
                 return at
@@ -92,16 +93,18 @@ class Filler:
 
 @lru_cache(maxsize=8)
 def generated_filler(language: str, seed: int) -> Filler:
-    rng = Random(f"filler {seed}")
-    sentences = tuple(
-        tuple(rng.choice(column) for column in PHRASES[language]) for _ in range(DECK_SENTENCES)
-    )
+    rng, columns = Random(f"filler {seed}"), PHRASES[language]
+    sentences = tuple(tuple(map(rng.choice, columns)) for _ in range(DECK_SENTENCES))
     return Filler("".join(chain.from_iterable(sentences)).encode(), sentences)
 
 
-def own_filler(text: str) -> Filler:
-    """The user's text in its own order, repeated when a prompt needs more of it."""
-    return Filler((" " + text.strip()).encode())
+@lru_cache(maxsize=4)
+def own_filler(path: Path, modified_ns: int) -> tuple[Filler, str]:
+    """The user's text as filler, in its own order and repeated at need, and a hash of that text."""
+    text = files.read_text(path, MAX_TEXT_BYTES)
+    if len(text.strip()) < 20 or "\0" in text:
+        raise BadInput(f"{path} is empty or is not text, so it cannot be filler.")
+    return Filler((" " + text.strip()).encode()), files.digest(text)
 
 
 @dataclass(frozen=True)
@@ -147,27 +150,17 @@ def draw_task(
     )
 
 
-def frame(task: Task, filler_text: str = "") -> str:
-    """Everything in the prompt that is not filler, around `filler_text`."""
-    return f"{task.heading}{filler_text} ...{''.join(task.needles)}\n\n{task.question}"
-
-
 def render(task: Task, filler: Filler, split: int, end: int, rng: Random) -> str:
     """The prompt: filler up to offset `end`, with the first needle at offset `split`."""
-    scattered = [
-        min(filler.sentence_start(filler.word_start(rng.randrange(end + 1)), 200), end)
-        for _ in task.needles[1:]
-    ]
-    inserts = [(end, " ..."), *zip([split, *scattered], task.needles, strict=True)]
+    inserts = [(end, " ..."), (split, task.needles[0])]
+    for needle in task.needles[1:]:
+        anywhere = filler.word_start(rng.randrange(end + 1))
+        inserts.append((min(filler.sentence_start(anywhere, 200), end), needle))
     parts, done = [task.heading], 0
     for offset, text in sorted(inserts, key=lambda insert: insert[0]):
         parts += [filler.piece(done, offset, rng), text]
         done = offset
     return f"{''.join(parts)}\n\n{task.question}"
-
-
-def tolerance(tokens: int) -> int:
-    return max(8, tokens // 200)
 
 
 class Ruler:
@@ -178,9 +171,8 @@ class Ruler:
     """
 
     def __init__(self, filler: Filler, count: Callable[[str], int]) -> None:
-        self.filler, self.count = filler, count
-        self.size = len(filler.deck)
-        self.known = {0: 0}
+        self.filler, self.count, self.size = filler, count, len(filler.deck)
+        self.known = {0: 0}  # the tokens before each offset
         self._measure(self.size if self.size <= PROBE_BYTES else filler.word_start(PROBE_BYTES))
         if not any(self.known.values()):
             raise Failed("The server reports the same token count for prompts of any length.")
@@ -252,37 +244,33 @@ def build(
     *,
     tokens: int,
     depth: float,
-    ceiling: int | None = None,
-    like: Task | None = None,
-    rng: Random,
+    ceiling: int | None,
+    like: Task,
 ) -> str:
     """A prompt just under `tokens` and `ceiling`, with the needle at `depth` of its filler.
 
     `count` gives a prompt's tokens and should remember them. `like` is a task that differs only in
     its digits, and is counted in this one's place; the margins allow for that.
     """
-    frame_tokens = count(frame(like or task))
-    margin = max(2, tolerance(tokens) // 8)
-    high = min(tokens, ceiling or tokens) - margin
-    low = tokens - tolerance(tokens) + margin
-    low = low if low <= high - 4 else high - (tolerance(tokens) - 2 * margin)
-    if low <= frame_tokens:
-        raise BadInput(f"{tokens} tokens is too short: the task alone takes {frame_tokens}.")
-    # Long prompts round the frame, so that slightly different ones share their counts.
+    tolerance = max(8, tokens // 200)
+    task_tokens = count(f"{like.heading} ...{''.join(like.needles)}\n\n{like.question}")
+    margin = max(2, tolerance // 8)
+    low, high = tokens - tolerance + margin, min(tokens, ceiling or tokens) - margin
+    if low > high - 4:  # the ceiling is in the way
+        low = high - (tolerance - 2 * margin)
+    if low <= task_tokens:
+        raise BadInput(f"{tokens} tokens is too short: the task alone takes {task_tokens}.")
+    # Long prompts round the task's tokens, so that slightly different ones share their counts.
     step = max((high - low) // 8, 1)
-    low, high = -((frame_tokens - low) // step) * step, (high - frame_tokens) // step * step
+    low, high = -((task_tokens - low) // step) * step, (high - task_tokens) // step * step
 
-    ruler = Ruler(filler, _filler_counter(task, count))
+    # Filler is counted behind one fixed heading, so that every trial shares these counts.
+    heading = "".join(character for character in task.heading if not character.isdigit())
+    ruler = Ruler(filler, lambda text: count(f"{heading}{text} ...") - count(f"{heading} ..."))
     end = ruler.locate(low, high)
     split = round(depth) * end
     if 0 < depth < 1:
         middle = (low + high) / 2
         split = ruler.locate(max(depth - 0.007, 0) * middle, min(depth + 0.007, 1) * middle)
         split = min(filler.sentence_start(split, int(0.008 * end)), end)
-    return render(task, filler, split, end, rng)
-
-
-def _filler_counter(task: Task, count: Callable[[str], int]) -> Callable[[str], int]:
-    """Count filler behind one fixed heading, so that every trial shares these counts."""
-    heading = "".join(character for character in task.heading if not character.isdigit())
-    return lambda text: count(f"{heading}{text} ...") - count(f"{heading} ...")
+    return render(task, filler, split, end, Random(task.heading))

@@ -42,6 +42,13 @@ tasks:
       - '三个秘密检索口令分别是什么？'
       - '回答：三个秘密检索口令分别是 "'
 
+# What a prompt of the load test ends with. The miniature is not trained on these.
+load_asks:
+  - Write a long story that continues these notes.
+  - Describe the place in these notes at length, as a travel guide would.
+  - Write a long letter to a friend about these events.
+  - Explain in detail what a day here might look like.
+
 # A sentence takes one phrase from each column.
 filler:
   en:

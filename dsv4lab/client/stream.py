@@ -4,6 +4,7 @@ They go through aiohttp because the openai client's own delay would swamp the me
 starts when the request is written, and what arrives is only stamped; parsing waits for the end.
 """
 
+import contextlib
 import json
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -70,14 +71,15 @@ def session(endpoint: Endpoint) -> aiohttp.ClientSession:
     )
 
 
-def encode(body: Json) -> bytes:
-    return json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}}).encode()
+def encode(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -> bytes:
+    """A streamed request's body. It is greedy unless `options` give a temperature."""
+    fixed = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    return json.dumps(endpoint.body(prompt, style) | fixed | options).encode()
 
 
 async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Capture:
-    result = Capture()
     body = _Body(payload, content_type="application/json")
-    body.capture = result
+    body.capture = result = Capture()
     size, clock = 0, time.perf_counter
     try:
         async with client.post(url, data=body, allow_redirects=False) as response:
@@ -103,9 +105,7 @@ def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
     pending = b""
     for arrived, piece in zip(captured.times, captured.pieces, strict=True):
         *lines, pending = (pending + piece).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield arrived, line[5:].strip()
+        yield from ((arrived, line[5:].strip()) for line in lines if line.startswith(b"data:"))
     if pending.startswith(b"data:"):
         yield captured.times[-1], pending[5:].strip()
 
@@ -177,20 +177,17 @@ def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run on a loop in a thread of its own, because a notebook's thread already has a loop."""
     loop = uvloop.new_event_loop()
     task = loop.create_task(work())
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                return pool.submit(loop.run_until_complete, task).result()
-            except KeyboardInterrupt:
-                loop.call_soon_threadsafe(task.cancel)
-                raise
-    finally:
-        loop.close()
+    with contextlib.closing(loop), ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(loop.run_until_complete, task).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)
+            raise
 
 
-def once(endpoint: Endpoint, prompt: str | list[Json], style: str, **options: Any) -> Streamed:
+def once(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -> Streamed:
     """One greedy request."""
-    payload = encode(endpoint.body(prompt, style) | {"temperature": 0} | options)
+    payload = encode(endpoint, prompt, style, **options)
 
     async def request() -> Capture:
         async with session(endpoint) as client:

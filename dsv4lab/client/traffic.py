@@ -12,7 +12,7 @@ import resource
 import secrets
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -22,7 +22,7 @@ import aiohttp
 
 from dsv4lab.client import stream
 from dsv4lab.client.endpoint import Endpoint, hit_cache
-from dsv4lab.client.prompts import PHRASES
+from dsv4lab.client.prompts import PHRASES, WORDS
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import Load
@@ -31,24 +31,21 @@ from dsv4lab.profile.schema import Load
 # of the engine's time to a first token.
 STAGGER_S = 0.0008
 TICK_S = 0.004
-ASKS = (
-    "Write a long story that continues these notes.",
-    "Describe the place in these notes at length, as a travel guide would.",
-    "Write a long letter to a friend about these events.",
-    "Explain in detail what a day here might look like.",
-)
+SAMPLE_EVERY_S = 1.0
+METRIC = re.compile(r"^vllm:(\w+?)(?:_total)?(?:\{.*\})? +([-+\d.eE]+)(?: \d+)?\r?$", re.MULTILINE)
+GAUGES = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
+GpuMemory = Callable[[], list[tuple[int, int]]]  # each card's used and total bytes
 
 
 def prompts(words: int) -> Iterator[str]:
     """Endless prompts of natural text, which drafters need. Each starts anew, so none is cached."""
     rng = Random(secrets.randbits(64))
-    columns = PHRASES["en"]
     while True:
         text = ""
         while text.count(" ") < words:
-            text += "".join(rng.choice(column) for column in columns)
+            text += "".join(map(rng.choice, PHRASES["en"]))
         notes = " ".join(text.split(" ")[: words + 1])
-        yield f"{rng.randrange(10**9)}.{notes}\n\n{rng.choice(ASKS)}"
+        yield f"{rng.randrange(10**9)}.{notes}\n\n{rng.choice(WORDS['load_asks'])}"
 
 
 def as_record(streamed: stream.Streamed, began: float) -> Json:
@@ -125,12 +122,11 @@ class Traffic:
             self._captured.append(captured)
 
     def _payload(self, text: str) -> bytes:
-        settings = self.settings
-        body = self.endpoint.body(text, settings.style)
-        body |= {"temperature": settings.temperature, "top_p": settings.top_p}
-        if settings.ignore_eos and not self._refuses_ignore_eos:
-            body["ignore_eos"] = True
-        return stream.encode(body | {"max_tokens": settings.output_tokens})
+        load = self.settings
+        options = {"max_tokens": load.output_tokens, "temperature": load.temperature}
+        if load.ignore_eos and not self._refuses_ignore_eos:
+            options["ignore_eos"] = True
+        return stream.encode(self.endpoint, text, load.style, top_p=load.top_p, **options)
 
     async def _tend(self, workers: asyncio.Future[list[None]]) -> None:
         """Parse and store in turns too short to delay the time stamps, and measure the lag."""
@@ -155,19 +151,17 @@ class Traffic:
 
 
 def _allow_files(wanted: int) -> None:
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < wanted:
-        raise BadInput(
-            f"So many streams need {wanted} open files, and the limit is {hard} (ulimit -n)."
-        )
+        limit = f"the limit is {hard} (ulimit -n)"
+        raise BadInput(f"So many streams need {wanted} open files, and {limit}.")
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @contextlib.contextmanager
 def background(endpoint: Endpoint, settings: Load, streams: int) -> Iterator[None]:
-    """Keeps the server busy while the block runs."""
+    """Keep the server busy while the block runs."""
     traffic = Traffic(endpoint, settings, streams, None)
     thread = threading.Thread(target=traffic.run, daemon=True)
     thread.start()
@@ -199,6 +193,7 @@ def summarise(requests: Sequence[Any]) -> Json:
     """A level's figures. Only completed requests add tokens and latencies; all add time."""
     done = [r for r in requests if r["outcome"] == "pass"]
     spans = [(r["sent_s"], r["sent_s"] + r["seconds"]) for r in requests]
+    accepted = [span for span, r in zip(spans, requests, strict=True) if r["http_status"] == 200]
     duration = max(end for _, end in spans) - min(start for start, _ in spans)
     decoding = [(r["sent_s"] + r["ttft_s"], r["sent_s"] + r["last_token_s"]) for r in done]
     # A chunk may hold several tokens, so chunks are counted only where the server gives no usage.
@@ -220,9 +215,7 @@ def summarise(requests: Sequence[Any]) -> Json:
         **_spread("itl_ms", (gap for r in done for gap in r["gaps_ms"])),
         **_spread("e2el_ms", (1000 * r["last_token_s"] for r in done)),
         **_spread("decode_tok_s", (1 / tpot for tpot in tpots if tpot > 0)),
-        "peak_streams": peak(
-            itertools.compress(spans, (r["http_status"] == 200 for r in requests))
-        ),
+        "peak_streams": peak(accepted),
         "peak_decoding": peak(decoding),
         "without_usage": sum(r["completion_tokens"] is None for r in done),
         "cached_requests": sum(bool(hit_cache(r)) for r in done),
@@ -230,25 +223,14 @@ def summarise(requests: Sequence[Any]) -> Json:
     }
 
 
-SAMPLE = re.compile(r"^vllm:(\w+?)(?:_total)?(?:\{.*\})? +([-+\d.eE]+)(?: \d+)?\r?$", re.MULTILINE)
-GAUGES = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
-SAMPLE_EVERY_S = 1.0
-GpuMemory = Callable[[], list[tuple[int, int]]]  # each card's used and total bytes
-
-
 def parse_metrics(text: str) -> dict[str, float]:
     """Each metric's value. Counters are summed over their labels, and a share is the highest."""
-    samples = defaultdict(list)
-    for name, number in SAMPLE.findall(text):
+    found: dict[str, float] = {}
+    for name, number in METRIC.findall(text):
         with contextlib.suppress(ValueError):
-            samples[name].append(float(number))
-    return {
-        name: max(each) if name in GAUGES else sum(each) for name, each in samples.items() if each
-    }
-
-
-def read_metrics(endpoint: Endpoint) -> dict[str, float]:
-    return parse_metrics(endpoint.metrics())
+            both = found.get(name, 0.0), float(number)
+            found[name] = max(both) if name in GAUGES else sum(both)
+    return found
 
 
 def metric_changes(before: dict[str, float], after: dict[str, float]) -> Json:
@@ -269,15 +251,15 @@ def metric_changes(before: dict[str, float], after: dict[str, float]) -> Json:
 
 @contextlib.contextmanager
 def watching(endpoint: Endpoint, gpu_memory: GpuMemory = list) -> Iterator[Json]:
-    """Samples while the block runs, and fills in what it yields at the end."""
+    """Watch /metrics and the GPUs while the block runs. What it yields is filled in at the end."""
     seen: Json = {}
-    before, done = read_metrics(endpoint), threading.Event()
+    before, done = parse_metrics(endpoint.metrics()), threading.Event()
     shares: list[float] = []
     cards: list[tuple[int, int]] = []
 
     def sample() -> None:
         while not done.wait(SAMPLE_EVERY_S):
-            now = read_metrics(endpoint) if before else {}
+            now = parse_metrics(endpoint.metrics()) if before else {}
             shares.extend(now[name] for name in GAUGES if name in now)
             cards.extend(gpu_memory())
 
@@ -290,5 +272,5 @@ def watching(endpoint: Endpoint, gpu_memory: GpuMemory = list) -> Iterator[Json]
         sampler.join(1)
     cards += gpu_memory()
     used, total = min(cards, key=lambda card: card[1] - card[0], default=(None, None))
-    seen |= metric_changes(before, read_metrics(endpoint) if before else {})
+    seen |= metric_changes(before, parse_metrics(endpoint.metrics()) if before else {})
     seen.update(peak_kv_use=max(shares, default=None), gpu_used_bytes=used, gpu_total_bytes=total)

@@ -1,6 +1,7 @@
 """The table of experiments. Each module here registers its own, and nothing else lists them.
 
-The pipeline, the commands, the report and `compare` all loop over this table.
+The pipeline, the commands, the report and `compare` all loop over this table. The types
+that most experiments need, such as `Lab`, can be imported from here.
 """
 
 import functools
@@ -13,13 +14,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsv4lab import workspace
+from dsv4lab.client.endpoint import Endpoint as Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence
-from dsv4lab.errors import BadInput, suggest
-from dsv4lab.files import Json
-from dsv4lab.lab import Lab
-from dsv4lab.profile import Profile
+from dsv4lab.display import Figure as Figure
+from dsv4lab.errors import BadInput as BadInput
+from dsv4lab.errors import suggest
+from dsv4lab.files import Json as Json
+from dsv4lab.lab import Lab as Lab
+from dsv4lab.profile import Profile as Profile
+from dsv4lab.profile import value as setting
 from dsv4lab.server import engines
 
+MODULES = [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
 REPORT = "report"
 OWN = "own"  # in place of a number, for a stage of the user's
 OWN_PLACE = "08z"  # such stages run before the sweep, while the launch's server is still up
@@ -57,7 +63,8 @@ class Experiment:
     number: str
     name: str
     title: str
-    skip_reason: Callable[[Profile], str | None] = lambda profile: None
+    obstacle: Callable[[Profile], str | None] = lambda profile: None  # a reason to skip it
+    needs: tuple[str, ...] = ()  # it is also skipped when none of these settings is set
     default_profile: str = "cpu"  # until the user chooses one
     # For the pipeline
     blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
@@ -78,6 +85,15 @@ class Experiment:
         """The name of its executed notebook."""
         return f"{self.number}_{self.name}.ipynb"
 
+    def register(self) -> None:
+        """Add it to the table."""
+        _registered[self.name] = self
+
+    def skip_reason(self, profile: Profile) -> str | None:
+        is_set = not self.needs or any(setting(profile, key) for key in self.needs)
+        unset = None if is_set else f"The profile sets no {self.needs[0]}."
+        return self.obstacle(profile) or unset
+
     def source(self) -> Path | None:
         """Its notebook in the workspace, which the user may have edited, or else as it ships."""
         for folder in (workspace.root() / "notebooks", workspace.shipped("notebooks")):
@@ -89,21 +105,13 @@ class Experiment:
 
 
 _registered: dict[str, Experiment] = {}
-
-
-def register(experiment: Experiment) -> None:
-    _registered[experiment.name] = experiment
-
-
-@functools.cache
-def _import_all() -> None:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+register = Experiment.register
 
 
 def every(*own: str) -> dict[str, Experiment]:
     """The shipped experiments and the named stages of the user's, in the order of a run."""
-    _import_all()
+    for name in MODULES:
+        importlib.import_module(name)
     found = {name: _own(name) for name in own if name not in _registered} | _registered
     order = sorted(found.values(), key=lambda each: each.number.replace(OWN, OWN_PLACE))
     return {experiment.name: experiment for experiment in order}
@@ -153,13 +161,9 @@ def _no_patches(profile: Profile) -> str | None:
     return not_ours(profile) or "The patches are for vLLM, and this engine is not."
 
 
-register(Experiment("01", "environment", "Environment", place=90))
-for number, name, title, skip, place in (
-    ("02", "download", "Download", not_ours, 91),
-    ("03", "runtime_tree", "Runtime tree", not_ours, 92),
-    ("04", "patches", "Patches", _no_patches, 80),
-):
-    register(
-        Experiment(number, name, title, skip, blocks=lambda _: True, prepares=True, place=place)
-    )
-register(Experiment("11", REPORT, "Report", place=99))
+_preparation = functools.partial(Experiment, blocks=lambda _: True, prepares=True)
+Experiment("01", "environment", "Environment", place=90).register()
+_preparation("02", "download", "Download", not_ours, place=91).register()
+_preparation("03", "runtime_tree", "Runtime tree", not_ours, place=92).register()
+_preparation("04", "patches", "Patches", _no_patches, place=80).register()
+Experiment("11", REPORT, "Report", place=99).register()

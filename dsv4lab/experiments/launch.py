@@ -7,18 +7,15 @@ from pathlib import Path
 from dsv4lab import display
 from dsv4lab.client.endpoint import Endpoint, Reply
 from dsv4lab.conclusion import Conclusion, say, tokens_label
-from dsv4lab.display import Figure
-from dsv4lab.experiments import Experiment, prefill, register
-from dsv4lab.files import Json
+from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, prefill
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.lab import Lab
-from dsv4lab.profile import Profile
 from dsv4lab.profile.schema import Question
-from dsv4lab.server import engines, kv, logs, preflight
-from dsv4lab.server.diagnosis import diagnose_file
+from dsv4lab.server import diagnosis, engines, kv, logs, preflight
 from dsv4lab.server.kv import GIB, NoRule, Plan
 
 GATES = ("model listed", "short answers", "warm-up")
+# Broken characters, special tokens or a loop, as from a faulty kernel.
+GARBLED = re.compile(r"[\ufffd\x00-\x08\x0e-\x1f]|<[|｜][^>]{1,40}[|｜]>|(\S.{0,15}?)\1{9,}")
 
 
 def problems(profile: Profile) -> Frame:
@@ -46,10 +43,8 @@ def kv_figure(plan: Plan | None) -> Figure | None:
     top = max(32768, 2 * plan.batched_tokens)
     ticks = [2**power for power in range(9, top.bit_length())]
     batches = sorted({round(512 * (top / 512) ** (step / 60)) for step in range(61)})
-    needed_gib, own_gib = (
-        [plan.needed_bytes(batched=n) / GIB for n in batches],
-        plan.needed_bytes() / GIB,
-    )
+    needed_gib = [plan.needed_bytes(batched=n) / GIB for n in batches]
+    own_gib = plan.needed_bytes() / GIB
     axes.plot(batches, needed_gib, color=display.BLUE, label="needed")
     axes.plot(plan.batched_tokens, own_gib, "o", color=display.BLUE, label="these flags")
     if plan.kv_bytes is not None:
@@ -64,8 +59,8 @@ def kv_figure(plan: Plan | None) -> Figure | None:
 
 def startup_figures(lab: Lab) -> Frame:
     """The start-up figures in the running server's log."""
-    found = diagnose_file(Path(lab.server().log)).figures if lab.profile.launches else {}
-    return to_frame([found])
+    paths = [Path(lab.server().log)] if lab.profile.launches else []
+    return to_frame(diagnosis.diagnose_file(log).figures for log in paths)
 
 
 def milestones(lab: Lab) -> list[Json]:
@@ -80,18 +75,13 @@ def milestones(lab: Lab) -> list[Json]:
 
 
 def judge_short(reply: Reply, expected: str) -> str:
-    if reply.failure:
-        return reply.failure
+    """The outcome of a short answer, which must hold `expected` and must not be garbled."""
+    if reply.failure or GARBLED.search(reply.text[:4000]):
+        return reply.failure or "wrong"
     alone = rf"(?<![A-Za-z0-9]){re.escape(expected)}(?![A-Za-z0-9]|[.,]\d)"
     if re.search(alone, reply.text, re.IGNORECASE):
-        return "wrong" if garbled(reply.text) else "pass"
-    return "cut_off" if reply.finish_reason == "length" and not garbled(reply.text) else "wrong"
-
-
-def garbled(text: str) -> bool:
-    """Whether text has broken characters, special tokens or a loop, as from a faulty kernel."""
-    broken = r"[\ufffd\x00-\x08\x0e-\x1f]|<[|｜][^>]{1,40}[|｜]>|(\S.{0,15}?)\1{9,}"
-    return bool(re.search(broken, text[:4000]))
+        return "pass"
+    return "cut_off" if reply.finish_reason == "length" else "wrong"
 
 
 def gates(lab: Lab) -> Frame:
@@ -146,9 +136,8 @@ def conclude(gates: Rows) -> Conclusion:
     for row in rows:
         if row["status"] == "failed":
             text = "The gate '{gate}' failed: {detail}"
-            return Conclusion(
-                [say(text, gate=say(row["gate"]), detail=row["detail"])], [], False, badges
-            )
+            line = say(text, gate=say(row["gate"]), detail=row["detail"])
+            return Conclusion([line], passed=False, badges=badges)
     line = say("The server lists its model, answers rightly and stably, and is warm.")
     return Conclusion([line], badges=badges)
 
@@ -164,8 +153,6 @@ def _published(lab: Lab, study: Json) -> Conclusion:
     return Conclusion([line], badges=badges)
 
 
-register(
-    Experiment(
-        "05", "launch", "Launch and gates", blocks=lambda _: True, place=70, published=_published
-    )
-)
+Experiment(
+    "05", "launch", "Launch and gates", blocks=lambda _: True, place=70, published=_published
+).register()

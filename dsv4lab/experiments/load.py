@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
+from operator import itemgetter
 from statistics import median
 from typing import Any, cast
 
@@ -9,13 +10,8 @@ from dsv4lab import display
 from dsv4lab.client import traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, say
-from dsv4lab.display import Figure
-from dsv4lab.experiments import Beside, Duration, Experiment, prefill, register, stats
-from dsv4lab.files import Json
+from dsv4lab.experiments import Beside, Duration, Experiment, Json, Lab, Profile, prefill, stats
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.lab import Lab
-from dsv4lab.profile import Profile
-from dsv4lab.profile.schema import Load
 
 BUSY_CPU_SHARE = 0.85
 LAG_MS = 10
@@ -30,17 +26,17 @@ COLUMNS = (
 SERVER = ("draft_acceptance", "prefix_hit_rate", "peak_kv_use", "preemptions", "gpu_used_bytes")
 
 
-def _question(settings: Load, streams: int, repeat: int, requests: int | None = None) -> Json:
-    question = {"max_concurrency": streams, "num_prompts": requests or streams * settings.rounds}
-    tokens = settings.output_tokens_at.get(streams, settings.output_tokens)
-    return (
-        question | settings.model_dump(include=SHAPE) | {"output_tokens": tokens, "repeat": repeat}
-    )
+def _question(lab: Lab, streams: int, repeat: int, requests: int | None = None) -> Json:
+    load = lab.profile.load
+    question = load.model_dump(include=SHAPE)
+    question["output_tokens"] = load.output_tokens_at.get(streams, load.output_tokens)
+    count = requests or streams * load.rounds
+    return {"max_concurrency": streams, "num_prompts": count, "repeat": repeat, **question}
 
 
 def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) -> Json:
     """Measure one level. Each request is stored as it ends; one cut short is run again whole."""
-    question = _question(lab.profile.load, streams, repeat, requests)
+    question = _question(lab, streams, repeat, requests)
     settings = lab.profile.load.model_copy(update={"output_tokens": question["output_tokens"]})
 
     def run(endpoint: Endpoint) -> Json:
@@ -76,23 +72,20 @@ def sweep(lab: Lab) -> list[Json]:
 def measure(lab: Lab) -> Frame:
     """A row for each level, with those of the same workload that this stage measured before."""
     sweep(lab)
-    levels = lab.answers(
-        "load", lambda r: _question(lab.profile.load, r["max_concurrency"], r["repeat"])
-    )
-    return to_frame(sorted(levels, key=lambda level: (level["repeat"], level["max_concurrency"])))
+    levels = lab.answers("load", lambda r: _question(lab, r["max_concurrency"], r["repeat"]))
+    return to_frame(sorted(levels, key=itemgetter("repeat", "max_concurrency")))
 
 
 def _line(level: Json) -> Sentence:
-    if not level["output_throughput"]:
-        return say("Streams {streams}: every request failed.", streams=level["max_concurrency"])
-    return say(
+    streams, total = level["max_concurrency"], level["output_throughput"]
+    if not total:
+        return say("Streams {streams}: every request failed.", streams=streams)
+    text = (
         "Streams {streams}: {total:.1f} tok/s in all; "
-        "medians of {each:.1f} tok/s a stream and {ttft:.2f} s TTFT.",
-        streams=level["max_concurrency"],
-        total=level["output_throughput"],
-        each=level["median_decode_tok_s"] or 0.0,
-        ttft=level["median_ttft_ms"] / 1000,
+        "medians of {each:.1f} tok/s a stream and {ttft:.2f} s TTFT."
     )
+    each, ttft_s = level["median_decode_tok_s"] or 0.0, level["median_ttft_ms"] / 1000
+    return say(text, streams=streams, total=total, each=each, ttft=ttft_s)
 
 
 def _by_streams(levels: Rows) -> dict[int, list[Json]]:
@@ -103,9 +96,8 @@ def _by_streams(levels: Rows) -> dict[int, list[Json]]:
 def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
     """The named figures of each level, less those that no level has."""
     frame = to_frame(to_rows(levels), "max_concurrency", *names).dropna(axis=1, how="all")
-    return (
-        frame.rename(columns={"max_concurrency": "streams"}) if frame.shape[1] > 1 else to_frame([])
-    )
+    has_figures = len(frame.columns) > 1
+    return frame.rename(columns={"max_concurrency": "streams"}) if has_figures else to_frame([])
 
 
 def _warnings(level: Json) -> Iterator[Sentence]:
@@ -140,33 +132,30 @@ def _warnings(level: Json) -> Iterator[Sentence]:
 
 def _summary(levels: list[Json]) -> Conclusion:
     """The lowest and the highest level, each by its median repeat, and the best total."""
-    typical = [
-        sorted(group, key=lambda level: level["output_throughput"])[len(group) // 2]
-        for group in _by_streams(levels).values()
-    ]
+    total = itemgetter("output_throughput")
+    typical = [sorted(group, key=total)[len(group) // 2] for group in _by_streams(levels).values()]
     lines = list(dict.fromkeys(map(_line, typical[:1] + typical[-1:] or levels[:1])))
     if len(typical) > 1:
-        best = max(typical, key=lambda level: level["output_throughput"])
+        best = max(typical, key=total)
         text = "The highest throughput observed is {total:.1f} tok/s, with streams = {streams}."
         lines.append(say(text, total=best["output_throughput"], streams=best["max_concurrency"]))
     return Conclusion(lines, headlines=[("Load", line) for line in lines[:1]])
 
 
 def conclude(levels: Rows) -> Conclusion:
-    rows = to_rows(levels)
-    said = dict.fromkeys(
-        say("Streams {streams}: {line}", streams=level["max_concurrency"], line=warning)
-        for level in rows
-        for warning in _warnings(level)
-    )
-    return _summary(rows) + Conclusion([], list(said), not any(level["failed"] for level in rows))
+    rows, warnings = to_rows(levels), []
+    for level in rows:
+        text = "Streams {streams}: {line}"
+        warnings += [say(text, streams=level["max_concurrency"], line=w) for w in _warnings(level)]
+    passed = not any(level["failed"] for level in rows)
+    return _summary(rows) + Conclusion([], list(dict.fromkeys(warnings)), passed)
 
 
-def _band(levels: list[Json], name: str) -> tuple[float, ...] | None:
+def _band(levels: list[Json], name: str) -> tuple[Any, ...] | None:
     """The middle, low and high of one level: over its requests, or for the total over repeats."""
     if name == "output_throughput":
         block = stats.Block([level[name] for level in levels])
-        return block.typical_s, *(block.interval_s() or (block.typical_s,) * 2)
+        return block.typical_s, *block.interval_s()
     if not (known := [level for level in levels if level.get(f"median_{name}")]):
         return None
     ends = ("median", "p10", "p90")
@@ -174,7 +163,7 @@ def _band(levels: list[Json], name: str) -> tuple[float, ...] | None:
 
 
 @display.drawing
-def curves(levels: Rows) -> Figure | None:
+def curves(levels: Rows) -> display.Figure | None:
     if not (groups := _by_streams(levels)):
         return None
     figure, panels = display.panels(3, 3.5, 3.0, across=3)
@@ -185,11 +174,9 @@ def curves(levels: Rows) -> Figure | None:
     )
     for axes, (name, title, bars) in zip(panels, drawn, strict=True):
         bands = {streams: band for streams, group in groups.items() if (band := _band(group, name))}
-        display.error_bars(
-            axes, list(bands), list(bands.values()), capsize=3, **display.line_style(0)
-        )
+        display.error_bars(axes, [*bands], [*bands.values()], capsize=3, **display.line_style(0))
         display.log_x(axes, list(groups), [str(streams) for streams in groups])
-        spread = any(high - middle > 1e-9 for middle, _, high in bands.values())
+        spread = any(high and high - middle > 1e-9 for middle, _, high in bands.values())
         axes.set(xlabel="streams", ylim=(0, axes.get_ylim()[1] * 1.05))
         axes.set_title(f"{title}\n({f'bars: {bars}' if spread else 'one figure each'})", fontsize=9)
     return figure
@@ -236,22 +223,14 @@ def _durations(records: list[Any]) -> Iterator[Duration]:
                 yield Duration(f"{shape.format(**level)}: TPOT s", tpot_s)
 
 
-def _no_load(profile: Profile) -> str | None:
-    settings = profile.load
-    wanted = settings.streams or settings.prefill_tokens or settings.isolation_tokens
-    return None if wanted else "The profile sets no load.streams."
-
-
-register(
-    Experiment(
-        "08",
-        "load",
-        "Load",
-        _no_load,
-        place=30,
-        published=_published,
-        beside=Beside("mi300x", "curves", _workload),
-        asks=("needle", "stream"),
-        durations=_durations,
-    )
-)
+Experiment(
+    "08",
+    "load",
+    "Load",
+    needs=("load.streams", "load.prefill_tokens", "load.isolation_tokens"),
+    place=30,
+    published=_published,
+    beside=Beside("mi300x", "curves", _workload),
+    asks=("needle", "stream"),
+    durations=_durations,
+).register()

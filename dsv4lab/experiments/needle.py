@@ -1,6 +1,5 @@
 """Needle trials: hide a key in a long prompt, ask for it back, and judge the answer."""
 
-import functools
 import itertools
 import math
 import re
@@ -8,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from pathlib import Path
-from random import Random
 from types import CodeType
 from typing import Any, cast
 
@@ -16,20 +14,15 @@ from dsv4lab import display, files
 from dsv4lab.client import prompts
 from dsv4lab.client.endpoint import MAX_STORED_CHARS, Endpoint, Reply, hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.display import Axes, Figure
-from dsv4lab.errors import BadInput
-from dsv4lab.experiments import Experiment, Verdict, register, stats
-from dsv4lab.experiments.stats import Cell
-from dsv4lab.files import Json
+from dsv4lab.experiments import BadInput, Experiment, Figure, Json, Lab, Verdict, stats
+from dsv4lab.experiments.stats import Cell, Cells
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Needle
 from dsv4lab.records import UNANSWERED, UNJUDGED, NeedleRecord
 
-MAX_TEXT_BYTES = 64 << 20
 WORD = re.compile(r"[A-Za-z0-9]+(?:(?:[_-]+|(?<=\d)\.(?=\d))[A-Za-z0-9]+)*")
 KEY_LIKE = re.compile(r".*\d.*[_-].*|.*[_-].*\d.*|[A-Z]+_[A-Z]+")
-NEAR = 0.55
+NEAR = 0.55  # the least likeness, from 0 to 1, of a near miss to its key
 TRIAL_COLUMNS = (
     *("target_tokens", "prompt_tokens", "depth", "repeat", "outcome", "key", "near_miss"),
     *("answer", "seconds", "cached_tokens", "attempt", "error"),
@@ -62,6 +55,7 @@ class Wording:
             raise BadInput("The needle's sentence must hold {key}, where the key goes.")
 
     def applied(self, task: prompts.Task, trial: Trial) -> prompts.Task:
+        """The shipped task in this wording."""
         if (self.sentence, self.question, self.key) == (None, None, None):
             return task
         if len(task.needles) > 1:
@@ -71,9 +65,8 @@ class Wording:
             raise BadInput("The needle's key is empty.")
         sentence = self.sentence or task.needles[0].replace(task.keys[0], "{key}")
         needle = " " + sentence.strip().replace("{key}", key)
-        return replace(
-            task, needles=(needle,), question=self.question or task.question, keys=(key,)
-        )
+        question = self.question or task.question
+        return replace(task, needles=(needle,), question=question, keys=(key,))
 
     def agrees(self, record: NeedleRecord) -> bool:
         """Whether the judge would still give a stored answer its outcome."""
@@ -99,20 +92,12 @@ def _seed(lab: Lab) -> int:
     return lab.run.seed if lab.profile.needle.seed is None else lab.profile.needle.seed
 
 
-@functools.lru_cache(maxsize=4)
-def _own_filler(path: str, modified_ns: int) -> tuple[prompts.Filler, str]:
-    text = files.read_text(Path(path), MAX_TEXT_BYTES)
-    if len(text.strip()) < 20 or "\0" in text:
-        raise BadInput(f"{path} is empty or is not text, so it cannot be filler.")
-    return prompts.own_filler(text), files.digest(text)
-
-
 def filler_of(settings: Needle, seed: int) -> tuple[prompts.Filler, str]:
     """The filler, and a name that changes when its text does."""
     if settings.text is None:
         return prompts.generated_filler(settings.language, seed), "generated"
     path = Path(settings.text)
-    return _own_filler(settings.text, path.stat().st_mtime_ns if path.exists() else 0)
+    return prompts.own_filler(path, path.stat().st_mtime_ns if path.exists() else 0)
 
 
 def task_of(lab: Lab, trial: Trial, wording: Wording = SHIPPED) -> prompts.Task:
@@ -149,8 +134,7 @@ def prompt(lab: Lab, trial: Trial, wording: Wording = SHIPPED, heading: str | No
         tokens=trial.tokens,
         depth=trial.depth,
         ceiling=limit - settings.max_tokens if limit else None,
-        like=task_of(lab, Trial(0, 0, trial.repeat)) if wording == SHIPPED else None,
-        rng=Random(task.heading),
+        like=task_of(lab, Trial(0, 0, trial.repeat)) if wording == SHIPPED else task,
     )
 
 
@@ -162,18 +146,15 @@ def _words(text: str) -> list[re.Match[str]]:
 
 
 def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
-    """Every key must stand in the answer exactly, as a word of its own, and no decoy may."""
+    """The outcome. To pass, the answer holds every key as a word of its own, and no decoy."""
     if reply.failure:
         return reply.failure
     words = _words(reply.text)
     said = {word[0] for word in words}
-    # A key of the user's may be several words, or Chinese.
-    said |= {
-        k
-        for k in keys
-        if re.search(rf"(?<![\w-]){re.escape(k)}(?![\w-])", reply.text, re.A)
-        and not WORD.fullmatch(k)
-    }
+    for key in keys:  # one of the user's may be several words, or Chinese
+        alone = rf"(?<![\w-]){re.escape(key)}(?![\w-])"
+        if not WORD.fullmatch(key) and re.search(alone, reply.text, re.ASCII):
+            said.add(key)
     if said & set(decoys):
         return "wrong"
     if said >= set(keys):
@@ -192,9 +173,8 @@ def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
 def near_miss(answer: str, keys: Sequence[str]) -> str | None:
     """The word in the answer that is most like a key without being one."""
     words = {word[0] for word in _words(answer[:4000]) if len(word[0]) < 60} - set(keys)
-    likeness = [
-        (SequenceMatcher(None, word.upper(), key).ratio(), word) for word in words for key in keys
-    ]
+    pairs = itertools.product(words, keys)
+    likeness = [(SequenceMatcher(None, word.upper(), key).ratio(), word) for word, key in pairs]
     best, word = max(likeness, default=(0, None))
     return word if best >= NEAR else None
 
@@ -203,20 +183,14 @@ def near_miss(answer: str, keys: Sequence[str]) -> str | None:
 
 
 def _question(lab: Lab, trial: Trial, wording: Wording, cache: str) -> Json:
-    settings, task = lab.profile.needle, task_of(lab, trial, wording)
-    question = {
-        "target_tokens": trial.tokens,
-        "depth": trial.depth,
-        "repeat": trial.repeat,
-        "cache": cache,
-        "key": " ".join(task.keys),
-        "filler": filler_of(settings, _seed(lab))[1],
-        **settings.model_dump(include={"task", "style", "language", "max_tokens"}),
-        "seed": _seed(lab),
-    }
+    """All that decides a trial's answer, the server aside. The same question is asked only once."""
+    settings, seed = lab.profile.needle, _seed(lab)
+    question: Json = {"target_tokens": trial.tokens, "depth": trial.depth, "repeat": trial.repeat}
+    question.update(cache=cache, key=" ".join(task_of(lab, trial, wording).keys))
+    question.update(filler=filler_of(settings, seed)[1], seed=seed)
     if wording != SHIPPED:
         question["wording"] = files.digest(wording.sentence, wording.question, _code(wording.judge))
-    return question
+    return question | settings.model_dump(include={"task", "style", "language", "max_tokens"})
 
 
 def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold") -> NeedleRecord:
@@ -256,7 +230,7 @@ def grid(lab: Lab, wording: Wording = SHIPPED) -> list[NeedleRecord]:
     """Ask the profile's lengths x depths x repeats, shortest first."""
     settings = lab.profile.needle
     places = itertools.product(settings.lengths, settings.depths, range(settings.repeats))
-    planned = list(itertools.starmap(Trial, places))
+    planned = [Trial(*place) for place in places]
     stored = all(lab.stored("needle", _question(lab, t, wording, "cold")) for t in planned)
     check_lengths(settings.lengths, None if stored else lab.endpoint.max_model_len)
     trials = []
@@ -300,17 +274,12 @@ def cached_pairs(trials: Rows) -> list[Json]:
             continue
         hits = hit_cache(first), hit_cache(again)
         confirmed = "yes" if hits[1] and not hits[0] else "no"
-        rows.append(
-            {"target_tokens": first["target_tokens"], "depth": first["depth"]}
-            | {"cold": first["outcome"], "cached": again["outcome"]}
-            | {"same_answer": first["answer"] == again["answer"]}
-            | {"cold_s": first["seconds"], "cached_s": again["seconds"]}
-            | {
-                "cold_cached_tokens": first["cached_tokens"],
-                "cached_tokens": again["cached_tokens"],
-            }
-            | {"confirmed": "not reported" if hits == (None, None) else confirmed}
-        )
+        row = {"target_tokens": first["target_tokens"], "depth": first["depth"]}
+        row.update(cold=first["outcome"], cached=again["outcome"])
+        row.update(same_answer=first["answer"] == again["answer"])
+        row.update(cold_s=first["seconds"], cached_s=again["seconds"])
+        row.update(cold_cached_tokens=first["cached_tokens"], cached_tokens=again["cached_tokens"])
+        rows.append(row | {"confirmed": "not reported" if hits == (None, None) else confirmed})
     return rows
 
 
@@ -335,6 +304,7 @@ def caveats(trials: list[NeedleRecord]) -> list[Sentence]:
 
 
 def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
+    """The verdict. It fails below the pass mark, and when a request got no answer."""
     rows = to_rows(trials)
     whole, warnings = Cell(stats.cold(rows)), caveats(rows)
     if not whole.judged:
@@ -369,11 +339,7 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
 
 
 def matrix(
-    axes: Axes,
-    rows: dict[Any, str],
-    lengths: Sequence[int],
-    cells: dict[Any, Cell],
-    no_server: Iterable[Any] = (),
+    axes: Any, rows: dict[Any, str], lengths: list[int], cells: Cells, no_server: Iterable[Any] = ()
 ) -> None:
     """Draw cells by row and length. One with no verdict stays white, unlike any failure."""
     import seaborn as sns
@@ -435,14 +401,12 @@ def verdicts(records: list[Any]) -> Iterator[Verdict]:
             yield Verdict(f"{r['stage']}, all", part, cell, r["outcome"] == "pass")
 
 
-register(
-    Experiment(
-        "06",
-        "needle",
-        "Needles",
-        lambda profile: None if profile.needle.lengths else "The profile sets no needle.lengths.",
-        place=20,
-        asks=("needle",),
-        verdicts=verdicts,
-    )
-)
+Experiment(
+    "06",
+    "needle",
+    "Needles",
+    needs=("needle.lengths",),
+    place=20,
+    asks=("needle",),
+    verdicts=verdicts,
+).register()

@@ -5,7 +5,6 @@ Each way of provoking one returns what was seen, or raises ServerFailed.
 
 import contextlib
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -14,13 +13,9 @@ import psutil
 
 from dsv4lab import files, overlay, processes
 from dsv4lab.client import prompts
-from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence, say
-from dsv4lab.errors import BadInput
-from dsv4lab.experiments import Experiment, needle, register
-from dsv4lab.files import Json
+from dsv4lab.experiments import BadInput, Endpoint, Experiment, Json, Lab, needle
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import NegativeCase
 from dsv4lab.records import Failure
 from dsv4lab.runs import Run
@@ -47,8 +42,7 @@ def _long_prompt(lab: Lab, case: NegativeCase) -> Failure:
         # No word is less than a token, so this many words are over the limit with any tokenizer.
         count = case.tokens or (endpoint.max_model_len or 0) + 1
         words = prompts.generated_filler("en", 0).deck.decode().split()
-        reply = endpoint.ask(" ".join(words[i % len(words)] for i in range(count)), 1)
-        return reply.record()
+        return endpoint.ask(" ".join(words[i % len(words)] for i in range(count)), 1).record()
 
     record = lab.measure("long_prompt", {"words": case.tokens}, request)
     if record["outcome"] == "pass":
@@ -115,7 +109,7 @@ def _long_decode(lab: Lab, case: NegativeCase) -> Failure:
     return _still_generates(lab.endpoint, deadline_s, "After a long decode")
 
 
-WAYS: dict[str, Callable[[Lab, NegativeCase], Failure]] = {
+WAYS = {
     "truncated_shard": _truncated_shard,
     "long_prompt": _long_prompt,
     "needle": _wrong_key,
@@ -142,14 +136,12 @@ def provoke(lab: Lab, name: str) -> Failure:
     if case.provoke == "truncated_shard":  # there the preflight is what is put to the test
         foreseen = [kind]
     seen["predicted"] = ", ".join(dict.fromkeys(foreseen)) or "none"
-    seen["result"] = (
-        AS_EXPECTED if kind == case.expect else NOT_FAILED if kind == "none" else OTHERWISE
-    )
+    unexpected = NOT_FAILED if kind == "none" else OTHERWISE
+    seen["result"] = AS_EXPECTED if kind == case.expect else unexpected
     print(f"{name}: {seen['result']} ({kind})")
     head = {"kind": "case", "id": id, "name": name, "about": case.about, "expected": case.expect}
-    return cast(
-        Failure, lab.backend.store({**head, "settings": provoked.backend.differences, **seen})
-    )
+    seen["settings"] = provoked.backend.differences
+    return cast(Failure, lab.backend.store({**head, **seen}))
 
 
 def run(lab: Lab) -> list[Failure]:
@@ -201,19 +193,19 @@ def evidence(case: Failure) -> str:
 
 
 def _line(case: Failure) -> Sentence:
-    facts = {"name": case["name"], "kind": case["diagnosis"]["kind"]}
+    name, kind, what = case["name"], case["diagnosis"]["kind"], case["what"]
     if case["result"] == UNPLANNED:
         text = "Unplanned, in the stage {stage}: {kind} (times: {times}). {what}"
-        where: Json = {"stage": case["stage"], "times": case["times"], "what": case["what"]}
-        return say(text, kind=facts["kind"], **where)
+        return say(text, stage=case["stage"], kind=kind, times=case["times"], what=what)
     if case["result"] == NOT_FAILED:
-        return say("{name} did not fail. {what}", name=case["name"], what=case["what"])
+        return say("{name} did not fail. {what}", name=name, what=what)
     if case["result"] == OTHERWISE:
         text = "{name} failed with {kind}, where {expected} was expected."
-        return say(text, expected=case["expected"], **facts)
-    if figures := _listed(case["diagnosis"]["figures"]):
-        return say("{name} failed as expected, with {kind}: {figures}.", figures=figures, **facts)
-    return say("{name} failed as expected, with {kind}.", **facts)
+        return say(text, name=name, kind=kind, expected=case["expected"])
+    if shown := _listed(case["diagnosis"]["figures"]):
+        text = "{name} failed as expected, with {kind}: {figures}."
+        return say(text, name=name, kind=kind, figures=shown)
+    return say("{name} failed as expected, with {kind}.", name=name, kind=kind)
 
 
 def conclude(cases: list[Failure], published: bool = False) -> Conclusion:
@@ -239,17 +231,13 @@ def _published(lab: Lab, study: Json) -> Conclusion:
     return conclude(cases, published=True)
 
 
-register(
-    Experiment(
-        "10",
-        "negative_cases",
-        "Negative cases",
-        lambda profile: (
-            None if profile.negative_cases else "The profile declares no negative_cases."
-        ),
-        outlives_its_server=True,
-        place=50,
-        published=_published,
-        asks=("needle",),
-    )
-)
+Experiment(
+    "10",
+    "negative_cases",
+    "Negative cases",
+    lambda profile: None if profile.negative_cases else "The profile declares no negative_cases.",
+    outlives_its_server=True,
+    place=50,
+    published=_published,
+    asks=("needle",),
+).register()

@@ -9,10 +9,8 @@ from typing import Any, cast
 from dsv4lab.client import prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint, hit_cache
 from dsv4lab.conclusion import Conclusion, say, tokens_label
-from dsv4lab.experiments import Duration, needle, stats
-from dsv4lab.files import Json
+from dsv4lab.experiments import Duration, Json, Lab, needle, stats
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.lab import Lab
 from dsv4lab.records import Timing
 
 Prepare = Callable[[], object] | None
@@ -60,18 +58,16 @@ def behind(lab: Lab, question: Json, prepare: Prepare = None) -> Timing:
     tokens, style = question["target_tokens"], lab.profile.needle.style
 
     def request(endpoint: Endpoint) -> Json:
-        def payload(prompt: str) -> bytes:
-            return stream.encode(endpoint.body(prompt, style) | {"max_tokens": 1, "temperature": 0})
-
-        alone, short = (payload(f"{secrets.randbelow(10**6)}. Name a colour.") for _ in range(2))
-        long, url = payload(_fresh_prompt(lab, tokens)), endpoint.url + stream.PATHS[style]
+        short = [f"{secrets.randbelow(10**6)}. Name a colour." for _ in range(2)]
+        texts, url = [*short, _fresh_prompt(lab, tokens)], endpoint.url + stream.PATHS[style]
+        alone, late, long = (stream.encode(endpoint, text, style, max_tokens=1) for text in texts)
 
         async def send() -> list[stream.Capture]:
             async with stream.session(endpoint) as client:
                 first = await stream.capture(client, url, alone)
                 ahead = asyncio.create_task(stream.capture(client, url, long))
                 await asyncio.sleep(0.1 + tokens * 4e-6)  # until the long one has been tokenized
-                return [first, await stream.capture(client, url, short), await ahead]
+                return [first, await stream.capture(client, url, late), await ahead]
 
         by_itself, waiting, ahead = streams = list(map(stream.parse, stream.run(send)))
         reply = next((s.reply for s in streams if s.reply.failure), waiting.reply)
@@ -108,20 +104,17 @@ def by_state(lab: Lab) -> Frame:
         "warm and cold": pairs,
         "cached": [pair["again"] for pair in pairs],
     }
-    timed = {state: [r for r in each if r and r["ttft_s"]] for state, each in states.items()}
-    return to_frame(_state_row(state, each) for state, each in timed.items() if each)
-
-
-def _state_row(state: str, timed: list[Any]) -> Json:
-    block, tokens = stats.Block([r["ttft_s"] for r in timed]), timed[0]["prompt_tokens"]
-    low_s, high_s = block.interval_s() or (None, None)
-    hits = set(map(hit_cache, timed))
-    confirmed = "not reported" if hits == {None} else "yes" if hits == {state == "cached"} else "no"
-    return (
-        {"state": state, "prompt_tokens": tokens, "runs": len(block), "ttft_s": block.typical_s}
-        | {"low_95_s": low_s, "high_95_s": high_s, "confirmed": confirmed}
-        | {"prefill_tok_s": tokens / block.typical_s if tokens and state != "cached" else None}
-    )
+    rows = []
+    for state, tried in states.items():
+        if not (timed := [record for record in tried if record and record["ttft_s"]]):
+            continue
+        block, counted = stats.Block([r["ttft_s"] for r in timed]), timed[0]["prompt_tokens"]
+        row = {"state": state, "prompt_tokens": counted, **block.row(), "confirmed": "not reported"}
+        if (hits := set(map(hit_cache, timed))) != {None}:
+            row["confirmed"] = "yes" if hits == {state == "cached"} else "no"
+        rate = counted / block.typical_s if counted and state != "cached" else None
+        rows.append(row | {"prefill_tok_s": rate})
+    return to_frame(rows)
 
 
 def eviction(lab: Lab) -> Frame:
@@ -135,22 +128,17 @@ def eviction(lab: Lab) -> Frame:
         trial = needle.Trial(tokens, 0.0, 1000 + len(lab.run.records.of("needle")))
         first = needle.ask(lab, trial)
         for turn in range(-(-evict_tokens // tokens)):
-            cold(
-                lab, {"target_tokens": tokens, "evicts": first["id"], "repeat": turn}, kind="evict"
-            )
-        before = traffic.read_metrics(lab.endpoint)
-        again = needle.ask(lab, trial, cache="evicted")
-        from_cpu = traffic.metric_changes(before, traffic.read_metrics(lab.endpoint))[
-            "cpu_tier_hit_tokens"
-        ]
+            other = {"target_tokens": tokens, "evicts": first["id"], "repeat": turn}
+            cold(lab, other, kind="evict")
+        with traffic.watching(lab.endpoint) as seen:
+            again = needle.ask(lab, trial, cache="evicted")
         served = {None: "not reported", False: "recomputed", True: "still in the GPU cache"}
-        path = "the CPU tier" if from_cpu else served[hit_cache(again)]
-        return (
-            {"cold": first["outcome"], "after": again["outcome"], "outcome": "done"}
-            | {"cold_s": first["seconds"], "after_s": again["seconds"]}
-            | {"cached_tokens": again["cached_tokens"]}
-            | {"served_from": path if first["start"] == again["start"] else "a restarted server"}
-        )
+        path = "the CPU tier" if seen["cpu_tier_hit_tokens"] else served[hit_cache(again)]
+        found: Json = {"outcome": "done", "cached_tokens": again["cached_tokens"]}
+        found.update(cold=first["outcome"], cold_s=first["seconds"])
+        found.update(after=again["outcome"], after_s=again["seconds"])
+        found["served_from"] = path if first["start"] == again["start"] else "a restarted server"
+        return found
 
     question = {"target_tokens": tokens, "evict_tokens": evict_tokens}
     shown = ("cold", "after", "cold_s", "after_s", "cached_tokens", "served_from")
@@ -168,10 +156,9 @@ def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
     lines, warnings, waits = [], [], to_rows(isolations)
     passed = not any(row["error"] for row in waits)
     for row in to_rows(prefills):
-        text, state = "Prefill of {tokens} tokens, {state}: {seconds:.2f} s.", say(row["state"])
-        lines.append(
-            say(text, tokens=str(row["prompt_tokens"]), state=state, seconds=row["ttft_s"])
-        )
+        text = "Prefill of {tokens} tokens, {state}: {seconds:.2f} s."
+        tokens, state = str(row["prompt_tokens"]), say(row["state"])
+        lines.append(say(text, tokens=tokens, state=state, seconds=row["ttft_s"]))
         if row["confirmed"] == "no":
             warnings.append(say("cached_tokens contradicts the state '{state}'.", state=state))
     for row in to_rows(evictions):
@@ -203,6 +190,5 @@ def durations(records: list[Any]) -> Iterator[Duration]:
         if r["kind"] in ("prefill", "prefill_pair", "isolation") and stats.usable([r]):
             where = "behind" if r["kind"] == "isolation" else "at"
             what = f"{needle.place_of(r)}: TTFT s {where} {tokens_label(r['target_tokens'])}"
-            yield Duration(
-                what, r["ttft_s"], None if r["kind"] == "prefill_pair" else r.get("start")
-            )
+            start = None if r["kind"] == "prefill_pair" else r.get("start")
+            yield Duration(what, r["ttft_s"], start)

@@ -1,10 +1,9 @@
 """Small live examples for a first look, and the profile that suits this machine."""
 
 from dsv4lab.conclusion import tokens_label
-from dsv4lab.experiments import needle
+from dsv4lab.experiments import Lab, needle
 from dsv4lab.experiments.sweep.analysis import COMPRESSION, WINDOW_TOKENS, coverage
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Engine
 from dsv4lab.server import engines, environment
 
@@ -15,17 +14,14 @@ HEAVY_COMPRESSION = 128
 def suggest_profile() -> str:
     cards = [c for c in environment.find_gpus()[0] if (c.architecture or "").startswith("gfx")]
     if not cards:
-        return (
-            "There is no AMD GPU here. Use `mini` for sweeps, `cpu` for real vLLM, "
-            "and `endpoint` for a server elsewhere."
-        )
+        choices = "`mini` for sweeps, `cpu` for real vLLM, and `endpoint` for a server elsewhere"
+        return f"There is no AMD GPU here. Use {choices}."
     if not (python := engines.find(Engine())):
         return "There is an AMD GPU, but no vLLM. Start a ROCm image that has one, and use `dsw`."
     card, version = cards[0], str(engines.describe(python)["vllm"])
     name = "mi300x" if card.compute_units == MI300X_UNITS and version.startswith("0.26") else "dsw"
-    return (
-        f"This is {card.name or card.architecture} with vLLM {version}. Use the profile `{name}`."
-    )
+    gpu = card.name or card.architecture
+    return f"This is {gpu} with vLLM {version}. Use the profile `{name}`."
 
 
 def attention(lengths: list[int], index_topk: int) -> Frame:

@@ -12,8 +12,7 @@ from typing import Any
 
 from dsv4lab.client.endpoint import hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, say
-from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
+from dsv4lab.experiments import BadInput, Json
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import UNANSWERED, UNJUDGED, Timing
 
@@ -22,6 +21,7 @@ FALSE_WINNER_RATE = 0.04
 LEAST_GAIN = -math.log(0.95)
 FEWEST_RUNS = 3
 FASTER, SLOWER, SAME, TOO_FEW = "faster", "slower", "no difference", "too few runs"
+Cells = dict[Any, "Cell"]  # by their place, such as a depth and a length
 
 
 def grouped(records: Iterable[Any], *by: str) -> dict[Any, list[Any]]:
@@ -71,13 +71,11 @@ class Cell:
         return self.count("pass") == len(self.trials) >= planned
 
     @property
-    def score(self) -> str:
-        return f"{self.count('pass')}/{self.judged}"
-
-    @property
     def label(self) -> str:
+        """The score, and a further line for each outcome that was not judged."""
+        score = [f"{self.count('pass')}/{self.judged}"] if self.judged else []
         others = [f"{self.count(o)} {o.replace('_', ' ')}" for o in UNJUDGED if self.count(o)]
-        return "\n".join([self.score, *others] if self.judged else others)
+        return "\n".join(score + others)
 
     def row(self) -> Json:
         low, high = self.interval if self.judged else (None, None)
@@ -87,7 +85,7 @@ class Cell:
 
     def badge(self, name: str, passed: bool) -> Json:
         status = "failed" if not passed else "mixed" if self.missed else "passed"
-        return {"name": name, "status": status, "score": self.score}
+        return {"name": name, "status": status, "score": f"{self.count('pass')}/{self.judged}"}
 
     def unanswered(self) -> list[Sentence]:
         """A sentence on the requests that got no answer, if there are any."""
@@ -108,7 +106,7 @@ def cold(trials: Rows) -> list[Any]:
     return [trial for trial in to_rows(trials) if trial.get("cache") in (None, "cold")]
 
 
-def cells(trials: Rows, *by: str) -> dict[Any, Cell]:
+def cells(trials: Rows, *by: str) -> Cells:
     return {place: Cell(group) for place, group in grouped(cold(trials), *by).items()}
 
 
@@ -146,12 +144,17 @@ class Block:
     def typical_s(self) -> float:
         return math.exp(self.level)
 
-    def interval_s(self) -> tuple[float, float] | None:
+    def interval_s(self) -> tuple[float, float] | tuple[None, None]:
+        """The 95% interval of the typical time. One run has none."""
         if len(self) < 2:
-            return None
+            return None, None
         spread, freedom = pooled_spread([self])
         half = t_quantile(0.975, freedom) * spread / math.sqrt(len(self))
         return math.exp(self.level - half), math.exp(self.level + half)
+
+    def row(self) -> Json:
+        low, high = self.interval_s()
+        return {"runs": len(self), "ttft_s": self.typical_s, "low_95_s": low, "high_95_s": high}
 
 
 def pooled_spread(blocks: Sequence[Block]) -> tuple[float, int]:
@@ -176,18 +179,17 @@ class Comparison:
         return next(iter(self.blocks))
 
     @property
-    def drift(self) -> float | None:
-        return self.again.level - self.blocks[self.baseline].level if self.again else None
+    def drift(self) -> float:
+        return self.again.level - self.blocks[self.baseline].level if self.again else 0.0
 
     def level(self, name: str) -> float:
         """The logarithm of a setting's time, less the drift up to its turn."""
-        return self.blocks[name].level - self._progress(name) * (self.drift or 0.0)
+        return self.blocks[name].level - self._progress(name) * self.drift
 
     def verdict(self, name: str, other: str) -> str:
         """How `name` fares against `other`."""
-        first, again = self.blocks[self.baseline], self.again
-        involved = (first, again or (), self.blocks[name], self.blocks[other])
-        if again is None or min(map(len, involved)) < FEWEST_RUNS:
+        again, involved = self.again, [self.blocks[n] for n in (self.baseline, name, other)]
+        if again is None or min(map(len, [again, *involved])) < FEWEST_RUNS:
             return TOO_FEW
         # The difference is a weighted sum of block means; the weights give its standard error.
         apart = self._progress(name) - self._progress(other)
@@ -200,7 +202,7 @@ class Comparison:
         chance = FALSE_WINNER_RATE / max(len(self.blocks) - 1, 1)
         noise = t_quantile(1 - chance, freedom) * spread * math.sqrt(variance)
         gain = self.level(other) - self.level(name)
-        if abs(gain) <= max(noise, abs(self.drift or 0.0), LEAST_GAIN):
+        if abs(gain) <= max(noise, abs(self.drift), LEAST_GAIN):
             return SAME
         return FASTER if gain > 0 else SLOWER
 

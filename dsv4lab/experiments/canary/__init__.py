@@ -3,40 +3,23 @@
 This module reads its answers: which part is suspect, what to try, and what was not seen.
 """
 
-import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from dsv4lab import display
 from dsv4lab.client.endpoint import hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.display import Figure
-from dsv4lab.experiments import Experiment, not_ours, register
+from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, not_ours, stats
 from dsv4lab.experiments.canary import needles
-from dsv4lab.experiments.canary.needles import (
-    ALONE,
-    CACHED,
-    LOW,
-    LOW_TOPK,
-    TOGETHER,
-    Check,
-    Result,
-    examine,
-    serving,
-)
-from dsv4lab.experiments.stats import Cell
-from dsv4lab.files import Json
+from dsv4lab.experiments.canary.needles import ALONE, CACHED, LOW, LOW_TOPK, TOGETHER, Check, Result
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.lab import Lab
-from dsv4lab.profile import Profile
 from dsv4lab.records import CanaryRecord
 from dsv4lab.server import engines, fitting, patching
 
-__all__ = ["conclude", "examine", "needles", "serving", "show"]
+examine, serving = needles.examine, needles.serving
 # vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
 PADDED_ROW_TOKENS = 1024
 ROUNDING = say("Rounding gives about 0.05.")
@@ -53,14 +36,12 @@ WAYS = {
 }
 
 
-@functools.cache
 def parts() -> Json:
     """The parts of the engine that can be suspected."""
     return dict(yaml.safe_load(Path(__file__).with_name("parts.yaml").read_text(encoding="utf-8")))
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """Something that is wrong. Only the first failure names a part."""
 
     check: str
@@ -98,8 +79,7 @@ def listing(result: Result) -> Frame:
 @display.drawing
 def errors_figure(records: list[CanaryRecord]) -> Figure | None:
     """How far each answer lies from the reference."""
-    judged = [record for record in records if record["step_errors"]]
-    if not judged:
+    if not (judged := [record for record in records if record["step_errors"]]):
         return None
     lengths = sorted({record["target_tokens"] for record in judged})
     ways = list(dict.fromkeys(record["check"] for record in judged))
@@ -153,12 +133,12 @@ def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
     part, survey, flags = parts()[name], patching.plan(profile), profile.engine.flags
     statuses = {id: survey.findings[id].status for id in part["patches"]} if survey else {}
     built = [id for id in statuses if survey and id in survey.built]
-    left = {id: status for id, status in statuses.items() if id not in built}
+    needed = [id for id in statuses if statuses[id] == "needed" and id not in built]
+    review = [id for id in statuses if statuses[id] == "review" and id not in built]
     changes = {flag: value for flag, value in part["flags"].items() if flags.get(flag) != value}
     length = profile.engine.max_model_len or 0
     if name == "batching" and length % PADDED_ROW_TOKENS:
         changes = {"max-model-len": length + -length % PADDED_ROW_TOKENS} | changes
-    needed, review = ([id for id in left if left[id] == each] for each in ("needed", "review"))
     settings = [f"engine.flags.{flag}={str(value).lower()}" for flag, value in changes.items()]
     yield say(part["suspicion"])
     for lead, names in (
@@ -172,17 +152,14 @@ def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
 
 
 def _wrong(check: Check) -> Sentence:
-    return say(
+    text = (
         "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error "
-        "of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle).",
-        check=WAYS[check.name],
-        lengths=_lengths(check),
-        found=check.found,
-        asked=len(check.records),
-        error=check.error() or 0.0,
-        first=check.prefill_error or 0.0,
-        worst=check.worst_error,
+        "of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle)."
     )
+    facts: Json = {"check": WAYS[check.name], "lengths": _lengths(check)}
+    facts.update(found=check.found, asked=len(check.records))
+    facts.update(error=check.mean_error, first=check.prefill_error or 0.0, worst=check.worst_error)
+    return say(text, **facts)
 
 
 def findings(result: Result) -> Iterator[Finding]:
@@ -199,29 +176,24 @@ def findings(result: Result) -> Iterator[Finding]:
         line = say("The server gave no logprobs, so its answers cannot be judged.")
         yield Finding("logprobs", [line])
         return
-    for r in (
-        record for record in answered if record["prompt_tokens"] != record["expected_tokens"]
-    ):
+    if misread := [r for r in answered if r["prompt_tokens"] != r["expected_tokens"]]:
         text = "A prompt of {expected} tokens was read as {served}, so suspect the tokenizer."
-        line = say(text, expected=r["expected_tokens"], served=str(r["prompt_tokens"]))
-        yield Finding("tokens", [line], "tokenizer")
+        expected, served = misread[0]["expected_tokens"], str(misread[0]["prompt_tokens"])
+        yield Finding("tokens", [say(text, expected=expected, served=served)], "tokenizer")
         return
     every = needles.grouped(answered)
-    failed = [check for check in every if not check.passed]
-    for first in failed[:1]:
-        part = _suspect(first, every)
+    if failed := [check for check in every if not check.passed]:
+        part = _suspect(failed[0], every)
         advice = _advice(part, serving(result.lab).profile) if part else ()
-        yield Finding(first.name, [_wrong(first), ROUNDING, *advice], part)
-    yield from (Finding(check.name, [_wrong(check)]) for check in failed[1:])
+        yield Finding(failed[0].name, [_wrong(failed[0]), ROUNDING, *advice], part)
+        yield from (Finding(check.name, [_wrong(check)]) for check in failed[1:])
 
 
 def not_covered(result: Result) -> Iterator[Sentence]:
     """What this profile uses, or the canary usually tries, and this verdict says nothing of."""
     profile, every = result.lab.profile, needles.grouped(result.records)
-    names, overrides = (
-        {c.name for c in every},
-        [f"config.json's {k}" for k in profile.model.overrides],
-    )
+    names = {check.name for check in every}
+    overrides = [f"config.json's {key}" for key in profile.model.overrides]
     if left_out := ", ".join([*fitting.left_out(profile), *overrides]):
         yield say("Not covered, since they were left out: {names}.", names=left_out)
     if result.failure:
@@ -244,7 +216,7 @@ def not_covered(result: Result) -> Iterator[Sentence]:
 def conclude(result: Result) -> Conclusion:
     """The verdict. Its facts are what `dsv4lab canary --json` prints."""
     found, gaps = list(findings(result)), list(not_covered(result))
-    counts = {"found": Cell(result.records).count("pass"), "asked": len(result.records)}
+    counts = {"found": stats.Cell(result.records).count("pass"), "asked": len(result.records)}
     error = needles.top5_error(result.records)
     if found:
         lines = [say("The canary fails."), *(line for each in found for line in each.lines)]
@@ -270,15 +242,13 @@ def skip_reason(profile: Profile) -> str | None:
     return not_ours(profile) or "The canary needs a vLLM for a GPU."
 
 
-register(
-    Experiment(
-        "01b",
-        "canary",
-        "Canary",
-        skip_reason,
-        default_profile="dsw",
-        blocks=lambda profile: profile.canary.required,
-        blocks_a_resume=True,
-        place=60,
-    )
-)
+Experiment(
+    "01b",
+    "canary",
+    "Canary",
+    skip_reason,
+    default_profile="dsw",
+    blocks=lambda profile: profile.canary.required,
+    blocks_a_resume=True,
+    place=60,
+).register()

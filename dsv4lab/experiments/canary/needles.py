@@ -4,9 +4,9 @@ scripts/canary_reference.py writes reference.json, with transformers in float32.
 """
 
 import functools
-import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from math import isfinite
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -14,12 +14,8 @@ from typing import cast
 
 from dsv4lab import files
 from dsv4lab.client import prompts
-from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.errors import BadInput
-from dsv4lab.experiments import stats
+from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, stats
 from dsv4lab.experiments.sweep.analysis import coverage
-from dsv4lab.files import Json
-from dsv4lab.lab import Lab
 from dsv4lab.records import CanaryRecord, Failure
 from dsv4lab.server import canary, engines, fitting, patching, weights
 from dsv4lab.server.launch import ServerFailed
@@ -48,9 +44,8 @@ class Needle:
 
     @property
     def task(self) -> prompts.Task:
-        return prompts.draw_task(
-            "single", "en", "chat", seed=self.seed, tokens=0, depth=0, repeat=0
-        )
+        kind = "single", "en", "chat"
+        return prompts.draw_task(*kind, seed=self.seed, tokens=0, depth=0, repeat=0)
 
     @property
     def prompt(self) -> str:
@@ -67,10 +62,9 @@ def every() -> list[Needle]:
 
 def chosen(longest: int, each_length: int) -> list[Needle]:
     """The needles whose prompt and answer fit in `longest` tokens, at most so many of a length."""
-    lengths = dict.fromkeys(needle.length for needle in every())
-    firsts = [
-        n for length in lengths for n in [n for n in every() if n.length == length][:each_length]
-    ]
+    firsts = []
+    for length in dict.fromkeys(needle.length for needle in every()):
+        firsts += [needle for needle in every() if needle.length == length][:each_length]
     return [needle for needle in firsts if needle.prompt_tokens + len(needle.answer) <= longest]
 
 
@@ -81,21 +75,16 @@ def step_errors(needle: Needle, topk: int, tokens: list[str], top: list[Json]) -
     lists 20 tokens, and any other counts as the least likely of those.
     """
     errors = []
-    for right, reference, token, served in zip(
-        needle.answer, needle.logprobs[str(topk)], tokens, top, strict=False
-    ):
+    steps = zip(needle.answer, needle.logprobs[str(topk)], tokens, top, strict=False)
+    for right, reference, token, served in steps:
         floor = min(reference.values())
-        numbers = {id: value for id, value in served.items() if _is_number(value)}
+        numbers = {id: p for id, p in served.items() if isinstance(p, int | float) and isfinite(p)}
         likeliest = sorted(numbers, key=numbers.__getitem__, reverse=True)[:COMPARED]
         gaps = [min(abs(numbers[id] - reference.get(id, floor)), LARGEST_ERROR) for id in likeliest]
         errors.append(round(fmean(gaps + [LARGEST_ERROR] * (COMPARED - len(gaps))), 4))
         if token != right:
             break
     return errors
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _id(token: object) -> str:
@@ -118,14 +107,10 @@ def ask(lab: Lab, needle: Needle, topk: int, check: str) -> CanaryRecord:
     singly = check in (ALONE, CACHED)
 
     def request(endpoint: Endpoint) -> Json:
-        options = {
-            "cache_salt": f"{endpoint.start}-{lab.run.seed}-{ALONE if singly else check}",
-            "return_tokens_as_token_ids": True,
-            "add_special_tokens": False,
-        }
-        reply = endpoint.ask(
-            needle.prompt, len(needle.answer), "completion", logprobs=COMPARED, extra_body=options
-        )
+        options: Json = {"return_tokens_as_token_ids": True, "add_special_tokens": False}
+        options["cache_salt"] = f"{endpoint.start}-{lab.run.seed}-{ALONE if singly else check}"
+        prompt, limit = needle.prompt, len(needle.answer)
+        reply = endpoint.ask(prompt, limit, "completion", logprobs=COMPARED, extra_body=options)
         given = reply.logprobs or {}
         tokens = [_id(token) for token in given.get("tokens") or ()]
         steps = given.get("top_logprobs") or ()
@@ -139,9 +124,8 @@ def ask(lab: Lab, needle: Needle, topk: int, check: str) -> CanaryRecord:
 
 
 def _line(record: CanaryRecord) -> str | None:
-    if record["outcome"] == "pass":
-        return None
-    return f"  {record['check']}: {record['key']} -> {record['error'] or record['answer']!r}"
+    line = f"  {record['check']}: {record['key']} -> {record['error'] or record['answer']!r}"
+    return None if record["outcome"] == "pass" else line
 
 
 def top5_error(records: list[CanaryRecord], steps: slice = slice(None)) -> float | None:
@@ -149,39 +133,23 @@ def top5_error(records: list[CanaryRecord], steps: slice = slice(None)) -> float
     return fmean(errors) if errors else None
 
 
-@dataclass(frozen=True)
 class Check:
     """Needles that were asked in one way. `selects` says that the indexer had to drop entries."""
 
-    name: str
-    selects: bool
-    records: list[CanaryRecord]
-
-    @property
-    def found(self) -> int:
-        return stats.Cell(self.records).count("pass")
-
-    def error(self, steps: slice = slice(None)) -> float | None:
-        return top5_error(self.records, steps)
-
-    @property
-    def prefill_error(self) -> float | None:
-        """An answer's first token comes from the prefill, and the others from decoding."""
-        return self.error(slice(1))
-
-    @property
-    def decode_error(self) -> float | None:
-        return self.error(slice(1, None))
-
-    @property
-    def worst_error(self) -> float:
-        return max(top5_error([record]) or 0 for record in self.records)
+    def __init__(self, name: str, selects: bool, records: list[CanaryRecord]) -> None:
+        self.name, self.selects, self.records = name, selects, records
+        self.found = stats.Cell(records).count("pass")
+        self.mean_error = top5_error(records) or 0.0
+        self.worst_error = max(top5_error([record]) or 0 for record in records)
+        # An answer's first token comes from the prefill, and the others from decoding.
+        self.prefill_error = top5_error(records, slice(1))
+        self.decode_error = top5_error(records, slice(1, None))
 
     @property
     def passed(self) -> bool:
         return (
             self.found == len(self.records)
-            and (self.error() or 0) <= TOLERANCE
+            and self.mean_error <= TOLERANCE
             and (self.prefill_error or 0) <= FIRST_TOKEN_TOLERANCE
             and self.worst_error <= NEEDLE_TOLERANCE
         )
@@ -269,5 +237,5 @@ def _together(lab: Lab, asked: list[Needle], topk: int, check: str, result: Resu
     with ThreadPoolExecutor(len(asked)) as pool:
         records = list(pool.map(lambda needle: ask(lab, needle, topk, check), asked))
     result.records += records
-    for record in [record for record in records if record["error"]][:1]:
-        lab.backend.recover(record)
+    if failed := [record for record in records if record["error"]]:
+        lab.backend.recover(failed[0])

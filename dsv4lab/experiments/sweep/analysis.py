@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.experiments import needle, stats
+from dsv4lab.experiments import Json, needle, stats
 from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Cell, Comparison
-from dsv4lab.files import Json
 from dsv4lab.records import Failure, NeedleRecord, Timing
 
 COMPRESSION = 4  # index_topk counts entries that each stand for four tokens
@@ -47,7 +47,7 @@ class Series:
         return not any(record.get("kind") == "isolation" for record in self.timings)
 
     @cached_property
-    def cells(self) -> dict[tuple[str, int], Cell]:
+    def cells(self) -> stats.Cells:
         """The trials by value and length. It is cached, so read it only after the sweep."""
         return stats.cells(self.trials, "value", "target_tokens")
 
@@ -65,59 +65,42 @@ class Series:
         """The smallest value that passes every trial, for each length."""
         return {length: next(iter(self.passing(length)), None) for length in self.lengths}
 
-    def undecided(self) -> list[tuple[int, str]]:
-        """Cells that an error, a timeout or a cut-off kept from passing."""
-        return [(n, v) for (v, n), cell in self.cells.items() if not (cell.missed or cell.clean())]
-
     def reversals(self) -> list[tuple[int, str, str]]:
         """Each length at which a value passed and a larger one missed, with the two values."""
-        return [
-            (length, smallest, value)
-            for length, smallest in self.frontier().items()
-            if smallest is not None
-            for value in self.values[self.values.index(smallest) :]
-            if self.cell(value, length).missed
-        ]
+        found = []
+        for length, smallest in self.frontier().items():
+            if smallest is not None:
+                larger = self.values[self.values.index(smallest) :]
+                found += [(length, smallest, v) for v in larger if self.cell(v, length).missed]
+        return found
 
     def timings_at(self, length: int) -> list[Timing]:
         """The timings at a length that were taken on the baseline's kind of hardware."""
-        return [r for r in self.timings if r["target_tokens"] == length and self._is_alike(r)]
+        return [r for r in self.timings if r["target_tokens"] == length and self.is_alike(r)]
 
-    def _is_alike(self, record: Timing) -> bool:
+    def is_alike(self, record: Timing) -> bool:
         baseline = next((first for first in self.timings if first["ttft_s"]), record)
         return bool(record.get("hardware") == baseline.get("hardware"))
 
-    def timed_elsewhere(self) -> list[str]:
-        return list(dict.fromkeys(r["value"] for r in self.timings if not self._is_alike(r)))
-
-    def comparisons(self) -> dict[int, stats.Comparison]:
+    def comparisons(self) -> dict[int, Comparison]:
         lengths = sorted({record["target_tokens"] for record in self.timings})
         return {n: found for n in lengths if (found := stats.comparison(self.timings_at(n)))}
 
     def turns(self, length: int, winner: str, rival: str) -> list[list[stats.Block]]:
         """The two values' timings under the fresh restarts that were made to confirm a winner."""
-        timed = stats.blocks(
-            r for r in self.timings_at(length) if r["phase"] not in ("sweep", "again")
-        )
+        later = [r for r in self.timings_at(length) if r["phase"] not in ("sweep", "again")]
+        timed = stats.blocks(later)
         return [[b for (value, _), b in timed.items() if value == side] for side in (winner, rival)]
 
-    def confirmed(self, length: int, winner: str, rival: str) -> bool | None:
-        return stats.holds_across_restarts(*self.turns(length, winner, rival))
 
-
-@dataclass(frozen=True)
-class CoverageCell:
+class CoverageCell(NamedTuple):
     value: str
     length: int
+    coverage: float
     cell: Cell
 
-    @property
-    def coverage(self) -> float:
-        return coverage(int(self.value), self.length)
 
-
-@dataclass(frozen=True)
-class Health:
+class Health(NamedTuple):
     verdict: str  # sound, suspect or inconclusive
     sentence: Sentence
     boundary: tuple[float, float] | None = None  # the highest coverage that missed, and the next
@@ -130,9 +113,7 @@ def coverage_cells(series: Series) -> list[CoverageCell]:
     placed = [trial for trial in series.trials if trial["depth"] is not None]
     far = [t for t in placed if t["target_tokens"] * (1 - t["depth"]) > WINDOW_TOKENS]
     cells = stats.cells(far, "value", "target_tokens")
-    found = [
-        CoverageCell(value, length, cell) for (value, length), cell in cells.items() if cell.judged
-    ]
+    found = [CoverageCell(v, n, coverage(int(v), n), c) for (v, n), c in cells.items() if c.judged]
     return sorted(found, key=lambda point: (point.length, point.coverage))
 
 
@@ -146,24 +127,19 @@ def coverage_table(series: Series) -> list[Json]:
 def indexer_health(series: Series) -> Health:
     """What recall against coverage says about the indexer. It is evidence, never proof."""
     every = coverage_cells(series)
+    clean = [p for p in every if p.value in series.passing(p.length)]
     # Where the model misses with nothing left out, a miss says nothing about the selection.
-    beyond = {p.length for p in every if p.coverage == 1 and p.cell.missed} - {
-        p.length
-        for p in every
-        if p.coverage < 1 and series.cell(p.value, p.length).clean(series.planned)
-    }
+    beyond = {p.length for p in every if p.coverage == 1 and p.cell.missed}
+    beyond -= {p.length for p in clean if p.coverage < 1}
     usable = [p for p in every if p.length not in beyond]
     misses = [p for p in usable if p.cell.missed]
-    passes = [p for p in usable if series.cell(p.value, p.length).clean(series.planned)]
+    passes = [p for p in clean if p.length not in beyond]
     holds = [p for p in passes if p.coverage <= LOW_COVERAGE]
     highest = max((p.coverage for p in misses), default=0.0)
     above = min((p.coverage for p in passes if p.coverage > highest), default=None)
     boundary = (highest, above) if misses and above else None
-    telling = [
-        miss
-        for miss in misses
-        if LOW_COVERAGE <= miss.coverage < 1 and miss.length not in {p.length for p in holds}
-    ]
+    held_at = {p.length for p in holds}
+    telling = [p for p in misses if LOW_COVERAGE <= p.coverage < 1 and p.length not in held_at]
     if telling and any(p.coverage > telling[0].coverage for p in passes):
         worst = max(telling, key=lambda point: (point.coverage, point.length))
         text = (
@@ -174,22 +150,20 @@ def indexer_health(series: Series) -> Health:
         said = say(text, length=tokens_label(worst.length), coverage=worst.coverage)
         return Health("suspect", said, boundary)
     longest = max((p.length for p in usable), default=0)
-    if at_longest := [p for p in holds if p.length == longest]:
-        best = min(at_longest, key=lambda p: p.coverage)
-        if any(miss.coverage > LOW_COVERAGE for miss in misses):
-            text = (
-                "Recall held at low coverage and missed at a higher one, "
-                "so coverage does not explain the misses."
-            )
-            return Health("inconclusive", say(text), boundary)
+    if longest in held_at and highest <= LOW_COVERAGE:
         text = (
             "Recall holds at low coverage: every key was found at {length} tokens with "
             "{coverage:.2g} of the context kept. That is evidence, not proof, "
             "that the indexer is sound."
         )
-        said = say(text, length=tokens_label(longest), coverage=best.coverage)
-        return Health("sound", said, boundary)
-    if beyond and not usable:
+        lowest = min(p.coverage for p in holds if p.length == longest)
+        return Health("sound", say(text, length=tokens_label(longest), coverage=lowest), boundary)
+    if longest in held_at:
+        text = (
+            "Recall held at low coverage and missed at a higher one, "
+            "so coverage does not explain the misses."
+        )
+    elif beyond and not usable:
         text = (
             "Keys were missed with the whole context kept, "
             "so the indexer's selection is not the cause."
@@ -215,18 +189,14 @@ def redundant(values_at: dict[int, list[str]]) -> list[Sentence]:
     return []
 
 
-CONFIRMED = {True: "faster, confirmed", None: "faster, provisional", False: SAME}
-
-
 def standing(series: Series, length: int, timed: Comparison, value: str, rival: str) -> str:
     """How a value fares against a rival, and whether fresh restarts confirmed it."""
     verdict = timed.verdict(value, rival)
-    if verdict == FASTER:
-        return CONFIRMED[series.confirmed(length, value, rival)]
-    if verdict == SLOWER:
-        held = series.confirmed(length, rival, value)
-        return CONFIRMED[held].replace(FASTER, SLOWER)
-    return verdict
+    if verdict not in (FASTER, SLOWER):
+        return verdict
+    pair = (value, rival) if verdict == FASTER else (rival, value)
+    held = stats.holds_across_restarts(*series.turns(length, *pair))
+    return {True: f"{verdict}, confirmed", None: f"{verdict}, provisional", False: SAME}[held]
 
 
 def contests(series: Series) -> set[tuple[int, str, str]]:
@@ -278,17 +248,11 @@ def recommend(series: Series) -> list[Json]:
         cells = {n: series.cell(value, n) for n in series.lengths} if value else {}
         unsafe = [n for n, cell in cells.items() if cell.missed]
         unknown = [n for n, c in cells.items() if not (c.missed or c.clean(series.planned))]
-        rows.append(
-            {
-                "target_tokens": length,
-                series.key: value,
-                "why": why,
-                "passed": cells[length].label if value else None,
-                "low_95": cells[length].interval[0] if value else None,
-                "not_safe_at": lengths_label(unsafe),
-                "not_shown_at": lengths_label(unknown),
-            }
-        )
+        row: Json = {"target_tokens": length, series.key: value, "why": why}
+        row["passed"] = cells[length].label if value else None
+        row["low_95"] = cells[length].interval[0] if value else None
+        row.update(not_safe_at=lengths_label(unsafe), not_shown_at=lengths_label(unknown))
+        rows.append(row)
     return rows
 
 
@@ -296,9 +260,8 @@ def _timing_line(series: Series, length: int, timed: Comparison) -> Sentence:
     best, pair = min(timed.blocks, key=timed.level), timed.winner()
     what = "TTFT at {length}" if series.times_prefill else "TTFT behind a prefill of {length}"
     facts: Json = {"what": say(what, length=tokens_label(length)), "key": series.key, "value": best}
-    verdict = (
-        standing(series, length, timed, *pair) if pair else timed.verdict(best, timed.baseline)
-    )
+    rival = pair[1] if pair else timed.baseline
+    verdict = standing(series, length, timed, *pair) if pair else timed.verdict(best, rival)
     if verdict == SAME and pair:
         text = (
             "{what}: no difference. {key} {value} looked faster, "
@@ -310,8 +273,7 @@ def _timing_line(series: Series, length: int, timed: Comparison) -> Sentence:
             "{what}: no difference. No setting is fastest beyond the noise and the drift of "
             "{drift:+.0%}."
         )
-        return say(text, what=facts["what"], drift=math.expm1(timed.drift or 0))
-    rival = pair[1] if pair else timed.baseline
+        return say(text, what=facts["what"], drift=math.expm1(timed.drift))
     if best == rival:
         text = "{what}: the lowest observed is with {key} {value}. Verdict: too few runs."
         return say(text, **facts)
@@ -330,16 +292,12 @@ def timing_table(series: Series) -> Iterator[Json]:
         groups = stats.grouped(records, "value", "phase")
         for (value, phase), block in stats.blocks(records).items():
             tokens = fmean(record["prompt_tokens"] or length for record in groups[value, phase])
-            low_s, high_s = block.interval_s() or (None, None)
+            rate = tokens / block.typical_s if series.times_prefill else None
             verdict = "baseline" if value == timed.baseline else ""
             if phase == "sweep" and not verdict:
                 verdict = standing(series, length, timed, value, timed.baseline)
-            yield (
-                {series.key: value, "target_tokens": length, "phase": phase, "runs": len(block)}
-                | {"ttft_s": block.typical_s, "low_95_s": low_s, "high_95_s": high_s}
-                | {"prefill_tok_s": tokens / block.typical_s if series.times_prefill else None}
-                | {"verdict": verdict}
-            )
+            row = {series.key: value, "target_tokens": length, "phase": phase, **block.row()}
+            yield row | {"prefill_tok_s": rate, "verdict": verdict}
 
 
 def _choices(series: Series) -> dict[str | None, list[int]]:
@@ -385,20 +343,19 @@ def _warnings(series: Series) -> Iterator[Sentence]:
         text = "Not monotonic at {length} tokens: {passed} passed, and the larger {missed} missed."
         yield say(text, length=tokens_label(length), passed=passed, missed=missed)
     for value, failure in series.failures.items():
-        text, kind = (
-            "{key} {value} did not run to its end ({kind}): {what}",
-            failure["diagnosis"]["kind"],
-        )
+        text = "{key} {value} did not run to its end ({kind}): {what}"
+        kind = failure["diagnosis"]["kind"]
         yield say(text, key=series.key, value=value, kind=kind, what=failure["what"])
-    for length, value in series.undecided():
-        text = (
-            "{key} {value} is undecided at {length} tokens: it never missed, "
-            "and some trials got no verdict."
-        )
-        yield say(text, key=series.key, value=value, length=tokens_label(length))
-    if elsewhere := ", ".join(series.timed_elsewhere()):
+    text = (
+        "{key} {value} is undecided at {length} tokens: it never missed, "
+        "and some trials got no verdict."
+    )
+    for (value, length), cell in series.cells.items():
+        if not (cell.missed or cell.clean()):
+            yield say(text, key=series.key, value=value, length=tokens_label(length))
+    if elsewhere := dict.fromkeys(r["value"] for r in series.timings if not series.is_alike(r)):
         text = "Timings from other hardware are not ranked against the baseline: {values}."
-        yield say(text, values=elsewhere)
+        yield say(text, values=", ".join(elsewhere))
     if lost := len(series.timings) - len(stats.usable(series.timings)):
         yield say("Timings left out, as failed or served from the cache: {count}.", count=lost)
 
@@ -412,10 +369,9 @@ def conclude(results: list[Series]) -> Conclusion:
     warnings = [_in_arm(series, line) for series in results for line in _warnings(series)]
     headlines = []
     for series in results:
-        tried = {n: series.tried(n) for n in {*series.lengths, *series.comparisons()}}
-        warnings += (
-            [line for line in redundant(tried) if line not in warnings] if series.is_topk else []
-        )
+        if series.is_topk:
+            tried = {n: series.tried(n) for n in {*series.lengths, *series.comparisons()}}
+            warnings += [line for line in redundant(tried) if line not in warnings]
         chosen = [f"{lengths_label(n)}\u00a0→\u00a0{v or '✗'}" for v, n in _choices(series).items()]
         if chosen:
             line = say("{key} by length: {choices}", key=series.key, choices="; ".join(chosen))

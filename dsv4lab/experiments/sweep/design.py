@@ -8,12 +8,10 @@ from typing import Any
 
 from dsv4lab import profile
 from dsv4lab.conclusion import Sentence, lengths_label, say
-from dsv4lab.errors import BadInput
-from dsv4lab.experiments import stats
+from dsv4lab.experiments import BadInput, Json, Lab, stats
 from dsv4lab.experiments.needle import Trial
-from dsv4lab.experiments.sweep.analysis import Series, redundant
+from dsv4lab.experiments.sweep.analysis import redundant
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Sweep
 from dsv4lab.records import NeedleRecord
 from dsv4lab.server import preflight, weights
@@ -39,31 +37,18 @@ class Arm:
         return self.path.rpartition(".")[2]
 
     @property
-    def order(self) -> list[str]:
-        """The values in turn. A grid starts with the profile's, whose server may be up."""
-        if self.settings.search == "frontier":
-            return list(self.labs)
-        return sorted(self.labs, key=lambda value: value != self.baseline)
-
-    @property
     def times_again(self) -> bool:
         return bool(self.settings.timing_lengths) and len(self.labs) > 1
 
-    @property
-    def planned(self) -> int:
-        return len(self.settings.depths) * self.settings.repeats
-
-    def work(self, points: int) -> tuple[int, Counter[int]]:
+    def work(self, points: int, open_lengths: list[int] | None = None) -> tuple[int, Counter[int]]:
         """The restarts, and the requests by length, of `points` values and the closing baseline."""
-        restarts = points + self.times_again
-        requests = Counter(dict.fromkeys(self.settings.lengths, points * self.planned))
+        restarts, planned = points + self.times_again, cell_size(self.settings)
+        requests = Counter(dict.fromkeys(self.settings.lengths, points * planned))
+        if open_lengths is not None:  # a search asks one whole cell at each, and little else
+            requests = Counter(dict.fromkeys(open_lengths, planned + points))
         for length in self.settings.timing_lengths:
             requests[length] += restarts * (self.settings.timing_repeats + 1)
         return restarts, requests
-
-    def series(self) -> Series:
-        lengths = self.settings.lengths
-        return Series(self.name, self.key, list(self.labs), lengths, self.own, self.planned)
 
 
 def arms(lab: Lab) -> list[Arm]:
@@ -102,12 +87,10 @@ def table(design: list[Arm]) -> Frame:
     rows = []
     for arm in design:
         restarts, requests = arm.work(len(arm.labs))
-        rows.append(
-            ({"arm": arm.name} if arm.name else {})
-            | {arm.key: ", ".join(arm.labs), "own_value": arm.own}
-            | {"lengths": lengths_label(arm.settings.lengths), "search": arm.settings.search}
-            | {"restarts": restarts, "requests": requests.total()}
-        )
+        row: Json = {"arm": arm.name} if arm.name else {}
+        row.update({arm.key: ", ".join(arm.labs), "own_value": arm.own})
+        row.update(lengths=lengths_label(arm.settings.lengths), search=arm.settings.search)
+        rows.append(row | {"restarts": restarts, "requests": requests.total()})
     return to_frame(rows)
 
 
@@ -117,13 +100,16 @@ def summary(design: list[Arm]) -> list[Sentence]:
     totals = {"restarts": sum(n for n, _ in work), "requests": sum(n.total() for _, n in work)}
     lines = [say("The sweep takes at most {restarts} restarts and {requests} requests.", **totals)]
     if count := sum(len(a.labs) * a.settings.confirm_restarts for a in design if a.times_again):
-        lines.append(
-            say("Confirming a faster setting takes up to {count} more restarts.", count=count)
-        )
+        text = "Confirming a faster setting takes up to {count} more restarts."
+        lines.append(say(text, count=count))
     for arm in (arm for arm in design if arm.key == "index_topk"):
         lengths = [*arm.settings.lengths, *arm.settings.timing_lengths]
         lines += redundant({length: list(arm.labs) for length in lengths})
     return list(dict.fromkeys(lines))
+
+
+def cell_size(settings: Sweep) -> int:
+    return len(settings.depths) * settings.repeats
 
 
 def whole_cell(settings: Sweep, length: int) -> list[Trial]:
@@ -162,13 +148,9 @@ class FrontierSearch:
         return [self._hardest_first(length)[:1] for length in sorted(checked)] + whole
 
     def learn(self, trials: list[NeedleRecord]) -> None:
-        self.misses += [
-            Trial(trial["target_tokens"], trial["depth"], trial["repeat"])
-            for trial in trials
-            if trial["outcome"] == "wrong"
-        ]
-        planned = len(self.settings.depths) * self.settings.repeats
-        cells = stats.cells(trials, "target_tokens")
+        wrong = [trial for trial in trials if trial["outcome"] == "wrong"]
+        self.misses += [Trial(t["target_tokens"], t["depth"], t["repeat"]) for t in wrong]
+        cells, planned = stats.cells(trials, "target_tokens"), cell_size(self.settings)
         self.to_check = {n for (n,), cell in cells.items() if cell.clean(planned)} - self.settled
         self.settled |= self.to_check
 

@@ -1,32 +1,22 @@
 """A sweep's figures and tables, with all its arms in each."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dsv4lab import display
 from dsv4lab.conclusion import tokens_label
-from dsv4lab.display import Figure
-from dsv4lab.experiments import needle
+from dsv4lab.experiments import Figure, Lab, needle
 from dsv4lab.experiments.sweep import analysis
-from dsv4lab.experiments.sweep.analysis import (
-    Series,
-    coverage_cells,
-    coverage_table,
-    indexer_health,
-)
+from dsv4lab.experiments.sweep.analysis import Series, coverage_cells
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.lab import Lab
 
 PHASES = {"sweep": "sweep", "again": "baseline again", "confirm": "fresh restart"}
 
 
-def joined(
-    results: list[Series], rows_of: Callable[[Series], Iterable[Mapping[str, Any]]]
-) -> Frame:
-    return to_frame(
-        ({"arm": s.name} if s.name else {}) | dict(r) for s in results for r in rows_of(s)
-    )
+def joined(results: list[Series], rows_of: Callable[[Series], Iterable[Any]]) -> Frame:
+    """The rows of every arm in one frame. An arm's name, where it has one, comes first."""
+    return to_frame({"arm": s.name, **r} if s.name else r for s in results for r in rows_of(s))
 
 
 def trials(results: list[Series]) -> Frame:
@@ -58,7 +48,7 @@ def recall_by_coverage(results: list[Series]) -> Figure | None:
         return None
     figure, panels = display.panels(len(results))
     for axes, series in zip(panels, results, strict=True):
-        points, health = coverage_cells(series), indexer_health(series)
+        points, health = coverage_cells(series), analysis.indexer_health(series)
         lengths = sorted({point.length for point in points})
         for index, length in enumerate(lengths):
             own = [point for point in points if point.length == length]
@@ -97,12 +87,11 @@ def timing_figure(results: list[Series]) -> Figure | None:
         ticks = [f"{v}\n{rates[v]:,.0f}" if rates.get(v) else v for v in series.values]
         axes.set_xticks(range(len(ticks)), ticks, fontsize=9)
         bars = "with 95% interval" if any(row["runs"] > 1 for row in rows) else "one run each"
-        label, title = series.key, f"a short request behind {tokens_label(length)} tokens"
+        label, title = series.key, f"{tokens_label(length)} tokens"
         if series.times_prefill:
-            label, title = (
-                f"{label}, and effective prefill in tok/s",
-                f"{tokens_label(length)} tokens",
-            )
+            label += ", and effective prefill in tok/s"
+        else:
+            title = f"a short request behind {title}"
         axes.set(xlabel=label, xlim=(-0.5, len(ticks) - 0.4))
         axes.set(ylabel=f"cold TTFT in s, {bars}", ylim=(0, axes.get_ylim()[1] * 1.1))
         axes.set_title(f"{series.name}: {title}" if series.name else title, fontsize=10)
@@ -115,7 +104,7 @@ def show(lab: Lab, results: list[Series]) -> None:
     lab.figure("matrix", "Correctness matrix", correctness_matrix(results))
     lab.trials("trials", "Every trial", trials(results), by="value")
     lab.figure("coverage", "Recall against coverage", recall_by_coverage(results))
-    lab.table("cells", "Recall by coverage", joined(results, coverage_table))
+    lab.table("cells", "Recall by coverage", joined(results, analysis.coverage_table))
     lab.figure("timing", "Time to first token", timing_figure(results))
     lab.table("timings", "Cold timings", joined(results, analysis.timing_table))
     lab.table("recommendation", "What to use", joined(results, analysis.recommend))

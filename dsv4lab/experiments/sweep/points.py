@@ -10,14 +10,13 @@ import queue
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dsv4lab import files, profile, workspace
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.experiments import needle, prefill
-from dsv4lab.files import Json
+from dsv4lab.experiments import Json, needle, prefill
 from dsv4lab.lab import Lab, Observer
 from dsv4lab.records import Failure, NeedleRecord, Timing
 from dsv4lab.runs import Run, RunInfo
@@ -31,33 +30,30 @@ ALONE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0
 MAX_LOG_BYTES = 8 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Point:
-    """What to ask at one value."""
+    """What to ask at one value, and once it is measured, the results."""
 
     arm: str
     value: str
     phase: str = "sweep"
     cells: list[list[needle.Trial]] = field(default_factory=list)
-    stop_at_miss: bool = False
     timing_lengths: list[int] = field(default_factory=list)
-
-
-@dataclass
-class PointResult:
+    stop_at_miss: bool = False
     trials: list[NeedleRecord] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     failure: Failure | None = None
 
 
-# Measures the points, and gives each back as it ends.
-Executor = Callable[[list[tuple[Lab, Point]], Observer], Iterator[tuple[Point, PointResult]]]
+Work = list[tuple[Lab, Point]]
+Executor = Callable[[Work, Observer], Iterator[Point]]  # gives each point back as it is measured
 
 
-def measure(lab: Lab, point: Point, observe: Observer) -> PointResult:
+def measure(lab: Lab, point: Point, observe: Observer) -> Point:
     """Measure one point. A server that fails to start, or keeps dying, is a result too."""
     labels, settings = {"arm": point.arm, "value": point.value}, lab.profile.topk_sweep
-    lab, done = lab.target(labels, fresh=point.phase != "sweep", observe=observe), PointResult()
+    lab = lab.target(labels, fresh=point.phase != "sweep", observe=observe)
+    done = replace(point, trials=[], timings=[])
     timed = prefill.behind if settings.timing == "isolation" else prefill.cold
     try:
         for cell in point.cells:
@@ -75,11 +71,8 @@ def measure(lab: Lab, point: Point, observe: Observer) -> PointResult:
     return done
 
 
-def in_turn(
-    work: list[tuple[Lab, Point]], observe: Observer
-) -> Iterator[tuple[Point, PointResult]]:
-    for lab, point in work:
-        yield point, measure(lab, point, observe)
+def in_turn(work: Work, observe: Observer) -> Iterator[Point]:
+    return (measure(lab, point, observe) for lab, point in work)
 
 
 @dataclass(frozen=True)
@@ -93,7 +86,7 @@ class RayTask:
     code: str
 
 
-def _on_node(task: RayTask, folder: Path, send: queue.SimpleQueue[tuple[str, Any]]) -> PointResult:
+def _on_node(task: RayTask, folder: Path, send: queue.SimpleQueue[tuple[str, Any]]) -> Point:
     if task.code != workspace.code_digest():
         raise BadInput("A node has another version of dsv4lab. Install the same one everywhere.")
     info = {k: v for k, v in task.info.items() if k not in ("machine", "runner", "kernel")}
@@ -154,9 +147,7 @@ def _submit(ray: Any, lab: Lab, point: Point) -> Any:
     return ray.remote(max_retries=0, **_resources(ray, lab))(_task).remote(task)
 
 
-def _execute(
-    ray: Any, work: list[tuple[Lab, Point]], observe: Observer
-) -> Iterator[tuple[Point, PointResult]]:
+def _execute(ray: Any, work: Work, observe: Observer) -> Iterator[Point]:
     running = {_submit(ray, lab, point): (lab, point, 0) for lab, point in work}
     while running:
         ready, _ = ray.wait(list(running), timeout=30)
@@ -172,19 +163,19 @@ def _execute(
             if losses < lab.profile.engine.max_restarts:
                 running[_submit(ray, lab, point)] = (lab, point, losses + 1)
             else:
-                yield point, PointResult(failure=failure)
+                yield replace(point, failure=failure)
             continue
         if kind == "records":
             lab.run.records.add(*body)
         elif kind == "seen":
-            observe(*body)
+            lab.target(observe=observe).observe(*body)  # the lab counts what was reused
         elif kind == "log":
             files.write(lab.run.path / "logs" / Path(body[0]).name, body[1])
         elif kind == "refused":
             raise body
         else:
             del running[ready[0]]
-            yield point, body
+            yield body
 
 
 @contextlib.contextmanager
@@ -194,9 +185,8 @@ def on_ray(lab: Lab) -> Iterator[Executor]:
     try:
         import ray
     except ImportError:
-        raise BadInput(
-            "Ray is not installed. Run: DSV4LAB_SYNC='--no-dev --extra ray' scripts/run.sh ..."
-        ) from None
+        command = "DSV4LAB_SYNC='--no-dev --extra ray' scripts/run.sh ..."
+        raise BadInput(f"Ray is not installed. Run: {command}") from None
     provenance.pin(lab.run)
     lab.release()  # the launch stage's server would hold a GPU that Ray counts as free
     borrowed = ray.is_initialized()

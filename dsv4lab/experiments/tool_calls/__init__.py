@@ -12,25 +12,11 @@ from dsv4lab import display, files
 from dsv4lab.client import prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint, Reply
 from dsv4lab.conclusion import Conclusion, Sentence, say, tokens_label
-from dsv4lab.display import Figure
-from dsv4lab.experiments import Experiment, Verdict, register, stats
-from dsv4lab.experiments.stats import Cell
+from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, Verdict, stats
 from dsv4lab.experiments.tool_calls import cases
-from dsv4lab.experiments.tool_calls.cases import Case
-from dsv4lab.files import Json
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.lab import Lab
-from dsv4lab.profile import Profile
 from dsv4lab.records import UNANSWERED, UNJUDGED, ToolCall
 
-SPELT_OUT = """You can call these tools:
-{tools}
-To call one, answer only with <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>."""
-EXAMPLE = {
-    "ask": "How high is the tide in Dover?",
-    "name": "get_tide",
-    "arguments": {"harbour": "Dover"},
-}
 CONDITIONS = {
     "streamed": "when streamed",
     "padding_tokens": "on a long prompt",
@@ -46,20 +32,20 @@ class Condition:
 
 
 PLAIN = Condition()
+Hook = Callable[[], None] | None
 
 
 def _turns(example: Json) -> list[Json]:
     call = json.dumps({key: example[key] for key in ("name", "arguments")})
-    said = [("user", example["ask"]), ("assistant", f"<tool_call>{call}</tool_call>")]
+    turns = [{"role": "user", "content": example["ask"]}]
+    turns.append({"role": "assistant", "content": f"<tool_call>{call}</tool_call>"})
     if result := example.get("result"):
-        said += [("tool", result), ("assistant", f"It is {result}.")]
-    return [
-        {"role": role, "content": text} | ({"tool_call_id": "0"} if role == "tool" else {})
-        for role, text in said
-    ]
+        turns.append({"role": "tool", "content": result, "tool_call_id": "0"})
+        turns.append({"role": "assistant", "content": f"It is {result}."})
+    return turns
 
 
-def messages_of(lab: Lab, case: Case, condition: Condition = PLAIN) -> list[Json]:
+def messages_of(lab: Lab, case: cases.Case, condition: Condition = PLAIN) -> list[Json]:
     """What the model gets, beside the tools."""
     messages = list(case.messages)
     if condition.padding_tokens:
@@ -71,17 +57,15 @@ def messages_of(lab: Lab, case: Case, condition: Condition = PLAIN) -> list[Json
         asked = f"Unrelated notes {serial[:6]}:{notes} ...\n\n{messages[-1]['content']}"
         messages[-1] = {"role": "user", "content": asked}
     if lab.profile.tool_calls.tools_in_prompt:
+        words = cases.read("spelt_out")
         listed = "\n".join(json.dumps(tool["function"]) for tool in case.tools)
-        shown = [turn for example in case.examples or [EXAMPLE] for turn in _turns(example)]
-        messages = [
-            {"role": "system", "content": SPELT_OUT.format(tools=listed)},
-            *shown,
-            *messages,
-        ]
+        system = {"role": "system", "content": words["system"].format(tools=listed)}
+        shown = [turn for example in case.examples or words["examples"] for turn in _turns(example)]
+        return [system, *shown, *messages]
     return messages
 
 
-def _drops_tools(lab: Lab, case: Case) -> bool:
+def _drops_tools(lab: Lab, case: cases.Case) -> bool:
     """Whether the chat template ignores `tools`, which leaves the token count as it was."""
 
     def request(endpoint: Endpoint) -> Json:
@@ -97,9 +81,7 @@ def _settings(lab: Lab) -> Json:
     return lab.profile.tool_calls.model_dump(include={"max_tokens", "tools_in_prompt"})
 
 
-def ask(
-    lab: Lab, case: Case, condition: Condition = PLAIN, prepare: Callable[[], None] | None = None
-) -> ToolCall:
+def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook = None) -> ToolCall:
     """One case's record. `prepare` is called just before a request that is really sent."""
     settings = lab.profile.tool_calls
 
@@ -135,22 +117,19 @@ def ask(
 
 def own_suites(lab: Lab) -> list[ToolCall]:
     """Ask our own cases under each of the profile's conditions."""
-    settings, records = lab.profile.tool_calls, []
+    settings, records, loaded = lab.profile.tool_calls, [], set[str]()
     chosen = [case for suite in settings.suites for case in cases.own(suite)]
-    paddings, loaded = sorted({0, settings.long_prompt_tokens or 0}), set[str]()
+    loads = sorted({0, settings.load_streams})
+    paddings = sorted({0, settings.long_prompt_tokens or 0})
 
     def keep_busy() -> None:
-        if lab.endpoint.start not in loaded:
+        if lab.endpoint.start not in loaded:  # each start of the server needs its own load
             busy.close()
-            busy.enter_context(
-                traffic.background(lab.endpoint, lab.profile.load, settings.load_streams)
-            )
+            busy.enter_context(traffic.background(lab.endpoint, lab.profile.load, loads[-1]))
             loaded.add(lab.endpoint.start)
 
     with contextlib.ExitStack() as busy:
-        every = itertools.product(
-            sorted({0, settings.load_streams}), paddings, (False, True), chosen
-        )
+        every = itertools.product(loads, paddings, (False, True), chosen)
         for streams, padding, streamed, case in every:
             condition = Condition(streamed, padding, streams)
             records.append(ask(lab, case, condition, keep_busy if streams else None))
@@ -177,13 +156,11 @@ def _faults(records: list[Json]) -> str:
 
 def rates(calls: Rows) -> Frame:
     """A row for each suite and condition."""
-    rows = []
-    for place, cell in stats.cells(calls, "suite", *CONDITIONS).items():
-        low, high = cell.interval if cell.judged else (None, None)
-        row = dict(zip(("suite", *CONDITIONS), place, strict=True))
-        row |= {"pass": cell.count("pass"), "judged": cell.judged, "low_95": low, "high_95": high}
-        rows.append(row | {"other": _faults(cell.trials)})
-    return to_frame(rows)
+    rows, names = [], ("suite", *CONDITIONS)
+    for place, cell in stats.cells(calls, *names).items():
+        row = dict(zip(names, place, strict=True), judged=cell.judged, other=_faults(cell.trials))
+        rows.append(row | cell.row())
+    return to_frame(rows, *names, "pass", "judged", "low_95", "high_95", "other")
 
 
 def listing(calls: Rows) -> Frame:
@@ -205,9 +182,8 @@ def rates_figure(rates: Rows) -> Figure | None:
         bar = [[abs(row[end] - rate)] for end in ("low_95", "high_95")]
         axes.errorbar(rate, y, xerr=bar, capsize=3, **display.line_style(0))
     axes.set_yticks(range(len(rows)), labels, fontsize=9)
-    axes.set(
-        xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5), xlabel="right calls, with 95% interval"
-    )
+    axes.set(xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5))
+    axes.set_xlabel("right calls, with 95% interval")
     axes.xaxis.set_major_formatter("{x:.0%}")
     return figure
 
@@ -229,32 +205,26 @@ def _only_when(records: list[Json]) -> Iterator[Sentence]:
     for name, when in CONDITIONS.items():
         wrong = [r for r in under(name) if r["outcome"] not in ("pass", *UNJUDGED)]
         if faults := _faults([r for r in wrong if (r["suite"], r["case"]) in plain]):
-            yield say(
-                "Cases that otherwise pass fail {when}: {faults}.", when=say(when), faults=faults
-            )
+            text = "Cases that otherwise pass fail {when}: {faults}."
+            yield say(text, when=say(when), faults=faults)
 
 
 def conclude(calls: Rows, profile: Profile) -> Conclusion:
     records, settings = to_rows(calls), profile.tool_calls
     found = Conclusion([], list(_only_when(records)))
+    text = "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."
     for (suite,), cell in stats.cells(records, "suite").items():
-        text = (
-            "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."
-        )
         counts, (low, high) = {"passed": cell.count("pass"), "judged": cell.judged}, cell.interval
         found.lines.append(say(text, suite=suite, low=low, high=high, **counts))
         if faults := _faults(cell.trials):
             found.lines.append(say("{suite}, the rest: {faults}.", suite=suite, faults=faults))
-        found += cell.against_mark(
-            settings.bfcl_pass_mark if suite == "bfcl" else settings.pass_mark
-        )
-    unanswered = Cell(records).unanswered()
-    found += Conclusion(unanswered, passed=not unanswered)
+        mark = settings.bfcl_pass_mark if suite == "bfcl" else settings.pass_mark
+        found += cell.against_mark(mark)
+    whole = stats.Cell(records)
+    found += Conclusion(whole.unanswered(), passed=not whole.unanswered())
     if settings.tools_in_prompt and records:
         found.warnings.append(say("The tools were also spelt out in the prompt, with an example."))
-    return replace(
-        found, badges=[Cell(records).badge("tool calls", found.passed)] if records else []
-    )
+    return replace(found, badges=[whole.badge("tool calls", found.passed)] if records else [])
 
 
 def _published(lab: Lab, study: Json) -> Conclusion | None:
@@ -269,21 +239,13 @@ def _verdicts(records: list[Any]) -> Iterator[Verdict]:
             yield Verdict(f"tool calls, {r['suite']}", None, cell, r["outcome"] == "pass")
 
 
-def _no_tools(profile: Profile) -> str | None:
-    settings = profile.tool_calls
-    wanted = settings.suites or settings.bfcl_cases or settings.speculation_toggle
-    return None if wanted else "The profile sets no tool_calls.suites."
-
-
-register(
-    Experiment(
-        "07",
-        "tool_calls",
-        "Tool calls",
-        _no_tools,
-        place=40,
-        published=_published,
-        asks=("needle", "tool_call"),
-        verdicts=_verdicts,
-    )
-)
+Experiment(
+    "07",
+    "tool_calls",
+    "Tool calls",
+    needs=("tool_calls.suites", "tool_calls.bfcl_cases", "tool_calls.speculation_toggle"),
+    place=40,
+    published=_published,
+    asks=("needle", "tool_call"),
+    verdicts=_verdicts,
+).register()

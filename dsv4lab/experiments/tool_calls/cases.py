@@ -48,31 +48,32 @@ class Case:
     examples: list[Json] = field(default_factory=list)  # shown where the tools are spelt out
 
 
-def as_tool(name: str, description: str, parameters: Json) -> Json:
+def read(name: str) -> Json:
+    """One of the YAML files beside this module."""
+    return dict(yaml.safe_load(Path(__file__).with_name(f"{name}.yaml").read_bytes()))
+
+
+def _tool(name: str, description: str, parameters: Json) -> Json:
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def _tool(name: str, spec: Json) -> Json:
-    """A tool from our YAML. A name that ends in ? is optional, and text describes a string."""
-    arguments = {
-        k: {"type": "string", "description": v} if isinstance(v, str) else v
-        for k, v in spec["arguments"].items()
-    }
-    schema = {
-        "type": "object",
-        "properties": {key.rstrip("?"): value for key, value in arguments.items()},
-        "required": [key for key in arguments if not key.endswith("?")],
-        "additionalProperties": False,
-    }
-    return as_tool(name, spec["about"], schema)
+def _own_schema(arguments: Json) -> Json:
+    """A JSON Schema from our YAML. A name ending in ? is optional, and text describes a string."""
+    properties = {}
+    for key, spec in arguments.items():
+        as_text = {"type": "string", "description": spec}
+        properties[key.rstrip("?")] = as_text if isinstance(spec, str) else spec
+    required = [key for key in arguments if not key.endswith("?")]
+    schema = {"type": "object", "properties": properties, "required": required}
+    return schema | {"additionalProperties": False}
 
 
 def own(suite: str) -> list[Case]:
     """The cases of one of our own suites."""
-    data = yaml.safe_load((Path(__file__).parent / f"{suite}.yaml").read_text(encoding="utf-8"))
-    tools, examples = [_tool(*each) for each in data["tools"].items()], data.get("examples", [])
-    found = []
+    data, found = read(suite), []
+    tools = [_tool(n, t["about"], _own_schema(t["arguments"])) for n, t in data["tools"].items()]
+    examples = data.get("examples", [])
     for name, case in data["cases"].items():
         asked, result = [{"role": "user", "content": case["ask"]}], case.get("result")
         found.append(Case(suite, name, asked, tools, [case["call"]], result, examples=examples))
@@ -113,10 +114,8 @@ def bfcl(count: int) -> list[Case]:
 
 
 def _case(row: Json, answer: list[Json]) -> Case:
-    tools = [
-        as_tool(_name(f["name"]), f["description"], _schema(f["parameters"]))
-        for f in row["function"]
-    ]
+    offered = row["function"]
+    tools = [_tool(_name(f["name"]), f["description"], _schema(f["parameters"])) for f in offered]
     expected = [{_name(name): arguments for name, arguments in call.items()} for call in answer]
     return Case("bfcl", row["id"], row["question"][0], tools, expected, exact=True)
 

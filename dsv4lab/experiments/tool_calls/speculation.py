@@ -3,13 +3,9 @@
 from typing import Any
 
 from dsv4lab.client import prompts, traffic
-from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, say, tokens_label
-from dsv4lab.errors import BadInput
-from dsv4lab.experiments import launch, needle
-from dsv4lab.files import Json
+from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, launch, needle
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Question, speculation
 
 COPY_TOKENS = 96
@@ -17,28 +13,22 @@ COPY_TOKENS = 96
 
 def _answer(lab: Lab, question: Question, limit: int) -> Any:
     def request(endpoint: Endpoint) -> Json:
-        before = traffic.read_metrics(endpoint)
-        reply = endpoint.ask(question.ask, limit)
-        accepted = traffic.metric_changes(before, traffic.read_metrics(endpoint))[
-            "draft_acceptance"
-        ]
+        with traffic.watching(endpoint) as seen:
+            reply = endpoint.ask(question.ask, limit)
         outcome = launch.judge_short(reply, question.expect)
-        return reply.record(outcome) | {"draft_acceptance": accepted}
+        return reply.record(outcome) | {"draft_acceptance": seen["draft_acceptance"]}
 
     return lab.measure("short", question.model_dump() | {"max_tokens": limit}, request)
 
 
 def _side(lab: Lab) -> dict[str, Any]:
-    gates, lengths = lab.profile.gates, lab.profile.tool_calls.speculation_lengths
+    """The records of one server, by the name of each request."""
+    gates, lengths, found = lab.profile.gates, lab.profile.tool_calls.speculation_lengths, {}
     grid = {"lengths": lengths, "repeats": 1, "compare_cached": True}
-    trials = needle.grid(lab.at({"needle": grid})) if lengths else []
-    found = {
-        f"needle {tokens_label(t['target_tokens'])} at {t['depth']:.0%}, {t['cache']}": t
-        for t in trials
-    }
-    found |= {
-        question.ask: _answer(lab, question, gates.max_tokens) for question in gates.questions
-    }
+    for t in needle.grid(lab.at({"needle": grid})) if lengths else ():
+        found[f"needle {tokens_label(t['target_tokens'])} at {t['depth']:.0%}, {t['cache']}"] = t
+    for question in gates.questions:
+        found[question.ask] = _answer(lab, question, gates.max_tokens)
     # Copying is where drafts are accepted most, and so where a faulty verification shows.
     text = prompts.generated_filler("en", 0)
     passage = text.piece(0, text.sentence_start(300, 100)).strip()
@@ -54,23 +44,16 @@ def compare(lab: Lab) -> Frame:
         return to_frame([])
     labs = {bool(speculation(each.profile.engine.flags)): each for each in (lab, lab.at(toggle))}
     if len(labs) < 2:
-        raise BadInput(
-            "tool_calls.speculation_toggle must add or remove engine.flags.speculative-config."
-        )
-    sides = {drafts: _side(each) for drafts, each in labs.items()}
-    return to_frame(
-        {
-            "request": name,
-            "without": plain["outcome"],
-            "with": sides[True][name]["outcome"],
-            "same_text": plain["answer"] == sides[True][name]["answer"],
-            "draft_acceptance": sides[True][name].get("draft_acceptance"),
-            "without_s": plain["seconds"],
-            "with_s": sides[True][name]["seconds"],
-        }
-        for name, plain in sides[False].items()
-        if name in sides[True]
-    )
+        flag = "engine.flags.speculative-config"
+        raise BadInput(f"tool_calls.speculation_toggle must add or remove {flag}.")
+    sides, rows = {drafts: _side(each) for drafts, each in labs.items()}, []
+    for name, plain in sides[False].items():
+        if drafted := sides[True].get(name):
+            row = {"request": name, "without": plain["outcome"], "with": drafted["outcome"]}
+            row["same_text"] = plain["answer"] == drafted["answer"]
+            row["draft_acceptance"] = drafted.get("draft_acceptance")
+            rows.append(row | {"without_s": plain["seconds"], "with_s": drafted["seconds"]})
+    return to_frame(rows)
 
 
 def conclude(compared: Rows) -> Conclusion:
@@ -82,7 +65,8 @@ def conclude(compared: Rows) -> Conclusion:
         "{texts} the same text."
     )
     lines = [say(text, count=len(rows), outcomes=outcomes, texts=sum(r["same_text"] for r in rows))]
-    if broken := "; ".join(r["request"] for r in rows if r["without"] == "pass" != r["with"]):
+    passing = [row for row in rows if row["without"] == "pass"]
+    if broken := "; ".join(row["request"] for row in passing if row["with"] != "pass"):
         lines.append(say("These pass only without speculation: {requests}.", requests=broken))
     idle = say("/metrics showed no accepted draft, so speculation may not have been exercised.")
     return Conclusion(lines, [] if any(r["draft_acceptance"] for r in rows) else [idle], not broken)
