@@ -155,7 +155,8 @@ def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
 @pytest.mark.parametrize("wrong", [[0.05] + [1.2] * 8, [0.05] * 8 + [10]])
 def test_one_wrong_request_among_twelve_fails(wrong):
     def check(*errors):
-        return Check("together", True, [{"outcome": "pass", "step_errors": e} for e in errors])
+        right = {"outcome": "pass", "target_tokens": 4096}
+        return Check("together", True, [right | {"step_errors": e} for e in errors])
 
     sound = [[0.05] * 9] * 11
     assert check(*sound).passed and check(*sound, wrong).mean_error < TOLERANCE

@@ -247,3 +247,11 @@ def test_a_key_is_masked_as_it_is_sent_and_a_pasted_quote_is_named(serve, monkey
     assert "very-private" not in cli("needle", "--url", url, "--lengths", 512).stdout
     monkeypatch.setenv("VLLM_API_KEY", "\u201cabc\u201d")
     assert "curly quote" in cli("needle", "--url", url).stderr
+
+
+def test_a_judge_that_answers_in_words_is_refused_and_never_passes_a_miss(serve):
+    lab = lab_on(serve(answer=lambda prompt: "I do not know."))
+    wording = needle.Wording(judge=lambda answer, key: "pass" if key in answer else "wrong")
+    with pytest.raises(BadInput, match="True or False"):
+        needle.ask(lab, needle.Trial(512, 0), wording)
+    assert lab.run.records.of("needle") == [] and len(lab.run.records.of("unjudged")) == 1

@@ -83,6 +83,9 @@ def test_ray_on_this_machine_gives_each_point_its_own_port_and_tree(lab_for):
     (series,) = sweep.run(lab, design.arms(lab))
     assert series.frontier() == {1024: "512"} and list(series.failures) == ["13"]
     assert [record["phase"] for record in series.timings] == ["sweep", "sweep", "again"]
+    assert lab.results.reused == 0
+    sweep.run(lab, design.arms(lab))
+    assert lab.results.reused > 0
 
 
 def test_timings_from_unlike_nodes_are_not_ranked():

@@ -117,3 +117,9 @@ def test_an_outcome_that_speculation_breaks_fails_the_stage(lab_for):
         ("pass", "pass")
     ]
     assert not speculation.conclude(rows).passed
+
+
+def test_a_refused_call_fails_the_stage_with_its_http_status(serve):
+    lab = lab_on(serve(answer=lambda prompt: {"status": 400}), "tool_calls.suites=two_turn")
+    conclusion = tool_calls.conclude(tool_calls.own_suites(lab), lab.profile)
+    assert not conclusion.passed and "The first: HTTP 400" in conclusion.lines[-1]

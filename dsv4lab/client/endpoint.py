@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 import httpx2
@@ -18,9 +18,6 @@ from dsv4lab.errors import BadInput, Failed, TooLong, suggest
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import base_url
 from dsv4lab.records import UNANSWERED, Request
-
-if TYPE_CHECKING:
-    import openai
 
 Prompt = str | list[Json]  # text, or messages
 MAX_REPLY_BYTES = 16 << 20
@@ -52,9 +49,8 @@ class Reply:
         try:
             body = json.loads(content)
             choice = body["choices"][0]
-            if choice.get("finish_reason") in ABORTED:
-                why = f"the server ended it with {choice['finish_reason']!r}"
-                return cls(failure="error", status=200, error=why)
+            if (why := choice.get("finish_reason")) in ABORTED:
+                return cls(failure="error", status=200, error=f"the server ended it with {why!r}")
             message = choice.get("message") or {"content": choice["text"]}
             text, reasoning = split_thinking(str(message.get("content") or ""))
             return cls(
@@ -69,11 +65,6 @@ class Reply:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             why = f"not a completion: {error_text(content)}"
             return cls(failure="error", status=200, error=why)
-
-    def after_thinking(self) -> Self:
-        """Count unfinished text as thinking, since a template may open the thinking itself."""
-        unfinished = self.finish_reason == "length" and not self.reasoning
-        return replace(self, text="", reasoning=self.text) if unfinished else self
 
     @property
     def problem(self) -> str | None:
@@ -112,11 +103,8 @@ def split_thinking(content: str) -> tuple[str, str]:
 
 def usage_of(body: Json) -> dict[str, Any]:
     usage = body.get("usage") or {}
-    counts = {
-        "prompt_tokens": usage.get("prompt_tokens"),
-        "completion_tokens": usage.get("completion_tokens"),
-        "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
-    }
+    counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
+    counts["cached_tokens"] = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return {name: count if isinstance(count, int) else None for name, count in counts.items()}
 
 
@@ -133,11 +121,10 @@ def error_text(content: bytes) -> str:
 def is_local(url: str) -> bool:
     """Whether a proxy variable must be ignored for this address."""
     host = urlsplit(url).hostname or ""
-    try:
+    with contextlib.suppress(ValueError):
         address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified
+        return address.is_loopback or address.is_unspecified
+    return host == "localhost" or host.endswith(".localhost")
 
 
 def server_fault(record: Request) -> bool:
@@ -161,10 +148,14 @@ class Unanswered(Failed):
 
 
 class _Bounded(httpx2.SyncByteStream):
-    """A reply with a deadline and a size limit. The client's own timeout is for each read."""
+    """Gives a response a deadline and a size limit. The client's own timeout is for each read."""
 
-    def __init__(self, stream: Any, deadline: float, limit_bytes: int) -> None:
-        self.stream, self.deadline, self.limit_bytes = stream, deadline, limit_bytes
+    def __init__(self, response: Any) -> None:
+        request = response.request
+        echo_bytes = 8 * len(request.content) if request.url.path.endswith("/tokenize") else 0
+        self.limit_bytes = MAX_REPLY_BYTES + echo_bytes
+        self.stream, self.deadline = response.stream, request.extensions["deadline"]
+        response.stream = self
 
     def __iter__(self) -> Iterator[bytes]:
         size = 0
@@ -192,13 +183,6 @@ def _start_clock(request: httpx2.Request) -> None:
     request.extensions["deadline"] = time.monotonic() + request.extensions["timeout"]["read"]
 
 
-def _bound(response: httpx2.Response) -> None:
-    request = response.request
-    echo_bytes = 8 * len(request.content) if request.url.path.endswith("/tokenize") else 0
-    limit_bytes = MAX_REPLY_BYTES + echo_bytes
-    response.stream = _Bounded(response.stream, request.extensions["deadline"], limit_bytes)
-
-
 @dataclass(frozen=True)
 class Endpoint:
     url: str
@@ -215,16 +199,17 @@ class Endpoint:
 
     @cached_property
     def http(self) -> httpx2.Client:
+        hooks: Json = {"request": [_start_clock], "response": [_Bounded]}
         return httpx2.Client(
             trust_env=not is_local(self.url),
             headers={**self.headers, "Accept-Encoding": "identity"},
-            event_hooks={"request": [_start_clock], "response": [_bound]},
+            event_hooks=hooks,
             # A connection that the server closes just as it is reused would lose a request.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
     @cached_property
-    def client(self) -> "openai.OpenAI":
+    def client(self) -> Any:
         import openai
 
         url, key = f"{self.url}/v1", _key() or "none"
@@ -262,13 +247,12 @@ class Endpoint:
             name = "chat_template_kwargs"
             extra[name] = body.pop(name) | extra.get(name, {})
         api = self.client.chat.completions if style == "chat" else self.client.completions
-        create: Any = api.with_raw_response.create
+        create = api.with_raw_response.create
         started = time.perf_counter()
         try:
             options = {"max_tokens": max_tokens, "temperature": 0, "timeout": self.timeout_s}
             response = create(**body, **options | more, extra_body=extra)
             reply = Reply.from_body(response.http_response.content)
-            reply = reply.after_thinking() if self.thinking and style == "chat" else reply
         except (openai.APITimeoutError, httpx2.TimeoutException):
             reply = Reply(failure="timeout", error=f"no answer within {self.timeout_s:g} s")
         except openai.APIStatusError as error:
@@ -276,6 +260,9 @@ class Endpoint:
             reply = Reply(failure="error", status=error.status_code, error=message)
         except (openai.APIError, httpx2.HTTPError) as error:
             reply = Reply(failure="error", error=str(error.__cause__ or error))
+        unfinished = reply.finish_reason == "length" and not reply.reasoning
+        if unfinished and self.thinking and style == "chat":  # a template may open the thinking
+            reply = replace(reply, text="", reasoning=reply.text)
         return replace(reply, seconds=round(time.perf_counter() - started, 4))
 
     def count(self, prompt: str, style: str) -> int:

@@ -29,6 +29,7 @@ PHRASES = {
     ]
     for language, columns in WORDS["filler"].items()
 }
+Count = Callable[[str], int]  # gives a text's tokens
 KEYS_PER_TASK = {"single": 1, "multi_key": 4, "multi_value": 3}
 DECK_SENTENCES = 120
 MAX_TEXT_BYTES = 64 << 20
@@ -170,7 +171,7 @@ class Ruler:
     is too uncertain. Each count covers new text only, so a short deck is never sent more than once.
     """
 
-    def __init__(self, filler: Filler, count: Callable[[str], int]) -> None:
+    def __init__(self, filler: Filler, count: Count) -> None:
         self.filler, self.count, self.size = filler, count, len(filler.deck)
         self.known = {0: 0}  # the tokens before each offset
         self._measure(self.size if self.size <= PROBE_BYTES else filler.word_start(PROBE_BYTES))
@@ -222,8 +223,7 @@ class Ruler:
 
     def _measure(self, offset: int) -> None:
         # Counting from the start avoids the small error at each joint, and is cheap near it.
-        near_start = offset <= PROBE_BYTES
-        other = 0 if near_start else min(self.known, key=lambda known: abs(known - offset))
+        other = 0 if offset <= PROBE_BYTES else min(self.known, key=lambda at: abs(at - offset))
         tokens = self._between(*sorted((other, offset)))
         self.known[offset] = self.known[other] + (tokens if offset > other else -tokens)
 
@@ -238,24 +238,17 @@ class Ruler:
 
 
 def build(
-    task: Task,
-    filler: Filler,
-    count: Callable[[str], int],
-    *,
-    tokens: int,
-    depth: float,
-    ceiling: int | None,
-    like: Task,
+    task: Task, filler: Filler, count: Count, tokens: int, depth: float, ceiling: int, like: Task
 ) -> str:
     """A prompt just under `tokens` and `ceiling`, with the needle at `depth` of its filler.
 
-    `count` gives a prompt's tokens and should remember them. `like` is a task that differs only in
-    its digits, and is counted in this one's place; the margins allow for that.
+    `count` should remember its answers. `like` is a task that differs only in its digits, and is
+    counted in this one's place; the margins allow for that.
     """
     tolerance = max(8, tokens // 200)
     task_tokens = count(f"{like.heading} ...{''.join(like.needles)}\n\n{like.question}")
     margin = max(2, tolerance // 8)
-    low, high = tokens - tolerance + margin, min(tokens, ceiling or tokens) - margin
+    low, high = tokens - tolerance + margin, min(tokens, ceiling) - margin
     if low > high - 4:  # the ceiling is in the way
         low = high - (tolerance - 2 * margin)
     if low <= task_tokens:

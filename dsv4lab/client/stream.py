@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import uvloop
@@ -37,15 +37,11 @@ class Capture:
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Streamed:
+class Streamed(NamedTuple):
     reply: Reply
     sent: float
     token_times: list[float]  # seconds after `sent`, one for each chunk that carried text
-
-    @property
-    def ttft_s(self) -> float | None:
-        return self.token_times[0] if self.token_times and not self.reply.failure else None
+    ttft_s: float | None  # the first of those. None for a request that failed
 
 
 class _Body(aiohttp.BytesPayload):
@@ -162,7 +158,7 @@ def parse(captured: Capture) -> Streamed:
         seconds=seconds,
         **usage,
     )
-    return Streamed(reply, captured.sent, times)
+    return Streamed(reply, captured.sent, times, times[0] if times and not error else None)
 
 
 def _extend_call(calls: dict[int, Json], part: Json) -> None:

@@ -103,7 +103,7 @@ class Traffic:
             finally:
                 workers.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
-                    await workers
+                    await workers  # raises what a worker raised
 
     async def _connect(self, client: aiohttp.ClientSession) -> None:
         with contextlib.suppress(aiohttp.ClientError, OSError):  # the request itself will say
@@ -142,8 +142,6 @@ class Traffic:
                 batch, self._parsed = self._parsed[:32], self._parsed[32:]
                 stored = stored if self._parsed else now
                 await asyncio.to_thread(self.keep, batch)
-        if workers.done():
-            workers.result()
 
     def _parse(self, deadline: float) -> None:
         while self._captured and time.perf_counter() < deadline:
@@ -173,14 +171,14 @@ def background(endpoint: Endpoint, settings: Load, streams: int) -> Iterator[Non
         thread.join()
 
 
-def _spread(name: str, values: Iterable[float]) -> Json:
+def spread(name: str, values: Iterable[float]) -> Json:
     import numpy as np
 
-    labels, sample = ("mean", "std", "median", "p10", "p90", "p99"), np.array(list(values))
-    if not sample.size:
-        return {f"{label}_{name}": None for label in labels}
-    figures = (sample.mean(), sample.std(), *np.percentile(sample, (50, 10, 90, 99)))
-    return {f"{label}_{name}": float(x) for label, x in zip(labels, figures, strict=True)}
+    keys = [f"{label}_{name}" for label in ("mean", "std", "median", "p10", "p90", "p99")]
+    if not (sample := list(values)):
+        return dict.fromkeys(keys)
+    figures = (np.mean(sample), np.std(sample), *np.percentile(sample, (50, 10, 90, 99)))
+    return dict(zip(keys, map(float, figures), strict=True))
 
 
 def peak(spans: Iterable[tuple[float, float]]) -> int:
@@ -210,11 +208,11 @@ def summarise(requests: Sequence[Any]) -> Json:
         "request_throughput": len(done) * per_s,
         "output_throughput": sum(lengths) * per_s,
         "total_token_throughput": (inputs + sum(lengths)) * per_s,
-        **_spread("ttft_ms", (1000 * r["ttft_s"] for r in done)),
-        **_spread("tpot_ms", (1000 * tpot for tpot in tpots)),
-        **_spread("itl_ms", (gap for r in done for gap in r["gaps_ms"])),
-        **_spread("e2el_ms", (1000 * r["last_token_s"] for r in done)),
-        **_spread("decode_tok_s", (1 / tpot for tpot in tpots if tpot > 0)),
+        **spread("ttft_ms", (1000 * r["ttft_s"] for r in done)),
+        **spread("tpot_ms", (1000 * tpot for tpot in tpots)),
+        **spread("itl_ms", (gap for r in done for gap in r["gaps_ms"])),
+        **spread("e2el_ms", (1000 * r["last_token_s"] for r in done)),
+        **spread("decode_tok_s", (1 / tpot for tpot in tpots if tpot > 0)),
         "peak_streams": peak(accepted),
         "peak_decoding": peak(decoding),
         "without_usage": sum(r["completion_tokens"] is None for r in done),

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsv4lab import workspace
+from dsv4lab import errors, workspace
 from dsv4lab.client.endpoint import Endpoint as Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence
 from dsv4lab.display import Figure as Figure
 from dsv4lab.errors import BadInput as BadInput
-from dsv4lab.errors import suggest
 from dsv4lab.files import Json as Json
 from dsv4lab.lab import Lab as Lab
 from dsv4lab.profile import Profile as Profile
@@ -26,6 +25,7 @@ from dsv4lab.profile import value as setting
 from dsv4lab.server import engines
 
 MODULES = [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
+Hook = Callable[[], object] | None  # called just before a request that is really sent
 REPORT = "report"
 OWN = "own"  # in place of a number, for a stage of the user's
 OWN_PLACE = "08z"  # such stages run before the sweep, while the launch's server is still up
@@ -142,10 +142,8 @@ def runnable(name: str) -> Experiment:
     if not (experiment := find(name)).source():
         folder = workspace.root() / "notebooks"
         own = [_stage_name(path.name) for path in folder.glob("*.ipynb")]
-        raise BadInput(
-            f"No stage '{name}', and no notebook of that name in {folder}."
-            f"{suggest(experiment.name, {*every(), *own})} Stages: {', '.join(every())}."
-        )
+        hint = f"{errors.suggest(experiment.name, {*every(), *own})} Stages: {', '.join(every())}."
+        raise BadInput(f"No stage '{name}', and no notebook of that name in {folder}.{hint}")
     return experiment
 
 

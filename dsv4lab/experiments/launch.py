@@ -11,7 +11,6 @@ from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, prefill
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.profile.schema import Question
 from dsv4lab.server import diagnosis, engines, kv, logs, preflight
-from dsv4lab.server.kv import GIB, NoRule, Plan
 
 GATES = ("model listed", "short answers", "warm-up")
 # Broken characters, special tokens or a loop, as from a faulty kernel.
@@ -22,11 +21,11 @@ def problems(profile: Profile) -> Frame:
     return to_frame(map(vars, preflight.check(profile)), "level", "message")
 
 
-def kv_plan(profile: Profile) -> Plan | None:
+def kv_plan(profile: Profile) -> kv.Plan | None:
     """Print the KV plan and return it. None where there is no rule for the model or the engine."""
     try:
         found = kv.budget_of(profile)
-    except NoRule as error:
+    except kv.NoRule as error:
         print(error if engines.is_vllm(profile) else "The KV plan is for a vLLM that we launch.")
         return None
     origin = f"that of {found.origin}" if found.origin else "known only after a first launch"
@@ -35,7 +34,7 @@ def kv_plan(profile: Profile) -> Plan | None:
 
 
 @display.drawing
-def kv_figure(plan: Plan | None) -> Figure | None:
+def kv_figure(plan: kv.Plan | None) -> Figure | None:
     """The KV cache that a launch needs, against the flag that drives it."""
     if plan is None:
         return None
@@ -43,12 +42,13 @@ def kv_figure(plan: Plan | None) -> Figure | None:
     top = max(32768, 2 * plan.batched_tokens)
     ticks = [2**power for power in range(9, top.bit_length())]
     batches = sorted({round(512 * (top / 512) ** (step / 60)) for step in range(61)})
-    needed_gib = [plan.needed_bytes(batched=n) / GIB for n in batches]
-    own_gib = plan.needed_bytes() / GIB
+    needed_gib = [plan.needed_bytes(batched=n) / kv.GIB for n in batches]
+    own_gib = plan.needed_bytes() / kv.GIB
     axes.plot(batches, needed_gib, color=display.BLUE, label="needed")
     axes.plot(plan.batched_tokens, own_gib, "o", color=display.BLUE, label="these flags")
     if plan.kv_bytes is not None:
-        axes.axhline(max(plan.usable_bytes, 0) / GIB, color=display.RED, ls="--", label="available")
+        usable_gib = max(plan.usable_bytes, 0) / kv.GIB
+        axes.axhline(usable_gib, color=display.RED, ls="--", label="available")
     display.log_x(axes, ticks, [tokens_label(tick) for tick in ticks])
     axes.set(xlabel="max-num-batched-tokens", ylabel="KV cache in GiB")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
@@ -133,11 +133,10 @@ def _short(lab: Lab, question: Question) -> tuple[bool, str]:
 def conclude(gates: Rows) -> Conclusion:
     rows = to_rows(gates)
     badges = [{"name": row["gate"], "status": row["status"]} for row in rows]
-    for row in rows:
-        if row["status"] == "failed":
-            text = "The gate '{gate}' failed: {detail}"
-            line = say(text, gate=say(row["gate"]), detail=row["detail"])
-            return Conclusion([line], passed=False, badges=badges)
+    if failed := [row for row in rows if row["status"] == "failed"]:
+        gate, detail = say(failed[0]["gate"]), failed[0]["detail"]
+        line = say("The gate '{gate}' failed: {detail}", gate=gate, detail=detail)
+        return Conclusion([line], passed=False, badges=badges)
     line = say("The server lists its model, answers rightly and stably, and is warm.")
     return Conclusion([line], badges=badges)
 

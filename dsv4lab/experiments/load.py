@@ -40,8 +40,6 @@ def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) 
     settings = lab.profile.load.model_copy(update={"output_tokens": question["output_tokens"]})
 
     def run(endpoint: Endpoint) -> Json:
-        import numpy as np
-
         head = {"kind": "stream", "batch": uuid.uuid4().hex[:12], "start": endpoint.start}
         finished: list[Json] = []
 
@@ -54,7 +52,7 @@ def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) 
         with traffic.watching(endpoint, lab.backend.gpu_memory) as seen:
             sent.run()
         summary = traffic.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
-        summary["client_lag_ms"] = 1000 * float(np.percentile(sent.lags_s or [0], 90))
+        summary["client_lag_ms"] = 1000 * traffic.spread("s", sent.lags_s or [0])["p90_s"]
         # If the last request to end failed, the server may be gone.
         last = max(finished, key=lambda r: r["sent_s"] + r["seconds"])
         state = {key: last[key] for key in ("outcome", "error", "http_status")}
@@ -113,9 +111,8 @@ def _warnings(level: Json) -> Iterator[Sentence]:
         yield say(text, count=level["failed"], error="".join(level["errors"][:1])[:300])
     if 0 < level["peak_streams"] < wanted:
         yield say("Only {count} were ever open at once.", count=level["peak_streams"])
-    if 0 < 2 * level["peak_decoding"] <= wanted:
-        text = "At most {count} decoded at once; the rest were waiting."
-        yield say(text, count=level["peak_decoding"])
+    if 0 < 2 * (decoding := level["peak_decoding"]) <= wanted:
+        yield say("At most {count} decoded at once; the rest were waiting.", count=decoding)
     if level["without_usage"]:
         yield say("The server gave no usage, so chunks were counted as tokens.")
     if level["cached_requests"]:
@@ -144,8 +141,8 @@ def _summary(levels: list[Json]) -> Conclusion:
 
 def conclude(levels: Rows) -> Conclusion:
     rows, warnings = to_rows(levels), []
+    text = "Streams {streams}: {line}"
     for level in rows:
-        text = "Streams {streams}: {line}"
         warnings += [say(text, streams=level["max_concurrency"], line=w) for w in _warnings(level)]
     passed = not any(level["failed"] for level in rows)
     return _summary(rows) + Conclusion([], list(dict.fromkeys(warnings)), passed)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
+from functools import partial
 from pathlib import Path
 from types import CodeType
 from typing import Any, cast
@@ -68,11 +69,17 @@ class Wording:
         question = self.question or task.question
         return replace(task, needles=(needle,), question=question, keys=(key,))
 
+    def accepts(self, answer: str, key: str) -> bool:
+        """Whether the user's judge calls this answer right. Text such as "wrong" is refused."""
+        if (right := self.judge and self.judge(answer, key)) and isinstance(right, str):
+            raise BadInput(f"A judge returns True or False, and this one gave {right[:80]!r}.")
+        return bool(right)
+
     def agrees(self, record: NeedleRecord) -> bool:
         """Whether the judge would still give a stored answer its outcome."""
         if not self.judge or record["outcome"] in UNANSWERED:
             return True
-        return bool(self.judge(record["answer"], record["key"])) == (record["outcome"] == "pass")
+        return self.accepts(record["answer"], record["key"]) == (record["outcome"] == "pass")
 
 
 SHIPPED = Wording()
@@ -111,10 +118,8 @@ def check_lengths(lengths: list[int], limit: int | None) -> None:
     if not lengths:
         raise BadInput("No needle lengths are set. Give some, such as 2K,8K.")
     if limit and max(lengths) > limit:
-        raise BadInput(
-            f"A prompt of {tokens_label(max(lengths))} tokens is over this server's limit of "
-            f"{limit:,}. Shorten the lengths, or raise max-model-len."
-        )
+        fault = f"A prompt of {tokens_label(max(lengths))} tokens is over this server's limit"
+        raise BadInput(f"{fault} of {limit:,}. Shorten the lengths, or raise max-model-len.")
 
 
 def prompt(lab: Lab, trial: Trial, wording: Wording = SHIPPED, heading: str | None = None) -> str:
@@ -127,15 +132,10 @@ def prompt(lab: Lab, trial: Trial, wording: Wording = SHIPPED, heading: str | No
         raise BadInput(f"needle.max_tokens leaves no room for a prompt within {limit:,} tokens.")
     task = task_of(lab, trial, wording)
     task = replace(task, heading=heading or task.heading)
-    return prompts.build(
-        task,
-        filler_of(settings, _seed(lab))[0],
-        lambda text: lab.count(text, settings.style),
-        tokens=trial.tokens,
-        depth=trial.depth,
-        ceiling=limit - settings.max_tokens if limit else None,
-        like=task_of(lab, Trial(0, 0, trial.repeat)) if wording == SHIPPED else task,
-    )
+    filler, count = filler_of(settings, _seed(lab))[0], partial(lab.count, style=settings.style)
+    ceiling = limit - settings.max_tokens if limit else trial.tokens
+    like = task_of(lab, Trial(0, 0, trial.repeat)) if wording == SHIPPED else task
+    return prompts.build(task, filler, count, trial.tokens, trial.depth, ceiling, like)
 
 
 # The judge
@@ -203,7 +203,7 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
         outcome = judge(reply, task.keys, task.decoys)
         if wording.judge and not reply.failure:
             try:
-                right = wording.judge(reply.text[:MAX_STORED_CHARS], question["key"])
+                right = wording.accepts(reply.text[:MAX_STORED_CHARS], question["key"])
             except Exception:  # the answer may have taken minutes
                 lab.backend.store({"kind": "unjudged", **question, **reply.record("done")})
                 raise
@@ -311,7 +311,7 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
         line = say("No trial gave an answer that can be judged.")
         return Conclusion([line], warnings, False, [whole.badge("needles", False)])
     lengths = sorted({t["target_tokens"] for t in whole.trials if t["outcome"] not in UNJUDGED})
-    counts, (low, high) = {"passed": whole.count("pass"), "judged": whole.judged}, whole.interval
+    counts, (low, high) = {"passed": whole.passed, "judged": whole.judged}, whole.interval
     text = (
         "Found {passed} of {judged} keys at {lengths} tokens (95% interval {low:.0%} to "
         "{high:.0%})."
@@ -380,11 +380,10 @@ def heatmap(trials: Rows) -> Figure | None:
 
 def show(lab: Lab, trials: Rows) -> None:
     """Show the heatmap and the tables, and keep them for the report."""
-    rows = to_rows(trials)
-    lab.figure("heatmap", "Needles by length and depth", heatmap(rows))
-    lab.table("rates", "Pass rates", stats.rates(rows, by="target_tokens"))
-    lab.trials("trials", "Every trial", listing(stats.cold(rows)), by="depth")
-    lab.table("cached", "Cold against cached", to_frame(cached_pairs(rows)))
+    lab.figure("heatmap", "Needles by length and depth", heatmap(trials))
+    lab.table("rates", "Pass rates", stats.rates(trials, by="target_tokens"))
+    lab.trials("trials", "Every trial", listing(stats.cold(trials)), by="depth")
+    lab.table("cached", "Cold against cached", to_frame(cached_pairs(trials)))
 
 
 def place_of(record: Any) -> str:

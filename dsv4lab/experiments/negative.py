@@ -51,15 +51,14 @@ def _long_prompt(lab: Lab, case: NegativeCase) -> Failure:
 
 
 def _wrong_key(lab: Lab, case: NegativeCase) -> Failure:
-    trial = needle.Trial(case.tokens or 0, case.depth)
-    record = needle.ask(lab, trial)
+    record = needle.ask(lab, needle.Trial(case.tokens or 0, case.depth))
     if record["error"]:
         return failure("The needle got no answer.", diagnose_request(record))
-    what = "HTTP {http_status}: the key was {key}, and it answered ".format_map(record)
-    what += f"{record['answer'][:200]!r}."
+    status, answer = record["http_status"], record["answer"][:200]
+    what = f"HTTP {status}: the key was {record['key']}, and it answered {answer!r}."
     if record["outcome"] != "wrong":
         return failure(what, NO_FAILURE)
-    figures = {"http_status": record["http_status"], "prompt_tokens": record["prompt_tokens"]}
+    figures = {"http_status": status, "prompt_tokens": record["prompt_tokens"]}
     return failure(what, Diagnosis.of("wrong_answer", figures))
 
 

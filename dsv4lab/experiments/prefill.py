@@ -2,18 +2,16 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from statistics import median
 from typing import Any, cast
 
 from dsv4lab.client import prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint, hit_cache
 from dsv4lab.conclusion import Conclusion, say, tokens_label
-from dsv4lab.experiments import Duration, Json, Lab, needle, stats
+from dsv4lab.experiments import Duration, Hook, Json, Lab, needle, stats
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import Timing
-
-Prepare = Callable[[], object] | None
 
 
 def _fresh_prompt(lab: Lab, tokens: int) -> str:
@@ -31,14 +29,14 @@ def _first_token(endpoint: Endpoint, prompt: str, style: str) -> Json:
     return reply.record() | {"ttft_s": ttft_s, "prefill_tok_s": rate}
 
 
-def cold(lab: Lab, question: Json, prepare: Prepare = None, kind: str = "prefill") -> Timing:
+def cold(lab: Lab, question: Json, prepare: Hook = None, kind: str = "prefill") -> Timing:
     """Time a new prompt of `question["target_tokens"]` tokens. A pair asks it a second time."""
 
     def request(endpoint: Endpoint) -> Json:
-        asked = endpoint, _fresh_prompt(lab, question["target_tokens"]), lab.profile.needle.style
-        first = _first_token(*asked)
+        prompt, style = _fresh_prompt(lab, question["target_tokens"]), lab.profile.needle.style
+        first = _first_token(endpoint, prompt, style)
         if kind == "prefill_pair":
-            first["again"] = None if first["error"] else _first_token(*asked)
+            first["again"] = None if first["error"] else _first_token(endpoint, prompt, style)
         return first
 
     return cast(Timing, lab.measure(kind, question, request, prepare=prepare))
@@ -53,7 +51,7 @@ def warm_up(lab: Lab, tokens: int) -> Timing:
             return record
 
 
-def behind(lab: Lab, question: Json, prepare: Prepare = None) -> Timing:
+def behind(lab: Lab, question: Json, prepare: Hook = None) -> Timing:
     """Time a short request that is sent just after one of `question["target_tokens"]` tokens."""
     tokens, style = question["target_tokens"], lab.profile.needle.style
 

@@ -6,7 +6,6 @@ Times are compared as logarithms, because their noise is proportional.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -41,55 +40,44 @@ def wilson(passed: int, total: int) -> tuple[float, float]:
     return (centre - half if passed else 0.0), (centre + half if passed < total else 1.0)
 
 
-@dataclass(frozen=True)
 class Cell:
     """Some trials. Only a right or a wrong answer counts towards the rate."""
 
-    trials: list[Any]
+    def __init__(self, trials: list[Any]) -> None:
+        self.trials = trials
+        self.passed = self.count("pass")
+        self.judged = len(trials) - self.count("done", *UNJUDGED)
+        self.missed = self.passed < self.judged
+        self.rate = self.passed / self.judged if self.judged else None
+        self.interval = wilson(self.passed, self.judged)
+        self.score = f"{self.passed}/{self.judged}"
 
     def count(self, *outcomes: str) -> int:
         return sum(trial["outcome"] in outcomes for trial in self.trials)
 
-    @property
-    def judged(self) -> int:
-        return len(self.trials) - self.count("done", *UNJUDGED)
-
-    @property
-    def rate(self) -> float | None:
-        return self.count("pass") / self.judged if self.judged else None
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return wilson(self.count("pass"), self.judged)
-
-    @property
-    def missed(self) -> bool:
-        return self.count("pass") < self.judged
-
     def clean(self, planned: int = 1) -> bool:
         """Whether all of at least `planned` trials passed."""
-        return self.count("pass") == len(self.trials) >= planned
+        return self.passed == len(self.trials) >= planned
 
     @property
     def label(self) -> str:
         """The score, and a further line for each outcome that was not judged."""
-        score = [f"{self.count('pass')}/{self.judged}"] if self.judged else []
         others = [f"{self.count(o)} {o.replace('_', ' ')}" for o in UNJUDGED if self.count(o)]
-        return "\n".join(score + others)
+        return "\n".join([self.score, *others] if self.judged else others)
 
     def row(self) -> Json:
         low, high = self.interval if self.judged else (None, None)
-        counts = {"pass": self.count("pass"), "wrong": self.judged - self.count("pass")}
+        counts = {"pass": self.passed, "wrong": self.judged - self.passed}
         counts |= {outcome: self.count(outcome) for outcome in UNJUDGED}
         return counts | {"pass_rate": self.rate, "low_95": low, "high_95": high}
 
     def badge(self, name: str, passed: bool) -> Json:
         status = "failed" if not passed else "mixed" if self.missed else "passed"
-        return {"name": name, "status": status, "score": f"{self.count('pass')}/{self.judged}"}
+        return {"name": name, "status": status, "score": self.score}
 
     def unanswered(self) -> list[Sentence]:
         """A sentence on the requests that got no answer, if there are any."""
-        errors = [trial["error"] for trial in self.trials if trial["outcome"] in UNANSWERED]
+        errors = [t.get("detail") or t["error"] for t in self.trials if t["outcome"] in UNANSWERED]
         text = "Requests with no answer, not counted as wrong: {count}. The first: {error}"
         return [say(text, count=len(errors), error=error[:300]) for error in errors[:1]]
 
@@ -126,44 +114,33 @@ def t_quantile(probability: float, freedom: int) -> float:
     return float(stdtrit(freedom, probability))
 
 
-@dataclass(frozen=True)
 class Block:
     """The timings of one setting under one start of the server."""
 
-    seconds: Sequence[float]
-    when: float = 0.0
-
-    def __len__(self) -> int:
-        return len(self.seconds)
-
-    @property
-    def level(self) -> float:
-        return fmean(map(math.log, self.seconds))
-
-    @property
-    def typical_s(self) -> float:
-        return math.exp(self.level)
+    def __init__(self, seconds: Sequence[float], when: float = 0.0) -> None:
+        self.seconds, self.runs, self.when = seconds, len(seconds), when
+        self.level = fmean(map(math.log, seconds))
+        self.typical_s = math.exp(self.level)
 
     def interval_s(self) -> tuple[float, float] | tuple[None, None]:
         """The 95% interval of the typical time. One run has none."""
-        if len(self) < 2:
+        if self.runs < 2:
             return None, None
         spread, freedom = pooled_spread([self])
-        half = t_quantile(0.975, freedom) * spread / math.sqrt(len(self))
+        half = t_quantile(0.975, freedom) * spread / math.sqrt(self.runs)
         return math.exp(self.level - half), math.exp(self.level + half)
 
     def row(self) -> Json:
         low, high = self.interval_s()
-        return {"runs": len(self), "ttft_s": self.typical_s, "low_95_s": low, "high_95_s": high}
+        return {"runs": self.runs, "ttft_s": self.typical_s, "low_95_s": low, "high_95_s": high}
 
 
 def pooled_spread(blocks: Sequence[Block]) -> tuple[float, int]:
     squares = sum((math.log(s) - block.level) ** 2 for block in blocks for s in block.seconds)
-    freedom = sum(len(block) - 1 for block in blocks)
+    freedom = sum(block.runs - 1 for block in blocks)
     return math.sqrt(squares / freedom), freedom
 
 
-@dataclass(frozen=True)
 class Comparison:
     """Settings timed at one length.
 
@@ -171,16 +148,9 @@ class Comparison:
     what the baseline would have taken at any moment between.
     """
 
-    blocks: dict[str, Block]
-    again: Block | None = None
-
-    @property
-    def baseline(self) -> str:
-        return next(iter(self.blocks))
-
-    @property
-    def drift(self) -> float:
-        return self.again.level - self.blocks[self.baseline].level if self.again else 0.0
+    def __init__(self, blocks: dict[str, Block], again: Block | None) -> None:
+        self.blocks, self.again, self.baseline = blocks, again, next(iter(blocks))
+        self.drift = again.level - blocks[self.baseline].level if again else 0.0
 
     def level(self, name: str) -> float:
         """The logarithm of a setting's time, less the drift up to its turn."""
@@ -189,15 +159,15 @@ class Comparison:
     def verdict(self, name: str, other: str) -> str:
         """How `name` fares against `other`."""
         again, involved = self.again, [self.blocks[n] for n in (self.baseline, name, other)]
-        if again is None or min(map(len, [again, *involved])) < FEWEST_RUNS:
+        if again is None or min(block.runs for block in [again, *involved]) < FEWEST_RUNS:
             return TOO_FEW
         # The difference is a weighted sum of block means; the weights give its standard error.
         apart = self._progress(name) - self._progress(other)
         weights: dict[str, float] = defaultdict(float)
         for setting, weight in ((name, 1), (other, -1), (self.baseline, apart)):
             weights[setting] += weight
-        variance = sum(w**2 / len(self.blocks[n]) for n, w in weights.items())
-        variance += apart**2 / len(again)
+        variance = sum(w**2 / self.blocks[n].runs for n, w in weights.items())
+        variance += apart**2 / again.runs
         spread, freedom = pooled_spread([*self.blocks.values(), again])
         chance = FALSE_WINNER_RATE / max(len(self.blocks) - 1, 1)
         noise = t_quantile(1 - chance, freedom) * spread * math.sqrt(variance)
@@ -239,7 +209,7 @@ def holds_across_restarts(winner: Sequence[Block], rival: Sequence[Block]) -> bo
         return None
     ours, theirs = (Block([block.typical_s for block in side]) for side in (winner, rival))
     spread, freedom = pooled_spread([ours, theirs])
-    noise = t_quantile(0.95, freedom) * spread * math.sqrt(1 / len(ours) + 1 / len(theirs))
+    noise = t_quantile(0.95, freedom) * spread * math.sqrt(1 / ours.runs + 1 / theirs.runs)
     return theirs.level - ours.level > noise
 
 

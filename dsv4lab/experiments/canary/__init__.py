@@ -54,7 +54,7 @@ def table(result: Result) -> Frame:
     return to_frame(
         {
             "check": say(check.name),
-            "lengths": _lengths(check),
+            "lengths": lengths_label(check.lengths),
             "index_topk": check.records[0]["index_topk"],
             "keys_found": check.found,
             "keys_asked": len(check.records),
@@ -110,22 +110,17 @@ def show(lab: Lab, result: Result) -> None:
     lab.table("needles", "Every needle", listing(result), folded=True)
 
 
-def _lengths(check: Check) -> str:
-    return lengths_label(sorted({record["target_tokens"] for record in check.records}))
-
-
 def _suspect(first: Check, every: list[Check]) -> str | None:
     """The part to suspect, from the simplest check that failed. None where that does not tell."""
     if first.name in (CACHED, TOGETHER):
         return "prefix cache" if first.name == CACHED else "batching"
-    late = first.starts_well
     if not first.selects:
-        return "decode" if late else "prefill"
+        return "decode" if first.starts_well else "prefill"
     if first.name == LOW:
         return "indexer"
     if not any(check.passed for check in every if check.name == ALONE):
         return None
-    return "indexer in decode" if late else "indexer"
+    return "indexer in decode" if first.starts_well else "indexer"
 
 
 def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
@@ -156,7 +151,7 @@ def _wrong(check: Check) -> Sentence:
         "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error "
         "of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle)."
     )
-    facts: Json = {"check": WAYS[check.name], "lengths": _lengths(check)}
+    facts: Json = {"check": WAYS[check.name], "lengths": lengths_label(check.lengths)}
     facts.update(found=check.found, asked=len(check.records))
     facts.update(error=check.mean_error, first=check.prefill_error or 0.0, worst=check.worst_error)
     return say(text, **facts)
@@ -216,7 +211,7 @@ def not_covered(result: Result) -> Iterator[Sentence]:
 def conclude(result: Result) -> Conclusion:
     """The verdict. Its facts are what `dsv4lab canary --json` prints."""
     found, gaps = list(findings(result)), list(not_covered(result))
-    counts = {"found": stats.Cell(result.records).count("pass"), "asked": len(result.records)}
+    counts = {"found": stats.Cell(result.records).passed, "asked": len(result.records)}
     error = needles.top5_error(result.records)
     if found:
         lines = [say("The canary fails."), *(line for each in found for line in each.lines)]

@@ -17,12 +17,12 @@ from dsv4lab.client import prompts
 from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, stats
 from dsv4lab.experiments.sweep.analysis import coverage
 from dsv4lab.records import CanaryRecord, Failure
-from dsv4lab.server import canary, engines, fitting, patching, weights
+from dsv4lab.server import canary, engines, fitting, lifecycle, patching, weights
 from dsv4lab.server.launch import ServerFailed
-from dsv4lab.server.lifecycle import capture
 
 REFERENCE = Path(__file__).with_name("reference.json")
 OWN_TOPK, LOW_TOPK = canary.CONFIG["index_topk"], 16
+ID = "token_id:"  # how the server writes a token as its id
 COMPARED = 5  # of the likeliest tokens at each step
 LARGEST_ERROR = 10.0  # what one logprob can add, also when it is not a number
 ALONE, CACHED, TOGETHER, LOW = "alone", "cached", "together", "low top-k"
@@ -87,10 +87,6 @@ def step_errors(needle: Needle, topk: int, tokens: list[str], top: list[Json]) -
     return errors
 
 
-def _id(token: object) -> str:
-    return str(token).removeprefix("token_id:")
-
-
 def question(needle: Needle, topk: int, check: str) -> Json:
     return {
         "check": check,
@@ -112,9 +108,9 @@ def ask(lab: Lab, needle: Needle, topk: int, check: str) -> CanaryRecord:
         prompt, limit = needle.prompt, len(needle.answer)
         reply = endpoint.ask(prompt, limit, "completion", logprobs=COMPARED, extra_body=options)
         given = reply.logprobs or {}
-        tokens = [_id(token) for token in given.get("tokens") or ()]
-        steps = given.get("top_logprobs") or ()
-        top = [{_id(token): value for token, value in (step or {}).items()} for step in steps]
+        tokens = [str(token).removeprefix(ID) for token in given.get("tokens") or ()]
+        steps = [step or {} for step in given.get("top_logprobs") or ()]
+        top = [{token.removeprefix(ID): p for token, p in step.items()} for step in steps]
         errors = step_errors(needle, topk, tokens, top)
         right = tokens == needle.answer and len(errors) == len(tokens)
         return reply.record("pass" if right else "wrong") | {"step_errors": errors}
@@ -138,27 +134,23 @@ class Check:
 
     def __init__(self, name: str, selects: bool, records: list[CanaryRecord]) -> None:
         self.name, self.selects, self.records = name, selects, records
-        self.found = stats.Cell(records).count("pass")
+        self.lengths = sorted({record["target_tokens"] for record in records})
+        self.found = stats.Cell(records).passed
         self.mean_error = top5_error(records) or 0.0
         self.worst_error = max(top5_error([record]) or 0 for record in records)
         # An answer's first token comes from the prefill, and the others from decoding.
         self.prefill_error = top5_error(records, slice(1))
         self.decode_error = top5_error(records, slice(1, None))
-
-    @property
-    def passed(self) -> bool:
-        return (
-            self.found == len(self.records)
+        self.passed = (
+            self.found == len(records)
             and self.mean_error <= TOLERANCE
             and (self.prefill_error or 0) <= FIRST_TOKEN_TOLERANCE
             and self.worst_error <= NEEDLE_TOLERANCE
         )
-
-    @property
-    def starts_well(self) -> bool:
-        """Whether the first token is right, and what is wrong comes after it."""
+        # It starts well if the first token is right, and what is wrong comes after it.
         first, later = self.prefill_error or 0, self.decode_error or 0
-        return later > first and first <= min(max(TOLERANCE, later / 3), FIRST_TOKEN_TOLERANCE)
+        limit = min(max(TOLERANCE, later / 3), FIRST_TOKEN_TOLERANCE)
+        self.starts_well = later > first and first <= limit
 
 
 def grouped(records: list[CanaryRecord]) -> list[Check]:
@@ -212,7 +204,7 @@ def examine(lab: Lab) -> Result:
         if settings.low_topk and all(check.passed for check in grouped(result.records)):
             _at_low_topk(lab, asked, result)
     except ServerFailed as error:
-        result.failure = capture(error)
+        result.failure = lifecycle.capture(error)
     finally:
         lab.release()
     return result
@@ -225,7 +217,7 @@ def _at_low_topk(lab: Lab, asked: list[Needle], result: Result) -> None:
     except ServerFailed as error:
         if len(result.records) > before:
             raise
-        result.low_topk_refused = capture(error)
+        result.low_topk_refused = lifecycle.capture(error)
 
 
 def _together(lab: Lab, asked: list[Needle], topk: int, check: str, result: Result) -> None:

@@ -64,15 +64,14 @@ class _Runner:
         self.printed = time.monotonic()
 
     def run(self, arm: Arm, later: list[Arm]) -> Series:
-        settings, values, timed = arm.settings, list(arm.labs), arm.settings.timing_lengths
-        self.arm, self.later = arm, later
-        self.series = Series(arm.name, arm.key, values, settings.lengths, arm.own)
-        self.series.planned = cell_size(settings)
+        self.arm, self.later, settings = arm, later, arm.settings
+        values, lengths, timed = list(arm.labs), settings.lengths, settings.timing_lengths
+        self.series = Series(arm.name, arm.key, values, lengths, arm.own, cell_size(settings))
         if settings.search == "frontier":
             self._search(values)
         else:  # it starts with the profile's value, whose server may be up
             order = sorted(values, key=lambda value: value != arm.baseline)
-            grid = [whole_cell(settings, length) for length in settings.lengths]
+            grid = [whole_cell(settings, length) for length in lengths]
             self._expect(len(values))
             self._measure(*(Point(arm.name, value, "sweep", grid, timed) for value in order))
         if arm.times_again and (usable := stats.usable(self.series.timings)):
@@ -92,7 +91,7 @@ class _Runner:
 
     def _confirm(self) -> None:
         """Let winners and their rivals take turns, in an order that cancels a steady drift."""
-        contests = analysis.contests(self.series)
+        contests = set(analysis.contests(self.series))
         for turn in range(self.arm.settings.confirm_restarts):
             values = {value for _, *pair in contests for value in pair}
             lengths = sorted({length for length, *_ in contests})

@@ -12,6 +12,7 @@ from dsv4lab.experiments import Json, needle, stats
 from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Cell, Comparison
 from dsv4lab.records import Failure, NeedleRecord, Timing
 
+TOPK = "index_topk"
 COMPRESSION = 4  # index_topk counts entries that each stand for four tokens
 WINDOW_TOKENS = 128  # the sliding window sees these whatever the indexer selects
 LOW_COVERAGE = 1 / 8
@@ -38,10 +39,6 @@ class Series:
     notes: list[Sentence] = field(default_factory=list)
 
     @property
-    def is_topk(self) -> bool:
-        return self.key == "index_topk"
-
-    @property
     def times_prefill(self) -> bool:
         """Whether the timings are of prefills, and not of a short request behind one."""
         return not any(record.get("kind") == "isolation" for record in self.timings)
@@ -60,6 +57,10 @@ class Series:
 
     def passing(self, length: int) -> list[str]:
         return [value for value in self.values if self.cell(value, length).clean(self.planned)]
+
+    def usual(self, length: int) -> str:
+        """The value to use where speed gives no reason to choose. Some value must pass."""
+        return self.own if self.own in self.passing(length) else self.passing(length)[0]
 
     def frontier(self) -> dict[int, str | None]:
         """The smallest value that passes every trial, for each length."""
@@ -108,20 +109,16 @@ class Health(NamedTuple):
 
 def coverage_cells(series: Series) -> list[CoverageCell]:
     """The cells, less the needles that lie within the sliding window."""
-    if not series.is_topk:
-        return []
-    placed = [trial for trial in series.trials if trial["depth"] is not None]
+    placed = [t for t in series.trials if series.key == TOPK and t["depth"] is not None]
     far = [t for t in placed if t["target_tokens"] * (1 - t["depth"]) > WINDOW_TOKENS]
     cells = stats.cells(far, "value", "target_tokens")
     found = [CoverageCell(v, n, coverage(int(v), n), c) for (v, n), c in cells.items() if c.judged]
     return sorted(found, key=lambda point: (point.length, point.coverage))
 
 
-def coverage_table(series: Series) -> list[Json]:
-    return [
-        {series.key: p.value, "target_tokens": p.length, "coverage": p.coverage, **p.cell.row()}
-        for p in coverage_cells(series)
-    ]
+def coverage_table(series: Series) -> Iterator[Json]:
+    for value, length, share, cell in coverage_cells(series):
+        yield {series.key: value, "target_tokens": length, "coverage": share, **cell.row()}
 
 
 def indexer_health(series: Series) -> Health:
@@ -199,19 +196,12 @@ def standing(series: Series, length: int, timed: Comparison, value: str, rival: 
     return {True: f"{verdict}, confirmed", None: f"{verdict}, provisional", False: SAME}[held]
 
 
-def contests(series: Series) -> set[tuple[int, str, str]]:
+def contests(series: Series) -> Iterator[tuple[int, str, str]]:
     """Each length, winner and rival that fresh restarts have to confirm."""
-    found = set()
     for length, timed in series.comparisons().items():
-        pairs = [timed.winner(), _contenders(series, length, timed)]
-        found |= {(length, *p) for p in pairs if p and timed.verdict(*p) == FASTER}
-    return found
-
-
-def _usual(series: Series, length: int) -> str:
-    """What to use where speed gives no reason to choose."""
-    passing = series.passing(length)
-    return series.own if series.own in passing else passing[0]
+        for pair in (timed.winner(), _contenders(series, length, timed)):
+            if pair and timed.verdict(*pair) == FASTER:
+                yield length, *pair
 
 
 def _contenders(series: Series, length: int, timed: Comparison) -> tuple[str, str] | None:
@@ -219,7 +209,7 @@ def _contenders(series: Series, length: int, timed: Comparison) -> tuple[str, st
     ranked = sorted((v for v in series.passing(length) if v in timed.blocks), key=timed.level)
     if len(ranked) < 2:
         return None
-    usual = _usual(series, length)
+    usual = series.usual(length)
     return ranked[0], usual if usual in ranked[1:] else ranked[1]
 
 
@@ -227,7 +217,7 @@ def _choose(series: Series, length: int) -> tuple[str | None, Sentence]:
     if not series.passing(length):
         tried = any(series.cell(value, length).judged for value in series.values)
         return None, say("no value passed every trial" if tried else "not tested")
-    usual, timed = _usual(series, length), series.comparisons().get(length)
+    usual, timed = series.usual(length), series.comparisons().get(length)
     if len(series.passing(length)) == 1:
         return usual, say("the only value that passed every trial")
     pair = _contenders(series, length, timed) if timed else None
@@ -339,7 +329,7 @@ def _findings(series: Series) -> Iterator[Sentence]:
 
 def _warnings(series: Series) -> Iterator[Sentence]:
     yield from (*series.notes, *needle.caveats(series.trials))
-    for length, passed, missed in series.reversals() if series.is_topk else ():
+    for length, passed, missed in series.reversals() if series.key == TOPK else ():
         text = "Not monotonic at {length} tokens: {passed} passed, and the larger {missed} missed."
         yield say(text, length=tokens_label(length), passed=passed, missed=missed)
     for value, failure in series.failures.items():
@@ -369,7 +359,7 @@ def conclude(results: list[Series]) -> Conclusion:
     warnings = [_in_arm(series, line) for series in results for line in _warnings(series)]
     headlines = []
     for series in results:
-        if series.is_topk:
+        if series.key == TOPK:
             tried = {n: series.tried(n) for n in {*series.lengths, *series.comparisons()}}
             warnings += [line for line in redundant(tried) if line not in warnings]
         chosen = [f"{lengths_label(n)}\u00a0→\u00a0{v or '✗'}" for v, n in _choices(series).items()]

@@ -1,6 +1,5 @@
 """What a sweep will do, worked out and checked before the first restart."""
 
-import itertools
 import json
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from dsv4lab import profile
 from dsv4lab.conclusion import Sentence, lengths_label, say
 from dsv4lab.experiments import BadInput, Json, Lab, stats
 from dsv4lab.experiments.needle import Trial
-from dsv4lab.experiments.sweep.analysis import redundant
+from dsv4lab.experiments.sweep.analysis import TOPK, redundant
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.profile.schema import Sweep
 from dsv4lab.records import NeedleRecord
@@ -27,18 +26,12 @@ class Arm:
 
     name: str
     path: str  # of the swept setting in the profile
+    key: str  # the last part of that path
     settings: Sweep
     labs: dict[str, Lab]  # by value, ascending
     own: str | None
     baseline: str
-
-    @property
-    def key(self) -> str:
-        return self.path.rpartition(".")[2]
-
-    @property
-    def times_again(self) -> bool:
-        return bool(self.settings.timing_lengths) and len(self.labs) > 1
+    times_again: bool  # whether the baseline is timed again at the end
 
     def work(self, points: int, open_lengths: list[int] | None = None) -> tuple[int, Counter[int]]:
         """The restarts, and the requests by length, of `points` values and the closing baseline."""
@@ -80,7 +73,8 @@ def _arm(name: str, lab: Lab) -> Arm:
     elif sweep.search == "frontier":
         raise BadInput(f"A frontier search needs numbers, and {key} has {', '.join(labs)}.")
     baseline = label(current) if label(current) in labs else next(iter(labs))
-    return Arm(name, path, sweep, labs, None if own is None else label(own), baseline)
+    again = bool(sweep.timing_lengths) and len(labs) > 1
+    return Arm(name, path, key, sweep, labs, None if own is None else label(own), baseline, again)
 
 
 def table(design: list[Arm]) -> Frame:
@@ -102,7 +96,7 @@ def summary(design: list[Arm]) -> list[Sentence]:
     if count := sum(len(a.labs) * a.settings.confirm_restarts for a in design if a.times_again):
         text = "Confirming a faster setting takes up to {count} more restarts."
         lines.append(say(text, count=count))
-    for arm in (arm for arm in design if arm.key == "index_topk"):
+    for arm in (arm for arm in design if arm.key == TOPK):
         lengths = [*arm.settings.lengths, *arm.settings.timing_lengths]
         lines += redundant({length: list(arm.labs) for length in lengths})
     return list(dict.fromkeys(lines))
@@ -113,8 +107,7 @@ def cell_size(settings: Sweep) -> int:
 
 
 def whole_cell(settings: Sweep, length: int) -> list[Trial]:
-    places = itertools.product(settings.depths, range(settings.repeats))
-    return [Trial(length, depth, repeat) for depth, repeat in places]
+    return [Trial(length, depth, n) for depth in settings.depths for n in range(settings.repeats)]
 
 
 @dataclass
@@ -156,14 +149,11 @@ class FrontierSearch:
 
     def _hardest_first(self, length: int) -> list[Trial]:
         """A cell's trials: first what missed last here, then elsewhere, then at that depth."""
+        latest = {miss: n for n, miss in enumerate(self.misses, 1)}
+        latest_anywhere = {(miss.depth, miss.repeat): n for n, miss in enumerate(self.misses, 1)}
+        at_depth = Counter(miss.depth for miss in self.misses)
 
-        def hardness(trial: Trial) -> tuple[int, int, int]:
-            same = alike = deep = 0
-            for recency, miss in enumerate(self.misses, 1):
-                same = recency if miss == trial else same
-                if (miss.depth, miss.repeat) == (trial.depth, trial.repeat):
-                    alike = recency
-                deep += miss.depth == trial.depth
-            return same, alike, deep
+        def hardness(t: Trial) -> tuple[int, int, int]:
+            return latest.get(t, 0), latest_anywhere.get((t.depth, t.repeat), 0), at_depth[t.depth]
 
         return sorted(whole_cell(self.settings, length), key=hardness, reverse=True)

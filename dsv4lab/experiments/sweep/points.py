@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsv4lab import files, profile, workspace
 from dsv4lab.errors import BadInput, Failed
@@ -20,13 +20,12 @@ from dsv4lab.experiments import Json, needle, prefill
 from dsv4lab.lab import Lab, Observer
 from dsv4lab.records import Failure, NeedleRecord, Timing
 from dsv4lab.runs import Run, RunInfo
-from dsv4lab.server import engines, patching, provenance, registry, weights
-from dsv4lab.server.diagnosis import Diagnosis
+from dsv4lab.server import diagnosis, engines, lifecycle, patching, provenance, registry, weights
 from dsv4lab.server.launch import ServerFailed
-from dsv4lab.server.lifecycle import capture
 
 # What Ray starts for this machine alone listens on loopback, and reports to nobody.
 ALONE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+QUIET: Json = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
 MAX_LOG_BYTES = 8 << 20
 
 
@@ -67,7 +66,7 @@ def measure(lab: Lab, point: Point, observe: Observer) -> Point:
                 question = {"target_tokens": length, "phase": point.phase, "repeat": repeat}
                 done.timings.append(timed(lab, question, warm_up))
     except ServerFailed as error:
-        done.failure = capture(error)
+        done.failure = lifecycle.capture(error)
     return done
 
 
@@ -75,8 +74,7 @@ def in_turn(work: Work, observe: Observer) -> Iterator[Point]:
     return (measure(lab, point, observe) for lab, point in work)
 
 
-@dataclass(frozen=True)
-class RayTask:
+class RayTask(NamedTuple):
     """All that a node needs to know. It holds no key: a node uses those in its own environment."""
 
     info: RunInfo
@@ -159,7 +157,10 @@ def _execute(ray: Any, work: Work, observe: Observer) -> Iterator[Point]:
             kind, body = ray.get(next(ready[0]))
         except (ray.exceptions.RayError, StopIteration) as error:
             del running[ready[0]]
-            failure = _lost(lab, point, error)
+            print(f"The worker of {point.value} was lost. Its finished requests are stored.")
+            evidence = [type(error).__name__, *str(error).strip().splitlines()[-3:]]
+            found = diagnosis.Diagnosis.of("worker_lost", evidence=evidence)
+            failure = lab.backend.record_failure(ServerFailed("A Ray worker was lost.", found))
             if losses < lab.profile.engine.max_restarts:
                 running[_submit(ray, lab, point)] = (lab, point, losses + 1)
             else:
@@ -189,21 +190,11 @@ def on_ray(lab: Lab) -> Iterator[Executor]:
         raise BadInput(f"Ray is not installed. Run: {command}") from None
     provenance.pin(lab.run)
     lab.release()  # the launch stage's server would hold a GPU that Ray counts as free
-    borrowed = ray.is_initialized()
-    if not borrowed:
-        try:
-            ray.init(address, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
-        except (ConnectionError, ValueError) as error:
-            raise Failed(f"Cannot reach Ray at {address}: {error}") from None
-    try:
+    with contextlib.ExitStack() as cleanup:
+        if not ray.is_initialized():
+            try:
+                ray.init(address, **QUIET)
+            except (ConnectionError, ValueError) as error:
+                raise Failed(f"Cannot reach Ray at {address}: {error}") from None
+            cleanup.callback(ray.shutdown)
         yield functools.partial(_execute, ray)
-    finally:
-        if not borrowed:
-            ray.shutdown()
-
-
-def _lost(lab: Lab, point: Point, error: BaseException) -> Failure:
-    print(f"The worker of {point.value} was lost. Its finished requests are stored.")
-    evidence = [type(error).__name__, *str(error).strip().splitlines()[-3:]]
-    found = Diagnosis.of("worker_lost", evidence=evidence)
-    return lab.backend.record_failure(ServerFailed("A Ray worker was lost.", found))

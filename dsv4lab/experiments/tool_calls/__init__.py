@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
@@ -12,7 +12,7 @@ from dsv4lab import display, files
 from dsv4lab.client import prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint, Reply
 from dsv4lab.conclusion import Conclusion, Sentence, say, tokens_label
-from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, Verdict, stats
+from dsv4lab.experiments import Experiment, Figure, Hook, Json, Lab, Profile, Verdict, stats
 from dsv4lab.experiments.tool_calls import cases
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import UNANSWERED, UNJUDGED, ToolCall
@@ -32,7 +32,6 @@ class Condition:
 
 
 PLAIN = Condition()
-Hook = Callable[[], None] | None
 
 
 def _turns(example: Json) -> list[Json]:
@@ -214,7 +213,7 @@ def conclude(calls: Rows, profile: Profile) -> Conclusion:
     found = Conclusion([], list(_only_when(records)))
     text = "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."
     for (suite,), cell in stats.cells(records, "suite").items():
-        counts, (low, high) = {"passed": cell.count("pass"), "judged": cell.judged}, cell.interval
+        counts, (low, high) = {"passed": cell.passed, "judged": cell.judged}, cell.interval
         found.lines.append(say(text, suite=suite, low=low, high=high, **counts))
         if faults := _faults(cell.trials):
             found.lines.append(say("{suite}, the rest: {faults}.", suite=suite, faults=faults))

@@ -92,10 +92,6 @@ def _schema(node: Json) -> Json:
     return schema
 
 
-def _name(dotted: str) -> str:
-    return dotted.replace(".", "_")  # the API allows no dot in a tool's name
-
-
 def _lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
 
@@ -114,9 +110,11 @@ def bfcl(count: int) -> list[Case]:
 
 
 def _case(row: Json, answer: list[Json]) -> Case:
-    offered = row["function"]
-    tools = [_tool(_name(f["name"]), f["description"], _schema(f["parameters"])) for f in offered]
-    expected = [{_name(name): arguments for name, arguments in call.items()} for call in answer]
+    tools = []
+    for offered in row["function"]:
+        name = offered["name"].replace(".", "_")  # the API allows no dot in a tool's name
+        tools.append(_tool(name, offered["description"], _schema(offered["parameters"])))
+    expected = [{name.replace(".", "_"): given for name, given in call.items()} for call in answer]
     return Case("bfcl", row["id"], row["question"][0], tools, expected, exact=True)
 
 

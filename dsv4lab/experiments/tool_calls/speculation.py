@@ -1,7 +1,5 @@
 """The same greedy requests with and without speculative decoding. It must change no outcome."""
 
-from typing import Any
-
 from dsv4lab.client import prompts, traffic
 from dsv4lab.conclusion import Conclusion, say, tokens_label
 from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, launch, needle
@@ -11,19 +9,20 @@ from dsv4lab.profile.schema import Question, speculation
 COPY_TOKENS = 96
 
 
-def _answer(lab: Lab, question: Question, limit: int) -> Any:
+def _answer(lab: Lab, question: Question, limit: int) -> Json:
     def request(endpoint: Endpoint) -> Json:
         with traffic.watching(endpoint) as seen:
             reply = endpoint.ask(question.ask, limit)
         outcome = launch.judge_short(reply, question.expect)
         return reply.record(outcome) | {"draft_acceptance": seen["draft_acceptance"]}
 
-    return lab.measure("short", question.model_dump() | {"max_tokens": limit}, request)
+    return dict(lab.measure("short", question.model_dump() | {"max_tokens": limit}, request))
 
 
-def _side(lab: Lab) -> dict[str, Any]:
+def _side(lab: Lab) -> Json:
     """The records of one server, by the name of each request."""
-    gates, lengths, found = lab.profile.gates, lab.profile.tool_calls.speculation_lengths, {}
+    gates, lengths = lab.profile.gates, lab.profile.tool_calls.speculation_lengths
+    found: Json = {}
     grid = {"lengths": lengths, "repeats": 1, "compare_cached": True}
     for t in needle.grid(lab.at({"needle": grid})) if lengths else ():
         found[f"needle {tokens_label(t['target_tokens'])} at {t['depth']:.0%}, {t['cache']}"] = t
