@@ -1,14 +1,13 @@
 """Needle trials: hide a key in a long prompt, ask for it back, and judge the answer."""
 
-import functools
 import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
+from functools import partial
 from pathlib import Path
-from random import Random
 from types import CodeType
 from typing import Any, cast
 
@@ -16,20 +15,15 @@ from dsv4lab import display, files
 from dsv4lab.client import prompts
 from dsv4lab.client.endpoint import MAX_STORED_CHARS, Endpoint, Reply, hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.display import Axes, Figure
-from dsv4lab.errors import BadInput
-from dsv4lab.experiments import Experiment, Verdict, register, stats
-from dsv4lab.experiments.stats import Cell
-from dsv4lab.files import Json
+from dsv4lab.experiments import BadInput, Experiment, Figure, Json, Lab, Verdict, stats
+from dsv4lab.experiments.stats import Cell, Cells
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Needle
 from dsv4lab.records import UNANSWERED, UNJUDGED, NeedleRecord
 
-MAX_TEXT_BYTES = 64 << 20
 WORD = re.compile(r"[A-Za-z0-9]+(?:(?:[_-]+|(?<=\d)\.(?=\d))[A-Za-z0-9]+)*")
 KEY_LIKE = re.compile(r".*\d.*[_-].*|.*[_-].*\d.*|[A-Z]+_[A-Z]+")
-NEAR = 0.55
+NEAR = 0.55  # the least likeness, from 0 to 1, of a near miss to its key
 TRIAL_COLUMNS = (
     *("target_tokens", "prompt_tokens", "depth", "repeat", "outcome", "key", "near_miss"),
     *("answer", "seconds", "cached_tokens", "attempt", "error"),
@@ -62,6 +56,7 @@ class Wording:
             raise BadInput("The needle's sentence must hold {key}, where the key goes.")
 
     def applied(self, task: prompts.Task, trial: Trial) -> prompts.Task:
+        """The shipped task in this wording."""
         if (self.sentence, self.question, self.key) == (None, None, None):
             return task
         if len(task.needles) > 1:
@@ -71,15 +66,20 @@ class Wording:
             raise BadInput("The needle's key is empty.")
         sentence = self.sentence or task.needles[0].replace(task.keys[0], "{key}")
         needle = " " + sentence.strip().replace("{key}", key)
-        return replace(
-            task, needles=(needle,), question=self.question or task.question, keys=(key,)
-        )
+        question = self.question or task.question
+        return replace(task, needles=(needle,), question=question, keys=(key,))
+
+    def accepts(self, answer: str, key: str) -> bool:
+        """Whether the user's judge calls this answer right. Text such as "wrong" is refused."""
+        if (right := self.judge and self.judge(answer, key)) and isinstance(right, str):
+            raise BadInput(f"A judge returns True or False, and this one gave {right[:80]!r}.")
+        return bool(right)
 
     def agrees(self, record: NeedleRecord) -> bool:
         """Whether the judge would still give a stored answer its outcome."""
         if not self.judge or record["outcome"] in UNANSWERED:
             return True
-        return bool(self.judge(record["answer"], record["key"])) == (record["outcome"] == "pass")
+        return self.accepts(record["answer"], record["key"]) == (record["outcome"] == "pass")
 
 
 SHIPPED = Wording()
@@ -99,20 +99,12 @@ def _seed(lab: Lab) -> int:
     return lab.run.seed if lab.profile.needle.seed is None else lab.profile.needle.seed
 
 
-@functools.lru_cache(maxsize=4)
-def _own_filler(path: str, modified_ns: int) -> tuple[prompts.Filler, str]:
-    text = files.read_text(Path(path), MAX_TEXT_BYTES)
-    if len(text.strip()) < 20 or "\0" in text:
-        raise BadInput(f"{path} is empty or is not text, so it cannot be filler.")
-    return prompts.own_filler(text), files.digest(text)
-
-
 def filler_of(settings: Needle, seed: int) -> tuple[prompts.Filler, str]:
     """The filler, and a name that changes when its text does."""
     if settings.text is None:
         return prompts.generated_filler(settings.language, seed), "generated"
     path = Path(settings.text)
-    return _own_filler(settings.text, path.stat().st_mtime_ns if path.exists() else 0)
+    return prompts.own_filler(path, path.stat().st_mtime_ns if path.exists() else 0)
 
 
 def task_of(lab: Lab, trial: Trial, wording: Wording = SHIPPED) -> prompts.Task:
@@ -126,10 +118,8 @@ def check_lengths(lengths: list[int], limit: int | None) -> None:
     if not lengths:
         raise BadInput("No needle lengths are set. Give some, such as 2K,8K.")
     if limit and max(lengths) > limit:
-        raise BadInput(
-            f"A prompt of {tokens_label(max(lengths))} tokens is over this server's limit of "
-            f"{limit:,}. Shorten the lengths, or raise max-model-len."
-        )
+        fault = f"A prompt of {tokens_label(max(lengths))} tokens is over this server's limit"
+        raise BadInput(f"{fault} of {limit:,}. Shorten the lengths, or raise max-model-len.")
 
 
 def prompt(lab: Lab, trial: Trial, wording: Wording = SHIPPED, heading: str | None = None) -> str:
@@ -142,16 +132,10 @@ def prompt(lab: Lab, trial: Trial, wording: Wording = SHIPPED, heading: str | No
         raise BadInput(f"needle.max_tokens leaves no room for a prompt within {limit:,} tokens.")
     task = task_of(lab, trial, wording)
     task = replace(task, heading=heading or task.heading)
-    return prompts.build(
-        task,
-        filler_of(settings, _seed(lab))[0],
-        lambda text: lab.count(text, settings.style),
-        tokens=trial.tokens,
-        depth=trial.depth,
-        ceiling=limit - settings.max_tokens if limit else None,
-        like=task_of(lab, Trial(0, 0, trial.repeat)) if wording == SHIPPED else None,
-        rng=Random(task.heading),
-    )
+    filler, count = filler_of(settings, _seed(lab))[0], partial(lab.count, style=settings.style)
+    ceiling = limit - settings.max_tokens if limit else trial.tokens
+    like = task_of(lab, Trial(0, 0, trial.repeat)) if wording == SHIPPED else task
+    return prompts.build(task, filler, count, trial.tokens, trial.depth, ceiling, like)
 
 
 # The judge
@@ -162,18 +146,15 @@ def _words(text: str) -> list[re.Match[str]]:
 
 
 def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
-    """Every key must stand in the answer exactly, as a word of its own, and no decoy may."""
+    """The outcome. To pass, the answer holds every key as a word of its own, and no decoy."""
     if reply.failure:
         return reply.failure
     words = _words(reply.text)
     said = {word[0] for word in words}
-    # A key of the user's may be several words, or Chinese.
-    said |= {
-        k
-        for k in keys
-        if re.search(rf"(?<![\w-]){re.escape(k)}(?![\w-])", reply.text, re.A)
-        and not WORD.fullmatch(k)
-    }
+    for key in keys:  # one of the user's may be several words, or Chinese
+        alone = rf"(?<![\w-]){re.escape(key)}(?![\w-])"
+        if not WORD.fullmatch(key) and re.search(alone, reply.text, re.ASCII):
+            said.add(key)
     if said & set(decoys):
         return "wrong"
     if said >= set(keys):
@@ -192,9 +173,8 @@ def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
 def near_miss(answer: str, keys: Sequence[str]) -> str | None:
     """The word in the answer that is most like a key without being one."""
     words = {word[0] for word in _words(answer[:4000]) if len(word[0]) < 60} - set(keys)
-    likeness = [
-        (SequenceMatcher(None, word.upper(), key).ratio(), word) for word in words for key in keys
-    ]
+    pairs = itertools.product(words, keys)
+    likeness = [(SequenceMatcher(None, word.upper(), key).ratio(), word) for word, key in pairs]
     best, word = max(likeness, default=(0, None))
     return word if best >= NEAR else None
 
@@ -203,20 +183,14 @@ def near_miss(answer: str, keys: Sequence[str]) -> str | None:
 
 
 def _question(lab: Lab, trial: Trial, wording: Wording, cache: str) -> Json:
-    settings, task = lab.profile.needle, task_of(lab, trial, wording)
-    question = {
-        "target_tokens": trial.tokens,
-        "depth": trial.depth,
-        "repeat": trial.repeat,
-        "cache": cache,
-        "key": " ".join(task.keys),
-        "filler": filler_of(settings, _seed(lab))[1],
-        **settings.model_dump(include={"task", "style", "language", "max_tokens"}),
-        "seed": _seed(lab),
-    }
+    """All that decides a trial's answer, the server aside. The same question is asked only once."""
+    settings, seed = lab.profile.needle, _seed(lab)
+    question: Json = {"target_tokens": trial.tokens, "depth": trial.depth, "repeat": trial.repeat}
+    question.update(cache=cache, key=" ".join(task_of(lab, trial, wording).keys))
+    question.update(filler=filler_of(settings, seed)[1], seed=seed)
     if wording != SHIPPED:
         question["wording"] = files.digest(wording.sentence, wording.question, _code(wording.judge))
-    return question
+    return question | settings.model_dump(include={"task", "style", "language", "max_tokens"})
 
 
 def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold") -> NeedleRecord:
@@ -229,7 +203,7 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
         outcome = judge(reply, task.keys, task.decoys)
         if wording.judge and not reply.failure:
             try:
-                right = wording.judge(reply.text[:MAX_STORED_CHARS], question["key"])
+                right = wording.accepts(reply.text[:MAX_STORED_CHARS], question["key"])
             except Exception:  # the answer may have taken minutes
                 lab.backend.store({"kind": "unjudged", **question, **reply.record("done")})
                 raise
@@ -256,7 +230,7 @@ def grid(lab: Lab, wording: Wording = SHIPPED) -> list[NeedleRecord]:
     """Ask the profile's lengths x depths x repeats, shortest first."""
     settings = lab.profile.needle
     places = itertools.product(settings.lengths, settings.depths, range(settings.repeats))
-    planned = list(itertools.starmap(Trial, places))
+    planned = [Trial(*place) for place in places]
     stored = all(lab.stored("needle", _question(lab, t, wording, "cold")) for t in planned)
     check_lengths(settings.lengths, None if stored else lab.endpoint.max_model_len)
     trials = []
@@ -300,17 +274,12 @@ def cached_pairs(trials: Rows) -> list[Json]:
             continue
         hits = hit_cache(first), hit_cache(again)
         confirmed = "yes" if hits[1] and not hits[0] else "no"
-        rows.append(
-            {"target_tokens": first["target_tokens"], "depth": first["depth"]}
-            | {"cold": first["outcome"], "cached": again["outcome"]}
-            | {"same_answer": first["answer"] == again["answer"]}
-            | {"cold_s": first["seconds"], "cached_s": again["seconds"]}
-            | {
-                "cold_cached_tokens": first["cached_tokens"],
-                "cached_tokens": again["cached_tokens"],
-            }
-            | {"confirmed": "not reported" if hits == (None, None) else confirmed}
-        )
+        row = {"target_tokens": first["target_tokens"], "depth": first["depth"]}
+        row.update(cold=first["outcome"], cached=again["outcome"])
+        row.update(same_answer=first["answer"] == again["answer"])
+        row.update(cold_s=first["seconds"], cached_s=again["seconds"])
+        row.update(cold_cached_tokens=first["cached_tokens"], cached_tokens=again["cached_tokens"])
+        rows.append(row | {"confirmed": "not reported" if hits == (None, None) else confirmed})
     return rows
 
 
@@ -335,13 +304,14 @@ def caveats(trials: list[NeedleRecord]) -> list[Sentence]:
 
 
 def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
+    """The verdict. It fails below the pass mark, and when a request got no answer."""
     rows = to_rows(trials)
     whole, warnings = Cell(stats.cold(rows)), caveats(rows)
     if not whole.judged:
         line = say("No trial gave an answer that can be judged.")
         return Conclusion([line], warnings, False, [whole.badge("needles", False)])
     lengths = sorted({t["target_tokens"] for t in whole.trials if t["outcome"] not in UNJUDGED})
-    counts, (low, high) = {"passed": whole.count("pass"), "judged": whole.judged}, whole.interval
+    counts, (low, high) = {"passed": whole.passed, "judged": whole.judged}, whole.interval
     text = (
         "Found {passed} of {judged} keys at {lengths} tokens (95% interval {low:.0%} to "
         "{high:.0%})."
@@ -369,11 +339,7 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
 
 
 def matrix(
-    axes: Axes,
-    rows: dict[Any, str],
-    lengths: Sequence[int],
-    cells: dict[Any, Cell],
-    no_server: Iterable[Any] = (),
+    axes: Any, rows: dict[Any, str], lengths: list[int], cells: Cells, no_server: Iterable[Any] = ()
 ) -> None:
     """Draw cells by row and length. One with no verdict stays white, unlike any failure."""
     import seaborn as sns
@@ -414,11 +380,10 @@ def heatmap(trials: Rows) -> Figure | None:
 
 def show(lab: Lab, trials: Rows) -> None:
     """Show the heatmap and the tables, and keep them for the report."""
-    rows = to_rows(trials)
-    lab.figure("heatmap", "Needles by length and depth", heatmap(rows))
-    lab.table("rates", "Pass rates", stats.rates(rows, by="target_tokens"))
-    lab.trials("trials", "Every trial", listing(stats.cold(rows)), by="depth")
-    lab.table("cached", "Cold against cached", to_frame(cached_pairs(rows)))
+    lab.figure("heatmap", "Needles by length and depth", heatmap(trials))
+    lab.table("rates", "Pass rates", stats.rates(trials, by="target_tokens"))
+    lab.trials("trials", "Every trial", listing(stats.cold(trials)), by="depth")
+    lab.table("cached", "Cold against cached", to_frame(cached_pairs(trials)))
 
 
 def place_of(record: Any) -> str:
@@ -435,14 +400,12 @@ def verdicts(records: list[Any]) -> Iterator[Verdict]:
             yield Verdict(f"{r['stage']}, all", part, cell, r["outcome"] == "pass")
 
 
-register(
-    Experiment(
-        "06",
-        "needle",
-        "Needles",
-        lambda profile: None if profile.needle.lengths else "The profile sets no needle.lengths.",
-        place=20,
-        asks=("needle",),
-        verdicts=verdicts,
-    )
-)
+Experiment(
+    "06",
+    "needle",
+    "Needles",
+    needs=("needle.lengths",),
+    place=20,
+    asks=("needle",),
+    verdicts=verdicts,
+).register()
