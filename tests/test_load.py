@@ -169,6 +169,15 @@ def test_prefill_states_eviction_and_isolation(lab_for):
     ]
 
 
+def test_a_prefill_that_fails_is_shown_and_fails_the_stage(serve):
+    server = serve(answer=lambda text: {"status": 400} if len(text) > 900 else "Paris")
+    lab = lab_on(server, "load.prefill_tokens=512", "load.prefill_repeats=2", stage="load")
+    rows = prefill.by_state(lab)
+    found = prefill.conclude(rows, [], [])
+    assert list(rows.state) == ["warm and cold"] * 2 and not found.passed
+    assert found.lines[0].startswith("Requests with no answer: 2.")
+
+
 def test_a_sweep_can_time_isolation(lab_for):
     swept = (
         "key=long-prefill-token-threshold",

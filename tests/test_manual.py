@@ -98,4 +98,4 @@ def test_a_new_engine_is_three_entries(package, toy):
         files.write(package.parent / name, text)
     done = cli("run", toy, "--set", "engine.kind=sglang", "--only", "needle")
     assert done.returncode == 0 and "Found 4 of 4 keys" in done.stdout, done.stdout + done.stderr
-    assert "with SGLang 1.0 on" in site.build().read_text()
+    assert "with SGLang 1.0 on" in (toy.parent / "outputs" / "site" / "index.html").read_text()

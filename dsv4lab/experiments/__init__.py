@@ -105,7 +105,6 @@ class Experiment:
 
 
 _registered: dict[str, Experiment] = {}
-register = Experiment.register
 
 
 def every(*own: str) -> dict[str, Experiment]:

@@ -104,7 +104,8 @@ def by_state(lab: Lab) -> Frame:
     }
     rows = []
     for state, tried in states.items():
-        if not (timed := [record for record in tried if record and record["ttft_s"]]):
+        rows += [{"state": state, "error": r["error"]} for r in tried if r and r["error"]]
+        if not (timed := [r for r in tried if r and r["ttft_s"] and not r["error"]]):
             continue
         block, counted = stats.Block([r["ttft_s"] for r in timed]), timed[0]["prompt_tokens"]
         row = {"state": state, "prompt_tokens": counted, **block.row(), "confirmed": "not reported"}
@@ -152,8 +153,11 @@ def isolation(lab: Lab) -> Frame:
 
 def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
     lines, warnings, waits = [], [], to_rows(isolations)
-    passed = not any(row["error"] for row in waits)
-    for row in to_rows(prefills):
+    if errors := [row["error"] for row in (*to_rows(prefills), *waits) if row.get("error")]:
+        text = "Requests with no answer: {count}. The first: {error}"
+        lines.append(say(text, count=len(errors), error=errors[0][:300]))
+    passed = not errors
+    for row in (row for row in to_rows(prefills) if not row.get("error")):
         text = "Prefill of {tokens} tokens, {state}: {seconds:.2f} s."
         tokens, state = str(row["prompt_tokens"]), say(row["state"])
         lines.append(say(text, tokens=tokens, state=state, seconds=row["ttft_s"]))
