@@ -21,7 +21,7 @@ from dsv4lab.experiments.canary import needles
 from dsv4lab.experiments.canary.needles import TOLERANCE, Check
 from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
 from dsv4lab.report import pages
-from dsv4lab.report.summary import command
+from dsv4lab.report.site import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
 from dsv4lab.server import engines, fitting, provenance, weights, widening
@@ -52,6 +52,7 @@ def test_the_same_recipe_gives_the_same_bytes(tmp_path):
     assert list(checkpoint.SIZES) == CANARY_IDS
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_in_transformers_the_canary_computes_what_the_reference_holds():
     folder = weights.require(Model(source="canary", id="canary-tiny"))
@@ -155,10 +156,11 @@ def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
 @pytest.mark.parametrize("wrong", [[0.05] + [1.2] * 8, [0.05] * 8 + [10]])
 def test_one_wrong_request_among_twelve_fails(wrong):
     def check(*errors):
-        return Check("together", True, [{"outcome": "pass", "step_errors": e} for e in errors])
+        right = {"outcome": "pass", "target_tokens": 4096}
+        return Check("together", True, [right | {"step_errors": e} for e in errors])
 
     sound = [[0.05] * 9] * 11
-    assert check(*sound).passed and check(*sound, wrong).error() < TOLERANCE
+    assert check(*sound).passed and check(*sound, wrong).mean_error < TOLERANCE
     assert not check(*sound, wrong).passed
 
 
@@ -179,6 +181,7 @@ def test_the_command_gives_its_verdict_as_json_and_labels_the_run(toy, tmp_path)
     assert refused.returncode == 2 and "needs a vLLM for a GPU" in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_stops_the_run_before_the_download_unless_it_is_forced(toy):
     def statuses():
         return [state["status"] for state in every_run()[0].read()["stages"].values()]

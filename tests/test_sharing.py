@@ -15,7 +15,7 @@ from uv import find_uv_bin
 
 from dsv4lab import processes, profile
 from dsv4lab.lab import Lab
-from dsv4lab.report import compare, site, summary
+from dsv4lab.report import compare, site
 from dsv4lab.runs import Run, every_run
 
 
@@ -23,7 +23,7 @@ def test_keys_names_and_home_paths_are_left_out_of_a_site_and_a_bundle(monkeypat
     run = Run.create(profile.load("dsw", "model.dir=/home/mariko/weights"))
     said = "mariko ran /home/mariko/x and /root/y with very-private: the root cause"
     lab = Lab(run, run.profile, "launch")
-    lab.table("notes", "Notes", [{"said": said}])
+    lab.table("notes", said, [{"said": said}])
     lab.conclude(said)
     monkeypatch.setenv("HF_TOKEN", "very-private")
     monkeypatch.setenv("LOGNAME", "deepseek")
@@ -56,7 +56,7 @@ def test_the_command_in_the_report_gives_the_same_profile():
     ]
     run = Run.create(profile.load("cpu", changes))
     words = subprocess.run(
-        ["sh", "-c", f"printf '%s\\n' {summary.command(run)}"], capture_output=True, text=True
+        ["sh", "-c", f"printf '%s\\n' {site.command(run)}"], capture_output=True, text=True
     ).stdout.splitlines()
     assert profile.load(words[2], words[4::2]) == run.profile
 
@@ -105,6 +105,7 @@ def test_compare_exits_1_only_on_a_regression_beyond_the_noise():
     assert sum(any(row["verdict"] == "regression" for row in rows) for rows in alike) <= 2
 
 
+@pytest.mark.slow
 def test_compare_leaves_a_pass_mark_to_the_rates_and_counts_lost_answers(serve):
     for answer in (find_keys, lambda prompt: "No idea.", lambda prompt: {"status": 500}):
         cli("needle", "--url", serve(answer=answer).url, "--lengths", 512, "--depths", 0)
@@ -115,6 +116,7 @@ def test_compare_leaves_a_pass_mark_to_the_rates_and_counts_lost_answers(serve):
     ]
 
 
+@pytest.mark.slow
 def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, monkeypatch):
     settings = sets(
         "patches.enable=load_marker", "model.overrides.index_topk=64", "needle.seed=null"
@@ -169,6 +171,7 @@ def test_the_kernel_is_registered_for_the_user_alone(tmp_path, monkeypatch):
     ).is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_installed_from_a_wheel_and_from_a_git_url(tmp_path):
     def run(*argv, cwd=tmp_path):

@@ -4,12 +4,13 @@ They go through aiohttp because the openai client's own delay would swamp the me
 starts when the request is written, and what arrives is only stamped; parsing waits for the end.
 """
 
+import contextlib
 import json
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import uvloop
@@ -36,15 +37,11 @@ class Capture:
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Streamed:
+class Streamed(NamedTuple):
     reply: Reply
     sent: float
     token_times: list[float]  # seconds after `sent`, one for each chunk that carried text
-
-    @property
-    def ttft_s(self) -> float | None:
-        return self.token_times[0] if self.token_times and not self.reply.failure else None
+    ttft_s: float | None  # the first of those. None for a request that failed
 
 
 class _Body(aiohttp.BytesPayload):
@@ -70,14 +67,15 @@ def session(endpoint: Endpoint) -> aiohttp.ClientSession:
     )
 
 
-def encode(body: Json) -> bytes:
-    return json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}}).encode()
+def encode(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -> bytes:
+    """A streamed request's body. It is greedy unless `options` give a temperature."""
+    fixed = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    return json.dumps(endpoint.body(prompt, style) | fixed | options).encode()
 
 
 async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Capture:
-    result = Capture()
     body = _Body(payload, content_type="application/json")
-    body.capture = result
+    body.capture = result = Capture()
     size, clock = 0, time.perf_counter
     try:
         async with client.post(url, data=body, allow_redirects=False) as response:
@@ -103,9 +101,7 @@ def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
     pending = b""
     for arrived, piece in zip(captured.times, captured.pieces, strict=True):
         *lines, pending = (pending + piece).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield arrived, line[5:].strip()
+        yield from ((arrived, line[5:].strip()) for line in lines if line.startswith(b"data:"))
     if pending.startswith(b"data:"):
         yield captured.times[-1], pending[5:].strip()
 
@@ -162,7 +158,7 @@ def parse(captured: Capture) -> Streamed:
         seconds=seconds,
         **usage,
     )
-    return Streamed(reply, captured.sent, times)
+    return Streamed(reply, captured.sent, times, times[0] if times and not error else None)
 
 
 def _extend_call(calls: dict[int, Json], part: Json) -> None:
@@ -177,20 +173,17 @@ def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run on a loop in a thread of its own, because a notebook's thread already has a loop."""
     loop = uvloop.new_event_loop()
     task = loop.create_task(work())
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                return pool.submit(loop.run_until_complete, task).result()
-            except KeyboardInterrupt:
-                loop.call_soon_threadsafe(task.cancel)
-                raise
-    finally:
-        loop.close()
+    with contextlib.closing(loop), ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(loop.run_until_complete, task).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)
+            raise
 
 
-def once(endpoint: Endpoint, prompt: str | list[Json], style: str, **options: Any) -> Streamed:
+def once(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -> Streamed:
     """One greedy request."""
-    payload = encode(endpoint.body(prompt, style) | {"temperature": 0} | options)
+    payload = encode(endpoint, prompt, style, **options)
 
     async def request() -> Capture:
         async with session(endpoint) as client:

@@ -20,8 +20,8 @@ from dsv4lab.processes import Output
 
 _FILE = files.data_beside(__file__, "environment.yaml")
 TOOLS: list[Json] = _FILE["tools"]
-LABELS: dict[str, str] = _FILE["packages"] | _FILE["gpu_facts"]
 DISTRIBUTIONS: dict[str, list[str]] = _FILE["distributions"]
+LABELS: dict[str, str] = _FILE["packages"] | _FILE["gpu_facts"]
 RELEVANT = re.compile("|".join(_FILE["variables"]))
 NETWORK_KINDS = re.compile(r"nfs\d?|cifs|smb\d?|lustre|ceph|gpfs|.*(alinas|aliyun|ossfs|s3fs).*")
 BOUNDLESS_BYTES = 500e12  # no local disk is this large; DSW's volume reports 1.0 PB
@@ -42,8 +42,8 @@ def folder(name):
     spec = u.find_spec(name)
     return spec.submodule_search_locations[0] if spec and spec.origin and spec.submodule_search_locations else None
 print(json.dumps({
+    **{name: version(*names) for name, names in json.loads(sys.argv[1]).items()},
     "python": platform.python_version(),
-    **{package: version(*names) for package, names in json.loads(sys.argv[1]).items()},
     "emulated": os.environ.get("DSV4LAB_EMULATED"),
     "folders": {name: folder(name) for name in ("vllm", "aiter", "triton_kernels")},
 }))
