@@ -10,6 +10,7 @@ from helpers import ROOT
 from dsv4lab import experiments
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import canary
+from dsv4lab.experiments.sweep import analysis
 from dsv4lab.report import pages
 
 SHOWN = ("table", "trials", "text", "figure")
@@ -32,7 +33,8 @@ def texts(node):
 
 def templates():
     found = {stage.title for stage in experiments.every().values()}
-    found |= {part["suspicion"] for part in canary.parts().values()}
+    found |= {part["suspicion"] for part in canary.PARTS.values()}
+    found |= {*canary.TEXT.values(), *analysis.TEXT.values()}
     for path in (*ROOT.glob("dsv4lab/**/*.py"), *ROOT.glob("notebooks/*.ipynb")):
         source = path.read_text()
         if path.suffix == ".ipynb":
@@ -65,3 +67,9 @@ def test_a_stored_sentence_is_rendered_in_either_language_and_its_values_stay_te
     stored = say("{arm}: {line}", arm="{x.y}", line=say("Nothing is overridden.")).to_json()
     assert pages.translate("en", stored) == "{x.y}: Nothing is overridden."
     assert pages.translate("zh", stored) == "{x.y}：未覆盖任何配置。"
+
+
+def test_every_sentence_that_the_code_names_is_in_its_file():
+    for folder, known in (("canary", canary.TEXT), ("sweep", analysis.TEXT)):
+        source = "".join(p.read_text() for p in ROOT.glob(f"dsv4lab/experiments/{folder}/*.py"))
+        assert set() < set(re.findall(r'TEXT\["(.+?)"\]', source)) <= known.keys()

@@ -48,7 +48,7 @@ def test_the_clock_stops_at_the_first_text_and_not_at_the_role(first):
 @given(st.lists(st.integers(0, 300), max_size=8))
 def test_a_stream_reads_the_same_wherever_the_network_splits_it(cuts):
     whole = (WORD * 3 + END).replace(b"\n", b"\r\n")
-    reply = parsed(*(whole[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None]))).reply
+    reply = parsed(*(whole[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])))
     assert (reply.text, reply.failure) == ("字字字", None)
 
 

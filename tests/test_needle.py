@@ -255,3 +255,7 @@ def test_a_judge_that_answers_in_words_is_refused_and_never_passes_a_miss(serve)
     with pytest.raises(BadInput, match="True or False"):
         needle.ask(lab, needle.Trial(512, 0), wording)
     assert lab.run.records.of("needle") == [] and len(lab.run.records.of("unjudged")) == 1
+
+
+def test_a_near_miss_is_found_for_a_key_in_lower_case():
+    assert needle.near_miss("It is cobalt-7392.", ["cobalt-7391"]) == "cobalt-7392"

@@ -123,3 +123,14 @@ def test_a_refused_call_fails_the_stage_with_its_http_status(serve):
     lab = lab_on(serve(answer=lambda prompt: {"status": 400}), "tool_calls.suites=two_turn")
     conclusion = tool_calls.conclude(tool_calls.own_suites(lab), lab.profile)
     assert not conclusion.passed and "The first: HTTP 400" in conclusion.lines[-1]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_result_in_unfinished_thinking_is_no_answer(serve, streamed):
+    def answer(prompt):
+        if prompt.endswith(LOCKER.result):
+            return {"content": f"The tool said {LOCKER.result}, so", "finish": "length"}
+        return agent(prompt)
+
+    lab = lab_on(serve(answer=answer), "requests.thinking=true")
+    assert tool_calls.ask(lab, LOCKER, tool_calls.Condition(streamed))["outcome"] == "cut_off"

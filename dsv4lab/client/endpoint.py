@@ -6,7 +6,6 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -66,6 +65,11 @@ class Reply:
             why = f"not a completion: {error_text(content)}"
             return cls(failure="error", status=200, error=why)
 
+    def after_thinking(self) -> Self:
+        """Count unfinished text as thinking, since a template may open the thinking itself."""
+        unfinished = self.finish_reason == "length" and not self.reasoning
+        return replace(self, text="", reasoning=self.text) if unfinished else self
+
     @property
     def problem(self) -> str | None:
         """The error with its HTTP status, or None for a reply that did not fail."""
@@ -93,7 +97,7 @@ def reasoning_of(message: Json) -> str:
 
 
 def split_thinking(content: str) -> tuple[str, str]:
-    """The answer and the reasoning, where the server has no parser that parts them."""
+    """Split text into the answer and the reasoning, for a server that does not do so itself."""
     thought, closed, answer = content.rpartition("</think>")
     if closed:
         return answer, thought.replace("<think>", "")
@@ -119,7 +123,7 @@ def error_text(content: bytes) -> str:
 
 
 def is_local(url: str) -> bool:
-    """Whether a proxy variable must be ignored for this address."""
+    """Whether the address is this machine's. A request to it must not go through a proxy."""
     host = urlsplit(url).hostname or ""
     with contextlib.suppress(ValueError):
         address = ipaddress.ip_address(host)
@@ -140,38 +144,14 @@ def hit_cache(record: Request) -> bool | None:
 
 
 class Unanswered(Failed):
-    """A request that a probe depends on got no answer."""
+    """A request that an experiment depends on got no answer."""
 
     def __init__(self, message: str, reply: Reply) -> None:
         super().__init__(message)
         self.record = reply.record()
 
 
-class _Bounded(httpx2.SyncByteStream):
-    """Gives a response a deadline and a size limit. The client's own timeout is for each read."""
-
-    def __init__(self, response: Any) -> None:
-        request = response.request
-        echo_bytes = 8 * len(request.content) if request.url.path.endswith("/tokenize") else 0
-        self.limit_bytes = MAX_REPLY_BYTES + echo_bytes
-        self.stream, self.deadline = response.stream, request.extensions["deadline"]
-        response.stream = self
-
-    def __iter__(self) -> Iterator[bytes]:
-        size = 0
-        for chunk in self.stream:
-            size += len(chunk)
-            if size > self.limit_bytes:
-                raise httpx2.ReadError(f"the reply is over the limit of {self.limit_bytes:,} bytes")
-            if time.monotonic() > self.deadline:
-                raise httpx2.ReadTimeout("the reply did not end in time")
-            yield chunk
-
-    def close(self) -> None:
-        self.stream.close()
-
-
-def _key() -> str:
+def _api_key() -> str:
     key = os.environ.get("VLLM_API_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
         fault = "a character that is not plain ASCII, such as a curly quote"
@@ -183,6 +163,21 @@ def _start_clock(request: httpx2.Request) -> None:
     request.extensions["deadline"] = time.monotonic() + request.extensions["timeout"]["read"]
 
 
+def _read_within_limits(response: Any) -> None:
+    """Read the whole reply, with a deadline and a size limit. httpx only times each single read."""
+    request, content = response.request, bytearray()
+    echo_bytes = 8 * len(request.content) if request.url.path.endswith("/tokenize") else 0
+    limit_bytes = MAX_REPLY_BYTES + echo_bytes
+    with contextlib.closing(response.stream) as chunks:
+        for chunk in chunks:
+            content += chunk
+            if len(content) > limit_bytes:
+                raise httpx2.ReadError(f"the reply is over the limit of {limit_bytes:,} bytes")
+            if time.monotonic() > request.extensions["deadline"]:
+                raise httpx2.ReadTimeout("the reply did not end in time")
+    response.stream = httpx2.ByteStream(bytes(content))
+
+
 @dataclass(frozen=True)
 class Endpoint:
     url: str
@@ -191,15 +186,15 @@ class Endpoint:
     timeout_s: float = 3600
     thinking: bool = False
     start: str = ""  # tells one start of a server from the next
-    _lacks: set[str] = field(default_factory=set, compare=False, repr=False)  # routes
+    _lacks: set[str] = field(default_factory=set, compare=False, repr=False)  # missing routes
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {key}"} if (key := _key()) else {}
+        return {"Authorization": f"Bearer {key}"} if (key := _api_key()) else {}
 
     @cached_property
     def http(self) -> httpx2.Client:
-        hooks: Json = {"request": [_start_clock], "response": [_Bounded]}
+        hooks: Json = {"request": [_start_clock], "response": [_read_within_limits]}
         return httpx2.Client(
             trust_env=not is_local(self.url),
             headers={**self.headers, "Accept-Encoding": "identity"},
@@ -212,7 +207,7 @@ class Endpoint:
     def client(self) -> Any:
         import openai
 
-        url, key = f"{self.url}/v1", _key() or "none"
+        url, key = f"{self.url}/v1", _api_key() or "none"
         return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=self.http)
 
     def models(self) -> list[Json]:
@@ -239,7 +234,7 @@ class Endpoint:
         return {"model": self.model, "messages": messages, "chat_template_kwargs": kwargs}
 
     def ask(self, prompt: Prompt, max_tokens: int, style: str = "chat", **more: Any) -> Reply:
-        """One greedy request. A failure is a reply too."""
+        """Send one request, greedy by default. A failure is returned as a reply, not raised."""
         import openai
 
         body, extra = self.body(prompt, style), dict(more.pop("extra_body", {}))
@@ -260,9 +255,8 @@ class Endpoint:
             reply = Reply(failure="error", status=error.status_code, error=message)
         except (openai.APIError, httpx2.HTTPError) as error:
             reply = Reply(failure="error", error=str(error.__cause__ or error))
-        unfinished = reply.finish_reason == "length" and not reply.reasoning
-        if unfinished and self.thinking and style == "chat":  # a template may open the thinking
-            reply = replace(reply, text="", reasoning=reply.text)
+        if self.thinking and style == "chat":
+            reply = reply.after_thinking()
         return replace(reply, seconds=round(time.perf_counter() - started, 4))
 
     def count(self, prompt: str, style: str) -> int:
@@ -294,17 +288,17 @@ class Endpoint:
         return ""
 
     def unhealthy(self, deadline_s: float) -> str | None:
-        """Why no token came within the deadline. A dead engine's server still lists its model."""
-        patient = replace(self, timeout_s=deadline_s)
-        reply = patient.ask("What is the capital of France?", 1)
+        """Ask for one token, and say why none came. A dead engine still lists its model."""
+        probe = replace(self, timeout_s=deadline_s)
+        reply = probe.ask("What is the capital of France?", 1)
         if reply.status == 400:  # a base model has no chat template
-            reply = patient.ask("The capital of France is", 1, "completion")
+            reply = probe.ask("The capital of France is", 1, "completion")
         generated = reply.completion_tokens or reply.text or reply.reasoning
         return reply.problem or (None if generated else "the reply held no token")
 
 
 def connect(url: str, model: str | None = None, **settings: Any) -> Endpoint:
-    """The server at `url`, with or without /v1. Its model and limit come from /v1/models."""
+    """Connect to `url`, with or without /v1. The model and its limit come from /v1/models."""
     try:
         endpoint = Endpoint(base_url(url), **settings)
     except ValueError as error:

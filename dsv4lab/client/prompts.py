@@ -1,9 +1,9 @@
 """Prompts of an exact length, with needles hidden in filler text.
 
 Filler is one deck of text, repeated without end and addressed by UTF-8 offset. Generated sentences
-are made of phrases that tokenizers do not merge with their neighbours. Dealing the phrases of a
-stretch into new sentences therefore changes the text but not its token count, and one count of the
-deck serves a prompt of any length. The words are in prompts.yaml.
+are made of phrases that tokenizers do not merge with their neighbours. Shuffling the phrases among
+the sentences therefore changes the text but not its token count, and one count of the deck
+serves a prompt of any length. The words are in prompts.yaml.
 """
 
 import math
@@ -72,7 +72,7 @@ class Filler:
         return lap * len(self.deck) + nearest if abs(nearest - within) <= reach else offset
 
     def piece(self, start: int, end: int, rng: Random | None = None) -> str:
-        """The text between two cuts. With `rng`, its whole sentences are dealt afresh."""
+        """The text between two cuts. `rng` shuffles the phrases among its whole sentences."""
         size = len(self.deck)
         if rng is None or not self.sentences:
             laps = self.deck * (-(-end // size) - start // size)
@@ -101,7 +101,7 @@ def generated_filler(language: str, seed: int) -> Filler:
 
 @lru_cache(maxsize=4)
 def own_filler(path: Path, modified_ns: int) -> tuple[Filler, str]:
-    """The user's text as filler, in its own order and repeated at need, and a hash of that text."""
+    """Read the user's text as filler, and return it with its hash. It is never shuffled."""
     text = files.read_text(path, MAX_TEXT_BYTES)
     if len(text.strip()) < 20 or "\0" in text:
         raise BadInput(f"{path} is empty or is not text, so it cannot be filler.")
@@ -123,7 +123,7 @@ class Task:
 def draw_task(
     kind: str, language: str, style: str, *, seed: int, tokens: int, depth: float, repeat: int
 ) -> Task:
-    """The task of one trial.
+    """Draw the task of one trial.
 
     A key's words depend on the repeat alone and its digits on the whole trial. So lengths are
     compared on equally hard words, and one count of the wording serves a whole repeat.
@@ -165,7 +165,7 @@ def render(task: Task, filler: Filler, split: int, end: int, rng: Random) -> str
 
 
 class Ruler:
-    """Where in the filler a given number of tokens ends.
+    """Finds where in the filler a given number of tokens ends.
 
     It interpolates between the offsets it has counted, and counts another only where interpolation
     is too uncertain. Each count covers new text only, so a short deck is never sent more than once.
@@ -240,7 +240,7 @@ class Ruler:
 def build(
     task: Task, filler: Filler, count: Count, tokens: int, depth: float, ceiling: int, like: Task
 ) -> str:
-    """A prompt just under `tokens` and `ceiling`, with the needle at `depth` of its filler.
+    """Build a prompt just under `tokens` and `ceiling`, with the needle at `depth` of its filler.
 
     `count` should remember its answers. `like` is a task that differs only in its digits, and is
     counted in this one's place; the margins allow for that.

@@ -4,13 +4,14 @@ They go through aiohttp because the openai client's own delay would swamp the me
 starts when the request is written, and what arrives is only stamped; parsing waits for the end.
 """
 
+import asyncio
 import contextlib
 import json
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 import uvloop
@@ -37,11 +38,16 @@ class Capture:
     error: str | None = None
 
 
-class Streamed(NamedTuple):
-    reply: Reply
-    sent: float
-    token_times: list[float]  # seconds after `sent`, one for each chunk that carried text
-    ttft_s: float | None  # the first of those. None for a request that failed
+@dataclass(frozen=True)
+class Streamed(Reply):
+    """A reply with the times at which its text came."""
+
+    sent: float = 0.0
+    token_times: list[float] = field(default_factory=list)  # for each chunk, seconds after `sent`
+
+    @property
+    def ttft_s(self) -> float | None:
+        return self.token_times[0] if self.token_times and not self.failure else None
 
 
 class _Body(aiohttp.BytesPayload):
@@ -107,7 +113,7 @@ def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
 
 
 def parse(captured: Capture) -> Streamed:
-    """The reply in a capture. An error inside a 200 stream, or no finish reason, is a failure."""
+    """Read the reply in a capture. It fails if it holds an error or has no finish reason."""
     text, reasoning, times = [], [], []
     calls: dict[int, Json] = {}
     usage: Json = {}
@@ -135,7 +141,7 @@ def parse(captured: Capture) -> Streamed:
                     for part in called or ():
                         _extend_call(calls, part)
                 finish = choice.get("finish_reason") or finish
-                if finish and not times:  # its only token had no text, as an end of text has not
+                if finish and not times:  # the only token had no text, such as an end token
                     times.append(arrived - captured.sent)
         except (ValueError, AttributeError, TypeError, RecursionError):
             error = f"not a completion chunk: {error_text(data)[:200]}"
@@ -147,7 +153,7 @@ def parse(captured: Capture) -> Streamed:
         ending = f"the reason {finish!r}" if finish else "no finish reason"
         error = f"the stream ended with {ending}"
     answer, thought = api.split_thinking("".join(text))
-    reply = Reply(
+    return Streamed(
         text=answer,
         reasoning="".join(reasoning) or thought,
         tool_calls=list(calls.values()),
@@ -156,9 +162,10 @@ def parse(captured: Capture) -> Streamed:
         failure="timeout" if captured.timed_out else "error" if error else None,
         error=error,
         seconds=seconds,
+        sent=captured.sent,
+        token_times=times,
         **usage,
     )
-    return Streamed(reply, captured.sent, times, times[0] if times and not error else None)
 
 
 def _extend_call(calls: dict[int, Json], part: Json) -> None:
@@ -170,7 +177,7 @@ def _extend_call(calls: dict[int, Json], part: Json) -> None:
 
 
 def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run on a loop in a thread of its own, because a notebook's thread already has a loop."""
+    """Run async work in a thread of its own, because a notebook's thread already has a loop."""
     loop = uvloop.new_event_loop()
     task = loop.create_task(work())
     with contextlib.closing(loop), ThreadPoolExecutor(1) as pool:
@@ -181,12 +188,19 @@ def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
             raise
 
 
-def once(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -> Streamed:
-    """One greedy request."""
-    payload = encode(endpoint, prompt, style, **options)
+def ask(
+    endpoint: Endpoint, prompts: list[api.Prompt], style: str, gap_s: float = 0, **options: Any
+) -> list[Streamed]:
+    """Send the prompts `gap_s` apart, and wait for all their replies."""
+    payloads = [encode(endpoint, prompt, style, **options) for prompt in prompts]
 
-    async def request() -> Capture:
+    async def send() -> list[Capture]:
         async with session(endpoint) as client:
-            return await capture(client, endpoint.url + PATHS[style], payload)
+            url, sending = endpoint.url + PATHS[style], list[asyncio.Task[Capture]]()
+            for payload in payloads:
+                await asyncio.sleep(gap_s if sending else 0)
+                sending.append(asyncio.create_task(capture(client, url, payload)))
+            return await asyncio.gather(*sending)
 
-    return parse(run(request))
+    replies, thinks = map(parse, run(send)), endpoint.thinking and style == "chat"
+    return [reply.after_thinking() if thinks else reply for reply in replies]

@@ -38,7 +38,7 @@ GpuMemory = Callable[[], list[tuple[int, int]]]  # each card's used and total by
 
 
 def prompts(words: int) -> Iterator[str]:
-    """Endless prompts of natural text, which drafters need. Each starts anew, so none is cached."""
+    """Make prompts without end. They are natural text, as speculation needs, and never cached."""
     rng = Random(secrets.randbits(64))
     while True:
         text = ""
@@ -48,13 +48,13 @@ def prompts(words: int) -> Iterator[str]:
         yield f"{rng.randrange(10**9)}.{notes}\n\n{rng.choice(WORDS['load_asks'])}"
 
 
-def as_record(streamed: stream.Streamed, began: float) -> Json:
-    reply, times = streamed.reply, streamed.token_times
+def as_record(reply: stream.Streamed, began: float) -> Json:
+    times, ttft_s = reply.token_times, reply.ttft_s
     if not reply.failure and not (reply.completion_tokens or reply.text or reply.reasoning):
         reply = replace(reply, failure="error", error="the reply held no token")
     return {
-        "sent_s": round(streamed.sent - began, 6),
-        "ttft_s": streamed.ttft_s,
+        "sent_s": round(reply.sent - began, 6),
+        "ttft_s": ttft_s,
         "last_token_s": times[-1] if times else None,
         "gaps_ms": [int(1e5 * (b - a) + 0.5) / 100 for a, b in itertools.pairwise(times)],
         **reply.record(),
@@ -73,7 +73,7 @@ class Traffic:
     requests: int | None  # None goes on until `stop` is set
     keep: Callable[[list[Json]], object] = lambda records: None
     stop: threading.Event = field(default_factory=threading.Event)
-    flowing: threading.Event = field(default_factory=threading.Event)
+    started: threading.Event = field(default_factory=threading.Event)
     lags_s: list[float] = field(default_factory=list)
     cpu_share: float = 0.0
     _captured: deque[stream.Capture] = field(default_factory=deque)
@@ -99,7 +99,7 @@ class Traffic:
             queues = [itertools.chain([first], texts) for first in firsts]
             workers = asyncio.gather(*(self._work(client, *each) for each in enumerate(queues)))
             try:
-                await self._tend(workers)
+                await self._parse_and_store(workers)
             finally:
                 workers.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
@@ -114,7 +114,7 @@ class Traffic:
         await asyncio.sleep(index * STAGGER_S)
         url = self.endpoint.url + stream.PATHS[self.settings.style]
         for text in texts:
-            self.flowing.set()
+            self.started.set()
             captured = await stream.capture(client, url, self._payload(text))
             if captured.status in (400, 422) and b"ignore_eos" in b"".join(captured.pieces):
                 self._refuses_ignore_eos = True
@@ -128,8 +128,8 @@ class Traffic:
             options["ignore_eos"] = True
         return stream.encode(self.endpoint, text, load.style, top_p=load.top_p, **options)
 
-    async def _tend(self, workers: asyncio.Future[list[None]]) -> None:
-        """Parse and store in turns too short to delay the time stamps, and measure the lag."""
+    async def _parse_and_store(self, workers: asyncio.Future[list[None]]) -> None:
+        """Parse and store the replies in short turns that delay no time stamp. Measure the lag."""
         stored = time.perf_counter()
         while not workers.done() and not self.stop.is_set():
             pause_s = TICK_S if self._captured else 5 * TICK_S
@@ -164,7 +164,7 @@ def background(endpoint: Endpoint, settings: Load, streams: int) -> Iterator[Non
     thread = threading.Thread(target=traffic.run, daemon=True)
     thread.start()
     try:
-        traffic.flowing.wait(30)
+        traffic.started.wait(30)
         yield
     finally:
         traffic.stop.set()
@@ -222,7 +222,7 @@ def summarise(requests: Sequence[Any]) -> Json:
 
 
 def parse_metrics(text: str) -> dict[str, float]:
-    """Each metric's value. Counters are summed over their labels, and a share is the highest."""
+    """Read /metrics. A counter is summed over its labels, and a gauge takes the highest value."""
     found: dict[str, float] = {}
     for name, number in METRIC.findall(text):
         with contextlib.suppress(ValueError):

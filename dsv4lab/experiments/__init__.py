@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from dsv4lab import errors, workspace
 from dsv4lab.client.endpoint import Endpoint as Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence
@@ -70,7 +72,7 @@ class Experiment:
     blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
     blocks_a_resume: bool = False  # also one that leaves this stage out
     prepares: bool = False  # what it makes may be wiped, so a resume makes it again
-    outlives_its_server: bool = False  # it can pass with a hole, which a resume fills
+    outlives_its_server: bool = False  # it can pass though a server failed; a resume asks again
     # For the report
     place: int = 0  # on a run's page: results first, then what they were obtained on
     published: Callable[[Lab, Json], Conclusion | None] = lambda lab, study: None
@@ -147,7 +149,13 @@ def runnable(name: str) -> Experiment:
     return experiment
 
 
+def read_yaml(name: str) -> Json:
+    """Read a data file of an experiment, such as "canary/parts"."""
+    return dict(yaml.safe_load((Path(__file__).parent / f"{name}.yaml").read_bytes()))
+
+
 def not_ours(profile: Profile) -> str | None:
+    """The reason to skip a stage that needs a server which the workbench starts."""
     return None if profile.launches else "The server was started by someone else."
 
 

@@ -18,6 +18,7 @@ GARBLED = re.compile(r"[\ufffd\x00-\x08\x0e-\x1f]|<[|｜][^>]{1,40}[|｜]>|(\S.{
 
 
 def problems(profile: Profile) -> Frame:
+    """What the preflight finds wrong with the profile."""
     return to_frame(map(vars, preflight.check(profile)), "level", "message")
 
 
@@ -35,7 +36,7 @@ def kv_plan(profile: Profile) -> kv.Plan | None:
 
 @display.drawing
 def kv_figure(plan: kv.Plan | None) -> Figure | None:
-    """The KV cache that a launch needs, against the flag that drives it."""
+    """Draw the KV cache that a launch needs, against max-num-batched-tokens."""
     if plan is None:
         return None
     figure, (axes,) = display.panels(1, 6)
@@ -64,7 +65,7 @@ def startup_figures(lab: Lab) -> Frame:
 
 
 def milestones(lab: Lab) -> list[Json]:
-    """A gate's row, where the profile requires lines of the log."""
+    """Check that the log has the lines that the profile requires. Returns one row, or none."""
     required = lab.profile.engine.milestones
     if not (required and lab.profile.launches):
         return []
@@ -75,7 +76,7 @@ def milestones(lab: Lab) -> list[Json]:
 
 
 def judge_short(reply: Reply, expected: str) -> str:
-    """The outcome of a short answer, which must hold `expected` and must not be garbled."""
+    """Judge a short answer. It must hold `expected`, and must not be garbled."""
     if reply.failure or GARBLED.search(reply.text[:4000]):
         return reply.failure or "wrong"
     alone = rf"(?<![A-Za-z0-9]){re.escape(expected)}(?![A-Za-z0-9]|[.,]\d)"
@@ -85,12 +86,12 @@ def judge_short(reply: Reply, expected: str) -> str:
 
 
 def gates(lab: Lab) -> Frame:
-    """The log's milestones, where the profile has some, and then the server's answers."""
+    """Run every gate: first the log's milestones, and then the server's answers."""
     return to_frame([*milestones(lab), *answer_gates(lab)])
 
 
 def answer_gates(lab: Lab) -> list[Json]:
-    """A row for each gate: passed, failed, or not reached because the one before failed."""
+    """Run the gates that ask the server. After one fails, the rest are "not reached"."""
     rows = [{"gate": name, "status": "not reached", "detail": ""} for name in GATES]
     for row, (passed, detail) in zip(rows, _checks(lab), strict=True):
         row.update(status="passed" if passed else "failed", detail=detail)
@@ -131,6 +132,7 @@ def _short(lab: Lab, question: Question) -> tuple[bool, str]:
 
 
 def conclude(gates: Rows) -> Conclusion:
+    """Sum up the gates. It fails when one of them did."""
     rows = to_rows(gates)
     badges = [{"name": row["gate"], "status": row["status"]} for row in rows]
     if failed := [row for row in rows if row["status"] == "failed"]:

@@ -35,7 +35,7 @@ def _question(lab: Lab, streams: int, repeat: int, requests: int | None = None) 
 
 
 def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) -> Json:
-    """Measure one level. Each request is stored as it ends; one cut short is run again whole."""
+    """Measure one level. Each request is stored as it ends. An interrupted level starts over."""
     question = _question(lab, streams, repeat, requests)
     settings = lab.profile.load.model_copy(update={"output_tokens": question["output_tokens"]})
 
@@ -68,7 +68,7 @@ def sweep(lab: Lab) -> list[Json]:
 
 
 def measure(lab: Lab) -> Frame:
-    """A row for each level, with those of the same workload that this stage measured before."""
+    """Measure the profile's levels. The frame also has earlier levels of the same workload."""
     sweep(lab)
     levels = lab.answers("load", lambda r: _question(lab, r["max_concurrency"], r["repeat"]))
     return to_frame(sorted(levels, key=itemgetter("repeat", "max_concurrency")))
@@ -92,7 +92,7 @@ def _by_streams(levels: Rows) -> dict[int, list[Json]]:
 
 
 def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
-    """The named figures of each level, less those that no level has."""
+    """A row for each level, with the named figures. A figure that no level has is left out."""
     frame = to_frame(to_rows(levels), "max_concurrency", *names).dropna(axis=1, how="all")
     has_figures = len(frame.columns) > 1
     return frame.rename(columns={"max_concurrency": "streams"}) if has_figures else to_frame([])
@@ -128,7 +128,7 @@ def _warnings(level: Json) -> Iterator[Sentence]:
 
 
 def _summary(levels: list[Json]) -> Conclusion:
-    """The lowest and the highest level, each by its median repeat, and the best total."""
+    """Describe the lowest and the highest level, and the best total. Each is a median repeat."""
     total = itemgetter("output_throughput")
     typical = [sorted(group, key=total)[len(group) // 2] for group in _by_streams(levels).values()]
     lines = list(dict.fromkeys(map(_line, typical[:1] + typical[-1:] or levels[:1])))
@@ -140,6 +140,7 @@ def _summary(levels: list[Json]) -> Conclusion:
 
 
 def conclude(levels: Rows) -> Conclusion:
+    """Sum up the levels. It fails when any request did."""
     rows, warnings = to_rows(levels), []
     text = "Streams {streams}: {line}"
     for level in rows:
@@ -161,6 +162,7 @@ def _band(levels: list[Json], name: str) -> tuple[Any, ...] | None:
 
 @display.drawing
 def curves(levels: Rows) -> display.Figure | None:
+    """Draw the total throughput, each stream's speed and the TTFT, by the number of streams."""
     if not (groups := _by_streams(levels)):
         return None
     figure, panels = display.panels(3, 3.5, 3.0, across=3)

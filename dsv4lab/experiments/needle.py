@@ -56,7 +56,7 @@ class Wording:
             raise BadInput("The needle's sentence must hold {key}, where the key goes.")
 
     def applied(self, task: prompts.Task, trial: Trial) -> prompts.Task:
-        """The shipped task in this wording."""
+        """Rewrite the shipped task in this wording."""
         if (self.sentence, self.question, self.key) == (None, None, None):
             return task
         if len(task.needles) > 1:
@@ -86,7 +86,7 @@ SHIPPED = Wording()
 
 
 def _code(function: Any) -> Any:
-    """What a function does, in a form that is the same in every process."""
+    """A function's code, in a form that gives the same hash in every process."""
     code = getattr(function, "__code__", function)
     if isinstance(code, CodeType):
         return code.co_code, code.co_names, [_code(constant) for constant in code.co_consts]
@@ -146,7 +146,7 @@ def _words(text: str) -> list[re.Match[str]]:
 
 
 def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
-    """The outcome. To pass, the answer holds every key as a word of its own, and no decoy."""
+    """Judge a reply. To pass, it must hold every key as a word of its own, and no decoy."""
     if reply.failure:
         return reply.failure
     words = _words(reply.text)
@@ -164,8 +164,10 @@ def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
     # Out of tokens. It is wrong only if it had already given something else as a key.
     for word in words:
         unfinished = not word.string[word.end() :].strip("_-\\")
-        on_its_way = any(key.startswith(word[0]) for key in keys) if unfinished else word[0] in keys
-        if KEY_LIKE.fullmatch(word[0]) and not on_its_way:
+        may_be_right = (
+            any(key.startswith(word[0]) for key in keys) if unfinished else word[0] in keys
+        )
+        if KEY_LIKE.fullmatch(word[0]) and not may_be_right:
             return "wrong"
     return "cut_off"
 
@@ -173,7 +175,7 @@ def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
 def near_miss(answer: str, keys: Sequence[str]) -> str | None:
     """The word in the answer that is most like a key without being one."""
     words = {word[0] for word in _words(answer[:4000]) if len(word[0]) < 60} - set(keys)
-    pairs = itertools.product(words, keys)
+    pairs = itertools.product(words, map(str.upper, keys))
     likeness = [(SequenceMatcher(None, word.upper(), key).ratio(), word) for word, key in pairs]
     best, word = max(likeness, default=(0, None))
     return word if best >= NEAR else None
@@ -194,7 +196,7 @@ def _question(lab: Lab, trial: Trial, wording: Wording, cache: str) -> Json:
 
 
 def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold") -> NeedleRecord:
-    """One trial's record. `cache` names a further asking of the same prompt."""
+    """Ask one trial, and return its record. Another `cache` label asks the same prompt again."""
     settings, task = lab.profile.needle, task_of(lab, trial, wording)
     question = _question(lab, trial, wording, cache)
 
@@ -262,6 +264,7 @@ def measure(lab: Lab, wording: Wording = SHIPPED) -> Frame:
 
 
 def listing(trials: Rows, *first: str) -> Frame:
+    """A row for each trial, with the usual columns after those named."""
     return to_frame(to_rows(trials), *first, *TRIAL_COLUMNS)
 
 
@@ -304,7 +307,7 @@ def caveats(trials: list[NeedleRecord]) -> list[Sentence]:
 
 
 def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
-    """The verdict. It fails below the pass mark, and when a request got no answer."""
+    """Sum up the trials. It fails below the pass mark, or when a request got no answer."""
     rows = to_rows(trials)
     whole, warnings = Cell(stats.cold(rows)), caveats(rows)
     if not whole.judged:
@@ -341,7 +344,7 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
 def matrix(
     axes: Any, rows: dict[Any, str], lengths: list[int], cells: Cells, no_server: Iterable[Any] = ()
 ) -> None:
-    """Draw cells by row and length. One with no verdict stays white, unlike any failure."""
+    """Draw pass rates by row and length. A cell with no verdict stays white."""
     import seaborn as sns
     from matplotlib.colors import LinearSegmentedColormap
 
@@ -369,6 +372,7 @@ def matrix_size(rows: int, columns: int) -> tuple[float, float]:
 
 @display.drawing
 def heatmap(trials: Rows) -> Figure | None:
+    """Draw the pass rates by depth and length."""
     if not (cells := stats.cells(trials, "depth", "target_tokens")):
         return None
     depths, lengths = (sorted({place[index] for place in cells}) for index in (0, 1))

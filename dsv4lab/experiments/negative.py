@@ -90,11 +90,11 @@ def _frozen_engine(lab: Lab, case: NegativeCase) -> Failure:
     endpoint, server = lab.endpoint, lab.server()
     api = server.leader.process() if server.leader else None
     workers = [p for p in processes.members(server.mark, server.leader) if p != api]
-    with contextlib.ExitStack() as thaw:
+    with contextlib.ExitStack() as cleanup:
         for worker in workers:
             with contextlib.suppress(psutil.NoSuchProcess):
                 worker.suspend()
-                thaw.callback(worker.resume)
+                cleanup.callback(worker.resume)
         deadline_s = min(FROZEN_DEADLINE_S, lab.profile.engine.health_timeout_s)
         return _still_generates(endpoint, deadline_s, "With the engine suspended")
 
@@ -119,22 +119,22 @@ WAYS = {
 
 
 def provoke(lab: Lab, name: str) -> Failure:
-    """One case's record. A case that has been captured in this run is not provoked again."""
+    """Provoke one case, and return its record. One that this run has captured is not repeated."""
     case = lab.profile.negative_cases[name]
     provoked = lab.at(case.set, planned=True)
     id = files.digest("case", name, case.model_dump(), provoked.backend.identity.answers)
     stored = lab.run.records.with_id(id)
-    if stored and stored[-1]["diagnosis"]["kind"] != "unknown":  # as a kill from outside leaves it
+    if stored and stored[-1]["diagnosis"]["kind"] != "unknown":  # "unknown" may have been a kill
         return cast(Failure, lab.observe(stored[-1], reused=True))
-    foreseen = [p.kind for p in preflight.check(provoked.profile) if p.level == "error"]
+    predicted = [p.kind for p in preflight.check(provoked.profile) if p.level == "error"]
     try:
         seen = WAYS[case.provoke](provoked, case)
     except ServerFailed as error:
         seen = capture(error)
     kind = seen["diagnosis"]["kind"]
-    if case.provoke == "truncated_shard":  # there the preflight is what is put to the test
-        foreseen = [kind]
-    seen["predicted"] = ", ".join(dict.fromkeys(foreseen)) or "none"
+    if case.provoke == "truncated_shard":  # this case tests the preflight itself
+        predicted = [kind]
+    seen["predicted"] = ", ".join(dict.fromkeys(predicted)) or "none"
     unexpected = NOT_FAILED if kind == "none" else OTHERWISE
     seen["result"] = AS_EXPECTED if kind == case.expect else unexpected
     print(f"{name}: {seen['result']} ({kind})")
@@ -155,7 +155,7 @@ def run(lab: Lab) -> list[Failure]:
 
 
 def unplanned(run: Run) -> list[Failure]:
-    """The failures that nobody asked for, in the shape of cases. Like ones are counted together."""
+    """List the failures that nobody asked for, as cases. Those that are alike count as one."""
     found: dict[str, Failure] = {}
     for met in (f for f in run.records.of("failure") if not f["planned"]):
         key = files.digest(met["stage"], met["settings"], met["diagnosis"]["kind"])
@@ -184,6 +184,7 @@ def table(cases: list[Failure]) -> Frame:
 
 
 def evidence(case: Failure) -> str:
+    """What happened in one case, its diagnosis and the end of its log, as text."""
     found = Diagnosis(**case["diagnosis"])
     parts = [case.get("about"), case["what"], None if found.kind == "none" else str(found)]
     if case["excerpt"]:

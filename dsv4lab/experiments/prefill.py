@@ -1,6 +1,5 @@
 """Time to the first token: cold, cached, after an eviction, and behind a long prompt."""
 
-import asyncio
 import secrets
 from collections.abc import Iterator
 from statistics import median
@@ -13,6 +12,9 @@ from dsv4lab.experiments import Duration, Hook, Json, Lab, needle, stats
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import Timing
 
+FIRST, WARM, CACHED = "first after a start", "warm and cold", "cached"
+SERVED_FROM = {None: "not reported", False: "recomputed", True: "still in the GPU cache"}
+
 
 def _fresh_prompt(lab: Lab, tokens: int) -> str:
     """A prompt that differs from every earlier one in its first tokens."""
@@ -23,10 +25,9 @@ def _fresh_prompt(lab: Lab, tokens: int) -> str:
 
 
 def _first_token(endpoint: Endpoint, prompt: str, style: str) -> Json:
-    streamed = stream.once(endpoint, prompt, style, max_tokens=1)
-    reply, ttft_s = streamed.reply, streamed.ttft_s
-    rate = reply.prompt_tokens / ttft_s if ttft_s and reply.prompt_tokens else None
-    return reply.record() | {"ttft_s": ttft_s, "prefill_tok_s": rate}
+    (reply,) = stream.ask(endpoint, [prompt], style, max_tokens=1)
+    rate = reply.prompt_tokens / reply.ttft_s if reply.ttft_s and reply.prompt_tokens else None
+    return reply.record() | {"ttft_s": reply.ttft_s, "prefill_tok_s": rate}
 
 
 def cold(lab: Lab, question: Json, prepare: Hook = None, kind: str = "prefill") -> Timing:
@@ -56,36 +57,29 @@ def behind(lab: Lab, question: Json, prepare: Hook = None) -> Timing:
     tokens, style = question["target_tokens"], lab.profile.needle.style
 
     def request(endpoint: Endpoint) -> Json:
-        short = [f"{secrets.randbelow(10**6)}. Name a colour." for _ in range(2)]
-        texts, url = [*short, _fresh_prompt(lab, tokens)], endpoint.url + stream.PATHS[style]
-        alone, late, long = (stream.encode(endpoint, text, style, max_tokens=1) for text in texts)
-
-        async def send() -> list[stream.Capture]:
-            async with stream.session(endpoint) as client:
-                first = await stream.capture(client, url, alone)
-                ahead = asyncio.create_task(stream.capture(client, url, long))
-                await asyncio.sleep(0.1 + tokens * 4e-6)  # until the long one has been tokenized
-                return [first, await stream.capture(client, url, late), await ahead]
-
-        by_itself, waiting, ahead = streams = list(map(stream.parse, stream.run(send)))
-        reply = next((s.reply for s in streams if s.reply.failure), waiting.reply)
+        first, second = (f"{secrets.randbelow(10**6)}. Name a colour." for _ in range(2))
+        long = _fresh_prompt(lab, tokens)
+        gap_s = 0.1 + tokens * 4e-6  # until the long one has been tokenized
+        (alone,) = stream.ask(endpoint, [first], style, max_tokens=1)
+        ahead, waiting = stream.ask(endpoint, [long, second], style, gap_s, max_tokens=1)
+        reply = next((each for each in (alone, waiting, ahead) if each.failure), waiting)
         overlapped = waiting.sent < ahead.sent + (ahead.ttft_s or 0)
         return reply.record() | {
             "ttft_s": waiting.ttft_s if overlapped and not reply.failure else None,
-            "alone_ttft_s": by_itself.ttft_s,
+            "alone_ttft_s": alone.ttft_s,
             "long_ttft_s": ahead.ttft_s,
-            "prompt_tokens": ahead.reply.prompt_tokens,
-            "cached_tokens": ahead.reply.cached_tokens,
-            "seconds": ahead.reply.seconds,
+            "prompt_tokens": ahead.prompt_tokens,
+            "cached_tokens": ahead.cached_tokens,
+            "seconds": ahead.seconds,
         }
 
     return cast(Timing, lab.measure("isolation", question, request, prepare=prepare))
 
 
 def by_state(lab: Lab) -> Frame:
-    """Prefill just after a start, warm and cold, and cached.
+    """Time a prefill in three states: first after a start, warm and cold, and cached.
 
-    The first is the launch's warm-up, unless the profile pays for a restart.
+    The first is the launch's warm-up, unless `load.restart_for_prefill` is set.
     """
     settings, records = lab.profile.load, lab.run.records
     if not (tokens := settings.prefill_tokens):
@@ -97,11 +91,8 @@ def by_state(lab: Lab) -> Frame:
     pairs = [cold(lab, question, kind="prefill_pair") for question in questions]
     started = {launch["start"] for launch in records.of("launch") if launch["stage"] == "launch"}
     gated = [r for r in records.of("warmup") if r["stage"] == "launch" and r["start"] in started]
-    states: dict[str, list[Any]] = {
-        "first after a start": [first] if restart else gated[-1:],
-        "warm and cold": pairs,
-        "cached": [pair["again"] for pair in pairs],
-    }
+    again = [pair["again"] for pair in pairs]
+    states: Json = {FIRST: [first] if restart else gated[-1:], WARM: pairs, CACHED: again}
     rows = []
     for state, tried in states.items():
         if not (timed := [record for record in tried if record and record["ttft_s"]]):
@@ -109,8 +100,8 @@ def by_state(lab: Lab) -> Frame:
         block, counted = stats.Block([r["ttft_s"] for r in timed]), timed[0]["prompt_tokens"]
         row = {"state": state, "prompt_tokens": counted, **block.row(), "confirmed": "not reported"}
         if (hits := set(map(hit_cache, timed))) != {None}:
-            row["confirmed"] = "yes" if hits == {state == "cached"} else "no"
-        rate = counted / block.typical_s if counted and state != "cached" else None
+            row["confirmed"] = "yes" if hits == {state == CACHED} else "no"
+        rate = counted / block.typical_s if counted and state != CACHED else None
         rows.append(row | {"prefill_tok_s": rate})
     return to_frame(rows)
 
@@ -130,8 +121,7 @@ def eviction(lab: Lab) -> Frame:
             cold(lab, other, kind="evict")
         with traffic.watching(lab.endpoint) as seen:
             again = needle.ask(lab, trial, cache="evicted")
-        served = {None: "not reported", False: "recomputed", True: "still in the GPU cache"}
-        path = "the CPU tier" if seen["cpu_tier_hit_tokens"] else served[hit_cache(again)]
+        path = "the CPU tier" if seen["cpu_tier_hit_tokens"] else SERVED_FROM[hit_cache(again)]
         found: Json = {"outcome": "done", "cached_tokens": again["cached_tokens"]}
         found.update(cold=first["outcome"], cold_s=first["seconds"])
         found.update(after=again["outcome"], after_s=again["seconds"])
@@ -144,13 +134,14 @@ def eviction(lab: Lab) -> Frame:
 
 
 def isolation(lab: Lab) -> Frame:
-    """How long a short request waits behind one of `load.isolation_tokens`."""
+    """Measure how long a short request waits behind a prompt of `load.isolation_tokens`."""
     tokens, repeats = lab.profile.load.isolation_tokens, range(lab.profile.load.prefill_repeats)
     records = [behind(lab, {"target_tokens": tokens, "repeat": n}) for n in repeats if tokens]
     return to_frame(records, "target_tokens", "alone_ttft_s", "ttft_s", "long_ttft_s", "error")
 
 
 def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
+    """Sum up the results of `by_state`, `eviction` and `isolation`."""
     lines, warnings, waits = [], [], to_rows(isolations)
     passed = not any(row["error"] for row in waits)
     for row in to_rows(prefills):
@@ -167,7 +158,7 @@ def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
         facts = {"after": row["after"], "cold": row["cold"], "source": say(row["served_from"])}
         lines.append(say(text, evicted=tokens_label(row["evict_tokens"]), **facts))
         passed &= row["after"] == "pass" or row["cold"] == row["after"] == "wrong"
-        if row["served_from"] == "still in the GPU cache":
+        if row["served_from"] == SERVED_FROM[True]:
             warnings.append(say("The prefix was not evicted. Raise load.evict_tokens."))
     if held := [row for row in waits if row["ttft_s"]]:
         text = (

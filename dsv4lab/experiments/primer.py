@@ -40,7 +40,7 @@ def attention(lengths: list[int], index_topk: int) -> Frame:
 
 
 def weak_indexer(lab: Lab, values: list[int], tokens: int = 2048) -> Frame:
-    """The same needle put to the miniature's weak indexer, at each index_topk."""
+    """Ask the miniature with the weak indexer for the same needle, at each index_topk."""
     rows = []
     for value in values:
         weak = lab.at({"model.id": "mini-weak", "model.overrides.index_topk": value})

@@ -24,7 +24,7 @@ Cells = dict[Any, "Cell"]  # by their place, such as a depth and a length
 
 
 def grouped(records: Iterable[Any], *by: str) -> dict[Any, list[Any]]:
-    """The records by their values of some keys, in the order in which those first appear."""
+    """Group records by their values of some keys. The groups keep the order of the records."""
     groups = defaultdict(list)
     for record in records:
         groups[tuple(record.get(name) for name in by)].append(record)
@@ -82,7 +82,7 @@ class Cell:
         return [say(text, count=len(errors), error=error[:300]) for error in errors[:1]]
 
     def against_mark(self, mark: float) -> Conclusion:
-        """It fails, and says so, when the rate is below the pass mark."""
+        """Check the rate against the pass mark. Below it, the conclusion fails and says so."""
         if (self.rate or 0) >= mark:
             return Conclusion([])
         line = say("That is below the pass mark of {mark:.0%}.", mark=mark)
@@ -90,11 +90,12 @@ class Cell:
 
 
 def cold(trials: Rows) -> list[Any]:
-    """The first asking of each prompt. Asking it again is no independent trial."""
+    """Keep the first asking of each prompt. A second asking is not an independent trial."""
     return [trial for trial in to_rows(trials) if trial.get("cache") in (None, "cold")]
 
 
 def cells(trials: Rows, *by: str) -> Cells:
+    """Group the cold trials into cells, by their values of some keys."""
     return {place: Cell(group) for place, group in grouped(cold(trials), *by).items()}
 
 
@@ -153,11 +154,11 @@ class Comparison:
         self.drift = again.level - blocks[self.baseline].level if again else 0.0
 
     def level(self, name: str) -> float:
-        """The logarithm of a setting's time, less the drift up to its turn."""
+        """The logarithm of a setting's time, with the drift up to its turn taken out."""
         return self.blocks[name].level - self._progress(name) * self.drift
 
     def verdict(self, name: str, other: str) -> str:
-        """How `name` fares against `other`."""
+        """Whether `name` is faster or slower than `other`, beyond the noise and the drift."""
         again, involved = self.again, [self.blocks[n] for n in (self.baseline, name, other)]
         if again is None or min(block.runs for block in [again, *involved]) < FEWEST_RUNS:
             return TOO_FEW

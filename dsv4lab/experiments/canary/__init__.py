@@ -4,15 +4,12 @@ This module reads its answers: which part is suspect, what to try, and what was 
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import yaml
 
 from dsv4lab import display
 from dsv4lab.client.endpoint import hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, not_ours, stats
+from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, not_ours, read_yaml, stats
 from dsv4lab.experiments.canary import needles
 from dsv4lab.experiments.canary.needles import ALONE, CACHED, LOW, LOW_TOPK, TOGETHER, Check, Result
 from dsv4lab.frames import Frame, to_frame
@@ -22,23 +19,7 @@ from dsv4lab.server import engines, fitting, patching
 examine, serving = needles.examine, needles.serving
 # vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
 PADDED_ROW_TOKENS = 1024
-ROUNDING = say("Rounding gives about 0.05.")
-UNSEEN = say(
-    "The canary cannot see faults that leave its logprobs as they are, such as a missing attention "
-    "sink or SwiGLU clamp, or indexer keys at the wrong scale. It tries no prompt beyond 4K "
-    "tokens, no cache beyond 2 GiB, no load from a CPU tier, no sampling and no tool call."
-)
-WAYS = {
-    ALONE: say("one at a time"),
-    CACHED: say("again from the cache"),
-    TOGETHER: say("all at once"),
-    LOW: say("at a low index_topk"),
-}
-
-
-def parts() -> Json:
-    """The parts of the engine that can be suspected."""
-    return dict(yaml.safe_load(Path(__file__).with_name("parts.yaml").read_text(encoding="utf-8")))
+PARTS, TEXT = read_yaml("canary/parts"), read_yaml("canary/sentences")
 
 
 class Finding(NamedTuple):
@@ -78,7 +59,7 @@ def listing(result: Result) -> Frame:
 
 @display.drawing
 def errors_figure(records: list[CanaryRecord]) -> Figure | None:
-    """How far each answer lies from the reference."""
+    """Draw how far each answer lies from the reference."""
     if not (judged := [record for record in records if record["step_errors"]]):
         return None
     lengths = sorted({record["target_tokens"] for record in judged})
@@ -111,7 +92,7 @@ def show(lab: Lab, result: Result) -> None:
 
 
 def _suspect(first: Check, every: list[Check]) -> str | None:
-    """The part to suspect, from the simplest check that failed. None where that does not tell."""
+    """The part to suspect, from the simplest check that failed. None if no part stands out."""
     if first.name in (CACHED, TOGETHER):
         return "prefix cache" if first.name == CACHED else "batching"
     if not first.selects:
@@ -125,7 +106,7 @@ def _suspect(first: Check, every: list[Check]) -> str | None:
 
 def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
     """Why a part is suspect, and the patches and flags to try."""
-    part, survey, flags = parts()[name], patching.plan(profile), profile.engine.flags
+    part, survey, flags = PARTS[name], patching.plan(profile), profile.engine.flags
     statuses = {id: survey.findings[id].status for id in part["patches"]} if survey else {}
     built = [id for id in statuses if survey and id in survey.built]
     needed = [id for id in statuses if statuses[id] == "needed" and id not in built]
@@ -136,56 +117,47 @@ def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
         changes = {"max-model-len": length + -length % PADDED_ROW_TOKENS} | changes
     settings = [f"engine.flags.{flag}={str(value).lower()}" for flag, value in changes.items()]
     yield say(part["suspicion"])
-    for lead, names in (
-        (say("Try these patches, which are needed and not built:"), needed),
-        (say("Look at these patches, which could not be judged on this vLLM:"), review),
-        (say("These patches run in that part:"), built),
-        (say("Try these settings, one at a time:"), settings),
-    ):
+    lists = {"needed": needed, "review": review, "built": built, "settings": settings}
+    for lead, names in lists.items():
         if names:
-            yield say("{lead} {names}.", lead=lead, names=", ".join(names))
+            yield say("{lead} {names}.", lead=say(TEXT[lead]), names=", ".join(names))
 
 
 def _wrong(check: Check) -> Sentence:
-    text = (
-        "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error "
-        "of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle)."
-    )
-    facts: Json = {"check": WAYS[check.name], "lengths": lengths_label(check.lengths)}
+    facts: Json = {"check": say(TEXT[check.name]), "lengths": lengths_label(check.lengths)}
     facts.update(found=check.found, asked=len(check.records))
     facts.update(error=check.mean_error, first=check.prefill_error or 0.0, worst=check.worst_error)
-    return say(text, **facts)
+    return say(TEXT["wrong"], **facts)
 
 
 def findings(result: Result) -> Iterator[Finding]:
+    """Everything that is wrong, the most basic first."""
     if failure := result.failure:
         diagnosis = failure["diagnosis"]
-        text = "The canary's server failed ({kind}). {what} {evidence} {fix}"
         facts = {"kind": diagnosis["kind"], "what": failure["what"], "fix": diagnosis["fix"] or ""}
-        yield Finding("server", [say(text, evidence=" ".join(diagnosis["evidence"][-3:]), **facts)])
+        evidence = " ".join(diagnosis["evidence"][-3:])
+        yield Finding("server", [say(TEXT["server_failed"], evidence=evidence, **facts)])
     answered = [record for record in result.records if not record["error"]]
     if errors := [error for record in result.records if (error := record["error"])]:
-        text = "Requests with no answer: {count}. The first: {error}"
-        yield Finding("answers", [say(text, count=len(errors), error=errors[0][:300])])
+        yield Finding("answers", [say(TEXT["no_answer"], count=len(errors), error=errors[0][:300])])
     if not all(record["step_errors"] for record in answered):
-        line = say("The server gave no logprobs, so its answers cannot be judged.")
-        yield Finding("logprobs", [line])
+        yield Finding("logprobs", [say(TEXT["no_logprobs"])])
         return
     if misread := [r for r in answered if r["prompt_tokens"] != r["expected_tokens"]]:
-        text = "A prompt of {expected} tokens was read as {served}, so suspect the tokenizer."
         expected, served = misread[0]["expected_tokens"], str(misread[0]["prompt_tokens"])
-        yield Finding("tokens", [say(text, expected=expected, served=served)], "tokenizer")
+        line = say(TEXT["misread"], expected=expected, served=served)
+        yield Finding("tokens", [line], "tokenizer")
         return
     every = needles.grouped(answered)
     if failed := [check for check in every if not check.passed]:
         part = _suspect(failed[0], every)
         advice = _advice(part, serving(result.lab).profile) if part else ()
-        yield Finding(failed[0].name, [_wrong(failed[0]), ROUNDING, *advice], part)
+        yield Finding(failed[0].name, [_wrong(failed[0]), say(TEXT["rounding"]), *advice], part)
         yield from (Finding(check.name, [_wrong(check)]) for check in failed[1:])
 
 
 def not_covered(result: Result) -> Iterator[Sentence]:
-    """What this profile uses, or the canary usually tries, and this verdict says nothing of."""
+    """List what the verdict does not cover, because it was left out or could not be tried."""
     profile, every = result.lab.profile, needles.grouped(result.records)
     names = {check.name for check in every}
     overrides = [f"config.json's {key}" for key in profile.model.overrides]
@@ -209,7 +181,7 @@ def not_covered(result: Result) -> Iterator[Sentence]:
 
 
 def conclude(result: Result) -> Conclusion:
-    """The verdict. Its facts are what `dsv4lab canary --json` prints."""
+    """Give the verdict. Its facts are what `dsv4lab canary --json` prints."""
     found, gaps = list(findings(result)), list(not_covered(result))
     counts = {"found": stats.Cell(result.records).passed, "asked": len(result.records)}
     error = needles.top5_error(result.records)
@@ -218,8 +190,7 @@ def conclude(result: Result) -> Conclusion:
         if result.lab.profile.canary.required and "command" not in result.lab.run.read():
             lines.append(say("To go on all the same, pass --force."))
     else:
-        text = "The canary passes: {found} of {asked} needles, and a top-5 error of {error:.2f}."
-        lines = [say(text, error=error or 0.0, **counts), UNSEEN]
+        lines = [say(TEXT["passes"], error=error or 0.0, **counts), say(TEXT["unseen"])]
     python = engines.find(result.lab.profile.engine)
     if emulated := python and engines.describe(python).get("emulated"):
         lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=emulated))

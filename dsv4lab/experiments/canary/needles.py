@@ -34,7 +34,7 @@ NEEDLE_TOLERANCE = 0.5  # or one wrong row of a batch would be lost in the mean
 
 @dataclass(frozen=True)
 class Needle:
-    length: int  # its class. The prompt has a few tokens less
+    length: int  # rounded: the prompt has a few tokens less
     seed: int
     filler_bytes: int
     depth: float
@@ -99,7 +99,7 @@ def question(needle: Needle, topk: int, check: str) -> Json:
 
 
 def ask(lab: Lab, needle: Needle, topk: int, check: str) -> CanaryRecord:
-    """One needle's record. Only the checks alone and cached share the prefix cache."""
+    """Ask one needle, and return its record. Only ALONE and CACHED share the prefix cache."""
     singly = check in (ALONE, CACHED)
 
     def request(endpoint: Endpoint) -> Json:
@@ -154,7 +154,7 @@ class Check:
 
 
 def grouped(records: list[CanaryRecord]) -> list[Check]:
-    """The checks that these records make up, simplest first."""
+    """Group the records into checks, the simplest first."""
     groups: dict[tuple[str, bool], list[CanaryRecord]] = {}
     for record in records:
         selects = coverage(record["index_topk"], record["target_tokens"]) < 1
@@ -172,7 +172,7 @@ class Result:
 
 
 def serving(lab: Lab, topk: int = OWN_TOPK) -> Lab:
-    """The profile's engine, patches, environment and flags, with the canary as the model."""
+    """A lab that serves the canary with the profile's engine, patches, environment and flags."""
     model = fitting.canary_model(lab.profile)
     changes = fitting.canary_engine(lab.profile) | {
         "model": {"source": model.source, "id": model.id, "overrides": {}},

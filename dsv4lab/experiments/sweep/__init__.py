@@ -33,8 +33,8 @@ def measure(lab: Lab) -> list[Series]:
 
 
 def run(lab: Lab, design: list[Arm]) -> list[Series]:
-    local = contextlib.nullcontext(points.in_turn)
-    with points.on_ray(lab) if lab.profile.ray.address else local as execute:
+    """Run these arms, one after another."""
+    with points.executor(lab) as execute:
         runner = _Runner(lab, execute)
         return [runner.run(arm, design[index + 1 :]) for index, arm in enumerate(design)]
 
@@ -81,7 +81,7 @@ class _Runner:
         return self.series
 
     def _search(self, values: list[str]) -> None:
-        """Take one value at a time, since each step depends on the one before."""
+        """Search for the frontier, one value at a time. Each step depends on the one before."""
         search, timed = FrontierSearch(self.arm.settings), self.arm.settings.timing_lengths
         for index, value in enumerate(values):
             if (cells := search.cells(value == self.arm.own)) or timed:
@@ -90,7 +90,7 @@ class _Runner:
                 search.learn(self._measure(point)[value].trials)
 
     def _confirm(self) -> None:
-        """Let winners and their rivals take turns, in an order that cancels a steady drift."""
+        """Time the winners and their rivals again. The order of turns cancels a steady drift."""
         contests = set(analysis.contests(self.series))
         for turn in range(self.arm.settings.confirm_restarts):
             values = {value for _, *pair in contests for value in pair}
@@ -164,11 +164,7 @@ def published_series(study: Json) -> list[Series]:
         series = Series(name, "index_topk", values, lengths, str(study["own_topk"]), trials=found)
         series.timings = records("prefill", TIMING_COLUMNS, timings, phase="sweep", time=0)
         if "profiled" in arm:
-            text = (
-                "The baseline, {value}, comes from an earlier run with a profiler attached, "
-                "which may have slowed it."
-            )
-            series.notes.append(say(text, value=arm["profiled"]))
+            series.notes.append(say(analysis.TEXT["profiled"], value=arm["profiled"]))
         results.append(series)
     return results
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.experiments import Json, needle, stats
+from dsv4lab.experiments import Json, needle, read_yaml, stats
 from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Cell, Comparison
 from dsv4lab.records import Failure, NeedleRecord, Timing
 
@@ -16,6 +16,8 @@ TOPK = "index_topk"
 COMPRESSION = 4  # index_topk counts entries that each stand for four tokens
 WINDOW_TOKENS = 128  # the sliding window sees these whatever the indexer selects
 LOW_COVERAGE = 1 / 8
+WINS = (f"{FASTER}, confirmed", f"{FASTER}, provisional")
+TEXT = read_yaml("sweep/sentences")
 
 
 def coverage(index_topk: int, tokens: int) -> float:
@@ -108,7 +110,7 @@ class Health(NamedTuple):
 
 
 def coverage_cells(series: Series) -> list[CoverageCell]:
-    """The cells, less the needles that lie within the sliding window."""
+    """The cells with their coverage. A needle within the sliding window is left out."""
     placed = [t for t in series.trials if series.key == TOPK and t["depth"] is not None]
     far = [t for t in placed if t["target_tokens"] * (1 - t["depth"]) > WINDOW_TOKENS]
     cells = stats.cells(far, "value", "target_tokens")
@@ -122,7 +124,7 @@ def coverage_table(series: Series) -> Iterator[Json]:
 
 
 def indexer_health(series: Series) -> Health:
-    """What recall against coverage says about the indexer. It is evidence, never proof."""
+    """Judge the indexer by its recall against its coverage. It is evidence, never proof."""
     every = coverage_cells(series)
     clean = [p for p in every if p.value in series.passing(p.length)]
     # Where the model misses with nothing left out, a miss says nothing about the selection.
@@ -139,55 +141,31 @@ def indexer_health(series: Series) -> Health:
     telling = [p for p in misses if LOW_COVERAGE <= p.coverage < 1 and p.length not in held_at]
     if telling and any(p.coverage > telling[0].coverage for p in passes):
         worst = max(telling, key=lambda point: (point.coverage, point.length))
-        text = (
-            "Recall needs high coverage: it missed at {length} tokens with {coverage:.4g} of the "
-            "context kept. That is evidence, not proof, that the indexer is suspect, and that a "
-            "higher index_topk only hides it."
-        )
-        said = say(text, length=tokens_label(worst.length), coverage=worst.coverage)
+        said = say(TEXT["suspect"], length=tokens_label(worst.length), coverage=worst.coverage)
         return Health("suspect", said, boundary)
     longest = max((p.length for p in usable), default=0)
     if longest in held_at and highest <= LOW_COVERAGE:
-        text = (
-            "Recall holds at low coverage: every key was found at {length} tokens with "
-            "{coverage:.2g} of the context kept. That is evidence, not proof, "
-            "that the indexer is sound."
-        )
         lowest = min(p.coverage for p in holds if p.length == longest)
-        return Health("sound", say(text, length=tokens_label(longest), coverage=lowest), boundary)
+        said = say(TEXT["sound"], length=tokens_label(longest), coverage=lowest)
+        return Health("sound", said, boundary)
     if longest in held_at:
-        text = (
-            "Recall held at low coverage and missed at a higher one, "
-            "so coverage does not explain the misses."
-        )
-    elif beyond and not usable:
-        text = (
-            "Keys were missed with the whole context kept, "
-            "so the indexer's selection is not the cause."
-        )
-    else:
-        text = (
-            "These cells cannot tell a sound indexer from a weak one. "
-            "Add a value whose coverage is about 1/8 at the longest length."
-        )
-    return Health("inconclusive", say(text), boundary)
+        return Health("inconclusive", say(TEXT["not_coverage"]), boundary)
+    if beyond and not usable:
+        return Health("inconclusive", say(TEXT["not_selection"]), boundary)
+    return Health("inconclusive", say(TEXT["cannot_tell"]), boundary)
 
 
 def redundant(values_at: dict[int, list[str]]) -> list[Sentence]:
-    """A warning for values that all keep the whole context, at the longest length where some do."""
+    """Warn of values that all keep the whole context. Only the longest such length is named."""
     for length in sorted(values_at, reverse=True):
         whole = [value for value in values_at[length] if coverage(int(value), length) == 1]
         if len(whole) > 1:
-            text = (
-                "index_topk {values} all keep the whole context up to {length} tokens, so a "
-                "difference between them there cannot come from sparser attention."
-            )
-            return [say(text, values=", ".join(whole), length=tokens_label(length))]
+            return [say(TEXT["redundant"], values=", ".join(whole), length=tokens_label(length))]
     return []
 
 
 def standing(series: Series, length: int, timed: Comparison, value: str, rival: str) -> str:
-    """How a value fares against a rival, and whether fresh restarts confirmed it."""
+    """Whether a value is faster or slower than a rival, and whether restarts confirmed that."""
     verdict = timed.verdict(value, rival)
     if verdict not in (FASTER, SLOWER):
         return verdict
@@ -224,7 +202,7 @@ def _choose(series: Series, length: int) -> tuple[str | None, Sentence]:
     verdict = standing(series, length, timed, *pair) if timed and pair else "not timed"
     if pair and verdict == TOO_FEW:
         return pair[0], say("the lowest TTFT observed among those that pass; too few runs")
-    if pair and verdict.startswith(FASTER):
+    if pair and verdict in WINS:
         return pair[0], say("the fastest that passes; {verdict}", verdict=say(verdict))
     if usual == series.own:
         return usual, say("the default, and it passes; {verdict}", verdict=say(verdict))
@@ -232,6 +210,7 @@ def _choose(series: Series, length: int) -> tuple[str | None, Sentence]:
 
 
 def recommend(series: Series) -> list[Json]:
+    """For each length, the value to use and why."""
     rows = []
     for length in series.lengths:
         value, why = _choose(series, length)
@@ -253,27 +232,15 @@ def _timing_line(series: Series, length: int, timed: Comparison) -> Sentence:
     rival = pair[1] if pair else timed.baseline
     verdict = standing(series, length, timed, *pair) if pair else timed.verdict(best, rival)
     if verdict == SAME and pair:
-        text = (
-            "{what}: no difference. {key} {value} looked faster, "
-            "and fresh restarts did not confirm it."
-        )
-        return say(text, **facts)
+        return say(TEXT["not_confirmed"], **facts)
     if verdict == SAME:
-        text = (
-            "{what}: no difference. No setting is fastest beyond the noise and the drift of "
-            "{drift:+.0%}."
-        )
-        return say(text, what=facts["what"], drift=math.expm1(timed.drift))
+        return say(TEXT["within_noise"], what=facts["what"], drift=math.expm1(timed.drift))
     if best == rival:
-        text = "{what}: the lowest observed is with {key} {value}. Verdict: too few runs."
-        return say(text, **facts)
+        return say(TEXT["too_few_runs"], **facts)
     ratio = math.exp(timed.level(best) - timed.level(rival))
-    gain = "{lower:.1%} lower than with {rival}"
-    if series.times_prefill:
-        gain = "{lower:.1%} lower than with {rival} (effective prefill {higher:.1%} higher)"
+    gain = TEXT["prefill_gain"] if series.times_prefill else TEXT["gain"]
     facts["gain"] = say(gain, rival=rival, lower=1 - ratio, higher=1 / ratio - 1)
-    text = "{what}: the lowest observed is with {key} {value}, {gain}. Verdict: {verdict}."
-    return say(text, **facts, verdict=say(verdict))
+    return say(TEXT["fastest"], **facts, verdict=say(verdict))
 
 
 def timing_table(series: Series) -> Iterator[Json]:
@@ -304,50 +271,36 @@ def _findings(series: Series) -> Iterator[Sentence]:
         if value is None:
             failing = [n for n in lengths if any(series.cell(v, n).missed for v in series.values)]
             if failing:
-                text = "At {lengths} tokens no value of {key} passed every trial."
-                yield say(text, key=series.key, lengths=lengths_label(failing))
+                yield say(TEXT["none_passed"], key=series.key, lengths=lengths_label(failing))
             if unjudged := [n for n in lengths if n not in failing]:
-                text = "At {lengths} tokens too few answers came to judge any value."
-                yield say(text, lengths=lengths_label(unjudged))
+                yield say(TEXT["too_few_answers"], lengths=lengths_label(unjudged))
         elif unsafe := [n for n in series.lengths if series.cell(value, n).missed]:
-            text = "Use {key} {value} at {lengths} tokens. It is not safe at {unsafe}."
-            yield say(text, value=value, unsafe=lengths_label(unsafe), **facts)
+            yield say(TEXT["use_with_care"], value=value, unsafe=lengths_label(unsafe), **facts)
         else:
-            yield say("Use {key} {value} at {lengths} tokens.", value=value, **facts)
+            yield say(TEXT["use"], value=value, **facts)
     for length, timed in series.comparisons().items():
         if len(timed.blocks) > 1:
             yield _timing_line(series, length, timed)
     if coverage_cells(series):
         yield (health := indexer_health(series)).sentence
         if health.boundary:
-            text = (
-                "The boundary lies between coverage {low:.4g}, the highest that missed, "
-                "and {high:.4g}."
-            )
-            yield say(text, low=health.boundary[0], high=health.boundary[1])
+            yield say(TEXT["boundary"], low=health.boundary[0], high=health.boundary[1])
 
 
 def _warnings(series: Series) -> Iterator[Sentence]:
     yield from (*series.notes, *needle.caveats(series.trials))
     for length, passed, missed in series.reversals() if series.key == TOPK else ():
-        text = "Not monotonic at {length} tokens: {passed} passed, and the larger {missed} missed."
-        yield say(text, length=tokens_label(length), passed=passed, missed=missed)
+        yield say(TEXT["not_monotonic"], length=tokens_label(length), passed=passed, missed=missed)
     for value, failure in series.failures.items():
-        text = "{key} {value} did not run to its end ({kind}): {what}"
         kind = failure["diagnosis"]["kind"]
-        yield say(text, key=series.key, value=value, kind=kind, what=failure["what"])
-    text = (
-        "{key} {value} is undecided at {length} tokens: it never missed, "
-        "and some trials got no verdict."
-    )
+        yield say(TEXT["unfinished"], key=series.key, value=value, kind=kind, what=failure["what"])
     for (value, length), cell in series.cells.items():
         if not (cell.missed or cell.clean()):
-            yield say(text, key=series.key, value=value, length=tokens_label(length))
+            yield say(TEXT["undecided"], key=series.key, value=value, length=tokens_label(length))
     if elsewhere := dict.fromkeys(r["value"] for r in series.timings if not series.is_alike(r)):
-        text = "Timings from other hardware are not ranked against the baseline: {values}."
-        yield say(text, values=", ".join(elsewhere))
+        yield say(TEXT["other_hardware"], values=", ".join(elsewhere))
     if lost := len(series.timings) - len(stats.usable(series.timings)):
-        yield say("Timings left out, as failed or served from the cache: {count}.", count=lost)
+        yield say(TEXT["timings_left_out"], count=lost)
 
 
 def _in_arm(series: Series, line: Sentence) -> Sentence:
@@ -355,6 +308,7 @@ def _in_arm(series: Series, line: Sentence) -> Sentence:
 
 
 def conclude(results: list[Series]) -> Conclusion:
+    """Sum up every arm. It fails only when no point gave a result."""
     lines = [_in_arm(series, line) for series in results for line in _findings(series)]
     warnings = [_in_arm(series, line) for series in results for line in _warnings(series)]
     headlines = []

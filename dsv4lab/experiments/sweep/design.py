@@ -34,7 +34,7 @@ class Arm:
     times_again: bool  # whether the baseline is timed again at the end
 
     def work(self, points: int, open_lengths: list[int] | None = None) -> tuple[int, Counter[int]]:
-        """The restarts, and the requests by length, of `points` values and the closing baseline."""
+        """Count the restarts and the requests by length, for `points` values and the baseline."""
         restarts, planned = points + self.times_again, cell_size(self.settings)
         requests = Counter(dict.fromkeys(self.settings.lengths, points * planned))
         if open_lengths is not None:  # a search asks one whole cell at each, and little else
@@ -45,6 +45,7 @@ class Arm:
 
 
 def arms(lab: Lab) -> list[Arm]:
+    """Plan the profile's sweep, and check each of its values."""
     if not lab.profile.launches:
         raise BadInput("A sweep restarts the server, so it needs a profile that launches one.")
     declared = lab.profile.topk_sweep.arms or {"": {}}
@@ -132,7 +133,7 @@ class FrontierSearch:
         return [n for n in self.settings.lengths if n not in self.settled or n in timed]
 
     def cells(self, is_own: bool) -> list[list[Trial]]:
-        """What to ask at the next value. Nothing, when that value is not worth a restart."""
+        """The cells to ask at the next value. There are none when it is not worth a restart."""
         whole = [self._hardest_first(length) for length in self.open_lengths]
         if not whole and not is_own:
             return []
@@ -148,7 +149,7 @@ class FrontierSearch:
         self.settled |= self.to_check
 
     def _hardest_first(self, length: int) -> list[Trial]:
-        """A cell's trials: first what missed last here, then elsewhere, then at that depth."""
+        """Sort a cell's trials, so that those most like the latest misses come first."""
         latest = {miss: n for n, miss in enumerate(self.misses, 1)}
         latest_anywhere = {(miss.depth, miss.repeat): n for n, miss in enumerate(self.misses, 1)}
         at_depth = Counter(miss.depth for miss in self.misses)

@@ -70,10 +70,6 @@ def measure(lab: Lab, point: Point, observe: Observer) -> Point:
     return done
 
 
-def in_turn(work: Work, observe: Observer) -> Iterator[Point]:
-    return (measure(lab, point, observe) for lab, point in work)
-
-
 class RayTask(NamedTuple):
     """All that a node needs to know. It holds no key: a node uses those in its own environment."""
 
@@ -180,8 +176,11 @@ def _execute(ray: Any, work: Work, observe: Observer) -> Iterator[Point]:
 
 
 @contextlib.contextmanager
-def on_ray(lab: Lab) -> Iterator[Executor]:
-    address = lab.profile.ray.address
+def executor(lab: Lab) -> Iterator[Executor]:
+    """A function that measures points: on Ray if the profile has its address, or else in turn."""
+    if not (address := lab.profile.ray.address):
+        yield lambda work, observe: (measure(*each, observe) for each in work)
+        return
     os.environ.update(ALONE if address == "local" else workspace.NO_TELEMETRY)
     try:
         import ray

@@ -45,7 +45,7 @@ def _turns(example: Json) -> list[Json]:
 
 
 def messages_of(lab: Lab, case: cases.Case, condition: Condition = PLAIN) -> list[Json]:
-    """What the model gets, beside the tools."""
+    """The messages that the model gets in this case. The tools are sent beside them."""
     messages = list(case.messages)
     if condition.padding_tokens:
         text = prompts.generated_filler("en", 0)
@@ -56,7 +56,7 @@ def messages_of(lab: Lab, case: cases.Case, condition: Condition = PLAIN) -> lis
         asked = f"Unrelated notes {serial[:6]}:{notes} ...\n\n{messages[-1]['content']}"
         messages[-1] = {"role": "user", "content": asked}
     if lab.profile.tool_calls.tools_in_prompt:
-        words = cases.read("spelt_out")
+        words = cases.SPELT_OUT
         listed = "\n".join(json.dumps(tool["function"]) for tool in case.tools)
         system = {"role": "system", "content": words["system"].format(tools=listed)}
         shown = [turn for example in case.examples or words["examples"] for turn in _turns(example)]
@@ -81,14 +81,14 @@ def _settings(lab: Lab) -> Json:
 
 
 def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook = None) -> ToolCall:
-    """One case's record. `prepare` is called just before a request that is really sent."""
+    """Ask one case, and return its record. `prepare` runs before a request that is really sent."""
     settings = lab.profile.tool_calls
 
     def request(endpoint: Endpoint) -> Json:
         def chat(messages: list[Json]) -> Reply:
             options: Json = {"max_tokens": settings.max_tokens, "tools": case.tools}
             if condition.streamed:
-                return stream.once(endpoint, messages, "chat", **options).reply
+                return stream.ask(endpoint, [messages], "chat", **options)[0]
             return endpoint.ask(messages, **options)
 
         unseen = _drops_tools(lab, case) and not settings.tools_in_prompt
@@ -154,7 +154,7 @@ def _faults(records: list[Json]) -> str:
 
 
 def rates(calls: Rows) -> Frame:
-    """A row for each suite and condition."""
+    """The share of right calls, for each suite and condition."""
     rows, names = [], ("suite", *CONDITIONS)
     for place, cell in stats.cells(calls, *names).items():
         row = dict(zip(names, place, strict=True), judged=cell.judged, other=_faults(cell.trials))
@@ -195,7 +195,7 @@ def show(lab: Lab, calls: Rows) -> None:
 
 
 def _only_when(records: list[Json]) -> Iterator[Sentence]:
-    """The cases that pass plainly and fail under one condition, which points at the server."""
+    """Warn of cases that fail under one condition and pass without it. The server is suspect."""
 
     def under(*names: str) -> list[Json]:
         return [r for r in records if tuple(name for name in CONDITIONS if r[name]) == names]
@@ -209,6 +209,7 @@ def _only_when(records: list[Json]) -> Iterator[Sentence]:
 
 
 def conclude(calls: Rows, profile: Profile) -> Conclusion:
+    """Sum up the calls. It fails below a suite's pass mark, or when a request got no answer."""
     records, settings = to_rows(calls), profile.tool_calls
     found = Conclusion([], list(_only_when(records)))
     text = "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."

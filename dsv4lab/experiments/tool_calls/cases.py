@@ -13,10 +13,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-import yaml
-
 from dsv4lab.client.endpoint import Reply
-from dsv4lab.files import Json
+from dsv4lab.experiments import Json, read_yaml
 from dsv4lab.server import engines
 
 RELEASE = "bfcl-eval==2026.3.23"
@@ -28,6 +26,7 @@ MARKUP = re.compile(
     r"[|｜]DSML[|｜]|</?tool_calls?>|<[|｜]tool[▁_]call|</?function_calls>|<invoke name="
 )
 MOST_CALLS = 16
+SPELT_OUT = read_yaml("tool_calls/spelt_out")  # the words for tool_calls.tools_in_prompt
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,6 @@ class Case:
     examples: list[Json] = field(default_factory=list)  # shown where the tools are spelt out
 
 
-def read(name: str) -> Json:
-    """One of the YAML files beside this module."""
-    return dict(yaml.safe_load(Path(__file__).with_name(f"{name}.yaml").read_bytes()))
-
-
 def _tool(name: str, description: str, parameters: Json) -> Json:
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
@@ -71,7 +65,7 @@ def _own_schema(arguments: Json) -> Json:
 
 def own(suite: str) -> list[Case]:
     """The cases of one of our own suites."""
-    data, found = read(suite), []
+    data, found = read_yaml(f"tool_calls/{suite}"), []
     tools = [_tool(n, t["about"], _own_schema(t["arguments"])) for n, t in data["tools"].items()]
     examples = data.get("examples", [])
     for name, case in data["cases"].items():
@@ -97,7 +91,7 @@ def _lines(path: Path) -> list[Any]:
 
 
 def bfcl(count: int) -> list[Case]:
-    """BFCL's cases, its categories in turn. A larger count only adds to a smaller one."""
+    """Take `count` of BFCL's cases, from each category in turn. A larger count only adds cases."""
     data = engines.unpacked(RELEASE, sha256=[SHA256]) / "bfcl_eval" / "data"
     columns = []
     for category in CATEGORIES:
@@ -119,7 +113,7 @@ def _case(row: Json, answer: list[Json]) -> Case:
 
 
 def judge(reply: Reply, case: Case) -> tuple[str, str]:
-    """The outcome, and a detail for the reader."""
+    """Judge the calls in a reply. Returns the outcome, and a detail for the reader."""
     if reply.failure:
         return reply.failure, str(reply.problem)
     outcome, detail = _judge_calls(reply, case)
@@ -168,7 +162,7 @@ def _violation(schema: Json, arguments: Any) -> str | None:
 
 
 def _all_match(calls: list[tuple[str, Any]], expected: list[Json], exact: bool) -> bool:
-    """Parallel calls may come in any order."""
+    """Whether each call matches one of those expected, in any order."""
     if not calls:
         return True
     (name, arguments), rest = calls[0], calls[1:]
@@ -191,7 +185,7 @@ def _object_matches(given: Any, allowed: Json, exact: bool) -> bool:
 
 
 def _same(given: Any, wanted: Any) -> bool:
-    """Text is compared without case or spaces. 2 is 2.0, and neither is "2" or true."""
+    """Whether two values match. Case and spaces do not count. 2 is 2.0, but not "2" or true."""
     if isinstance(wanted, dict):
         return _object_matches(given, wanted, True)
     if isinstance(wanted, list):

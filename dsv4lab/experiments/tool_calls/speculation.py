@@ -20,7 +20,7 @@ def _answer(lab: Lab, question: Question, limit: int) -> Json:
 
 
 def _side(lab: Lab) -> Json:
-    """The records of one server, by the name of each request."""
+    """Ask one server every request, and return the records by name."""
     gates, lengths = lab.profile.gates, lab.profile.tool_calls.speculation_lengths
     found: Json = {}
     grid = {"lengths": lengths, "repeats": 1, "compare_cached": True}
@@ -37,7 +37,7 @@ def _side(lab: Lab) -> Json:
 
 
 def compare(lab: Lab) -> Frame:
-    """A row for each request. It costs a restart, and the next stage another."""
+    """Ask the same requests with and without speculation. It costs two restarts of the server."""
     toggle = lab.profile.tool_calls.speculation_toggle
     if not toggle or not lab.profile.launches:
         return to_frame([])

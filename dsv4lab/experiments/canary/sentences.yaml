@@ -1,0 +1,31 @@
+# What the canary's verdict can say. Each sentence has its line in report/zh.yaml, and stored runs
+# hold it as it is written here.
+
+# When it passes
+passes: "The canary passes: {found} of {asked} needles, and a top-5 error of {error:.2f}."
+unseen: >-
+  The canary cannot see faults that leave its logprobs as they are, such as a missing attention sink
+  or SwiGLU clamp, or indexer keys at the wrong scale. It tries no prompt beyond 4K tokens, no cache
+  beyond 2 GiB, no load from a CPU tier, no sampling and no tool call.
+
+# When it fails
+server_failed: The canary's server failed ({kind}). {what} {evidence} {fix}
+no_answer: "Requests with no answer: {count}. The first: {error}"
+no_logprobs: The server gave no logprobs, so its answers cannot be judged.
+misread: A prompt of {expected} tokens was read as {served}, so suspect the tokenizer.
+wrong: >-
+  Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 error of
+  {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst needle).
+rounding: Rounding gives about 0.05.
+
+# Each way of asking, by its check's name. It fills {check} above.
+alone: one at a time
+cached: again from the cache
+together: all at once
+low top-k: at a low index_topk
+
+# What comes before each list of things to try
+needed: "Try these patches, which are needed and not built:"
+review: "Look at these patches, which could not be judged on this vLLM:"
+built: "These patches run in that part:"
+settings: "Try these settings, one at a time:"
