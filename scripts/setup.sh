@@ -56,3 +56,5 @@ if [ ! -x "$BIN/dsv4lab" ] || [ "$project" != "$(cat "$ROOT/.venv/built-from" 2>
   from_index --editable "$ROOT"
   echo "$project" >"$ROOT/.venv/built-from"
 fi
+# Every notebook's kernel imports the package, and Python may have been told to cache nothing.
+"$BIN/python" -m compileall -q "$ROOT/dsv4lab" >&2 || true

@@ -16,12 +16,10 @@ from itertools import accumulate, chain
 from pathlib import Path
 from random import Random
 
-import yaml
-
 from dsv4lab import files
 from dsv4lab.errors import BadInput, Failed, TooLong
 
-WORDS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8"))
+WORDS = files.data_beside(__file__, "prompts.yaml")
 PHRASES = {
     language: [
         [column["form"].format(phrase.strip()) for phrase in column["phrases"].split("/")]

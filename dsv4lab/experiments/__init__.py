@@ -148,11 +148,6 @@ def runnable(name: str) -> Experiment:
     return experiment
 
 
-def read_yaml(name: str) -> Json:
-    """Read a data file of an experiment, such as "canary/parts"."""
-    return dict(yaml.safe_load((Path(__file__).parent / f"{name}.yaml").read_bytes()))
-
-
 def not_ours(profile: Profile) -> str | None:
     """The reason to skip a stage that needs a server which the workbench starts."""
     return None if profile.launches else "The server was started by someone else."

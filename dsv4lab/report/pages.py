@@ -12,7 +12,6 @@ from typing import Any
 
 import jinja2
 import nh3
-import yaml
 from markupsafe import Markup
 
 from dsv4lab import display, experiments, files
@@ -40,8 +39,7 @@ MAX_OUTPUT_CHARS = 200_000
 
 @functools.cache
 def chinese() -> dict[str, str]:
-    text = (Path(__file__).parent / "zh.yaml").read_text(encoding="utf-8")
-    return dict(yaml.load(text, Loader=yaml.BaseLoader))
+    return dict(files.data_beside(__file__, "zh.yaml"))
 
 
 def translate(code: str, said: Any) -> str:

@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-import yaml
 from filelock import FileLock
 
 from dsv4lab import experiments, files, workspace
@@ -24,7 +23,7 @@ def names() -> list[str]:
 def load(name: str) -> Json:
     if name not in names():
         raise BadInput(f"No published study '{name}'.{suggest(name, names())}")
-    study: Json = yaml.safe_load((FOLDER / f"{name}.yaml").read_text(encoding="utf-8"))
+    study: Json = files.data_beside(__file__, f"studies/{name}.yaml")
     return study
 
 

@@ -43,14 +43,17 @@ def test_stock_fails_and_patched_passes(module, scenario):
 
 
 @pytest.mark.parametrize("kind", ["window", "sparse", "heavily_compressed"])
+@pytest.mark.slow
 def test_whole_layer_matches_transformers(kind):
     assert outcomes("attention", harness.patched("0.20.1"))[f"{kind}_layer"] is None
 
 
+@pytest.mark.slow
 def test_decode_never_waits_for_values():
     assert outcomes("attention", harness.patched("0.20.1"))["decode_reads_no_values"] is None
 
 
+@pytest.mark.slow
 def test_remaining_kernels_compile_for_gfx942():
     assert outcomes("attention_kernels", harness.patched("0.20.1"))["every_layer"] is None
 

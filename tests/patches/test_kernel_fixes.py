@@ -24,6 +24,7 @@ def test_stock_fails_and_patched_passes(scenario):
 
 
 @pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.slow
 def test_routing_is_right_with_or_without_the_lane_mask(fixed):
     assert lifted_outcomes("lifted_fixes", fixed=fixed)["routing_is_a_stable_sort"] is None
 

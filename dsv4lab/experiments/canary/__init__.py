@@ -6,10 +6,10 @@ This module reads its answers: which part is suspect, what to try, and what was 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dsv4lab import display
+from dsv4lab import display, files
 from dsv4lab.client.endpoint import hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, not_ours, read_yaml, stats
+from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, not_ours, stats
 from dsv4lab.experiments.canary import needles
 from dsv4lab.experiments.canary.needles import ALONE, CACHED, LOW, LOW_TOPK, TOGETHER, Check, Result
 from dsv4lab.frames import Frame, to_frame
@@ -19,7 +19,7 @@ from dsv4lab.server import engines, fitting, patching
 examine, serving = needles.examine, needles.serving
 # vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
 PADDED_ROW_TOKENS = 1024
-PARTS, TEXT = read_yaml("canary/parts"), read_yaml("canary/sentences")
+PARTS, TEXT = files.data_beside(__file__, "parts.yaml")("canary/sentences")
 
 
 class Finding(NamedTuple):

@@ -7,8 +7,9 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
+from dsv4lab import files
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.experiments import Json, needle, read_yaml, stats
+from dsv4lab.experiments import Json, needle, stats
 from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Cell, Comparison
 from dsv4lab.records import Failure, NeedleRecord, Timing
 
@@ -17,7 +18,7 @@ COMPRESSION = 4  # index_topk counts entries that each stand for four tokens
 WINDOW_TOKENS = 128  # the sliding window sees these whatever the indexer selects
 LOW_COVERAGE = 1 / 8
 WINS = (f"{FASTER}, confirmed", f"{FASTER}, provisional")
-TEXT = read_yaml("sweep/sentences")
+TEXT = files.data_beside(__file__, "sentences.yaml")
 
 
 def coverage(index_topk: int, tokens: int) -> float:

@@ -13,8 +13,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from dsv4lab import files
 from dsv4lab.client.endpoint import Reply
-from dsv4lab.experiments import Json, read_yaml
+from dsv4lab.experiments import Json
 from dsv4lab.server import engines
 
 RELEASE = "bfcl-eval==2026.3.23"
@@ -26,7 +27,9 @@ MARKUP = re.compile(
     r"[|｜]DSML[|｜]|</?tool_calls?>|<[|｜]tool[▁_]call|</?function_calls>|<invoke name="
 )
 MOST_CALLS = 16
-SPELT_OUT = read_yaml("tool_calls/spelt_out")  # the words for tool_calls.tools_in_prompt
+SPELT_OUT = files.data_beside(
+    __file__, "spelt_out.yaml"
+)  # the words for tool_calls.tools_in_prompt
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def _own_schema(arguments: Json) -> Json:
 
 def own(suite: str) -> list[Case]:
     """The cases of one of our own suites."""
-    data, found = read_yaml(f"tool_calls/{suite}"), []
+    data, found = files.data_beside(__file__, f"{suite}.yaml"), []
     tools = [_tool(n, t["about"], _own_schema(t["arguments"])) for n, t in data["tools"].items()]
     examples = data.get("examples", [])
     for name, case in data["cases"].items():
