@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from dsv4lab import errors, workspace
 from dsv4lab.client.endpoint import Endpoint as Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence

@@ -27,9 +27,7 @@ MARKUP = re.compile(
     r"[|｜]DSML[|｜]|</?tool_calls?>|<[|｜]tool[▁_]call|</?function_calls>|<invoke name="
 )
 MOST_CALLS = 16
-SPELT_OUT = files.data_beside(
-    __file__, "spelt_out.yaml"
-)  # the words for tool_calls.tools_in_prompt
+SPELT_OUT = files.data_beside(__file__, "spelt_out.yaml")  # for tool_calls.tools_in_prompt
 
 
 @dataclass(frozen=True)
