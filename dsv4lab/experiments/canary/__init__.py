@@ -19,7 +19,8 @@ from dsv4lab.server import engines, fitting, patching
 examine, serving = needles.examine, needles.serving
 # vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
 PADDED_ROW_TOKENS = 1024
-PARTS, TEXT = files.data_beside(__file__, "parts.yaml")("canary/sentences")
+PARTS = files.data_beside(__file__, "parts.yaml")
+TEXT = files.data_beside(__file__, "sentences.yaml")
 
 
 class Finding(NamedTuple):
