@@ -8,4 +8,5 @@ if [ "${1:-}" = --all ]; then
   shift
 fi
 "$BIN/dsv4lab" setup cpu mini
-PATH=$BIN:$PATH exec "$BIN/pytest" --numprocesses 2 --dist loadfile ${chosen[@]+"${chosen[@]}"} "$@"
+PATH=$BIN:$PATH exec "$BIN/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+  ${chosen[@]+"${chosen[@]}"} "$@"

@@ -25,6 +25,12 @@ settings.load_profile("seeded")
 INSTALLED = workspace.cache()
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the files that hold real engines, so that no long test is left for the end."""
+    long = {item.path for item in items if item.get_closest_marker("engine")}
+    items.sort(key=lambda item: item.path not in long)
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own outputs and servers, and shares only what takes long to make."""
@@ -38,6 +44,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     own = {"DSV4LAB_CACHE": str(cache), "REPRO_DIR": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    own["OMP_WAIT_POLICY"] = "PASSIVE"  # or an engine's idle threads spin on both cores
     for name, value in (own | workspace.NO_TELEMETRY).items():
         monkeypatch.setenv(name, value)
     yield

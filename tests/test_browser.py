@@ -193,6 +193,7 @@ def test_the_widgets_drive_a_real_engine_behind_a_path_prefix(page, jupyter):
     assert page.outside == []
 
 
+@pytest.mark.slow
 def test_in_a_batch_each_widget_leaves_a_picture_or_a_table(toy, tmp_path):
     done = papermill(
         "00_start_here", tmp_path / "o.ipynb", tmp_path, profile=toy, keep_server=False

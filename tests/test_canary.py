@@ -131,6 +131,7 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
         ("low crash", "server", None, "has exited"),
     ],
 )
+@pytest.mark.slow
 def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advice):
     result, summary = examine(f"engine.env.FAKE_CANARY={fault}")
     first = summary["findings"][0]
@@ -148,6 +149,7 @@ def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advi
         ("canary.low_topk=false", "which was not started"),
     ],
 )
+@pytest.mark.slow
 def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
     summary = examine(setting)[1]
     assert summary["ok"] and any(gap in line for line in summary["not_covered"])
@@ -169,6 +171,7 @@ def test_a_batching_fault_at_a_padded_length_suggests_the_next_whole_one(examine
     assert "engine.flags.max-model-len=5120" in summary["findings"][0]["message"]
 
 
+@pytest.mark.slow
 def test_the_command_gives_its_verdict_as_json_and_labels_the_run(toy, tmp_path):
     code, answer = cli_json("canary", toy, *sets(*TINY[1:], "engine.env.FAKE_FAULT=exit"))
     assert (code, answer["ok"], answer["top5_error"]) == (1, False, None)

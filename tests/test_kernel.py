@@ -142,6 +142,7 @@ def test_a_notebook_of_ones_own_runs_in_a_batch_with_its_settings(workspace, ser
     )
 
 
+@pytest.mark.slow
 def test_a_mistake_about_ones_own_notebook_is_named(workspace, serve):
     url = ("--url", serve().url)
     book = json.loads((workspace / "template.ipynb").read_text())

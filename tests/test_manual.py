@@ -84,6 +84,7 @@ def test_a_new_patch_is_one_file(package, tmp_path):
     assert '_READY_TIMEOUT_S", "3600")' in (out / "vllm" / "envs.py").read_text()
 
 
+@pytest.mark.slow
 def test_a_new_engine_is_three_entries(package, toy):
     add(package / "server" / "engines.yaml", examples("extending", "yaml")[2])
     add(package / "server" / "environment.yaml", "sglang: SGLang", "packages")

@@ -73,6 +73,7 @@ def test_length_and_depth_are_within_their_tolerances(tmp_path, tokenizer, fille
 
 
 @pytest.mark.parametrize("filler", ["en", "zh", "own"])
+@pytest.mark.slow
 def test_a_million_tokens_take_at_most_five_counts_and_later_prompts_none(tmp_path, filler):
     calls, count = [], counter("smol")
     wording = {"text": uneven_text(tmp_path)} if filler == "own" else {"language": filler}

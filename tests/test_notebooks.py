@@ -27,6 +27,7 @@ def test_a_notebook_has_parameters_and_no_outputs(path):
     assert not any(cell.outputs or cell.execution_count for cell in code)
 
 
+@pytest.mark.slow
 def test_alone_a_notebook_keeps_its_server_reuses_results_and_stops_on_request(toy, tmp_path):
     out = tmp_path / "out.ipynb"
     done = papermill("06_needle", out, tmp_path, profile=toy, lengths="[512,1K]", depths=0.5)
@@ -67,6 +68,7 @@ def test_only_matching_settings_continue_a_run(toy):
         dsv4lab.open(toy, first.name, settings="model.overrides.index_topk=8")
 
 
+@pytest.mark.slow
 def test_a_failed_launch_skips_the_rest_and_still_gets_a_report(toy, tmp_path):
     only = ("--only", "launch,needle", "--only", "11")
     done = cli("run", toy, "--set", "engine.env.FAKE_FAULT=exit", *only)
@@ -91,6 +93,7 @@ def test_a_url_is_probed_and_a_models_markup_stays_text(serve, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_records_and_leaves_no_process(toy, number):
     slow = ("--set", "engine.env.FAKE_DELAY_S=0.2", "--set", "needle.repeats=500")
     argv = [BIN / "dsv4lab", "run", toy, "--only", "needle", *slow]

@@ -41,6 +41,7 @@ def stored(name, tmp_path):
     return Run(shutil.copytree(STORED / name, tmp_path / "outputs" / "runs" / "old"))
 
 
+@pytest.mark.slow
 def test_the_released_notebooks_still_run(toy, tmp_path, monkeypatch):
     notebooks = shutil.copytree(STORED / "notebooks-83a1bad", tmp_path / "home" / "notebooks")
     monkeypatch.setenv("DSV4LAB_HOME", str(notebooks.parent))

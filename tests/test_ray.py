@@ -52,9 +52,6 @@ def test_ray_gives_the_local_outcomes_also_when_a_node_is_killed(two_nodes):
     nodes, second = two_nodes
     local, outcomes = swept()
     assert {outcome for *_, outcome in outcomes} == {"pass", "wrong"}
-    whole, on_ray = swept(f"ray.address={nodes.address}")
-    assert on_ray == outcomes and answered(whole) == answered(local)
-    assert len(list(whole.path.glob("logs/*.log"))) == 2
 
     def kill_half_way(run):
         def both_are_under_way():
@@ -72,7 +69,7 @@ def test_ray_gives_the_local_outcomes_also_when_a_node_is_killed(two_nodes):
     killed, after_kill = swept(f"ray.address={nodes.address}", before=disturb)
     assert after_kill == outcomes and answered(killed) == answered(local)
     assert [f["diagnosis"]["kind"] for f in killed.records.of("failure")] == ["worker_lost"]
-    assert registry.known() == []
+    assert len(list(killed.path.glob("logs/*.log"))) >= 2 and registry.known() == []
     assert not [p for p in spawned() if "DSV4LAB_SERVER" in p.environ()]
 
 

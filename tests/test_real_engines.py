@@ -5,11 +5,13 @@ import re
 import pytest
 from helpers import cli, spawned
 
+import dsv4lab
 from dsv4lab import profile
+from dsv4lab.experiments import needle
 from dsv4lab.lab import Lab
 from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run
-from dsv4lab.server import kv, preflight
+from dsv4lab.server import kv, preflight, weights
 from dsv4lab.server.launch import ServerFailed
 
 pytestmark = pytest.mark.engine
@@ -59,6 +61,16 @@ def test_cpu(tmp_path):
     assert "a stand-in for DeepSeek-V4-Flash" in page
 
 
+def test_a_question_of_ones_own_on_the_miniature():
+    weights.fetch(profile.load("mini").model)
+    lab = dsv4lab.open("mini", stage="mine", keep_server=False)
+    assert "Paris" in lab.ask("What is the capital of France?", max_tokens=8)["answer"]
+    assert needle.ask(lab, needle.Trial(tokens=1024, depth=0))["outcome"] == "pass"
+    lab.conclude("It answers.")
+    assert list(lab.frame().kind) == ["ask", "needle"] and spawned() == []
+
+
+@pytest.mark.slow
 def test_mini():
     grid = ("lengths=2K", "depths=0", "values=128,512", "timing_lengths=[]", "search=frontier")
     run = run_of("mini", "needle.lengths=1K", *(f"topk_sweep.{setting}" for setting in grid))

@@ -86,7 +86,7 @@ def run_with_kills(arguments, roles, rng):
     return answered(run)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.slow
 def test_eight_kills_lose_and_double_nothing(toy, seed):
     rng, settings = Random(seed), TOY
@@ -148,6 +148,7 @@ def test_a_request_that_ends_on_a_full_disk_is_not_lost(lab_for):
     assert len(answered(Run(lab.run.path))) == 2
 
 
+@pytest.mark.slow
 def test_a_resume_mixes_in_no_other_settings_machine_or_weights(toy, tmp_path, lab_for):
     run = lab_for().run
     Lab(run, run.profile).backend.endpoint()

@@ -83,6 +83,7 @@ def measured(rng, rate=1.0, seconds=1.0, *settings):
     return run
 
 
+@pytest.mark.slow
 def test_compare_exits_1_only_on_a_regression_beyond_the_noise():
     rng = Random(0)
     base, missing, slower = (
@@ -208,13 +209,8 @@ def test_installed_from_a_wheel_and_from_a_git_url(tmp_path):
     )
     run(*install, "-c", "pins.txt", next(tmp_path.glob("*.whl")))
     run(command, "init", "first")
-    run(
-        command,
-        "run",
-        "mini",
-        *sets("needle.lengths=512", "topk_sweep.values=[]", "negative_cases={}"),
-        cwd=tmp_path / "first",
-    )
+    needles = ("--only", "needle,report", "--set", "needle.lengths=512")
+    run(command, "run", "mini", *needles, cwd=tmp_path / "first")
     assert "needles 3/3" in (tmp_path / "first" / "outputs" / "site" / "index.html").read_text()
     run(*install, "--no-deps", "--reinstall", f"git+file://{source}")
     shutil.rmtree(source)

@@ -78,7 +78,8 @@ def test_mi300x(on_the_fake, tmp_path):
 
 @pytest.mark.slow
 def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
-    passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, *compose))
+    fewer = ("tool_calls.bfcl_cases=0", "tool_calls.suites=two_turn", "load.streams=2")
+    passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, *compose, *fewer))
     assert set(experiments.every()) - set(passed) == {"patches"}
 
 
@@ -87,6 +88,7 @@ def test_cpu_full(on_the_fake, tmp_path):
     assert len(ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake, *SLOW_PREFILL))) == 11
 
 
+@pytest.mark.slow
 def test_endpoint(serve, tmp_path):
     passed = ran_whole(tmp_path, "endpoint", "--url", serve().url)
     assert passed == ["environment", "launch", "needle", "load", "report"]

@@ -43,6 +43,7 @@ def test_the_search_skips_restarts_that_cannot_tell_it_anything(lab_for):
     assert len(series.cell("16", 2048).trials) == 1
 
 
+@pytest.mark.slow
 def test_a_flag_is_swept_like_a_config_key_and_its_winner_confirmed(lab_for):
     flag = ("topk_sweep.key=max_num_seqs", "topk_sweep.values=1,50", "engine.env.FAKE_DELAY_S=0.3")
     timed = ("topk_sweep.timing_lengths=512", "topk_sweep.timing_repeats=3")
