@@ -13,7 +13,7 @@
 "Beside the published study": "与已发表研究对照"
 "Calls by manner": "按调用方式统计"
 "Calls by condition": "按调用条件统计"
-"Calls by outcome": "按结果统计调用"
+"Time of each call": "每次调用的耗时"
 "Error by check": "各项检查的误差"
 "Keys found by depth": "各深度找到的口令"
 "Time by length": "各长度的耗时"
