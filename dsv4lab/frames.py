@@ -41,7 +41,11 @@ def to_rows(data: Any) -> list[Any]:
     """
     if hasattr(data, "reset_index"):
         labelled = any(data.index.names) or data.index.dtype.kind != "i"
-        frame = data.to_frame() if data.ndim == 1 else data
+        frame = data
+        if data.ndim == 1:  # a count has no name, or that of its groups
+            frame = data.to_frame("value" if data.name in (None, *data.index.names) else data.name)
+        elif data.columns.name:  # after a pivot, a bare 0 or True would say nothing
+            frame = data.add_prefix(f"{data.columns.name} ")
         frame = frame.reset_index(allow_duplicates=True) if labelled else frame
         names = [" ".join(map(str, n)).strip() if type(n) is tuple else str(n) for n in frame]
         if len(set(names)) < len(names):

@@ -260,8 +260,7 @@ class Lab:
         A conclusion that did not pass is stored first, and then raised.
         """
         if isinstance(conclusion, str):
-            line = as_sentence(conclusion)
-            conclusion = Conclusion([line], headlines=[(self.stage.replace("_", " "), line)])
+            conclusion = Conclusion([as_sentence(conclusion)])
             asked = self.run.records.last_attempts(stage=self.stage)
             if errors := [r["error"] for r in asked if r.get("outcome") in UNANSWERED]:
                 text = "Requests with no answer: {count}. The first: {error}"
@@ -269,6 +268,9 @@ class Lab:
         if not isinstance(conclusion, Conclusion):
             raise BadInput(f"A conclusion is a sentence, not {repr(conclusion)[:80]}.")
         conclusion = replace(conclusion, passed=conclusion.passed and bool(passed))
+        if self.results.optional:  # on the run's card it has its own line, and is no gate
+            topic, first = self.stage.replace("_", " "), conclusion.lines[:1]
+            conclusion.badges, conclusion.headlines = [], [(topic, as_sentence(s)) for s in first]
         display.conclusion(self.results.conclude(conclusion))
         if self.results.reused:
             print(f"Stored results reused: {self.results.reused}.")

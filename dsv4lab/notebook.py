@@ -63,6 +63,9 @@ def open(
         section = f"experiments.{section}"
         if hint := suggest(stage, experiments.every(), cutoff=0.85):
             print(f"{stage} is taken for a stage of your own.{hint}")
+    for key in parameters:
+        if hint := suggest(key, ("profile", "stage", "settings", "keep_server"), cutoff=0.85):
+            raise BadInput(f"dsv4lab.open has no argument '{key}'.{hint}")
     own = {f"{section}.{key}": value for key, value in parameters.items() if not _unset(value)}
     settings = None if _unset(settings) else settings
     if _unset(run) or run == "new":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dsv4lab import display, experiments, privacy
 from dsv4lab.conclusion import seconds_label
-from dsv4lab.errors import BadInput
+from dsv4lab.errors import BadInput, suggest
 from dsv4lab.experiments import OWN, REPORT, Experiment
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile, Settings, change
@@ -36,6 +36,13 @@ def validate(profiles: Sequence[Profile], only: Sequence[str] = ()) -> None:
                 f"{stage.source()} needs a cell tagged 'parameters' that sets run, and must pass "
                 "that to dsv4lab.open. notebooks/template.ipynb shows how."
             )
+        text = Path(str(stage.source())).read_text(encoding="utf-8")
+        for key in {key for each in profiles for key in each.experiments.get(stage.name, ())}:
+            if key not in text:
+                print(f"Warning: {stage.source()} never names experiments.{stage.name}.{key}.")
+        for other in {other for each in profiles for other in each.experiments} - {*only}:
+            if only and suggest(other, [stage.name], cutoff=0.8):
+                experiments.runnable(other)  # it may be this stage's section, mistyped
 
 
 def _declared(stage: Experiment) -> list[str]:

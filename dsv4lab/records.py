@@ -82,6 +82,8 @@ class NeedleRecord(SizedRequest, total=False):
     task: str
     language: str
     wording: str  # a hash, where it is not the shipped one
+    sentence: str
+    question: str
 
 
 class Timing(SizedRequest, total=False):

@@ -90,6 +90,13 @@ def test_a_skipped_stage_raises_nothing_and_the_next_lab_works(kernel, serve):
     assert "Skipped" not in said and states(every_run()[1]) == {"launch": "passed"}
 
 
+def test_the_template_concludes_on_the_words_that_it_was_last_given(kernel, serve):
+    given = {"profile": "endpoint", "settings": {"engine.url": serve().url}}
+    for words in (["a", "b", "c"], "delta,eps"):
+        play(kernel, "template", words=words, **given)
+    assert len(every_run()[0].frame()) == 5 and "0 of 2 words" in site.build().read_text()
+
+
 def test_a_full_folder_is_explained_by_the_cell_alone(kernel, serve):
     play(kernel, "template", profile="endpoint", settings={"engine.url": serve().url})
     kernel(cells("template")[1])
@@ -156,8 +163,11 @@ def test_a_mistake_about_ones_own_notebook_is_named(workspace, serve):
     ):
         done = cli("run", *url, *sets(f"experiments.{name}={{}}"))
         assert done.returncode == 2 and message in done.stderr and every_run() == []
-    done = cli("run", *url, "--only", "typo")
+    done = cli("run", *url, "--only", "typo", *sets("experiments.typos.words=a"))
+    assert done.returncode == 2 and "Did you mean 'typo'" in done.stderr
+    done = cli("run", *url, "--only", "typo", *sets("experiments.typo.wrods=a"))
     assert done.returncode == 1 and "NameError" in done.stdout
+    assert "never names experiments.typo.wrods" in done.stdout
 
 
 @pytest.mark.slow

@@ -175,6 +175,34 @@ def test_a_changed_wording_key_or_judge_never_gets_an_old_answer(serve):
     assert "wording" not in needle.measure(lab)
 
 
+def test_a_setting_that_needs_a_restart_is_refused_on_someone_elses_server(serve):
+    lab = lab_on(server := serve(), stage="mine")
+    for settings in ("model.overrides.index_topk=1", "engine.flags.dtype=bfloat16"):
+        with pytest.raises(BadInput, match="needs a restart"):
+            lab.at(settings).ask("Hello.")
+    assert server.requests == [] and lab.at("requests.timeout_s=9").ask("Hello.")["answer"]
+
+
+def test_needles_of_ones_own_are_no_gate_and_their_frame_says_what_was_asked(serve):
+    lab = dsv4lab.open("endpoint", settings={"engine.url": serve().url}, stage="door")
+    lab = lab.at(["needle={lengths: 512, depths: 0}", "requests.thinking=true"])
+    df = needle.measure(lab, needle.Wording(sentence="Use {key}.", key="A_1234_B"))
+    assert set(zip(df.sentence, df["requests.thinking"], strict=True)) == {("Use A_1234_B.", True)}
+    lab.conclude(needle.conclude(df))
+    card = site.summary_of(lab.run)
+    assert card["badges"] == [] and [topic for topic, _ in card["headlines"]] == ["door"]
+    with pytest.raises(BadInput, match="Did you mean 'settings'"):
+        dsv4lab.open("endpoint", stage="door", setings={"needle.seed": 1})
+
+
+def test_counts_and_pivots_keep_names_that_can_be_read():
+    df = pd.DataFrame({"word": ["a", "a"], "repeat": [0, 1], "seconds": [2.0, 3.0]})
+    for counts in (df.groupby("word").word.count(), df.groupby("word").size()):
+        assert frames.to_rows(counts) == [{"word": "a", "value": 2}]
+    pivot = df.pivot_table(index="word", columns="repeat", values="seconds")
+    assert frames.to_rows(pivot) == [{"word": "a", "repeat 0": 2.0, "repeat 1": 3.0}]
+
+
 def test_a_judge_that_raises_loses_no_answer(serve):
     lab = lab_on(serve(), "needle={lengths: 512, depths: 0}")
     with pytest.raises(ZeroDivisionError):

@@ -211,7 +211,8 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
                 raise
             outcome = "pass" if right else "cut_off" if outcome == "cut_off" else "wrong"
         near = near_miss(reply.text, task.keys) if outcome == "wrong" else None
-        return reply.record(outcome) | {"near_miss": near}
+        own = {"sentence": task.needles[0].strip(), "question": task.question}
+        return reply.record(outcome) | {"near_miss": near} | (own if wording != SHIPPED else {})
 
     record = lab.measure("needle", question, request, line=_line, valid=wording.agrees)
     return cast(NeedleRecord, record)
@@ -257,7 +258,7 @@ def answered(lab: Lab, wording: Wording = SHIPPED) -> list[NeedleRecord]:
 def measure(lab: Lab, wording: Wording = SHIPPED) -> Frame:
     """Ask the profile's grid. The frame has a row a trial, those of earlier grids included."""
     grid(lab, wording)
-    return to_frame(answered(lab, wording))
+    return to_frame({**trial, **trial.get("settings", {})} for trial in answered(lab, wording))
 
 
 # Reading the trials

@@ -21,6 +21,7 @@ from dsv4lab.server.registry import RunningServer
 
 # The sections of a profile that say how a server is run and asked.
 SECTIONS = ("model", "engine", "patches", "stack", "requests")
+OF_THE_CLIENT = ("requests.", "model.served_name")  # these apply to any server
 
 
 @dataclass
@@ -174,6 +175,13 @@ class Server:
         url, name = self.profile.engine.url, self.profile.model.served_name
         if not url:
             raise BadInput("This profile needs a server: pass --url, or set engine.url.")
+        varied = [key for key in self.differences if profile.can_change_a_result(key)]
+        unapplied = [key for key in varied if not key.startswith(OF_THE_CLIENT)]
+        if unapplied and not self.planned and "engine.url" not in varied:
+            raise BadInput(
+                f"{unapplied[0]} needs a restart, and this server was started by someone else. "
+                'Restart it yourself, and open a lab with run="new".'
+            )
         found = connect(url, name, **self.profile.requests.model_dump())
         with self.run.editing() as info:
             if info.setdefault("served_model", found.model) != found.model:
