@@ -7,11 +7,12 @@ parent was killed, and a reused pid can never carry it.
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Self
@@ -22,6 +23,8 @@ from dsv4lab.workspace import NO_TELEMETRY
 
 MARK = "DSV4LAB_SERVER"
 MAX_OUTPUT_BYTES = 16 << 20
+# An engine binds its port long after we pick it, and Linux gives those from 32768 up to anyone.
+PORTS = range(20000, 30000)
 
 
 @dataclass(frozen=True)
@@ -156,15 +159,16 @@ def _signal(processes: list[psutil.Process], number: signal.Signals, wait_s: flo
         time.sleep(0.05)
 
 
-def claim_port(host: str, port: int | None) -> int | None:
-    """`port` if it is free, any free port if it is None, and None if it is taken."""
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((host, port or 0))
-        except OSError:
-            return None
-        return int(probe.getsockname()[1])
+def claim_port(host: str, port: int | None, promised: Container[int] = ()) -> int | None:
+    """`port` if it is free, and None if it is taken. For None, a free one that is not promised."""
+    drawn = [each for each in random.SystemRandom().sample(PORTS, 100) if each not in promised]
+    for candidate in [port] if port else drawn:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with contextlib.suppress(OSError):
+                probe.bind((host, candidate))
+                return candidate
+    return None
 
 
 def listeners(port: int) -> set[int | None]:

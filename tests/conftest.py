@@ -4,10 +4,10 @@ import sys
 import pytest
 import yaml
 from fake_server import FakeServer
-from helpers import FAKES, write_model
+from helpers import FAKES, spare_port, write_model
 from hypothesis import HealthCheck, settings
 
-from dsv4lab import processes, profile, workspace
+from dsv4lab import profile, workspace
 from dsv4lab.lab import Lab
 from dsv4lab.profile import VARIABLES
 from dsv4lab.runs import Run
@@ -97,7 +97,7 @@ def compose(toy, tmp_path, monkeypatch):
     program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{FAKES / "docker_compose.py"}" "$@"\n')
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
-    return ["engine.launcher=compose", f"engine.port={processes.claim_port('127.0.0.1', None)}"]
+    return ["engine.launcher=compose", f"engine.port={spare_port()}"]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What several test modules need."""
 
+import itertools
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dsv4lab import profile
+from dsv4lab import processes, profile
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
 from dsv4lab.server.kv import FLASH
@@ -19,6 +20,13 @@ from dsv4lab.server.kv import FLASH
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"
 BIN = Path(sys.executable).parent
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+SPARE_PORTS = itertools.count(processes.PORTS.stop + 100 * WORKER)
+
+
+def spare_port():
+    """A port that stays free: neither the system, a launch nor another worker will pick it."""
+    return next(port for port in SPARE_PORTS if processes.claim_port("127.0.0.1", port))
 
 
 def shard_bytes(names, floats=4):

@@ -10,11 +10,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urldefrag, urlsplit
 
 import pytest
-from helpers import BIN, ROOT, cli, papermill, program, wait_for
+from helpers import BIN, ROOT, cli, papermill, program, spare_port, wait_for
 from packaging.version import Version
 from playwright.sync_api import expect, sync_playwright
 
-from dsv4lab import processes
 from dsv4lab.report import site
 from dsv4lab.server import kv, registry
 
@@ -89,7 +88,7 @@ def test_every_page_opens_clean_at_phone_width(page, tmp_path, served):
 @pytest.fixture
 def jupyter(tmp_path):
     cli("init", tmp_path)
-    port = processes.claim_port("127.0.0.1", None)
+    port = spare_port()
     options = {
         "ServerApp": {
             "ip": "127.0.0.1",

@@ -8,8 +8,8 @@ import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from helpers import spare_port
 
-from dsv4lab import processes
 from dsv4lab.errors import Failed
 from dsv4lab.server import engines
 
@@ -31,7 +31,7 @@ def mirror(tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)
-    closed = f"http://127.0.0.1:{processes.claim_port('127.0.0.1', None)}"
+    closed = f"http://127.0.0.1:{spare_port()}"
     own = {"HOME": tmp_path, "XDG_CONFIG_HOME": tmp_path / "config", "XDG_CONFIG_DIRS": tmp_path}
     offline = {"HTTPS_PROXY": closed, "NO_PROXY": "127.0.0.1", "UV_HTTP_RETRIES": 0}
     for name, value in (own | offline).items():

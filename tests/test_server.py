@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import cli, cli_json, spawned, wait_for
+from helpers import cli, cli_json, spare_port, spawned, wait_for
 
 from dsv4lab import files, processes, profile
 from dsv4lab.errors import Failed, Stopped
@@ -79,8 +79,23 @@ def test_a_strangers_server_on_the_port_is_not_taken_for_ours(lab_for, serve):
     assert stranger.requests == []
 
 
+def test_a_launch_gets_a_port_that_the_system_gives_to_no_other_program(lab_for):
+    assert 1024 <= lab_for().server().port < 32768
+
+
+def test_a_launch_leaves_a_port_that_is_taken_or_that_a_starting_server_will_bind(
+    lab_for, serve, monkeypatch
+):
+    starting = lab_for().server()
+    starting.port, free = spare_port(), spare_port()
+    starting.save()
+    drawn = [serve().server_port, starting.port, free]
+    monkeypatch.setattr("random.SystemRandom.sample", lambda *_: drawn)
+    assert lab_for().server().port == free
+
+
 def test_one_run_never_stops_another_runs_server(lab_for):
-    port = processes.claim_port("127.0.0.1", None)
+    port = spare_port()
     first, second = lab_for(f"engine.port={port}"), lab_for(f"engine.port={port}")
     server = first.server()
     with pytest.raises(Failed, match=f"in use by the run {first.run.name}"):

@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 from fake_server import find_keys
-from helpers import ROOT, answered, cli, cli_json, sets, snapshot, wait_for
+from helpers import ROOT, answered, cli, cli_json, sets, snapshot, spare_port, wait_for
 from uv import find_uv_bin
 
 from dsv4lab import processes, profile
@@ -136,11 +136,7 @@ def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, mo
         "PYTHON": tmp_path / "engine" / "python",
         "DSV4LAB_SERVER": (mark := secrets.token_hex(8)),
     }
-    env = (
-        os.environ
-        | env
-        | {"PORT": str(processes.claim_port("127.0.0.1", None)), "TMPDIR": tmp_path}
-    )
+    env = os.environ | env | {"PORT": str(spare_port()), "TMPDIR": tmp_path}
 
     def script(name):
         return subprocess.run(bundle / "scripts" / name, env=env, capture_output=True).returncode

@@ -7,9 +7,9 @@ and differ from what ships only in what this machine lacks.
 import json
 
 import pytest
-from helpers import cli, sets, spawned
+from helpers import cli, sets, spare_port, spawned
 
-from dsv4lab import experiments, processes, profile
+from dsv4lab import experiments, profile
 from dsv4lab.runs import every_run
 from dsv4lab.server import fitting
 
@@ -32,7 +32,7 @@ def on_the_fake(toy, tmp_path):
     return [
         *("model.source=local", f"model.dir={config.parent}", "model.size=null"),
         *(f"engine.python={tmp_path / 'engine' / 'python'}", "engine.stop_timeout_s=1"),
-        *(f"engine.port={processes.claim_port('127.0.0.1', None)}", "canary.size=tiny"),
+        *(f"engine.port={spare_port()}", "canary.size=tiny"),
     ]
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 import wheels
-from helpers import cli, cli_json, program, sets, spawned, wait_for
+from helpers import cli, cli_json, program, sets, spare_port, spawned, wait_for
 from test_pack import MOE, SITE, write_pack
 
-from dsv4lab import processes, profile
+from dsv4lab import profile
 from dsv4lab.errors import BadInput
 from dsv4lab.server import deploy, engines, offload, preflight, readiness
 from dsv4lab.server.environment import Gpu
@@ -97,7 +97,7 @@ def test_nothing_but_a_name_and_networks_reaches_the_caddyfile(domain, allow):
 
 
 def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(serve, tmp_path):
-    first_arrived, port = threading.Event(), processes.claim_port("127.0.0.1", None)
+    first_arrived, port = threading.Event(), spare_port()
 
     def pieces():
         yield b"data: one\n\n"
@@ -113,7 +113,7 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
     upstream = serve(answer=answer)
     (tmp_path / "Caddyfile").write_text(deploy.caddyfile(f"localhost:{port}", ["127.0.0.1"]))
     env = {"CADDY_BIND": "127.0.0.1", "CADDY_UPSTREAM": upstream.url, "HOME": str(tmp_path)}
-    env["CADDY_READY_PORT"] = str(ready_port := processes.claim_port("127.0.0.1", None))
+    env["CADDY_READY_PORT"] = str(ready_port := spare_port())
     made = deploy.make(profile.load("mi300x"), "localhost", "unused").files
     checks = json.loads(made["readiness.json"])
     here = {"url": upstream.url, "listen": ["127.0.0.1", ready_port]}

@@ -159,7 +159,7 @@ def _spawn(
         weights.build_tree(profile.model)
         if engine.flags.get("kv-offloading-size"):
             offload.clear()
-    port = processes.claim_port(engine.host, engine.port)
+    port = processes.claim_port(engine.host, engine.port, {each.port for each in registry.known()})
     if port is None:
         raise Failed(f"Cannot listen on {engine.host}:{engine.port}. Choose another engine.port.")
     host = WILDCARDS.get(engine.host, engine.host)
