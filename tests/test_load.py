@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, cli_json, lab_on
+from helpers import ROOT, cli, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -110,6 +110,14 @@ def test_an_error_in_a_200_stream_a_cut_stream_and_an_endless_one_are_failures(s
     prompts = [body["messages"][0]["content"] for _, body in server.requests]
     assert len({prompt[:9] for prompt in prompts}) == 5 and len(prompts[0].split()) > 400
     assert server.requests[0][1]["chat_template_kwargs"] == {"thinking": False}
+
+
+def test_the_load_client_stays_small_by_importing_no_frames_or_plots(serve, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    done = cli("bench", "--url", serve().url, "--streams", 1, "--output-tokens", 4)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "aiohttp" in imported
+    assert not imported & {"pandas", "matplotlib", "scipy"}
 
 
 def test_a_server_that_refuses_ignore_eos_is_asked_without_it(serve):

@@ -144,7 +144,9 @@ def bench(
         connect(url, model, timeout_s=loaded.requests.timeout_s)
         with _lab(loaded, "load") as lab:
             level = load.level(lab.target(observe=lambda *_: None), streams, requests=requests)
-            load.show_tables(lab, [level])
-            (row,), conclusion = to_rows(load.table([level])), load.conclude([level])
+            # No DataFrame is made: pandas would double the client's memory.
+            (row,), conclusion = load.figures([level]), load.conclude([level])
+            lab.table("levels", "Levels", [row])
+            lab.table("server", "From the server", load.figures([level], load.SERVER))
             tell(as_json, *(f"{name:22}{cell_text(name, value)}" for name, value in row.items()))
             answer |= level | _conclude(lab, conclusion) | {"warnings": conclusion.warnings}

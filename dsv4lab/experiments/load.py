@@ -91,11 +91,17 @@ def _by_streams(levels: Rows) -> dict[int, list[Json]]:
     return {n: group for (n,), group in sorted(stats.grouped(served, "max_concurrency").items())}
 
 
-def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
+def figures(levels: Rows, names: tuple[str, ...] = COLUMNS) -> list[Json]:
     """A row for each level, with the named figures. A figure that no level has is left out."""
-    frame = to_frame(to_rows(levels), "max_concurrency", *names).dropna(axis=1, how="all")
-    has_figures = len(frame.columns) > 1
-    return frame.rename(columns={"max_concurrency": "streams"}) if has_figures else to_frame([])
+    rows = to_rows(levels)
+    if not (known := [name for name in names if any(r.get(name) is not None for r in rows)]):
+        return []
+    return [{"streams": r["max_concurrency"], **{n: r.get(n) for n in known}} for r in rows]
+
+
+def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
+    """The levels' `figures` as a DataFrame."""
+    return to_frame(figures(levels, names))
 
 
 def _warnings(level: Json) -> Iterator[Sentence]:
@@ -184,10 +190,6 @@ def curves(levels: Rows) -> display.Figure | None:
 def show(lab: Lab, levels: Rows) -> None:
     """Show the curves and the tables, and keep them for the report."""
     lab.figure("curves", "Load curves", curves(levels))
-    show_tables(lab, levels)
-
-
-def show_tables(lab: Lab, levels: Rows) -> None:
     lab.table("levels", "Levels", table(levels))
     lab.table("server", "From the server", table(levels, SERVER))
 
