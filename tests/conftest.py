@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter
 
 import pytest
 import yaml
@@ -26,9 +27,9 @@ INSTALLED = workspace.cache()
 
 
 def pytest_collection_modifyitems(items):
-    """Start with the files that hold real engines, so that no long test is left for the end."""
-    long = {item.path for item in items if item.get_closest_marker("engine")}
-    items.sort(key=lambda item: item.path not in long)
+    """Start with the files that have most slow tests, so that no worker is left with a long one."""
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow[item.path])
 
 
 @pytest.fixture(autouse=True)
