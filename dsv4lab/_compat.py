@@ -57,9 +57,9 @@ CHANGED: dict[str, Any] = {
     "recall.rates": lambda trials, *by: _new("stats.rates")(trials, by),
     "figures.needle_heatmap": lambda trials: _new("needle.heatmap")(trials),
     "load_figures.load_curves": lambda levels: _new("load.curves")(levels),
-    "sweep_tables.coverage": lambda results: _joined(results, "coverage_table"),
-    "sweep_tables.timings": lambda results: _joined(results, "timing_table"),
-    "sweep_tables.recommendations": lambda results: _joined(results, "recommend"),
+    "sweep_tables.coverage": lambda results: _joined(results, "indexer.coverage_table"),
+    "sweep_tables.timings": lambda results: _joined(results, "analysis.timing_table"),
+    "sweep_tables.recommendations": lambda results: _joined(results, "analysis.recommend"),
 }
 
 
@@ -75,7 +75,7 @@ def _with(lab: Any, **sections: Any) -> Any:
 
 
 def _joined(results: Any, table: str) -> Any:
-    return _new("sweep.exhibits.joined")(results, _new(f"sweep.analysis.{table}"))
+    return _new("sweep.exhibits.joined")(results, _new(f"sweep.{table}"))
 
 
 def _old_function(module: str, name: str) -> Any:

@@ -29,7 +29,7 @@ MAX_ROWS = 200
 SENTENCE = {"text", "template", "values"}
 SHARES = (
     *("depth", "share", "draft_acceptance", "prefix_hit_rate", "peak_kv_use"),
-    *("pass_rate", "low_95", "high_95"),
+    *("pass_rate", "low_95", "high_95", "bad_share", "doubtful_share"),
 )
 # These classes keep MathJax from typesetting a model's dollar signs.
 WRAPPER = '<div class="mathjax_ignore tex2jax_ignore">{}</div>'
@@ -51,7 +51,7 @@ def cell_text(column: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int | float) and column in SHARES:
-        return f"{value:.0%}"
+        return f"{value:.1%}" if 0 < value < 0.01 else f"{value:.0%}"
     if isinstance(value, float):
         return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
     return str(value)

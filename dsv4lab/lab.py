@@ -9,7 +9,8 @@ from difflib import get_close_matches
 from typing import Any, Self, cast
 
 from dsv4lab import display, files, privacy, profile
-from dsv4lab.client.endpoint import Endpoint, Unanswered, server_fault
+from dsv4lab.client.endpoint import Endpoint, Unanswered
+from dsv4lab.client.reply import is_final
 from dsv4lab.conclusion import Conclusion, as_sentence, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
@@ -187,7 +188,7 @@ class Lab:
         if last and last["outcome"] == "timeout":
             waited_as_long = last["seconds"] >= 0.99 * self.profile.requests.timeout_s
             return last if waited_as_long and not self.backend.was_lost_after(last) else None
-        return None if last and server_fault(last) else last
+        return last if last and is_final(last) else None
 
     def answers(self, kind: str, question_of: Callable[[Any], Json]) -> list[Any]:
         """All that this server has answered in this stage, also when it was run before.

@@ -23,12 +23,12 @@ from dsv4lab.files import Json
 
 # "done" is an answer that nobody judged. A tool call can be wrong in several ways.
 Outcome = (
-    Literal["pass", "wrong", "cut_off", "error", "timeout", "done"]
+    Literal["pass", "wrong", "cut_off", "error", "timeout", "truncated", "done"]
     | Literal["no_call", "wrong_tool", "near_miss_name", "invalid_arguments", "wrong_arguments"]
-    | Literal["leaked_markup", "tools_dropped", "result_ignored"]
+    | Literal["leaked_markup", "tools_dropped", "result_ignored", "garbled"]
 )
 UNANSWERED = ("error", "timeout")
-UNJUDGED = ("cut_off", *UNANSWERED)
+UNJUDGED = ("cut_off", "truncated", *UNANSWERED)
 
 
 class Record(TypedDict, total=False):
@@ -70,6 +70,7 @@ class SizedRequest(Request, total=False):
 
     target_tokens: int
     repeat: int
+    flaw: str
     arm: str
     value: str
 
@@ -112,6 +113,7 @@ class ToolCall(Request, total=False):
     padding_tokens: int
     load_streams: int
     detail: str
+    flaw: str
     calls: str
 
 
@@ -123,6 +125,7 @@ class Stream(Request, total=False):
     ttft_s: float | None
     last_token_s: float | None
     gaps_ms: list[float]
+    waited_s: float  # for a busy server. It is part of the other times
 
 
 class Failure(Record, total=False):

@@ -15,7 +15,7 @@ import sys
 from dsv4lab import profile
 from dsv4lab.experiments import sweep
 from dsv4lab.experiments.sweep import design, points
-from dsv4lab.experiments.sweep.analysis import Series
+from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, find_run
 from dsv4lab.server import engines

@@ -19,7 +19,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from dsv4lab import profile
-from dsv4lab.client.endpoint import Endpoint, Reply
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.reply import Reply
 from dsv4lab.experiments import needle
 from dsv4lab.lab import Lab
 from dsv4lab.report import compare, site

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from dsv4lab.experiments import stats, sweep
 from dsv4lab.experiments.sweep import analysis, design
-from dsv4lab.experiments.sweep.analysis import Series, coverage, indexer_health
+from dsv4lab.experiments.sweep.indexer import indexer_health
+from dsv4lab.experiments.sweep.series import Series, coverage
 from dsv4lab.profile.schema import Sweep
 from dsv4lab.report import published
 

@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 
 from dsv4lab import profile
 from dsv4lab.client import prompts
-from dsv4lab.client.endpoint import Endpoint, Reply
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import needle, stats
 from dsv4lab.lab import Lab

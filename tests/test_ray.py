@@ -9,7 +9,7 @@ from helpers import answered, spawned, wait_for
 from dsv4lab import profile
 from dsv4lab.experiments import sweep
 from dsv4lab.experiments.sweep import analysis, design, points
-from dsv4lab.experiments.sweep.analysis import Series
+from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
 from dsv4lab.server import registry

@@ -5,7 +5,7 @@ import pytest
 from helpers import lab_on
 from jsonschema import Draft202012Validator
 
-from dsv4lab.client.endpoint import Reply
+from dsv4lab.client.reply import Reply
 from dsv4lab.experiments import tool_calls
 from dsv4lab.experiments.tool_calls import cases, speculation
 from dsv4lab.frames import to_rows

@@ -49,7 +49,8 @@ def _lab(loaded: Profile, stage: str, **facts: object) -> Iterator[Lab]:
 
 def _conclude(lab: Lab, conclusion: Conclusion) -> Json:
     print(*display.conclusion_lines(lab.results.conclude(conclusion)), sep="\n")
-    return {"ok": conclusion.passed, "run": str(lab.run.path)}
+    served = {"model": model} if (model := lab.run.read().get("served_model")) else {}
+    return {"ok": conclusion.passed, "run": str(lab.run.path), **served}
 
 
 def _external(name: str, url: str, model: str | None, timeout: str, thinking: bool) -> Profile:
@@ -134,7 +135,7 @@ def bench(
     out: Outputs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure one level of load, as `vllm bench serve` does. Exits 1 if any request fails."""
+    """Measure one level of load, as `vllm bench serve` does. Exits 1 on a failed or bad reply."""
     with answering(as_json) as answer:
         use_outputs(out)
         own: Json = {"streams": streams, "style": style, "ignore_eos": ignore_eos}

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from dsv4lab import experiments, notebook, pipeline, profile, workspace
 from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
 from dsv4lab.errors import BadInput
+from dsv4lab.experiments import stats
 from dsv4lab.files import expand
 from dsv4lab.report import bundle as packing
 from dsv4lab.report import compare as comparing
@@ -119,14 +120,23 @@ def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
     with answering(as_json) as answer:
         runs = _run(first), _run(second)
         changes, results = comparing.changes(*runs), comparing.results(*runs)
-        worse = [row["what"] for row in results if row["verdict"] == comparing.WORSE]
+        worse = [row["what"] for row in results if row["verdict"] == stats.WORSE]
+        judged, left_out = comparing.judged(results), comparing.left_out(*runs)
+        summary = f"Results judged: {judged} of {len(results)}. Regressions: {len(worse)}."
+        if not judged:
+            why = "they have too little data" if results else "they share no result"
+            summary = f"Nothing was judged, since {why}. That does not show the runs to be alike."
         answer |= {"ok": not worse, "changes": changes, "results": results, "regressions": worse}
+        answer |= {"judged": judged, "left_out": left_out, "summary": summary}
         tell(as_json, f"{runs[0].name} -> {runs[1].name}", "")
         tell(as_json, "Changed:" if changes else "Nothing was changed.")
         tell(as_json, *map("  {area:12} {what}: {first} -> {second}".format_map, changes))
-        tell(as_json, "", "Results:" if results else "They share no result.")
+        tell(as_json, *(("", "Results:") if results else ()))
         tell(as_json, *map("  {verdict:15} {what}: {first} -> {second}".format_map, results))
-        tell(as_json, "", f"Regressions: {len(worse)}.")
+        if left_out:
+            rest = f"; and {len(left_out) - 8} more" if len(left_out) > 8 else ""
+            tell(as_json, "", f"Not measured alike in both: {'; '.join(left_out[:8])}{rest}.")
+        tell(as_json, "", summary)
 
 
 @app.command()

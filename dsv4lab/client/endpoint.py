@@ -2,124 +2,25 @@
 
 import contextlib
 import ipaddress
-import json
 import os
-import re
 import time
 from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
 
+from dsv4lab.client.reply import Reply, error_text
 from dsv4lab.errors import BadInput, Failed, TooLong, suggest
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import base_url
-from dsv4lab.records import UNANSWERED, Request
 
 Prompt = str | list[Json]  # text, or messages
 MAX_REPLY_BYTES = 16 << 20
-MAX_STORED_CHARS = 4000
-ABORTED = ("abort", "error")
+MOST_RETRIES, LONGEST_WAIT_S = 5, 120  # for one request to a busy server
 LISTING_TIMEOUT_S = 30
-CACHED_SHARE = 0.1  # a chat template's fixed opening may be cached without making a prompt warm
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What came back from one request, whole or streamed."""
-
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[Json] = field(default_factory=list)
-    logprobs: Json | None = None
-    finish_reason: str | None = None
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    cached_tokens: int | None = None
-    status: int | None = None
-    failure: Literal["error", "timeout"] | None = None
-    error: str | None = None
-    seconds: float = 0.0
-
-    @classmethod
-    def from_body(cls, content: bytes) -> Self:
-        try:
-            body = json.loads(content)
-            choice = body["choices"][0]
-            if (why := choice.get("finish_reason")) in ABORTED:
-                return cls(failure="error", status=200, error=f"the server ended it with {why!r}")
-            message = choice.get("message") or {"content": choice["text"]}
-            text, reasoning = split_thinking(str(message.get("content") or ""))
-            return cls(
-                text=text,
-                reasoning=reasoning_of(message) or reasoning,
-                tool_calls=list(message.get("tool_calls") or ()),
-                logprobs=choice.get("logprobs"),
-                finish_reason=choice.get("finish_reason"),
-                status=200,
-                **usage_of(body),
-            )
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            why = f"not a completion: {error_text(content)}"
-            return cls(failure="error", status=200, error=why)
-
-    def after_thinking(self) -> Self:
-        """Count unfinished text as thinking, since a template may open the thinking itself."""
-        unfinished = self.finish_reason == "length" and not self.reasoning
-        return replace(self, text="", reasoning=self.text) if unfinished else self
-
-    @property
-    def problem(self) -> str | None:
-        """The error with its HTTP status, or None for a reply that did not fail."""
-        return f"HTTP {self.status}: {self.error}" if self.failure and self.status else self.error
-
-    def record(self, outcome: str = "pass") -> Json:
-        """The keys that a record gets from its reply. A failure overrides `outcome`."""
-        return {
-            "outcome": self.failure or outcome,
-            "answer": self.text[:MAX_STORED_CHARS],
-            "reasoning": self.reasoning[-MAX_STORED_CHARS:],
-            "finish_reason": self.finish_reason,
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "cached_tokens": self.cached_tokens,
-            "http_status": self.status,
-            "error": self.error,
-            "seconds": self.seconds,
-        }
-
-
-def reasoning_of(message: Json) -> str:
-    """A message's reasoning. The field's name depends on vLLM's version."""
-    return str(message.get("reasoning") or message.get("reasoning_content") or "")
-
-
-def split_thinking(content: str) -> tuple[str, str]:
-    """Split text into the answer and the reasoning, for a server that does not do so itself."""
-    thought, closed, answer = content.rpartition("</think>")
-    if closed:
-        return answer, thought.replace("<think>", "")
-    answer, _, thought = content.partition("<think>")
-    return answer, thought
-
-
-def usage_of(body: Json) -> dict[str, Any]:
-    usage = body.get("usage") or {}
-    counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
-    counts["cached_tokens"] = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return {name: count if isinstance(count, int) else None for name, count in counts.items()}
-
-
-def error_text(content: bytes) -> str:
-    """The message inside an error's body, however the server wraps it."""
-    found: Any = content[:20_000].decode(errors="replace")
-    with contextlib.suppress(ValueError, RecursionError):
-        found = json.loads(found)
-    for key in ("error", "detail", "message"):
-        found = found.get(key, found) if isinstance(found, dict) else found
-    return re.sub(r"\s+", " ", str(found)).strip()[:1000]
 
 
 def is_local(url: str) -> bool:
@@ -131,16 +32,18 @@ def is_local(url: str) -> bool:
     return host == "localhost" or host.endswith(".localhost")
 
 
-def server_fault(record: Request) -> bool:
-    """Whether a request failed in a way that may be the server's fault, and was not refused."""
-    refused = 400 <= (record.get("http_status") or 0) < 500
-    return record.get("outcome") in UNANSWERED and not refused
-
-
-def hit_cache(record: Request) -> bool | None:
-    """Whether the prefix cache served the prompt. None when the server does not say."""
-    cached, total = record.get("cached_tokens"), record.get("prompt_tokens")
-    return None if cached is None or not total else cached > CACHED_SHARE * total
+def pause_s(
+    status: int | None, retry_after: str, earlier: list[float], limit_s: float
+) -> float | None:
+    """How long a busy server wants us to wait, after these earlier pauses. None is to give up."""
+    given = retry_after.strip()
+    if status not in (429, 503) or not given or len(earlier) >= MOST_RETRIES:
+        return None
+    wanted = 1.0
+    with contextlib.suppress(ValueError, OverflowError):
+        is_date = given[:1].isalpha()
+        wanted = parsedate_to_datetime(given).timestamp() - time.time() if is_date else float(given)
+    return max(wanted, 0.0) if sum(earlier) + wanted <= min(limit_s, LONGEST_WAIT_S) else None
 
 
 class Unanswered(Failed):
@@ -160,7 +63,7 @@ def _api_key() -> str:
 
 
 def _start_clock(request: httpx2.Request) -> None:
-    request.extensions["deadline"] = time.monotonic() + request.extensions["timeout"]["read"]
+    request.extensions["sent"] = time.perf_counter()
 
 
 def _read_within_limits(response: Any) -> None:
@@ -168,14 +71,30 @@ def _read_within_limits(response: Any) -> None:
     request, content = response.request, bytearray()
     echo_bytes = 8 * len(request.content) if request.url.path.endswith("/tokenize") else 0
     limit_bytes = MAX_REPLY_BYTES + echo_bytes
+    deadline = request.extensions["sent"] + request.extensions["timeout"]["read"]
     with contextlib.closing(response.stream) as chunks:
         for chunk in chunks:
             content += chunk
             if len(content) > limit_bytes:
                 raise httpx2.ReadError(f"the reply is over the limit of {limit_bytes:,} bytes")
-            if time.monotonic() > request.extensions["deadline"]:
+            if time.perf_counter() > deadline:
                 raise httpx2.ReadTimeout("the reply did not end in time")
     response.stream = httpx2.ByteStream(bytes(content))
+
+
+class _PatientClient(httpx2.Client):
+    """Waits when the server says that it is busy, and asks again."""
+
+    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        pauses, limit_s = list[float](), request.extensions["timeout"]["read"]
+        while True:
+            response = super().send(request, **options)
+            after = response.headers.get("Retry-After", "")
+            if (pause := pause_s(response.status_code, after, pauses, limit_s)) is None:
+                return response
+            response.close()
+            pauses.append(pause)
+            time.sleep(pause)
 
 
 @dataclass(frozen=True)
@@ -186,6 +105,7 @@ class Endpoint:
     timeout_s: float = 3600
     thinking: bool = False
     start: str = ""  # tells one start of a server from the next
+    other_models: tuple[str, ...] = ()  # that the server lists too, where none was named
     _lacks: set[str] = field(default_factory=set, compare=False, repr=False)  # missing routes
 
     @property
@@ -195,7 +115,7 @@ class Endpoint:
     @cached_property
     def http(self) -> httpx2.Client:
         hooks: Json = {"request": [_start_clock], "response": [_read_within_limits]}
-        return httpx2.Client(
+        return _PatientClient(
             trust_env=not is_local(self.url),
             headers={**self.headers, "Accept-Encoding": "identity"},
             event_hooks=hooks,
@@ -248,6 +168,7 @@ class Endpoint:
             options = {"max_tokens": max_tokens, "temperature": 0, "timeout": self.timeout_s}
             response = create(**body, **options | more, extra_body=extra)
             reply = Reply.from_body(response.http_response.content)
+            started = response.http_request.extensions["sent"]  # a wait is no part of its time
         except (openai.APITimeoutError, httpx2.TimeoutException):
             reply = Reply(failure="timeout", error=f"no answer within {self.timeout_s:g} s")
         except openai.APIStatusError as error:
@@ -312,4 +233,5 @@ def connect(url: str, model: str | None = None, **settings: Any) -> Endpoint:
     card = cards[model or next(iter(cards))]
     limit = card.get("max_model_len")
     limit = limit if isinstance(limit, int) else endpoint.max_model_len
-    return replace(endpoint, model=card["id"], max_model_len=limit)
+    others = () if model else tuple(cards)[1:]
+    return replace(endpoint, model=card["id"], max_model_len=limit, other_models=others)

@@ -18,7 +18,8 @@ import uvloop
 from pydantic_core import from_json
 
 from dsv4lab.client import endpoint as api
-from dsv4lab.client.endpoint import ABORTED, MAX_REPLY_BYTES, Endpoint, Reply, error_text
+from dsv4lab.client.endpoint import MAX_REPLY_BYTES, Endpoint
+from dsv4lab.client.reply import Reply, content_of, error_text, split_thinking, usage_of
 from dsv4lab.files import Json
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Capture:
     pieces: list[bytes] = field(default_factory=list)
     timed_out: bool = False
     error: str | None = None
+    waited_s: float = 0.0  # before `sent`, since the server said that it was busy
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,27 @@ def encode(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -
 
 
 async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Capture:
+    """Send one request. If the server says that it is busy, wait and send it again."""
+    pauses: list[float] = []
+    while True:
+        result, retry_after = await _capture_once(client, url, payload)
+        pause = api.pause_s(result.status, retry_after, pauses, client.timeout.total or 0)
+        if pause is None:
+            result.waited_s = sum(pauses)
+            return result
+        pauses.append(pause)
+        await asyncio.sleep(pause)
+
+
+async def _capture_once(
+    client: aiohttp.ClientSession, url: str, payload: bytes
+) -> tuple[Capture, str]:
     body = _Body(payload, content_type="application/json")
     body.capture = result = Capture()
-    size, clock = 0, time.perf_counter
+    size, clock, retry_after = 0, time.perf_counter, ""
     try:
         async with client.post(url, data=body, allow_redirects=False) as response:
-            result.status = response.status
+            result.status, retry_after = response.status, response.headers.get("Retry-After", "")
             read = response.content.readany
             while piece := await read():
                 result.times.append(clock())
@@ -99,7 +116,7 @@ async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Ca
     except (aiohttp.ClientError, OSError) as error:
         result.error = str(error) or type(error).__name__
     result.ended = clock()
-    return result
+    return result, retry_after
 
 
 def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
@@ -129,14 +146,14 @@ def parse(captured: Capture) -> Streamed:
                 error = error_text(data)
                 break
             if event.get("usage"):
-                usage = api.usage_of(event)
+                usage = usage_of(event)
             for choice in event.get("choices") or ():
                 delta = choice.get("delta") or {"content": choice.get("text")}
-                said, thought = delta.get("content"), api.reasoning_of(delta)
+                said, thought = content_of(delta)
                 called = delta.get("tool_calls")
                 if said or thought or called:
                     times.append(arrived - captured.sent)
-                    text.append(str(said or ""))
+                    text.append(said)
                     reasoning.append(thought)
                     for part in called or ():
                         _extend_call(calls, part)
@@ -149,10 +166,9 @@ def parse(captured: Capture) -> Streamed:
     seconds = round(captured.ended - captured.sent, 4)
     if captured.timed_out:
         error = f"no end of the reply within {seconds:.3g} s"
-    elif not error and finish in (None, *ABORTED):
-        ending = f"the reason {finish!r}" if finish else "no finish reason"
-        error = f"the stream ended with {ending}"
-    answer, thought = api.split_thinking("".join(text))
+    elif not error and finish is None:
+        error = "the stream ended with no finish reason"
+    answer, thought = split_thinking("".join(text))
     return Streamed(
         text=answer,
         reasoning="".join(reasoning) or thought,
@@ -165,7 +181,7 @@ def parse(captured: Capture) -> Streamed:
         sent=captured.sent,
         token_times=times,
         **usage,
-    )
+    ).unless_aborted()
 
 
 def _extend_call(calls: dict[int, Json], part: Json) -> None:
@@ -193,14 +209,31 @@ def ask(
 ) -> list[Streamed]:
     """Send the prompts `gap_s` apart, and wait for all their replies."""
     payloads = [encode(endpoint, prompt, style, **options) for prompt in prompts]
+    return send(endpoint, payloads, style, gap_s)
 
-    async def send() -> list[Capture]:
+
+def send(
+    endpoint: Endpoint,
+    payloads: list[bytes],
+    style: str,
+    gap_s: float = 0,
+    keep: Callable[[int, Streamed], object] | None = None,
+) -> list[Streamed]:
+    """Send encoded requests. `keep` gets each reply, with its index, as it ends, and may block."""
+    url, thinks = endpoint.url + PATHS[style], endpoint.thinking and style == "chat"
+
+    def read(captured: Capture) -> Streamed:
+        return parse(captured).after_thinking() if thinks else parse(captured)
+
+    async def one(client: aiohttp.ClientSession, index: int) -> Capture:
+        await asyncio.sleep(index * gap_s)
+        got = await capture(client, url, payloads[index])
+        if keep:
+            await asyncio.to_thread(keep, index, read(got))
+        return got
+
+    async def every() -> list[Capture]:
         async with session(endpoint) as client:
-            url, sending = endpoint.url + PATHS[style], list[asyncio.Task[Capture]]()
-            for payload in payloads:
-                await asyncio.sleep(gap_s if sending else 0)
-                sending.append(asyncio.create_task(capture(client, url, payload)))
-            return await asyncio.gather(*sending)
+            return await asyncio.gather(*(one(client, index) for index in range(len(payloads))))
 
-    replies, thinks = map(parse, run(send)), endpoint.thinking and style == "chat"
-    return [reply.after_thinking() if thinks else reply for reply in replies]
+    return list(map(read, run(every)))

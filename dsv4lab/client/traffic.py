@@ -20,9 +20,10 @@ from typing import Any
 
 import aiohttp
 
-from dsv4lab.client import stream
-from dsv4lab.client.endpoint import Endpoint, hit_cache
+from dsv4lab.client import form, stream
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.prompts import PHRASES, WORDS
+from dsv4lab.client.reply import hit_cache
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import Load
@@ -32,6 +33,8 @@ from dsv4lab.profile.schema import Load
 STAGGER_S = 0.0008
 TICK_S = 0.004
 SAMPLE_EVERY_S = 1.0
+KEPT_PROMPT_CHARS = 4000  # enough to notice an echo
+SENTENCE_END = re.compile(r"[.!?。！？]")
 METRIC = re.compile(r"^vllm:(\w+?)(?:_total)?(?:\{.*\})? +([-+\d.eE]+)(?: \d+)?\r?$", re.MULTILINE)
 GAUGES = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
 GpuMemory = Callable[[], list[tuple[int, int]]]  # each card's used and total bytes
@@ -76,7 +79,8 @@ class Traffic:
     started: threading.Event = field(default_factory=threading.Event)
     lags_s: list[float] = field(default_factory=list)
     cpu_share: float = 0.0
-    _captured: deque[stream.Capture] = field(default_factory=deque)
+    _captured: deque[tuple[str, stream.Capture]] = field(default_factory=deque)
+    _said: list[tuple[str, stream.Streamed]] = field(default_factory=list)  # prompts and replies
     _parsed: list[Json] = field(default_factory=list)
     _began: float = 0.0
     _refuses_ignore_eos: bool = False
@@ -119,12 +123,16 @@ class Traffic:
             if captured.status in (400, 422) and b"ignore_eos" in b"".join(captured.pieces):
                 self._refuses_ignore_eos = True
                 captured = await stream.capture(client, url, self._payload(text))
-            self._captured.append(captured)
+            self._captured.append((text[:KEPT_PROMPT_CHARS], captured))
+
+    @property
+    def _forces(self) -> bool:
+        return self.settings.ignore_eos and not self._refuses_ignore_eos
 
     def _payload(self, text: str) -> bytes:
         load = self.settings
         options = {"max_tokens": load.output_tokens, "temperature": load.temperature}
-        if load.ignore_eos and not self._refuses_ignore_eos:
+        if self._forces:
             options["ignore_eos"] = True
         return stream.encode(self.endpoint, text, load.style, top_p=load.top_p, **options)
 
@@ -145,7 +153,27 @@ class Traffic:
 
     def _parse(self, deadline: float) -> None:
         while self._captured and time.perf_counter() < deadline:
-            self._parsed.append(as_record(stream.parse(self._captured.popleft()), self._began))
+            prompt, captured = self._captured.popleft()
+            captured.sent -= captured.waited_s  # its user waited too
+            reply = stream.parse(captured)
+            waited = {"waited_s": captured.waited_s} if captured.waited_s else {}
+            self._parsed.append(as_record(reply, self._began) | waited)
+            if self.requests and self._parsed[-1]["outcome"] == "pass":
+                self._said.append((prompt, replace(reply, token_times=[])))
+
+    def flaws(self, weak: bool) -> Iterator[Json]:
+        """Judge the form of the replies. It takes time, so it is done after the level.
+
+        A flaw is in doubt where ignore_eos may have caused it: any loop, and whatever follows a
+        whole sentence, since the model may have meant to end there.
+        """
+        weak = weak or self.settings.temperature < 0.5 or self.settings.style == "completion"
+        for prompt, reply in self._said:
+            if flaw := reply.inspected(prompt, weak=weak, copies=weak).flaw:
+                text = reply.text if reply.text.strip() else reply.reasoning
+                late = flaw.kind == form.LOOP or SENTENCE_END.search(text, 0, flaw.at)
+                around = text[max(flaw.at - 40, 0) : flaw.at + 80]
+                yield {"flaw": flaw.kind, "doubt": bool(self._forces and late), "text": around}
 
 
 def _allow_files(wanted: int) -> None:
@@ -216,6 +244,7 @@ def summarise(requests: Sequence[Any]) -> Json:
         "peak_streams": peak(accepted),
         "peak_decoding": peak(decoding),
         "without_usage": sum(r["completion_tokens"] is None for r in done),
+        "asked_again": sum("waited_s" in r for r in requests),
         "cached_requests": sum(bool(hit_cache(r)) for r in done),
         "errors": list(dict.fromkeys(r["error"] for r in requests if r["error"]))[:5],
     }

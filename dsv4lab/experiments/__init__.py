@@ -8,7 +8,7 @@ import functools
 import importlib
 import pkgutil
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,12 +32,12 @@ OWN_PLACE = "08z"  # such stages run before the sweep, while the launch's server
 
 
 class Verdict(NamedTuple):
-    """One judged request, for `compare`. Only cells that both runs have are compared."""
+    """One request, for `compare`. Only cells that both runs have are compared."""
 
-    total: str  # the row that pools many cells
+    total: str | None  # the row that pools many cells
     part: str | None  # a finer row
     cell: object
-    passed: bool
+    passed: bool | None  # None if it got no verdict
 
 
 class Duration(NamedTuple):
@@ -46,6 +46,11 @@ class Duration(NamedTuple):
     what: str
     seconds: float
     start: str | None = None
+
+
+def row_of(what: str, sides: Sequence[str], verdict: str) -> Json:
+    """One row of `compare`."""
+    return {"what": what, "first": sides[0], "second": sides[1], "verdict": verdict}
 
 
 class Beside(NamedTuple):
@@ -79,6 +84,7 @@ class Experiment:
     asks: tuple[str, ...] = ("ask",)  # the kinds of request that ought to get an answer
     verdicts: Callable[[list[Any]], Iterable[Verdict]] = lambda records: ()
     durations: Callable[[list[Any]], Iterable[Duration]] = lambda records: ()
+    paired: Callable[[list[Any], list[Any]], Iterable[Json]] = lambda first, second: ()  # own rows
 
     @property
     def notebook(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsv4lab import display
-from dsv4lab.client.endpoint import Endpoint, Reply
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, say, tokens_label
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, prefill
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
@@ -13,8 +13,6 @@ from dsv4lab.profile.schema import Question
 from dsv4lab.server import diagnosis, engines, kv, logs, preflight
 
 GATES = ("model listed", "short answers", "warm-up")
-# Broken characters, special tokens or a loop, as from a faulty kernel.
-GARBLED = re.compile(r"[\ufffd\x00-\x08\x0e-\x1f]|<[|｜][^>]{1,40}[|｜]>|(\S.{0,15}?)\1{9,}")
 
 
 def problems(profile: Profile) -> Frame:
@@ -75,14 +73,19 @@ def milestones(lab: Lab) -> list[Json]:
     return [{"gate": "milestones", "status": "failed" if missing else "passed", "detail": detail}]
 
 
-def judge_short(reply: Reply, expected: str) -> str:
-    """Judge a short answer. It must hold `expected`, and must not be garbled."""
-    if reply.failure or GARBLED.search(reply.text[:4000]):
-        return reply.failure or "wrong"
-    alone = rf"(?<![A-Za-z0-9]){re.escape(expected)}(?![A-Za-z0-9]|[.,]\d)"
+def ask_short(lab: Lab, endpoint: Endpoint, question: Question, max_tokens: int) -> Json:
+    """Ask and judge a short question. The answer must hold what is expected, and be in form."""
+    reply = endpoint.ask(question.ask, max_tokens).inspected(
+        f"{question.ask} {question.expect}",
+        weak=lab.profile.model.stand_in,
+        copies=question.expect in question.ask,
+    )
+    alone = rf"(?<![A-Za-z0-9]){re.escape(question.expect)}(?![A-Za-z0-9]|[.,]\d)"
+    if reply.garbled:
+        return reply.record("wrong")
     if re.search(alone, reply.text, re.IGNORECASE):
-        return "pass"
-    return "cut_off" if reply.finish_reason == "length" else "wrong"
+        return reply.record("pass")
+    return reply.record("cut_off" if reply.finish_reason == "length" else "wrong")
 
 
 def gates(lab: Lab) -> Frame:
@@ -114,8 +117,7 @@ def _short(lab: Lab, question: Question) -> tuple[bool, str]:
     settings, answers = lab.profile.gates, []
 
     def request(endpoint: Endpoint) -> Json:
-        reply = endpoint.ask(question.ask, settings.max_tokens)
-        return reply.record(judge_short(reply, question.expect))
+        return ask_short(lab, endpoint, question, settings.max_tokens)
 
     for repeat in range(settings.repeats):
         # A gate speaks of this start of the server, so an earlier start's answer is never reused.
@@ -123,7 +125,8 @@ def _short(lab: Lab, question: Question) -> tuple[bool, str]:
         record = lab.measure("short", asked | {"max_tokens": settings.max_tokens}, request)
         if (outcome := record["outcome"]) != "pass":
             got = record["error"] or repr(record["answer"][:200])
-            return False, f"{question.ask} -> {got} ({outcome}; expected {question.expect})."
+            why = f"{outcome}, with {record['flaw']}" if "flaw" in record else outcome
+            return False, f"{question.ask} -> {got} ({why}; expected {question.expect})."
         answers.append(record["answer"].strip())
     first, *others = (answer[:100] for answer in dict.fromkeys(answers))
     if others:
@@ -139,6 +142,8 @@ def conclude(gates: Rows) -> Conclusion:
         gate, detail = say(failed[0]["gate"]), failed[0]["detail"]
         line = say("The gate '{gate}' failed: {detail}", gate=gate, detail=detail)
         return Conclusion([line], passed=False, badges=badges)
+    if not set(GATES) <= {row["gate"] for row in rows if row["status"] == "passed"}:
+        return Conclusion([say("Not every gate was run.")], passed=False, badges=badges)
     line = say("The server lists its model, answers rightly and stably, and is warm.")
     return Conclusion([line], badges=badges)
 

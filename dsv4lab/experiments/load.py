@@ -3,24 +3,42 @@
 import uuid
 from collections.abc import Iterator
 from operator import itemgetter
-from statistics import median
+from statistics import fmean, median
 from typing import Any, cast
 
 from dsv4lab import display
 from dsv4lab.client import traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, say
-from dsv4lab.experiments import Beside, Duration, Experiment, Json, Lab, Profile, prefill, stats
+from dsv4lab.experiments import (
+    Beside,
+    Duration,
+    Experiment,
+    Json,
+    Lab,
+    Profile,
+    Verdict,
+    prefill,
+    stats,
+)
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 
 BUSY_CPU_SHARE = 0.85
 LAG_MS = 10
 THIN_HEADROOM_BYTES = 1e9
+CHANCE = 0.03  # that a level has more doubtful replies than another for no reason
 FEWEST_STREAMS = 8  # for a level's requests to be compared with another run's
 SHAPE = {"prompt_words", "output_tokens", "temperature", "top_p", "ignore_eos", "style"}
 COLUMNS = (
     *("completed", "failed", "peak_streams", "peak_decoding"),
-    *("output_throughput", "median_decode_tok_s", "median_ttft_ms", "p99_ttft_ms"),
+    *(
+        "output_throughput",
+        "bad_share",
+        "doubtful_share",
+        "median_decode_tok_s",
+        "median_ttft_ms",
+        "p99_ttft_ms",
+    ),
     *("median_tpot_ms", "p99_tpot_ms", "median_itl_ms", "p99_itl_ms"),
 )
 SERVER = ("draft_acceptance", "prefix_hit_rate", "peak_kv_use", "preemptions", "gpu_used_bytes")
@@ -51,14 +69,49 @@ def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) 
         sent = traffic.Traffic(endpoint, settings, streams, question["num_prompts"], keep)
         with traffic.watching(endpoint, lab.backend.gpu_memory) as seen:
             sent.run()
-        summary = traffic.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
+        summary: Json = traffic.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
         summary["client_lag_ms"] = 1000 * traffic.spread("s", sent.lags_s or [0])["p90_s"]
+        summary |= _form(lab, sent, summary["completed"])
         # If the last request to end failed, the server may be gone.
         last = max(finished, key=lambda r: r["sent_s"] + r["seconds"])
         state = {key: last[key] for key in ("outcome", "error", "http_status")}
         return {"batch": head["batch"], "seconds": summary["duration"], **state, **summary}
 
     return cast(Json, lab.measure("load", question, run, line=_line))
+
+
+def _form(lab: Lab, sent: traffic.Traffic, completed: int) -> Json:
+    """Count a level's bad and doubtful replies. Our own models write no prose to judge."""
+    if lab.profile.model.is_ours or not completed:
+        return {}
+    flaws = sorted(sent.flaws(lab.profile.model.stand_in), key=itemgetter("doubt"))
+    doubtful = sum(flaw["doubt"] for flaw in flaws)
+    counts = {"bad": len(flaws) - doubtful, "doubtful": doubtful}
+    shares = {f"{name}_share": count / completed for name, count in counts.items()}
+    return counts | shares | {"flaws": flaws[:5]}
+
+
+def _in_form(levels: list[Json]) -> list[bool]:
+    """For each judged reply of these levels, whether it had no flaw at all."""
+    judged = [level for level in levels if level.get("bad") is not None]
+    flawed = sum(level["bad"] + level["doubtful"] for level in judged)
+    return [False] * flawed + [True] * (sum(level["completed"] for level in judged) - flawed)
+
+
+def _wrong(groups: dict[int, list[Json]]) -> tuple[list[int], list[int]]:
+    """The levels that are wrong, and those that are wrong or may be, by their streams.
+
+    ignore_eos spoils every level alike. So doubtful replies count where another level has fewer.
+    """
+    replies = {n: found for n, group in groups.items() if (found := _in_form(group))}
+    wrong = [n for n, group in groups.items() if any(level.get("bad") for level in group)]
+    unsafe = list(wrong)
+    for n in (n for n in replies if n not in wrong):
+        better = [ok for m in replies if fmean(replies[m]) > fmean(replies[n]) for ok in replies[m]]
+        if better and fmean(better) - fmean(replies[n]) >= 0.25:
+            unsafe.append(n)
+            wrong += [n] if stats.fisher(better, replies[n]) <= CHANCE else []
+    return sorted(wrong), sorted(unsafe)
 
 
 def sweep(lab: Lab) -> list[Json]:
@@ -83,7 +136,10 @@ def _line(level: Json) -> Sentence:
         "medians of {each:.1f} tok/s a stream and {ttft:.2f} s TTFT."
     )
     each, ttft_s = level["median_decode_tok_s"] or 0.0, level["median_ttft_ms"] / 1000
-    return say(text, streams=streams, total=total, each=each, ttft=ttft_s)
+    line = say(text, streams=streams, total=total, each=each, ttft=ttft_s)
+    if share := level.get("bad_share"):
+        return say("{line} Bad replies: {share:.1%}.", line=line, share=share)
+    return line
 
 
 def _by_streams(levels: Rows) -> dict[int, list[Json]]:
@@ -121,6 +177,15 @@ def _warnings(level: Json) -> Iterator[Sentence]:
         yield say("At most {count} decoded at once; the rest were waiting.", count=decoding)
     if level["without_usage"]:
         yield say("The server gave no usage, so chunks were counted as tokens.")
+    if level.get("asked_again"):
+        text = "Requests that waited for a busy server, which their times include: {count}."
+        yield say(text, count=level["asked_again"])
+    if level.get("doubtful"):
+        text = (
+            "Replies with a flaw that ignore_eos may have caused: {count}. To judge them, turn "
+            "ignore_eos off."
+        )
+        yield say(text, count=level["doubtful"])
     if level["cached_requests"]:
         yield say("Some prompts hit the prefix cache, which flatters TTFT.")
     if level["total_output_tokens"] < 0.9 * level["completed"] * level["output_tokens"]:
@@ -134,19 +199,33 @@ def _warnings(level: Json) -> Iterator[Sentence]:
 
 
 def _summary(levels: list[Json]) -> Conclusion:
-    """Describe the lowest and the highest level, and the best total. Each is a median repeat."""
-    total = itemgetter("output_throughput")
-    typical = [sorted(group, key=total)[len(group) // 2] for group in _by_streams(levels).values()]
+    """Describe the lowest, the highest and the best level, each by its median repeat.
+
+    A level with bad replies or failed requests is never the best, and bad replies fail the stage.
+    """
+    total, groups = itemgetter("output_throughput"), _by_streams(levels)
+    typical = [sorted(group, key=total)[len(group) // 2] for group in groups.values()]
     lines = list(dict.fromkeys(map(_line, typical[:1] + typical[-1:] or levels[:1])))
-    if len(typical) > 1:
-        best = max(typical, key=total)
+    wrong, unsafe = _wrong(groups)
+    for streams in unsafe:
+        first = next(flaw for level in groups[streams] for flaw in level["flaws"])
+        replies, quoted = _in_form(groups[streams]), repr(first["text"])
+        text = "Streams {streams}: {count} of {total} replies are garbled. One has {flaw}: {text}"
+        counts = {"count": replies.count(False), "total": len(replies)}
+        lines.append(say(text, streams=streams, flaw=say(first["flaw"]), text=quoted, **counts))
+    unsafe += [level["max_concurrency"] for level in levels if level.get("failed")]
+    sound = [level for level in typical if level["max_concurrency"] not in unsafe]
+    if len(typical) > 1 and sound:
+        best = max(sound, key=total)
         text = "The highest throughput observed is {total:.1f} tok/s, with streams = {streams}."
+        if len(sound) < len(typical):
+            text = "The fastest level with no fault has {total:.1f} tok/s, at streams = {streams}."
         lines.append(say(text, total=best["output_throughput"], streams=best["max_concurrency"]))
-    return Conclusion(lines, headlines=[("Load", line) for line in lines[:1]])
+    return Conclusion(lines, [], not wrong, headlines=[("Load", line) for line in lines[:1]])
 
 
 def conclude(levels: Rows) -> Conclusion:
-    """Sum up the levels. It fails when any request did."""
+    """Sum up the levels. It fails when any request did, or a reply was bad."""
     rows, warnings = to_rows(levels), []
     text = "Streams {streams}: {line}"
     for level in rows:
@@ -182,6 +261,15 @@ def curves(levels: Rows) -> display.Figure | None:
         display.error_bars(axes, [*bands], [*bands.values()], capsize=3, **display.line_style(0))
         display.log_x(axes, list(groups), [str(streams) for streams in groups])
         spread = any(high and high - middle > 1e-9 for middle, _, high in bands.values())
+        if marked := [streams for streams in _wrong(groups)[1] if streams in bands]:
+            look: Json = {
+                "color": display.RED,
+                "markersize": 12,
+                "mew": 2,
+                "label": "garbled replies",
+            }
+            axes.plot(marked, [bands[streams][0] for streams in marked], "x", zorder=3, **look)
+            axes.legend(fontsize=8)
         axes.set(xlabel="streams", ylim=(0, axes.get_ylim()[1] * 1.05))
         axes.set_title(f"{title}\n({f'bars: {bars}' if spread else 'one figure each'})", fontsize=9)
     return figure
@@ -212,6 +300,14 @@ def _workload(profile: Profile) -> Sentence:
     return say(text, words=load.prompt_words, tokens=load.output_tokens, **sampling)
 
 
+def _verdicts(records: list[Any]) -> Iterator[Verdict]:
+    for level in (r for r in records if r["kind"] == "load" and "batch" in r):
+        part = f"load, sound replies at {level['max_concurrency']} streams"
+        cell = (part, str(level.get("settings")), *map(level.get, sorted(SHAPE)))
+        for passed in [*_in_form([level]), *[None] * level["failed"]]:
+            yield Verdict("load, sound replies", part, cell, passed)
+
+
 def _durations(records: list[Any]) -> Iterator[Duration]:
     yield from prefill.durations(records)
     levels = {r["batch"]: r for r in records if r["kind"] == "load" and "batch" in r}
@@ -233,5 +329,6 @@ Experiment(
     published=_published,
     beside=Beside("mi300x", "curves", _workload),
     asks=("needle", "stream"),
+    verdicts=_verdicts,
     durations=_durations,
 ).register()

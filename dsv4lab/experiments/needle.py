@@ -13,20 +13,21 @@ from typing import Any, cast
 
 from dsv4lab import display, files
 from dsv4lab.client import prompts
-from dsv4lab.client.endpoint import MAX_STORED_CHARS, Endpoint, Reply, hit_cache
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.reply import MAX_STORED_CHARS, Reply, hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
 from dsv4lab.experiments import BadInput, Experiment, Figure, Json, Lab, Verdict, stats
 from dsv4lab.experiments.stats import Cell, Cells
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.profile.schema import Needle
-from dsv4lab.records import UNANSWERED, UNJUDGED, NeedleRecord
+from dsv4lab.records import UNJUDGED, NeedleRecord
 
 WORD = re.compile(r"[A-Za-z0-9]+(?:(?:[_-]+|(?<=\d)\.(?=\d))[A-Za-z0-9]+)*")
 KEY_LIKE = re.compile(r".*\d.*[_-].*|.*[_-].*\d.*|[A-Z]+_[A-Z]+")
 NEAR = 0.55  # the least likeness, from 0 to 1, of a near miss to its key
 TRIAL_COLUMNS = (
     *("target_tokens", "prompt_tokens", "depth", "repeat", "outcome", "key", "near_miss"),
-    *("answer", "seconds", "cached_tokens", "attempt", "error"),
+    *("answer", "seconds", "cached_tokens", "attempt", "error", "flaw"),
 )
 # One miss makes a setting unsafe, so every rate short of 100% is a shade of orange.
 SHADES = [(0, "#f0a04b"), (0.99, "#fdeedc"), (0.995, "#9ecae1"), (1, "#9ecae1")]
@@ -77,7 +78,7 @@ class Wording:
 
     def agrees(self, record: NeedleRecord) -> bool:
         """Whether the judge would still give a stored answer its outcome."""
-        if not self.judge or record["outcome"] in UNANSWERED:
+        if not self.judge or record["error"] or record.get("flaw"):
             return True
         return self.accepts(record["answer"], record["key"]) == (record["outcome"] == "pass")
 
@@ -133,9 +134,15 @@ def prompt(lab: Lab, trial: Trial, wording: Wording = SHIPPED, heading: str | No
     task = task_of(lab, trial, wording)
     task = replace(task, heading=heading or task.heading)
     filler, count = filler_of(settings, _seed(lab))[0], partial(lab.count, style=settings.style)
-    ceiling = limit - settings.max_tokens if limit else trial.tokens
     like = task_of(lab, Trial(0, 0, trial.repeat)) if wording == SHIPPED else task
+    ceiling = fitting(lab, trial.tokens, settings.max_tokens)
     return prompts.build(task, filler, count, trial.tokens, trial.depth, ceiling, like)
+
+
+def fitting(lab: Lab, tokens: int, max_tokens: int) -> int:
+    """A prompt's length, shortened if the server's limit would leave no room for the answer."""
+    limit = lab.backend.max_model_len
+    return min(tokens, limit - max_tokens) if limit else tokens
 
 
 # The judge
@@ -145,10 +152,22 @@ def _words(text: str) -> list[re.Match[str]]:
     return list(WORD.finditer(text.replace("\\_", "_")))  # Markdown escapes its underscores
 
 
+def inspected(
+    lab: Lab, reply: Reply, text: str, keys: Sequence[str], copies: bool = False
+) -> Reply:
+    """The reply to the prompt `text`, with any flaw in its form.
+
+    A completion has no natural end, so after the key it may go on with the text around the needle.
+    """
+    continues = lab.profile.needle.style == "completion"
+    copies = copies or (continues and reply.text.startswith(keys[0]))
+    return reply.inspected(text, weak=continues or lab.profile.model.stand_in, copies=copies)
+
+
 def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
     """Judge a reply. To pass, it must hold every key as a word of its own, and no decoy."""
-    if reply.failure:
-        return reply.failure
+    if reply.failure or reply.garbled:
+        return reply.failure or "wrong"
     words = _words(reply.text)
     said = {word[0] for word in words}
     for key in keys:  # one of the user's may be several words, or Chinese
@@ -201,9 +220,12 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
     question = _question(lab, trial, wording, cache)
 
     def request(endpoint: Endpoint) -> Json:
-        reply = endpoint.ask(prompt(lab, trial, wording), settings.max_tokens, settings.style)
+        text = prompt(lab, trial, wording)
+        reply = endpoint.ask(text, settings.max_tokens, settings.style)
+        reply = reply.unless_truncated(fitting(lab, trial.tokens, settings.max_tokens))
+        reply = inspected(lab, reply, text, task.keys, copies=bool(wording.question))
         outcome = judge(reply, task.keys, task.decoys)
-        if wording.judge and not reply.failure:
+        if wording.judge and not (reply.failure or reply.flaw):
             try:
                 right = wording.accepts(reply.text[:MAX_STORED_CHARS], question["key"])
             except Exception:  # the answer may have taken minutes
@@ -226,7 +248,7 @@ def _line(record: NeedleRecord) -> str:
     if record["outcome"] != "pass":
         said = record["error"] or record["near_miss"] or record["answer"].strip()
         line += f"  {record['key']} -> {said[:120]!r}"
-    return line
+    return f"{line}  ({record['flaw']})" if "flaw" in record else line
 
 
 def grid(lab: Lab, wording: Wording = SHIPPED) -> list[NeedleRecord]:
@@ -293,7 +315,7 @@ def caveats(trials: list[NeedleRecord]) -> list[Sentence]:
     if cut_off := Cell(trials).count("cut_off"):
         text = "Answers cut off by needle.max_tokens, and not counted as wrong: {count}."
         found.insert(0, say(text, count=cut_off))
-    for trial in trials:
+    for trial in (trial for trial in trials if trial["outcome"] != "truncated"):
         if 0 < (tokens := trial.get("prompt_tokens") or 0) < 0.98 * trial["target_tokens"] - 8:
             text = "To leave room for the answer, a prompt of {length} had only {tokens} tokens."
             found.append(say(text, length=tokens_label(trial["target_tokens"]), tokens=tokens))
@@ -308,12 +330,14 @@ def caveats(trials: list[NeedleRecord]) -> list[Sentence]:
 
 
 def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
-    """Sum up the trials. It fails below the pass mark, or when a request got no answer."""
+    """Sum up the trials. It fails below the pass mark, or on a garbled or missing reply."""
     rows = to_rows(trials)
     whole, warnings = Cell(stats.cold(rows)), caveats(rows)
     if not whole.judged:
         line = say("No trial gave an answer that can be judged.")
-        return Conclusion([line], warnings, False, [whole.badge("needles", False)])
+        return (
+            Conclusion([line], warnings, False, [whole.badge("needles", False)]) + whole.in_form()
+        )
     lengths = sorted({t["target_tokens"] for t in whole.trials if t["outcome"] not in UNJUDGED})
     counts, (low, high) = {"passed": whole.passed, "judged": whole.judged}, whole.interval
     text = (
@@ -326,20 +350,49 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
         answer = miss["near_miss"] or repr(miss["answer"][:80])
         length = tokens_label(miss["target_tokens"])
         lines.append(say(text, length=length, depth=miss["depth"], key=miss["key"], answer=answer))
-    if pairs := cached_pairs(rows):
-        text = (
-            "Prompts asked again: {count}. cached_tokens confirms a cold and a cached run for "
-            "{confirmed}."
-        )
-        confirmed = sum(pair["confirmed"] == "yes" for pair in pairs)
-        lines.append(say(text, count=len(pairs), confirmed=confirmed))
-    if differing := sum({pair["cold"], pair["cached"]} == {"pass", "wrong"} for pair in pairs):
-        text = "Prompts with one outcome when cold and another when cached: {count}."
-        warnings.append(say(text, count=differing))
     if any(trial.get("wording") for trial in rows):
         warnings.append(say("The needle's wording, key or judge was not the one that ships."))
     found = Conclusion(lines, warnings, not Cell(rows).unanswered()) + whole.against_mark(pass_mark)
+    found += (
+        _each_length(whole, pass_mark) + _from_the_cache(rows, pass_mark) + Cell(rows).in_form()
+    )
     return replace(found, badges=[whole.badge("needles", found.passed)])
+
+
+def _each_length(whole: Cell, pass_mark: float) -> Conclusion:
+    """Name the lengths that the overall rate hides. One with no verdict cannot meet a mark."""
+    cells, found = stats.cells(whole.trials, "target_tokens"), Conclusion([])
+    if lost := [n for (n,), cell in cells.items() if cell.judged and not cell.passed]:
+        line = say("No key was found at {lengths} tokens.", lengths=lengths_label(lost))
+        found.headlines += [("Failures", line)] if whole.passed else []
+    if unjudged := [n for (n,), cell in cells.items() if not cell.judged]:
+        line = say(
+            "No answer at {lengths} tokens could be judged.", lengths=lengths_label(unjudged)
+        )
+        found += Conclusion([line], passed=not pass_mark)
+    return found
+
+
+def _from_the_cache(trials: list[NeedleRecord], pass_mark: float) -> Conclusion:
+    """Sum up the prompts that were asked again. Those that passed cold must meet the mark again."""
+    if not (pairs := cached_pairs(trials)):
+        return Conclusion([])
+    text = (
+        "Prompts asked again: {count}. cached_tokens confirms a cold and a cached run for "
+        "{confirmed}."
+    )
+    confirmed = sum(pair["confirmed"] == "yes" for pair in pairs)
+    found = Conclusion([say(text, count=len(pairs), confirmed=confirmed)])
+    if differing := sum({pair["cold"], pair["cached"]} == {"pass", "wrong"} for pair in pairs):
+        text = "Prompts with one outcome when cold and another when cached: {count}."
+        found.warnings.append(say(text, count=differing))
+    again = [pair["cached"] == "pass" for pair in pairs if pair["cold"] == "pass"]
+    if not all(again):
+        text = "Of {count} keys that were found cold, {passed} were found from the cache."
+        cell = Cell([{"outcome": "pass" if passed else "wrong"} for passed in again])
+        found.lines.append(say(text, count=len(again), passed=sum(again)))
+        found += cell.against_mark(pass_mark)
+    return found
 
 
 def matrix(
@@ -397,12 +450,13 @@ def place_of(record: Any) -> str:
 
 
 def verdicts(records: list[Any]) -> Iterator[Verdict]:
-    for r in stats.cold(r for r in records if r["kind"] == "needle"):
-        if r["outcome"] not in UNJUDGED:
-            part = f"{place_of(r)} at {tokens_label(r['target_tokens'])}"
-            varied = None if "value" in r else str(r.get("settings"))
-            cell = (part, varied, *map(r.get, ("depth", "task", "language", "wording")))
-            yield Verdict(f"{r['stage']}, all", part, cell, r["outcome"] == "pass")
+    for r in (r for r in records if r["kind"] == "needle"):
+        state = "all" if r.get("cache") in (None, "cold") else r["cache"]
+        part = f"{place_of(r)} at {tokens_label(r['target_tokens'])}"
+        part += "" if state == "all" else f", {state}"
+        varied = None if "value" in r else str(r.get("settings"))
+        cell = (part, varied, *map(r.get, ("depth", "task", "language", "wording")))
+        yield Verdict(f"{r['stage']}, {state}", part, cell, stats.is_right(r))
 
 
 Experiment(

@@ -6,7 +6,8 @@ from statistics import median
 from typing import Any, cast
 
 from dsv4lab.client import prompts, stream, traffic
-from dsv4lab.client.endpoint import Endpoint, hit_cache
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.reply import hit_cache
 from dsv4lab.conclusion import Conclusion, say, tokens_label
 from dsv4lab.experiments import Duration, Hook, Json, Lab, needle, stats
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
@@ -24,8 +25,8 @@ def _fresh_prompt(lab: Lab, tokens: int) -> str:
     return needle.prompt(lab, needle.Trial(tokens, 0), heading=heading.format(serial))
 
 
-def _first_token(endpoint: Endpoint, prompt: str, style: str) -> Json:
-    (reply,) = stream.ask(endpoint, [prompt], style, max_tokens=1)
+def _first_token(endpoint: Endpoint, prompt: str, style: str, tokens: int) -> Json:
+    reply = stream.ask(endpoint, [prompt], style, max_tokens=1)[0].unless_truncated(tokens)
     rate = reply.prompt_tokens / reply.ttft_s if reply.ttft_s and reply.prompt_tokens else None
     return reply.record() | {"ttft_s": reply.ttft_s, "prefill_tok_s": rate}
 
@@ -34,10 +35,11 @@ def cold(lab: Lab, question: Json, prepare: Hook = None, kind: str = "prefill") 
     """Time a new prompt of `question["target_tokens"]` tokens. A pair asks it a second time."""
 
     def request(endpoint: Endpoint) -> Json:
-        prompt, style = _fresh_prompt(lab, question["target_tokens"]), lab.profile.needle.style
-        first = _first_token(endpoint, prompt, style)
+        tokens = question["target_tokens"]
+        asked = endpoint, _fresh_prompt(lab, tokens), lab.profile.needle.style, tokens
+        first = _first_token(*asked)
         if kind == "prefill_pair":
-            first["again"] = None if first["error"] else _first_token(endpoint, prompt, style)
+            first["again"] = None if first["error"] else _first_token(*asked)
         return first
 
     return cast(Timing, lab.measure(kind, question, request, prepare=prepare))
@@ -62,6 +64,7 @@ def behind(lab: Lab, question: Json, prepare: Hook = None) -> Timing:
         gap_s = 0.1 + tokens * 4e-6  # until the long one has been tokenized
         (alone,) = stream.ask(endpoint, [first], style, max_tokens=1)
         ahead, waiting = stream.ask(endpoint, [long, second], style, gap_s, max_tokens=1)
+        ahead = ahead.unless_truncated(tokens)
         reply = next((each for each in (alone, waiting, ahead) if each.failure), waiting)
         overlapped = waiting.sent < ahead.sent + (ahead.ttft_s or 0)
         return reply.record() | {
@@ -126,11 +129,12 @@ def eviction(lab: Lab) -> Frame:
         found: Json = {"outcome": "done", "cached_tokens": again["cached_tokens"]}
         found.update(cold=first["outcome"], cold_s=first["seconds"])
         found.update(after=again["outcome"], after_s=again["seconds"])
+        found["flaw"] = first.get("flaw") or again.get("flaw")
         found["served_from"] = path if first["start"] == again["start"] else "a restarted server"
         return found
 
     question = {"target_tokens": tokens, "evict_tokens": evict_tokens}
-    shown = ("cold", "after", "cold_s", "after_s", "cached_tokens", "served_from")
+    shown = ("cold", "after", "cold_s", "after_s", "cached_tokens", "served_from", "flaw")
     return to_frame([lab.measure("eviction", question, sequence)], *question, *shown)
 
 
@@ -162,6 +166,9 @@ def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
         facts = {"after": row["after"], "cold": row["cold"], "source": say(row["served_from"])}
         lines.append(say(text, evicted=tokens_label(row["evict_tokens"]), **facts))
         passed &= row["after"] == "pass" or row["cold"] == row["after"] == "wrong"
+        if row.get("flaw"):
+            lines.append(say("One of its answers had {flaw}.", flaw=say(row["flaw"])))
+            passed = False
         if row["served_from"] == SERVED_FROM[True]:
             warnings.append(say("The prefix was not evicted. Raise load.evict_tokens."))
     if held := [row for row in waits if row["ttft_s"]]:

@@ -2,7 +2,7 @@
 
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.experiments import Lab, needle
-from dsv4lab.experiments.sweep.analysis import COMPRESSION, WINDOW_TOKENS, coverage
+from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS, coverage
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.profile.schema import Engine
 from dsv4lab.server import engines, environment

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from dsv4lab.client.endpoint import hit_cache
+from dsv4lab.client.reply import hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.experiments import BadInput, Json
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
@@ -19,7 +19,9 @@ Z95 = 1.959963984540054
 FALSE_WINNER_RATE = 0.04
 LEAST_GAIN = -math.log(0.95)
 FEWEST_RUNS = 3
+STRAY_MISS_RATE = 0.05  # a sound server and model may miss so many needles for no reason
 FASTER, SLOWER, SAME, TOO_FEW = "faster", "slower", "no difference", "too few runs"
+WORSE, BETTER, UNLIKE = "regression", "improvement", "not comparable"
 Cells = dict[Any, "Cell"]  # by their place, such as a depth and a length
 
 
@@ -38,6 +40,21 @@ def wilson(passed: int, total: int) -> tuple[float, float]:
     centre = (passed + Z95**2 / 2) / (total + Z95**2)
     half = Z95 * math.sqrt(passed * (total - passed) / total + Z95**2 / 4) / (total + Z95**2)
     return (centre - half if passed else 0.0), (centre + half if passed < total else 1.0)
+
+
+def chance(misses: int, trials: int, rate: float = STRAY_MISS_RATE) -> float:
+    """How likely so many misses are, or more, if each trial misses by itself at this rate."""
+    from scipy.special import bdtrc
+
+    return float(bdtrc(misses - 1, trials, rate)) if misses else 1.0
+
+
+def fisher(first: Sequence[bool], second: Sequence[bool]) -> float:
+    """The one-sided p-value that the second group passes less often than the first."""
+    from scipy.stats import fisher_exact
+
+    table = [[sum(side), len(side) - sum(side)] for side in (first, second)]
+    return float(fisher_exact(table, alternative="greater").pvalue)
 
 
 class Cell:
@@ -68,7 +85,7 @@ class Cell:
     def row(self) -> Json:
         low, high = self.interval if self.judged else (None, None)
         counts = {"pass": self.passed, "wrong": self.judged - self.passed}
-        counts |= {outcome: self.count(outcome) for outcome in UNJUDGED}
+        counts |= {o: self.count(o) for o in UNJUDGED if o != "truncated" or self.count(o)}
         return counts | {"pass_rate": self.rate, "low_95": low, "high_95": high}
 
     def badge(self, name: str, passed: bool) -> Json:
@@ -76,17 +93,45 @@ class Cell:
         return {"name": name, "status": status, "score": self.score}
 
     def unanswered(self) -> list[Sentence]:
-        """A sentence on the requests that got no answer, if there are any."""
+        """Sentences on the requests that got no answer, or one to a truncated prompt."""
         errors = [t.get("detail") or t["error"] for t in self.trials if t["outcome"] in UNANSWERED]
         text = "Requests with no answer, not counted as wrong: {count}. The first: {error}"
-        return [say(text, count=len(errors), error=error[:300]) for error in errors[:1]]
+        lines = [say(text, count=len(errors), error=error[:300]) for error in errors[:1]]
+        cut = [t["error"] for t in self.trials if t["outcome"] == "truncated"]
+        text = "Prompts that the server truncated, and so not judged: {count}. The first: {error}."
+        return lines + [say(text, count=len(cut), error=error) for error in cut[:1]]
+
+    def in_form(self) -> Conclusion:
+        """Fail if a reply had a flaw. No pass mark excuses one, as it does a miss."""
+        flawed = [trial for trial in self.trials if trial.get("flaw")]
+        text = "Garbled replies: {count}. The first has {flaw}: {answer}"
+        lines = [
+            say(text, count=len(flawed), flaw=say(first["flaw"]), answer=excerpt(first))
+            for first in flawed[:1]
+        ]
+        return Conclusion(lines, passed=not flawed, facts={"faulty": True} if flawed else {})
 
     def against_mark(self, mark: float) -> Conclusion:
-        """Check the rate against the pass mark. Below it, the conclusion fails and says so."""
-        if (self.rate or 0) >= mark:
+        """Check the rate against the pass mark. With none right it fails at any mark."""
+        if (self.rate or 0) < mark:
+            line = say("That is below the pass mark of {mark:.0%}.", mark=mark)
+        elif not self.passed:
+            line = say("With no right answer, nothing shows that the server works.")
+        else:
             return Conclusion([])
-        line = say("That is below the pass mark of {mark:.0%}.", mark=mark)
         return Conclusion([line], passed=False, facts={"below_mark": True})
+
+
+def is_right(record: Any) -> bool | None:
+    """Whether a request passed. None if it got no verdict."""
+    if record["outcome"] in UNJUDGED:
+        return None
+    return record["outcome"] == "pass" and not record.get("flaw")
+
+
+def excerpt(record: Any) -> str:
+    """The start of what a reply said, in quotes."""
+    return repr((record["answer"].strip() or record.get("reasoning") or "")[:120])
 
 
 def cold(trials: Rows) -> list[Any]:

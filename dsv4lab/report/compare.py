@@ -7,8 +7,18 @@ from statistics import fmean, stdev
 from typing import Any
 
 from dsv4lab import experiments, files, profile
-from dsv4lab.experiments import Duration, Experiment
-from dsv4lab.experiments.stats import FEWEST_RUNS, SAME, TOO_FEW, Cell, grouped, t_quantile
+from dsv4lab.experiments import Duration, Experiment, row_of
+from dsv4lab.experiments.stats import (
+    BETTER,
+    FEWEST_RUNS,
+    SAME,
+    TOO_FEW,
+    UNLIKE,
+    WORSE,
+    fisher,
+    grouped,
+    t_quantile,
+)
 from dsv4lab.files import Json
 from dsv4lab.records import UNANSWERED
 from dsv4lab.results import Results
@@ -18,7 +28,7 @@ from dsv4lab.server import weights
 CHANCE = 0.05  # of any false finding among the pass rates, and likewise among the timings
 # Two runs never share a start of the server, and a restart alone can move a timing this far.
 LEAST_CHANGE = math.log(1.25)
-WORSE, BETTER, UNLIKE = "regression", "improvement", "not comparable"
+SEE_RATES = "see the rates"
 TURNS = {("passed", "failed"): WORSE, ("failed", "passed"): BETTER}
 
 
@@ -56,32 +66,43 @@ def _by_stage(run: Run) -> Iterator[tuple[Experiment, list[Any]]]:
             yield experiments.every(stage)[stage], records
 
 
-def _outcomes(run: Run) -> dict[tuple[bool, str], dict[object, list[bool]]]:
+def _outcomes(run: Run) -> dict[tuple[bool, str], dict[object, list[bool | None]]]:
     """Whether each request passed: by row, with True for a total, and then by cell."""
-    found: dict[tuple[bool, str], dict[object, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[Any, dict[object, list[bool | None]]] = defaultdict(lambda: defaultdict(list))
     for experiment, records in _by_stage(run):
         for verdict in experiment.verdicts(records):
-            if verdict.part:
-                found[False, verdict.part][verdict.cell].append(verdict.passed)
-            found[True, verdict.total][verdict.cell].append(verdict.passed)
+            for is_total, name in ((False, verdict.part), (True, verdict.total)):
+                if name:
+                    found[is_total, name][verdict.cell].append(verdict.passed)
     return found
 
 
-def _rates(first: Run, second: Run) -> Iterator[Json]:
-    from scipy.stats import fisher_exact
+def _moved(old: list[bool], new: list[bool], chance: float) -> str:
+    """The verdict on two rates of something good."""
+    if (change := fmean(new) - fmean(old)) == 0:
+        return SAME
+    if (fisher(old, new) if change < 0 else fisher(new, old)) > chance:
+        return TOO_FEW
+    return WORSE if change < 0 else BETTER
 
+
+def _rates(first: Run, second: Run) -> Iterator[Json]:
     old, new = _outcomes(first), _outcomes(second)
-    shared = {row: old[row].keys() & new[row].keys() for row in old if row in new}
+    shared = {row: cells for row in old if (cells := old[row].keys() & new.get(row, {}).keys())}
     for row, cells in shared.items():
-        sides = [[passed for cell in cells for passed in side[row][cell]] for side in (old, new)]
-        if cells:
-            change = fmean(sides[1]) - fmean(sides[0])
-            table = [[sum(side), len(side) - sum(side)] for side in sides]
-            p = fisher_exact(table, alternative="greater" if change < 0 else "less").pvalue
-            # The totals are few and have the most trials, so they get half of the allowance.
-            moved = p <= CHANCE / 2 / sum(is_total == row[0] for is_total, _ in shared)
-            verdict = TOO_FEW if not moved else WORSE if change < 0 else BETTER
-            yield _row(row[1], [f"{sum(s)}/{len(s)}" for s in sides], verdict if change else SAME)
+        # The totals are few and have the most trials, so they get half of the allowance.
+        chance = CHANCE / 2 / sum(is_total == row[0] for is_total, _ in shared)
+        pairs = [(old[row][cell], new[row][cell]) for cell in cells]
+        judged = [pair for pair in pairs if all(set(side) != {None} for side in pair)]
+        if judged:
+            sides = [[p for pair in judged for p in pair[at] if p is not None] for at in (0, 1)]
+            scores = [f"{sum(side)}/{len(side)}" for side in sides]
+            yield row_of(row[1], scores, _moved(sides[0], sides[1], chance))
+        sides = [[p is not None for pair in pairs for p in pair[at]] for at in (0, 1)]
+        if not all(both := sides[0] + sides[1]):
+            scores = [f"{side.count(False)}/{len(side)}" for side in sides]
+            verdict = _moved(sides[0], sides[1], chance) if any(both) else UNLIKE
+            yield row_of(f"{row[1]}, with no verdict", scores, verdict)
 
 
 def _timings(run: Run) -> dict[str, list[Duration]]:
@@ -115,33 +136,56 @@ def _speeds(first: Run, second: Run) -> Iterator[Json]:
             error = math.sqrt(sum(stdev(side) ** 2 / len(side) for side in sides))
             noise = t_quantile(1 - CHANCE / len(shared), fewest - 1) * error
             verdict = SAME if abs(change) <= max(noise, least) else WORSE if change > 0 else BETTER
-        yield _row(name, [f"{math.exp(fmean(side)):.3g}" for side in sides], verdict)
+        yield row_of(name, [f"{math.exp(fmean(side)):.3g}" for side in sides], verdict)
 
 
-def _unanswered(run: Run, stage: str) -> tuple[int, int]:
+def _answered(run: Run, stage: str) -> list[bool]:
     kinds = experiments.every(stage)[stage].asks
     asked = [record for kind in kinds for record in run.records.last_attempts(kind, stage)]
-    return Cell(asked).count(*UNANSWERED), len(asked)
+    return [record["outcome"] not in UNANSWERED for record in asked]
 
 
 def _stages(first: Run, second: Run) -> Iterator[Json]:
     old, new = (run.read()["stages"] for run in (first, second))
     for name in (name for name in old if name in new):
-        (lost, asked), (lost_now, asked_now) = (_unanswered(run, name) for run in (first, second))
-        if bool(lost) != bool(lost_now) or (lost_now == asked_now > 0 and lost < asked):
-            counts = [f"{lost}/{asked}", f"{lost_now}/{asked_now}"]
-            yield _row(f"{name}, requests with no answer", counts, WORSE if lost_now else BETTER)
+        then, now = sides = [_answered(run, name) for run in (first, second)]
+        if then and now and not all(then + now):
+            verdict = _moved(then, now, CHANCE / len(old))
+            if all(then) != all(now) or any(then) != any(now):  # that needs no test
+                verdict = WORSE if fmean(now) < fmean(then) else BETTER
+            counts = [f"{side.count(False)}/{len(side)}" for side in sides]
+            yield row_of(f"{name}, requests with no answer", counts, verdict)
         if (before := old[name]["status"]) != (after := new[name]["status"]):
             # One miss can cross a pass mark, so there the rates decide.
             current = [run for run, s in ((first, old), (second, new)) if not s[name].get("stale")]
-            marked = any(Results(run, name).fact("below_mark") for run in current)
-            verdict = "see the rates" if marked else TURNS.get((before, after), UNLIKE)
-            yield _row(f"stage {name}", [before, after], verdict)
+            marked = any(_only_below_mark(run, name) for run in current)
+            verdict = SEE_RATES if marked else TURNS.get((before, after), UNLIKE)
+            yield row_of(f"stage {name}", [before, after], verdict)
 
 
-def _row(what: str, sides: list[str], verdict: str) -> Json:
-    return {"what": what, "first": sides[0], "second": sides[1], "verdict": verdict}
+def _only_below_mark(run: Run, stage: str) -> bool:
+    results = Results(run, stage)
+    return bool(results.fact("below_mark") and not results.fact("faulty"))
+
+
+def _paired(first: Run, second: Run) -> Iterator[Json]:
+    others = {experiment.name: records for experiment, records in _by_stage(second)}
+    for experiment, records in _by_stage(first):
+        yield from experiment.paired(records, others.get(experiment.name, []))
 
 
 def results(first: Run, second: Run) -> list[Json]:
-    return [*_stages(first, second), *_rates(first, second), *_speeds(first, second)]
+    """A row for each result that both runs have."""
+    return [row for rows in (_stages, _rates, _paired, _speeds) for row in rows(first, second)]
+
+
+def judged(rows: list[Json]) -> int:
+    """How many of the rows reached a verdict."""
+    return sum(row["verdict"] in (SAME, WORSE, BETTER) for row in rows)
+
+
+def left_out(first: Run, second: Run) -> list[str]:
+    """The results that only one run has, or that the two measured in different ways."""
+    old, new = _outcomes(first), _outcomes(second)
+    rows = [row for row in old | new if not old.get(row, {}).keys() & new.get(row, {}).keys()]
+    return [name for _, name in rows] + sorted(_timings(first).keys() ^ _timings(second).keys())

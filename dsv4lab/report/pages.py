@@ -30,7 +30,7 @@ TEMPLATES = Path(__file__).parent / "templates"
 LANGUAGES = {"en": "index.html", "zh": "index.zh.html"}
 WORDED_COLUMNS = (
     *("status", "result", "verdict", "state", "gate"),
-    *("confirmed", "level", "served_from", "cache"),
+    *("confirmed", "level", "served_from", "cache", "flaw"),
 )
 ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "details": {"open"}}
 TAGS = nh3.ALLOWED_TAGS - {"img"}

@@ -12,6 +12,7 @@ from string import Template
 import yaml
 
 from dsv4lab import files, overlay, workspace
+from dsv4lab.client import form
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.patches import status
@@ -106,6 +107,7 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
         "listen": ["0.0.0.0", READY_PORT],
         "model": engines.served_name(profile),
         "timeout_s": profile.requests.timeout_s,
+        "garbled": form.GARBLED,
         **profile.gates.model_dump(include={"questions", "max_tokens", "warmup_tokens"}),
     }
     if not domain:  # the notebooks run the gates themselves, and time the first prefill

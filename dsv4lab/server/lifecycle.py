@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from dsv4lab import profile
-from dsv4lab.client.endpoint import Endpoint, connect, server_fault
+from dsv4lab.client.endpoint import Endpoint, connect
+from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import BadInput, Failed, Stopped
 from dsv4lab.files import Json
@@ -183,6 +184,11 @@ class Server:
                 'Restart it yourself, and open a lab with run="new".'
             )
         found = connect(url, name, **self.profile.requests.model_dump())
+        if found.other_models and "served_model" not in self.run.read():
+            print(
+                f"Asking {found.model}, the first model that the server lists. For "
+                f"{', '.join(found.other_models)}, pass --model or set model.served_name."
+            )
         with self.run.editing() as info:
             if info.setdefault("served_model", found.model) != found.model:
                 raise BadInput(

@@ -59,7 +59,8 @@ def trouble(settings: dict[str, Any]) -> str | None:
                 chat_template_kwargs={"thinking": False},
             )["message"]["content"]
             alone = rf"(?<![A-Za-z0-9]){re.escape(question['expect'])}(?![A-Za-z0-9]|[.,]\d)"
-            if not re.search(alone, answer or "", re.IGNORECASE):
+            right = re.search(alone, answer or "", re.IGNORECASE)
+            if not right or re.search(settings["garbled"], answer):
                 return f"{question['ask']} -> {str(answer)[:200]!r}"
         if settings["warmup_tokens"]:  # as token ids, so that the length is exact
             count = settings["warmup_tokens"] - WARM_UP_ANSWER_TOKENS

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dsv4lab import display, files
-from dsv4lab.client.endpoint import hit_cache
+from dsv4lab.client.reply import hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, not_ours, stats
 from dsv4lab.experiments.canary import needles

@@ -15,7 +15,7 @@ from typing import cast
 from dsv4lab import files
 from dsv4lab.client import prompts
 from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, stats
-from dsv4lab.experiments.sweep.analysis import coverage
+from dsv4lab.experiments.sweep.series import coverage
 from dsv4lab.records import CanaryRecord, Failure
 from dsv4lab.server import canary, engines, fitting, lifecycle, patching, weights
 from dsv4lab.server.launch import ServerFailed

@@ -11,10 +11,11 @@ from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, seconds
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import Beside, Experiment, Json, Lab, Profile, needle, prefill, stats
 from dsv4lab.experiments.sweep import analysis, points
-from dsv4lab.experiments.sweep.analysis import Series, conclude
+from dsv4lab.experiments.sweep.analysis import conclude
 from dsv4lab.experiments.sweep.design import Arm, FrontierSearch, arms, cell_size, whole_cell
 from dsv4lab.experiments.sweep.exhibits import show, trials
 from dsv4lab.experiments.sweep.points import Executor, Point
+from dsv4lab.experiments.sweep.series import TEXT, Series
 from dsv4lab.records import SizedRequest
 from dsv4lab.server.diagnosis import Diagnosis
 
@@ -164,7 +165,7 @@ def published_series(study: Json) -> list[Series]:
         series = Series(name, "index_topk", values, lengths, str(study["own_topk"]), trials=found)
         series.timings = records("prefill", TIMING_COLUMNS, timings, phase="sweep", time=0)
         if "profiled" in arm:
-            series.notes.append(say(analysis.TEXT["profiled"], value=arm["profiled"]))
+            series.notes.append(say(TEXT["profiled"], value=arm["profiled"]))
         results.append(series)
     return results
 

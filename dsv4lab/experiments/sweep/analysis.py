@@ -1,159 +1,16 @@
-"""A sweep's results on one model: which value to use, and what they say about the indexer."""
+"""A sweep's conclusion: which value to use at each length, and which is the fastest."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple
 
-from dsv4lab import files
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
 from dsv4lab.experiments import Json, needle, stats
 from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Cell, Comparison
-from dsv4lab.records import Failure, NeedleRecord, Timing
+from dsv4lab.experiments.sweep.indexer import coverage_cells, indexer_health
+from dsv4lab.experiments.sweep.series import TEXT, TOPK, Series, coverage
 
-TOPK = "index_topk"
-COMPRESSION = 4  # index_topk counts entries that each stand for four tokens
-WINDOW_TOKENS = 128  # the sliding window sees these whatever the indexer selects
-LOW_COVERAGE = 1 / 8
 WINS = (f"{FASTER}, confirmed", f"{FASTER}, provisional")
-TEXT = files.data_beside(__file__, "sentences.yaml")
-
-
-def coverage(index_topk: int, tokens: int) -> float:
-    """The share of the context that the indexer may keep."""
-    return min(1.0, COMPRESSION * index_topk / tokens)
-
-
-@dataclass
-class Series:
-    """One arm's results. Its values are text, in ascending order where they have one."""
-
-    name: str
-    key: str
-    values: list[str]
-    lengths: list[int]
-    own: str | None = None  # the value that the model ships with, or the profile's flag
-    planned: int = 1  # the trials of a whole cell
-    trials: list[NeedleRecord] = field(default_factory=list)
-    timings: list[Timing] = field(default_factory=list)
-    failures: dict[str, Failure] = field(default_factory=dict)  # by value
-    notes: list[Sentence] = field(default_factory=list)
-
-    @property
-    def times_prefill(self) -> bool:
-        """Whether the timings are of prefills, and not of a short request behind one."""
-        return not any(record.get("kind") == "isolation" for record in self.timings)
-
-    @cached_property
-    def cells(self) -> stats.Cells:
-        """The trials by value and length. It is cached, so read it only after the sweep."""
-        return stats.cells(self.trials, "value", "target_tokens")
-
-    def cell(self, value: str, length: int) -> Cell:
-        return self.cells.get((value, length), Cell([]))
-
-    def tried(self, length: int) -> list[str]:
-        timed = {record["value"] for record in self.timings_at(length)}
-        return [value for value in self.values if value in timed or self.cell(value, length).trials]
-
-    def passing(self, length: int) -> list[str]:
-        return [value for value in self.values if self.cell(value, length).clean(self.planned)]
-
-    def usual(self, length: int) -> str:
-        """The value to use where speed gives no reason to choose. Some value must pass."""
-        return self.own if self.own in self.passing(length) else self.passing(length)[0]
-
-    def frontier(self) -> dict[int, str | None]:
-        """The smallest value that passes every trial, for each length."""
-        return {length: next(iter(self.passing(length)), None) for length in self.lengths}
-
-    def reversals(self) -> list[tuple[int, str, str]]:
-        """Each length at which a value passed and a larger one missed, with the two values."""
-        found = []
-        for length, smallest in self.frontier().items():
-            if smallest is not None:
-                larger = self.values[self.values.index(smallest) :]
-                found += [(length, smallest, v) for v in larger if self.cell(v, length).missed]
-        return found
-
-    def timings_at(self, length: int) -> list[Timing]:
-        """The timings at a length that were taken on the baseline's kind of hardware."""
-        return [r for r in self.timings if r["target_tokens"] == length and self.is_alike(r)]
-
-    def is_alike(self, record: Timing) -> bool:
-        baseline = next((first for first in self.timings if first["ttft_s"]), record)
-        return bool(record.get("hardware") == baseline.get("hardware"))
-
-    def comparisons(self) -> dict[int, Comparison]:
-        lengths = sorted({record["target_tokens"] for record in self.timings})
-        return {n: found for n in lengths if (found := stats.comparison(self.timings_at(n)))}
-
-    def turns(self, length: int, winner: str, rival: str) -> list[list[stats.Block]]:
-        """The two values' timings under the fresh restarts that were made to confirm a winner."""
-        later = [r for r in self.timings_at(length) if r["phase"] not in ("sweep", "again")]
-        timed = stats.blocks(later)
-        return [[b for (value, _), b in timed.items() if value == side] for side in (winner, rival)]
-
-
-class CoverageCell(NamedTuple):
-    value: str
-    length: int
-    coverage: float
-    cell: Cell
-
-
-class Health(NamedTuple):
-    verdict: str  # sound, suspect or inconclusive
-    sentence: Sentence
-    boundary: tuple[float, float] | None = None  # the highest coverage that missed, and the next
-
-
-def coverage_cells(series: Series) -> list[CoverageCell]:
-    """The cells with their coverage. A needle within the sliding window is left out."""
-    placed = [t for t in series.trials if series.key == TOPK and t["depth"] is not None]
-    far = [t for t in placed if t["target_tokens"] * (1 - t["depth"]) > WINDOW_TOKENS]
-    cells = stats.cells(far, "value", "target_tokens")
-    found = [CoverageCell(v, n, coverage(int(v), n), c) for (v, n), c in cells.items() if c.judged]
-    return sorted(found, key=lambda point: (point.length, point.coverage))
-
-
-def coverage_table(series: Series) -> Iterator[Json]:
-    for value, length, share, cell in coverage_cells(series):
-        yield {series.key: value, "target_tokens": length, "coverage": share, **cell.row()}
-
-
-def indexer_health(series: Series) -> Health:
-    """Judge the indexer by its recall against its coverage. It is evidence, never proof."""
-    every = coverage_cells(series)
-    clean = [p for p in every if p.value in series.passing(p.length)]
-    # Where the model misses with nothing left out, a miss says nothing about the selection.
-    beyond = {p.length for p in every if p.coverage == 1 and p.cell.missed}
-    beyond -= {p.length for p in clean if p.coverage < 1}
-    usable = [p for p in every if p.length not in beyond]
-    misses = [p for p in usable if p.cell.missed]
-    passes = [p for p in clean if p.length not in beyond]
-    holds = [p for p in passes if p.coverage <= LOW_COVERAGE]
-    highest = max((p.coverage for p in misses), default=0.0)
-    above = min((p.coverage for p in passes if p.coverage > highest), default=None)
-    boundary = (highest, above) if misses and above else None
-    held_at = {p.length for p in holds}
-    telling = [p for p in misses if LOW_COVERAGE <= p.coverage < 1 and p.length not in held_at]
-    if telling and any(p.coverage > telling[0].coverage for p in passes):
-        worst = max(telling, key=lambda point: (point.coverage, point.length))
-        said = say(TEXT["suspect"], length=tokens_label(worst.length), coverage=worst.coverage)
-        return Health("suspect", said, boundary)
-    longest = max((p.length for p in usable), default=0)
-    if longest in held_at and highest <= LOW_COVERAGE:
-        lowest = min(p.coverage for p in holds if p.length == longest)
-        said = say(TEXT["sound"], length=tokens_label(longest), coverage=lowest)
-        return Health("sound", said, boundary)
-    if longest in held_at:
-        return Health("inconclusive", say(TEXT["not_coverage"]), boundary)
-    if beyond and not usable:
-        return Health("inconclusive", say(TEXT["not_selection"]), boundary)
-    return Health("inconclusive", say(TEXT["cannot_tell"]), boundary)
 
 
 def redundant(values_at: dict[int, list[str]]) -> list[Sentence]:
@@ -193,6 +50,8 @@ def _contenders(series: Series, length: int, timed: Comparison) -> tuple[str, st
 
 
 def _choose(series: Series, length: int) -> tuple[str | None, Sentence]:
+    if series.shows_nothing(length):
+        return None, say("every needle was in the window")
     if not series.passing(length):
         tried = any(series.cell(value, length).judged for value in series.values)
         return None, say("no value passed every trial" if tried else "not tested")
@@ -270,6 +129,9 @@ def _findings(series: Series) -> Iterator[Sentence]:
     for value, lengths in _choices(series).items():
         facts = {"key": series.key, "lengths": lengths_label(lengths)}
         if value is None:
+            if near := [n for n in lengths if series.shows_nothing(n)]:
+                yield say(TEXT["in_window"], lengths=lengths_label(near))
+            lengths = [n for n in lengths if n not in near]
             failing = [n for n in lengths if any(series.cell(v, n).missed for v in series.values)]
             if failing:
                 yield say(TEXT["none_passed"], key=series.key, lengths=lengths_label(failing))
@@ -285,11 +147,12 @@ def _findings(series: Series) -> Iterator[Sentence]:
     if coverage_cells(series):
         yield (health := indexer_health(series)).sentence
         if health.boundary:
-            yield say(TEXT["boundary"], low=health.boundary[0], high=health.boundary[1])
+            (low, high), length_label = health.boundary, tokens_label(health.length)
+            yield say(TEXT["boundary"], low=low, high=high, length=length_label)
 
 
 def _warnings(series: Series) -> Iterator[Sentence]:
-    yield from (*series.notes, *needle.caveats(series.trials))
+    yield from (*series.notes, *needle.caveats(series.trials), *Cell(series.trials).in_form().lines)
     for length, passed, missed in series.reversals() if series.key == TOPK else ():
         yield say(TEXT["not_monotonic"], length=tokens_label(length), passed=passed, missed=missed)
     for value, failure in series.failures.items():
@@ -309,7 +172,7 @@ def _in_arm(series: Series, line: Sentence) -> Sentence:
 
 
 def conclude(results: list[Series]) -> Conclusion:
-    """Sum up every arm. It fails only when no point gave a result."""
+    """Sum up every arm. It fails when no point gave a result, or none found a key."""
     lines = [_in_arm(series, line) for series in results for line in _findings(series)]
     warnings = [_in_arm(series, line) for series in results for line in _warnings(series)]
     headlines = []
@@ -317,11 +180,16 @@ def conclude(results: list[Series]) -> Conclusion:
         if series.key == TOPK:
             tried = {n: series.tried(n) for n in {*series.lengths, *series.comparisons()}}
             warnings += [line for line in redundant(tried) if line not in warnings]
-        chosen = [f"{lengths_label(n)}\u00a0→\u00a0{v or '✗'}" for v, n in _choices(series).items()]
+        missed = "✗" if Cell(series.trials).missed else "?"
+        chosen = [
+            f"{lengths_label(n)}\u00a0→\u00a0{v or missed}" for v, n in _choices(series).items()
+        ]
         if chosen:
             line = say("{key} by length: {choices}", key=series.key, choices="; ".join(chosen))
             headlines.append(("What to use", _in_arm(series, line)))
     measured = any(stats.Cell(s.trials).judged or stats.usable(s.timings) for s in results)
     if not measured:
         lines.insert(0, say("No point of the sweep gave a result."))
-    return Conclusion(lines, warnings, measured, headlines=headlines)
+    found = Conclusion(lines, warnings, measured, headlines=headlines)
+    whole = Cell([trial for series in results for trial in series.trials])
+    return found + whole.against_mark(0) if whole.trials and measured else found

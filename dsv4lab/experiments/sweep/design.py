@@ -9,7 +9,8 @@ from dsv4lab import profile
 from dsv4lab.conclusion import Sentence, lengths_label, say
 from dsv4lab.experiments import BadInput, Json, Lab, stats
 from dsv4lab.experiments.needle import Trial
-from dsv4lab.experiments.sweep.analysis import TOPK, redundant
+from dsv4lab.experiments.sweep.analysis import redundant
+from dsv4lab.experiments.sweep.series import TEXT, TOPK, in_window
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.profile.schema import Sweep
 from dsv4lab.records import NeedleRecord
@@ -100,6 +101,8 @@ def summary(design: list[Arm]) -> list[Sentence]:
     for arm in (arm for arm in design if arm.key == TOPK):
         lengths = [*arm.settings.lengths, *arm.settings.timing_lengths]
         lines += redundant({length: list(arm.labs) for length in lengths})
+        if near := [n for n in arm.settings.lengths if in_window(n, min(arm.settings.depths))]:
+            lines.append(say(TEXT["in_window"], lengths=lengths_label(near)))
     return list(dict.fromkeys(lines))
 
 
@@ -134,12 +137,12 @@ class FrontierSearch:
 
     def cells(self, is_own: bool) -> list[list[Trial]]:
         """The cells to ask at the next value. There are none when it is not worth a restart."""
-        whole = [self._hardest_first(length) for length in self.open_lengths]
-        if not whole and not is_own:
-            return []
+        # The model's own value is the one to use wherever it passes, so it gets every length.
+        lengths = self.settings.lengths if is_own else self.open_lengths
+        whole = [self._hardest_first(length) for length in lengths]
         # One hard trial just above a boundary shows whether it holds there.
-        checked = (self.settled if is_own else self.to_check) - set(self.open_lengths)
-        return [self._hardest_first(length)[:1] for length in sorted(checked)] + whole
+        checked = sorted(self.to_check - set(lengths)) if whole else []
+        return [self._hardest_first(length)[:1] for length in checked] + whole
 
     def learn(self, trials: list[NeedleRecord]) -> None:
         wrong = [trial for trial in trials if trial["outcome"] == "wrong"]

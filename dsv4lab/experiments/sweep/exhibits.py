@@ -8,7 +8,8 @@ from dsv4lab import display
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.experiments import Figure, Lab, needle
 from dsv4lab.experiments.sweep import analysis
-from dsv4lab.experiments.sweep.analysis import Series, coverage_cells
+from dsv4lab.experiments.sweep.indexer import coverage_cells, coverage_table, indexer_health
+from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.frames import Frame, to_frame
 
 PHASES = {"sweep": "sweep", "again": "baseline again", "confirm": "fresh restart"}
@@ -48,7 +49,7 @@ def recall_by_coverage(results: list[Series]) -> Figure | None:
         return None
     figure, panels = display.panels(len(results))
     for axes, series in zip(panels, results, strict=True):
-        points, health = coverage_cells(series), analysis.indexer_health(series)
+        points, health = coverage_cells(series), indexer_health(series)
         lengths = sorted({point.length for point in points})
         for index, length in enumerate(lengths):
             own = [point for point in points if point.length == length]
@@ -58,7 +59,8 @@ def recall_by_coverage(results: list[Series]) -> Figure | None:
             look = {"label": tokens_label(length), **display.line_style(index)}
             display.error_bars(axes, places, bands, elinewidth=0.6, linewidth=1, **look)
         if health.boundary:
-            axes.axvspan(*health.boundary, color=display.GREY, alpha=0.15, lw=0, label="boundary")
+            label = f"boundary at {tokens_label(health.length)}"
+            axes.axvspan(*health.boundary, color=display.GREY, alpha=0.15, lw=0, label=label)
         halvings = max(math.ceil(-math.log2(min(point.coverage for point in points))), 1)
         powers = range(0, halvings + 1, 1 + halvings // 8)
         display.log_x(axes, [2.0**-p for p in powers], [f"1/{2**p}" if p else "1" for p in powers])
@@ -104,7 +106,7 @@ def show(lab: Lab, results: list[Series]) -> None:
     lab.figure("matrix", "Correctness matrix", correctness_matrix(results))
     lab.trials("trials", "Every trial", trials(results), by="value")
     lab.figure("coverage", "Recall against coverage", recall_by_coverage(results))
-    lab.table("cells", "Recall by coverage", joined(results, analysis.coverage_table))
+    lab.table("cells", "Recall by coverage", joined(results, coverage_table))
     lab.figure("timing", "Time to first token", timing_figure(results))
     lab.table("timings", "Cold timings", joined(results, analysis.timing_table))
     lab.table("recommendation", "What to use", joined(results, analysis.recommend))

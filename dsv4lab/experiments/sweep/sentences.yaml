@@ -6,6 +6,9 @@ use: Use {key} {value} at {lengths} tokens.
 use_with_care: Use {key} {value} at {lengths} tokens. It is not safe at {unsafe}.
 none_passed: At {lengths} tokens no value of {key} passed every trial.
 too_few_answers: At {lengths} tokens too few answers came to judge any value.
+in_window: >-
+  At {lengths} tokens every needle is in the sliding window, so nothing is shown about index_topk.
+  Add a depth nearer the start.
 
 # Which value is the fastest
 fastest: "{what}: the lowest observed is with {key} {value}, {gain}. Verdict: {verdict}."
@@ -32,7 +35,18 @@ not_selection: >-
 cannot_tell: >-
   These cells cannot tell a sound indexer from a weak one. Add a value whose coverage is about 1/8
   at the longest length.
-boundary: The boundary lies between coverage {low:.4g}, the highest that missed, and {high:.4g}.
+every_value_missed: >-
+  At {length} tokens every value missed, so the indexer cannot be judged. Add a value that keeps the
+  whole context.
+too_few_misses: >-
+  At {length} tokens the misses are few enough to be chance, so the indexer cannot be judged. Raise
+  topk_sweep.repeats.
+too_short: >-
+  Recall held at low coverage, but at {length} tokens a weak indexer can do that too. Add a length of
+  2K or more.
+boundary: >-
+  At {length} tokens the boundary lies between coverage {low:.4g}, the highest that missed, and
+  {high:.4g}.
 
 # Warnings
 redundant: >-

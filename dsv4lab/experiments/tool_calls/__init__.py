@@ -10,12 +10,13 @@ from typing import Any, cast
 
 from dsv4lab import display, files
 from dsv4lab.client import prompts, stream, traffic
-from dsv4lab.client.endpoint import Endpoint, Reply
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import Conclusion, Sentence, say, tokens_label
-from dsv4lab.experiments import Experiment, Figure, Hook, Json, Lab, Profile, Verdict, stats
+from dsv4lab.experiments import Experiment, Figure, Hook, Json, Lab, Profile, Verdict, needle, stats
 from dsv4lab.experiments.tool_calls import cases
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.records import UNANSWERED, UNJUDGED, ToolCall
+from dsv4lab.records import UNJUDGED, ToolCall
 
 CONDITIONS = {
     "streamed": "when streamed",
@@ -88,8 +89,13 @@ def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook 
         def chat(messages: list[Json]) -> Reply:
             options: Json = {"max_tokens": settings.max_tokens, "tools": case.tools}
             if condition.streamed:
-                return stream.ask(endpoint, [messages], "chat", **options)[0]
-            return endpoint.ask(messages, **options)
+                reply: Reply = stream.ask(endpoint, [messages], "chat", **options)[0]
+            else:
+                reply = endpoint.ask(messages, **options)
+            given = "\n".join(str(message["content"]) for message in messages)
+            given += json.dumps([case.tools, case.expected], ensure_ascii=False)
+            reply = reply.unless_truncated(int(0.9 * condition.padding_tokens))
+            return cases.inspected(reply, given, lab.profile.model.stand_in)
 
         unseen = _drops_tools(lab, case) and not settings.tools_in_prompt
         messages = messages_of(lab, case, condition)
@@ -97,7 +103,7 @@ def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook 
             prepare()
         reply = chat(messages)
         (outcome, detail), calls, turns = cases.judge(reply, case), reply.tool_calls, 1
-        if unseen and outcome not in ("pass", *UNANSWERED):
+        if unseen and outcome not in ("pass", "garbled") and not reply.failure:
             outcome, detail = "tools_dropped", "the chat template leaves the tools out"
         if outcome == "pass" and case.result:
             made = {"role": "assistant", "content": reply.text, "tool_calls": calls}
@@ -209,7 +215,7 @@ def _only_when(records: list[Json]) -> Iterator[Sentence]:
 
 
 def conclude(calls: Rows, profile: Profile) -> Conclusion:
-    """Sum up the calls. It fails below a suite's pass mark, or when a request got no answer."""
+    """Sum up the calls. It fails below a suite's pass mark, or on a garbled or missing reply."""
     records, settings = to_rows(calls), profile.tool_calls
     found = Conclusion([], list(_only_when(records)))
     text = "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."
@@ -219,9 +225,11 @@ def conclude(calls: Rows, profile: Profile) -> Conclusion:
         if faults := _faults(cell.trials):
             found.lines.append(say("{suite}, the rest: {faults}.", suite=suite, faults=faults))
         mark = settings.bfcl_pass_mark if suite == "bfcl" else settings.pass_mark
-        found += cell.against_mark(mark)
+        found += cell.against_mark(mark) if mark else Conclusion([])
     whole = stats.Cell(records)
-    found += Conclusion(whole.unanswered(), passed=not whole.unanswered())
+    if records and found.passed and not profile.model.is_ours:  # our own models call no tools
+        found += whole.against_mark(0)
+    found += Conclusion(whole.unanswered(), passed=not whole.unanswered()) + whole.in_form()
     if settings.tools_in_prompt and records:
         found.warnings.append(say("The tools were also spelt out in the prompt, with an example."))
     return replace(found, badges=[whole.badge("tool calls", found.passed)] if records else [])
@@ -233,10 +241,13 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
 
 
 def _verdicts(records: list[Any]) -> Iterator[Verdict]:
-    for r in records:
-        if r["kind"] == "tool_call" and r["outcome"] not in UNJUDGED:
-            cell = (r["case"], str(r.get("settings")), *(r[name] for name in CONDITIONS))
-            yield Verdict(f"tool calls, {r['suite']}", None, cell, r["outcome"] == "pass")
+    yield from needle.verdicts(records)  # those with and without speculation
+    for r in (r for r in records if r["kind"] == "tool_call"):
+        cell = (r["case"], str(r.get("settings")), *(r[name] for name in CONDITIONS))
+        total, right = f"tool calls, {r['suite']}", stats.is_right(r)
+        yield Verdict(total, None, cell, right)
+        for when in [CONDITIONS[name] for name in CONDITIONS if r[name]] or ["plain"]:
+            yield Verdict(None, f"tool calls, {when}", (r["suite"], *cell), right)
 
 
 Experiment(

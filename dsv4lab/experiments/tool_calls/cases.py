@@ -5,16 +5,18 @@ Gorilla project. They are fetched from its package when first needed. The judge 
 here is not a leaderboard score.
 """
 
+import contextlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from dsv4lab import files
-from dsv4lab.client.endpoint import Reply
+from dsv4lab.client import form
+from dsv4lab.client.reply import Reply
 from dsv4lab.experiments import Json
 from dsv4lab.server import engines
 
@@ -23,9 +25,7 @@ SHA256 = "3bb6dfa5f0c68ad403c9ec50b00db2bb3b4cc9b38ab1ff33f48fe30d853d3a0a"
 CATEGORIES = ("simple_python", "multiple", "parallel")
 TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 SEED = 0
-MARKUP = re.compile(
-    r"[|｜]DSML[|｜]|</?tool_calls?>|<[|｜]tool[▁_]call|</?function_calls>|<invoke name="
-)
+MARKUP = form.LEAKS[form.MARKUP]
 MOST_CALLS = 16
 SPELT_OUT = files.data_beside(__file__, "spelt_out.yaml")  # for tool_calls.tools_in_prompt
 
@@ -113,10 +113,29 @@ def _case(row: Json, answer: list[Json]) -> Case:
     return Case("bfcl", row["id"], row["question"][0], tools, expected, exact=True)
 
 
+def inspected(reply: Reply, prompt: str, weak: bool) -> Reply:
+    """The reply with any flaw in its text or its arguments.
+
+    A call that is cut off or that a weak model wrote badly stays text, so its markup is no flaw.
+    """
+    cut = reply.finish_reason == "length"
+    flaw = replace(reply, text=MARKUP.sub("x", reply.text)).inspected(prompt, weak=weak).flaw
+    for call in reply.tool_calls:
+        text = str(files.section(call, "function").get("arguments"))
+        with contextlib.suppress(ValueError, RecursionError):  # or escapes would hide a flaw
+            text = json.dumps(json.loads(text), ensure_ascii=False)
+        flaw = flaw or form.find(MARKUP.sub("x", text), prompt, cut=cut, weak=True, copies=True)
+    if not (flaw or weak or cut) and (leak := MARKUP.search(f"{reply.text}{reply.tool_calls}")):
+        flaw = form.Flaw(form.MARKUP, leak.start())
+    return replace(reply, flaw=flaw)
+
+
 def judge(reply: Reply, case: Case) -> tuple[str, str]:
     """Judge the calls in a reply. Returns the outcome, and a detail for the reader."""
     if reply.failure:
         return reply.failure, str(reply.problem)
+    if reply.garbled and reply.flaw and reply.flaw.kind != form.MARKUP:
+        return "garbled", reply.flaw.kind
     outcome, detail = _judge_calls(reply, case)
     unfinished = outcome in ("no_call", "leaked_markup", "invalid_arguments")
     if unfinished and reply.finish_reason == "length":
@@ -201,6 +220,8 @@ def judge_answer(reply: Reply, result: str) -> tuple[str, str]:
     """Judge the second turn, after the tool's result."""
     if reply.failure:
         return reply.failure, str(reply.problem)
+    if reply.garbled and reply.flaw and reply.flaw.kind != form.MARKUP:
+        return "garbled", reply.flaw.kind
     if leak := MARKUP.search(reply.text):
         return "leaked_markup", leak[0]
     if re.search(rf"(?<!\d){re.escape(result)}(?!\d)", reply.text.replace(",", "")):

@@ -12,9 +12,8 @@ COPY_TOKENS = 96
 def _answer(lab: Lab, question: Question, limit: int) -> Json:
     def request(endpoint: Endpoint) -> Json:
         with traffic.watching(endpoint) as seen:
-            reply = endpoint.ask(question.ask, limit)
-        outcome = launch.judge_short(reply, question.expect)
-        return reply.record(outcome) | {"draft_acceptance": seen["draft_acceptance"]}
+            record = launch.ask_short(lab, endpoint, question, limit)
+        return record | {"draft_acceptance": seen["draft_acceptance"]}
 
     return dict(lab.measure("short", question.model_dump() | {"max_tokens": limit}, request))
 
@@ -50,6 +49,7 @@ def compare(lab: Lab) -> Frame:
         if drafted := sides[True].get(name):
             row = {"request": name, "without": plain["outcome"], "with": drafted["outcome"]}
             row["same_text"] = plain["answer"] == drafted["answer"]
+            row["flaw"] = plain.get("flaw") or drafted.get("flaw")
             row["draft_acceptance"] = drafted.get("draft_acceptance")
             rows.append(row | {"without_s": plain["seconds"], "with_s": drafted["seconds"]})
     return to_frame(rows)
@@ -67,5 +67,8 @@ def conclude(compared: Rows) -> Conclusion:
     passing = [row for row in rows if row["without"] == "pass"]
     if broken := "; ".join(row["request"] for row in passing if row["with"] != "pass"):
         lines.append(say("These pass only without speculation: {requests}.", requests=broken))
+    if garbled := "; ".join(row["request"] for row in rows if row.get("flaw")):
+        lines.append(say("These got a garbled reply: {requests}.", requests=garbled))
     idle = say("/metrics showed no accepted draft, so speculation may not have been exercised.")
-    return Conclusion(lines, [] if any(r["draft_acceptance"] for r in rows) else [idle], not broken)
+    warnings = [] if any(row["draft_acceptance"] for row in rows) else [idle]
+    return Conclusion(lines, warnings, not (broken or garbled))

@@ -1,0 +1,129 @@
+"""Flaws in the form of a model's text, which show a broken server whatever was asked."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+EMPTY, LOOP, ECHO, STRAY = "empty text", "a loop", "an echo of the prompt", "a stray script"
+MARKUP, SPECIAL, BROKEN = "tool markup", "a special token", "broken characters"
+LEAKS = {
+    MARKUP: re.compile(
+        r"[|｜]DSML[|｜]|</?tool_calls?>|<[|｜]tool[▁_]call|</?function_calls>|<invoke name="
+    ),
+    SPECIAL: re.compile(r"<[|｜][^>\n]{1,40}[|｜]>|</?(?:s|think|unk|pad|[be]os)>|\[(?:PAD|UNK)\]"),
+    # Bytes that are no text, and the signs that a tokenizer writes for a space and a line break.
+    BROKEN: re.compile(r"[\ufffd\x00-\x08\x0e-\x1f\ud800-\udfffĠĊ]"),
+}
+# For a short answer, as one pattern. A deployment's readiness check has no more than that.
+GARBLED = "|".join([r"(\w.{0,15}?|!)\1{9,}", *(leak.pattern for leak in LEAKS.values())])
+# Latin and Greek are never stray, since any text may have a name or a formula.
+HAN = re.compile(r"[\u3400-\u9fff]")
+SCRIPTS = [
+    HAN,
+    re.compile(r"[\u3041-\u30fa]"),  # kana
+    re.compile(r"[\uac00-\ud7af]"),  # Hangul
+    re.compile(r"[\u0400-\u058f]"),  # Cyrillic and Armenian
+    re.compile(r"[\u0590-\u06ff]"),  # Hebrew and Arabic
+    re.compile(r"[\u0900-\u0eff]"),  # the scripts of India, Thai and Lao
+]
+LEAST_REPEATS = 8
+LONGEST_UNIT = 400  # characters
+RAMBLE_WORDS, RAMBLE_BYTES = 4, 32  # a weak model repeats whole sentences, which are longer
+LAYOUT = set(" \t\r\n-=_*#~.+|:0─━═…—")  # a rule, a table or a number repeats these
+ECHO_BYTES, OPENING = 160, 24
+
+
+class Flaw(NamedTuple):
+    kind: str
+    at: int  # where in the text it starts
+
+
+def find(
+    text: str, prompt: str = "", *, cut: bool = False, weak: bool = False, copies: bool = False
+) -> Flaw | None:
+    """The first flaw in a text. What the prompt holds too, such as a script, is no flaw.
+
+    `cut` says that the tokens ran out. A `weak` model may repeat sentences. With `copies`, the
+    text may rightly copy the prompt.
+    """
+    text = _whole_characters(text, cut)
+    flaw = _first(*_leaks(text, prompt), *_loops(text, cut, weak), *_stray(text, prompt))
+    return Flaw(ECHO, 0) if not (flaw or copies) and _echoes(text, prompt) else flaw
+
+
+def in_reasoning(text: str, prompt: str, cut: bool) -> Flaw | None:
+    """The first flaw in reasoning, which may quote, go round in circles and change its language."""
+    text = _whole_characters(text, cut)
+    return _first(*_leaks(text, prompt), *_loops(text, cut, weak=True))
+
+
+def _whole_characters(text: str, cut: bool) -> str:
+    """The token limit may fall inside a character."""
+    return text[:-3] + text[-3:].rstrip("\ufffd") if cut else text
+
+
+def _first(*flaws: Flaw) -> Flaw | None:
+    return min(flaws, key=lambda flaw: flaw.at, default=None)
+
+
+def _leaks(text: str, prompt: str) -> Iterator[Flaw]:
+    for kind, pattern in LEAKS.items():
+        if (match := pattern.search(text)) and match[0] not in prompt:
+            yield Flaw(kind, match.start())
+
+
+def _loops(text: str, cut: bool, weak: bool) -> Iterator[Flaw]:
+    for start, end, unit in _repeats(text):
+        span, at_the_end = end - start, not text[end:].strip()
+        if set(unit) <= LAYOUT:
+            is_loop = span >= 400 or (cut and at_the_end and 2 * span >= len(text))
+        elif len(unit.split()) > RAMBLE_WORDS or len(unit.encode(errors="replace")) > RAMBLE_BYTES:
+            is_loop = not weak
+        else:  # "Nooooooooo" is a word
+            is_loop = span >= 40 or at_the_end
+        if is_loop:
+            yield Flaw(LOOP, start)
+
+
+def _repeats(text: str) -> Iterator[tuple[int, int, str]]:
+    """Each stretch that repeats a unit often enough, the last first: its start, end and unit.
+
+    Every few characters, it looks back for the same ones, and tries that distance as the unit.
+    """
+    at = len(text)
+    while at >= LEAST_REPEATS:
+        before = text.rfind(text[at - 4 : at], max(at - 4 - LONGEST_UNIT, 0), at - 1)
+        size = at - 4 - before
+        if before >= 0 and text.endswith(2 * (unit := text[at - size : at]), 0, at):
+            start, end = at - 2 * size, at
+            while start and text[start - 1] == text[start - 1 + size]:
+                start -= 1
+            while end < len(text) and text[end] == text[end - size]:
+                end += 1
+            if end - start >= LEAST_REPEATS * size:
+                yield start, end, unit
+                at = start
+        at -= 7
+
+
+def _stray(text: str, prompt: str) -> Iterator[Flaw]:
+    for script in () if text.isascii() else SCRIPTS:
+        if (match := script.search(text)) and not script.search(prompt):
+            # DeepSeek may answer an English question wholly in Chinese.
+            mostly = len(script.findall(text)) > len(re.findall("[a-z]", text))
+            if not (script is HAN and mostly and re.search("[。，：！]", text)):
+                yield Flaw(STRAY, match.start())
+
+
+def _echoes(text: str, prompt: str) -> bool:
+    """Whether the text starts as a long prompt does, or is mostly copied from the prompt."""
+    said = " ".join(text[:4000].split()).encode(errors="replace")
+    if len(said) < OPENING or len(prompt) < ECHO_BYTES:
+        return False
+    if " ".join(prompt[:200].split()).encode(errors="replace").startswith(said[:OPENING]):
+        return True
+    if len(said) < ECHO_BYTES:
+        return False
+    given = " ".join(prompt.split()).encode(errors="replace")
+    pieces = [said[at : at + ECHO_BYTES] for at in range(0, len(said) - ECHO_BYTES + 1, 20)]
+    return 2 * sum(piece in given for piece in pieces) >= len(pieces)

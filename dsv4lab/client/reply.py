@@ -1,0 +1,187 @@
+"""What came back from a request: how it is read, and what it says of the server."""
+
+import contextlib
+import json
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from dsv4lab.client import form
+from dsv4lab.files import Json, section
+from dsv4lab.records import UNANSWERED, Request
+
+MAX_STORED_CHARS = 4000
+# Why a reply ends: it is whole or out of tokens, or else the server gave up on it.
+FINISHED = (None, "stop", "length", "tool_calls", "function_call", "eos", "eos_token")
+ABORTED = ("abort", "error", "cancelled", "content_filter", "insufficient_system_resource")
+THINKING_PARTS = ("thinking", "reasoning")
+PASSING = (401, 403, 408, 429)  # refusals that say nothing of the request itself
+CACHED_SHARE = 0.1  # a chat template's fixed opening may be cached without making a prompt warm
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What came back from one request, whole or streamed."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[Json] = field(default_factory=list)
+    logprobs: Json | None = None
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    status: int | None = None
+    failure: Literal["error", "timeout", "truncated"] | None = None
+    error: str | None = None
+    seconds: float = 0.0
+    flaw: form.Flaw | None = None  # set by `inspected`
+
+    @classmethod
+    def from_body(cls, content: bytes) -> Self:
+        try:
+            body = json.loads(content)
+            choice = body["choices"][0]
+            if not choice.keys() & {"message", "text", "finish_reason"}:
+                raise KeyError("message")
+            message = choice.get("message") or {"content": choice.get("text")}
+            said, thought = content_of(message)
+            text, untagged = split_thinking(said)
+            reply = cls(
+                text=text,
+                reasoning=thought or untagged,
+                tool_calls=list(message.get("tool_calls") or ()),
+                logprobs=choice.get("logprobs"),
+                finish_reason=choice.get("finish_reason"),
+                status=200,
+                **usage_of(body),
+            )
+            return reply.unless_aborted()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            why = f"not a completion: {error_text(content)}"
+            return cls(failure="error", status=200, error=why)
+
+    def unless_aborted(self) -> Self:
+        """Fail a reply that the server gave up on. An unknown reason counts if nothing was said."""
+        why, said = self.finish_reason, self.text.strip() or self.tool_calls
+        if self.failure or why in FINISHED or (said and why not in ABORTED):
+            return self
+        return replace(self, failure="error", error=f"the server ended it with {why!r}")
+
+    def unless_truncated(self, sent_tokens: int) -> Self:
+        """Fail a reply whose usage shows that the server left a part of the prompt out."""
+        # Some servers count the cached tokens apart from the others.
+        read = self.prompt_tokens and self.prompt_tokens + (self.cached_tokens or 0)
+        if self.failure or not read or read >= 0.98 * sent_tokens - 64:
+            return self
+        error = f"the server read {self.prompt_tokens:,} of about {sent_tokens:,} tokens"
+        return replace(self, failure="truncated", error=error)
+
+    def inspected(self, prompt: str, *, weak: bool = False, copies: bool = False) -> Self:
+        """This reply with its first flaw. `form.find` explains the arguments."""
+        if self.failure:
+            return self
+        cut = self.finish_reason == "length"
+        flaw = form.find(self.text, prompt, cut=cut, weak=weak, copies=copies)
+        if not flaw and self.reasoning:
+            flaw = form.in_reasoning(self.reasoning, prompt, cut)
+        said = self.text.strip() or self.reasoning.strip() or self.reasoning_tokens
+        too_soon = cut and (self.completion_tokens or 9) < 4
+        if not (said or self.tool_calls or too_soon):
+            flaw = form.Flaw(form.EMPTY, 0)
+        return replace(self, flaw=flaw)
+
+    @property
+    def garbled(self) -> bool:
+        """Whether a flaw makes the answer wrong. One cut off while thinking was never given."""
+        thinking = self.finish_reason == "length" and self.reasoning and not self.text.strip()
+        return bool(self.flaw and not thinking)
+
+    def after_thinking(self) -> Self:
+        """Count unfinished text as thinking, since a template may open the thinking itself."""
+        unfinished = self.finish_reason == "length" and not self.reasoning
+        return replace(self, text="", reasoning=self.text) if unfinished else self
+
+    @property
+    def problem(self) -> str | None:
+        """The error with its HTTP status, or None for a reply that did not fail."""
+        refused = self.failure in UNANSWERED and self.status
+        return f"HTTP {self.status}: {self.error}" if refused else self.error
+
+    def record(self, outcome: str = "pass") -> Json:
+        """The keys that a record gets from its reply. A failure overrides `outcome`."""
+        return {
+            "outcome": self.failure or outcome,
+            "answer": self.text[:MAX_STORED_CHARS],
+            "reasoning": self.reasoning[-MAX_STORED_CHARS:],
+            "finish_reason": self.finish_reason,
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "cached_tokens": self.cached_tokens,
+            "http_status": self.status,
+            "error": self.error,
+            "seconds": self.seconds,
+        } | ({"flaw": self.flaw.kind} if self.flaw else {})
+
+
+def content_of(message: Json) -> tuple[str, str]:
+    """A message's text and its reasoning, whose field depends on vLLM's version."""
+    content = message.get("content") or ""
+    thought = message.get("reasoning") or message.get("reasoning_content") or ""
+    if isinstance(content, list | dict):
+        parts = content if isinstance(content, list) else [content]
+        thinking = [part for part in parts if section(part).get("type") in THINKING_PARTS]
+        content = "".join(_text_of(part) for part in parts if part not in thinking)
+        thought = thought or "".join(map(_text_of, thinking))
+    return str(content), str(thought)
+
+
+def _text_of(part: Any) -> str:
+    if isinstance(part, dict):
+        return _text_of(part.get("text") or part.get("thinking") or "")
+    return "".join(map(_text_of, part)) if isinstance(part, list) else str(part)
+
+
+def split_thinking(content: str) -> tuple[str, str]:
+    """Split text into the answer and the reasoning, for a server that does not do so itself."""
+    thought, closed, answer = content.rpartition("</think>")
+    if closed:
+        return answer, thought.replace("<think>", "")
+    answer, _, thought = content.partition("<think>")
+    return answer, thought
+
+
+def usage_of(body: Json) -> dict[str, Any]:
+    usage = body.get("usage") or {}
+    counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
+    counts["cached_tokens"] = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    counts["reasoning_tokens"] = section(usage, "completion_tokens_details").get("reasoning_tokens")
+    return {name: count if isinstance(count, int) else None for name, count in counts.items()}
+
+
+def error_text(content: bytes) -> str:
+    """The message inside an error's body, however the server wraps it."""
+    found: Any = content[:20_000].decode(errors="replace")
+    with contextlib.suppress(ValueError, RecursionError):
+        found = json.loads(found)
+    for key in ("error", "detail", "message"):
+        found = found.get(key, found) if isinstance(found, dict) else found
+    return re.sub(r"\s+", " ", str(found)).strip()[:1000]
+
+
+def server_fault(record: Request) -> bool:
+    """Whether a request failed in a way that may be the server's fault, and was not refused."""
+    refused = 400 <= (record.get("http_status") or 0) < 500
+    return record.get("outcome") in UNANSWERED and not refused
+
+
+def is_final(record: Request) -> bool:
+    """Whether asking again would be no use: it was answered, or refused for what it asked."""
+    return not server_fault(record) and record.get("http_status") not in PASSING
+
+
+def hit_cache(record: Request) -> bool | None:
+    """Whether the prefix cache served the prompt. None when the server does not say."""
+    cached, total = record.get("cached_tokens"), record.get("prompt_tokens")
+    return None if cached is None or not total else cached > CACHED_SHARE * total
