@@ -80,7 +80,7 @@ def open(
     _join(lab.run, is_new=not found)
     lab.results.optional = experiment.number == OWN
     lab.results.shown, lab.results.parameters = True, _parameters(lab, wanted, list(own))
-    if skipped := experiment.skip_reason(effective):
+    if skipped := experiment.skip_reason(effective, named=True):
         if experiment.name not in lab.run.read()["stages"]:
             lab.run.update_stage(experiment.name, status="skipped", reason=skipped)
         print(f"Skipped. {skipped}")

@@ -81,6 +81,13 @@ def _named(name: str, settings: Settings) -> Run:
     return runs[0].adopt(wanted)
 
 
+def _skip_reason(run: Run, stage: Experiment, only: Sequence[str]) -> str | None:
+    """Why a stage is skipped. One that was begun in its notebook counts as asked for."""
+    info = run.read()
+    begun = info["stages"].get(stage.name, {}).get("status", "skipped") != "skipped"
+    return stage.skip_reason(run.profile, begun or stage.name in (only or info.get("only", ())))
+
+
 def _left_to_do(run: Run, only: Sequence[str]) -> list[Experiment]:
     """The stages to run. One that passed is left, unless a lost server made a hole in it."""
     info = run.read()
@@ -90,7 +97,7 @@ def _left_to_do(run: Run, only: Sequence[str]) -> list[Experiment]:
     passed = {name for name, state in info["stages"].items() if state["status"] == "passed"}
     done = {n for n in passed & stages.keys() if not (stages[n].outlives_its_server and n in holed)}
     left = set(names) - done
-    if any(not stages[name].skip_reason(run.profile) for name in left - {REPORT}):
+    if any(not _skip_reason(run, stages[name], only) for name in left - {REPORT}):
         left |= {name for name in done if stages[name].prepares} | ({REPORT} & set(names))
     return [stage for name, stage in stages.items() if name in left]
 
@@ -113,7 +120,7 @@ def execute(run: Run, only: Sequence[str] = ()) -> int:
                 if stage.name == REPORT:
                     registry.release(run.key)
                     blocked = None
-                if reason := stage.skip_reason(run.profile) or blocked:
+                if reason := _skip_reason(run, stage, only) or blocked:
                     run.update_stage(stage.name, status="skipped", reason=reason)
                     print(f"[{stage.name}] skipped. {reason}")
                     continue

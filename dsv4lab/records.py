@@ -105,6 +105,19 @@ class CanaryRecord(SizedRequest, total=False):
     step_errors: list[float]
 
 
+class AuditRecord(SizedRequest, total=False):
+    """A needle or a story of the audit. Those that were sent together share a `batch`."""
+
+    check: str
+    probe: Json
+    streams: int
+    batch: str
+    index: int
+    key: str | None
+    flaw_token: int
+    flaw_text: str
+
+
 class ToolCall(Request, total=False):
     suite: str
     case: str

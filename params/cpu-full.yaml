@@ -4,6 +4,13 @@ about: The MI300X study's suites, scaled down to real vLLM on the CPU and a 135M
 needle:
   lengths: [512, 1K, 2K, 4K]
 
+audit:
+  enabled: true
+  lengths: [1K, 2K]
+  streams: 8
+  samples: 120
+  output_tokens: 1K
+
 tool_calls:
   suites: [two_turn, agent]
   long_prompt_tokens: 512

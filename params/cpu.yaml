@@ -44,6 +44,12 @@ needle:
   compare_cached: true
   seed: 1
 
+audit: # for its notebook, or --only audit
+  lengths: [1K]
+  streams: 4
+  samples: 16
+  output_tokens: 256
+
 tool_calls:
   suites: [two_turn]
   tools_in_prompt: true # its chat template drops the tools

@@ -53,6 +53,11 @@ needle:
   depths: [0]
   pass_mark: 100%
 
+audit:
+  enabled: true
+  lengths: [4K, 32K] # the indexer drops entries only beyond 2K
+  streams: 8
+
 topk_sweep:
   values: [1024, 1536, 2048, 4096]
   lengths: [8K, 32K]

@@ -10,5 +10,8 @@ needle:
   lengths: [2K, 8K]
   depths: [0, 0.5, 1]
 
+audit:
+  enabled: true
+
 load:
   streams: [1, 4]

@@ -75,6 +75,11 @@ needle:
   compare_cached: true
   pass_mark: 100%
 
+audit:
+  enabled: true
+  lengths: [4K, 32K, 256K]
+  streams: 64
+
 tool_calls:
   suites: [two_turn, agent]
   long_prompt_tokens: 32K

@@ -35,6 +35,10 @@ needle:
   max_tokens: 16
   seed: 1
 
+audit: # for its notebook, or --only audit
+  lengths: [1K, 4K]
+  streams: 2
+
 topk_sweep:
   values: [16, 256, 1024]
   lengths: [1K, 2K, 4K]

@@ -58,8 +58,8 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
 def serve():
     servers = []
 
-    def start(**options):
-        servers.append(FakeServer(**options).start())
+    def start(kind=FakeServer, *arguments, **options):
+        servers.append(kind(*arguments, **options).start())
         return servers[-1]
 
     yield start

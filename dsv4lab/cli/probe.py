@@ -16,10 +16,11 @@ from dsv4lab.client.endpoint import connect
 from dsv4lab.conclusion import Conclusion
 from dsv4lab.display import cell_text
 from dsv4lab.errors import BadInput
+from dsv4lab.experiments import audit as audits
 from dsv4lab.experiments import canary as canaries
 from dsv4lab.experiments import load, stats
 from dsv4lab.experiments import needle as needles
-from dsv4lab.files import Json
+from dsv4lab.files import Json, expand
 from dsv4lab.frames import to_rows
 from dsv4lab.lab import Lab
 from dsv4lab.profile import Profile
@@ -116,6 +117,41 @@ def needle(
             print(f"Heatmap: {lab.results.folder / 'figure-heatmap.png'}")
         cells = to_rows(stats.rates(trials, by=["target_tokens", "depth"]))
         answer |= {"ok": stats.Cell(trials).clean(), "trials": trials, "cells": cells}
+
+
+@app.command()
+def audit(
+    url: Url,
+    lengths: Annotated[str, Option(help="Prompt tokens, such as 2K,8K.")] = "2K,8K",
+    streams: int = 32,
+    output_tokens: Annotated[str, Option(help="Of the long answer.")] = "6000",
+    samples: Annotated[int, Option(help="Short sampled answers.")] = 240,
+    replay: Annotated[Path | None, Option(help="Send only a finding's stored request.")] = None,
+    timeout: Timeout = "1h",
+    model: ModelName = None,
+    style: Style = "chat",
+    max_tokens: Annotated[str, Option(help="Room for a needle's answer.")] = "64",
+    thinking: bool = False,
+    out: Outputs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Look for a condition under which the server gives wrong answers. Exits 1 on a finding."""
+    with answering(as_json) as answer:
+        use_outputs(out)
+        own: Json = {"lengths": lengths, "streams": streams, "samples": samples}
+        own |= {"output_tokens": output_tokens, "enabled": True}
+        changes = {"audit": own, "needle": {"style": style, "max_tokens": max_tokens}}
+        loaded = profile.change(_external("audit", url, model, timeout, thinking), changes)
+        stored = replay and audits.replay.load(expand(replay))
+        connect(url, model, timeout_s=loaded.requests.timeout_s)
+        with _lab(loaded, "audit") as lab:
+            if stored:
+                conclusion = audits.replay.run(lab, stored)
+            else:
+                print(*audits.cost(lab), sep="\n")
+                audits.show(lab, result := audits.examine(lab))
+                conclusion = audits.conclude(result)
+            answer |= _conclude(lab, conclusion) | conclusion.facts
 
 
 @app.command()

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 EMPTY, LOOP, ECHO, STRAY = "empty text", "a loop", "an echo of the prompt", "a stray script"
 MARKUP, SPECIAL, BROKEN = "tool markup", "a special token", "broken characters"
+# A weak model that samples makes these slips by itself, in about one short reply
+# in 1,000. The rate allows for longer replies.
+SLIPS, SLIP_RATE = (BROKEN, STRAY, LOOP), 0.01
 LEAKS = {
     MARKUP: re.compile(
         r"[|｜]DSML[|｜]|</?tool_calls?>|<[|｜]tool[▁_]call|</?function_calls>|<invoke name="
@@ -55,6 +58,15 @@ def in_reasoning(text: str, prompt: str, cut: bool) -> Flaw | None:
     """The first flaw in reasoning, which may quote, go round in circles and change its language."""
     text = _whole_characters(text, cut)
     return _first(*_leaks(text, prompt), *_loops(text, cut, weak=True))
+
+
+def first_loop(text: str) -> Flaw | None:
+    return _first(*_loops(text, cut=True, weak=False))
+
+
+def around(text: str, flaw: Flaw) -> str:
+    """The part of a text that shows its flaw."""
+    return text[max(flaw.at - 40, 0) : flaw.at + 80]
 
 
 def _whole_characters(text: str, cut: bool) -> str:

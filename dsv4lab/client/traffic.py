@@ -172,8 +172,8 @@ class Traffic:
             if flaw := reply.inspected(prompt, weak=weak, copies=weak).flaw:
                 text = reply.text if reply.text.strip() else reply.reasoning
                 late = flaw.kind == form.LOOP or SENTENCE_END.search(text, 0, flaw.at)
-                around = text[max(flaw.at - 40, 0) : flaw.at + 80]
-                yield {"flaw": flaw.kind, "doubt": bool(self._forces and late), "text": around}
+                doubt = bool(self._forces and late)
+                yield {"flaw": flaw.kind, "doubt": doubt, "text": form.around(text, flaw)}
 
 
 def _allow_files(wanted: int) -> None:

@@ -70,6 +70,7 @@ class Experiment:
     title: str
     obstacle: Callable[[Profile], str | None] = lambda profile: None  # a reason to skip it
     needs: tuple[str, ...] = ()  # it is also skipped when none of these settings is set
+    switch: str | None = None  # without this setting it runs only when it is asked for by name
     default_profile: str = "cpu"  # until the user chooses one
     # For the pipeline
     blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
@@ -95,7 +96,9 @@ class Experiment:
         """Add it to the table."""
         _registered[self.name] = self
 
-    def skip_reason(self, profile: Profile) -> str | None:
+    def skip_reason(self, profile: Profile, named: bool = False) -> str | None:
+        if self.switch and not (named or setting(profile, self.switch)):
+            return f"The profile does not set {self.switch}."
         is_set = not self.needs or any(setting(profile, key) for key in self.needs)
         unset = None if is_set else f"The profile sets no {self.needs[0]}."
         return self.obstacle(profile) or unset

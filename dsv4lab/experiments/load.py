@@ -7,7 +7,7 @@ from statistics import fmean, median
 from typing import Any, cast
 
 from dsv4lab import display
-from dsv4lab.client import traffic
+from dsv4lab.client import form, traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, say
 from dsv4lab.experiments import (
@@ -88,7 +88,15 @@ def _form(lab: Lab, sent: traffic.Traffic, completed: int) -> Json:
     doubtful = sum(flaw["doubt"] for flaw in flaws)
     counts = {"bad": len(flaws) - doubtful, "doubtful": doubtful}
     shares = {f"{name}_share": count / completed for name, count in counts.items()}
+    slips = [flaw for flaw in flaws if flaw["flaw"] in form.SLIPS and not flaw["doubt"]]
+    counts["slips"] = len(slips) if lab.profile.load.temperature else 0
     return counts | shares | {"flaws": flaws[:5]}
+
+
+def _is_broken(levels: list[Json]) -> bool:
+    """Whether the bad replies are more than a weak model's rare slips in sampling."""
+    bad, slips = (sum(level.get(name) or 0 for level in levels) for name in ("bad", "slips"))
+    return bad > slips or stats.chance(bad, len(_in_form(levels)), form.SLIP_RATE) < 0.005
 
 
 def _in_form(levels: list[Json]) -> list[bool]:
@@ -104,14 +112,14 @@ def _wrong(groups: dict[int, list[Json]]) -> tuple[list[int], list[int]]:
     ignore_eos spoils every level alike. So doubtful replies count where another level has fewer.
     """
     replies = {n: found for n, group in groups.items() if (found := _in_form(group))}
-    wrong = [n for n, group in groups.items() if any(level.get("bad") for level in group)]
-    unsafe = list(wrong)
+    wrong = [n for n, group in groups.items() if _is_broken(group)]
+    unsafe = [n for n, group in groups.items() if any(level.get("bad") for level in group)]
     for n in (n for n in replies if n not in wrong):
         better = [ok for m in replies if fmean(replies[m]) > fmean(replies[n]) for ok in replies[m]]
         if better and fmean(better) - fmean(replies[n]) >= 0.25:
             unsafe.append(n)
             wrong += [n] if stats.fisher(better, replies[n]) <= CHANCE else []
-    return sorted(wrong), sorted(unsafe)
+    return sorted(wrong), sorted(set(unsafe))
 
 
 def sweep(lab: Lab) -> list[Json]:

@@ -152,16 +152,19 @@ def _words(text: str) -> list[re.Match[str]]:
     return list(WORD.finditer(text.replace("\\_", "_")))  # Markdown escapes its underscores
 
 
-def inspected(
-    lab: Lab, reply: Reply, text: str, keys: Sequence[str], copies: bool = False
-) -> Reply:
-    """The reply to the prompt `text`, with any flaw in its form.
+def inspected(lab: Lab, reply: Reply, text: str, key: str, style: str, own: bool = False) -> Reply:
+    """The reply to the prompt `text`, with any flaw. An `own` question may ask for a copy.
 
     A completion has no natural end, so after the key it may go on with the text around the needle.
     """
-    continues = lab.profile.needle.style == "completion"
-    copies = copies or (continues and reply.text.startswith(keys[0]))
+    continues = style == "completion"
+    copies = own or (continues and reply.text.startswith(key))
     return reply.inspected(text, weak=continues or lab.profile.model.stand_in, copies=copies)
+
+
+def names_a_key(answer: str) -> bool:
+    """Whether an answer gives anything that looks like a key, right or wrong."""
+    return any(KEY_LIKE.fullmatch(word[0]) for word in _words(answer))
 
 
 def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
@@ -223,7 +226,7 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
         text = prompt(lab, trial, wording)
         reply = endpoint.ask(text, settings.max_tokens, settings.style)
         reply = reply.unless_truncated(fitting(lab, trial.tokens, settings.max_tokens))
-        reply = inspected(lab, reply, text, task.keys, copies=bool(wording.question))
+        reply = inspected(lab, reply, text, task.keys[0], settings.style, bool(wording.question))
         outcome = judge(reply, task.keys, task.decoys)
         if wording.judge and not (reply.failure or reply.flaw):
             try:
@@ -335,9 +338,8 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
     whole, warnings = Cell(stats.cold(rows)), caveats(rows)
     if not whole.judged:
         line = say("No trial gave an answer that can be judged.")
-        return (
-            Conclusion([line], warnings, False, [whole.badge("needles", False)]) + whole.in_form()
-        )
+        badges = [whole.badge("needles", False)]
+        return Conclusion([line], warnings, False, badges) + whole.in_form()
     lengths = sorted({t["target_tokens"] for t in whole.trials if t["outcome"] not in UNJUDGED})
     counts, (low, high) = {"passed": whole.passed, "judged": whole.judged}, whole.interval
     text = (

@@ -22,6 +22,7 @@ FEWEST_RUNS = 3
 STRAY_MISS_RATE = 0.05  # a sound server and model may miss so many needles for no reason
 FASTER, SLOWER, SAME, TOO_FEW = "faster", "slower", "no difference", "too few runs"
 WORSE, BETTER, UNLIKE = "regression", "improvement", "not comparable"
+TURNS = {("passed", "failed"): WORSE, ("failed", "passed"): BETTER}
 Cells = dict[Any, "Cell"]  # by their place, such as a depth and a length
 
 
@@ -44,9 +45,11 @@ def wilson(passed: int, total: int) -> tuple[float, float]:
 
 def chance(misses: int, trials: int, rate: float = STRAY_MISS_RATE) -> float:
     """How likely so many misses are, or more, if each trial misses by itself at this rate."""
+    if not misses:
+        return 1.0
     from scipy.special import bdtrc
 
-    return float(bdtrc(misses - 1, trials, rate)) if misses else 1.0
+    return float(bdtrc(misses - 1, trials, rate))
 
 
 def fisher(first: Sequence[bool], second: Sequence[bool]) -> float:

@@ -326,6 +326,14 @@ class Needle(Grid):
     pass_mark: Share = 0.0
 
 
+class Audit(Section):
+    enabled: bool = False
+    lengths: Annotated[Lengths, Field(max_length=16)] = [2048, 8192]
+    streams: Annotated[Positive, Field(le=1024)] = 32
+    samples: Annotated[Count, Field(le=10_000)] = 240
+    output_tokens: Annotated[Count, Field(ge=64, le=1 << 20)] = 6000
+
+
 class ToolCalls(Section):
     suites: Annotated[list[Literal["two_turn", "agent"]], Listed, AfterValidator(distinct)] = []
     long_prompt_tokens: Tokens | None = None
@@ -407,6 +415,7 @@ class Profile(Section):
     requests: Requests = Requests()
     gates: Gates = Gates()
     needle: Needle = Needle()
+    audit: Audit = Audit()
     tool_calls: ToolCalls = ToolCalls()
     load: Load = Load()
     topk_sweep: Sweep = Sweep()

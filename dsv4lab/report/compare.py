@@ -13,6 +13,7 @@ from dsv4lab.experiments.stats import (
     FEWEST_RUNS,
     SAME,
     TOO_FEW,
+    TURNS,
     UNLIKE,
     WORSE,
     fisher,
@@ -29,7 +30,6 @@ CHANCE = 0.05  # of any false finding among the pass rates, and likewise among t
 # Two runs never share a start of the server, and a restart alone can move a timing this far.
 LEAST_CHANGE = math.log(1.25)
 SEE_RATES = "see the rates"
-TURNS = {("passed", "failed"): WORSE, ("failed", "passed"): BETTER}
 
 
 def changes(first: Run, second: Run) -> list[Json]:

@@ -1,0 +1,73 @@
+"""A model's likeliest tokens at each step, and how far two such lists lie apart."""
+
+import math
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.files import Json
+
+TOP = 5
+LARGEST_GAP = 10.0  # what one logprob can add to a distance
+NEVER = -1000  # vLLM writes minus infinity as -9999
+
+
+class Step(NamedTuple):
+    token: str
+    top: dict[str, float]  # empty where the server gave no finite number
+
+
+def ask(endpoint: Endpoint, prompt: str, max_tokens: int, salt: str, echo: bool = False) -> Json:
+    """Continue a text greedily, and return a record with its `steps`.
+
+    With `echo` the prompt's own steps come first. They take memory for the whole vocabulary, so
+    the prompt must be short. Only requests with the same `salt` share the prefix cache.
+    """
+    options: Json = {"logprobs": TOP, "echo": True} if echo else {"logprobs": TOP}
+    for extra in ({"cache_salt": salt}, {}):
+        reply = endpoint.ask(prompt, max_tokens, "completion", extra_body=extra, **options)
+        if "cache_salt" not in (reply.error or ""):
+            break
+    given = reply.logprobs if isinstance(reply.logprobs, dict) else {}
+    pairs = zip(given.get("tokens") or (), given.get("top_logprobs") or (), strict=False)
+    steps = [Step(str(token), _numbers(top)) for token, top in pairs]
+    return reply.record("done") | {"steps": steps}
+
+
+def _numbers(top: Any) -> dict[str, float]:
+    listed = top.items() if isinstance(top, dict) else ()
+    return {t: round(p, 4) for t, p in listed if isinstance(p, int | float) and NEVER < p < 1}
+
+
+def steps_of(record: Any) -> list[Step]:
+    return [Step(*step) for step in record["steps"]]
+
+
+def _paired(first: Step, second: Step) -> list[tuple[float, float]]:
+    """Both logprobs of each likely token. One that a side lacks is at most that side's lowest.
+
+    Parts of a character are left out, since the API gives them all one name.
+    """
+    tops = [dict(sorted(s.top.items(), key=lambda item: -item[1])[:TOP]) for s in (first, second)]
+    floors, pairs = [min(top.values()) for top in tops], []
+    for token in (t for t in tops[0] | tops[1] if t and "\ufffd" not in t):
+        known = max(top.get(token, -math.inf) for top in tops)
+        ours, theirs = (t.get(token, min(f, known)) for t, f in zip(tops, floors, strict=True))
+        pairs.append((ours, theirs))
+    return pairs
+
+
+def distance(first: Step, second: Step) -> float:
+    """The mean gap between the logprobs of the likeliest tokens."""
+    if not (first.top and second.top):
+        return LARGEST_GAP if first.top or second.top else 0.0
+    return fmean([min(abs(a - b), LARGEST_GAP) for a, b in _paired(first, second)] or [0])
+
+
+def disagree(first: Step, second: Step) -> bool:
+    """Whether two steps differ by more than rounding can explain, in the tokens that matter."""
+    if not (first.top and second.top):
+        return True
+    pairs = _paired(first, second) or [(0, 0)]
+    ours, theirs = max(pairs, key=max)
+    return abs(ours - theirs) > 1 or max(abs(math.exp(a) - math.exp(b)) for a, b in pairs) > 0.2

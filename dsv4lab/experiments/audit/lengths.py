@@ -1,0 +1,212 @@
+"""Needles asked alone: by length, by exact token count, and again from the prefix cache."""
+
+import itertools
+from dataclasses import replace
+
+from dsv4lab.client.reply import hit_cache
+from dsv4lab.conclusion import say
+from dsv4lab.experiments import needle, stats
+from dsv4lab.experiments.audit.probes import MIDDLE, TEXT, NoAnswer, Probe
+from dsv4lab.experiments.audit.state import UNLIKELY, Audit, is_certain, is_right
+from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
+from dsv4lab.records import AuditRecord
+
+Asked = tuple[Probe, AuditRecord]
+CONFIRMING_MISSES, CLEARING_PASSES = 4, 2
+HALVINGS = 4  # in the search for the shortest prompt that goes wrong
+REFUSED = (400, 404, 405, 413, 422, 501)
+
+
+class Lengths:
+    """Goes up through the lengths, and stops at the first that is wrong."""
+
+    def __init__(self, audit: Audit) -> None:
+        self.audit, self.asker = audit, audit.asker
+        self.verdicts: dict[tuple[int, float], Asked | None] = {}  # by count and depth
+        self.asked: list[Asked] = []
+        self.hits: set[bool | None] = set()
+
+    def run(self) -> None:
+        audit = self.audit
+        for counts in audit.counts:
+            try:
+                if not self._group(counts):
+                    if counts != audit.counts[-1]:
+                        audit.skip("length", say(TEXT["not_longer"], tokens=counts[-1]))
+                    break
+            except NoAnswer as error:
+                if error.record["http_status"] not in (400, 413) or not audit.sound_tokens:
+                    raise
+                refusal = str(error.record["error"])[:200]
+                audit.skip("length", say(TEXT["too_long"], tokens=counts[0], error=refusal))
+                break
+        self._stray_misses()
+        self._what_was_not_seen()
+
+    def _group(self, counts: list[int]) -> bool:
+        """Ask the counts of one length. False if the server is wrong there."""
+        audit, is_first = self.audit, not self.audit.sound_tokens
+        self.asker.check = "short" if is_first else "length"
+        print(f"Needles of {counts[0]:,} to {counts[-1]:,} tokens")
+        wrong = next(filter(None, map(self.wrong, counts)), None)
+        far = (counts[-1], 0.0) if counts[0] > 4 * WINDOW_TOKENS - 8 else None
+        if wrong := wrong or (far and self.wrong(*far)):
+            self._name(*wrong)
+            return False
+        audit.sound_tokens.append(counts[0])
+        audit.made |= {self.asker.check, "token_count"}
+        if audit.status("cache") != "failed":
+            self._again([(p, r) for p, r in self.asked if p.tokens in counts and is_right(r)])
+        return True
+
+    def ask(self, tokens: int, depth: float, words: int) -> Asked:
+        """Ask one needle, and once more if its count came out wrong."""
+        probe = Probe(self.audit.style, tokens, depth, words)
+        record = self._in_a_style_that_works(probe)
+        probe, counted = replace(probe, style=self.audit.style), record["prompt_tokens"] or tokens
+        if depth == MIDDLE and 0 < abs(tokens - counted) < 8:
+            self.asked.append((probe, record))
+            if not is_certain(record):
+                record = self.asker.ask(probe := replace(probe, extra=tokens - counted))
+        self.asked.append((probe, record))
+        return probe, record
+
+    def _in_a_style_that_works(self, probe: Probe) -> AuditRecord:
+        """Ask, and leave chat if the server has none, or if the model only talks about the key."""
+        audit, other = self.audit, replace(probe, style="completion")
+        try:
+            record = self.asker.ask(probe)
+        except NoAnswer as error:
+            if probe == other or self.asked or error.record["http_status"] not in REFUSED:
+                raise
+            audit.style = audit.story_style = other.style
+            audit.skip("short", say(TEXT["no_chat"], error=str(error.record["error"])[:200]))
+            return self.asker.ask(other)
+        evades = not (is_certain(record) or needle.names_a_key(record["answer"]))
+        if (
+            evades
+            and probe != other
+            and not self.audit.findings
+            and not any(self.verdicts.values())
+        ):
+            try:
+                if is_right(retried := self.asker.ask(other)):
+                    audit.style = other.style
+                    audit.skip("length", say(TEXT["evades"], tokens=probe.tokens))
+                    return retried
+            except NoAnswer as error:
+                if error.record["http_status"] not in REFUSED:
+                    raise
+        return record
+
+    def wrong(self, tokens: int, depth: float = MIDDLE) -> Asked | None:
+        """The request that shows the server wrong at this count, if it is.
+
+        A flaw shows that at once. A miss must come again with other keys: four times for the
+        first finding, and twice while that is narrowed down.
+        """
+        if (tokens, depth) not in self.verdicts:
+            needed = 2 if any(self.verdicts.values()) else CONFIRMING_MISSES
+            misses: list[Asked] = []
+            for words in itertools.count():
+                _, record = asked = self.ask(tokens, depth, words)
+                misses += [] if is_right(record) else [asked]
+                if is_certain(record) or len(misses) == needed:
+                    self.verdicts[tokens, depth] = asked
+                    break
+                if not misses or words + 1 - len(misses) == CLEARING_PASSES:
+                    self.verdicts[tokens, depth] = None
+                    break
+        return self.verdicts[tokens, depth]
+
+    def _name(self, probe: Probe, record: AuditRecord) -> None:
+        """Find out whether all longer prompts go wrong, or one remainder, or one boundary."""
+        audit, tokens = self.audit, probe.tokens
+        if record["outcome"] == "truncated":
+            condition = say(TEXT["when truncated"], tokens=tokens)
+            return audit.find(
+                "length", condition, record, [probe], advice=say(TEXT["try truncated"])
+            )
+        way = 1 if tokens + COMPRESSION <= audit.ceiling else -1
+        beside = [tokens + way * step for step in range(1, COMPRESSION)]
+        if probe.depth != MIDDLE or all(map(self.wrong, beside)):
+            return self._from_which_length(probe, record)
+        if self.wrong(tokens + way * COMPRESSION):
+            found = sorted({n % COMPRESSION for n in (tokens, *beside) if self.wrong(n)})
+            remainders = ", ".join(map(str, found))
+            condition = say(TEXT["when remainder"], remainders=remainders, tokens=tokens)
+        else:
+            multiple = round(tokens / WINDOW_TOKENS) * WINDOW_TOKENS
+            step = audit.block if multiple % audit.block == 0 else WINDOW_TOKENS
+            condition = say(TEXT["when boundary"], tokens=tokens, step=step, off=tokens - multiple)
+        audit.made |= {"length"} if audit.sound_tokens else set()
+        return audit.find("token_count", condition, record, [probe])
+
+    def _from_which_length(self, probe: Probe, record: AuditRecord) -> None:
+        audit = self.audit
+        if not audit.sound_tokens:
+            story = Probe(audit.story_style)  # the smallest request that we have
+            if "flaw" in (told := self.asker.ask(story)):
+                probe, record = story, told
+            tokens = record["prompt_tokens"] or probe.tokens
+            return audit.find("short", say(TEXT["when short"], tokens=tokens), record, [probe])
+        right = [n for (n, d), wrong in self.verdicts.items() if d == probe.depth and not wrong]
+        low = max([n for n in right if n < probe.tokens] or audit.sound_tokens)
+        for _ in range(HALVINGS):
+            if (middle := (low + probe.tokens) // 2) > low:
+                if wrong := self.wrong(middle, probe.depth):
+                    probe, record = wrong
+                else:
+                    low = middle
+        condition = say(TEXT["when length"], right=low, wrong=probe.tokens)
+        return audit.find("length", condition, record, [probe])
+
+    def _again(self, right: list[Asked]) -> None:
+        """Ask again what was right cold, the latest first. Without a cache hit, once is enough."""
+        self.asker.check, misses = "cache", []
+        for probe, cold in right[::-1][:4]:
+            record = self.asker.ask(probe, again=1)
+            if record["start"] != cold["start"]:  # a restart emptied the cache, so that filled it
+                record = self.asker.ask(probe, again=2)
+            self.hits.add(hit_cache(record))
+            misses += [] if is_right(record) else [record]
+            if is_certain(record) or len(misses) == min(3, len(right)):
+                condition = say(TEXT["when cache"], tokens=probe.tokens)
+                return self.audit.find("cache", condition, record, [probe], [probe])
+            if not (misses or hit_cache(record)):
+                break
+        if misses:
+            self.audit.notes.append(say(TEXT["cached_misses"], count=len(misses)))
+        return None
+
+    def _stray_misses(self) -> None:
+        """Judge the misses that did not come again. A few are the model's; many are not."""
+        misses = [(probe, record) for probe, record in self.asked if not is_right(record)]
+        if not misses or any(self.verdicts.values()):
+            return
+        counts = {"count": len(misses), "asked": len(self.asked)}
+        if stats.chance(len(misses), len(self.asked)) < UNLIKELY:
+            probe, record = min(misses, key=lambda miss: miss[0].tokens)
+            self.audit.find("length", say(TEXT["when random"], **counts), record, [probe], tries=8)
+        else:
+            places = ", ".join(f"{n:,}" for n in sorted({probe.tokens for probe, _ in misses}))
+            self.audit.notes.append(say(TEXT["stray_misses"], places=places, **counts))
+
+    def _what_was_not_seen(self) -> None:
+        audit = self.audit
+        if (longest := max(audit.settings.lengths, default=0)) > audit.limit:
+            audit.skip("length", say(TEXT["over_limit"], tokens=longest, limit=audit.limit))
+        reached = {record["prompt_tokens"] for _, record in self.asked}
+        planned = [n for group in audit.counts if group[0] in audit.sound_tokens for n in group]
+        if inexact := [n for n in planned if n not in reached]:
+            audit.skip("token_count", say(TEXT["inexact"], counts=", ".join(map(str, inexact))))
+            audit.made -= {"token_count"} if inexact == planned else set()
+        if self.hits == {False}:
+            audit.skip("cache", say(TEXT["no_cache"]))
+        elif self.hits:
+            audit.made.add("cache")
+            audit.notes += [] if True in self.hits else [say(TEXT["unconfirmed_cache"])]
+
+
+def check(audit: Audit) -> None:
+    Lengths(audit).run()

@@ -1,0 +1,221 @@
+"""The audit's requests: how each is made, sent and judged."""
+
+import json
+import re
+import uuid
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from random import Random
+from typing import Any, Literal
+
+import pydantic
+
+from dsv4lab import files
+from dsv4lab.client import form, stream
+from dsv4lab.client.endpoint import Unanswered
+from dsv4lab.client.reply import Reply
+from dsv4lab.errors import TooLong
+from dsv4lab.experiments import Endpoint, Json, Lab, needle
+from dsv4lab.records import UNANSWERED, AuditRecord
+
+TEXT = files.data_beside(__file__, "sentences.yaml")
+WORDS = files.data_beside(__file__, "prompts.yaml")
+MIDDLE = 0.5  # a needle here moves with the prompt's length, so it meets every alignment
+FOREIGN = "the key of another request"
+TEMPERATURE, TOP_P, TOP_K = 1.0, 0.95, 20
+SHORT_ANSWER_TOKENS = 48
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """All that decides a request: a needle in so many `tokens`, or with none a story."""
+
+    style: str
+    tokens: int = 0
+    depth: float = MIDDLE
+    words: int = 0  # chooses the words of the key, or the story's topic
+    serial: int = 0  # another one gives a prompt that is in no cache, and other digits
+    extra: int = 0  # corrects a prompt whose count came out wrong
+    output_tokens: int = SHORT_ANSWER_TOKENS
+    sampled: bool = False
+    narrow: bool = False  # sample from the likeliest tokens only
+    forced: bool = False  # go on past the end token
+
+
+class Request(pydantic.BaseModel):
+    """A request as it is sent, and what its reply is judged by."""
+
+    path: Literal["/v1/chat/completions", "/v1/completions"]
+    body: Json
+    key: str | None = None
+    prompt_tokens: int = 0
+
+    @property
+    def style(self) -> str:
+        return next(style for style, path in stream.PATHS.items() if path == self.path)
+
+    @property
+    def prompt(self) -> str:
+        return str(self.body.get("prompt") or self.body["messages"][0]["content"])
+
+    def send(self, endpoint: Endpoint) -> Reply:
+        rest = {k: v for k, v in self.body.items() if k not in ("model", "prompt", "messages")}
+        return endpoint.ask(self.prompt, rest["max_tokens"], self.style, extra_body=rest)
+
+    def encoded(self, endpoint: Endpoint) -> bytes:
+        return json.dumps(self.body | {"model": endpoint.model} | STREAMED).encode()
+
+    def judged(self, lab: Lab, reply: Reply, other_keys: set[str | None]) -> Json:
+        """The keys of its record. A story passes by its form alone."""
+        if self.key:
+            reply = reply.unless_truncated(self.prompt_tokens)
+            reply = needle.inspected(lab, reply, self.prompt, self.key, self.style)
+            if any(key in reply.text for key in other_keys - {self.key} if key):
+                reply = replace(reply, flaw=form.Flaw(FOREIGN, 0))
+            outcome = needle.judge(reply, [self.key])
+        else:
+            reply = reply.inspected(self.prompt, weak=not self.body["temperature"], copies=True)
+            if self.body.get("ignore_eos") and not reply.failure:  # only a loop can tell anything
+                reply = replace(reply, flaw=form.first_loop(reply.text or reply.reasoning))
+            outcome = "wrong" if reply.flaw else "pass"
+        record = reply.record(outcome) | {"key": self.key}
+        if flaw := reply.flaw:
+            text = reply.text if reply.text.strip() else reply.reasoning
+            share = flaw.at / max(len(text), 1)
+            record["flaw_token"] = round(share * (reply.completion_tokens or len(text) / 4))
+            record["flaw_text"] = form.around(text, flaw)
+        return record
+
+
+class NoAnswer(Exception):
+    """One of these requests, which were sent together, got no answer."""
+
+    def __init__(self, probes: list[Probe], record: AuditRecord) -> None:
+        self.probes, self.record = probes, record
+
+
+class Asker:
+    """Asks probes, each only once, and keeps their records in the order of asking."""
+
+    def __init__(self, lab: Lab) -> None:
+        self.lab, self.check = lab, ""  # a record names the check that first asked for it
+        self.records: dict[object, AuditRecord] = {}
+        # A seed of its own keeps these prompts apart from the needle stage's, which are cached.
+        own = {"task": "single", "seed": lab.run.seed + 1}
+        self.labs = {style: lab.at({"needle": own | {"style": style}}) for style in stream.PATHS}
+
+    @cached_property
+    def _wording(self) -> Json:
+        return self.lab.profile.needle.model_dump(include={"language", "text", "max_tokens"})
+
+    def ask(self, probe: Probe, again: int = 0) -> AuditRecord:
+        """Ask one probe alone. With another `again`, the same prompt is sent once more."""
+
+        def send(endpoint: Endpoint) -> Json:
+            request = self.request(probe)
+            return request.judged(self.lab, request.send(endpoint), set()) | self._about(probe, 1)
+
+        question = {"probe": asdict(probe), "again": again, "wording": files.digest(self._wording)}
+        record: AuditRecord = self.lab.measure("audit", question, send, recover=False)
+        self.records[record["id"]] = record
+        if record["outcome"] in UNANSWERED:
+            raise NoAnswer([probe], record)
+        return record
+
+    def together(self, probes: list[Probe]) -> list[AuditRecord]:
+        """Stream these probes at once. If that is interrupted, all are asked again."""
+
+        def send(endpoint: Endpoint) -> Json:
+            head = {"kind": "audit", "batch": uuid.uuid4().hex[:12], "start": endpoint.start}
+
+            def keep(index: int, record: Json) -> None:
+                about = self._about(probes[index], len(probes)) | {"index": index}
+                self.lab.backend.store(head | self.lab.labels | about | record)
+
+            records = send_together(self.lab, endpoint, list(map(self.request, probes)), keep)
+            worst = max(records, key=lambda r: (r["outcome"] in UNANSWERED, r["seconds"]))
+            state = {name: worst[name] for name in ("error", "http_status", "seconds")}
+            outcome = worst["outcome"] if worst["outcome"] in UNANSWERED else "done"
+            return {"batch": head["batch"], "outcome": outcome, **state}
+
+        question = {"probes": files.digest(list(map(asdict, probes)), self._wording)}
+        whole = self.lab.measure("audit_round", question, send, recover=False)
+        records = [r for r in self.lab.run.records.of("audit") if r.get("batch") == whole["batch"]]
+        records.sort(key=lambda record: record["index"])
+        self.records |= {(whole["batch"], record["index"]): record for record in records}
+        if whole["outcome"] in UNANSWERED:
+            raise NoAnswer(probes, whole)
+        return records
+
+    def _about(self, probe: Probe, streams: int) -> Json:
+        about = {"check": self.check, "streams": streams, "target_tokens": probe.tokens}
+        return about | {"probe": asdict(probe)}
+
+    def request(self, probe: Probe) -> Request:
+        """Make the request. The same probe always gives the same one."""
+        rng = Random(f"{self.lab.run.seed} {probe}")
+        options: Json = {"temperature": 0, "max_tokens": probe.output_tokens}
+        if probe.tokens:
+            prompt, key = self._needle(probe, rng)
+            options["max_tokens"] = self.lab.profile.needle.max_tokens
+        else:
+            asks = WORDS["long" if probe.output_tokens > SHORT_ANSWER_TOKENS else "short"]
+            topic = WORDS["topics"][probe.words % len(WORDS["topics"])]
+            prompt, key = f"{rng.randrange(10**6)}. {asks[probe.style].format(topic)}", None
+        if probe.sampled:
+            options |= {"temperature": TEMPERATURE, "top_p": TOP_P}
+            # A seed lets a reply be replayed. But it takes vLLM off its usual sampling kernel.
+            options |= {} if probe.serial % 2 else {"seed": rng.randrange(10**9)}
+        options |= {"top_k": TOP_K} if probe.narrow else {}
+        options |= {"ignore_eos": True} if probe.forced else {}
+        blank = Endpoint("", thinking=self.lab.profile.requests.thinking)
+        body = {k: v for k, v in blank.body(prompt, probe.style).items() if k != "model"}
+        path: Any = stream.PATHS[probe.style]
+        return Request(path=path, body=body | options, key=key, prompt_tokens=probe.tokens)
+
+    def _needle(self, probe: Probe, rng: Random) -> tuple[str, str]:
+        """A needle's prompt and key. With the needle in the middle, its count is exact.
+
+        Neighbouring counts pad one prompt, since without /tokenize each count costs a prefill.
+        """
+        lab, base_tokens = self.labs[probe.style], (probe.tokens + 2) // 8 * 8 - 2
+        trial = needle.Trial(base_tokens, probe.depth, base_tokens + probe.words)
+        base, task, missing = needle.prompt(lab, trial), needle.task_of(lab, trial), 0
+        if probe.depth == MIDDLE:
+            try:
+                missing = probe.tokens + probe.extra - lab.count(base, probe.style)
+            except (Unanswered, TooLong):  # the request itself will say what is wrong
+                missing = 0
+        # A larger gap means that the server counted a truncated prompt.
+        padding = rng.choices(
+            self._padding(probe.style), k=missing * (missing < 32 + base_tokens // 50)
+        )
+        digits = 1000 + (37 * probe.serial + 11 * probe.tokens + lab.run.seed) % 9000
+        key = re.sub(r"\d+", str(digits), task.keys[0])
+        heading = re.sub(r"\d+", str(rng.randrange(10**5, 10**6)), task.heading)
+        rest = base.removeprefix(task.heading).replace(task.keys[0], key)
+        return heading + "".join(padding) + rest, key
+
+    def _padding(self, style: str) -> list[str]:
+        """Pieces of text that each add one token."""
+
+        def count(pieces: list[str]) -> int:
+            return self.lab.count(f"Notes:{''.join(pieces)} Today", style)
+
+        fitting = (
+            each for each in WORDS["padding"] if count(2 * each) - count([]) == 2 * len(each)
+        )
+        return list(next(fitting, WORDS["padding"][0]))
+
+
+def send_together(lab: Lab, endpoint: Endpoint, requests: list[Request], keep: Any) -> list[Json]:
+    """Stream requests of one style at once. `keep` gets each one's index and record as it ends."""
+    keys, records = {request.key for request in requests}, dict[int, Json]()
+
+    def judge(index: int, reply: Reply) -> None:
+        records[index] = requests[index].judged(lab, reply, keys)
+        keep(index, records[index])
+
+    stream.send(endpoint, [r.encoded(endpoint) for r in requests], requests[0].style, keep=judge)
+    return [records[index] for index in range(len(requests))]

@@ -1,0 +1,82 @@
+"""A finding's smallest request as a file, and sending it again."""
+
+import uuid
+from pathlib import Path
+from typing import Annotated
+
+import pydantic
+from pydantic import Field
+
+from dsv4lab import files, privacy
+from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab.experiments import BadInput, Json, Lab
+from dsv4lab.experiments.audit import decoding
+from dsv4lab.experiments.audit.probes import TEXT, NoAnswer, Request, send_together
+from dsv4lab.experiments.audit.state import Finding, evidence, is_right
+from dsv4lab.records import AuditRecord
+
+Round = Annotated[list[Request], Field(min_length=1, max_length=4096)]
+
+
+class Replay(pydantic.BaseModel):
+    """Rounds are sent in order, and the requests of a round at once, until one goes wrong."""
+
+    check: str
+    finding: str
+    tries: Annotated[int, Field(ge=1, le=100_000)]
+    rounds: Annotated[list[Round], Field(min_length=1, max_length=16)]
+
+
+def save(lab: Lab, finding: Finding) -> Path:
+    stored = Replay(
+        check=finding.check, finding=finding.line, tries=finding.tries, rounds=finding.rounds
+    )
+    content = privacy.mask(stored.model_dump())
+    path = lab.run.path / "audit" / f"{finding.check}-{files.digest(content)[:6]}.json"
+    files.write_json(path, content)
+    return path
+
+
+def load(path: Path) -> Replay:
+    try:
+        return Replay.model_validate(files.read_json(path))
+    except pydantic.ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise BadInput(f"{path} is not a request that an audit stored: see '{where}'.") from None
+
+
+def _round(lab: Lab, requests: list[Request], streamed: bool) -> list[AuditRecord]:
+    head, records = {"kind": "audit", "batch": uuid.uuid4().hex[:12], "check": "replay"}, []
+
+    def keep(index: int, record: Json) -> None:
+        records.append(lab.backend.store(head | {"index": index} | record))
+
+    if streamed:
+        send_together(lab, lab.endpoint, requests, keep)
+    else:
+        keep(0, requests[0].judged(lab, requests[0].send(lab.endpoint), set()))
+    return records
+
+
+def _wrong(lab: Lab, replay: Replay) -> Sentence | None:
+    if replay.check == "decode":
+        first, streams = replay.rounds[0][0], len(replay.rounds[0])
+        try:
+            pairs = decoding.compared(lab, first.prompt, first.body["max_tokens"], streams)
+        except NoAnswer as error:
+            return evidence(error.record)
+        return decoding.disagreement(pairs) if pairs else say(TEXT["no_numbers"])
+    for requests in replay.rounds * replay.tries:
+        for record in _round(lab, requests, replay.check == "streams" or len(requests) > 1):
+            if not is_right(record):
+                return evidence(record)
+    return None
+
+
+def run(lab: Lab, replay: Replay) -> Conclusion:
+    """Send a stored request again. It fails if the server is still wrong."""
+    if wrong := _wrong(lab, replay):
+        line = say(TEXT["still_wrong"], evidence=wrong)
+        findings = [{"check": replay.check, "message": line}]
+        return Conclusion([line], passed=False, facts={"findings": findings, "skipped": []})
+    return Conclusion([say(TEXT["now_right"])], facts={"findings": [], "skipped": []})

@@ -1,0 +1,117 @@
+"""An audit under way: what it plans to ask, and what it has found."""
+
+import math
+from dataclasses import dataclass, field
+
+from dsv4lab.conclusion import Sentence, say
+from dsv4lab.experiments import BadInput, Lab, stats
+from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Request
+from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
+from dsv4lab.records import AuditRecord
+
+V4_BLOCK_TOKENS = 256  # a multiple of every other usual block size too
+UNLIKELY = 0.001  # misses that chance gives less often than this are a finding
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One way in which the server is wrong."""
+
+    check: str
+    condition: Sentence  # such as "With 4 streams at once"
+    evidence: Sentence
+    advice: Sentence
+    rounds: list[list[Request]]  # that show it. Those of a round are sent together
+    tries: int = 1  # how often a replay may have to send them
+
+    @property
+    def line(self) -> Sentence:
+        parts = {"condition": self.condition, "evidence": self.evidence, "advice": self.advice}
+        return say(TEXT["finding"], **parts)
+
+
+def evidence(record: AuditRecord) -> Sentence:
+    """What is wrong with a reply, as the end of a sentence."""
+    if record["error"]:
+        return say(TEXT["failed"], error=record["error"][:300].rstrip("."))
+    if "flaw" in record:
+        return say(TEXT["flawed"], flaw=say(record["flaw"]), text=repr(record["flaw_text"]))
+    if record["outcome"] == "cut_off":
+        return say(TEXT["cut_off"], answer=stats.excerpt(record))
+    return say(TEXT["missed"], key=str(record["key"]), answer=stats.excerpt(record))
+
+
+def is_certain(record: AuditRecord) -> bool:
+    """Whether a reply is wrong in a way that no model is by chance."""
+    return "flaw" in record or record["outcome"] == "truncated"
+
+
+def is_right(record: AuditRecord) -> bool:
+    return bool(stats.is_right(record))
+
+
+@dataclass
+class Audit:
+    """The state of an audit, and in the end its result."""
+
+    lab: Lab
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[tuple[str, Sentence]] = field(default_factory=list)  # a check, or a part, and why
+    notes: list[Sentence] = field(default_factory=list)
+    made: set[str] = field(default_factory=set)  # the checks that judged something
+    sound_tokens: list[int] = field(default_factory=list)  # a right count of each length, ascending
+
+    def __post_init__(self) -> None:
+        profile = self.lab.profile
+        self.asker, self.settings = Asker(self.lab), profile.audit
+        self.streams = self.settings.streams  # the most that are not known to go wrong
+        self.style: str = profile.needle.style  # of the needles
+        self.story_style = "chat"
+        stated = profile.engine.max_model_len if profile.launches else None
+        self.limit = stated or self.lab.endpoint.max_model_len or 1 << 30
+        self.ceiling = self.limit - profile.needle.max_tokens  # the longest prompt
+        self.block = math.lcm(
+            WINDOW_TOKENS, profile.engine.flags.get("block-size", V4_BLOCK_TOKENS)
+        )
+        if self.ceiling < 2 * V4_BLOCK_TOKENS - WINDOW_TOKENS + 8:
+            raise BadInput(f"A limit of {self.limit:,} tokens leaves the audit's needles no room.")
+
+    @property
+    def counts(self) -> list[list[int]]:
+        """The exact token counts to ask, in a group for each length, the shortest first.
+
+        A group has each remainder modulo 4: at and beside a multiple of the block, and as near to
+        the length as can be. One more is at a multiple of the window alone.
+        """
+        window = 3 * WINDOW_TOKENS
+        groups = {V4_BLOCK_TOKENS: [*range(V4_BLOCK_TOKENS - 2, V4_BLOCK_TOKENS + 2)]}
+        groups[window] = [window - 1, window, window + 1]
+        for length in (min(length, self.ceiling) for length in self.settings.lengths):
+            step = self.block if length > self.block else WINDOW_TOKENS
+            multiple = min(length, self.ceiling - 1) // step * step
+            top = length - (length - 2) % COMPRESSION
+            if length > window:
+                groups[length] = sorted({top, multiple - 1, multiple, multiple + 1})
+        return [groups[length] for length in sorted(groups)]
+
+    def find(
+        self,
+        check: str,
+        condition: Sentence,
+        record: AuditRecord,
+        *rounds: list[Probe],
+        tries: int = 1,
+        advice: Sentence | None = None,
+    ) -> None:
+        """Add a finding, with the record and the requests that show it."""
+        requests = [[self.asker.request(probe) for probe in probes] for probes in rounds]
+        advice = advice or say(TEXT[f"try {check}"])
+        self.findings.append(Finding(check, condition, evidence(record), advice, requests, tries))
+
+    def skip(self, check: str, why: Sentence) -> None:
+        self.skipped.append((check, why))
+
+    def status(self, check: str) -> str:
+        if any(finding.check == check for finding in self.findings):
+            return "failed"
+        return "passed" if check in self.made else "skipped"

@@ -1,0 +1,136 @@
+"""Free text, judged by its form alone: greedy against sampled, and one long answer."""
+
+from dataclasses import replace
+
+from dsv4lab.client import form
+from dsv4lab.conclusion import say
+from dsv4lab.experiments import stats
+from dsv4lab.experiments.audit.lengths import REFUSED
+from dsv4lab.experiments.audit.probes import TEMPERATURE, TEXT, TOP_P, NoAnswer, Probe
+from dsv4lab.experiments.audit.state import UNLIKELY, Audit
+from dsv4lab.records import AuditRecord
+
+Flawed = tuple[Probe, AuditRecord, list[Probe]]  # with the round that it was in
+STORY_PROMPT_TOKENS = 128  # at most
+SAME_PLACE = 1.1  # loops that start within this ratio of each other start at one place
+
+
+def _writes(audit: Audit, check: str) -> bool:
+    """Whether the model can write a few words greedily. If not, the check is skipped or failed."""
+    if audit.lab.profile.model.is_ours:
+        audit.skip(check, say(TEXT["no_prose"]))
+        return False
+    try:
+        record = audit.asker.ask(probe := Probe(audit.story_style))
+    except NoAnswer as error:
+        if audit.story_style != "chat" or error.record["http_status"] not in REFUSED:
+            raise
+        audit.story_style = "completion"
+        return _writes(audit, check)
+    said = record["answer"].strip() or record["reasoning"]
+    if "flaw" not in record or (record["flaw"] == form.LOOP and " " not in said):
+        if " " in said or not said.isascii() or record["finish_reason"] != "length":
+            return True
+        audit.skip(check, say(TEXT["no_prose"]))
+    elif audit.status("short") != "failed":
+        audit.find("short", say(TEXT["when story"]), record, [probe])
+    return False
+
+
+def _flawed(audit: Audit, like: Probe, count: int) -> tuple[list[Flawed], int]:
+    """Ask up to so many stories like this one, until a round has flaws. Also how many it asked."""
+    size = max(audit.streams, 1)
+    for start in range(0, count, size):
+        probes = [replace(like, words=n, serial=n + 2) for n in range(start, start + size)]
+        records = audit.asker.together(probes) if audit.streams else map(audit.asker.ask, probes)
+        pairs = zip(probes, records, strict=True)
+        if flawed := [(probe, record, probes) for probe, record in pairs if "flaw" in record]:
+            return flawed, start + size
+    return [], count
+
+
+def sampling(audit: Audit) -> None:
+    if not audit.settings.samples:
+        return audit.skip("sampling", say(TEXT["no_samples"]))
+    if not _writes(audit, "sampling"):
+        return None
+    print(f"{audit.settings.samples} sampled stories")
+    audit.made.add("sampling")
+    like = Probe(audit.story_style, sampled=True)
+    flawed, asked = _flawed(audit, like, audit.settings.samples)
+    slips = all(record["flaw"] in form.SLIPS for _, record, _ in flawed)
+    if flawed and slips and stats.chance(len(flawed), asked, form.SLIP_RATE) >= UNLIKELY / 10:
+        # A weak model slips only in the far tail of its tokens, and top_k cuts that off.
+        try:
+            again, asked = _flawed(audit, replace(like, narrow=True), 2 * audit.settings.samples)
+            audit.notes += [] if again else [say(TEXT["slip"], flaw=say(flawed[0][1]["flaw"]))]
+            flawed = again
+        except NoAnswer as error:
+            if error.record["http_status"] not in REFUSED:
+                raise
+    if not flawed:
+        return None
+    probe, record, _ = min(flawed, key=lambda each: each[0].serial % 2)  # a seeded one if we can
+    if audit.streams > 1 and "flaw" not in audit.asker.ask(probe):
+        greedy, _ = _flawed(audit, Probe(audit.story_style), 2 * asked)
+        for _, shown, probes in [each for each in greedy if each[1]["flaw"] != form.LOOP][:1]:
+            condition = say(TEXT["when many stories"], streams=audit.streams)
+            advice = say(TEXT["try streams"], right=1)
+            audit.made.remove("sampling")
+            audit.skip("sampling", say(TEXT["hidden"]))
+            return audit.find("streams", condition, shown, probes, tries=8, advice=advice)
+    condition = say(TEXT["when sampling"], temperature=TEMPERATURE, top_p=TOP_P)
+    tries = audit.settings.samples if probe.serial % 2 else 8
+    return audit.find("sampling", condition, record, [probe], tries=tries)
+
+
+def long_answer(audit: Audit) -> None:
+    """Ask for a long text. It is sampled, since a healthy model often loops when it is greedy."""
+    tokens = min(audit.settings.output_tokens, audit.limit - STORY_PROMPT_TOKENS)
+    if audit.status("sampling") == "failed":
+        return audit.skip("long_answer", say(TEXT["hidden"]))
+    if not _writes(audit, "long_answer"):
+        return None
+    print(f"One answer of up to {tokens:,} tokens")
+    first = Probe(audit.story_style, output_tokens=tokens, sampled=True)
+    record = audit.asker.ask(first)
+    if "flaw" in record:  # it has to come again: first in a shorter answer, then in a whole one
+        shorter = min(record["flaw_token"] * 5 // 4 + 256, tokens)
+        for words, length in enumerate((shorter, tokens), 1):
+            narrow = record["flaw"] in (form.BROKEN, form.STRAY)
+            probe = replace(first, words=words, output_tokens=length, narrow=narrow)
+            if "flaw" in (again := audit.asker.ask(probe)):
+                condition = say(TEXT["when long_answer"], tokens=again["flaw_token"])
+                return audit.find("long_answer", condition, again, [probe], tries=3)
+        audit.notes.append(say(TEXT["long_once"], flaw=say(record["flaw"])))
+        record = again
+    written = record["completion_tokens"] or len(record["answer"]) // 4
+    if record["finish_reason"] == "length" or written >= 0.9 * tokens:
+        return audit.made.add("long_answer")
+    return _forced(audit, replace(first, forced=True), written)
+
+
+def _forced(audit: Audit, like: Probe, written: int) -> None:
+    """Force a model that ended early to go on.
+
+    It may then loop by itself, but it would start anywhere. A server's fault starts at one place.
+    """
+    starts: list[int] = []
+    for probe in (replace(like, words=words) for words in range(3)):
+        try:
+            record = audit.asker.ask(probe)
+        except NoAnswer as error:
+            if error.record["http_status"] not in REFUSED:
+                raise
+            break
+        if "flaw" not in record:
+            if record["finish_reason"] == "length":
+                return audit.made.add("long_answer")
+            break
+        starts.append(record["flaw_token"])
+        if min(starts) < 2 * written + 128 or max(starts) > SAME_PLACE * min(starts):
+            break
+    else:
+        condition = say(TEXT["when long_answer"], tokens=min(starts))
+        return audit.find("long_answer", condition, record, [probe])
+    return audit.skip("long_answer", say(TEXT["ended"], tokens=written))

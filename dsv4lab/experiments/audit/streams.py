@@ -1,0 +1,76 @@
+"""Needles asked many at once, each with a key of its own."""
+
+from dataclasses import replace
+
+from dsv4lab.conclusion import say
+from dsv4lab.experiments import stats
+from dsv4lab.experiments.audit.probes import TEXT, Probe
+from dsv4lab.experiments.audit.state import UNLIKELY, Audit, is_certain, is_right
+from dsv4lab.records import AuditRecord
+
+NEEDLES = 32  # at least, in rounds where the streams are fewer
+LONG_NEEDLES, LONGEST_TOKENS = 8, 8200
+PATIENCE = 4  # so many times the needles are asked while a few go missing
+Shown = tuple[list[Probe], AuditRecord]  # a round, and its wrong reply
+
+
+def sizes(audit: Audit, counts: list[int], streams: int) -> list[int]:
+    """The tokens of each needle. Long ones come between the short, so that batches are mixed."""
+    short = counts[0]
+    long = next((n for n in counts[2:3] if n <= LONGEST_TOKENS), short)
+    total = -(-min(NEEDLES, max(audit.settings.samples, 8)) // streams) * streams
+    return [long if index % 2 and index < 2 * LONG_NEEDLES else short for index in range(total)]
+
+
+def _wrong(audit: Audit, streams: int) -> Shown | None:
+    """A round of so many streams that shows the server wrong, if there is one.
+
+    A miss counts only if a needle of the same words is found alone.
+    """
+    first = sizes(audit, audit.sound_tokens, streams)
+    tokens = first + [first[0]] * (PATIENCE - 1) * len(first)
+    lost: list[Shown] = []
+    for start in range(0, len(tokens), streams):
+        if start >= len(first) and not lost:
+            break
+        asked = start + streams
+        probes = [
+            Probe(audit.style, tokens[n], words=n % 4, serial=1 + n + 1009 * streams)
+            for n in range(start, asked)
+        ]
+        records = audit.asker.together(probes)
+        if certain := next(filter(is_certain, records), None):
+            return probes, certain
+        for probe, record in zip(probes, records, strict=True):
+            alone = replace(probe, serial=-probe.serial)
+            if not is_right(record) and is_right(audit.asker.ask(alone)):
+                lost.append((probes, record))
+                if stats.chance(len(lost), asked) < UNLIKELY / PATIENCE:
+                    return lost[-1]
+    if lost and streams == audit.streams:
+        audit.notes.append(say(TEXT["stream_misses"], count=len(lost), asked=len(tokens)))
+    return None
+
+
+def check(audit: Audit) -> None:
+    """Ask with all the streams. If that goes wrong, search for the fewest that do."""
+    if audit.streams < 2:
+        return audit.skip("streams", say(TEXT["one_stream"]))
+    print(f"Needles in {audit.streams} streams")
+    audit.made.add("streams")
+    if not (shown := _wrong(audit, audit.streams)):
+        return None
+    right, wrong = 0, audit.streams
+    while wrong - right > 1:
+        middle = (right + wrong) // 2
+        if found := _wrong(audit, middle):
+            wrong, shown = middle, found
+        else:
+            right = middle
+    condition, advice = say(TEXT["when streamed"]), say(TEXT["try streamed"])
+    if right:
+        condition = say(TEXT["when streams"], wrong=wrong, right=right)
+        advice = say(TEXT["try streams"], right=right)
+    audit.streams = min(right, 1)  # a rare fault may have hidden in the others
+    tries = -(-NEEDLES // wrong)
+    return audit.find("streams", condition, shown[1], shown[0], tries=tries, advice=advice)
