@@ -24,7 +24,16 @@ from dsv4lab.records import Records
 
 FORMAT = 1
 # These requests only prepare others, or have a record that sums them up.
-HELPING = ("warmup", "counting", "tools_seen", "evict", "stream", "audit_round", "audit_drafts")
+HELPING = (
+    "warmup",
+    "counting",
+    "tools_seen",
+    "evict",
+    "stream",
+    "audit_round",
+    "audit_drafts",
+    "lm_eval",
+)
 
 
 class StageState(TypedDict, total=False):

@@ -50,6 +50,11 @@ audit: # for its notebook, or --only audit
   samples: 16
   output_tokens: 256
 
+accuracy: # likewise
+  lengths: [1K]
+  cases: 8
+  streams: 4
+
 tool_calls:
   suites: [two_turn]
   tools_in_prompt: true # its chat template drops the tools

@@ -58,6 +58,10 @@ audit:
   lengths: [4K, 32K] # the indexer drops entries only beyond 2K
   streams: 8
 
+accuracy: # for its notebook, or --only accuracy
+  source: modelscope
+  streams: 8
+
 topk_sweep:
   values: [1024, 1536, 2048, 4096]
   lengths: [8K, 32K]

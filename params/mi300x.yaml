@@ -80,6 +80,10 @@ audit:
   lengths: [4K, 32K, 256K]
   streams: 64
 
+accuracy: # for its notebook, or --only accuracy
+  lengths: [4K, 32K]
+  streams: 128
+
 tool_calls:
   suites: [two_turn, agent]
   long_prompt_tokens: 32K

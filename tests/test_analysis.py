@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsv4lab import files, profile
 from dsv4lab.experiments import stats, sweep
 from dsv4lab.experiments.sweep import analysis, design
 from dsv4lab.experiments.sweep.indexer import indexer_health
 from dsv4lab.experiments.sweep.series import Series, coverage
 from dsv4lab.profile.schema import Sweep
 from dsv4lab.report import published
+from dsv4lab.server.canary import MINIATURE
 
 VALUES = [8, 16, 32, 64, 128, 256, 512, 1024]
 LENGTHS = [512, 1024, 2048, 4096]
@@ -108,7 +110,7 @@ def test_the_search_finds_the_grids_frontier_whatever_the_answers(rng, miss_rate
     search, asked = design.FrontierSearch(settings), []
     for value in VALUES:
         answers = []
-        for cell in search.cells(value == 16):
+        for cell in search.cells(value == 128):
             for each in cell:
                 answers.append(truth[value, each])
                 if answers[-1]["outcome"] != "pass":
@@ -116,10 +118,12 @@ def test_the_search_finds_the_grids_frontier_whatever_the_answers(rng, miss_rate
         search.learn(answers)
         asked += answers
     found, whole = (
-        Series("", "index_topk", list(map(str, VALUES)), LENGTHS, planned=12, trials=trials)
+        Series("", "index_topk", list(map(str, VALUES)), LENGTHS, "128", 12, trials)
         for trials in (asked, list(truth.values()))
     )
     assert found.frontier() == whole.frontier()
+    advice = [[row["index_topk"] for row in analysis.recommend(s)] for s in (found, whole)]
+    assert advice[0] == advice[1]
     assert set(found.reversals()) <= set(whole.reversals())
 
 
@@ -176,3 +180,56 @@ def test_a_cell_with_no_verdict_never_reads_as_a_failure():
     conclusion = analysis.conclude([series])
     assert "At 1K tokens too few answers came to judge any value." in conclusion.lines
     assert any(line.startswith("index_topk 8 is undecided at 512") for line in conclusion.warnings)
+
+
+def grid_of(passes, values, lengths, trials=1):
+    cells = itertools.product(values, lengths, range(trials))
+    asked = [trial(v, n, passes(v, n), repeat=r) for v, n, r in cells]
+    return Series("", "index_topk", list(map(str, values)), lengths, planned=trials, trials=asked)
+
+
+def miniature(indexer):
+    recall = files.read_json(MINIATURE / "recall.json")[indexer]
+    return lambda value, length: recall[str(value)][str(length)] > 0.9
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.05])
+@pytest.mark.parametrize(("name", "own"), [("dsw", 512), ("mini", 16)])
+def test_stray_misses_make_a_shipped_grid_suspect_at_most_5_percent_of_the_time(name, own, rate):
+    settings, rng = profile.load(name).topk_sweep, Random(0)
+    shape = sorted({own, *settings.values}), settings.lengths, design.cell_size(settings)
+    sweeps = (grid_of(lambda v, n: rng.random() >= rate, *shape) for _ in range(2000))
+    assert sum(indexer_health(series).verdict == "suspect" for series in sweeps) <= 100
+
+
+@pytest.mark.parametrize(
+    ("passes", "values", "lengths", "verdict"),
+    [
+        (miniature("sound"), [16, 256, 1024], [1024, 2048, 4096], "sound"),
+        (miniature("weak"), [16, 256, 1024], [1024, 2048, 4096], "suspect"),
+        (miniature("weak"), [16, 256, 1024], [1024], "inconclusive"),
+        (lambda v, n: n <= 8192, [512, 1024, 2048, 4096], [8192, 32768], "inconclusive"),
+        (lambda v, n: n <= 4096, [64, 512, 4096], [4096, 16384], "inconclusive"),
+    ],
+)
+def test_the_indexers_verdict_comes_from_one_length(passes, values, lengths, verdict):
+    assert indexer_health(grid_of(passes, values, lengths, 4)).verdict == verdict
+
+
+def test_a_longer_length_with_no_verdict_is_not_sound():
+    series = grid_of(lambda v, n: True, [64, 512], [4096, 16384])
+    for each in series.trials[1::2]:
+        each["outcome"] = "cut_off"
+    assert indexer_health(series).verdict == "inconclusive"
+
+
+def test_the_boundary_lies_within_one_length():
+    health = indexer_health(grid_of(miniature("weak"), [16, 1024], [1024, 2048], 4))
+    assert (health.length, health.boundary) == (2048, (1 / 32, 1))
+
+
+def test_needles_in_the_window_recommend_nothing_and_no_key_at_all_fails():
+    series = Series("", "index_topk", ["1"], [16384], trials=[trial(1, 16384, True, depth=1.0)])
+    (line,) = analysis.conclude([series]).lines
+    assert "nothing is shown" in line and analysis.recommend(series)[0]["index_topk"] is None
+    assert not analysis.conclude([series_of(lambda v, n: False)]).passed

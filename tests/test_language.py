@@ -8,8 +8,9 @@ from string import Formatter
 from helpers import ROOT
 
 from dsv4lab import experiments
+from dsv4lab.client import form
 from dsv4lab.conclusion import say
-from dsv4lab.experiments import canary
+from dsv4lab.experiments import audit, canary, stats
 from dsv4lab.experiments.sweep import analysis
 from dsv4lab.report import pages
 
@@ -34,7 +35,9 @@ def texts(node):
 def templates():
     found = {stage.title for stage in experiments.every().values()}
     found |= {part["suspicion"] for part in canary.PARTS.values()}
-    found |= {*canary.TEXT.values(), *analysis.TEXT.values()}
+    found |= {*canary.TEXT.values(), *analysis.TEXT.values(), *audit.TEXT.values()}
+    found |= {form.EMPTY, form.LOOP, form.ECHO, form.STRAY, *form.LEAKS, audit.probes.FOREIGN}
+    found |= {stats.WORSE, stats.BETTER, stats.CHANGED, stats.UNLIKE, "truncated", "garbled"}
     for path in (*ROOT.glob("dsv4lab/**/*.py"), *ROOT.glob("notebooks/*.ipynb")):
         source = path.read_text()
         if path.suffix == ".ipynb":
@@ -70,6 +73,6 @@ def test_a_stored_sentence_is_rendered_in_either_language_and_its_values_stay_te
 
 
 def test_every_sentence_that_the_code_names_is_in_its_file():
-    for folder, known in (("canary", canary.TEXT), ("sweep", analysis.TEXT)):
+    for folder, known in (("canary", canary.TEXT), ("sweep", analysis.TEXT), ("audit", audit.TEXT)):
         source = "".join(p.read_text() for p in ROOT.glob(f"dsv4lab/experiments/{folder}/*.py"))
         assert set() < set(re.findall(r'TEXT\["(.+?)"\]', source)) <= known.keys()

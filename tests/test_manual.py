@@ -48,7 +48,7 @@ def test_a_shipped_experiment_needs_no_edit_of_the_report_or_compare(serve, monk
     labs = [lab_on(serve(answer=lambda _, a=a: a), stage="echo") for a in ("echo", "junk")]
     for lab in labs:
         lab.results.conclude(echo["conclude"](echo["measure"](lab)))
-    assert list(experiments.every())[8:11] == ["load", "echo", "topk_sweep"]
+    assert list(experiments.every())[10:13] == ["load", "echo", "topk_sweep"]
     rows = compare.results(*(lab.run for lab in labs))
     assert {"what": "echoes", "first": "8/8", "second": "0/8", "verdict": "regression"} in rows
     assert "Echoes: 0 of 8." in (index := site.build()).read_text()

@@ -84,7 +84,7 @@ def test_a_url_is_probed_and_a_models_markup_stays_text(serve, tmp_path):
     done = cli(
         "run", "--url", server.url, "--only", "download,launch,needle", "--out", tmp_path / "o"
     )
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == 1 and "Found 0 of 6 keys" in done.stdout, done.stdout
     assert "[download] skipped" in done.stdout and not list(tmp_path.glob("o/runs/*/notebooks/02*"))
     pages = [page.read_text() for page in tmp_path.glob("o/site/**/*.html")]
     assert not any("<script" in page or "<img src=//" in page for page in pages)

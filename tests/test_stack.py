@@ -167,6 +167,8 @@ def test_a_server_that_fails_a_gate_is_never_ready(serve):
     wrong = serve(answer=lambda prompt: "3910")
     assert readiness.trouble(checks | {"url": wrong.url}) == "What is 17 x 23? -> '3910'"
     broken = serve(answer=lambda prompt: "391" if "17" in prompt else {"status": 500})
+    looping = serve(answer=lambda prompt: "391" + "!" * 12)
+    assert readiness.trouble(checks | {"url": looping.url}).endswith("!!!'")
     assert "500" in readiness.trouble(checks | {"url": broken.url})
 
 

@@ -120,7 +120,7 @@ def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
     with answering(as_json) as answer:
         runs = _run(first), _run(second)
         changes, results = comparing.changes(*runs), comparing.results(*runs)
-        worse = [row["what"] for row in results if row["verdict"] == stats.WORSE]
+        worse = [row["what"] for row in results if row["verdict"] in (stats.WORSE, stats.CHANGED)]
         judged, left_out = comparing.judged(results), comparing.left_out(*runs)
         summary = f"Results judged: {judged} of {len(results)}. Regressions: {len(worse)}."
         if not judged:

@@ -1,13 +1,19 @@
 """A model's likeliest tokens at each step, and how far two such lists lie apart."""
 
+import contextlib
 import math
+import re
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dsv4lab.client import traffic
 from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.reply import REFUSED
 from dsv4lab.files import Json
+from dsv4lab.profile.schema import Load
 
 TOP = 5
+OTHER_TRAFFIC = Load(prompt_words=40, output_tokens=64)
 LARGEST_GAP = 10.0  # what one logprob can add to a distance
 NEVER = -1000  # vLLM writes minus infinity as -9999
 
@@ -17,21 +23,31 @@ class Step(NamedTuple):
     top: dict[str, float]  # empty where the server gave no finite number
 
 
-def ask(endpoint: Endpoint, prompt: str, max_tokens: int, salt: str, echo: bool = False) -> Json:
-    """Continue a text greedily, and return a record with its `steps`.
+def ask(
+    endpoint: Endpoint, prompt: str, max_tokens: int, salt: str, streams: int, echo: bool = False
+) -> Json:
+    """Continue a text greedily, as one of so many streams, and return a record with its `steps`.
 
     With `echo` the prompt's own steps come first. They take memory for the whole vocabulary, so
     the prompt must be short. Only requests with the same `salt` share the prefix cache.
     """
     options: Json = {"logprobs": TOP, "echo": True} if echo else {"logprobs": TOP}
-    for extra in ({"cache_salt": salt}, {}):
-        reply = endpoint.ask(prompt, max_tokens, "completion", extra_body=extra, **options)
-        if "cache_salt" not in (reply.error or ""):
-            break
+    others = traffic.background(endpoint, OTHER_TRAFFIC, streams - 1)
+    with others if streams > 1 else contextlib.nullcontext():
+        for extra in ({"cache_salt": salt}, {}):
+            reply = endpoint.ask(prompt, max_tokens, "completion", extra_body=extra, **options)
+            if "cache_salt" not in (reply.error or ""):
+                break
     given = reply.logprobs if isinstance(reply.logprobs, dict) else {}
     pairs = zip(given.get("tokens") or (), given.get("top_logprobs") or (), strict=False)
     steps = [Step(str(token), _numbers(top)) for token, top in pairs]
     return reply.record("done") | {"steps": steps}
+
+
+def is_broken(record: Any) -> bool:
+    """Whether a request failed, other than by a refusal. vLLM refuses to put NaN into JSON."""
+    is_nan = re.search(r"\bnan\b|not JSON compliant", record["error"] or "", re.IGNORECASE)
+    return bool(record["error"] and (is_nan or record["http_status"] not in REFUSED))
 
 
 def _numbers(top: Any) -> dict[str, float]:

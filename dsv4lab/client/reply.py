@@ -15,6 +15,7 @@ MAX_STORED_CHARS = 4000
 FINISHED = (None, "stop", "length", "tool_calls", "function_call", "eos", "eos_token")
 ABORTED = ("abort", "error", "cancelled", "content_filter", "insufficient_system_resource")
 THINKING_PARTS = ("thinking", "reasoning")
+REFUSED = (400, 404, 405, 413, 422, 501)  # the server does not do what was asked
 PASSING = (401, 403, 408, 429)  # refusals that say nothing of the request itself
 CACHED_SHARE = 0.1  # a chat template's fixed opening may be cached without making a prompt warm
 

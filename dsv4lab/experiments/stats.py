@@ -22,6 +22,7 @@ FEWEST_RUNS = 3
 STRAY_MISS_RATE = 0.05  # a sound server and model may miss so many needles for no reason
 FASTER, SLOWER, SAME, TOO_FEW = "faster", "slower", "no difference", "too few runs"
 WORSE, BETTER, UNLIKE = "regression", "improvement", "not comparable"
+CHANGED = "changed"  # beyond the noise, for better or worse
 TURNS = {("passed", "failed"): WORSE, ("failed", "passed"): BETTER}
 Cells = dict[Any, "Cell"]  # by their place, such as a depth and a length
 

@@ -17,7 +17,7 @@ managed_flags:
   served-model-name: model.served_name
 
 # Paths. A relative one starts from the profile's own folder.
-paths: [model.dir, model.run_dir, needle.text, patches.pack, patches.vllm_dir]
+paths: [model.dir, model.run_dir, needle.text, patches.pack, patches.vllm_dir, accuracy.data_dir]
 
 # The lengths of prompts, which the preflight compares with max-model-len.
 prompt_lengths:

@@ -334,6 +334,24 @@ class Audit(Section):
     output_tokens: Annotated[Count, Field(ge=64, le=1 << 20)] = 6000
 
 
+class Accuracy(Section):
+    enabled: bool = False
+    lengths: Annotated[
+        list[Annotated[Tokens, Field(ge=512)]], Listed, Sorted, Field(max_length=8)
+    ] = [4096]
+    against: Neutral[Text | None] = None
+    task: Text | None = None
+    source: Literal["huggingface", "modelscope"] = "huggingface"
+    dataset: Text | None = None
+    data_dir: Neutral[Folder | None] = None  # its content counts, and not its place
+    fewshot: Annotated[Count, Field(le=100)] | None = None
+    cases: Positive | None = None
+    streams: Streams = 32
+    max_tokens: Positive = 256
+    tokenizer: Text | None = None
+    pass_mark: Share = 0.0
+
+
 class ToolCalls(Section):
     suites: Annotated[list[Literal["two_turn", "agent"]], Listed, AfterValidator(distinct)] = []
     long_prompt_tokens: Tokens | None = None
@@ -416,6 +434,7 @@ class Profile(Section):
     gates: Gates = Gates()
     needle: Needle = Needle()
     audit: Audit = Audit()
+    accuracy: Accuracy = Accuracy()
     tool_calls: ToolCalls = ToolCalls()
     load: Load = Load()
     topk_sweep: Sweep = Sweep()

@@ -10,6 +10,7 @@ from dsv4lab import experiments, files, profile
 from dsv4lab.experiments import Duration, Experiment, row_of
 from dsv4lab.experiments.stats import (
     BETTER,
+    CHANGED,
     FEWEST_RUNS,
     SAME,
     TOO_FEW,
@@ -181,7 +182,7 @@ def results(first: Run, second: Run) -> list[Json]:
 
 def judged(rows: list[Json]) -> int:
     """How many of the rows reached a verdict."""
-    return sum(row["verdict"] in (SAME, WORSE, BETTER) for row in rows)
+    return sum(row["verdict"] in (SAME, WORSE, BETTER, CHANGED) for row in rows)
 
 
 def left_out(first: Run, second: Run) -> list[str]:

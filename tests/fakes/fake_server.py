@@ -22,6 +22,14 @@ def find_keys(prompt):
     return " ".join(KEY.findall(prompt)) or "I do not know."
 
 
+def use_a_tool(prompt):
+    """The right reply in one case of the suite two_turn, or else None."""
+    if prompt.endswith("What is the code of locker 12?"):
+        function = {"name": "get_locker_code", "arguments": '{"locker": 12}'}
+        return {"content": "", "tool_calls": [{"index": 0, "id": "c1", "function": function}]}
+    return "It is 4826." if prompt.endswith("4826") else None
+
+
 class FakeServer(ThreadingHTTPServer):
     """`answer(prompt)` gives text, or a dict of content, reasoning, finish, status, raw."""
 
@@ -31,7 +39,7 @@ class FakeServer(ThreadingHTTPServer):
     def __init__(self, port=0, answer=find_keys, count=count_words, tokenize=True, limit=None):
         super().__init__(("127.0.0.1", port), Handler)
         self.answer, self.count, self.tokenize, self.limit = answer, count, tokenize, limit
-        self.model, self.key = "fake", None
+        self.model, self.key, self.others = "fake", None, []
         self.sees_tools = False
         self.canary = None  # answers a request for logprobs with a whole body
         self.requests, self.seen = [], set()
@@ -49,13 +57,15 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 
-    def begin(self, status, kind="application/json"):
+    def begin(self, status, kind="application/json", headers=None):
         self.send_response(status)
+        for header in (headers or {}).items():
+            self.send_header(*header)
         self.send_header("Content-Type", kind)
         self.end_headers()
 
-    def reply(self, status, body):
-        self.begin(status)
+    def reply(self, status, body, headers=None):
+        self.begin(status, headers=headers)
         self.wfile.write(json.dumps(body).encode())
 
     def do_GET(self):
@@ -66,7 +76,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path != "/v1/models":
             return self.reply(404, {"detail": "Not Found"})
         card = {"id": self.server.model, "max_model_len": self.server.limit}
-        return self.reply(200, {"data": [card]})
+        return self.reply(200, {"data": [card, *({"id": name} for name in self.server.others)]})
 
     def do_POST(self):
         server = self.server
@@ -93,10 +103,11 @@ class Handler(BaseHTTPRequestHandler):
                 time.sleep(said.get("gap_s", 0))
             return None
         if "status" in said:
-            return self.reply(said["status"], {"error": {"message": said.get("content", "broken")}})
+            error = {"error": {"message": said.get("content", "broken")}}
+            return self.reply(said["status"], error, said.get("headers"))
         usage = {
             "prompt_tokens": tokens,
-            "completion_tokens": 1,
+            "completion_tokens": body["max_tokens"] if said.get("finish") == "length" else 1,
             "prompt_tokens_details": {
                 "cached_tokens": (tokens - 1) * (whole_prompt in server.seen)
             },

@@ -1,6 +1,5 @@
 """Decoding against a prefill of the same tokens, and how often a drafter is believed."""
 
-import contextlib
 from typing import Any
 
 from dsv4lab import files
@@ -8,12 +7,9 @@ from dsv4lab.client import logprobs, traffic
 from dsv4lab.client.logprobs import Step, steps_of
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.experiments import Endpoint, Json, Lab, needle
-from dsv4lab.experiments.audit.lengths import REFUSED
 from dsv4lab.experiments.audit.probes import TEXT, WORDS, NoAnswer, Request
 from dsv4lab.experiments.audit.state import Audit, Finding
 from dsv4lab.experiments.audit.streams import LONGEST_TOKENS
-from dsv4lab.profile.schema import Load
-from dsv4lab.records import UNANSWERED
 
 DECODED_TOKENS = 144  # past the sliding window
 LONG_DECODED_TOKENS = 32
@@ -21,22 +17,18 @@ CUTS = 8  # the steps that are prefilled one by one, where the prompt's own logp
 LONGEST_ECHO_CHARS = 400
 FEWEST_STEPS, DISAGREEING_SHARE = 3, 0.25
 FEWEST_DRAFTS, LOWEST_ACCEPTANCE = 32, 0.1
-OTHER_TRAFFIC = Load(prompt_words=40, output_tokens=64)
 
 
 def _ask(lab: Lab, prompt: str, max_tokens: int, part: str, streams: int = 1) -> list[Step]:
     """The steps of one request. Empty if the server refuses it, or gives no logprobs."""
 
     def send(endpoint: Endpoint) -> Json:
-        others = traffic.background(endpoint, OTHER_TRAFFIC, streams - 1)
-        with others if streams > 1 else contextlib.nullcontext():
-            salt = f"{lab.run.seed}-{endpoint.start}-{part}-{streams}"
-            return logprobs.ask(endpoint, prompt, max_tokens, salt, echo=part == "echo")
+        salt = f"{lab.run.seed}-{endpoint.start}-{part}-{streams}"
+        return logprobs.ask(endpoint, prompt, max_tokens, salt, streams, echo=part == "echo")
 
     question = {"request": files.digest(prompt, max_tokens), "part": part, "streams": streams}
     record = lab.measure("audit_steps", question, send, recover=False)
-    is_nan = "nan" in str(record["error"]).lower().split()  # which JSON cannot hold
-    if record["outcome"] in UNANSWERED and (is_nan or record["http_status"] not in REFUSED):
+    if logprobs.is_broken(record):
         raise NoAnswer([], record)
     return steps_of(record)
 

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from dsv4lab.client.reply import hit_cache
+from dsv4lab.client.reply import REFUSED, hit_cache
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import needle, stats
 from dsv4lab.experiments.audit.probes import MIDDLE, TEXT, NoAnswer, Probe
@@ -14,7 +14,6 @@ from dsv4lab.records import AuditRecord
 Asked = tuple[Probe, AuditRecord]
 CONFIRMING_MISSES, CLEARING_PASSES = 4, 2
 HALVINGS = 4  # in the search for the shortest prompt that goes wrong
-REFUSED = (400, 404, 405, 413, 422, 501)
 
 
 class Lengths:
@@ -53,10 +52,11 @@ class Lengths:
         if wrong := wrong or (far and self.wrong(*far)):
             self._name(*wrong)
             return False
-        audit.sound_tokens.append(counts[0])
+        right = [(probe, r) for probe, r in self.asked if probe.tokens in counts and is_right(r)]
+        audit.sound_words[counts[0]] = right[0][0].words
         audit.made |= {self.asker.check, "token_count"}
         if audit.status("cache") != "failed":
-            self._again([(p, r) for p, r in self.asked if p.tokens in counts and is_right(r)])
+            self._again(right)
         return True
 
     def ask(self, tokens: int, depth: float, words: int) -> Asked:

@@ -191,7 +191,10 @@ class Asker:
         padding = rng.choices(
             self._padding(probe.style), k=missing * (missing < 32 + base_tokens // 50)
         )
-        digits = 1000 + (37 * probe.serial + 11 * probe.tokens + lab.run.seed) % 9000
+        digits = (
+            1000
+            + (37 * probe.serial + 11 * probe.tokens + int(10 * probe.depth) + lab.run.seed) % 9000
+        )
         key = re.sub(r"\d+", str(digits), task.keys[0])
         heading = re.sub(r"\d+", str(rng.randrange(10**5, 10**6)), task.heading)
         rest = base.removeprefix(task.heading).replace(task.keys[0], key)

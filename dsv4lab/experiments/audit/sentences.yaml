@@ -113,8 +113,8 @@ stray_misses: >-
   Needles that were missed, but not again with other keys: {count} of {asked}, at {places} tokens.
 cached_misses: "Needles that were found cold and missed from the cache, too few to judge: {count}."
 stream_misses: >-
-  Needles that were missed among other streams and found alone, few enough for chance: {count} of
-  {asked}.
+  Needles that were missed among other streams: {count} of {asked}. That is more than alone, but it
+  may be chance.
 unconfirmed_cache: >-
   The server does not report cached tokens, so the repeated prompts may not have met the cache.
 slip: >-

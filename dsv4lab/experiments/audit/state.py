@@ -59,7 +59,8 @@ class Audit:
     skipped: list[tuple[str, Sentence]] = field(default_factory=list)  # a check, or a part, and why
     notes: list[Sentence] = field(default_factory=list)
     made: set[str] = field(default_factory=set)  # the checks that judged something
-    sound_tokens: list[int] = field(default_factory=list)  # a right count of each length, ascending
+    # For each length that was right, one of its counts, and a key's words that were found there.
+    sound_words: dict[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         profile = self.lab.profile
@@ -75,6 +76,10 @@ class Audit:
         )
         if self.ceiling < 2 * V4_BLOCK_TOKENS - WINDOW_TOKENS + 8:
             raise BadInput(f"A limit of {self.limit:,} tokens leaves the audit's needles no room.")
+
+    @property
+    def sound_tokens(self) -> list[int]:
+        return list(self.sound_words)
 
     @property
     def counts(self) -> list[list[int]]:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from dsv4lab.client import form
+from dsv4lab.client.reply import REFUSED
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.audit.lengths import REFUSED
 from dsv4lab.experiments.audit.probes import TEMPERATURE, TEXT, TOP_P, NoAnswer, Probe
 from dsv4lab.experiments.audit.state import UNLIKELY, Audit
 from dsv4lab.records import AuditRecord

@@ -1,6 +1,7 @@
 """Needles asked many at once, each with a key of its own."""
 
 from dataclasses import replace
+from statistics import fmean
 
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
@@ -11,6 +12,7 @@ from dsv4lab.records import AuditRecord
 NEEDLES = 32  # at least, in rounds where the streams are fewer
 LONG_NEEDLES, LONGEST_TOKENS = 8, 8200
 PATIENCE = 4  # so many times the needles are asked while a few go missing
+MOST_TWINS = 16
 Shown = tuple[list[Probe], AuditRecord]  # a round, and its wrong reply
 
 
@@ -25,30 +27,30 @@ def sizes(audit: Audit, counts: list[int], streams: int) -> list[int]:
 def _wrong(audit: Audit, streams: int) -> Shown | None:
     """A round of so many streams that shows the server wrong, if there is one.
 
-    A miss counts only if a needle of the same words is found alone.
+    After a plain miss, needles like the round's are asked alone, and the two rates are compared.
     """
     first = sizes(audit, audit.sound_tokens, streams)
-    tokens = first + [first[0]] * (PATIENCE - 1) * len(first)
-    lost: list[Shown] = []
-    for start in range(0, len(tokens), streams):
-        if start >= len(first) and not lost:
-            break
-        asked = start + streams
+    tokens = first * 2 + [first[0]] * PATIENCE * len(first)
+    together, alone = list[bool](), list[bool]()
+    for start in range(0, PATIENCE * len(first), streams):
+        if start >= len(first) and fmean(together) >= fmean(alone or [1]):
+            return None
         probes = [
-            Probe(audit.style, tokens[n], words=n % 4, serial=1 + n + 1009 * streams)
-            for n in range(start, asked)
+            Probe(audit.style, size, words=audit.sound_words[size], serial=n + 1009 * streams)
+            for n, size in enumerate(tokens[start : start + streams], start)
         ]
         records = audit.asker.together(probes)
         if certain := next(filter(is_certain, records), None):
             return probes, certain
-        for probe, record in zip(probes, records, strict=True):
-            alone = replace(probe, serial=-probe.serial)
-            if not is_right(record) and is_right(audit.asker.ask(alone)):
-                lost.append((probes, record))
-                if stats.chance(len(lost), asked) < UNLIKELY / PATIENCE:
-                    return lost[-1]
-    if lost and streams == audit.streams:
-        audit.notes.append(say(TEXT["stream_misses"], count=len(lost), asked=len(tokens)))
+        together += map(is_right, records)
+        if missed := [record for record in records if not is_right(record)]:
+            twins = (replace(probe, serial=-probe.serial) for probe in probes[:MOST_TWINS])
+            alone += [is_right(audit.asker.ask(twin)) for twin in twins]
+            if stats.fisher(alone, together) < UNLIKELY:
+                return probes, missed[0]
+    if streams == audit.streams:
+        counts = {"count": together.count(False), "asked": len(together)}
+        audit.notes.append(say(TEXT["stream_misses"], **counts))
     return None
 
 

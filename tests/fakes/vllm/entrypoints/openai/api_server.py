@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from fake_server import KEY, FakeServer, count_words, find_keys
+from fake_server import KEY, FakeServer, count_words, find_keys, use_a_tool
 
 parser = argparse.ArgumentParser()
 for name in ("model", "served-model-name", "port", "max-model-len", "max-num-seqs"):
@@ -59,6 +59,8 @@ def answer(prompt):
     time.sleep(float(os.environ.get("FAKE_DELAY_S", 0)) / int(args.max_num_seqs or 1))
     if count_words(prompt) > 1000:  # so that a short request can arrive during it
         time.sleep(float(os.environ.get("FAKE_PREFILL_S", 0)))
+    if called := use_a_tool(prompt):
+        return called
     coverage = 4 * config.get("index_topk", 10**9) / count_words(prompt)
     return find_keys(prompt) if coverage >= 0.5 else "KITE_1_ORBIT"
 

@@ -1,0 +1,187 @@
+"""Did this patch, flag or image change the model? A fingerprint and lm-eval answer that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dsv4lab import display
+from dsv4lab.conclusion import Conclusion, say
+from dsv4lab.experiments import BadInput, Experiment, Figure, Json, Lab, row_of, stats
+from dsv4lab.experiments.accuracy import fingerprint, harness, scores
+from dsv4lab.experiments.accuracy.fingerprint import Fingerprint, Part
+from dsv4lab.frames import Frame, to_frame
+from dsv4lab.runs import Run, run_folder
+
+
+@dataclass
+class Result:
+    """What the notebook has found so far. `plan` makes it, and the other steps fill it in."""
+
+    lab: Lab
+    other: Fingerprint | None  # to compare with
+    other_run: Run | None
+    task: harness.Task | None
+    fingerprint: Fingerprint | None = None
+    evaluation: Any = None
+    cases: list[Any] = field(default_factory=list)
+
+    @property
+    def parts(self) -> list[Part]:
+        return (
+            fingerprint.compare(self.other, self.fingerprint)
+            if self.other and self.fingerprint
+            else []
+        )
+
+    @property
+    def turned(self) -> list[Json]:
+        """The comparison with the other run's cases, if it has the same ones."""
+        theirs = self.other_run.records.last_attempts(stage="accuracy") if self.other_run else []
+        ours = {(c["task"], c["prompt"]): c["outcome"] == "pass" for c in self.cases}
+        return list(scores.paired(scores.latest(theirs), ours))
+
+
+def plan(lab: Lab) -> Result:
+    """Read the fingerprint to compare with, and find the task and its data. No server is asked."""
+    settings = lab.profile.accuracy
+    folder = settings.against and run_folder(settings.against)
+    other_run = Run(folder) if folder else None
+    if other_run and other_run.key == lab.run.key and not lab.backend.differences:
+        raise BadInput('accuracy.against names this very run. To ask again, set run to "new".')
+    has_cases_only = (
+        other_run
+        and other_run.records.of("eval_case")
+        and not (other_run.path / fingerprint.FILE).exists()
+    )
+    other = fingerprint.load(settings.against) if settings.against and not has_cases_only else None
+    return Result(lab, other, other_run, harness.Task(settings) if settings.task else None)
+
+
+def take_fingerprint(result: Result) -> Frame:
+    """Take the fingerprint. The frame has each part's noise, and its distance from the other."""
+    result.fingerprint = taken = fingerprint.take(result.lab)
+    if result.parts or not taken:
+        return to_frame(part._asdict() for part in result.parts)
+    own = fingerprint.distances(taken).items()
+    return to_frame(
+        {"part": p, "steps": len(g), "noise": fingerprint.noise(taken, p)} for p, g in own
+    )
+
+
+def evaluate(result: Result) -> Frame:
+    """Run lm-eval's task, if the settings name one. The frame has a row for each case."""
+    if result.task:
+        result.evaluation = harness.run(result.lab, result.task)
+        result.cases = scores.cases_of(result.lab.run.records.of("eval_case"), result.evaluation)
+    return to_frame(result.cases, "task", "case", "outcome", "flaw", "answer", "target")
+
+
+@display.drawing
+def figure(result: Result) -> Figure | None:
+    """Draw each step's distance: from the same run when busy, and from the other run."""
+    if not (taken := result.fingerprint):
+        return None
+    own = fingerprint.distances(taken)
+    sets = {"from itself, among other streams": own}
+    sets |= (
+        {"from the other run": fingerprint.distances(taken, result.other)} if result.other else {}
+    )
+    drawn, (axes,) = display.panels(1, 7, 0.5 * len(own) + 1.3)
+    rows = {part: index for index, part in enumerate(own)}
+    for index, (label, parts) in enumerate(sets.items()):
+        points = [(max(gap, 1e-5), rows[p] + 0.3 * index - 0.15) for p in parts for gap in parts[p]]
+        look: Json = {"ls": "", "alpha": 0.35, "markersize": 4, **display.line_style(index)}
+        axes.plot([x for x, _ in points], [y for _, y in points], label=label, **look)
+    if parts_compared := result.parts:
+        limits, places = [p.limit for p in parts_compared], [rows[p.part] for p in parts_compared]
+        axes.plot(limits, places, "|", color=display.RED, ms=26, mew=2, label="limit of the mean")
+    axes.set_yticks(list(rows.values()), list(rows))
+    axes.set(xscale="log", xlim=(6e-6, 15), ylim=(len(rows) - 0.5, -0.5))
+    axes.set_xlabel("top-5 logprob distance of each step (0 is drawn at the left edge)")
+    drawn.legend(fontsize=8, loc="outside upper center", ncols=3, markerscale=0.7)
+    return drawn
+
+
+def show_scores(result: Result) -> None:
+    """Show lm-eval's command, scores and cases, and keep them for the report."""
+    if evaluation := result.evaluation:
+        lab, cases = result.lab, result.cases
+        lab.text("command", "The lm-eval command", evaluation["command"], folded=True)
+        lab.table("scores", "Scores", to_frame(scores.table(evaluation, cases)))
+        listed = to_frame(cases, "task", "case", "outcome", "flaw", "answer", "target")
+        lab.table("cases", "Every case", listed, folded=True)
+
+
+def _of_fingerprint(result: Result) -> Conclusion:
+    if not (taken := result.fingerprint):
+        line = say("The server gives no logprobs, so it has no fingerprint.")
+        return Conclusion([line], passed=bool(result.evaluation and not result.other))
+    noise, steps = fingerprint.noise(taken), sum(map(len, fingerprint.distances(taken).values()))
+    text = "The fingerprint has {steps} steps. Among other streams it moves by {noise:.2g}."
+    found = Conclusion([say(text, steps=steps, noise=noise)])
+    if noise > fingerprint.WORST_NOISE:
+        line = say("That is no rounding: the server does not agree with itself. Run the audit.")
+        return found + Conclusion([line], passed=False)
+    if not result.other:
+        text = "Nothing was compared. To compare another run with it, set against to {path}"
+        return found + Conclusion([say(text, path=str(result.lab.run.path / fingerprint.FILE))])
+    changed = [part for part in result.parts if part.verdict == stats.CHANGED]
+    alike = [part for part in result.parts if part.verdict == stats.SAME]
+    unclear = ", ".join(part.part for part in result.parts if part not in changed + alike)
+    if changed:
+        worst = max(changed, key=lambda part: part.distance or 0)
+        text = (
+            "The model has changed in: {parts}. The largest distance is {distance:.2g}, against a "
+            "limit of {limit:.2g}."
+        )
+        names = ", ".join(part.part for part in changed)
+        line = say(text, parts=names, distance=worst.distance or 0, limit=worst.limit)
+    elif alike:
+        text = "No change was found in: {parts}. One below {limit:.2g} would not show."
+        line = say(text, parts=", ".join(p.part for p in alike), limit=max(p.limit for p in alike))
+    else:
+        line = say("The two fingerprints have too little in common to be compared.")
+    found += Conclusion([line], passed=bool(alike and not changed), headlines=[("Accuracy", line)])
+    found.lines.append(say("The other one: {source}", source=result.other.source))
+    if unclear and not changed:
+        found.warnings.append(say("These parts could not be judged: {parts}.", parts=unclear))
+    if unshared := {i.length for t, i in taken.items.items() if t not in result.other.items}:
+        text = "The other fingerprint lacks these lengths: {lengths}."
+        found.warnings.append(say(text, lengths=", ".join(sorted(unshared))))
+    return found
+
+
+def conclude(result: Result) -> Conclusion:
+    """Sum up. It fails when the model has changed, or when its score is too low or has fallen."""
+    found = _of_fingerprint(result)
+    if result.evaluation:
+        found += scores.conclude(result.lab, result.evaluation, result.cases)
+    for row in result.turned:
+        text = "Case by case against the other run: {lost} lost and {won} won. Verdict: {verdict}."
+        line = say(text, lost=row["lost"], won=row["won"], verdict=say(row["verdict"]))
+        found += Conclusion([line], passed=row["verdict"] != stats.WORSE)
+    return found
+
+
+def _paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
+    old, new = (
+        fingerprint.of_records(
+            [r for r in side if r["kind"] == "fingerprint" and not r.get("settings")]
+        )
+        for side in (first, second)
+    )
+    for part in fingerprint.compare(old, new):
+        sides = [f"noise {part.noise:.2g}", f"distance {part.distance or 0:.2g}"]
+        yield row_of(f"fingerprint, {part.part}", sides, part.verdict)
+    yield from scores.paired(scores.latest(first), scores.latest(second))
+
+
+Experiment(
+    "06c",
+    "accuracy",
+    "Accuracy",
+    switch="accuracy.enabled",
+    place=25,
+    asks=("fingerprint", "lm_eval"),
+    paired=_paired,
+).register()

@@ -1,0 +1,197 @@
+"""A model's likeliest tokens on fixed text, and whether two such fingerprints differ.
+
+Every text is asked twice, alone and among other streams. The gap between the two is the noise
+that a run has with itself.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, Literal, NamedTuple
+
+import pydantic
+
+from dsv4lab import files
+from dsv4lab.client import logprobs, prompts
+from dsv4lab.client.logprobs import Step
+from dsv4lab.conclusion import tokens_label
+from dsv4lab.errors import Failed
+from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, stats
+from dsv4lab.privacy import Scrubber
+from dsv4lab.runs import find_run
+from dsv4lab.server import provenance
+
+TEXTS: dict[str, str] = files.data_beside(__file__, "texts.yaml")
+FILE = "fingerprint.json"
+SHORT_DECODE_TOKENS, LONG_DECODE_TOKENS = 32, 16
+BYTES_PER_TOKEN = 3.8  # fewer than any usual tokenizer gives, so that a text stays within a length
+BUSY_STREAMS = 4
+NOISE_FACTOR, LEAST_DISTANCE = 3, 0.005
+WORST_NOISE = 1.0  # beyond this a server does not agree with itself
+FEWEST_STEPS = 4
+
+
+class Trace(pydantic.BaseModel):
+    """One asking of a text. The first token that is written comes from the prefill."""
+
+    prefill: list[Step]
+    decode: list[Step]
+
+
+class Item(pydantic.BaseModel):
+    length: str  # such as "short" or "4K"
+    alone: Trace
+    busy: Trace
+
+
+class Fingerprint(pydantic.BaseModel):
+    format: Literal[1] = 1
+    source: str = ""
+    items: dict[str, Item]  # by a hash of the text
+
+
+class Part(NamedTuple):
+    """How far two fingerprints lie apart, at one length, in prefill or in decode."""
+
+    part: str
+    steps: int
+    distance: float | None
+    noise: float
+    limit: float
+    verdict: str
+
+
+def texts(lengths: list[int]) -> Iterator[tuple[str, str]]:
+    """Each length's label and text. A long one ends by starting again what stood far before it."""
+    yield from (("short", text) for text in TEXTS.values())
+    filler, opening = (
+        prompts.generated_filler("en", 0),
+        f"{TEXTS['prose']} ...\n\n{TEXTS['sums']} ...",
+    )
+    for length in lengths:
+        end = filler.sentence_start(max(int(length * BYTES_PER_TOKEN) - len(opening) - 400, 0), 200)
+        whole = f"{opening}\n\n{filler.piece(0, end)}\n\n"
+        for words in (4, 24):
+            for name in ("prose", "sums"):
+                yield tokens_label(length), whole + " ".join(TEXTS[name].split()[:words])
+        yield from ((tokens_label(length), whole + lead) for lead in ("In short,", "Next morning"))
+
+
+def _ask(lab: Lab, length: str, text: str, asking: str) -> Any:
+    def send(endpoint: Endpoint) -> Json:
+        salt = f"{lab.run.seed}-{endpoint.start}-{asking}"
+        options: Json = {"salt": salt, "streams": BUSY_STREAMS if asking == "busy" else 1}
+        if length != "short":
+            return logprobs.ask(endpoint, text, LONG_DECODE_TOKENS, **options)
+        record = logprobs.ask(endpoint, text, SHORT_DECODE_TOKENS, echo=True, **options)
+        if record["error"] and not logprobs.is_broken(record):
+            return logprobs.ask(endpoint, text, SHORT_DECODE_TOKENS, **options)
+        return record
+
+    question = {"text": files.digest(text), "length": length, "asking": asking}
+    return lab.measure("fingerprint", question, send)
+
+
+def take(lab: Lab) -> Fingerprint | None:
+    """Take the fingerprint, and write it into the run. None if the server gives no logprobs."""
+    limit, lengths = lab.profile.engine.max_model_len, lab.profile.accuracy.lengths
+    limit = limit if limit and lab.profile.launches else lab.endpoint.max_model_len
+    if limit and max(lengths, default=0) > limit:
+        raise BadInput(f"accuracy.lengths is over this server's limit of {limit:,} tokens.")
+    records = []
+    for asking in ("alone", "busy"):
+        for length, text in texts(lengths):
+            records.append(record := _ask(lab, length, text, asking))
+            if len(records) == 1 and not record["steps"] and not logprobs.is_broken(record):
+                return None
+            if record["error"]:
+                raise Failed(f"A {length} text of the fingerprint got no answer: {record['error']}")
+    taken = of_records(records)
+    taken.source = Scrubber()(provenance.source(lab.run, lab.stage, lab.profile))
+    if not lab.backend.differences:  # one under other settings is not the run's own
+        files.write(lab.run.path / FILE, taken.model_dump_json())
+    return taken
+
+
+def of_records(records: list[Any]) -> Fingerprint:
+    def trace(record: Any) -> Trace:
+        steps = logprobs.steps_of(record)
+        written = min(record["completion_tokens"] or SHORT_DECODE_TOKENS, len(steps))
+        first = len(steps) - written + 1
+        return Trace(prefill=steps[:first], decode=steps[first:])
+
+    items = {}
+    for (text, length), group in stats.grouped(records, "text", "length").items():
+        if len(traces := {r["asking"]: trace(r) for r in group if r["steps"]}) == 2:
+            items[text] = Item(length=length, **traces)
+    return Fingerprint(items=items)
+
+
+def load(name: str | Path) -> Fingerprint:
+    """The fingerprint in a file, or that of a run."""
+    path = files.expand(name)
+    if not (path.is_file() or path.suffix == ".json"):
+        path = find_run(name).path / FILE
+        if not path.exists():
+            raise BadInput(f"The run {name} has no fingerprint. Run the accuracy notebook on it.")
+    try:
+        return Fingerprint.model_validate(files.read_json(path))
+    except pydantic.ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise BadInput(
+            f"{path} is no fingerprint that this release can read: see '{where}'."
+        ) from None
+
+
+def _gaps(first: Trace, second: Trace) -> dict[str, list[float]]:
+    """The distance at each step, for as long as the two have the same tokens behind them."""
+    gaps: dict[str, list[float]] = {"prefill": [], "decode": []}
+    # One server may give the prompt's own logprobs, and the other not.
+    start = -1 if 1 in (len(first.prefill), len(second.prefill)) else 0
+    prefill = list(zip(first.prefill[start:], second.prefill[start:], strict=False))
+    if any(a.token != b.token for a, b in prefill[:-1]):  # another tokenizer
+        return gaps | {"prefill": [logprobs.LARGEST_GAP] * len(prefill)}
+    for phase, pairs in zip(
+        gaps, (prefill, zip(first.decode, second.decode, strict=False)), strict=True
+    ):
+        for ours, theirs in pairs:
+            gaps[phase] += [logprobs.distance(ours, theirs)] if ours.top or theirs.top else []
+            if ours.token != theirs.token:
+                return gaps
+    return gaps
+
+
+def distances(first: Fingerprint, second: Fingerprint | None = None) -> dict[str, list[float]]:
+    """Each step's distance from another fingerprint, or else from itself when busy, by part."""
+    found: dict[str, list[float]] = {}
+    for text, item in first.items.items():
+        if second is None or text in second.items:
+            other = second.items[text].alone if second else item.busy
+            for phase, gaps in _gaps(item.alone, other).items():
+                found.setdefault(f"{item.length} {phase}", []).extend(gaps)
+    return found
+
+
+def noise(fingerprint: Fingerprint, part: str | None = None) -> float:
+    """A run's mean distance from itself. A part has few steps, so the whole's is its least."""
+    own = distances(fingerprint)
+    whole = [gap for gaps in own.values() for gap in gaps]
+    return max(fmean(whole or [logprobs.LARGEST_GAP]), fmean(own.get(part or "") or [0]))
+
+
+def compare(first: Fingerprint, second: Fingerprint) -> list[Part]:
+    """A part has changed when its distance is clearly beyond both runs' noise."""
+    parts = []
+    for part, gaps in distances(first, second).items():
+        own = max(noise(first, part), noise(second, part))
+        limit, verdict = max(NOISE_FACTOR * own, LEAST_DISTANCE), stats.TOO_FEW
+        if own > WORST_NOISE:
+            verdict = stats.UNLIKE
+        elif len(gaps) >= FEWEST_STEPS and fmean(gaps) <= limit:
+            verdict = stats.SAME
+        elif len(gaps) >= FEWEST_STEPS:
+            is_clear = fmean(gaps) - 2 * stdev(gaps) / math.sqrt(len(gaps)) > limit
+            verdict = stats.CHANGED if is_clear else stats.TOO_FEW
+        parts.append(Part(part, len(gaps), fmean(gaps) if gaps else None, own, limit, verdict))
+    return parts

@@ -1,0 +1,253 @@
+"""Runs lm-eval itself, in an environment of its own, and stores each of its cases as a record.
+
+lm-eval keeps every answer in a cache of its own as it comes, so an interrupted task goes on.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dsv4lab import files, privacy, workspace
+from dsv4lab.client import form
+from dsv4lab.client.endpoint import is_local
+from dsv4lab.client.reply import MAX_STORED_CHARS, Reply
+from dsv4lab.errors import Failed, suggest
+from dsv4lab.experiments import BadInput, Endpoint, Json, Lab
+from dsv4lab.experiments.accuracy.scores import PUBLISHED_SHOTS, PUBLISHED_TASK
+from dsv4lab.profile.schema import Accuracy
+from dsv4lab.server import engines, weights
+
+ENVIRONMENT = "lm-eval"
+ON_MODELSCOPE = {"openai/gsm8k": "AI-ModelScope/gsm8k"}
+LOADERS = {".parquet": "parquet", ".jsonl": "json", ".json": "json", ".csv": "csv"}
+SPLITS = ("train", "validation", "dev", "test")
+PROGRESS = re.compile(r"Requesting API:.*\| *(\d+)/(\d+)")
+REPORT_EVERY_S = 30
+DECIDING = {"task", "source", "dataset", "fewshot", "cases", "streams", "max_tokens", "tokenizer"}
+
+
+def python() -> str:
+    """lm-eval's interpreter. It is installed at the first use."""
+    return engines.install(engines.LOCKS / f"{ENVIRONMENT}.txt", engines.home(ENVIRONMENT))
+
+
+def _read(path: Path) -> Json:
+    """A task's settings, with those that it includes. Tags such as !function stay text."""
+    try:
+        own = yaml.load(files.read_text(path, 1 << 20), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise BadInput(f"{path} is not YAML: {error}") from None
+    if not isinstance(own, dict):
+        raise BadInput(f"{path} is not a task of lm-eval.")
+    included = own.get("include")
+    return (_read(path.parent / included) if isinstance(included, str) else {}) | own
+
+
+def task_file(name: str) -> Path | None:
+    """The YAML file of a task: the user's own, or lm-eval's. None for a group or a tag."""
+    if name.endswith((".yaml", ".yml")):
+        return files.expand(name).absolute()
+    shipped = next(Path(python()).parent.parent.glob("lib/*/site-packages/lm_eval/tasks"))
+    paths, named = sorted(shipped.rglob("*.yaml")), re.escape(name)
+    paths.sort(key=lambda path: path.stem != name)
+    is_known = False
+    for path in paths:
+        text = path.read_text(errors="replace")
+        if re.search(rf"""^"?task"?: *["']?{named}["']? *$""", text, re.MULTILINE):
+            return path
+        is_known = is_known or bool(re.search(rf"(?<![\w-]){named}(?![\w-])", text))
+    if not is_known:
+        raise BadInput(f"lm-eval has no task '{name}'.{suggest(name, (p.stem for p in paths))}")
+    return None
+
+
+def _from_modelscope(dataset: str) -> Path:
+    from modelscope import snapshot_download
+
+    folder = workspace.cache() / "datasets" / files.digest(dataset)
+    if not (folder / ".ready").exists():
+        os.environ.update(workspace.NO_TELEMETRY)
+        try:
+            snapshot_download(dataset, repo_type="dataset", local_dir=str(folder))
+        except Exception as error:
+            raise Failed(f"Cannot fetch {dataset} from ModelScope: {str(error)[:500]}") from None
+        files.write(folder / ".ready", "")
+    return folder
+
+
+def data_files(folder: Path, subset: str | None) -> dict[str, list[Path]]:
+    """A folder's files by split, such as test.jsonl or main/test-00000-of-00001.parquet."""
+    folder = next((f for f in (folder / str(subset), folder / "data") if f.is_dir()), folder)
+    for suffix in LOADERS:
+        paths = sorted(folder.glob(f"*{suffix}"))
+        found = {
+            s: [p for p in paths if re.fullmatch(rf"{s}(-\d.*)?", p.stem.lower())] for s in SPLITS
+        }
+        if found := {split: paths for split, paths in found.items() if paths}:
+            return found
+    raise BadInput(f"{folder} holds no file such as test.jsonl or test-00000-of-00001.parquet.")
+
+
+class Task:
+    """A task with its data. All that can be wrong with them shows before a server is started."""
+
+    def __init__(self, settings: Accuracy) -> None:
+        self.name, self.file = str(settings.task), task_file(str(settings.task))
+        self.config = _read(self.file) if self.file else {}
+        is_published = settings.fewshot is None and self.name == PUBLISHED_TASK
+        self.shots = PUBLISHED_SHOTS if is_published else settings.fewshot
+        self.data: dict[str, list[Path]] = {}
+        if not (settings.data_dir or settings.source == "modelscope"):
+            return
+        if not self.file:
+            raise BadInput(f"{self.name} is a group, so its data can come from Hugging Face only.")
+        dataset = settings.dataset or ON_MODELSCOPE.get(self.config.get("dataset_path", ""))
+        if not (settings.data_dir or dataset):
+            raise BadInput(f"Name the data of {self.name} on ModelScope in accuracy.dataset.")
+        folder = Path(settings.data_dir) if settings.data_dir else _from_modelscope(str(dataset))
+        self.data = data_files(folder, self.config.get("dataset_name"))
+        needed = [self.config.get("test_split") or self.config.get("validation_split")]
+        needed += [self.config.get("fewshot_split")] if self.shots != 0 else []
+        if missing := [split for split in needed if split and split not in self.data]:
+            raise BadInput(f"{self.name} needs a {missing[0]} file, and {folder} has none.")
+
+    @property
+    def content(self) -> str:
+        """A name that changes when the task's own files do."""
+        paths = [*filter(None, [self.file]), *(p for paths in self.data.values() for p in paths)]
+        return files.digest(files.checksums(("", path.read_bytes()) for path in paths))
+
+    def argument(self, folder: Path) -> str:
+        """What --tasks takes. With data of one's own, it is a file that includes the task's."""
+        if not self.data:
+            return str(self.file) if self.name.endswith((".yaml", ".yml")) else self.name
+        loader = LOADERS[next(iter(self.data.values()))[0].suffix]
+        listed = {split: list(map(str, paths)) for split, paths in self.data.items()}
+        own: Json = {"include": str(self.file), "task": self.config["task"], "dataset_path": loader}
+        own |= {"dataset_name": None, "dataset_kwargs": {"data_files": listed}}
+        own |= {
+            key: None
+            for key, split in self.config.items()
+            if key.endswith("_split") and split not in listed
+        }
+        files.write(path := folder / "task.yaml", yaml.safe_dump(own))
+        return str(path)
+
+
+def _command(lab: Lab, endpoint: Endpoint, task: Task, folder: Path) -> list[str]:
+    settings = lab.profile.accuracy
+    model: Json = {"model": endpoint.model, "base_url": f"{endpoint.url}/v1/completions"}
+    model |= {"num_concurrent": settings.streams, "timeout": int(endpoint.timeout_s) or 1}
+    model |= {"max_gen_toks": settings.max_tokens, "tokenized_requests": False}
+    model |= {"tokenizer_backend": None}
+    # Only a task that scores given text needs a tokenizer.
+    if task.config.get("output_type") != "generate_until":
+        served = weights.location(lab.profile.model) if lab.profile.launches else None
+        if tokenizer := settings.tokenizer or served:
+            model |= {"tokenizer_backend": "huggingface", "tokenizer": str(tokenizer)}
+            model |= {"max_length": endpoint.max_model_len or 2048}
+    words = [python(), "-m", "lm_eval", "--model", "local-completions"]
+    words += ["--model_args", json.dumps(model), "--tasks", task.argument(folder)]
+    words += [] if task.shots is None else ["--num_fewshot", str(task.shots)]
+    return words + ([] if settings.cases is None else ["--limit", str(settings.cases)])
+
+
+def _execute(argv: list[str], endpoint: Endpoint, offline: bool, log: Path) -> str | None:
+    """Run lm-eval, and print its progress. Returns the end of its log if it fails."""
+    env = {**os.environ, **workspace.NO_TELEMETRY, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    env |= {"OPENAI_API_KEY": os.environ.get("VLLM_API_KEY", "").strip() or "none"}
+    env |= {"HF_DATASETS_CACHE": str(workspace.cache() / "datasets" / "prepared")}
+    env |= {"HF_DATASETS_OFFLINE": "1"} if offline else {}
+    if is_local(endpoint.url):
+        direct = (
+            f"{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')},127.0.0.1,localhost"
+        )
+        env |= {"no_proxy": direct, "NO_PROXY": direct}
+    env.pop("PYTHONPATH", None)
+    last, printed = deque[str](maxlen=3), 0.0
+    # If we are killed, its next write to this pipe ends it.
+    pipe: Json = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env, **pipe) as process:
+        try:
+            with files.writing(log), log.open("a", encoding="utf-8") as file:
+                for line in map(privacy.mask, process.stdout or ()):
+                    if not (progress := PROGRESS.search(line)):
+                        file.write(line)
+                        last.extend(filter(None, [line.strip()]))
+                    elif time.monotonic() - printed > REPORT_EVERY_S:
+                        print("  {} of {} requests".format(*progress.groups()))
+                        printed = time.monotonic()
+            return " ".join(last)[-800:] if process.wait() else None
+        finally:
+            process.kill()
+
+
+def _cases(out: Path, tasks: list[str]) -> Iterator[Json]:
+    """lm-eval's samples. It writes a line for each of a case's filters, and these are joined."""
+    for task in tasks:
+        cases: dict[int, Json] = {}
+        for path in out.rglob(f"samples_{task}_????-??-??T*.jsonl"):
+            for sample in map(json.loads, path.read_bytes().splitlines()):
+                said = sample["resps"][0][0]
+                answer = said if isinstance(said, str) else ""  # or it scored given text
+                flaw = form.find(answer, str(sample["arguments"]), cut=True, weak=True, copies=True)
+                case = {"task": task, "case": sample["doc_id"], "scores": {}}
+                case |= {"prompt": files.digest(sample["prompt_hash"], sample["target_hash"])}
+                case |= {"answer": answer[:MAX_STORED_CHARS], "target": sample["target"][-200:]}
+                case = cases.setdefault(sample["doc_id"], case | {"flaw": flaw and flaw.kind})
+                case["scores"] |= {f"{m},{sample['filter']}": sample[m] for m in sample["metrics"]}
+        yield from cases.values()
+
+
+def _with_outcome(case: Json) -> Json:
+    """Judge a case by its first metric, or by GSM8K's lenient filter, which forgives the format."""
+    scores = case["scores"]
+    metric = next((name for name in scores if "flexible" in name), next(iter(scores), None))
+    outcome = "done" if scores.get(metric) not in (0, 1) else "pass" if scores[metric] else "wrong"
+    return case | {"metric": metric, "outcome": outcome}
+
+
+def run(lab: Lab, task: Task) -> Any:
+    """Run the task, and return its record. The cases are records with the same `batch`."""
+    settings = lab.profile.accuracy
+    question = settings.model_dump(include=DECIDING) | {"content": task.content}
+
+    def request(endpoint: Endpoint) -> Json:
+        # The cache knows nothing of the server. Its name is hidden, so that no bundle takes it.
+        server = files.digest(lab.backend.identity.answers, settings.streams, settings.max_tokens)
+        folder, began = lab.run.path / "lm-eval" / files.digest(server, question), time.monotonic()
+        out = folder / f"out-{time.time_ns()}"
+        command = _command(lab, endpoint, task, folder)
+        files.write(folder / "command.txt", shlex.join(command))
+        kept = [
+            "--log_samples",
+            "--output_path",
+            str(out),
+            "--use_cache",
+            f"{folder.parent}/.{server}",
+        ]
+        if problem := _execute(command + kept, endpoint, bool(task.data), folder / "lm-eval.log"):
+            if trouble := endpoint.unhealthy(lab.profile.engine.health_timeout_s):
+                return Reply(failure="error", error=trouble).record()
+            raise Failed(f"lm-eval failed: {problem} Its log is {folder / 'lm-eval.log'}")
+        results = files.read_json(next(out.rglob("results_*.json")))
+        head = {"kind": "eval_case", "batch": out.name, "start": endpoint.start} | lab.labels
+        cases = map(_with_outcome, _cases(out, list(results["configs"])))
+        lab.backend.store(*(head | case for case in cases))
+        found = {"batch": out.name, "results": results["results"], "shots": results["n-shot"]}
+        found |= {"command": shlex.join(command), "seconds": round(time.monotonic() - began, 1)}
+        return found | {"outcome": "done", "error": None}
+
+    record = lab.measure("lm_eval", question, request)
+    if record["error"]:
+        raise Failed(f"The server stopped answering lm-eval: {record['error']}")
+    return record

@@ -1,0 +1,227 @@
+"""The fingerprint, and lm-eval itself against a server on loopback."""
+
+import itertools
+import json
+import re
+import shlex
+import subprocess
+
+import pytest
+from fake_model import FakeModel
+from helpers import lab_on, snapshot
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab import profile
+from dsv4lab.client.logprobs import Step, disagree, distance
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.experiments import accuracy
+from dsv4lab.experiments.accuracy import fingerprint, harness, scores
+from dsv4lab.lab import Lab
+from dsv4lab.report import compare
+
+steps = st.dictionaries(st.sampled_from("abcdefg"), st.floats(-30, 0), min_size=1).map(
+    lambda top: Step("a", top)
+)
+
+
+@given(steps, steps)
+def test_the_distance_is_symmetric_bounded_and_zero_from_itself(first, second):
+    assert distance(first, second) == pytest.approx(distance(second, first))
+    assert 0 <= distance(first, second) <= 10
+    assert distance(first, first) == 0 and not disagree(first, first)
+
+
+def test_a_token_that_one_side_lacks_counts_as_that_sides_least_likely():
+    first, second = Step("a", {"a": -1.0, "b": -2.0}), Step("a", {"a": -1.5, "c": -4.0})
+    assert distance(first, second) == pytest.approx((0.5 + 2 + 0) / 3)
+
+
+def examined(lab):
+    result = accuracy.plan(lab)
+    accuracy.take_fingerprint(result)
+    accuracy.evaluate(result)
+    return result, accuracy.conclude(result)
+
+
+@pytest.fixture
+def taken(serve):
+    def take(against=None, fault=None, **habits):
+        server = serve(FakeModel, fault, seed=next(seeds))
+        vars(server).update(habits)
+        settings = {"lengths": "512", "against": against and str(against)}
+        return examined(lab_on(server, f"accuracy={json.dumps(settings)}", stage="accuracy"))
+
+    seeds = itertools.count()
+    return take
+
+
+@pytest.mark.parametrize(
+    ("noise", "weights", "verdict"),
+    [
+        (0, 0, "no difference"),
+        (0, 0.05, "changed"),
+        (0.05, 0.05, "no difference"),
+        (0.05, 1, "changed"),
+    ],
+)
+def test_a_change_counts_beyond_the_noise_that_a_run_has_with_itself(
+    taken, noise, weights, verdict
+):
+    first = taken(noise=noise)[0].lab.run
+    result, conclusion = taken(first.path / "fingerprint.json", noise=noise, weights=weights)
+    assert [part.part for part in result.parts] == [
+        "short prefill",
+        "short decode",
+        "512 prefill",
+        "512 decode",
+    ]
+    assert conclusion.passed == (verdict == "no difference")
+    assert compare.results(first, result.lab.run)[0]["verdict"] == verdict
+    assert len(accuracy.figure(result).legends[0].texts) == 3
+
+
+def test_a_change_in_long_decoding_alone_is_named(taken):
+    def fault(asked):
+        if asked.tokens > 300:
+            asked.top[1:] = [{word: p - 0.5 for word, p in top.items()} for top in asked.top[1:]]
+
+    conclusion = taken(taken()[0].lab.run.name, fault, patience_s=0, echoes=False)[1]
+    assert conclusion.lines[1].startswith("The model has changed in: 512 decode.")
+
+
+def test_a_server_with_no_logprobs_or_at_odds_with_itself_does_not_pass(taken):
+    assert (
+        "no logprobs" in (conclusion := taken(logprobs=False)[1]).lines[0] and not conclusion.passed
+    )
+    assert (
+        "not agree with itself" in (conclusion := taken(noise=3)[1]).lines[1]
+        and not conclusion.passed
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "not valid JSON"),
+        ('{"format": 2, "items": {}}', "see 'format'"),
+        (None, "Cannot read"),
+    ],
+)
+def test_a_wrong_file_to_compare_with_is_refused(tmp_path, content, message):
+    if content:
+        (tmp_path / "theirs.json").write_text(content)
+    with pytest.raises(BadInput, match=message):
+        fingerprint.load(tmp_path / "theirs.json")
+
+
+@pytest.mark.parametrize(
+    ("lost", "won", "verdict"),
+    [
+        (0, 0, "no difference"),
+        (5, 0, "too few runs"),
+        (6, 0, "regression"),
+        (30, 25, "too few runs"),
+        (1, 9, "improvement"),
+    ],
+)
+def test_only_the_cases_that_turned_decide(lost, won, verdict):
+    old = [True] * lost + [False] * won + [True] * 1000
+    new = [False] * lost + [True] * won + [True] * 1000
+    (row,) = scores.paired(
+        *({("t", n): right for n, right in enumerate(side)} for side in (old, new))
+    )
+    assert (row["verdict"], row["lost"], row["won"]) == (verdict, lost, won)
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "passed"),
+    [("DeepSeek-V4-Flash", 94, True), ("DeepSeek-V4-Flash", 71, False), ("other", 71, True)],
+)
+def test_a_score_stands_beside_the_published_one(serve, name, right, passed):
+    lab, metric = lab_on(serve(), f"model.served_name={name}"), "exact_match,flexible-extract"
+    cases = [
+        harness._with_outcome({"task": "gsm8k", "scores": {metric: n < right}}) for n in range(100)
+    ]
+    evaluation = {"results": {"gsm8k": {metric: right / 100}}, "shots": {"gsm8k": 8}}
+    conclusion = scores.conclude(lab, evaluation, cases)
+    assert conclusion.passed == passed and "reports 0.944" in conclusion.lines[1]
+
+
+@pytest.fixture
+def sums(tmp_path):
+    """A folder in GSM8K's form, with cases of our own."""
+    for split, numbers in (("train", range(20, 30)), ("test", range(1, 13))):
+        cases = (
+            {
+                "question": f"A shelf has {n} cups and gets 5 more. How many?",
+                "answer": f"{n} + 5 = {n + 5}\n#### {n + 5}",
+            }
+            for n in numbers
+        )
+        (tmp_path / "sums").mkdir(exist_ok=True)
+        (tmp_path / "sums" / f"{split}.jsonl").write_text("\n".join(map(json.dumps, cases)))
+    return tmp_path / "sums"
+
+
+def adds(up_to):
+    def answer(prompt):
+        asked = re.findall(r"has (\d+) cups", prompt)
+        return f" #### {int(asked[-1]) + 5 * (int(asked[-1]) <= up_to)}" if asked else "Paris"
+
+    return answer
+
+
+@pytest.mark.slow
+def test_lm_eval_resumes_stores_each_case_and_scores_as_its_own_command(
+    serve, sums, monkeypatch, tmp_path
+):
+    def answer(prompt):
+        return {"status": 500} if dies and len(server.requests) > 5 else adds(9)(prompt)
+
+    monkeypatch.setenv("VLLM_API_KEY", "very-private")
+    dies, server = True, serve(answer=answer)
+    settings = f"accuracy={{task: gsm8k, data_dir: {sums}, streams: 2}}"
+    lab = lab_on(server, settings, stage="accuracy")
+    with pytest.raises(Failed, match="stopped answering"):
+        accuracy.evaluate(accuracy.plan(lab))
+    dies, server.requests = False, []
+    result = accuracy.plan(Lab(lab.run, lab.profile, "accuracy"))
+    assert list(accuracy.evaluate(result).outcome) == ["pass"] * 9 + ["wrong"] * 3
+    assert len(server.requests) == 12 - 5 and server.requests[0][1]["prompt"].count("####") == 8
+    conclusion = scores.conclude(lab, result.evaluation, result.cases)
+    assert conclusion.lines[0] == (
+        "gsm8k scores 0.750 (exact_match,flexible-extract). Its 95% interval is 0.468 to 0.911, over 12 cases."
+    )
+    assert b"very-private" not in b"".join(snapshot(lab.run.path).values())
+
+    worse = serve(answer=adds(2))
+    typed = shlex.split(result.evaluation["command"].replace(server.url, worse.url))
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "prepared"))
+    with subprocess.Popen(
+        typed, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as by_hand:
+        second = accuracy.plan(lab_on(worse, settings, stage="accuracy"))
+        accuracy.evaluate(second)
+        printed = by_hand.stdout.read()
+    assert (
+        f"{next(scores.table(second.evaluation, second.cases))['score']:.4f}" == "0.1667" in printed
+    )
+    row = compare.results(lab.run, second.lab.run)[-1]
+    assert (row["first"], row["second"], row["verdict"]) == ("9/12", "2/12", "regression")
+
+
+@pytest.mark.slow
+def test_a_wrong_task_or_folder_is_refused_before_any_server(sums):
+    def task(*settings):
+        return harness.Task(profile.load("endpoint", ["accuracy.task=gsm8k", *settings]).accuracy)
+
+    with pytest.raises(BadInput, match="Did you mean 'gsm8k'"):
+        task("accuracy.task=gsm8kk")
+    with pytest.raises(BadInput, match="holds no file"):
+        task(f"accuracy.data_dir={sums.parent}")
+    (sums / "train.jsonl").unlink()
+    with pytest.raises(BadInput, match="needs a train file"):
+        task(f"accuracy.data_dir={sums}")
+    assert list(task(f"accuracy.data_dir={sums}", "accuracy.fewshot=0").data) == ["test"]

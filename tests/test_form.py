@@ -1,0 +1,105 @@
+"""Flaws in a reply's form, and the texts that only look like them."""
+
+import pytest
+from fake_model import VOCABULARY
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab.client import form, prompts
+from dsv4lab.client.reply import Reply
+
+NOTES = "Notes 123456:" + prompts.generated_filler("en", 0).piece(0, 3000) + "\n\nWhat is the key?"
+KEY = "KITE_7913_ORBIT"
+
+
+def kind(text, prompt=NOTES, **options):
+    flaw = form.find(text, prompt, **options)
+    return flaw and flaw.kind
+
+
+@pytest.mark.parametrize(
+    ("text", "flaw"),
+    [
+        (" the" * 16, form.LOOP),
+        (f"{KEY}!!!!!!!!", form.LOOP),
+        (f"{KEY}." + " and so on" * 9 + " and", form.LOOP),
+        ("Once" + " no" * 20 + " and then it went on well.", form.LOOP),
+        ("I have to look for the key in these long notes. " * 9, form.LOOP),
+        ("0" * 64, form.LOOP),
+        (f"{KEY}<｜begin▁of▁sentence｜>", form.SPECIAL),
+        (f"{KEY}<|im_end|>", form.SPECIAL),
+        (f"{KEY} <unk>", form.SPECIAL),
+        (f"{KEY}</｜DSML｜invoke>", form.MARKUP),
+        (f"It \ufffds {KEY}", form.BROKEN),
+        (f"ItĠisĠ{KEY}", form.BROKEN),
+        (f"The key 的 is {KEY}.", form.STRAY),
+        (f"{KEY} ключ", form.STRAY),
+        (NOTES[:60], form.ECHO),
+        (f"{KEY} " + NOTES[900:1200].replace(" ", "\n", 3), form.ECHO),
+    ],
+)
+def test_each_flaw_is_named(text, flaw):
+    assert kind(text, cut=True) == flaw
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f'The secret retrieval key is "{KEY}". It is a key. It is a key. It is a key.',
+        f"口令是 {KEY}。",
+        "| a | b |\n|" + "-" * 60 + "|" + "-" * 60 + "|\n| 1 | 2 |",
+        "Nooooooooooo, she said. Hahahahahahahahaha! It cost 1000000000000 in all.",
+        "The café's naïve α ≤ π. 🙂",
+        "A character that is cut in two: \ufffd",
+        f"The notes say:{NOTES[500:600]} So it is {KEY}.",
+    ],
+)
+def test_a_sound_text_has_none(text):
+    assert kind(text, cut=True) is None
+
+
+def test_what_the_prompt_or_the_model_explains_is_no_flaw():
+    assert kind("It is 你好 in Chinese.", "Translate 你好.") is None
+    assert kind("The tag is <|im_end|>.", "What does <|im_end|> mean?") is None
+    assert kind("It is a key that is hidden in the old box. " * 20, weak=True) is None
+    assert kind(" the" * 20, weak=True) == form.LOOP
+    assert kind(NOTES[:400], copies=True) is None
+
+
+words = st.lists(st.sampled_from(VOCABULARY), unique=True, min_size=1, max_size=40)
+
+
+@given(words, words, st.integers(8, 30), st.floats(0, 1))
+def test_any_unit_that_repeats_to_the_end_is_found_where_it_starts(before, unit, times, share):
+    head, unit = "Then" + "".join(before) + ",", "".join(unit)
+    flaw = form.find(head + unit * times + unit[: int(share * len(unit))], cut=True)
+    assert flaw.kind == form.LOOP and flaw.at == len(head)
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["en", "zh"]))
+def test_monotonous_prose_is_no_loop(seed, language):
+    text = prompts.generated_filler(language, seed).deck.decode()
+    assert form.find(text, "写一个故事。") is None
+
+
+@given(st.text(), st.text(), st.booleans())
+def test_a_flaw_lies_within_any_text(text, prompt, cut):
+    flaw = form.find(text, prompt, cut=cut)
+    assert flaw is None or 0 <= flaw.at < len(text)
+
+
+@pytest.mark.parametrize(
+    ("reply", "flaw", "garbled"),
+    [
+        (Reply("", finish_reason="length", completion_tokens=64), form.EMPTY, True),
+        (Reply(" \n", finish_reason="stop"), form.EMPTY, True),
+        (Reply("", finish_reason="length", completion_tokens=1), None, False),
+        (Reply("", finish_reason="length", reasoning_tokens=64), None, False),
+        (Reply("", reasoning="嗯, " + NOTES[:400], finish_reason="length"), None, False),
+        (Reply("", reasoning=" the" * 64, finish_reason="length"), form.LOOP, False),
+        (Reply("", tool_calls=[{}], finish_reason="tool_calls"), None, False),
+    ],
+)
+def test_empty_text_and_thinking_are_told_apart(reply, flaw, garbled):
+    inspected = reply.inspected(NOTES)
+    assert (inspected.record().get("flaw"), inspected.garbled) == (flaw, garbled)

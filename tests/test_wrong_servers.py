@@ -1,0 +1,263 @@
+"""Servers that answer with HTTP 200 and are wrong, as each stage and `compare` see them."""
+
+import itertools
+import json
+import time
+from email.utils import formatdate
+
+import pytest
+from fake_model import FakeModel
+from fake_server import count_words, find_keys, use_a_tool
+from helpers import cli, cli_json, lab_on
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab.client import endpoint, stream
+from dsv4lab.experiments import launch, load, needle, prefill, tool_calls
+from dsv4lab.frames import to_rows
+from dsv4lab.lab import Lab
+from dsv4lab.report import compare
+
+LOOP = {"content": "the " * 64, "finish": "length"}
+GRID = "needle={lengths: [512, 2K], depths: [0, 0.5, 1]}"
+
+
+def when_long(said):
+    """Right at 512 tokens. At 2K it says this, or what this function makes of the prompt."""
+
+    def answer(prompt):
+        if count_words(prompt) < 1500:
+            return find_keys(prompt)
+        return said(prompt) if callable(said) else dict(said)
+
+    return answer
+
+
+def needles(server, *settings):
+    lab = lab_on(server, GRID, *settings)
+    trials = needle.grid(lab)
+    conclusion = needle.conclude(trials, lab.profile.needle.pass_mark)
+    lab.results.conclude(conclusion)
+    return lab, [trial["outcome"] for trial in trials], conclusion
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        LOOP,
+        lambda prompt: {
+            "content": find_keys(prompt) + "<｜end▁of▁sentence｜>" * 9,
+            "finish": "length",
+        },
+        lambda prompt: {"content": prompt[:300], "finish": "length"},
+        {"content": "", "finish": "length"},
+    ],
+)
+def test_a_garbled_needle_is_wrong_and_fails_at_any_pass_mark(serve, said):
+    _, outcomes, conclusion = needles(serve(answer=when_long(said)), "needle.max_tokens=4")
+    assert outcomes == ["pass"] * 3 + ["wrong"] * 3 and not conclusion.passed
+    assert conclusion.lines[-1].startswith("Garbled replies: 3.")
+
+
+def test_thinking_that_is_cut_off_is_no_miss_but_cannot_meet_a_pass_mark(serve):
+    server = serve(answer=when_long({"content": "", "reasoning": "Let me see", "finish": "length"}))
+    _, outcomes, conclusion = needles(server)
+    assert outcomes[3:] == ["cut_off"] * 3 and conclusion.passed
+    assert not needles(server, "needle.pass_mark=100%")[2].passed
+
+
+def test_a_weak_completion_may_run_on_with_the_notes(serve):
+    def runs_on(prompt):
+        return {"content": prompt[prompt.index(find_keys(prompt)) :][:250], "finish": "length"}
+
+    assert needles(serve(answer=runs_on), "needle={style: completion, depths: 0}")[2].passed
+
+
+@pytest.mark.parametrize("again", ["", "I do not know."])
+def test_answers_that_the_cache_loses_fail(serve, again):
+    server = serve(answer=lambda prompt: again if prompt in server.seen else find_keys(prompt))
+    conclusion = needles(server, "needle.compare_cached=true")[2]
+    assert not conclusion.passed and "0 were found from the cache" in " ".join(conclusion.lines)
+
+
+def test_no_key_at_all_fails_and_none_at_one_length_is_listed_as_a_failure(serve):
+    assert not needles(serve(answer=lambda prompt: "No idea."))[2].passed
+    conclusion = needles(serve(answer=when_long({"content": "No idea."})))[2]
+    assert conclusion.passed and conclusion.headlines == [
+        ("Failures", "No key was found at 2K tokens.")
+    ]
+
+
+def test_a_truncated_prompt_is_neither_judged_nor_timed(serve):
+    server = serve(FakeModel, lambda asked: setattr(asked, "tokens", min(asked.tokens, 1024)))
+    _, outcomes, conclusion = needles(server)
+    assert outcomes == ["pass"] * 3 + ["truncated"] * 3 and not conclusion.passed
+    assert "at 512 tokens (" in conclusion.lines[0] and "read 1,024 of" in conclusion.warnings[0]
+    timings = prefill.by_state(lab_on(server, "load.prefill_tokens=2K"))
+    assert "ttft_s" not in timings and not prefill.conclude(timings, [], []).passed
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("said", "failure", "text"),
+    [
+        ({"content": "", "finish": "content_filter"}, "error", ""),
+        ({"content": "It", "finish": "insufficient_system_resource"}, "error", "It"),
+        ({"content": None, "finish": "out_of_coffee"}, "error", ""),
+        ({"content": "It", "finish": "end_turn"}, None, "It"),
+        ({"content": [{"type": "text", "text": "It is\n"}, {"text": "A_1"}]}, None, "It is\nA_1"),
+        ({"content": [{"type": "thinking", "thinking": "A_1?"}, "No"]}, None, "No"),
+    ],
+)
+def test_how_a_reply_ends_and_content_in_parts(serve, streamed, said, failure, text):
+    server = endpoint.connect(serve(answer=lambda prompt: dict(said)).url)
+    reply = stream.ask(server, ["Hi"], "chat", max_tokens=8)[0] if streamed else server.ask("Hi", 8)
+    assert (reply.failure, reply.text) == (failure, text)
+
+
+def busy(status, times, after="0.05"):
+    refusals = itertools.repeat({"status": status, "headers": {"Retry-After": after}}, times)
+    return lambda prompt: next(refusals, None) or find_keys(prompt)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_server_is_asked_again(serve, status):
+    trial = needle.Trial(512, 0)
+    assert needle.ask(lab_on(serve(answer=busy(status, 3))), trial)["outcome"] == "pass"
+    level = load.level(lab_on(serve(answer=busy(status, 1, "0.3"))), 1, requests=1)
+    assert (level["failed"], level["asked_again"]) == (0, 1) and level["median_ttft_ms"] >= 300
+
+
+@pytest.mark.parametrize(
+    ("status", "times", "after"), [(429, 6, "0"), (429, 1, "9999"), (401, 1, "")]
+)
+def test_a_refusal_that_may_pass_is_asked_again_on_a_resume(serve, status, times, after):
+    lab, trial = lab_on(serve(answer=busy(status, times, after))), needle.Trial(512, 0)
+    assert needle.ask(lab, trial)["http_status"] == status
+    assert needle.ask(Lab(lab.run, lab.profile, "needle"), trial)["outcome"] == "pass"
+
+
+@given(st.text() | st.floats().map(str), st.lists(st.floats(0, 20), max_size=6))
+def test_no_retry_after_makes_the_wait_unbounded(header, earlier):
+    pause = endpoint.pause_s(429, header, earlier, 3600)
+    assert pause is None or (0 <= pause <= 120 - sum(earlier) + 1e-9 and len(earlier) < 5)
+
+
+def test_retry_after_may_be_a_date():
+    assert 55 < endpoint.pause_s(503, formatdate(time.time() + 60, usegmt=True), [], 3600) <= 60
+
+
+def test_it_says_which_of_several_models_it_asks(serve):
+    server = serve()
+    server.others = ["second"]
+    done = cli("bench", "--url", server.url, "--streams", 1, "--json")
+    assert "Asking fake, the first model that the server lists. For second," in done.stderr
+    assert json.loads(done.stdout)["model"] == "fake"
+
+
+@pytest.mark.parametrize("tail", [" 巴", "<|im_end|>", "</tool_call>", " Paris" * 9])
+def test_a_gate_fails_on_a_flaw_after_the_right_answer(serve, tail):
+    rows = launch.answer_gates(lab_on(serve(answer=lambda prompt: f"It is Paris.{tail}")))
+    assert rows[1]["status"] == "failed" and "wrong, with " in rows[1]["detail"]
+    assert not launch.conclude(rows[:1]).passed
+
+
+def calls(server, *settings):
+    lab = lab_on(server, "tool_calls.suites=two_turn", *settings, stage="tool_calls")
+    records = tool_calls.own_suites(lab)
+    return lab, records, tool_calls.conclude(records, lab.profile)
+
+
+def test_tool_calls_fail_on_a_garbled_reply_and_with_none_right(serve):
+    assert calls(serve(answer=lambda prompt: use_a_tool(prompt) or "Sorry."))[2].passed
+    assert not calls(serve())[2].passed
+    _, records, conclusion = calls(serve(answer=lambda prompt: use_a_tool(prompt) or dict(LOOP)))
+    assert [r["outcome"] for r in records[:2]] == ["pass", "garbled"] and not conclusion.passed
+
+
+def levels(server, *settings):
+    lab = lab_on(server, "load={streams: [1, 2, 8], output_tokens: 40}", *settings, stage="load")
+    measured = to_rows(load.measure(lab))
+    for level in measured:
+        level["output_throughput"] = 100.0 * level["max_concurrency"]
+    return lab, measured, load.conclude(measured)
+
+
+@pytest.mark.parametrize(
+    ("symptom", "forced", "column"),
+    [
+        (lambda asked: asked.fill(" the"), False, "bad_share"),
+        (lambda asked: asked.said.insert(9, "<｜DSML｜"), True, "bad_share"),
+        (lambda asked: asked.fill(" the"), True, "doubtful_share"),
+    ],
+)
+def test_a_fast_level_that_is_wrong_fails_and_is_not_the_best(serve, symptom, forced, column):
+    server = serve(FakeModel, lambda asked: asked.streams > 4 and symptom(asked))
+    _, measured, conclusion = levels(server, f"load.ignore_eos={forced}")
+    assert [share > 0.4 for share in load.table(measured)[column]] == [False, False, True]
+    assert not conclusion.passed and conclusion.lines[-1].endswith("200.0 tok/s, at streams = 2.")
+    assert load.curves(measured).axes[0].get_legend().texts[0].get_text() == "garbled replies"
+
+
+def test_text_forced_past_its_end_and_a_rare_slip_do_not_fail_a_level(serve):
+    def past_the_end(asked):
+        asked.said[5:] = [".", "<|im_end|>", *[" the"] * 30]
+
+    _, measured, conclusion = levels(serve(FakeModel, past_the_end))
+    assert conclusion.passed and conclusion.lines[-1].endswith("with streams = 8.")
+    assert {level["bad_share"] for level in measured} == {0}
+    turns = itertools.count()
+    slips = serve(FakeModel, lambda asked: next(turns) == 15 and asked.said.insert(3, "\ufffd"))
+    conclusion = levels(slips)[2]
+    assert conclusion.passed and conclusion.lines[-1].endswith("at streams = 2.")
+
+
+def regressions(first, second):
+    return [
+        row["what"]
+        for row in compare.results(first.run, second.run)
+        if row["verdict"] == "regression"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("said", "row"),
+    [
+        (LOOP, "needle at 2K"),
+        ({"content": "Hm", "finish": "length"}, "needle at 2K, with no verdict"),
+    ],
+)
+def test_compare_judges_each_length(serve, said, row):
+    labs = [needles(serve(answer=a), "needle.repeats=4")[0] for a in (find_keys, when_long(said))]
+    found = regressions(*labs)
+    assert row in found and "needle at 512" not in found
+
+
+def test_compare_judges_each_condition(serve):
+    lossy = serve(answer=lambda prompt: "No idea." if prompt in lossy.seen else find_keys(prompt))
+    labs = [needles(server, "needle.compare_cached=true")[0] for server in (serve(), lossy)]
+    assert regressions(*labs) == ["needle, cached"]
+    loops = serve(FakeModel, lambda asked: asked.streams > 4 and asked.fill(" the"))
+    labs = [levels(server)[0] for server in (serve(FakeModel, lambda asked: None), loops)]
+    assert "load, sound replies at 8 streams" in regressions(*labs)
+
+
+def failing(count):
+    turns = itertools.count()
+    return lambda prompt: {"status": 500} if next(turns) < count else find_keys(prompt)
+
+
+def test_compare_counts_unanswered_requests_as_a_rate(serve):
+    few, some, many = (needles(serve(answer=failing(n)), "needle.repeats=4")[0] for n in (1, 2, 23))
+    assert "needle, requests with no answer" in regressions(few, many)
+    assert regressions(few, some) == regressions(many, few) == []
+    labs = [lab_on(serve(answer=failing(n)), stage="load") for n in (1, 15)]
+    for lab in labs:
+        lab.results.conclude(load.conclude([load.level(lab, 1, requests=16)]))
+    assert "load, requests with no answer" in regressions(*labs)
+
+
+def test_compare_says_when_it_judged_nothing(serve):
+    status, answer = cli_json("compare", needles(serve())[0].run.name, "published-dsw")
+    assert (status, answer["judged"]) == (0, 0) and "needle at 2K" in answer["left_out"]
+    assert answer["summary"].startswith("Nothing was judged")
