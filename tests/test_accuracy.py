@@ -191,7 +191,8 @@ def test_lm_eval_resumes_stores_each_case_and_scores_as_its_own_command(
     assert len(server.requests) == 12 - 5 and server.requests[0][1]["prompt"].count("####") == 8
     conclusion = scores.conclude(lab, result.evaluation, result.cases)
     assert conclusion.lines[0] == (
-        "gsm8k scores 0.750 (exact_match,flexible-extract). Its 95% interval is 0.468 to 0.911, over 12 cases."
+        "gsm8k scores 0.750 (exact_match,flexible-extract). "
+        "Its 95% interval is 0.468 to 0.911, over 12 cases."
     )
     assert b"very-private" not in b"".join(snapshot(lab.run.path).values())
 

@@ -58,14 +58,14 @@ def test_no_shipped_profile_is_forgotten():
 @pytest.mark.slow
 def test_dsw(on_the_fake, tmp_path):
     passed = ran_whole(tmp_path, "dsw", *sets(*on_the_fake, "topk_sweep.confirm_restarts=0"))
-    assert passed[:3] == ["environment", "canary", "download"] and len(passed) == 10
+    assert passed[:3] == ["environment", "canary", "download"] and len(passed) == 11
     assert every_run()[0].profile.engine.flags["moe-backend"] == "triton_unfused"
 
 
 @pytest.mark.slow
 def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
     settings = ("model.source=canary", "topk_sweep={values: [16, 4096], confirm_restarts: 0}")
-    assert len(ran_whole(tmp_path, "dsw", *sets(*on_the_fake[3:], *settings))) == 10
+    assert len(ran_whole(tmp_path, "dsw", *sets(*on_the_fake[3:], *settings))) == 11
     (run,) = every_run()
     assert max(record["target_tokens"] for record in run.records.of("needle")) == 8192
     assert "stand-in" in (tmp_path / "outputs/site/runs" / run.name / "index.html").read_text()
@@ -73,25 +73,27 @@ def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
 
 @pytest.mark.slow
 def test_mi300x(on_the_fake, tmp_path):
-    assert ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X)) == list(experiments.every())
+    passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X))
+    assert set(experiments.every()) - set(passed) == {"accuracy"}
 
 
 @pytest.mark.slow
 def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
     fewer = ("tool_calls.bfcl_cases=0", "tool_calls.suites=two_turn", "load.streams=2")
+    fewer += ("audit.enabled=false",)
     passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, *compose, *fewer))
-    assert set(experiments.every()) - set(passed) == {"patches"}
+    assert set(experiments.every()) - set(passed) == {"patches", "accuracy", "audit"}
 
 
 @pytest.mark.slow
 def test_cpu_full(on_the_fake, tmp_path):
-    assert len(ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake, *SLOW_PREFILL))) == 11
+    assert len(ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake, *SLOW_PREFILL))) == 12
 
 
 @pytest.mark.slow
 def test_endpoint(serve, tmp_path):
     passed = ran_whole(tmp_path, "endpoint", "--url", serve().url)
-    assert passed == ["environment", "launch", "needle", "load", "report"]
+    assert passed == ["environment", "launch", "needle", "audit", "load", "report"]
 
 
 @pytest.mark.parametrize("name", profile.names())

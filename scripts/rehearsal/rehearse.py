@@ -33,6 +33,7 @@ ON_A_CPU: Json = {
     "canary": {"size": "tiny", "longest": SHORT[0], "needles": 2},
     "gates": {"repeats": 1, "warmup_tokens": 128},
     "needle": {"lengths": SHORT, "depths": [0], "max_tokens": 16},
+    "audit": {"enabled": False},
     "tool_calls": {"suites": [], "bfcl_cases": 0, "long_prompt_tokens": None},
     "tool_calls.speculation_lengths": [],
     "load": {"streams": [], "prefill_tokens": None, "isolation_tokens": None, "evict_tokens": 0},

@@ -116,7 +116,8 @@ class Handler(BaseHTTPRequestHandler):
         finish = said.pop("finish", "stop")
         text = {"delta" if body.get("stream") else "message": said}
         choice = (text if "messages" in body else {"text": said["content"]}) | {
-            "finish_reason": finish
+            "index": 0,
+            "finish_reason": finish,
         }
         whole = {"choices": [choice], "usage": usage}
         if not body.get("stream"):

@@ -9,7 +9,6 @@ import re
 import shlex
 import subprocess
 import time
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -162,7 +161,7 @@ def _command(lab: Lab, endpoint: Endpoint, task: Task, folder: Path) -> list[str
 
 
 def _execute(argv: list[str], endpoint: Endpoint, offline: bool, log: Path) -> str | None:
-    """Run lm-eval, and print its progress. Returns the end of its log if it fails."""
+    """Run lm-eval, and print its progress. If it fails, returns its first error."""
     env = {**os.environ, **workspace.NO_TELEMETRY, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     env |= {"OPENAI_API_KEY": os.environ.get("VLLM_API_KEY", "").strip() or "none"}
     env |= {"HF_DATASETS_CACHE": str(workspace.cache() / "datasets" / "prepared")}
@@ -173,7 +172,7 @@ def _execute(argv: list[str], endpoint: Endpoint, offline: bool, log: Path) -> s
         )
         env |= {"no_proxy": direct, "NO_PROXY": direct}
     env.pop("PYTHONPATH", None)
-    last, printed = deque[str](maxlen=3), 0.0
+    errors, printed, before = list[str](), 0.0, ""
     # If we are killed, its next write to this pipe ends it.
     pipe: Json = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
     with subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env, **pipe) as process:
@@ -182,11 +181,13 @@ def _execute(argv: list[str], endpoint: Endpoint, offline: bool, log: Path) -> s
                 for line in map(privacy.mask, process.stdout or ()):
                     if not (progress := PROGRESS.search(line)):
                         file.write(line)
-                        last.extend(filter(None, [line.strip()]))
+                        ends_a_traceback = before.startswith("  ") and line[:1].isalpha()
+                        errors += [line.strip()] if ends_a_traceback else []
+                        before = line if line.strip() else before
                     elif time.monotonic() - printed > REPORT_EVERY_S:
                         print("  {} of {} requests".format(*progress.groups()))
                         printed = time.monotonic()
-            return " ".join(last)[-800:] if process.wait() else None
+            return [*errors, before.strip() or "no message"][0][:800] if process.wait() else None
         finally:
             process.kill()
 
