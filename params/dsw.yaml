@@ -55,10 +55,11 @@ needle:
 
 audit:
   enabled: true
-  lengths: [4K, 32K] # the indexer drops entries only beyond 2K
+  lengths: [2K, 32K]
   streams: 8
 
 accuracy: # for its notebook, or --only accuracy
+  lengths: [24K] # with this index_topk the indexer drops entries only beyond 16K
   source: modelscope
   streams: 8
 

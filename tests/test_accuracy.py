@@ -17,6 +17,7 @@ from dsv4lab.client.logprobs import Step, disagree, distance
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import accuracy
 from dsv4lab.experiments.accuracy import fingerprint, harness, scores
+from dsv4lab.experiments.sweep.series import idle_indexer
 from dsv4lab.lab import Lab
 from dsv4lab.report import compare
 
@@ -88,6 +89,20 @@ def test_a_change_in_long_decoding_alone_is_named(taken):
 
     conclusion = taken(taken()[0].lab.run.name, fault, patience_s=0, echoes=False)[1]
     assert conclusion.lines[1].startswith("The model has changed in: 512 decode.")
+
+
+def test_a_few_steps_over_the_limit_do_not_pass(taken):
+    def fault(asked):
+        if asked.prompt.endswith("In short,"):
+            asked.top[5] = {word: p - 3 for word, p in asked.top[5].items()}
+
+    conclusion = taken(taken()[0].lab.run.name, fault, patience_s=0)[1]
+    assert not conclusion.passed and "may have changed in: 512 decode" in conclusion.lines[1]
+
+
+def test_lengths_at_which_the_indexer_is_idle_are_warned_of():
+    (line,) = idle_indexer(profile.load("dsw"), 16384)
+    assert "up to 16,384 tokens" in line and idle_indexer(profile.load("dsw"), 16385) == []
 
 
 def test_a_server_with_no_logprobs_or_at_odds_with_itself_does_not_pass(taken):

@@ -240,6 +240,28 @@ def test_misses_at_random_lengths_are_a_finding_when_they_are_many(model):
     assert not audited(server)[1].passed
 
 
+@pytest.mark.parametrize("symptom", [wrong_digit, loop])
+def test_a_fault_that_comes_and_goes_is_not_blamed_on_a_token_count(model, symptom):
+    for seed in range(4):
+        server = model(when(lambda a: a.tokens > 900 and a.rng.random() < 0.6, symptom), seed)
+        lab = pinned(lab_on(server, SMALL, "audit={streams: 1, samples: 0}", stage="audit"), seed)
+        assert [finding.check for finding in audit.examine(lab).findings] == ["length"]
+
+
+@pytest.mark.parametrize(
+    ("name", "reach", "passed"), [("small", 900, True), ("small", 800, False), ("V4", 900, False)]
+)
+def test_only_a_small_model_may_lose_the_start_just_short_of_its_limit(model, name, reach, passed):
+    def short_sighted(asked):
+        if asked.tokens > reach and KEY.search(asked.prompt[:100]):
+            asked.said = ["The old chair."]
+
+    server = model(short_sighted, limit=1024)
+    server.model, server.patience_s = name, 0
+    conclusion = audited(server, "audit={streams: 1, samples: 0}")[1]
+    assert conclusion.passed == passed == ("the model's own" in conclusion.warnings[0])
+
+
 def test_compare_names_the_check_that_turned(model):
     labs = [audited(model(fault))[0] for fault in (None, when(lambda a: a.cached, empty))]
     rows = compare.results(*(lab.run for lab in labs))

@@ -63,6 +63,7 @@ def _canary_limits(profile: Profile) -> Json:
     return canary_engine(profile) | {
         "needle.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.needle.lengths],
         "audit.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.audit.lengths],
+        "accuracy.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.accuracy.lengths],
         "topk_sweep.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.topk_sweep.lengths],
         "tool_calls": {"pass_mark": 0, "bfcl_pass_mark": 0, "speculation_toggle": {}},
         **({"negative_cases": needles} if needles else {}),

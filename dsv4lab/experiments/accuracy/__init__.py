@@ -9,6 +9,7 @@ from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.experiments import BadInput, Experiment, Figure, Json, Lab, row_of, stats
 from dsv4lab.experiments.accuracy import fingerprint, harness, scores
 from dsv4lab.experiments.accuracy.fingerprint import Fingerprint, Part
+from dsv4lab.experiments.sweep.series import idle_indexer
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.runs import Run, run_folder
 
@@ -118,37 +119,44 @@ def _of_fingerprint(result: Result) -> Conclusion:
         return Conclusion([line], passed=bool(result.evaluation and not result.other))
     noise, steps = fingerprint.noise(taken), sum(map(len, fingerprint.distances(taken).values()))
     text = "The fingerprint has {steps} steps. Among other streams it moves by {noise:.2g}."
-    found = Conclusion([say(text, steps=steps, noise=noise)])
+    longest = max(result.lab.profile.accuracy.lengths, default=1)
+    idle = idle_indexer(result.lab.profile, longest)
+    found = Conclusion([say(text, steps=steps, noise=noise)], idle)
     if noise > fingerprint.WORST_NOISE:
         line = say("That is no rounding: the server does not agree with itself. Run the audit.")
         return found + Conclusion([line], passed=False)
-    if not result.other:
-        text = "Nothing was compared. To compare another run with it, set against to {path}"
-        return found + Conclusion([say(text, path=str(result.lab.run.path / fingerprint.FILE))])
-    changed = [part for part in result.parts if part.verdict == stats.CHANGED]
-    alike = [part for part in result.parts if part.verdict == stats.SAME]
-    unclear = ", ".join(part.part for part in result.parts if part not in changed + alike)
-    if changed:
-        worst = max(changed, key=lambda part: part.distance or 0)
-        text = (
-            "The model has changed in: {parts}. The largest distance is {distance:.2g}, against a "
-            "limit of {limit:.2g}."
-        )
-        names = ", ".join(part.part for part in changed)
-        line = say(text, parts=names, distance=worst.distance or 0, limit=worst.limit)
+    if result.other:
+        return found + _against(taken, result.other)
+    text = "Nothing was compared. To compare another run with it, set against to {path}"
+    return found + Conclusion([say(text, path=str(result.lab.run.path / fingerprint.FILE))])
+
+
+def _against(taken: Fingerprint, other: Fingerprint) -> Conclusion:
+    """It passes only if some part is alike, and none is over its limit."""
+    parts = fingerprint.compare(other, taken)
+    alike = [part for part in parts if part.verdict == stats.SAME]
+    over = [part for part in parts if (part.distance or 0) > part.limit]
+    if over:
+        changed = [part for part in over if part.verdict == stats.CHANGED]
+        text = "The model has changed in: {parts}."
+        if not changed:
+            text = "The model may have changed in: {parts}. Too few steps differ to be sure."
+        line = say(text, parts=", ".join(part.part for part in changed or over))
+        worst = max(changed or over, key=lambda part: part.distance or 0)
+        text = "{line} The largest distance is {distance:.2g}, against a limit of {limit:.2g}."
+        line = say(text, line=line, distance=worst.distance or 0, limit=worst.limit)
     elif alike:
         text = "No change was found in: {parts}. One below {limit:.2g} would not show."
         line = say(text, parts=", ".join(p.part for p in alike), limit=max(p.limit for p in alike))
     else:
         line = say("The two fingerprints have too little in common to be compared.")
-    found += Conclusion([line], passed=bool(alike and not changed), headlines=[("Accuracy", line)])
-    found.lines.append(say("The other one: {source}", source=result.other.source))
-    if unclear and not changed:
-        found.warnings.append(say("These parts could not be judged: {parts}.", parts=unclear))
-    if unshared := {i.length for t, i in taken.items.items() if t not in result.other.items}:
+    lines, warnings = [line, say("The other one: {source}", source=other.source)], []
+    if unclear := ", ".join(part.part for part in parts if part not in over + alike):
+        warnings.append(say("These parts could not be judged: {parts}.", parts=unclear))
+    if unshared := {item.length for text, item in taken.items.items() if text not in other.items}:
         text = "The other fingerprint lacks these lengths: {lengths}."
-        found.warnings.append(say(text, lengths=", ".join(sorted(unshared))))
-    return found
+        warnings.append(say(text, lengths=", ".join(sorted(unshared))))
+    return Conclusion(lines, warnings, bool(alike and not over), headlines=[("Accuracy", line)])
 
 
 def conclude(result: Result) -> Conclusion:

@@ -7,7 +7,7 @@ that a run has with itself.
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 from typing import Any, Literal, NamedTuple
 
 import pydantic
@@ -29,7 +29,7 @@ BYTES_PER_TOKEN = 3.8  # fewer than any usual tokenizer gives, so that a text st
 BUSY_STREAMS = 4
 NOISE_FACTOR, LEAST_DISTANCE = 3, 0.005
 WORST_NOISE = 1.0  # beyond this a server does not agree with itself
-FEWEST_STEPS = 4
+FEWEST_STEPS = 3
 
 
 class Trace(pydantic.BaseModel):
@@ -192,6 +192,8 @@ def compare(first: Fingerprint, second: Fingerprint) -> list[Part]:
             verdict = stats.SAME
         elif len(gaps) >= FEWEST_STEPS:
             is_clear = fmean(gaps) - 2 * stdev(gaps) / math.sqrt(len(gaps)) > limit
+            # A large change soon gives other tokens, and so leaves few steps to compare.
+            is_clear = is_clear or median(gaps) > NOISE_FACTOR * limit
             verdict = stats.CHANGED if is_clear else stats.TOO_FEW
         parts.append(Part(part, len(gaps), fmean(gaps) if gaps else None, own, limit, verdict))
     return parts

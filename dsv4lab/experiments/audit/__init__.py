@@ -14,6 +14,7 @@ from dsv4lab.experiments import Experiment, Figure, Json, Lab, row_of, stats
 from dsv4lab.experiments.audit import decoding, lengths, replay, stories, streams
 from dsv4lab.experiments.audit.probes import SHORT_ANSWER_TOKENS, TEXT, NoAnswer, Probe
 from dsv4lab.experiments.audit.state import Audit, is_right
+from dsv4lab.experiments.sweep.series import idle_indexer
 from dsv4lab.frames import Frame, to_frame
 
 CHECKS = ("short", "length", "token_count", "cache", "streams", "sampling", "long_answer", "decode")
@@ -138,7 +139,7 @@ def show(lab: Lab, audit: Audit) -> None:
 
 def conclude(audit: Audit) -> Conclusion:
     """Give the verdict, and store each finding's request. The facts are the command's JSON."""
-    lines, findings = [], []
+    lines, findings, notes = [], [], list(audit.notes)
     for finding in audit.findings:
         lines.append(finding.line)
         findings.append({"check": finding.check, "message": finding.line, "request": None})
@@ -148,8 +149,9 @@ def conclude(audit: Audit) -> Conclusion:
     if findings:
         lines.insert(0, say(TEXT["fails"], count=len(findings)))
     else:
-        counts = {"made": len(audit.made), "longest": audit.sound_tokens[-1] + 2}
-        lines = [say(TEXT["passes"], **counts), say(TEXT["unseen"])]
+        longest = max(record["prompt_tokens"] or 1 for record in audit.asker.records.values())
+        lines = [say(TEXT["passes"], made=len(audit.made), longest=longest), say(TEXT["unseen"])]
+        notes += idle_indexer(audit.lab.profile, longest)
     skipped = [say(TEXT["skipped"], check=check, why=why) for check, why in audit.skipped]
     facts = {
         "findings": findings,
@@ -158,7 +160,7 @@ def conclude(audit: Audit) -> Conclusion:
     facts["checks"] = [{"check": check, "status": audit.status(check)} for check in CHECKS]
     whole = all(audit.status(check) == "passed" for check in CHECKS)
     badge = {"name": "audit", "status": "failed" if findings else "passed" if whole else "mixed"}
-    return Conclusion(lines, skipped + audit.notes, not findings, [badge], facts=facts)
+    return Conclusion(lines, skipped + notes, not findings, [badge], facts=facts)
 
 
 def _paired(first: list[Any], second: list[Any]) -> Iterator[Json]:

@@ -13,7 +13,14 @@ from dsv4lab.records import AuditRecord
 
 Asked = tuple[Probe, AuditRecord]
 CONFIRMING_MISSES, CLEARING_PASSES = 4, 2
+STEADY_KEYS = 5
+NEAR_THE_LIMIT = 0.85
 HALVINGS = 4  # in the search for the shortest prompt that goes wrong
+
+
+def _evades(record: AuditRecord) -> bool:
+    """Whether a reply is in form, and gives nothing like a key."""
+    return not (is_certain(record) or needle.names_a_key(record["answer"]))
 
 
 class Lengths:
@@ -22,8 +29,12 @@ class Lengths:
     def __init__(self, audit: Audit) -> None:
         self.audit, self.asker = audit, audit.asker
         self.verdicts: dict[tuple[int, float], Asked | None] = {}  # by count and depth
-        self.asked: list[Asked] = []
+        self._asked: dict[Probe, AuditRecord] = {}
         self.hits: set[bool | None] = set()
+
+    @property
+    def asked(self) -> list[Asked]:
+        return list(self._asked.items())
 
     def run(self) -> None:
         audit = self.audit
@@ -48,8 +59,9 @@ class Lengths:
         self.asker.check = "short" if is_first else "length"
         print(f"Needles of {counts[0]:,} to {counts[-1]:,} tokens")
         wrong = next(filter(None, map(self.wrong, counts)), None)
-        far = (counts[-1], 0.0) if counts[0] > 4 * WINDOW_TOKENS - 8 else None
-        if wrong := wrong or (far and self.wrong(*far)):
+        if not wrong and counts[0] > 3 * WINDOW_TOKENS:
+            wrong = self._from_the_start(counts[-1])
+        if wrong:
             self._name(*wrong)
             return False
         right = [(probe, r) for probe, r in self.asked if probe.tokens in counts and is_right(r)]
@@ -59,16 +71,32 @@ class Lengths:
             self._again(right)
         return True
 
+    def _from_the_start(self, tokens: int) -> Asked | None:
+        """Ask a needle at the start. A small model loses sight of that just short of its limit.
+
+        That is excused if it gives no key at all. DeepSeek-V4's own limit lies far beyond.
+        """
+        audit, nearly = self.audit, int(NEAR_THE_LIMIT * self.audit.limit)
+        wrong = self.wrong(tokens, 0.0)
+        if not wrong or tokens <= nearly or not _evades(wrong[1]) or audit.serves_v4:
+            return wrong
+        if shorter := self.wrong(nearly, 0.0):
+            return shorter
+        del self.verdicts[tokens, 0.0]
+        self._asked = {p: r for p, r in self.asked if (p.tokens, p.depth) != (tokens, 0.0)}
+        audit.skip("length", say(TEXT["model_limit"], tokens=tokens, right=nearly))
+        return None
+
     def ask(self, tokens: int, depth: float, words: int) -> Asked:
         """Ask one needle, and once more if its count came out wrong."""
         probe = Probe(self.audit.style, tokens, depth, words)
         record = self._in_a_style_that_works(probe)
         probe, counted = replace(probe, style=self.audit.style), record["prompt_tokens"] or tokens
         if depth == MIDDLE and 0 < abs(tokens - counted) < 8:
-            self.asked.append((probe, record))
+            self._asked[probe] = record
             if not is_certain(record):
                 record = self.asker.ask(probe := replace(probe, extra=tokens - counted))
-        self.asked.append((probe, record))
+        self._asked[probe] = record
         return probe, record
 
     def _in_a_style_that_works(self, probe: Probe) -> AuditRecord:
@@ -82,13 +110,7 @@ class Lengths:
             audit.style = audit.story_style = other.style
             audit.skip("short", say(TEXT["no_chat"], error=str(error.record["error"])[:200]))
             return self.asker.ask(other)
-        evades = not (is_certain(record) or needle.names_a_key(record["answer"]))
-        if (
-            evades
-            and probe != other
-            and not self.audit.findings
-            and not any(self.verdicts.values())
-        ):
+        if _evades(record) and probe != other and not any(self.verdicts.values()):
             try:
                 if is_right(retried := self.asker.ask(other)):
                     audit.style = other.style
@@ -131,7 +153,15 @@ class Lengths:
         beside = [tokens + way * step for step in range(1, COMPRESSION)]
         if probe.depth != MIDDLE or all(map(self.wrong, beside)):
             return self._from_which_length(probe, record)
-        if self.wrong(tokens + way * COMPRESSION):
+        same_remainder = tokens + way * COMPRESSION
+        repeats = bool(self.wrong(same_remainder))
+        right = next(n for n in beside if not self.wrong(n)) if repeats else same_remainder
+        if not (self._is_steady(tokens, False) and self._is_steady(right, True)):
+            near = [r for p, r in self.asked if abs(p.tokens - tokens) <= COMPRESSION]
+            counts = {"count": sum(not is_right(r) for r in near), "asked": len(near)}
+            condition = say(TEXT["when often"], tokens=tokens, **counts)
+            return audit.find(self.asker.check, condition, record, [probe], tries=8)
+        if repeats:
             found = sorted({n % COMPRESSION for n in (tokens, *beside) if self.wrong(n)})
             remainders = ", ".join(map(str, found))
             condition = say(TEXT["when remainder"], remainders=remainders, tokens=tokens)
@@ -141,6 +171,11 @@ class Lengths:
             condition = say(TEXT["when boundary"], tokens=tokens, step=step, off=tokens - multiple)
         audit.made |= {"length"} if audit.sound_tokens else set()
         return audit.find("token_count", condition, record, [probe])
+
+    def _is_steady(self, tokens: int, right: bool) -> bool:
+        """Whether a count is right, or wrong, with every key. If not, a pattern may be chance."""
+        records = (self.ask(tokens, MIDDLE, words)[1] for words in range(STEADY_KEYS))
+        return all(is_right(record) == right for record in records)
 
     def _from_which_length(self, probe: Probe, record: AuditRecord) -> None:
         audit = self.audit

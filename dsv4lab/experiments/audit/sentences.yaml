@@ -11,7 +11,7 @@ more: >-
   down a finding, takes more requests of that size or smaller.
 
 # The verdict
-passes: "The audit found nothing wrong in {made} checks, with prompts of up to about {longest:,} tokens."
+passes: "The audit found nothing wrong in {made} checks, with prompts of up to {longest:,} tokens."
 unseen: >-
   It cannot see a rare fault, or a model that has only become less accurate. For that, use the
   accuracy notebook.
@@ -38,6 +38,9 @@ when short: "Always, even for a short prompt of {tokens:,} tokens asked alone an
 when story: When asked for free text, alone and greedily
 when length: "Past some prompt length (right at {right:,} tokens, wrong at {wrong:,})"
 when truncated: "At a prompt length of {tokens:,} tokens"
+when often: >-
+  Often at a prompt length of about {tokens:,} tokens, with no steady pattern ({count} of {asked}
+  needles)
 when random: "At random lengths ({count} of {asked} needles, too many for chance)"
 when remainder: >-
   At prompt lengths with a remainder of {remainders} modulo 4, such as {tokens:,} tokens
@@ -95,6 +98,9 @@ no_lengths: No length beyond the shortest was asked.
 not_longer: "Prompts beyond {tokens:,} tokens were not asked, since a shorter one went wrong."
 too_long: "The server refused a prompt of {tokens:,} tokens: {error}"
 over_limit: "A length of {tokens:,} is over the server's limit, so it was shortened to fit {limit:,}."
+model_limit: >-
+  A needle at the very start was found at {right:,} tokens, and not at {tokens:,}. That is so near the
+  limit that it may be the model's own, and it was not judged.
 no_chat: "The server refused a chat request, so completions were used: {error}"
 evades: >-
   In chat the model gave no key at {tokens:,} tokens, and as a completion it found it. So from there

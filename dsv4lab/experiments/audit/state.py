@@ -8,6 +8,7 @@ from dsv4lab.experiments import BadInput, Lab, stats
 from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Request
 from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
 from dsv4lab.records import AuditRecord
+from dsv4lab.server import weights
 
 V4_BLOCK_TOKENS = 256  # a multiple of every other usual block size too
 UNLIKELY = 0.001  # misses that chance gives less often than this are a finding
@@ -76,6 +77,12 @@ class Audit:
         )
         if self.ceiling < 2 * V4_BLOCK_TOKENS - WINDOW_TOKENS + 8:
             raise BadInput(f"A limit of {self.limit:,} tokens leaves the audit's needles no room.")
+
+    @property
+    def serves_v4(self) -> bool:
+        model = self.lab.profile.model
+        name = self.lab.run.read().get("served_model") or weights.title(model)
+        return "v4" in name.lower() and not model.stand_in
 
     @property
     def sound_tokens(self) -> list[int]:

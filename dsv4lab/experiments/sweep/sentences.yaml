@@ -49,6 +49,9 @@ boundary: >-
   {high:.4g}.
 
 # Warnings
+idle_indexer: >-
+  The indexer was not tried: with index_topk {topk} it keeps everything up to {tokens:,} tokens. Add a
+  longer length.
 redundant: >-
   index_topk {values} all keep the whole context up to {length} tokens, so a difference between them
   there cannot come from sparser attention.

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from dsv4lab import files
-from dsv4lab.conclusion import Sentence
-from dsv4lab.experiments import stats
+from dsv4lab.conclusion import Sentence, say
+from dsv4lab.experiments import Profile, stats
 from dsv4lab.experiments.stats import Cell, Comparison
 from dsv4lab.records import Failure, NeedleRecord, Timing
+from dsv4lab.server import weights
 
 TOPK = "index_topk"
 COMPRESSION = 4  # index_topk counts entries that each stand for four tokens
@@ -18,6 +19,15 @@ TEXT = files.data_beside(__file__, "sentences.yaml")
 def coverage(index_topk: int, tokens: int) -> float:
     """The share of the context that the indexer may keep."""
     return min(1.0, COMPRESSION * index_topk / tokens)
+
+
+def idle_indexer(profile: Profile, tokens: int) -> list[Sentence]:
+    """A warning, if our server's index_topk is so high that prompts of this length keep all."""
+    config = (weights.known_config(profile.model) or {}) if profile.launches else {}
+    topk = (config | profile.model.overrides).get(TOPK) if profile.launches else None
+    if not isinstance(topk, int) or coverage(topk, tokens) < 1:
+        return []
+    return [say(TEXT["idle_indexer"], topk=topk, tokens=COMPRESSION * topk)]
 
 
 def in_window(tokens: int, depth: float | None) -> bool:
