@@ -16,7 +16,8 @@ from helpers import model_files, snapshot, write_model
 
 from dsv4lab import files, profile
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.profile.schema import Model
+from dsv4lab.experiments.accuracy import harness
+from dsv4lab.profile.schema import Accuracy, Model
 from dsv4lab.server import environment, weights
 
 FIRST = "model-00001-of-00002.safetensors"
@@ -31,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         query = {name: value[0] for name, value in parse_qs(url.query).items()}
         hub.revisions.add(query.get("Revision"))
         status, cut = 200, None
-        if url.path.endswith("/repo/files") and "/lab/toy/" in url.path:
+        if url.path.endswith(("/repo/files", "/repo/tree")) and "/lab/toy/" in url.path:
             listed = [
                 {"Path": n, "Type": "blob", "Size": len(b), "Sha256": hashlib.sha256(b).hexdigest()}
                 for n, b in hub.files.items()
@@ -84,6 +85,18 @@ def test_it_fills_the_folder_and_records_the_revision(hub, model, tmp_path, caps
     assert receipt["revision"].startswith("0731 ") and receipt["shards"] == 2
     assert hub.revisions - {None} == {"0731"}
     assert "(100%)" in capsys.readouterr().out
+
+
+def test_a_tasks_data_comes_from_modelscope_once(hub, tmp_path):
+    task = tmp_path / "sums.yaml"
+    task.write_text("task: sums\ndataset_name: main\ntest_split: test\n")
+    hub.files = {"main/test-00000-of-00001.parquet": b"ours", "other/test.jsonl": b"{}"}
+    settings = Accuracy(task=str(task), source="modelscope", dataset="lab/toy")
+    for _ in range(2):
+        assert [path.read_bytes() for path in harness.Task(settings).data["test"]] == [b"ours"]
+    assert len(hub.fetched) == 2
+    with pytest.raises(Failed, match="Cannot fetch lab/none from ModelScope"):
+        harness.Task(settings.model_copy(update={"dataset": "lab/none"}))
 
 
 def test_a_broken_transfer_goes_on_from_where_it_stopped(hub, model, tmp_path):
