@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from typing import Any, Self, cast
 
 from dsv4lab import display, files, privacy, profile
+from dsv4lab.client import form
 from dsv4lab.client.endpoint import Endpoint, Unanswered
 from dsv4lab.client.reply import is_final
 from dsv4lab.conclusion import Conclusion, as_sentence, say
@@ -20,7 +21,7 @@ from dsv4lab.profile import Profile, Settings
 from dsv4lab.records import UNANSWERED, Ask
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
-from dsv4lab.server import provenance, registry
+from dsv4lab.server import provenance, registry, weights
 from dsv4lab.server.lifecycle import Server
 
 SCRATCH = "scratch"  # the stage of a lab that names none
@@ -51,6 +52,14 @@ class Lab:
         """This stage's own section of the profile."""
         key = f"experiments.{self.stage}" if self.results.optional else self.stage
         return dict(profile.value(self.profile, key) or {})
+
+    @property
+    def strength(self) -> form.Model:
+        """What may be expected of the model, going by its name. A stand-in is weak."""
+        if self.profile.model.stand_in:
+            return "weak"
+        served = self.run.read().get("served_model") if not self.profile.launches else None
+        return "strong" if "v4" in (served or weights.title(self.profile.model)).lower() else "any"
 
     def at(self, settings: Settings, *, planned: bool = False) -> Self:
         """This lab under other settings, with the same run and stage.

@@ -116,6 +116,7 @@ class AuditRecord(SizedRequest, total=False):
     key: str | None
     flaw_token: int
     flaw_text: str
+    rambles: bool  # its loop is of whole sentences
 
 
 class ToolCall(Request, total=False):

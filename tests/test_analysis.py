@@ -233,3 +233,11 @@ def test_needles_in_the_window_recommend_nothing_and_no_key_at_all_fails():
     (line,) = analysis.conclude([series]).lines
     assert "nothing is shown" in line and analysis.recommend(series)[0]["index_topk"] is None
     assert not analysis.conclude([series_of(lambda v, n: False)]).passed
+
+
+@pytest.mark.parametrize(("garbled", "passed"), [({"64"}, True), ({"64", "512"}, False)])
+def test_garbage_fails_a_sweep_only_where_no_value_cures_it(garbled, passed):
+    series = grid_of(lambda v, n: n == 4096 or str(v) not in garbled, [64, 512], [4096, 16384])
+    for each in (each for each in series.trials if each["outcome"] == "wrong"):
+        each |= {"flaw": "a loop", "answer": "the the"}
+    assert analysis.conclude([series]).passed == passed

@@ -203,7 +203,7 @@ def test_what_cannot_be_checked_is_listed_as_skipped(model):
 
 def test_a_loop_at_one_place_is_found_in_a_model_that_has_to_be_forced_on(model):
     fault = when(lambda asked: len(asked.said) > 700, lambda asked: asked.fill(" no", 700))
-    (finding,) = audited(model(fault, ends_after=100))[1].facts["findings"]
+    (finding,) = audited(model(fault, ends_after=500))[1].facts["findings"]
     assert finding["check"] == "long_answer"
 
 
@@ -260,6 +260,61 @@ def test_only_a_small_model_may_lose_the_start_just_short_of_its_limit(model, na
     server.model, server.patience_s = name, 0
     conclusion = audited(server, "audit={streams: 1, samples: 0}")[1]
     assert conclusion.passed == passed == ("the model's own" in conclusion.warnings[0])
+
+
+def refuses(words="it broke"):
+    return lambda asked: vars(asked).update(status=400, message=words)
+
+
+def writes(*words, finish="length"):
+    return lambda asked: vars(asked).update(said=list(words), finish=finish)
+
+
+def thinks(asked):
+    if "messages" in asked.body and "key" in asked.prompt:
+        asked.said = [
+            "<think>Let me look.",
+            *(["</think>", *asked.said] * (asked.body["max_tokens"] > 99)),
+        ]
+        asked.finish = "stop" if asked.body["max_tokens"] > 99 else "length"
+
+
+@pytest.mark.parametrize(
+    ("fault", "found", "words"),
+    [
+        (when(lambda a: "messages" in a.body, writes("It is a secret.")), "short", "Always"),
+        (when(lambda a: a.tokens > 256, loop), "length", "right at 256 tokens, wrong at 257"),
+        (when(lambda a: a.tokens > 900, refuses()), "length", "it broke"),
+        (when(lambda a: a.sampled, lambda a: setattr(a, "status", 500)), "sampling", "sampling at"),
+        (
+            lambda a: [setattr(a, "tokens", a.tokens + 2), a.tokens % 4 == 1 and loop(a)],
+            "token_count",
+            "remainder of 1 modulo",
+        ),
+    ],
+)
+def test_faults_that_could_pass_for_something_else(model, fault, found, words):
+    (finding,) = audited(model(fault))[1].facts["findings"]
+    assert finding["check"] == found and words in finding["message"]
+
+
+@pytest.mark.parametrize(
+    ("habit", "skipped"),
+    [
+        (thinks, []),
+        (when(lambda a: "seed" in a.body, refuses()), ["sampling", "long_answer"]),
+        (when(lambda a: a.tokens > 2000, refuses("Over the context length")), ["length"]),
+        (
+            when(lambda a: len(a.said) > 200, writes(*[" It was a good day for all."] * 20)),
+            ["long_answer"],
+        ),
+    ],
+)
+def test_habits_that_could_pass_for_a_fault(model, habit, skipped):
+    server = model(habit)
+    server.patience_s = 0
+    conclusion = audited(server)[1]
+    assert conclusion.passed and [each["check"] for each in conclusion.facts["skipped"]] == skipped
 
 
 def test_compare_names_the_check_that_turned(model):

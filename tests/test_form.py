@@ -34,6 +34,7 @@ def kind(text, prompt=NOTES, **options):
         (f"ItĠisĠ{KEY}", form.BROKEN),
         (f"The key 的 is {KEY}.", form.STRAY),
         (f"{KEY} ключ", form.STRAY),
+        (f"{KEY} 爾鹏，驪魎", form.STRAY),
         (NOTES[:60], form.ECHO),
         (f"{KEY} " + NOTES[900:1200].replace(" ", "\n", 3), form.ECHO),
     ],
@@ -47,6 +48,7 @@ def test_each_flaw_is_named(text, flaw):
     [
         f'The secret retrieval key is "{KEY}". It is a key. It is a key. It is a key.',
         f"口令是 {KEY}。",
+        f"密钥是 {KEY}",
         "| a | b |\n|" + "-" * 60 + "|" + "-" * 60 + "|\n| 1 | 2 |",
         "Nooooooooooo, she said. Hahahahahahahahaha! It cost 1000000000000 in all.",
         "The café's naïve α ≤ π. 🙂",
@@ -61,8 +63,10 @@ def test_a_sound_text_has_none(text):
 def test_what_the_prompt_or_the_model_explains_is_no_flaw():
     assert kind("It is 你好 in Chinese.", "Translate 你好.") is None
     assert kind("The tag is <|im_end|>.", "What does <|im_end|> mean?") is None
-    assert kind("It is a key that is hidden in the old box. " * 20, weak=True) is None
-    assert kind(" the" * 20, weak=True) == form.LOOP
+    assert kind("It is a key that is hidden in the old box. " * 20, model="weak") is None
+    assert kind(" the" * 20, model="weak") == form.LOOP
+    four = f'The secret retrieval key is "{KEY}". ' * 4
+    assert [kind(four, cut=True, model=m) for m in ("any", "strong")] == [None, form.LOOP]
     assert kind(NOTES[:400], copies=True) is None
 
 

@@ -51,6 +51,7 @@ def needles(server, *settings):
         },
         lambda prompt: {"content": prompt[:300], "finish": "length"},
         {"content": "", "finish": "length"},
+        lambda prompt: {"content": find_keys(prompt) + "</think>" * 9, "finish": "length"},
     ],
 )
 def test_a_garbled_needle_is_wrong_and_fails_at_any_pass_mark(serve, said):
@@ -63,6 +64,14 @@ def test_thinking_that_is_cut_off_is_no_miss_but_cannot_meet_a_pass_mark(serve):
     server = serve(answer=when_long({"content": "", "reasoning": "Let me see", "finish": "length"}))
     _, outcomes, conclusion = needles(server)
     assert outcomes[3:] == ["cut_off"] * 3 and conclusion.passed
+    assert not needles(server, "needle.pass_mark=100%")[2].passed
+
+
+def test_answers_that_run_on_with_no_key_cannot_meet_a_pass_mark(serve):
+    circles = {"content": "I have to look for the key in the notes. " * 5, "finish": "length"}
+    assert needles(serve(answer=when_long(circles)))[1][3:] == ["wrong"] * 3
+    turns = itertools.cycle([None, {"content": "Well, the notes say", "finish": "length"}])
+    server = serve(answer=lambda prompt: dict(next(turns) or {"content": find_keys(prompt)}))
     assert not needles(server, "needle.pass_mark=100%")[2].passed
 
 
@@ -188,7 +197,8 @@ def levels(server, *settings):
     [
         (lambda asked: asked.fill(" the"), False, "bad_share"),
         (lambda asked: asked.said.insert(9, "<｜DSML｜"), True, "bad_share"),
-        (lambda asked: asked.fill(" the"), True, "doubtful_share"),
+        (lambda asked: asked.fill(" the"), True, "bad_share"),
+        (lambda asked: [asked.said.insert(3, "."), asked.fill(" the", 4)], True, "doubtful_share"),
     ],
 )
 def test_a_fast_level_that_is_wrong_fails_and_is_not_the_best(serve, symptom, forced, column):
@@ -197,6 +207,13 @@ def test_a_fast_level_that_is_wrong_fails_and_is_not_the_best(serve, symptom, fo
     assert [share > 0.4 for share in load.table(measured)[column]] == [False, False, True]
     assert not conclusion.passed and conclusion.lines[-1].endswith("200.0 tok/s, at streams = 2.")
     assert load.curves(measured).axes[0].get_legend().texts[0].get_text() == "garbled replies"
+
+
+@pytest.mark.parametrize(("token", "passed"), [("!", False), (" the", True)])
+def test_a_server_that_always_loops_under_ignore_eos_has_no_best_level(serve, token, passed):
+    _, measured, conclusion = levels(serve(FakeModel, lambda asked: asked.fill(token)))
+    assert conclusion.passed == passed and {level["bad_share"] for level in measured} == {1}
+    assert not any("highest" in line or "fastest" in line for line in conclusion.lines)
 
 
 def test_text_forced_past_its_end_and_a_rare_slip_do_not_fail_a_level(serve):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 EMPTY, LOOP, ECHO, STRAY = "empty text", "a loop", "an echo of the prompt", "a stray script"
 MARKUP, SPECIAL, BROKEN = "tool markup", "a special token", "broken characters"
@@ -29,7 +29,9 @@ SCRIPTS = [
     re.compile(r"[\u0590-\u06ff]"),  # Hebrew and Arabic
     re.compile(r"[\u0900-\u0eff]"),  # the scripts of India, Thai and Lao
 ]
-LEAST_REPEATS = 8
+# A weak model may repeat a sentence without end, and a strong one never repeats it to the limit.
+Model = Literal["weak", "any", "strong"]
+LEAST_REPEATS, FEWEST_REPEATS = 8, 3  # of a loop; of a strong model's
 LONGEST_UNIT = 400  # characters
 RAMBLE_WORDS, RAMBLE_BYTES = 4, 32  # a weak model repeats whole sentences, which are longer
 LAYOUT = set(" \t\r\n-=_*#~.+|:0─━═…—")  # a rule, a table or a number repeats these
@@ -42,26 +44,27 @@ class Flaw(NamedTuple):
 
 
 def find(
-    text: str, prompt: str = "", *, cut: bool = False, weak: bool = False, copies: bool = False
+    text: str, prompt: str = "", *, cut: bool = False, model: Model = "any", copies: bool = False
 ) -> Flaw | None:
     """The first flaw in a text. What the prompt holds too, such as a script, is no flaw.
 
-    `cut` says that the tokens ran out. A `weak` model may repeat sentences. With `copies`, the
-    text may rightly copy the prompt.
+    `cut` says that the tokens ran out. `model` says how often a sentence may be repeated. With
+    `copies`, the text may rightly copy the prompt.
     """
     text = _whole_characters(text, cut)
-    flaw = _first(*_leaks(text, prompt), *_loops(text, cut, weak), *_stray(text, prompt))
+    flaw = _first(*_leaks(text, prompt), *_loops(text, cut, model), *_stray(text, prompt))
     return Flaw(ECHO, 0) if not (flaw or copies) and _echoes(text, prompt) else flaw
 
 
 def in_reasoning(text: str, prompt: str, cut: bool) -> Flaw | None:
     """The first flaw in reasoning, which may quote, go round in circles and change its language."""
     text = _whole_characters(text, cut)
-    return _first(*_leaks(text, prompt), *_loops(text, cut, weak=True))
+    return _first(*_leaks(text, prompt), *_loops(text, cut, "weak"))
 
 
-def first_loop(text: str) -> Flaw | None:
-    return _first(*_loops(text, cut=True, weak=False))
+def first_loop(text: str, model: Model = "any") -> Flaw | None:
+    """The first loop in a text that ran out of tokens."""
+    return _first(*_loops(text, True, model))
 
 
 def around(text: str, flaw: Flaw) -> str:
@@ -74,6 +77,10 @@ def _whole_characters(text: str, cut: bool) -> str:
     return text[:-3] + text[-3:].rstrip("\ufffd") if cut else text
 
 
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
 def _first(*flaws: Flaw) -> Flaw | None:
     return min(flaws, key=lambda flaw: flaw.at, default=None)
 
@@ -84,13 +91,16 @@ def _leaks(text: str, prompt: str) -> Iterator[Flaw]:
             yield Flaw(kind, match.start())
 
 
-def _loops(text: str, cut: bool, weak: bool) -> Iterator[Flaw]:
+def _loops(text: str, cut: bool, model: Model) -> Iterator[Flaw]:
     for start, end, unit in _repeats(text):
         span, at_the_end = end - start, not text[end:].strip()
-        if set(unit) <= LAYOUT:
+        is_sentence = len(unit.split()) > RAMBLE_WORDS or len(_bytes(unit)) > RAMBLE_BYTES
+        if span < LEAST_REPEATS * len(unit):  # a short limit has no room for more
+            is_loop = model == "strong" and cut and at_the_end and 2 * span >= len(text) >= 100
+        elif set(unit) <= LAYOUT:
             is_loop = span >= 400 or (cut and at_the_end and 2 * span >= len(text))
-        elif len(unit.split()) > RAMBLE_WORDS or len(unit.encode(errors="replace")) > RAMBLE_BYTES:
-            is_loop = not weak
+        elif is_sentence:
+            is_loop = model != "weak"
         else:  # "Nooooooooo" is a word
             is_loop = span >= 40 or at_the_end
         if is_loop:
@@ -112,9 +122,9 @@ def _repeats(text: str) -> Iterator[tuple[int, int, str]]:
                 start -= 1
             while end < len(text) and text[end] == text[end - size]:
                 end += 1
-            if end - start >= LEAST_REPEATS * size:
+            if end - start >= FEWEST_REPEATS * size:
                 yield start, end, unit
-                at = start
+                at = start if end - start >= LEAST_REPEATS * size else at
         at -= 7
 
 
@@ -123,19 +133,19 @@ def _stray(text: str, prompt: str) -> Iterator[Flaw]:
         if (match := script.search(text)) and not script.search(prompt):
             # DeepSeek may answer an English question wholly in Chinese.
             mostly = len(script.findall(text)) > len(re.findall("[a-z]", text))
-            if not (script is HAN and mostly and re.search("[。，：！]", text)):
+            if not (script is HAN and mostly and re.search(r"[。：！]|[是为] ?\W?[A-Z\d]", text)):
                 yield Flaw(STRAY, match.start())
 
 
 def _echoes(text: str, prompt: str) -> bool:
     """Whether the text starts as a long prompt does, or is mostly copied from the prompt."""
-    said = " ".join(text[:4000].split()).encode(errors="replace")
+    said = _bytes(" ".join(text[:4000].split()))
     if len(said) < OPENING or len(prompt) < ECHO_BYTES:
         return False
-    if " ".join(prompt[:200].split()).encode(errors="replace").startswith(said[:OPENING]):
+    if _bytes(" ".join(prompt[:200].split())).startswith(said[:OPENING]):
         return True
     if len(said) < ECHO_BYTES:
         return False
-    given = " ".join(prompt.split()).encode(errors="replace")
+    given = _bytes(" ".join(prompt.split()))
     pieces = [said[at : at + ECHO_BYTES] for at in range(0, len(said) - ECHO_BYTES + 1, 20)]
     return 2 * sum(piece in given for piece in pieces) >= len(pieces)

@@ -39,8 +39,10 @@ def ask(
             if "cache_salt" not in (reply.error or ""):
                 break
     given = reply.logprobs if isinstance(reply.logprobs, dict) else {}
-    pairs = zip(given.get("tokens") or (), given.get("top_logprobs") or (), strict=False)
-    steps = [Step(str(token), _numbers(top)) for token, top in pairs]
+    tokens, tops = list(map(str, given.get("tokens") or ())), given.get("top_logprobs") or ()
+    if not any(tops):  # some servers give the chosen token's logprob alone
+        tops = [{t: p} for t, p in zip(tokens, given.get("token_logprobs") or (), strict=False)]
+    steps = [Step(token, _numbers(top)) for token, top in zip(tokens, tops, strict=False)]
     return reply.record("done") | {"steps": steps}
 
 

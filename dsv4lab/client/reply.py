@@ -73,18 +73,19 @@ class Reply:
     def unless_truncated(self, sent_tokens: int) -> Self:
         """Fail a reply whose usage shows that the server left a part of the prompt out."""
         # Some servers count the cached tokens apart from the others.
-        read = self.prompt_tokens and self.prompt_tokens + (self.cached_tokens or 0)
+        read, cached = self.prompt_tokens or 0, self.cached_tokens or 0
+        read += cached if cached > read else 0
         if self.failure or not read or read >= 0.98 * sent_tokens - 64:
             return self
         error = f"the server read {self.prompt_tokens:,} of about {sent_tokens:,} tokens"
         return replace(self, failure="truncated", error=error)
 
-    def inspected(self, prompt: str, *, weak: bool = False, copies: bool = False) -> Self:
+    def inspected(self, prompt: str, model: form.Model = "any", *, copies: bool = False) -> Self:
         """This reply with its first flaw. `form.find` explains the arguments."""
         if self.failure:
             return self
         cut = self.finish_reason == "length"
-        flaw = form.find(self.text, prompt, cut=cut, weak=weak, copies=copies)
+        flaw = form.find(self.text, prompt, cut=cut, model=model, copies=copies)
         if not flaw and self.reasoning:
             flaw = form.in_reasoning(self.reasoning, prompt, cut)
         said = self.text.strip() or self.reasoning.strip() or self.reasoning_tokens
@@ -146,7 +147,7 @@ def _text_of(part: Any) -> str:
 
 def split_thinking(content: str) -> tuple[str, str]:
     """Split text into the answer and the reasoning, for a server that does not do so itself."""
-    thought, closed, answer = content.rpartition("</think>")
+    thought, closed, answer = content.partition("</think>")
     if closed:
         return answer, thought.replace("<think>", "")
     answer, _, thought = content.partition("<think>")

@@ -161,19 +161,20 @@ class Traffic:
             if self.requests and self._parsed[-1]["outcome"] == "pass":
                 self._said.append((prompt, replace(reply, token_times=[])))
 
-    def flaws(self, weak: bool) -> Iterator[Json]:
+    def flaws(self, model: form.Model) -> Iterator[Json]:
         """Judge the form of the replies. It takes time, so it is done after the level.
 
-        A flaw is in doubt where ignore_eos may have caused it: any loop, and whatever follows a
-        whole sentence, since the model may have meant to end there.
+        With ignore_eos the model may have ended after any sentence, so a flaw after one is `late`.
+        A loop of words before that is `excused`, since an end token leaves no trace in the text.
         """
-        weak = weak or self.settings.temperature < 0.5 or self.settings.style == "completion"
+        weak = model == "weak" or self.settings.temperature < 0.5 or self.settings.style != "chat"
         for prompt, reply in self._said:
-            if flaw := reply.inspected(prompt, weak=weak, copies=weak).flaw:
+            if flaw := reply.inspected(prompt, "weak" if weak else "any", copies=weak).flaw:
                 text = reply.text if reply.text.strip() else reply.reasoning
-                late = flaw.kind == form.LOOP or SENTENCE_END.search(text, 0, flaw.at)
-                doubt = bool(self._forces and late)
-                yield {"flaw": flaw.kind, "doubt": doubt, "text": form.around(text, flaw)}
+                late = bool(self._forces and SENTENCE_END.search(text, 0, flaw.at))
+                words = flaw.kind == form.LOOP and any(map(str.isalpha, text[flaw.at :][:40]))
+                found = {"flaw": flaw.kind, "text": form.around(text, flaw), "late": late}
+                yield found | {"excused": self._forces and words and not late}
 
 
 def _allow_files(wanted: int) -> None:

@@ -77,7 +77,7 @@ def ask_short(lab: Lab, endpoint: Endpoint, question: Question, max_tokens: int)
     """Ask and judge a short question. The answer must hold what is expected, and be in form."""
     reply = endpoint.ask(question.ask, max_tokens).inspected(
         f"{question.ask} {question.expect}",
-        weak=lab.profile.model.stand_in,
+        lab.strength,
         copies=question.expect in question.ask,
     )
     alone = rf"(?<![A-Za-z0-9]){re.escape(question.expect)}(?![A-Za-z0-9]|[.,]\d)"

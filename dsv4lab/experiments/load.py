@@ -84,19 +84,20 @@ def _form(lab: Lab, sent: traffic.Traffic, completed: int) -> Json:
     """Count a level's bad and doubtful replies. Our own models write no prose to judge."""
     if lab.profile.model.is_ours or not completed:
         return {}
-    flaws = sorted(sent.flaws(lab.profile.model.stand_in), key=itemgetter("doubt"))
-    doubtful = sum(flaw["doubt"] for flaw in flaws)
+    flaws = sorted(sent.flaws(lab.strength), key=itemgetter("late"))
+    doubtful = sum(flaw["late"] for flaw in flaws)
     counts = {"bad": len(flaws) - doubtful, "doubtful": doubtful}
     shares = {f"{name}_share": count / completed for name, count in counts.items()}
-    slips = [flaw for flaw in flaws if flaw["flaw"] in form.SLIPS and not flaw["doubt"]]
-    counts["slips"] = len(slips) if lab.profile.load.temperature else 0
+    sure = [flaw["flaw"] for flaw in flaws if not (flaw["late"] or flaw["excused"])]
+    counts["sure"] = len(sure)
+    counts["slips"] = sum(kind in form.SLIPS for kind in sure) if sent.settings.temperature else 0
     return counts | shares | {"flaws": flaws[:5]}
 
 
 def _is_broken(levels: list[Json]) -> bool:
-    """Whether the bad replies are more than a weak model's rare slips in sampling."""
-    bad, slips = (sum(level.get(name) or 0 for level in levels) for name in ("bad", "slips"))
-    return bad > slips or stats.chance(bad, len(_in_form(levels)), form.SLIP_RATE) < 0.005
+    """Whether the bad replies are more than ignore_eos, or rare slips in sampling, explain."""
+    sure, slips = (sum(level.get(name) or 0 for level in levels) for name in ("sure", "slips"))
+    return sure > slips or stats.chance(sure, len(_in_form(levels)), form.SLIP_RATE) < 0.005
 
 
 def _in_form(levels: list[Json]) -> list[bool]:
@@ -109,7 +110,7 @@ def _in_form(levels: list[Json]) -> list[bool]:
 def _wrong(groups: dict[int, list[Json]]) -> tuple[list[int], list[int]]:
     """The levels that are wrong, and those that are wrong or may be, by their streams.
 
-    ignore_eos spoils every level alike. So doubtful replies count where another level has fewer.
+    ignore_eos spoils every level alike. So any flaw counts where another level has fewer.
     """
     replies = {n: found for n, group in groups.items() if (found := _in_form(group))}
     wrong = [n for n, group in groups.items() if _is_broken(group)]
@@ -188,12 +189,12 @@ def _warnings(level: Json) -> Iterator[Sentence]:
     if level.get("asked_again"):
         text = "Requests that waited for a busy server, which their times include: {count}."
         yield say(text, count=level["asked_again"])
-    if level.get("doubtful"):
+    if unsure := level.get("bad") is not None and level["bad"] + level["doubtful"] - level["sure"]:
         text = (
             "Replies with a flaw that ignore_eos may have caused: {count}. To judge them, turn "
             "ignore_eos off."
         )
-        yield say(text, count=level["doubtful"])
+        yield say(text, count=unsure)
     if level["cached_requests"]:
         yield say("Some prompts hit the prefix cache, which flatters TTFT.")
     if level["total_output_tokens"] < 0.9 * level["completed"] * level["output_tokens"]:

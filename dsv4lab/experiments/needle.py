@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any, cast
 
 from dsv4lab import display, files
-from dsv4lab.client import prompts
+from dsv4lab.client import form, prompts
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import MAX_STORED_CHARS, Reply, hit_cache
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
@@ -159,7 +159,7 @@ def inspected(lab: Lab, reply: Reply, text: str, key: str, style: str, own: bool
     """
     continues = style == "completion"
     copies = own or (continues and reply.text.startswith(key))
-    return reply.inspected(text, weak=continues or lab.profile.model.stand_in, copies=copies)
+    return reply.inspected(text, "weak" if continues else lab.strength, copies=copies)
 
 
 def names_a_key(answer: str) -> bool:
@@ -183,7 +183,9 @@ def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
         return "pass"
     if reply.finish_reason != "length":
         return "wrong"
-    # Out of tokens. It is wrong only if it had already given something else as a key.
+    # Out of tokens. It is wrong only if it went in circles, or gave something else as a key.
+    if form.first_loop(reply.text, "strong"):
+        return "wrong"
     for word in words:
         unfinished = not word.string[word.end() :].strip("_-\\")
         may_be_right = (
@@ -362,7 +364,7 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
 
 
 def _each_length(whole: Cell, pass_mark: float) -> Conclusion:
-    """Name the lengths that the overall rate hides. One with no verdict cannot meet a mark."""
+    """Name the lengths that the overall rate hides. Trials with no verdict cannot meet a mark."""
     cells, found = stats.cells(whole.trials, "target_tokens"), Conclusion([])
     if lost := [n for (n,), cell in cells.items() if cell.judged and not cell.passed]:
         line = say("No key was found at {lengths} tokens.", lengths=lengths_label(lost))
@@ -372,6 +374,11 @@ def _each_length(whole: Cell, pass_mark: float) -> Conclusion:
             "No answer at {lengths} tokens could be judged.", lengths=lengths_label(unjudged)
         )
         found += Conclusion([line], passed=not pass_mark)
+    rambled = sum(t["outcome"] == "cut_off" and not t.get("reasoning") for t in whole.trials)
+    if whole.passed / (whole.judged + rambled) < pass_mark <= (whole.rate or 0):
+        text = "Answers that ran to the limit with no key and no thinking: {count}."
+        unproven = say("{line} So the pass mark is not met.", line=say(text, count=rambled))
+        found += Conclusion([unproven], passed=False, facts={"below_mark": True})
     return found
 
 

@@ -41,6 +41,7 @@ class Asked:
     top: list = field(default_factory=list)
     finish: str = "stop"
     status: int = 200
+    message: str = "it broke"
 
     @property
     def sampled(self):
@@ -127,7 +128,7 @@ class ModelHandler(Handler):
         if server.fault:
             server.fault(asked)
         if asked.status != 200:
-            return self.reply(asked.status, {"error": {"message": "it broke"}})
+            return self.reply(asked.status, {"error": {"message": asked.message}})
         usage = {"prompt_tokens": asked.tokens, "completion_tokens": len(asked.said)}
         if server.reports_cache:
             usage["prompt_tokens_details"] = {"cached_tokens": (tokens - 1) * asked.cached}

@@ -200,7 +200,9 @@ def _cases(out: Path, tasks: list[str]) -> Iterator[Json]:
             for sample in map(json.loads, path.read_bytes().splitlines()):
                 said = sample["resps"][0][0]
                 answer = said if isinstance(said, str) else ""  # or it scored given text
-                flaw = form.find(answer, str(sample["arguments"]), cut=True, weak=True, copies=True)
+                flaw = form.find(
+                    answer, str(sample["arguments"]), cut=True, model="weak", copies=True
+                )
                 case = {"task": task, "case": sample["doc_id"], "scores": {}}
                 case |= {"prompt": files.digest(sample["prompt_hash"], sample["target_hash"])}
                 case |= {"answer": answer[:MAX_STORED_CHARS], "target": sample["target"][-200:]}

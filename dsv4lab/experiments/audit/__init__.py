@@ -8,16 +8,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsv4lab import display
+from dsv4lab.client.reply import REFUSED
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, seconds_label
 from dsv4lab.errors import Failed, Stopped
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, row_of, stats
 from dsv4lab.experiments.audit import decoding, lengths, replay, stories, streams
-from dsv4lab.experiments.audit.probes import SHORT_ANSWER_TOKENS, TEXT, NoAnswer, Probe
+from dsv4lab.experiments.audit.probes import SHORT_ANSWER_TOKENS, TEMPERATURE, TEXT, TOP_P, NoAnswer
 from dsv4lab.experiments.audit.state import Audit, is_right
 from dsv4lab.experiments.sweep.series import idle_indexer
 from dsv4lab.frames import Frame, to_frame
+from dsv4lab.profile.schema import speculation
 
 CHECKS = ("short", "length", "token_count", "cache", "streams", "sampling", "long_answer", "decode")
+OPTIONAL = ("sampling", "long_answer")
 LATER = {
     "streams": streams.check,
     "sampling": stories.sampling,
@@ -48,7 +51,7 @@ def cost(lab: Lab) -> list[Sentence]:
 def example(lab: Lab) -> str:
     """The first prompt that the audit sends."""
     audit = Audit(lab)
-    return audit.asker.request(Probe(audit.style, audit.counts[0][0])).prompt
+    return audit.asker.request(audit.needle(audit.counts[0][0])).prompt
 
 
 def examine(lab: Lab) -> Audit:
@@ -60,7 +63,13 @@ def examine(lab: Lab) -> Audit:
         decoding.drafts(audit, before)
         for check, make in LATER.items() if len(audit.sound_tokens) > 1 else ():
             audit.asker.check = check
-            make(audit)
+            try:
+                make(audit)
+            except NoAnswer as error:  # a story may ask for a seed or a length that is not offered
+                if check not in OPTIONAL or error.record["http_status"] not in REFUSED:
+                    raise
+                audit.made.discard(check)
+                audit.skip(check, say(TEXT["refused"], error=str(error.record["error"])[:200]))
     except NoAnswer as error:
         why = say(TEXT["stopped"])
         _unanswered(audit, error)
@@ -75,7 +84,9 @@ def examine(lab: Lab) -> Audit:
 def _unanswered(audit: Audit, error: NoAnswer) -> None:
     """Make a finding of a request with no answer, and have the server's state diagnosed."""
     first, condition = error.probes[:1], say(TEXT["when logprobs"])
-    if len(error.probes) > 1:
+    if first and first[0].sampled and audit.asker.check == "sampling":
+        condition = say(TEXT["when sampling"], temperature=TEMPERATURE, top_p=TOP_P)
+    elif len(error.probes) > 1:
         condition = say(TEXT["when many"], streams=len(error.probes))
     elif first and first[0].tokens:
         name = "when cache" if audit.asker.check == "cache" else "when truncated"
@@ -91,6 +102,12 @@ def _unanswered(audit: Audit, error: NoAnswer) -> None:
             raise
 
 
+def _checks(audit: Audit) -> list[str]:
+    """The checks that apply. That of drafts does only where the server is known to speculate."""
+    speculates = "drafts" in audit.made or speculation(audit.lab.profile.engine.flags)
+    return [*CHECKS, "drafts"] if speculates else list(CHECKS)
+
+
 def listing(audit: Audit) -> Frame:
     """A row for each needle and story."""
     names = ("check", "streams", "prompt_tokens", "cached_tokens", "completion_tokens", "outcome")
@@ -100,10 +117,9 @@ def listing(audit: Audit) -> Frame:
 
 def table(audit: Audit) -> Frame:
     """A row for each check."""
-    shown = [*CHECKS, *(["drafts"] if "drafts" in audit.made else [])]
     return to_frame(
         {"check": check, "asks": say(TEXT[f"about {check}"]), "status": audit.status(check)}
-        for check in shown
+        for check in _checks(audit)
     )
 
 
@@ -157,8 +173,8 @@ def conclude(audit: Audit) -> Conclusion:
         "findings": findings,
         "skipped": [{"check": c, "message": m} for c, m in audit.skipped],
     }
-    facts["checks"] = [{"check": check, "status": audit.status(check)} for check in CHECKS]
-    whole = all(audit.status(check) == "passed" for check in CHECKS)
+    facts["checks"] = [{"check": check, "status": audit.status(check)} for check in _checks(audit)]
+    whole = all(audit.status(check) == "passed" for check in _checks(audit))
     badge = {"name": "audit", "status": "failed" if findings else "passed" if whole else "mixed"}
     return Conclusion(lines, skipped + notes, not findings, [badge], facts=facts)
 

@@ -10,6 +10,7 @@ from dsv4lab.experiments import Endpoint, Json, Lab, needle
 from dsv4lab.experiments.audit.probes import TEXT, WORDS, NoAnswer, Request
 from dsv4lab.experiments.audit.state import Audit, Finding
 from dsv4lab.experiments.audit.streams import LONGEST_TOKENS
+from dsv4lab.profile.schema import speculation
 
 DECODED_TOKENS = 144  # past the sliding window
 LONG_DECODED_TOKENS = 32
@@ -120,3 +121,5 @@ def drafts(audit: Audit, before: Json) -> None:
             evidence = say(TEXT["rejected"], share=accepted / drafted, count=int(drafted))
             condition, advice = say(TEXT["when drafts"]), say(TEXT["try drafts"])
             audit.findings.append(Finding("drafts", condition, evidence, advice, []))
+    elif speculation(audit.lab.profile.engine.flags):
+        audit.skip("drafts", say(TEXT["no_drafts"]))

@@ -1,20 +1,23 @@
 """Needles asked alone: by length, by exact token count, and again from the prefix cache."""
 
 import itertools
+import re
 from dataclasses import replace
 
 from dsv4lab.client.reply import REFUSED, hit_cache
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import needle, stats
 from dsv4lab.experiments.audit.probes import MIDDLE, TEXT, NoAnswer, Probe
-from dsv4lab.experiments.audit.state import UNLIKELY, Audit, is_certain, is_right
+from dsv4lab.experiments.audit.state import NO_LIMIT, UNLIKELY, Audit, is_certain, is_right
 from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
 from dsv4lab.records import AuditRecord
 
 Asked = tuple[Probe, AuditRecord]
 CONFIRMING_MISSES, CLEARING_PASSES = 4, 2
-STEADY_KEYS = 5
+STEADY_KEYS, CHAT_TRIES = 5, 8
 NEAR_THE_LIMIT = 0.85
+THINKING_TOKENS, MOST_EXTRA_TOKENS = 2048, 8
+TOO_LONG = re.compile("length|too long|context|tokens", re.IGNORECASE)
 HALVINGS = 4  # in the search for the shortest prompt that goes wrong
 
 
@@ -38,20 +41,39 @@ class Lengths:
 
     def run(self) -> None:
         audit = self.audit
+        self._calibrate()
         for counts in audit.counts:
             try:
                 if not self._group(counts):
                     if counts != audit.counts[-1]:
                         audit.skip("length", say(TEXT["not_longer"], tokens=counts[-1]))
                     break
-            except NoAnswer as error:
-                if error.record["http_status"] not in (400, 413) or not audit.sound_tokens:
+            except NoAnswer as error:  # a server that states no limit may still have one
+                refusal, status = str(error.record["error"])[:200], error.record["http_status"]
+                too_long = status == 413 or (status == 400 and TOO_LONG.search(refusal))
+                if not (too_long and audit.limit == NO_LIMIT and audit.sound_tokens):
                     raise
-                refusal = str(error.record["error"])[:200]
                 audit.skip("length", say(TEXT["too_long"], tokens=counts[0], error=refusal))
                 break
         self._stray_misses()
         self._what_was_not_seen()
+
+    def _calibrate(self) -> None:
+        """Learn from the first needle how to ask: the style, room to think, and the usage."""
+        audit, tokens = self.audit, self.audit.counts[0][0]
+        self.asker.check = "short"
+        try:
+            record = self.asker.ask(audit.needle(tokens))
+        except NoAnswer as error:
+            if audit.style != "chat" or error.record["http_status"] not in REFUSED:
+                raise
+            audit.style = audit.story_style = "completion"
+            audit.skip("short", say(TEXT["no_chat"], error=str(error.record["error"])[:200]))
+            record = self.asker.ask(audit.needle(tokens))
+        if record["reasoning"]:
+            audit.answer_tokens = max(audit.answer_tokens, min(THINKING_TOKENS, audit.limit // 4))
+        if abs(missing := tokens - (record["prompt_tokens"] or tokens)) < MOST_EXTRA_TOKENS:
+            audit.extra = missing
 
     def _group(self, counts: list[int]) -> bool:
         """Ask the counts of one length. False if the server is wrong there."""
@@ -78,7 +100,7 @@ class Lengths:
         """
         audit, nearly = self.audit, int(NEAR_THE_LIMIT * self.audit.limit)
         wrong = self.wrong(tokens, 0.0)
-        if not wrong or tokens <= nearly or not _evades(wrong[1]) or audit.serves_v4:
+        if not wrong or tokens <= nearly or not _evades(wrong[1]) or audit.lab.strength == "strong":
             return wrong
         if shorter := self.wrong(nearly, 0.0):
             return shorter
@@ -89,37 +111,32 @@ class Lengths:
 
     def ask(self, tokens: int, depth: float, words: int) -> Asked:
         """Ask one needle, and once more if its count came out wrong."""
-        probe = Probe(self.audit.style, tokens, depth, words)
-        record = self._in_a_style_that_works(probe)
-        probe, counted = replace(probe, style=self.audit.style), record["prompt_tokens"] or tokens
-        if depth == MIDDLE and 0 < abs(tokens - counted) < 8:
-            self._asked[probe] = record
-            if not is_certain(record):
-                record = self.asker.ask(probe := replace(probe, extra=tokens - counted))
-        self._asked[probe] = record
+        record = self.asker.ask(probe := self.audit.needle(tokens, depth=depth, words=words))
+        if _evades(record) and self._leaves_chat(probe):
+            return self.ask(tokens, depth, words)
+        self._asked[probe], missing = record, tokens - (record["prompt_tokens"] or tokens)
+        if depth == MIDDLE and 0 < abs(missing) < MOST_EXTRA_TOKENS and not is_certain(record):
+            probe = replace(probe, extra=probe.extra + missing)
+            record = self._asked[probe] = self.asker.ask(probe)
         return probe, record
 
-    def _in_a_style_that_works(self, probe: Probe) -> AuditRecord:
-        """Ask, and leave chat if the server has none, or if the model only talks about the key."""
-        audit, other = self.audit, replace(probe, style="completion")
+    def _leaves_chat(self, evaded: Probe) -> bool:
+        """Turn to completions, for a small model that in chat at times only talks about the key."""
+        audit = self.audit
+        if audit.style != "chat" or audit.lab.strength == "strong" or any(self.verdicts.values()):
+            return False
         try:
-            record = self.asker.ask(probe)
+            if not is_right(self.asker.ask(replace(evaded, style="completion", extra=0))):
+                return False
         except NoAnswer as error:
-            if probe == other or self.asked or error.record["http_status"] not in REFUSED:
+            if error.record["http_status"] not in REFUSED:
                 raise
-            audit.style = audit.story_style = other.style
-            audit.skip("short", say(TEXT["no_chat"], error=str(error.record["error"])[:200]))
-            return self.asker.ask(other)
-        if _evades(record) and probe != other and not any(self.verdicts.values()):
-            try:
-                if is_right(retried := self.asker.ask(other)):
-                    audit.style = other.style
-                    audit.skip("length", say(TEXT["evades"], tokens=probe.tokens))
-                    return retried
-            except NoAnswer as error:
-                if error.record["http_status"] not in REFUSED:
-                    raise
-        return record
+            return False
+        short = (audit.needle(audit.counts[0][0], words=words) for words in range(CHAT_TRIES))
+        if works := any(is_right(self.asker.ask(probe)) for probe in short):
+            audit.style, audit.extra = "completion", 0
+            audit.skip("length", say(TEXT["evades"], tokens=evaded.tokens))
+        return works
 
     def wrong(self, tokens: int, depth: float = MIDDLE) -> Asked | None:
         """The request that shows the server wrong at this count, if it is.
@@ -179,14 +196,14 @@ class Lengths:
 
     def _from_which_length(self, probe: Probe, record: AuditRecord) -> None:
         audit = self.audit
-        if not audit.sound_tokens:
+        right = [n for (n, d), wrong in self.verdicts.items() if d == probe.depth and not wrong]
+        if not (shorter := [n for n in right if n < probe.tokens] or audit.sound_tokens):
             story = Probe(audit.story_style)  # the smallest request that we have
             if "flaw" in (told := self.asker.ask(story)):
                 probe, record = story, told
             tokens = record["prompt_tokens"] or probe.tokens
             return audit.find("short", say(TEXT["when short"], tokens=tokens), record, [probe])
-        right = [n for (n, d), wrong in self.verdicts.items() if d == probe.depth and not wrong]
-        low = max([n for n in right if n < probe.tokens] or audit.sound_tokens)
+        low = max(shorter)
         for _ in range(HALVINGS):
             if (middle := (low + probe.tokens) // 2) > low:
                 if wrong := self.wrong(middle, probe.depth):

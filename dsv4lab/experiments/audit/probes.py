@@ -59,9 +59,26 @@ class Request(pydantic.BaseModel):
     def prompt(self) -> str:
         return str(self.body.get("prompt") or self.body["messages"][0]["content"])
 
+    @pydantic.field_validator("body")
+    @classmethod
+    def _can_be_sent(cls, body: Json) -> Json:
+        match body:
+            case {"max_tokens": int(), "prompt": str()}:
+                return body
+            case {"max_tokens": int(), "messages": [{"content": str()}]}:
+                return body
+        raise ValueError("it needs max_tokens, and a prompt or one message")
+
+    def fitted(self, endpoint: Endpoint) -> Endpoint:
+        """The endpoint, set to read a reply as thinking only if this request asks for that."""
+        thinks = bool(files.section(self.body, "chat_template_kwargs").get("thinking"))
+        return endpoint if endpoint.thinking == thinks else replace(endpoint, thinking=thinks)
+
     def send(self, endpoint: Endpoint) -> Reply:
         rest = {k: v for k, v in self.body.items() if k not in ("model", "prompt", "messages")}
-        return endpoint.ask(self.prompt, rest["max_tokens"], self.style, extra_body=rest)
+        return self.fitted(endpoint).ask(
+            self.prompt, rest["max_tokens"], self.style, extra_body=rest
+        )
 
     def encoded(self, endpoint: Endpoint) -> bytes:
         return json.dumps(self.body | {"model": endpoint.model} | STREAMED).encode()
@@ -75,7 +92,8 @@ class Request(pydantic.BaseModel):
                 reply = replace(reply, flaw=form.Flaw(FOREIGN, 0))
             outcome = needle.judge(reply, [self.key])
         else:
-            reply = reply.inspected(self.prompt, weak=not self.body["temperature"], copies=True)
+            model: form.Model = "any" if self.body.get("temperature") else "weak"
+            reply = reply.inspected(self.prompt, model, copies=True)
             if self.body.get("ignore_eos") and not reply.failure:  # only a loop can tell anything
                 reply = replace(reply, flaw=form.first_loop(reply.text or reply.reasoning))
             outcome = "wrong" if reply.flaw else "pass"
@@ -84,6 +102,7 @@ class Request(pydantic.BaseModel):
             text = reply.text if reply.text.strip() else reply.reasoning
             share = flaw.at / max(len(text), 1)
             record["flaw_token"] = round(share * (reply.completion_tokens or len(text) / 4))
+            record["rambles"] = flaw.kind == form.LOOP and not form.first_loop(text, "weak")
             record["flaw_text"] = form.around(text, flaw)
         return record
 
@@ -158,7 +177,6 @@ class Asker:
         options: Json = {"temperature": 0, "max_tokens": probe.output_tokens}
         if probe.tokens:
             prompt, key = self._needle(probe, rng)
-            options["max_tokens"] = self.lab.profile.needle.max_tokens
         else:
             asks = WORDS["long" if probe.output_tokens > SHORT_ANSWER_TOKENS else "short"]
             topic = WORDS["topics"][probe.words % len(WORDS["topics"])]
@@ -169,7 +187,8 @@ class Asker:
             options |= {} if probe.serial % 2 else {"seed": rng.randrange(10**9)}
         options |= {"top_k": TOP_K} if probe.narrow else {}
         options |= {"ignore_eos": True} if probe.forced else {}
-        blank = Endpoint("", thinking=self.lab.profile.requests.thinking)
+        # Thinking would use up a story's tokens, and leave no text to judge.
+        blank = Endpoint("", thinking=self.lab.profile.requests.thinking and bool(key))
         body = {k: v for k, v in blank.body(prompt, probe.style).items() if k != "model"}
         path: Any = stream.PATHS[probe.style]
         return Request(path=path, body=body | options, key=key, prompt_tokens=probe.tokens)
@@ -179,7 +198,8 @@ class Asker:
 
         Neighbouring counts pad one prompt, since without /tokenize each count costs a prefill.
         """
-        lab, base_tokens = self.labs[probe.style], (probe.tokens + 2) // 8 * 8 - 2
+        lab = self.labs[probe.style]
+        base_tokens = (probe.tokens + 2) // 8 * 8 - 2 + min(probe.extra, 0)
         trial = needle.Trial(base_tokens, probe.depth, base_tokens + probe.words)
         base, task, missing = needle.prompt(lab, trial), needle.task_of(lab, trial), 0
         if probe.depth == MIDDLE:
@@ -220,5 +240,6 @@ def send_together(lab: Lab, endpoint: Endpoint, requests: list[Request], keep: A
         records[index] = requests[index].judged(lab, reply, keys)
         keep(index, records[index])
 
-    stream.send(endpoint, [r.encoded(endpoint) for r in requests], requests[0].style, keep=judge)
+    payloads = [request.encoded(endpoint) for request in requests]
+    stream.send(requests[0].fitted(endpoint), payloads, requests[0].style, keep=judge)
     return [records[index] for index in range(len(requests))]

@@ -9,17 +9,17 @@ from pydantic import Field
 
 from dsv4lab import files, privacy
 from dsv4lab.conclusion import Conclusion, Sentence, say
-from dsv4lab.experiments import BadInput, Json, Lab
+from dsv4lab.experiments import BadInput, Json, Lab, stats
 from dsv4lab.experiments.audit import decoding
 from dsv4lab.experiments.audit.probes import TEXT, NoAnswer, Request, send_together
-from dsv4lab.experiments.audit.state import Finding, evidence, is_right
+from dsv4lab.experiments.audit.state import Finding, evidence, is_certain, is_right
 from dsv4lab.records import AuditRecord
 
 Round = Annotated[list[Request], Field(min_length=1, max_length=4096)]
 
 
 class Replay(pydantic.BaseModel):
-    """Rounds are sent in order, and the requests of a round at once, until one goes wrong."""
+    """Rounds are sent in order, and the requests of a round at once, up to `tries` times."""
 
     check: str
     finding: str
@@ -66,11 +66,16 @@ def _wrong(lab: Lab, replay: Replay) -> Sentence | None:
         except NoAnswer as error:
             return evidence(error.record)
         return decoding.disagreement(pairs) if pairs else say(TEXT["no_numbers"])
+    records, streamed = list[AuditRecord](), replay.check == "streams"
     for requests in replay.rounds * replay.tries:
-        for record in _round(lab, requests, replay.check == "streams" or len(requests) > 1):
-            if not is_right(record):
-                return evidence(record)
-    return None
+        records += (new := _round(lab, requests, streamed or len(requests) > 1))
+        if certain := [record for record in new if record["error"] or is_certain(record)]:
+            return evidence(certain[0])
+    # A sound server misses now and then. Of a cached pair, only the last asking can tell.
+    records = records[-1:] if replay.check == "cache" else records
+    misses = [record for record in records if not is_right(record)]
+    is_chance = stats.chance(len(misses), len(records)) > stats.STRAY_MISS_RATE + 1e-9
+    return None if is_chance else evidence(misses[0])
 
 
 def run(lab: Lab, replay: Replay) -> Conclusion:

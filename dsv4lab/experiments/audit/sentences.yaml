@@ -63,7 +63,7 @@ when drafts: With speculative decoding
 # The evidence, which follows it
 flawed: "the reply has {flaw}: {text}"
 missed: "the key was {key}, and it answered {answer}"
-cut_off: "the tokens ran out before any key (raise needle.max_tokens if the model thinks): {answer}"
+cut_off: "the tokens ran out before any key: {answer}"
 failed: "the request failed: {error}"
 apart: >-
   the logprobs differ from a prefill of the same tokens at {count} of {steps} steps: first
@@ -112,6 +112,10 @@ no_samples: audit.samples is 0.
 no_prose: This model writes no free text.
 ended: >-
   The model ended after {tokens:,} tokens, and what it wrote when forced on cannot be judged.
+refused: "The server refused its request: {error}"
+thinks: The model thinks although it was told not to, and wrote no text.
+rambles: The model repeats whole sentences, at no fixed place. A weak one does that by itself.
+no_drafts: /metrics showed too few drafts.
 no_logprobs: The server gives no logprobs for a completion.
 
 # What is too little for a finding

@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.experiments import BadInput, Lab, stats
 from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Request
 from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
 from dsv4lab.records import AuditRecord
-from dsv4lab.server import weights
 
 V4_BLOCK_TOKENS = 256  # a multiple of every other usual block size too
+NO_LIMIT = 1 << 30
 UNLIKELY = 0.001  # misses that chance gives less often than this are a finding
 
 
@@ -70,8 +71,9 @@ class Audit:
         self.style: str = profile.needle.style  # of the needles
         self.story_style = "chat"
         stated = profile.engine.max_model_len if profile.launches else None
-        self.limit = stated or self.lab.endpoint.max_model_len or 1 << 30
-        self.ceiling = self.limit - profile.needle.max_tokens  # the longest prompt
+        self.limit = stated or self.lab.endpoint.max_model_len or NO_LIMIT
+        self.answer_tokens = profile.needle.max_tokens
+        self.extra = 0  # by which the usage differs from a count
         self.block = math.lcm(
             WINDOW_TOKENS, profile.engine.flags.get("block-size", V4_BLOCK_TOKENS)
         )
@@ -79,10 +81,13 @@ class Audit:
             raise BadInput(f"A limit of {self.limit:,} tokens leaves the audit's needles no room.")
 
     @property
-    def serves_v4(self) -> bool:
-        model = self.lab.profile.model
-        name = self.lab.run.read().get("served_model") or weights.title(model)
-        return "v4" in name.lower() and not model.stand_in
+    def ceiling(self) -> int:
+        """The longest prompt that leaves room for a needle's answer."""
+        return self.limit - self.answer_tokens
+
+    def needle(self, tokens: int, **more: Any) -> Probe:
+        """A needle in the manner that has been found to work."""
+        return Probe(self.style, tokens, output_tokens=self.answer_tokens, extra=self.extra, **more)
 
     @property
     def sound_tokens(self) -> list[int]:

@@ -6,7 +6,14 @@ from dsv4lab.client import form
 from dsv4lab.client.reply import REFUSED
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.audit.probes import TEMPERATURE, TEXT, TOP_P, NoAnswer, Probe
+from dsv4lab.experiments.audit.probes import (
+    SHORT_ANSWER_TOKENS,
+    TEMPERATURE,
+    TEXT,
+    TOP_P,
+    NoAnswer,
+    Probe,
+)
 from dsv4lab.experiments.audit.state import UNLIKELY, Audit
 from dsv4lab.records import AuditRecord
 
@@ -27,7 +34,9 @@ def _writes(audit: Audit, check: str) -> bool:
             raise
         audit.story_style = "completion"
         return _writes(audit, check)
-    said = record["answer"].strip() or record["reasoning"]
+    if not ((said := record["answer"].strip()) or "flaw" in record):
+        audit.skip(check, say(TEXT["thinks"]))
+        return False
     if "flaw" not in record or (record["flaw"] == form.LOOP and " " not in said):
         if " " in said or not said.isascii() or record["finish_reason"] != "length":
             return True
@@ -84,6 +93,14 @@ def sampling(audit: Audit) -> None:
     return audit.find("sampling", condition, record, [probe], tries=tries)
 
 
+def _rambling(audit: Audit, *records: AuditRecord) -> bool:
+    """Whether loops are a weak model's own: of whole sentences, and not late at one place."""
+    starts = [record["flaw_token"] for record in records]
+    one_place = min(starts) > SHORT_ANSWER_TOKENS and max(starts) <= SAME_PLACE * min(starts)
+    rambles = all(record["rambles"] for record in records) and audit.lab.strength != "strong"
+    return rambles and not one_place
+
+
 def long_answer(audit: Audit) -> None:
     """Ask for a long text. It is sampled, since a healthy model often loops when it is greedy."""
     tokens = min(audit.settings.output_tokens, audit.limit - STORY_PROMPT_TOKENS)
@@ -99,9 +116,12 @@ def long_answer(audit: Audit) -> None:
         for words, length in enumerate((shorter, tokens), 1):
             narrow = record["flaw"] in (form.BROKEN, form.STRAY)
             probe = replace(first, words=words, output_tokens=length, narrow=narrow)
-            if "flaw" in (again := audit.asker.ask(probe)):
+            again = audit.asker.ask(probe)
+            if "flaw" in again and not _rambling(audit, record, again):
                 condition = say(TEXT["when long_answer"], tokens=again["flaw_token"])
                 return audit.find("long_answer", condition, again, [probe], tries=3)
+        if "flaw" in again:
+            return audit.skip("long_answer", say(TEXT["rambles"]))
         audit.notes.append(say(TEXT["long_once"], flaw=say(record["flaw"])))
         record = again
     written = record["completion_tokens"] or len(record["answer"]) // 4
@@ -128,7 +148,9 @@ def _forced(audit: Audit, like: Probe, written: int) -> None:
                 return audit.made.add("long_answer")
             break
         starts.append(record["flaw_token"])
-        if min(starts) < 2 * written + 128 or max(starts) > SAME_PLACE * min(starts):
+        if min(starts) < SAME_PLACE * written + SHORT_ANSWER_TOKENS or max(
+            starts
+        ) > SAME_PLACE * min(starts):
             break
     else:
         condition = say(TEXT["when long_answer"], tokens=min(starts))

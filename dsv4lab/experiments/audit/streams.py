@@ -36,7 +36,7 @@ def _wrong(audit: Audit, streams: int) -> Shown | None:
         if start >= len(first) and fmean(together) >= fmean(alone or [1]):
             return None
         probes = [
-            Probe(audit.style, size, words=audit.sound_words[size], serial=n + 1009 * streams)
+            audit.needle(size, words=audit.sound_words[size], serial=n + 1009 * streams)
             for n, size in enumerate(tokens[start : start + streams], start)
         ]
         records = audit.asker.together(probes)

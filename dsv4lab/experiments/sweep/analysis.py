@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
@@ -172,7 +173,7 @@ def _in_arm(series: Series, line: Sentence) -> Sentence:
 
 
 def conclude(results: list[Series]) -> Conclusion:
-    """Sum up every arm. It fails when no point gave a result, or none found a key."""
+    """Sum up every arm. It fails when no key was found, or no value cures garbled replies."""
     lines = [_in_arm(series, line) for series in results for line in _findings(series)]
     warnings = [_in_arm(series, line) for series in results for line in _warnings(series)]
     headlines = []
@@ -191,5 +192,9 @@ def conclude(results: list[Series]) -> Conclusion:
     if not measured:
         lines.insert(0, say("No point of the sweep gave a result."))
     found = Conclusion(lines, warnings, measured, headlines=headlines)
+    for series in results:  # garbage at some values is what a sweep finds; at all, it is a fault
+        lost = [n for n in series.lengths if not series.passing(n)]
+        garbled = Cell([t for t in series.trials if t["target_tokens"] in lost]).in_form()
+        found += replace(garbled, lines=[_in_arm(series, line) for line in garbled.lines])
     whole = Cell([trial for series in results for trial in series.trials])
     return found + whole.against_mark(0) if whole.trials and measured else found

@@ -63,7 +63,9 @@ def indexer_health(series: Series) -> Health:
         p for p in longest if p.coverage <= LOW_COVERAGE and p.value in series.passing(p.length)
     ]
     misses = [p for points in at.values() for p in points if p.cell.missed]
-    if held and any(p.coverage > LOW_COVERAGE for p in misses):
+    garbled = [t for t in series.trials if t.get("flaw") and series.key == TOPK]
+    shares = [coverage(int(t["value"]), t["target_tokens"]) for t in garbled]
+    if held and max([0, *shares, *(p.coverage for p in misses)]) > LOW_COVERAGE:
         why = "not_coverage"
     elif held and tried[0] < SHORTEST_TELLING_TOKENS:
         why = "too_short"

@@ -95,7 +95,7 @@ def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook 
             given = "\n".join(str(message["content"]) for message in messages)
             given += json.dumps([case.tools, case.expected], ensure_ascii=False)
             reply = reply.unless_truncated(int(0.9 * condition.padding_tokens))
-            return cases.inspected(reply, given, lab.profile.model.stand_in)
+            return cases.inspected(reply, given, lab.strength)
 
         unseen = _drops_tools(lab, case) and not settings.tools_in_prompt
         messages = messages_of(lab, case, condition)

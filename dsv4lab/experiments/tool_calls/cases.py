@@ -113,19 +113,21 @@ def _case(row: Json, answer: list[Json]) -> Case:
     return Case("bfcl", row["id"], row["question"][0], tools, expected, exact=True)
 
 
-def inspected(reply: Reply, prompt: str, weak: bool) -> Reply:
+def inspected(reply: Reply, prompt: str, model: form.Model) -> Reply:
     """The reply with any flaw in its text or its arguments.
 
     A call that is cut off or that a weak model wrote badly stays text, so its markup is no flaw.
     """
     cut = reply.finish_reason == "length"
-    flaw = replace(reply, text=MARKUP.sub("x", reply.text)).inspected(prompt, weak=weak).flaw
+    flaw = replace(reply, text=MARKUP.sub("x", reply.text)).inspected(prompt, model).flaw
     for call in reply.tool_calls:
         text = str(files.section(call, "function").get("arguments"))
         with contextlib.suppress(ValueError, RecursionError):  # or escapes would hide a flaw
             text = json.dumps(json.loads(text), ensure_ascii=False)
-        flaw = flaw or form.find(MARKUP.sub("x", text), prompt, cut=cut, weak=True, copies=True)
-    if not (flaw or weak or cut) and (leak := MARKUP.search(f"{reply.text}{reply.tool_calls}")):
+        flaw = flaw or form.find(MARKUP.sub("x", text), prompt, cut=cut, model="weak", copies=True)
+    if not (flaw or cut or model == "weak") and (
+        leak := MARKUP.search(f"{reply.text}{reply.tool_calls}")
+    ):
         flaw = form.Flaw(form.MARKUP, leak.start())
     return replace(reply, flaw=flaw)
 
