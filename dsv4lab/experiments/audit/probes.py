@@ -125,8 +125,9 @@ class Asker:
         self.labs = {style: lab.at({"needle": own | {"style": style}}) for style in stream.PATHS}
 
     @cached_property
-    def _wording(self) -> Json:
-        return self.lab.profile.needle.model_dump(include={"language", "text", "max_tokens"})
+    def _wording(self) -> str:
+        settings = self.lab.profile.needle
+        return files.digest(settings.language, needle.filler_of(settings, 0)[1])
 
     def ask(self, probe: Probe, again: int = 0) -> AuditRecord:
         """Ask one probe alone. With another `again`, the same prompt is sent once more."""
@@ -135,10 +136,10 @@ class Asker:
             request = self.request(probe)
             return request.judged(self.lab, request.send(endpoint), set()) | self._about(probe, 1)
 
-        question = {"probe": asdict(probe), "again": again, "wording": files.digest(self._wording)}
-        record: AuditRecord = self.lab.measure("audit", question, send, recover=False)
-        self.records[record["id"]] = record
-        if record["outcome"] in UNANSWERED:
+        if (probe, again) not in self.records:
+            question = {"probe": asdict(probe), "again": again, "wording": self._wording}
+            self.records[probe, again] = self.lab.measure("audit", question, send, recover=False)
+        if (record := self.records[probe, again])["outcome"] in UNANSWERED:
             raise NoAnswer([probe], record)
         return record
 
