@@ -579,3 +579,4 @@
 "/metrics showed too few drafts.": "/metrics 显示的草稿太少。"
 "Answers that ran to the limit with no key and no thinking: {count}.": "既没有给出口令也没有思考、一直写到上限的回答：{count} 个。"
 "{line} So the pass mark is not met.": "{line}因此未达到及格线。"
+"audit": "审计"
