@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from fake_model import FakeModel
-from helpers import lab_on, snapshot
+from helpers import cli, lab_on, sets, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -226,6 +226,16 @@ def test_lm_eval_resumes_stores_each_case_and_scores_as_its_own_command(
     )
     row = compare.results(lab.run, second.lab.run)[-1]
     assert (row["first"], row["second"], row["verdict"]) == ("9/12", "2/12", "regression")
+
+
+@pytest.mark.slow
+def test_the_notebook_compares_with_a_colleagues_file(serve, taken, tmp_path):
+    theirs, server = taken()[0].lab.run.path / "fingerprint.json", serve(FakeModel)
+    server.weights = 0.5
+    settings = sets("accuracy.lengths=512", f"accuracy.against={theirs}")
+    done = cli("run", "--url", server.url, "--only", "accuracy", *settings)
+    assert done.returncode == 1 and "The model has changed in: short prefill" in done.stdout
+    assert list(tmp_path.glob("outputs/site/runs/*/accuracy/figure-distances.svg"))
 
 
 @pytest.mark.slow

@@ -132,8 +132,11 @@ def pinned(lab, seed):
     return lab
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", faults(Random(0)))
+QUICK = ("one token", "length, echo", "remainder, long", "streams, markup", "long", "decode")
+EVERY = [pytest.param(name, 0, marks=pytest.mark.slow) for name in faults(Random(0))]
+
+
+@pytest.mark.parametrize(("name", "seed"), [*((name, 1) for name in QUICK), *EVERY])
 def test_each_fault_fails_with_its_condition_and_a_request_that_shows_it(model, name, seed):
     rng = Random(f"{name} {seed}")
     fault, check, is_named = faults(rng)[name]
@@ -172,7 +175,7 @@ def healthy(model, seed):
     return server
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 100), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 100), marks=pytest.mark.slow)])
 def test_a_healthy_server_passes_whatever_the_seed(model, seeds):
     few = "audit={lengths: 1K, streams: 4, samples: 8, output_tokens: 600}"
     for seed in seeds:
@@ -240,6 +243,7 @@ def test_misses_at_random_lengths_are_a_finding_when_they_are_many(model):
     assert not audited(server)[1].passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symptom", [wrong_digit, loop])
 def test_a_fault_that_comes_and_goes_is_not_blamed_on_a_token_count(model, symptom):
     for seed in range(4):

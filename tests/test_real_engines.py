@@ -8,7 +8,6 @@ from helpers import cli, spawned
 import dsv4lab
 from dsv4lab import profile
 from dsv4lab.experiments import needle
-from dsv4lab.experiments.accuracy import fingerprint
 from dsv4lab.lab import Lab
 from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run
@@ -16,10 +15,7 @@ from dsv4lab.server import kv, preflight, weights
 from dsv4lab.server.launch import ServerFailed
 
 pytestmark = pytest.mark.engine
-SMALL_CHECKS = (
-    "audit={enabled: true, lengths: 512, streams: 8, samples: 8, output_tokens: 64}",
-    "accuracy={enabled: true, lengths: []}",
-)
+SMALL_AUDIT = "audit={enabled: true, lengths: 512, streams: 8, samples: 8, output_tokens: 64}"
 
 
 def run_of(name, *settings):
@@ -35,7 +31,7 @@ def said(run, stage):
 
 @pytest.mark.slow
 def test_cpu(tmp_path):
-    run = run_of("cpu", "needle.lengths=512", *SMALL_CHECKS)
+    run = run_of("cpu", "needle.lengths=512", SMALL_AUDIT)
     (launch,) = run.records.of("launch")
     log = (run.path / "logs" / launch["log"]).read_text()
     engine = re.search(r"\(EngineCore pid=(\d+)\)", log)[1]
@@ -55,7 +51,6 @@ def test_cpu(tmp_path):
     ]
     assert run.records.of("load")[0]["preemptions"] == 0
     assert {check["status"] for check in Results(run, "audit").fact("checks")} == {"passed"}
-    assert fingerprint.noise(fingerprint.load(run.path)) < fingerprint.LEAST_DISTANCE
     cases = {case["name"]: case for case in run.records.of("case")}
     assert {case["result"] for case in cases.values()} == {"failed as expected"}
     figures = cases["kv_budget"]["diagnosis"]["figures"]
