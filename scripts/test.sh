@@ -8,5 +8,6 @@ if [ "${1:-}" = --all ]; then
   shift
 fi
 "$BIN/dsv4lab" setup cpu mini
-PATH=$BIN:$PATH exec "$BIN/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+# Tests often wait for a server or a kernel, so three workers keep two cores busier than two do.
+PATH=$BIN:$PATH exec "$BIN/pytest" --numprocesses 3 --dist loadfile --no-loadscope-reorder \
   ${chosen[@]+"${chosen[@]}"} "$@"
