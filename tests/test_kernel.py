@@ -174,10 +174,19 @@ def test_a_mistake_about_ones_own_notebook_is_named(workspace, serve):
 def test_several_papermill_runs_are_gathered(toy, tmp_path):
     out, given = tmp_path / "out.ipynb", {"key": "model.overrides.index_topk", "values": [8, 512]}
     parameters = {"profile": str(toy), "lengths": "1K", **given}
-    pm.execute_notebook(NOTEBOOKS / "gather_runs.ipynb", out, parameters, progress_bar=False)
+    book = pm.execute_notebook(NOTEBOOKS / "gather_runs.ipynb", out, parameters, progress_bar=False)
+    printed = "".join(o.get("text", "") for cell in book.cells for o in cell.get("outputs", ()))
+    assert re.findall(r"index_topk=(\d+) failed. .*no right answer", printed) == ["8"]
     rates = scrapbook.read_notebook(str(out)).scraps["rates"].data
     assert rates.set_index(given["key"]).pass_rate.to_dict() == {8: 0.0, 512: 1.0}
     assert len(every_run()) == 2 and spawned() == []
+
+
+@pytest.mark.slow
+def test_a_value_that_cannot_be_measured_stops_the_gathering(toy, tmp_path):
+    parameters = {"profile": str(toy), "key": "needle.sede", "values": [1]}
+    with pytest.raises(pm.PapermillExecutionError, match="sede"):
+        pm.execute_notebook(NOTEBOOKS / "gather_runs.ipynb", tmp_path / "out.ipynb", parameters)
 
 
 def test_the_command_has_a_version_and_is_on_a_registered_kernels_path(tmp_path, monkeypatch):
