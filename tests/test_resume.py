@@ -114,7 +114,7 @@ def test_kills_of_the_real_engines(name, grid, roles):
 @pytest.mark.slow
 def test_wiped_weights_and_a_torn_record_do_not_stop_a_resume(toy, tmp_path):
     miniature = (
-        "model={source: miniature, id: mini-sound}",
+        "model={source: miniature, id: mini-sound, overrides: {index_topk: 512}}",
         f"model.dir={tmp_path / 'w'}",
         f"model.run_dir={tmp_path / 'r'}",
     )

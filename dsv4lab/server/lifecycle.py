@@ -226,7 +226,7 @@ class Server:
 
     def _explain(self, record: Request, log: Path | None) -> bool:
         found = diagnose_request(record, log)
-        error = ServerFailed(f"A {record['kind']} request got no answer.", found)
+        error = ServerFailed(f"One {record['kind']} request got no answer.", found)
         told = self.run.read().get("unplanned", ())
         if [self.stage, found.kind] not in told and not self.planned:
             print(error)

@@ -41,7 +41,7 @@ class FakeServer(ThreadingHTTPServer):
         self.answer, self.count, self.tokenize, self.limit = answer, count, tokenize, limit
         self.model, self.key, self.others = "fake", None, []
         self.sees_tools = False
-        self.canary = None  # answers a request for logprobs with a whole body
+        self.canary = None  # answers a request for its needles' logprobs with a whole body
         self.requests, self.seen = [], set()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
@@ -85,7 +85,7 @@ class Handler(BaseHTTPRequestHandler):
         prompt = body.get("prompt") or "".join(m["content"] or "" for m in body["messages"])
         whole_prompt = str(prompt)
         prompt = prompt if isinstance(prompt, str) else " x" * len(prompt)  # token ids
-        if body.get("logprobs") and server.canary:
+        if server.canary and prompt in server.canary.needles and body.get("logprobs"):
             return self.reply(200, server.canary(body))
         tokens = server.count(prompt) + TEMPLATE_TOKENS * ("messages" in body)
         tokens += 10 * len(body.get("tools", ())) * server.sees_tools

@@ -44,7 +44,7 @@ def cost(lab: Lab) -> list[Sentence]:
     timed = [r for r in stats.cold(lab.run.records.of("needle")) if r["outcome"] == "pass"]
     if rates := {r["target_tokens"]: r["seconds"] / r["target_tokens"] for r in timed}:
         seconds = sum(n * rates[min(rates, key=lambda seen: abs(seen - n))] for n in sizes)
-        lines.append(say(TEXT["time"], time=seconds_label(seconds)))
+        lines.append(say(TEXT["time"], time=seconds_label(max(seconds, 1))))
     return [*lines, say(TEXT["more"])]
 
 
