@@ -29,7 +29,7 @@ MAX_ROWS = 200
 SENTENCE = {"text", "template", "values"}
 SHARES = (
     *("depth", "share", "draft_acceptance", "prefix_hit_rate", "peak_kv_use"),
-    *("pass_rate", "low_95", "high_95", "bad_share", "doubtful_share"),
+    *("pass_rate", "low_95", "high_95", "bad_share", "doubtful_share", "good_share"),
 )
 # These classes keep MathJax from typesetting a model's dollar signs.
 WRAPPER = '<div class="mathjax_ignore tex2jax_ignore">{}</div>'

@@ -5,14 +5,16 @@ parent was killed, and a reused pid can never carry it.
 """
 
 import contextlib
+import contextvars
 import json
 import os
 import random
 import signal
 import socket
 import subprocess
+import threading
 import time
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Self
@@ -22,6 +24,7 @@ import psutil
 from dsv4lab.workspace import NO_TELEMETRY
 
 MARK = "DSV4LAB_SERVER"
+QUIET_S = 30  # the longest that long work goes without a line
 MAX_OUTPUT_BYTES = 16 << 20
 # An engine binds its port long after we pick it, and Linux gives those from 32768 up to anyone.
 PORTS = range(20000, 30000)
@@ -74,6 +77,32 @@ class Output:
 def start(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
     """Start a program with no input, in a session of its own. `options` are those of Popen."""
     return subprocess.Popen(argv, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+
+
+@contextlib.contextmanager
+def tied(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a program whose process group is killed when the block ends, or when we are killed."""
+    watch = 'exec 3<&0; (cat <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+    piped: dict[str, Any] = {"stdin": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(["/bin/sh", "-c", watch, "sh", *argv], **piped, **options) as process:
+        yield process
+
+
+@contextlib.contextmanager
+def ticking(what: str, note: Callable[[], str] = str) -> Iterator[None]:
+    """Say now and then that the block is still at work, with a note of how far it is."""
+    began, ended = time.monotonic(), threading.Event()
+
+    def tick() -> None:
+        while not ended.wait(QUIET_S):
+            said = f"{what}: {noted}" if (noted := note()) else what
+            print(f"  {time.monotonic() - began:4.0f} s  still {said}"[:200], flush=True)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[tick], daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def run(argv: Sequence[str], timeout_s: float, env: Mapping[str, str] | None = None) -> Output:

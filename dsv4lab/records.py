@@ -140,6 +140,7 @@ class Stream(Request, total=False):
     last_token_s: float | None
     gaps_ms: list[float]
     waited_s: float  # for a busy server. It is part of the other times
+    late_s: float  # after its planned arrival, from which the other times count
 
 
 class Failure(Record, total=False):

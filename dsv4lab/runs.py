@@ -33,6 +33,8 @@ HELPING = (
     "audit_round",
     "audit_drafts",
     "lm_eval",
+    "profiled",
+    "visit",
 )
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from dsv4lab import privacy, workspace
-from dsv4lab.cli import examine, importing, patch
+from dsv4lab.cli import examine, importing, patch, trace
 from dsv4lab.errors import LabError
 
 app = typer.Typer(
@@ -23,9 +23,10 @@ app = typer.Typer(
 )
 app.add_typer(examine.app)
 app.add_typer(importing.app)
+app.add_typer(trace.app)
 app.add_typer(patch.app, name="patch")
 # These commands load few modules.
-QUICK = ("check", "env", "verify", "diagnose", "plan", "import", "patch", "--version")
+QUICK = ("check", "env", "verify", "diagnose", "plan", "import", "patch", "trace", "--version")
 
 
 @app.callback(invoke_without_command=True)

@@ -139,9 +139,9 @@ def _answer(planned: "Survey", as_json: bool) -> Json:
     rows, version = status.described(planned), str(planned.install.version)
     tell(as_json, f"vLLM {version} on {planned.gpu or 'a machine with no AMD GPU'}")
     for row in rows:
-        by_pack = " (from the pack)" if row["built"] == "pack" else ""
+        source = {"pack": " (from the pack)", "table": " (from your table)"}.get(row["built"], "")
         detail = textwrap.fill(f"{row['reason']} Evidence: {row['evidence']}", 96)
-        tell(as_json, f"{row['status']:15} {row['id']}{by_pack}", textwrap.indent(detail, "    "))
+        tell(as_json, f"{row['status']:15} {row['id']}{source}", textwrap.indent(detail, "    "))
     for path, names in planned.changed_by.items():
         if theirs := [name for name in names if name in planned.own.names]:
             tell(as_json, f"{'yours':15} {path}: {', '.join(theirs)}")

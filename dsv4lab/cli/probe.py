@@ -18,16 +18,18 @@ from dsv4lab.display import cell_text
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import audit as audits
 from dsv4lab.experiments import canary as canaries
-from dsv4lab.experiments import load, stats
+from dsv4lab.experiments import load, rates, stats
 from dsv4lab.experiments import needle as needles
 from dsv4lab.files import Json, expand
 from dsv4lab.frames import to_rows
 from dsv4lab.lab import Lab
 from dsv4lab.profile import Profile
+from dsv4lab.profile.schema import MAX_REQUESTS
 from dsv4lab.runs import Run
 from dsv4lab.server import engines, fitting
 
 app = typer.Typer()
+REQUESTS_HELP = "Default: 2 a stream, or the rate times the duration."
 Url = Annotated[str, Option(help="The server, with or without /v1.")]
 ModelName = Annotated[str | None, Option(help="By default, the first that /v1/models lists.")]
 Timeout = Annotated[str, Option(help="For one request, such as 90 or 10min.")]
@@ -157,8 +159,14 @@ def audit(
 @app.command()
 def bench(
     url: Url,
-    streams: int = 8,
-    requests: Annotated[int | None, Option(min=1, max=100_000, help="Default: 2 a stream.")] = None,
+    streams: Annotated[int | None, Option(help="Default: 8.")] = None,
+    requests: Annotated[int | None, Option(min=1, max=MAX_REQUESTS, help=REQUESTS_HELP)] = None,
+    rate: Annotated[float | None, Option(help="Requests a second, in place of streams.")] = None,
+    arrivals: Annotated[str, Option(help="poisson or constant.")] = "poisson",
+    duration: Annotated[str, Option(help="Of the arrivals at a rate.")] = "30s",
+    goodput: Annotated[list[str] | None, Option(help="Targets in ms: ttft:500,tpot:50.")] = None,
+    search: Annotated[bool, Option("--search", help="For the highest rate within them.")] = False,
+    good_share: Annotated[str, Option(help="Of requests that must be within them.")] = "90%",
     output_tokens: str = "256",
     prompt_words: int = 400,
     timeout: Timeout = "1h",
@@ -174,16 +182,32 @@ def bench(
     """Measure one level of load, as `vllm bench serve` does. Exits 1 on a failed or bad reply."""
     with answering(as_json) as answer:
         use_outputs(out)
-        own: Json = {"streams": streams, "style": style, "ignore_eos": ignore_eos}
+        own: Json = {"style": style, "ignore_eos": ignore_eos, "goodput": goodput}
         own |= {"prompt_words": prompt_words, "output_tokens": output_tokens}
-        own |= {"temperature": temperature, "top_p": top_p}
+        own |= {"temperature": temperature, "top_p": top_p, "good_share": good_share}
+        own |= {"rates": rate, "arrivals": arrivals, "search_rate": search}
+        own["duration_s"] = requests / rate if requests and rate and rate > 0 else duration
+        if not (at_a_rate := search or rate is not None):
+            own["streams"] = 8 if streams is None else streams
+        elif streams:
+            print("Warning: requests at a rate are never held back, so --streams does nothing.")
         loaded = profile.change(_external("bench", url, model, timeout, thinking), {"load": own})
         connect(url, model, timeout_s=loaded.requests.timeout_s)
         with _lab(loaded, "load") as lab:
-            level = load.level(lab.target(observe=lambda *_: None), streams, requests=requests)
-            # No DataFrame is made: pandas would double the client's memory.
-            (row,), conclusion = load.figures([level]), load.conclude([level])
-            lab.table("levels", "Levels", [row])
-            lab.table("server", "From the server", load.figures([level], load.SERVER))
-            tell(as_json, *(f"{name:22}{cell_text(name, value)}" for name, value in row.items()))
-            answer |= level | _conclude(lab, conclusion) | {"warnings": conclusion.warnings}
+            quiet = lab.target(observe=lambda *_: None)
+            if search:
+                levels = rates.search(lab)
+                rates.show(lab, levels)
+            elif rate:
+                levels = [rates.level(quiet, rate, requests=requests)]
+            else:
+                levels = [load.level(quiet, own["streams"], requests=requests)]
+            conclusion = rates.conclude(levels, loaded) if at_a_rate else load.conclude(levels)
+            level = rates.highest(levels, loaded) or levels[-1] if search else levels[0]
+            if not search:  # no DataFrame is made: pandas would double the client's memory
+                (row,) = load.figures(levels, rates.COLUMNS if rate else load.COLUMNS)
+                lab.table("levels", "Levels", [row])
+                lab.table("server", "From the server", load.figures(levels, load.SERVER))
+                tell(as_json, *(f"{name:22}{cell_text(name, v)}" for name, v in row.items()))
+            answer |= level | _conclude(lab, conclusion) | conclusion.facts
+            answer["warnings"] = conclusion.warnings

@@ -56,13 +56,21 @@ class _Body(aiohttp.BytesPayload):
     """Starts the clock at the write, after the connection is made."""
 
     capture: Capture
+    not_before: float
 
     async def write(self, writer: Any) -> None:
+        await until(self.not_before)
         self.capture.sent = time.perf_counter()
         await super().write(writer)
 
     async def write_with_length(self, writer: Any, content_length: int | None) -> None:
         await self.write(writer)
+
+
+async def until(moment: float) -> None:
+    """Wait for a time of perf_counter. The loop's timers count whole milliseconds."""
+    while (left_s := moment - time.perf_counter()) > 0:
+        await asyncio.sleep(max(left_s, 0.001))
 
 
 def session(endpoint: Endpoint) -> aiohttp.ClientSession:
@@ -81,11 +89,16 @@ def encode(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -
     return json.dumps(endpoint.body(prompt, style) | fixed | options).encode()
 
 
-async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Capture:
-    """Send one request. If the server says that it is busy, wait and send it again."""
+async def capture(
+    client: aiohttp.ClientSession, url: str, payload: bytes, not_before: float = 0
+) -> Capture:
+    """Send one request. If the server says that it is busy, wait and send it again.
+
+    It connects at once, and writes the request at the time `not_before`.
+    """
     pauses: list[float] = []
     while True:
-        result, retry_after = await _capture_once(client, url, payload)
+        result, retry_after = await _capture_once(client, url, payload, not_before)
         pause = api.pause_s(result.status, retry_after, pauses, client.timeout.total or 0)
         if pause is None:
             result.waited_s = sum(pauses)
@@ -95,10 +108,11 @@ async def capture(client: aiohttp.ClientSession, url: str, payload: bytes) -> Ca
 
 
 async def _capture_once(
-    client: aiohttp.ClientSession, url: str, payload: bytes
+    client: aiohttp.ClientSession, url: str, payload: bytes, not_before: float
 ) -> tuple[Capture, str]:
     body = _Body(payload, content_type="application/json")
     body.capture = result = Capture()
+    body.not_before = not_before
     size, clock, retry_after = 0, time.perf_counter, ""
     try:
         async with client.post(url, data=body, allow_redirects=False) as response:

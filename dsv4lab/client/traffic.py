@@ -1,15 +1,17 @@
 """Many streams at once, and what the client and the server's /metrics saw of them.
 
-Each stream sends its next request when its last one ends. The figures follow vLLM's definitions,
-under `vllm bench serve`'s keys.
+Each stream sends its next request when its last one ends, or requests arrive by a plan, whatever
+the server does. The figures follow vLLM's definitions, under `vllm bench serve`'s keys.
 """
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import re
 import resource
 import secrets
+import sys
 import threading
 import time
 from collections import deque
@@ -32,6 +34,7 @@ from dsv4lab.profile.schema import Load
 # of the engine's time to a first token.
 STAGGER_S = 0.0008
 TICK_S = 0.004
+LEAD_S = 0.05  # a planned request is made and connected this long before its time
 SAMPLE_EVERY_S = 1.0
 KEPT_PROMPT_CHARS = 4000  # enough to notice an echo
 SENTENCE_END = re.compile(r"[.!?。！？]")
@@ -49,6 +52,15 @@ def prompts(words: int) -> Iterator[str]:
             text += "".join(map(rng.choice, PHRASES["en"]))
         notes = " ".join(text.split(" ")[: words + 1])
         yield f"{rng.randrange(10**9)}.{notes}\n\n{rng.choice(WORDS['load_asks'])}"
+
+
+def arrivals_s(rate: float, count: int, kind: str, seed: object) -> list[float]:
+    """When each request arrives, from 0. A Poisson process is held to the mean rate, as in vLLM."""
+    if kind == "constant":
+        return [index / rate for index in range(count)]
+    rng = Random(str(seed))
+    times = list(itertools.accumulate((rng.expovariate(1) for _ in range(count - 1)), initial=0.0))
+    return [each / (times[-1] or 1) * (count - 1) / rate for each in times]
 
 
 def as_record(reply: stream.Streamed, began: float) -> Json:
@@ -75,21 +87,23 @@ class Traffic:
     streams: int
     requests: int | None  # None goes on until `stop` is set
     keep: Callable[[list[Json]], object] = lambda records: None
+    plan_s: list[float] | None = None  # when each request arrives. `streams` then has no say
     stop: threading.Event = field(default_factory=threading.Event)
     started: threading.Event = field(default_factory=threading.Event)
     lags_s: list[float] = field(default_factory=list)
     cpu_share: float = 0.0
-    _captured: deque[tuple[str, stream.Capture]] = field(default_factory=deque)
+    _captured: deque[tuple[str, stream.Capture, float]] = field(default_factory=deque)
     _said: list[tuple[str, stream.Streamed]] = field(default_factory=list)  # prompts and replies
     _parsed: list[Json] = field(default_factory=list)
     _began: float = 0.0
     _refuses_ignore_eos: bool = False
 
     def run(self) -> None:
-        _allow_files(self.streams + 256)
+        _allow_files(self.streams + 256, len(self.plan_s or ()))
         self._began, cpu = time.perf_counter(), time.process_time()
         try:
-            stream.run(self._run)
+            with _punctual() if self.plan_s else contextlib.nullcontext():
+                stream.run(self._run)
             self.cpu_share = (time.process_time() - cpu) / (time.perf_counter() - self._began)
         finally:
             self._parse(float("inf"))
@@ -101,7 +115,8 @@ class Traffic:
         async with stream.session(self.endpoint) as client:
             await asyncio.gather(*(self._connect(client) for _ in firsts))
             queues = [itertools.chain([first], texts) for first in firsts]
-            workers = asyncio.gather(*(self._work(client, *each) for each in enumerate(queues)))
+            work = self._arrive if self.plan_s else self._work
+            workers = asyncio.gather(*(work(client, *each) for each in enumerate(queues)))
             try:
                 await self._parse_and_store(workers)
             finally:
@@ -116,14 +131,24 @@ class Traffic:
 
     async def _work(self, client: aiohttp.ClientSession, index: int, texts: Iterator[str]) -> None:
         await asyncio.sleep(index * STAGGER_S)
-        url = self.endpoint.url + stream.PATHS[self.settings.style]
         for text in texts:
-            self.started.set()
+            await self._send(client, text)
+
+    async def _arrive(self, client: aiohttp.ClientSession, _: int, texts: Iterator[str]) -> None:
+        self._began = time.perf_counter() + LEAD_S
+        async with asyncio.TaskGroup() as requests:
+            for text, offset_s in zip(texts, self.plan_s or (), strict=True):
+                await stream.until(self._began + offset_s - LEAD_S)
+                requests.create_task(self._send(client, text, self._began + offset_s))
+
+    async def _send(self, client: aiohttp.ClientSession, text: str, planned: float = 0) -> None:
+        url = self.endpoint.url + stream.PATHS[self.settings.style]
+        self.started.set()
+        captured = await stream.capture(client, url, self._payload(text), planned)
+        if captured.status in (400, 422) and b"ignore_eos" in b"".join(captured.pieces):
+            self._refuses_ignore_eos = True
             captured = await stream.capture(client, url, self._payload(text))
-            if captured.status in (400, 422) and b"ignore_eos" in b"".join(captured.pieces):
-                self._refuses_ignore_eos = True
-                captured = await stream.capture(client, url, self._payload(text))
-            self._captured.append((text[:KEPT_PROMPT_CHARS], captured))
+        self._captured.append((text[:KEPT_PROMPT_CHARS], captured, planned))
 
     @property
     def _forces(self) -> bool:
@@ -153,11 +178,14 @@ class Traffic:
 
     def _parse(self, deadline: float) -> None:
         while self._captured and time.perf_counter() < deadline:
-            prompt, captured = self._captured.popleft()
+            prompt, captured, planned = self._captured.popleft()
             captured.sent -= captured.waited_s  # its user waited too
+            more = {"waited_s": captured.waited_s} if captured.waited_s else {}
+            if planned:  # and was there at the planned time, however late we were
+                more["late_s"] = round(max(captured.sent - planned, 0), 6)
+                captured.sent = min(planned, captured.ended)
             reply = stream.parse(captured)
-            waited = {"waited_s": captured.waited_s} if captured.waited_s else {}
-            self._parsed.append(as_record(reply, self._began) | waited)
+            self._parsed.append(as_record(reply, self._began) | more)
             if self.requests and self._parsed[-1]["outcome"] == "pass":
                 self._said.append((prompt, replace(reply, token_times=[])))
 
@@ -177,13 +205,27 @@ class Traffic:
                 yield found | {"excused": self._forces and words and not late}
 
 
-def _allow_files(wanted: int) -> None:
+def _allow_files(needed: int, more_if_possible: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= hard < wanted:
+    if 0 <= hard < needed:
         limit = f"the limit is {hard} (ulimit -n)"
-        raise BadInput(f"So many streams need {wanted} open files, and {limit}.")
+        raise BadInput(f"So many streams need {needed} open files, and {limit}.")
+    wanted = needed + more_if_possible if hard < 0 else min(needed + more_if_possible, hard)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@contextlib.contextmanager
+def _punctual() -> Iterator[None]:
+    """Keep the garbage collector and our other threads from holding up a planned request."""
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(0.0002)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(interval_s)
 
 
 @contextlib.contextmanager
@@ -216,16 +258,44 @@ def peak(spans: Iterable[tuple[float, float]]) -> int:
     return max(itertools.accumulate(change for _, change in sorted(steps)), default=0)
 
 
+def _duration_s(requests: Sequence[Json]) -> float:
+    ended = max(r["sent_s"] + r["seconds"] for r in requests)
+    return float(ended - min(r["sent_s"] for r in requests))
+
+
+def _tokens(request: Json) -> int:
+    """A chunk may hold several tokens, so chunks are counted only where there is no usage."""
+    return int(request["completion_tokens"] or len(request["gaps_ms"]) + 1)
+
+
+def _tpot_s(request: Json) -> float:
+    decoding_s, tokens = request["last_token_s"] - request["ttft_s"], _tokens(request)
+    return float(decoding_s / (tokens - 1)) if tokens > 1 else 0.0
+
+
+def goodput(requests: Sequence[Any], targets_ms: dict[str, float]) -> Json:
+    """The completed requests that met every target: a second, and as a share of all."""
+    if not (targets_ms and requests):
+        return {"request_goodput": None, "good_share": None, "targets_ms": {}}
+
+    def is_good(r: Json) -> bool:
+        seconds = {"ttft": r["ttft_s"], "tpot": _tpot_s(r), "e2el": r["last_token_s"]}
+        return all(seconds[name] <= ms / 1000 for name, ms in targets_ms.items())
+
+    good = sum(is_good(r) for r in requests if r["outcome"] == "pass")
+    figures = {"request_goodput": good / (_duration_s(requests) or 1)}
+    return figures | {"good_share": good / len(requests), "targets_ms": targets_ms}
+
+
 def summarise(requests: Sequence[Any]) -> Json:
     """A level's figures. Only completed requests add tokens and latencies; all add time."""
     done = [r for r in requests if r["outcome"] == "pass"]
     spans = [(r["sent_s"], r["sent_s"] + r["seconds"]) for r in requests]
     accepted = [span for span, r in zip(spans, requests, strict=True) if r["http_status"] == 200]
-    duration = max(end for _, end in spans) - min(start for start, _ in spans)
+    duration = _duration_s(requests)
     decoding = [(r["sent_s"] + r["ttft_s"], r["sent_s"] + r["last_token_s"]) for r in done]
-    # A chunk may hold several tokens, so chunks are counted only where the server gives no usage.
-    lengths = [r["completion_tokens"] or len(r["gaps_ms"]) + 1 for r in done]
-    tpots = [(b - a) / (n - 1) for (a, b), n in zip(decoding, lengths, strict=True) if n > 1]
+    lengths = list(map(_tokens, done))
+    tpots = [_tpot_s(r) for r in done if _tokens(r) > 1]
     inputs = sum(r["prompt_tokens"] or 0 for r in done)
     per_s = 1 / duration if duration > 0 else 0.0
     return {

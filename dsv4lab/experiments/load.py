@@ -1,10 +1,10 @@
 """A server under load: a sweep over the number of streams, and what its levels show."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 from statistics import fmean, median
-from typing import Any, cast
+from typing import Any
 
 from dsv4lab import display
 from dsv4lab.client import form, traffic
@@ -31,16 +31,11 @@ FEWEST_STREAMS = 8  # for a level's requests to be compared with another run's
 SHAPE = {"prompt_words", "output_tokens", "temperature", "top_p", "ignore_eos", "style"}
 COLUMNS = (
     *("completed", "failed", "peak_streams", "peak_decoding"),
-    *(
-        "output_throughput",
-        "bad_share",
-        "doubtful_share",
-        "median_decode_tok_s",
-        "median_ttft_ms",
-        "p99_ttft_ms",
-    ),
+    *("output_throughput", "request_goodput", "good_share", "bad_share", "doubtful_share"),
+    *("median_decode_tok_s", "median_ttft_ms", "p99_ttft_ms"),
     *("median_tpot_ms", "p99_tpot_ms", "median_itl_ms", "p99_itl_ms"),
 )
+LEVELS = (("max_concurrency", "streams"), ("request_rate", "request_rate"))  # a key, and its column
 SERVER = ("draft_acceptance", "prefix_hit_rate", "peak_kv_use", "preemptions", "gpu_used_bytes")
 
 
@@ -54,8 +49,19 @@ def _question(lab: Lab, streams: int, repeat: int, requests: int | None = None) 
 
 def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) -> Json:
     """Measure one level. Each request is stored as it ends. An interrupted level starts over."""
-    question = _question(lab, streams, repeat, requests)
+    return measured(lab, "load", _question(lab, streams, repeat, requests), _line)
+
+
+def measured(
+    lab: Lab,
+    kind: str,
+    question: Json,
+    line: Callable[[Json], Sentence],
+    plan_s: list[float] | None = None,
+) -> Json:
+    """The record of a level: of so many streams, or of requests that arrive by `plan_s`."""
     settings = lab.profile.load.model_copy(update={"output_tokens": question["output_tokens"]})
+    streams = question.get("max_concurrency", 1)
 
     def run(endpoint: Endpoint) -> Json:
         head = {"kind": "stream", "batch": uuid.uuid4().hex[:12], "start": endpoint.start}
@@ -66,18 +72,38 @@ def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) 
                 lab.backend.store(*(head | lab.labels | record for record in records))
                 finished.extend(records)
 
-        sent = traffic.Traffic(endpoint, settings, streams, question["num_prompts"], keep)
+        sent = traffic.Traffic(endpoint, settings, streams, question["num_prompts"], keep, plan_s)
         with traffic.watching(endpoint, lab.backend.gpu_memory) as seen:
             sent.run()
         summary: Json = traffic.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
         summary["client_lag_ms"] = 1000 * traffic.spread("s", sent.lags_s or [0])["p90_s"]
-        summary |= _form(lab, sent, summary["completed"])
+        summary |= _form(lab, sent, summary["completed"]) | _against_the_plan(finished)
+        summary |= traffic.goodput(finished, settings.goodput)
         # If the last request to end failed, the server may be gone.
         last = max(finished, key=lambda r: r["sent_s"] + r["seconds"])
         state = {key: last[key] for key in ("outcome", "error", "http_status")}
         return {"batch": head["batch"], "seconds": summary["duration"], **state, **summary}
 
-    return cast(Json, lab.measure("load", question, run, line=_line))
+    return with_goodput(lab, lab.measure(kind, question, run, line=line))
+
+
+def with_goodput(lab: Lab, level: Json) -> Json:
+    """A stored level under today's targets. Other targets need no new request."""
+    if level.get("targets_ms", {}) == (targets_ms := lab.profile.load.goodput):
+        return level
+    requests = [r for r in lab.run.records.of("stream") if r["batch"] == level["batch"]]
+    return level | traffic.goodput(requests, targets_ms)
+
+
+def _against_the_plan(requests: list[Json]) -> Json:
+    """How late planned requests were sent, and the median TTFT of their first and last third."""
+    if not (planned := sorted((r for r in requests if "late_s" in r), key=itemgetter("sent_s"))):
+        return {}
+    ttfts_ms = [1000 * r["ttft_s"] for r in planned if r["outcome"] == "pass"]
+    third = len(ttfts_ms) // 3
+    trend = [median(ttfts_ms[:third]), median(ttfts_ms[-third:])] if third > 2 else None
+    late = traffic.spread("late_ms", (1000 * r["late_s"] for r in planned))
+    return {"p99_late_ms": late["p99_late_ms"], "ttft_trend_ms": trend}
 
 
 def _form(lab: Lab, sent: traffic.Traffic, completed: int) -> Json:
@@ -94,7 +120,7 @@ def _form(lab: Lab, sent: traffic.Traffic, completed: int) -> Json:
     return counts | shares | {"flaws": flaws[:5]}
 
 
-def _is_broken(levels: list[Json]) -> bool:
+def is_broken(levels: list[Json]) -> bool:
     """Whether the bad replies are more than ignore_eos, or rare slips in sampling, explain."""
     sure, slips = (sum(level.get(name) or 0 for level in levels) for name in ("sure", "slips"))
     return sure > slips or stats.chance(sure, len(_in_form(levels)), form.SLIP_RATE) < 0.005
@@ -113,7 +139,7 @@ def _wrong(groups: dict[int, list[Json]]) -> tuple[list[int], list[int]]:
     ignore_eos spoils every level alike. So any flaw counts where another level has fewer.
     """
     replies = {n: found for n, group in groups.items() if (found := _in_form(group))}
-    wrong = [n for n, group in groups.items() if _is_broken(group)]
+    wrong = [n for n, group in groups.items() if is_broken(group)]
     unsafe = [n for n, group in groups.items() if any(level.get("bad") for level in group)]
     for n in (n for n in replies if n not in wrong):
         better = [ok for m in replies if fmean(replies[m]) > fmean(replies[n]) for ok in replies[m]]
@@ -133,7 +159,8 @@ def measure(lab: Lab) -> Frame:
     """Measure the profile's levels. The frame also has earlier levels of the same workload."""
     sweep(lab)
     levels = lab.answers("load", lambda r: _question(lab, r["max_concurrency"], r["repeat"]))
-    return to_frame(sorted(levels, key=itemgetter("repeat", "max_concurrency")))
+    levels.sort(key=itemgetter("repeat", "max_concurrency"))
+    return to_frame(with_goodput(lab, level) for level in levels)
 
 
 def _line(level: Json) -> Sentence:
@@ -145,7 +172,14 @@ def _line(level: Json) -> Sentence:
         "medians of {each:.1f} tok/s a stream and {ttft:.2f} s TTFT."
     )
     each, ttft_s = level["median_decode_tok_s"] or 0.0, level["median_ttft_ms"] / 1000
-    line = say(text, streams=streams, total=total, each=each, ttft=ttft_s)
+    return with_shares(say(text, streams=streams, total=total, each=each, ttft=ttft_s), level)
+
+
+def with_shares(line: Sentence, level: Json) -> Sentence:
+    """A level's sentence, followed by its goodput and its bad replies."""
+    if level.get("good_share") is not None:
+        text = "{line} Goodput: {goodput:.3g} requests a second, {share:.1%} of those sent."
+        line = say(text, line=line, goodput=level["request_goodput"], share=level["good_share"])
     if share := level.get("bad_share"):
         return say("{line} Bad replies: {share:.1%}.", line=line, share=share)
     return line
@@ -161,7 +195,8 @@ def figures(levels: Rows, names: tuple[str, ...] = COLUMNS) -> list[Json]:
     rows = to_rows(levels)
     if not (known := [name for name in names if any(r.get(name) is not None for r in rows)]):
         return []
-    return [{"streams": r["max_concurrency"], **{n: r.get(n) for n in known}} for r in rows]
+    key, label = next(pair for pair in LEVELS if pair[0] in rows[0])
+    return [{label: r[key], **{n: r.get(n) for n in known}} for r in rows]
 
 
 def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
@@ -169,8 +204,9 @@ def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
     return to_frame(figures(levels, names))
 
 
-def _warnings(level: Json) -> Iterator[Sentence]:
-    wanted = min(level["max_concurrency"], level["num_prompts"])
+def caveats(level: Json) -> Iterator[Sentence]:
+    """What a reader must know before trusting a level's figures."""
+    wanted = min(level.get("max_concurrency", 0), level["num_prompts"])
     if level["client_cpu_share"] > BUSY_CPU_SHARE or level["client_lag_ms"] > LAG_MS:
         text = (
             "The client may be the bottleneck: it used {share:.0%} of a core and ran "
@@ -238,7 +274,7 @@ def conclude(levels: Rows) -> Conclusion:
     rows, warnings = to_rows(levels), []
     text = "Streams {streams}: {line}"
     for level in rows:
-        warnings += [say(text, streams=level["max_concurrency"], line=w) for w in _warnings(level)]
+        warnings += [say(text, streams=level["max_concurrency"], line=w) for w in caveats(level)]
     passed = not any(level["failed"] for level in rows)
     return _summary(rows) + Conclusion([], list(dict.fromkeys(warnings)), passed)
 
@@ -309,9 +345,19 @@ def _workload(profile: Profile) -> Sentence:
     return say(text, words=load.prompt_words, tokens=load.output_tokens, **sampling)
 
 
+def _levels(records: list[Any]) -> list[Json]:
+    return [r for r in records if r["kind"] in ("load", "rate") and "batch" in r]
+
+
+def _label(level: Json) -> str:
+    if level["kind"] == "rate":
+        return "{request_rate:g} requests a second ({arrivals})".format_map(level)
+    return f"{level['max_concurrency']} streams"
+
+
 def _verdicts(records: list[Any]) -> Iterator[Verdict]:
-    for level in (r for r in records if r["kind"] == "load" and "batch" in r):
-        part = f"load, sound replies at {level['max_concurrency']} streams"
+    for level in _levels(records):
+        part = f"load, sound replies at {_label(level)}"
         cell = (part, str(level.get("settings")), *map(level.get, sorted(SHAPE)))
         for passed in [*_in_form([level]), *[None] * level["failed"]]:
             yield Verdict("load, sound replies", part, cell, passed)
@@ -319,10 +365,10 @@ def _verdicts(records: list[Any]) -> Iterator[Verdict]:
 
 def _durations(records: list[Any]) -> Iterator[Duration]:
     yield from prefill.durations(records)
-    levels = {r["batch"]: r for r in records if r["kind"] == "load" and "batch" in r}
+    levels = {r["batch"]: r for r in _levels(records)}
     for r in (r for r in records if r["kind"] == "stream" and r["outcome"] == "pass"):
         if (level := levels.get(r["batch"])) and level["completed"] >= FEWEST_STREAMS:
-            shape = "{max_concurrency} streams, {prompt_words} words in, {output_tokens} out"
+            shape = _label(level) + ", {prompt_words} words in, {output_tokens} out"
             yield Duration(f"{shape.format(**level)}: TTFT s", r["ttft_s"])
             if (tokens := r["completion_tokens"] or 0) > 1 and r["last_token_s"] > r["ttft_s"]:
                 tpot_s = (r["last_token_s"] - r["ttft_s"]) / (tokens - 1)
@@ -333,7 +379,10 @@ Experiment(
     "08",
     "load",
     "Load",
-    needs=("load.streams", "load.prefill_tokens", "load.isolation_tokens"),
+    needs=(
+        *("load.streams", "load.rates", "load.search_rate"),
+        *("load.prefill_tokens", "load.isolation_tokens"),
+    ),
     place=30,
     published=_published,
     beside=Beside("mi300x", "curves", _workload),

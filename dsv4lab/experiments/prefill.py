@@ -17,7 +17,7 @@ FIRST, WARM, CACHED = "first after a start", "warm and cold", "cached"
 SERVED_FROM = {None: "not reported", False: "recomputed", True: "still in the GPU cache"}
 
 
-def _fresh_prompt(lab: Lab, tokens: int) -> str:
+def fresh_prompt(lab: Lab, tokens: int) -> str:
     """A prompt that differs from every earlier one in its first tokens."""
     lab = lab.at({"needle": {"max_tokens": 1, "task": "single"}})
     heading = prompts.WORDS["headings"][lab.profile.needle.language]
@@ -36,7 +36,7 @@ def cold(lab: Lab, question: Json, prepare: Hook = None, kind: str = "prefill") 
 
     def request(endpoint: Endpoint) -> Json:
         tokens = question["target_tokens"]
-        asked = endpoint, _fresh_prompt(lab, tokens), lab.profile.needle.style, tokens
+        asked = endpoint, fresh_prompt(lab, tokens), lab.profile.needle.style, tokens
         first = _first_token(*asked)
         if kind == "prefill_pair":
             first["again"] = None if first["error"] else _first_token(*asked)
@@ -60,7 +60,7 @@ def behind(lab: Lab, question: Json, prepare: Hook = None) -> Timing:
 
     def request(endpoint: Endpoint) -> Json:
         first, second = (f"{secrets.randbelow(10**6)}. Name a colour." for _ in range(2))
-        long = _fresh_prompt(lab, tokens)
+        long = fresh_prompt(lab, tokens)
         gap_s = 0.1 + tokens * 4e-6  # until the long one has been tokenized
         (alone,) = stream.ask(endpoint, [first], style, max_tokens=1)
         ahead, waiting = stream.ask(endpoint, [long, second], style, gap_s, max_tokens=1)

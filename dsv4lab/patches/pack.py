@@ -1,8 +1,6 @@
 """An overlay pack: whole replacement files, laid out like the MI300X study's repository."""
 
-import csv
 import hashlib
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -13,7 +11,7 @@ from dsv4lab import files, privacy
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
-from dsv4lab.patches import Install, parse_version
+from dsv4lab.patches import Install, parse_version, tables
 from dsv4lab.profile import flags, values
 from dsv4lab.profile.schema import Engine
 
@@ -60,7 +58,8 @@ def read(
         if content is None:
             raise BadInput(f"The pack mounts {source}, which its SHA256SUMS does not list.")
         if path.endswith(".csv"):
-            pack.warnings += _check_table(source, content, gpu, units)
+            what, text = f"The pack's table {source}", content.decode("utf-8-sig", "replace")
+            pack.warnings += tables.check(tables.parse(text, what), what, gpu, units)
         if inside and not install.unseen and not install.root(package):
             text = "The pack's {file} is left out, because {package} is not installed."
             pack.warnings.append(say(text, file=source, package=package))
@@ -190,27 +189,6 @@ def _mounts(service: Json) -> Iterator[tuple[str, str]]:
             yield str(volume.get("source")), str(volume.get("target"))
         elif len(parts := str(volume).split(":")) > 1:
             yield parts[0], parts[1]
-
-
-def _check_table(name: str, content: bytes, gpu: str | None, units: int | None) -> list[Sentence]:
-    try:
-        text = io.StringIO(content.decode("utf-8-sig"))
-        rows = list(csv.DictReader(text, skipinitialspace=True))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise BadInput(f"The pack's table {name} cannot be read: {error}.") from None
-    sizes, cards = ({(row.get(c) or "").strip() for row in rows} - {""} for c in ("cu_num", "gfx"))
-    if not sizes:
-        raise BadInput(f"The pack's table {name} has no cu_num column.")
-    tuned = ", ".join(sorted(sizes))
-    if cards and gpu and gpu not in cards:
-        raise BadInput(f"The pack's table {name} is for {', '.join(sorted(cards))}, not {gpu}.")
-    if units is None:
-        said = "The pack's tables are for {units} compute units, and this GPU's count is not known."
-        return [say(said, units=tuned)]
-    if str(units) not in sizes:
-        table = f"The pack's table {name}"
-        raise BadInput(f"{table} is tuned for {tuned} compute units, and this GPU has {units}.")
-    return []
 
 
 def _known_defects(supplied: dict[str, bytes]) -> Iterator[Sentence]:

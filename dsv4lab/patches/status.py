@@ -17,6 +17,7 @@ from dsv4lab.files import Json
 from dsv4lab.patches import Context, Finding, Install, Patch, Source, Unrecognised, catalogue, own
 from dsv4lab.patches.own import Own
 from dsv4lab.patches.pack import Pack
+from dsv4lab.patches.tables import BUILT, Tables
 
 # Installed from source, AITER builds its kernels from these, which it finds beside its package.
 AITER_SOURCES = ("csrc", "hsa", "3rdparty", "gradlib")
@@ -37,12 +38,18 @@ class Survey:
     gpu: str | None
     pack: Pack
     own: Own = field(default_factory=Own)
+    tables: Tables = field(default_factory=Tables)
     findings: dict[str, Finding] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)  # what the overlay holds for real
     changed_by: dict[str, list[str]] = field(default_factory=dict)  # by path
-    built: dict[str, str] = field(default_factory=dict)  # by id: "ours" or "pack"
+    built: dict[str, str] = field(default_factory=dict)  # by id: "ours", "pack" or "table"
     undone: list[str] = field(default_factory=list)  # our patches that the user's files lack
     copied: list[str] = field(default_factory=list)  # skipped patches that their copies may hold
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The engine's variables that each name a file of the overlay."""
+        return self.pack.variables | self.tables.variables
 
 
 def _check(patch: Patch, stock: Source, context: Context) -> Finding:
@@ -84,13 +91,14 @@ def survey(
     skip: Iterable[str] = (),
     pack: Pack | None = None,
     theirs: Own | None = None,
+    tables: Tables | None = None,
 ) -> Survey:
     """Check every patch, and apply in memory those that are needed, or optional and enabled.
 
     Each file of an overlay pack takes the place of our own patches to that file. The
     user's own changes, `theirs`, come last.
     """
-    result = Survey(install, gpu, pack or Pack(), theirs or Own())
+    result = Survey(install, gpu, pack or Pack(), theirs or Own(), tables or Tables())
     supplied, skip = result.pack.files, catalogue.skipped(skip)
     catalogue.require(enable)
     added: dict[tuple[str, str], set[str]] = {}  # the lines that each patch gave each file
@@ -124,6 +132,9 @@ def survey(
                 added[id, path] = _code(working.edited[path]) - _code(old)
     result.files = {path: text.encode() for path, text in working.edited.items()} | supplied
     result.changed_by |= {path: ["pack"] for path in supplied}
+    for path, content in result.tables.files.items():
+        result.files[path], result.changed_by[path] = content, ["gemm_tuning_tables"]
+        result.built["gemm_tuning_tables"] = "table"
     ours = dict(result.files)
     own.apply(result.own, install, result.files, result.changed_by)
     for (id, path), lines in added.items():
@@ -164,7 +175,8 @@ def patched_files(survey: Survey) -> list[Json]:
 def _links(survey: Survey) -> dict[str, Path]:
     """Every file of each package that is changed, and of what must lie beside it."""
     links: dict[str, Path] = {}
-    for package in {"vllm"} | {path.partition("/")[0] for path in survey.files}:
+    packages = {"vllm", "aiter"} if survey.tables.files else {"vllm"}
+    for package in packages | {path.partition("/")[0] for path in survey.files}:
         if root := survey.install.root(package):
             patterns = (f"{package}*{end}" for end in ("-info", ".libs", "_meta"))
             beside = [path for pattern in patterns for path in root.parent.glob(pattern)]
@@ -172,6 +184,8 @@ def _links(survey: Survey) -> dict[str, Path]:
                 beside += [root.parent / name for name in AITER_SOURCES]
             for folder in (root, *filter(Path.is_dir, beside)):
                 links |= overlay.listing(folder, f"{folder.name}/", bytecode=True)
+    if survey.tables.files:
+        links = {name: path for name, path in links.items() if not re.match(BUILT, name)}
     # Linked bytecode spares compiling everything again. Python replaces a stale link, and never
     # writes through it.
     return {n: p for n, p in links.items() if BYTECODE.sub(r"\1.py", n) not in survey.files}
@@ -217,7 +231,7 @@ def described(survey: Survey) -> list[Json]:
 
 
 def checksums(survey: Survey, changed: list[Json]) -> list[Json]:
-    named = {path: {"variable": name} for name, path in survey.pack.variables.items()}
+    named = {path: {"variable": name} for name, path in survey.variables.items()}
     return [
         {"path": file["path"], "patches": ", ".join(file["patches"]), "sha256": file["sha256"]}
         | named.get(file["path"], {})
@@ -248,7 +262,8 @@ def remarks(survey: Survey) -> list[Sentence]:
     text = "patches.skip does not change your copy in patches.files, which may still hold {id}."
     copied = [say(text, id=id) for id in survey.copied]
     unseen = [UNSEEN] if survey.install.unseen else []
-    return [*unseen, *undone, *copied, *survey.pack.warnings, *survey.own.warnings]
+    supplied = dict.fromkeys([*survey.pack.warnings, *survey.tables.warnings])
+    return [*unseen, *undone, *copied, *supplied, *survey.own.warnings]
 
 
 def warnings(survey: Survey) -> list[Sentence]:

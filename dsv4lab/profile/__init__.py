@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, get_args
 
+import yaml
 from pydantic import ValidationError
 
 from dsv4lab import files, workspace
@@ -81,6 +82,13 @@ def change(profile: Profile, settings: Settings) -> Profile:
     return _checked(changed, f"profile {profile.name}")
 
 
+def save(profile: Profile, path: Path) -> None:
+    """Write a profile that stands alone. Its paths within that folder become relative."""
+    data = profile.model_dump(mode="json", exclude_defaults=True)
+    data = files.map_text(data, lambda text: text.removeprefix(f"{path.parent}/"))
+    files.write(path, yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
+
+
 def can_change_a_result(dotted_key: str) -> bool:
     """Whether a setting can change a result. One inside a section that cannot, cannot either."""
     name, _, rest = dotted_key.replace("-", "_").lower().partition(".")
@@ -136,12 +144,11 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
             data[name][key] = _beside(path, given)
     cases = [section(case, "set") for case in section(data, "negative_cases").values()]
     for changes in (data, *section(data, "topk_sweep", "arms").values(), *cases):
-        for holder, key in (
-            (section(changes), "patches.files"),
-            (section(changes, "patches"), "files"),
-        ):
-            if isinstance(named := values.paths(holder.get(key)), list):
-                holder[key] = [_beside(path, str(each)) for each in named]
+        for dotted in KEYS["path_lists"]:
+            name, key = dotted.split(".")
+            for holder, at in ((section(changes), dotted), (section(changes, name), key)):
+                if isinstance(named := values.paths(holder.get(at)), list):
+                    holder[at] = [_beside(path, str(each)) for each in named]
     data.setdefault("name", re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:64])
     parent = data.pop("extends", None)
     if not isinstance(parent, str | None):
@@ -166,6 +173,8 @@ def _spell(key: str, under: tuple[str, ...]) -> str:
         case ("tool_calls", "speculation_toggle", *_) | ("experiments",):
             return key
         case ("engine" | "releases", "flags" | "env", *_) | ("model", "overrides", *_):
+            return key
+        case ("tuning", "keys", *_):
             return key
         case ("topk_sweep", "arms", *_) | ("negative_cases",) | ("negative_cases", _, "set", *_):
             return key

@@ -44,13 +44,23 @@ short_flags:
   tp: tensor-parallel-size
 
 # Paths. A relative one starts from the profile's own folder.
-paths: [model.dir, model.run_dir, needle.text, patches.pack, patches.vllm_dir, accuracy.data_dir]
+paths:
+  - model.dir
+  - model.run_dir
+  - needle.text
+  - patches.pack
+  - patches.vllm_dir
+  - accuracy.data_dir
+  - profiling.rules
+  - profiling.against
+path_lists: [patches.files, patches.gemm_tables, tool_calls.files, gemms.logs, gemms.traces]
 
 # The lengths of prompts, which the preflight compares with max-model-len.
 prompt_lengths:
   - needle.lengths
   - topk_sweep.lengths
   - topk_sweep.timing_lengths
+  - tuning.lengths
   - gates.warmup_tokens
   - tool_calls.speculation_lengths
   - tool_calls.long_prompt_tokens

@@ -1,6 +1,7 @@
 """The settings of an experiment. docs/profiles.md describes every key."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
@@ -10,11 +11,23 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from dsv4lab import privacy
+from dsv4lab.errors import suggest
 from dsv4lab.files import Json, digest, expand
 from dsv4lab.profile import flags, values
 
 MAX_PROMPT_TOKENS = 2 << 20
 MAX_GRID_TRIALS = 100_000
+MAX_REQUESTS = 100_000  # of one level of load
+MAX_POINTS = 256
+LOAD_FIGURES = (
+    *("output_throughput", "request_throughput", "total_token_throughput"),
+    *("request_goodput", "good_share"),
+    *(
+        f"{statistic}_{name}"
+        for statistic in ("mean", "median", "p10", "p90", "p99")
+        for name in ("ttft_ms", "tpot_ms", "itl_ms", "e2el_ms", "decode_tok_s")
+    ),
+)
 CanarySize = Literal["full", "small", "tiny"]
 CANARY_IDS = [f"canary-{size}" for size in get_args(CanarySize)]
 PINNED_IMAGE = r"[\w./:-]+@sha256:[0-9a-f]{64}"
@@ -67,6 +80,41 @@ def _experiments(given: Any) -> Any:
     return typed
 
 
+def _targets(given: Any) -> Any:
+    """Latency targets in milliseconds, from a mapping or from text such as ttft:500,tpot:50."""
+    if isinstance(given, str | list):
+        text = re.sub(
+            r"\s*[:=：]\s*", ":", given if isinstance(given, str) else " ".join(map(str, given))
+        )
+        given = dict(word.partition(":")[::2] for word in re.findall(r"[^\s,;，]+", text))
+    if not isinstance(given, dict):
+        return given
+    targets = {str(name).lower().removesuffix("_ms"): ms for name, ms in given.items()}
+    for name in targets.keys() - {"ttft", "tpot", "e2el"}:
+        raise ValueError(f"{name[:40]!r} is not ttft, tpot or e2el, as in ttft:500,tpot:50")
+    return {name: values.milliseconds(ms) for name, ms in targets.items() if ms is not None}
+
+
+def _swept(given: Any, prefix: str = "") -> Any:
+    """Each key with its list of values. `--set` makes a mapping of a key with dots."""
+    if not isinstance(given, dict):
+        return given
+    found: Json = {}
+    for name, item in given.items():
+        if isinstance(item, dict):
+            found |= _swept(item, f"{prefix}{name}.")
+        elif item is not None:
+            found[prefix + name] = distinct(values.infer(values.many(item)))
+    return found
+
+
+def _load_figure(name: str) -> str:
+    if (name := name.strip().lower().replace("-", "_")) not in LOAD_FIGURES:
+        hint = suggest(name, LOAD_FIGURES) or " Try output_throughput or p99_ttft_ms."
+        raise ValueError(f"a level of load has no figure {name[:60]!r}.{hint}".rstrip("."))
+    return name
+
+
 Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, str | int | Path) else v)]
 Folder = Annotated[Text, AfterValidator(lambda path: str(expand(path).absolute()))]
 Count = Annotated[int, BeforeValidator(values.count)]
@@ -81,6 +129,8 @@ Sorted = AfterValidator(lambda items: sorted(set(items)))
 Lengths = Annotated[list[Tokens], Listed, Sorted]
 Depths = Annotated[list[Depth], Listed, Sorted, Field(min_length=1)]
 Streams = Annotated[Positive, Field(le=4096)]
+Rate = Annotated[float, Field(ge=0.001, le=10_000)]  # requests a second
+Files = Annotated[list[Folder], BeforeValidator(values.paths), Field(max_length=64)]
 Image = Annotated[Text, AfterValidator(_pinned)]
 Changes = dict[Annotated[str, AfterValidator(values.check_key)], Loose]  # as `--set` takes them
 Flags = Annotated[
@@ -224,9 +274,8 @@ class Patches(Section):
     enable: Annotated[list[Text], Listed] = []
     skip: Annotated[list[Text], Listed] = []
     pack: Neutral[Folder | None] = None  # its content counts, and not its place
-    files: Neutral[
-        Annotated[list[Folder], BeforeValidator(values.paths), Field(max_length=64)]
-    ] = []
+    files: Neutral[Files] = []
+    gemm_tables: Files = []
     pack_version: Text | None = None
     vllm_dir: Neutral[Folder | None] = None  # likewise
 
@@ -317,6 +366,7 @@ class Accuracy(Section):
 
 class ToolCalls(Section):
     suites: Annotated[list[Literal["two_turn", "agent"]], Listed, AfterValidator(distinct)] = []
+    files: Files = []
     long_prompt_tokens: Tokens | None = None
     load_streams: Annotated[Count, Field(le=4096)] = 0
     tools_in_prompt: bool = False
@@ -339,11 +389,25 @@ class Load(Section):
     top_p: Annotated[Share, Field(gt=0)] = 0.95
     ignore_eos: bool = True
     style: Literal["chat", "completion"] = "chat"
+    rates: Annotated[list[Rate], Listed, Sorted, Field(max_length=64)] = []
+    arrivals: Literal["poisson", "constant"] = "poisson"
+    duration_s: Seconds = 30
+    goodput: Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_targets)] = {}
+    good_share: Annotated[Share, Field(gt=0)] = 0.9
+    search_rate: bool = False
     prefill_tokens: Tokens | None = None
     prefill_repeats: Annotated[Positive, Field(le=100)] = 3
     restart_for_prefill: bool = False
     evict_tokens: Count = 0
     isolation_tokens: Tokens | None = None
+
+    @model_validator(mode="after")
+    def _can_be_sent(self) -> Self:
+        if self.search_rate and not self.goodput:
+            raise ValueError("a search for the rate needs goodput, such as ttft:500,tpot:50")
+        if self.rates and self.rates[-1] * self.duration_s > MAX_REQUESTS:
+            raise ValueError(f"a rate x duration_s is over the limit of {MAX_REQUESTS:,} requests")
+        return self
 
 
 class Sweep(Grid):
@@ -364,6 +428,42 @@ class Sweep(Grid):
         if self.confirm_restarts == 1:
             raise ValueError("confirm_restarts is 0, or at least 2: one restart shows no spread")
         return self
+
+
+class Profiling(Section):
+    enabled: bool = False
+    tokens: Tokens = 8192
+    decode_steps: Annotated[Positive, Field(ge=2, le=256)] = 8
+    streams: Annotated[Positive, Field(le=256)] = 1
+    rules: Neutral[Folder | None] = None
+    against: Neutral[Folder | None] = None
+
+
+class Tuning(Section):
+    keys: Annotated[
+        dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(_swept)
+    ] = {}
+    rank_by: Annotated[Text, AfterValidator(_load_figure)] = "output_throughput"
+    streams: Streams = 8
+    rate: Rate | None = None
+    rounds: Annotated[Positive, Field(le=10)] = 4
+    lengths: Annotated[Lengths, Field(max_length=16)] = []
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if (points := math.prod(map(len, self.keys.values()))) > MAX_POINTS:
+            raise ValueError(f"{points:,} points is over the limit of {MAX_POINTS}")
+        return self
+
+
+class Gemms(Section):
+    enabled: bool = False
+    shapes: Annotated[Positive, Field(le=1000)] = 32
+    budget_s: Neutral[Seconds] = 3600
+    err_ratio: Share = 0.05
+    streams: Streams = 1
+    logs: Neutral[Files] = []
+    traces: Neutral[Files] = []
 
 
 class NegativeCase(Section):
@@ -401,6 +501,9 @@ class Profile(Section):
     tool_calls: ToolCalls = ToolCalls()
     load: Load = Load()
     topk_sweep: Sweep = Sweep()
+    profiling: Profiling = Profiling()
+    tuning: Tuning = Tuning()
+    gemms: Gemms = Gemms()
     ray: Neutral[Ray] = Ray()
     negative_cases: dict[str, NegativeCase] = {}
     experiments: Experiments = {}  # the settings of the user's own notebooks
@@ -435,4 +538,6 @@ class Profile(Section):
             raise ValueError("engine.launcher compose needs stack.image and engine.port")
         if self.engine.launcher == "compose" and self.ray.address:
             raise ValueError("Ray starts engines natively, so run its nodes inside the image")
+        if "good" in self.tuning.rank_by and not self.load.goodput:
+            raise ValueError(f"tuning.rank_by {self.tuning.rank_by} needs targets in load.goodput")
         return self

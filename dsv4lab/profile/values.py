@@ -47,7 +47,7 @@ def tidy(text: str) -> str:
     return re.sub(r"(?m)^```\w*[ ]*$", "", text)  # its Markdown fence
 
 
-def parse(text: str, origin: str) -> Any:
+def parse(text: str, origin: str, deepest: int = MAX_DEPTH) -> Any:
     """YAML text as plain data. `origin` names the text in an error."""
     mixed, text = "\n\t" in text and "\n " in text, tidy(text)
     try:
@@ -57,9 +57,9 @@ def parse(text: str, origin: str) -> Any:
             depth -= isinstance(event, yaml.CollectionEndEvent)
             nodes += isinstance(event, yaml.NodeEvent)
             # Refused here, before the composer can overflow the stack. Half may be keys.
-            _within_limits(origin, depth, nodes // 2)
+            _within_limits(origin, depth, nodes // 2, deepest)
         node = yaml.compose(text, Loader=yaml.BaseLoader)
-        return None if node is None else _plain(node, origin, 0, itertools.count(1))
+        return None if node is None else _plain(node, origin, 0, itertools.count(1), deepest)
     except (ValueError, OverflowError):
         raise BadInput(f"{origin} has an escape that is no character. {BACKSLASH}") from None
     except yaml.MarkedYAMLError as error:
@@ -71,14 +71,14 @@ def parse(text: str, origin: str) -> Any:
         raise BadInput(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
-def _within_limits(origin: str, depth: int, count: int) -> None:
-    if depth > MAX_DEPTH:
-        raise BadInput(f"{origin} is nested more than {MAX_DEPTH} levels deep.")
+def _within_limits(origin: str, depth: int, count: int, deepest: int = MAX_DEPTH) -> None:
+    if depth > deepest:
+        raise BadInput(f"{origin} is nested more than {deepest} levels deep.")
     if count > MAX_VALUES:
         raise BadInput(f"{origin} has more than {MAX_VALUES:,} values.")
 
 
-def check(data: Any, origin: str) -> None:
+def check(data: Any, origin: str, deepest: int = MAX_DEPTH) -> None:
     """Hold data that did not come from YAML to the same limits of depth and count."""
     waiting, count = [(data, 0)], 1
     while waiting:
@@ -88,7 +88,7 @@ def check(data: Any, origin: str) -> None:
             inner = [(item, depth + 1) for item in itertools.islice(items, MAX_VALUES)]
             waiting += inner
             count += len(inner)
-        _within_limits(origin, depth, count)
+        _within_limits(origin, depth, count, deepest)
 
 
 def check_key(dotted_key: str) -> str:
@@ -112,9 +112,9 @@ def _characters(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
-def _plain(node: yaml.Node, origin: str, depth: int, counter: Iterator[int]) -> Any:
+def _plain(node: yaml.Node, origin: str, depth: int, counter: Iterator[int], deepest: int) -> Any:
     """A node as plain data. The limits count what its aliases expand to."""
-    _within_limits(origin, depth, next(counter))
+    _within_limits(origin, depth, next(counter), deepest)
     if isinstance(node, yaml.ScalarNode):
         if node.style:
             return _characters(node.value)
@@ -122,7 +122,7 @@ def _plain(node: yaml.Node, origin: str, depth: int, counter: Iterator[int]) -> 
             return curled[1]
         return None if node.value in NULLS else Bare(node.value)
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, origin, depth + 1, counter) for item in node.value]
+        return [_plain(item, origin, depth + 1, counter, deepest) for item in node.value]
     inherited: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key, item in node.value:
@@ -131,7 +131,7 @@ def _plain(node: yaml.Node, origin: str, depth: int, counter: Iterator[int]) -> 
             raise BadInput(f"{where}: a key must be a name.")
         if key.value in own:
             raise BadInput(f"{where}: '{key.value}' is given twice.")
-        value = _plain(item, origin, depth + 1, counter)
+        value = _plain(item, origin, depth + 1, counter, deepest)
         bases = value if isinstance(value, list) else [value]
         if key.value == "<<" and all(isinstance(base, dict) for base in bases):
             inherited |= {name: item for base in reversed(bases) for name, item in base.items()}
@@ -179,6 +179,10 @@ def seconds(value: object) -> float:
     if number > MAX_SECONDS:
         raise ValueError(f"{str(value)!r} is over the limit of {MAX_SECONDS:,.0f} seconds")
     return number
+
+
+def milliseconds(value: object) -> float:
+    return float(_quantity(value, {"": 1, "ms": 1, "s": 1000}, "a time such as 500, 500ms or 2s"))
 
 
 def share(value: object) -> float:

@@ -11,7 +11,7 @@ import yaml
 from dsv4lab import files
 from dsv4lab.files import expand
 from dsv4lab.privacy import Scrubber
-from dsv4lab.profile import change
+from dsv4lab.profile import change, value
 from dsv4lab.report import site
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
@@ -19,6 +19,7 @@ from dsv4lab.server import engines, provenance
 
 SCRIPTS = Path(__file__).parent / "bundle_scripts"
 OF_THIS_MACHINE = ("model.run_dir", "engine.python", "patches.vllm_dir")
+GIVEN_FILES = (("patches", "gemm_tables"), ("tool_calls", "files"))  # they are copied in
 VARIABLES = ('"$python"', '"$work/model"', '"${PORT:-8000}"')  # of start_server.sh
 
 
@@ -39,6 +40,11 @@ def _scrubbed(path: Path, scrub: Scrubber) -> bytes:
 
 def _patched(run: Run) -> list[files.Json]:
     return Results(run, "patches").fact("files") or provenance.kept_overlay(run)
+
+
+def _given(section: str, index: int, path: Path) -> str:
+    """Where a file that the profile names lies in the bundle. Its name has a meaning, and stays."""
+    return f"files/{section}-{index + 1}/{path.name}"
 
 
 def _profile(run: Run, scrub: Scrubber) -> str:
@@ -63,12 +69,15 @@ def _profile(run: Run, scrub: Scrubber) -> str:
                 settings["topk_sweep"]["arms"][arm]["patches.files"] = own
             else:
                 settings["patches"]["files"] = own
+    for name, key in GIVEN_FILES:
+        if paths := settings.get(name, {}).get(key):
+            settings[name][key] = [_given(name, n, Path(path)) for n, path in enumerate(paths)]
     return yaml.safe_dump(scrub.data(settings), sort_keys=False, allow_unicode=True)
 
 
 def _scripts(run: Run, scrub: Scrubber) -> dict[str, str]:
-    def quote(value: object) -> str:
-        return str(value) if value in VARIABLES else shlex.quote(scrub(str(value)))
+    def quote(word: object) -> str:
+        return str(word) if word in VARIABLES else shlex.quote(scrub(str(word)))
 
     profile, (python, model, port) = run.profile, VARIABLES
     loader = jinja2.FileSystemLoader(SCRIPTS)
@@ -76,6 +85,7 @@ def _scripts(run: Run, scrub: Scrubber) -> dict[str, str]:
     templates.filters["quote"] = quote
     patched = _patched(run)
     values = {"run": run.name, "engine": profile.engine, "patched": patched}
+    values["own_tables"] = profile.patches.gemm_tables
     values["overrides"] = json.dumps(profile.model.overrides)
     values["argv"] = profile.launches and engines.argv(profile, python, model, "127.0.0.1", port)
     return {n: templates.get_template(n).render(values) for n in templates.list_templates()}
@@ -86,7 +96,8 @@ def write(run: Run, out: Path) -> Path:
     files.require_ours(out, None, "a bundle")
     scrub, copy = Scrubber(run.path, run.profile.model.id), Run(out / "runs" / run.name)
     for path in sorted(run.path.rglob("[!.]*")):
-        if path.is_file() and not path.is_symlink():
+        is_trace = path.is_relative_to(run.path / "traces")  # large, and cannot be scrubbed
+        if path.is_file() and not path.is_symlink() and not is_trace:
             is_code = path.is_relative_to(run.path / "patches")  # it was checked for keys when read
             content = path.read_bytes() if is_code else _scrubbed(path, scrub)
             files.write(copy.path / path.relative_to(run.path), content)
@@ -97,6 +108,11 @@ def write(run: Run, out: Path) -> Path:
         shutil.copyfile(figure, out / "figures" / name)
     for file in _patched(run):
         files.write(out / "patches" / f"{file['path'].replace('/', '--')}.diff", file["diff"])
+    whole = change(run.profile, site.parameters(run))
+    for name, key in GIVEN_FILES:
+        for index, path in enumerate(map(Path, value(whole, f"{name}.{key}"))):
+            if path.is_file():
+                files.write(out / _given(name, index, path), scrub(files.read_text(path, 1 << 26)))
     report, none = copy.path / "env_report.txt", "The run did not record its environment.\n"
     files.write(out / "env_report.txt", report.read_bytes() if report.exists() else none)
     files.write(out / "profile.yaml", _profile(run, scrub))

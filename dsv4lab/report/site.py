@@ -133,7 +133,9 @@ def summary_of(run: Run) -> Json:
 
 
 def _bottlenecks(run: Run) -> Iterator[Sentence]:
-    """What is likely to be slow, going by the settings. Nothing here was profiled."""
+    """What is likely to be slow, going by the settings, in a run that was not profiled."""
+    if Results(run, "profiling").read()["conclusion"]:
+        return
     flags, known = run.profile.engine.flags, catalogue.patches()
     for id in Results(run, "patches").fact("built") or ():
         if id in known and (kernel := known[id].slows):

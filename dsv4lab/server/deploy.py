@@ -54,10 +54,13 @@ def _patches(profile: Profile, stack: Stack) -> tuple[dict[str, bytes], dict[str
     planned = patching.plan(profile) if same or settings.vllm_dir else None
     if image and not planned:  # this machine's own vLLM is not the image's
         planned = patching.survey_of(image, settings, None, profile.engine)
-    if not planned and (settings.pack or settings.files):
+    if not planned and (settings.pack or settings.files or settings.gemm_tables):
         raise BadInput("The image's vLLM version is not known. State it with patches.pack_version.")
     stack.warnings += status.warnings(planned) if planned else [status.UNSEEN]
-    return (planned.files, planned.pack.variables) if planned else ({}, {})
+    if settings.gemm_tables and "AITER_REBUILD" not in profile.engine.env:
+        doubt = "Kernels that the image has built already do not know the rows of gemm_tables."
+        stack.warnings.append(f"{doubt} If AITER lacks a kernel, set engine.env.AITER_REBUILD=1.")
+    return (planned.files, planned.variables) if planned else ({}, {})
 
 
 def _inference(profile: Profile, stack: Stack) -> Json:

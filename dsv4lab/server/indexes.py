@@ -9,10 +9,16 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 UV_INDEX = re.compile(r"^\s*(index-url|\[\[index\]\]|index)\s*(=|$)", re.MULTILINE)
+# uv's lines of progress. They are cut before anything that could be an address with a password.
+STEP = re.compile(r" ?((?:Resolved|Download(?:ing|ed)|Prepared|Installed|Bytecode) [\w .()+-]*)")
+PROGRESS_EVERY_S = 10
 
 
 def _config_homes() -> list[Path]:
@@ -65,15 +71,39 @@ def _attempts() -> list[dict[str, str]]:
     return [shared | ({"UV_DEFAULT_INDEX": url} if url else {}) for url in urls]
 
 
+def _watched(argv: Sequence[str], env: dict[str, str]) -> str | None:
+    """Run uv, and show how far it is. Returns its error, if it fails."""
+    began, printed, others = time.monotonic(), 0.0, list[str]()
+    step = "resolving"
+
+    def read(lines: Iterable[str]) -> None:
+        nonlocal step
+        for line in lines:
+            if found := STEP.match(line):
+                step = found[1].strip()
+            elif not line.startswith((" + ", " - ", "Using ")):
+                others.append(line)
+
+    pipes: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(argv, cwd="/", env=env, errors="replace", **pipes) as process:
+        (reader := threading.Thread(target=read, args=[process.stderr], daemon=True)).start()
+        while reader.is_alive():
+            reader.join(0.5)
+            if (seconds := time.monotonic() - began) > printed + PROGRESS_EVERY_S:
+                print(f"  {seconds:4.0f} s  still installing: {step}", file=sys.stderr, flush=True)
+                printed = seconds
+    said = "".join(others).strip()[-1500:]
+    return (said or f"uv ended with status {process.returncode}") if process.returncode else None
+
+
 def run(uv: str, arguments: Sequence[str]) -> str | None:
     """Run uv with each index in turn. Returns None on success, or else the first error."""
-    argv, problems = [uv, "--quiet", *arguments], []
+    problems = []
     for variables in _attempts():
         env = variables | {k: v for k, v in os.environ.items() if v or k not in variables}
-        done = subprocess.run(argv, capture_output=True, text=True, cwd="/", env=env)
-        if done.returncode == 0:
+        if (problem := _watched([uv, *arguments], env)) is None:
             return None
-        problems.append(done.stderr.strip()[-1500:] or f"uv ended with status {done.returncode}")
+        problems.append(problem)
     return problems[0]
 
 

@@ -23,7 +23,6 @@ from dsv4lab.server.diagnosis import Diagnosis, after_exit, diagnose_file
 from dsv4lab.server.registry import RunningServer, User
 
 ANY_PORT = "<a free port>"
-QUIET_S = 30
 READ_AT_START = re.compile(r"^(VLLM|AITER)_|_VISIBLE_DEVICES$")  # variables of the engine
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -211,9 +210,10 @@ def _await_ready(
                 found = found.as_kind("unknown", "still_starting")
             raise ServerFailed(what, found, server.log)
         news, last_line = next(progress)
-        if not news and now - last_shown > QUIET_S:
+        news = news if verbose else []
+        if not news and now - last_shown > processes.QUIET_S:
             news = [f"still starting: {last_line}"]
-        for line in news if verbose else ():
+        for line in news:
             print(f"  {now - started:4.0f} s  {line[:160]}")
             last_shown = now
         time.sleep(0.2)

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from dsv4lab import files, overlay, patches, processes, workspace
 from dsv4lab.errors import Failed
-from dsv4lab.patches import Install, own, pack, status
+from dsv4lab.patches import Install, own, pack, status, tables
 from dsv4lab.patches.status import Survey
 from dsv4lab.profile.schema import Engine, Patches, Profile
 from dsv4lab.server import engines
@@ -57,11 +57,9 @@ def plan(profile: Profile) -> Survey | None:
         return None
     python, engine = engines.find(profile.engine), profile.engine
     settings = profile.patches.model_dump(), engine.flags, engine.env
-    edited = [
-        (file, file.stat().st_mtime_ns)
-        for file, _ in own.listed(profile.patches.files)
-        if file.exists()
-    ]
+    named = [file for file, _ in own.listed(profile.patches.files)]
+    named += map(Path, profile.patches.gemm_tables)
+    edited = [(file, file.stat().st_mtime_ns) for file in named if file.exists()]
     key = files.digest(str(found), python, settings, edited)
     if key not in _plans:
         _plans[key] = survey_of(found, profile.patches, python, engine)
@@ -74,20 +72,27 @@ def amd_gpu(python: str | None, engine: Engine | None = None) -> Gpu | None:
     return next(iter((engine and engines.its_gpus(engine, cards)) or cards), None)
 
 
+def target(
+    settings: Patches, python: str | None, engine: Engine | None
+) -> tuple[str | None, int | None]:
+    """The architecture and the compute units of the AMD GPU that is patched for."""
+    card = amd_gpu(python, engine)
+    gpu, units = (card.architecture, card.compute_units) if card else (None, None)
+    return settings.gpu or gpu, settings.compute_units or units
+
+
 def survey_of(
     found: Install, settings: Patches, python: str | None, engine: Engine | None
 ) -> Survey:
     """Check every patch against this vLLM. With no engine, any flags are taken as possible."""
-    card, flags = amd_gpu(python, engine), engine.flags if engine else None
-    gpu = settings.gpu or (card.architecture if card else None)
+    (gpu, units), flags = target(settings, python, engine), engine.flags if engine else None
     supplied = None
     if settings.pack:
-        units = settings.compute_units or (card.compute_units if card else None)
         supplied = pack.read(Path(settings.pack), found, gpu, units, settings.pack_version)
         supplied.warnings += pack.unlike(supplied, engine) if engine else []
-    enable, skip = settings.enable, settings.skip
-    theirs = own.read(settings.files, found)
-    return status.survey(found, gpu, flags, enable=enable, skip=skip, pack=supplied, theirs=theirs)
+    theirs, tuned = own.read(settings.files, found), tables.read(settings.gemm_tables, gpu, units)
+    chosen = settings.model_dump(include={"enable", "skip"})
+    return status.survey(found, gpu, flags, pack=supplied, theirs=theirs, tables=tuned, **chosen)
 
 
 def require(profile: Profile) -> Survey:
@@ -129,8 +134,8 @@ def variables(
         return {}
     path = path or location(planned)
     before = env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
-    tables = {name: str(path / file) for name, file in planned.pack.variables.items()}
-    return tables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), before]))}
+    named = {name: str(path / file) for name, file in planned.variables.items()}
+    return named | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), before]))}
 
 
 def build(profile: Profile) -> overlay.Built | None:
@@ -152,7 +157,9 @@ def check_imports(planned: Survey, path: Path, python: str, env: dict[str, str])
     (path / READY).unlink(missing_ok=True)
     argv = [python, "-B", "-c", IMPORT, str(path), "vllm", *modules]
     env = env | variables(planned, env, path)
-    if problem := processes.run(argv, IMPORT_TIMEOUT_S, env).problem:
+    with processes.ticking("importing the patched vLLM"):
+        problem = processes.run(argv, IMPORT_TIMEOUT_S, env).problem
+    if problem:
         raise Failed(
             f"The patched vLLM does not import, so it will not be launched: {problem}\n"
             "Mend your own patch, or leave one of the workbench's out with patches.skip."

@@ -133,6 +133,7 @@ def engine_label(profile: Profile) -> str:
     ours = [id for id, by in survey.built.items() if by == "ours"]
     parts = ours if len(ours) < 2 else [f"{len(ours)} patches"]
     parts += [*(["a pack"] if survey.pack.files else []), *survey.own.names]
+    parts += ["GEMM tables"] if survey.tables.files else []
     return " + ".join([name, *parts]) if parts else f"stock {name}"
 
 

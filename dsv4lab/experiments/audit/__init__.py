@@ -77,7 +77,8 @@ def examine(lab: Lab) -> Audit:
         if audit.status(check) == "skipped" and check not in dict(audit.skipped):
             audit.skip(check, why if audit.findings else say(TEXT["no_lengths"]))
     statuses = {check: audit.status(check) for check in (*CHECKS, "drafts")}
-    lab.backend.store({"kind": "audit_checks", "id": "audit checks", "statuses": statuses})
+    id = "audit checks" if lab.stage == "audit" else f"audit checks in {lab.stage}"
+    lab.backend.store({"kind": "audit_checks", "id": id, "statuses": statuses})
     return audit
 
 

@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, cast
 
 from dsv4lab import display, files
@@ -109,7 +110,7 @@ def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook 
             made = {"role": "assistant", "content": reply.text, "tool_calls": calls}
             given = {"role": "tool", "tool_call_id": calls[0].get("id") or "0"}
             second = chat([*messages, made, given | {"content": case.result}])
-            outcome, detail = cases.judge_answer(second, case.result)
+            outcome, detail = cases.judge_answer(second, case.answer)
             reply, turns = replace(second, seconds=reply.seconds + second.seconds), 2
         text = json.dumps([call.get("function") for call in calls if isinstance(call, dict)])
         return reply.record(outcome) | {"detail": detail, "turns": turns, "calls": text[:4000]}
@@ -121,9 +122,10 @@ def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook 
 
 
 def own_suites(lab: Lab) -> list[ToolCall]:
-    """Ask our own cases under each of the profile's conditions."""
+    """Ask our own cases and the user's under each of the profile's conditions."""
     settings, records, loaded = lab.profile.tool_calls, [], set[str]()
     chosen = [case for suite in settings.suites for case in cases.own(suite)]
+    chosen += [case for path in settings.files for case in cases.from_file(Path(path))]
     loads = sorted({0, settings.load_streams})
     paddings = sorted({0, settings.long_prompt_tokens or 0})
 
@@ -148,10 +150,14 @@ def bfcl_subset(lab: Lab) -> list[ToolCall]:
 
 def measure(lab: Lab) -> Frame:
     """Ask every case. The frame has a row a call, with those that this stage asked before."""
-    own_suites(lab)
+    asked = {(record["suite"], record["content"]) for record in own_suites(lab)}
     bfcl_subset(lab)
-    names = ("suite", "case", "content", *CONDITIONS)
-    return to_frame(lab.answers("tool_call", lambda r: {n: r[n] for n in names} | _settings(lab)))
+    names, edited = ("suite", "case", "content", *CONDITIONS), {suite for suite, _ in asked}
+    calls = lab.answers("tool_call", lambda r: {n: r[n] for n in names} | _settings(lab))
+    # A case that has since been changed or taken out of its file no longer counts.
+    return to_frame(
+        r for r in calls if (r["suite"], r["content"]) in asked or r["suite"] not in edited
+    )
 
 
 def _faults(records: list[Json]) -> str:
@@ -254,7 +260,10 @@ Experiment(
     "07",
     "tool_calls",
     "Tool calls",
-    needs=("tool_calls.suites", "tool_calls.bfcl_cases", "tool_calls.speculation_toggle"),
+    needs=(
+        *("tool_calls.suites", "tool_calls.files"),
+        *("tool_calls.bfcl_cases", "tool_calls.speculation_toggle"),
+    ),
     place=40,
     published=_published,
     asks=("needle", "tool_call"),

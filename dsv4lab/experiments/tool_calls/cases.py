@@ -15,7 +15,7 @@ from random import Random
 from typing import Any
 
 from dsv4lab import files
-from dsv4lab.client import form
+from dsv4lab.client import form, tool_files
 from dsv4lab.client.reply import Reply
 from dsv4lab.experiments import Json
 from dsv4lab.server import engines
@@ -26,7 +26,6 @@ CATEGORIES = ("simple_python", "multiple", "parallel")
 TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 SEED = 0
 MARKUP = form.LEAKS[form.MARKUP]
-MOST_CALLS = 16
 SPELT_OUT = files.data_beside(__file__, "spelt_out.yaml")  # for tool_calls.tools_in_prompt
 
 
@@ -46,6 +45,22 @@ class Case:
     result: str | None = None
     exact: bool = False  # an argument that `expected` does not name is wrong
     examples: list[Json] = field(default_factory=list)  # shown where the tools are spelt out
+
+    @property
+    def answer(self) -> str:
+        """What the reply to the tool's result must hold."""
+        return self.result or ""
+
+
+@dataclass(frozen=True)
+class UsersCase(Case):
+    """A case from a user's file, whose answer need not repeat the whole result."""
+
+    expect: str | None = None
+
+    @property
+    def answer(self) -> str:
+        return self.expect or super().answer
 
 
 def _tool(name: str, description: str, parameters: Json) -> Json:
@@ -72,6 +87,18 @@ def own(suite: str) -> list[Case]:
     for name, case in data["cases"].items():
         asked, result = [{"role": "user", "content": case["ask"]}], case.get("result")
         found.append(Case(suite, name, asked, tools, [case["call"]], result, examples=examples))
+    return found
+
+
+def from_file(path: Path) -> list[Case]:
+    """The cases in a user's file. Their suite is the file's name."""
+    given, found = tool_files.read(path), list[Case]()
+    tools = [{"type": "function", "function": t.model_dump(exclude_none=True)} for t in given.tools]
+    for case in given.cases:
+        asked = [*case.before, {"role": "user", "content": case.ask}]
+        calls = [{call.name: tool_files.choices(call.arguments)[0]} for call in case.calls]
+        name, expect = str(case.name), case.expect
+        found.append(UsersCase(path.name, name, asked, tools, calls, case.result, expect=expect))
     return found
 
 
@@ -163,8 +190,8 @@ def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
         except (ValueError, TypeError, RecursionError):
             return "invalid_arguments", f"not JSON: {str(function.get('arguments'))[:200]}"
         calls.append((name, arguments))
-    violations = [found for name, given in calls if (found := _violation(schemas[name], given))]
-    as_many = len(calls) == len(case.expected) <= MOST_CALLS
+    violations = [v for name, given in calls if (v := tool_files.violation(schemas[name], given))]
+    as_many = len(calls) == len(case.expected) <= tool_files.MOST_CALLS
     matched = as_many and _all_match(calls, case.expected, case.exact)
     if matched and (case.exact or not violations):  # a few of BFCL's answers break their own schema
         return "pass", ""
@@ -174,13 +201,6 @@ def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
     if set(made) != {name for call in case.expected for name in call}:
         return "wrong_tool", ", ".join(made)
     return "wrong_arguments", json.dumps([arguments for _, arguments in calls])[:300]
-
-
-def _violation(schema: Json, arguments: Any) -> str | None:
-    from jsonschema import Draft202012Validator
-
-    error = next(iter(Draft202012Validator(schema).iter_errors(arguments)), None)
-    return f"{error.json_path}: {error.message[:200]}" if error else None
 
 
 def _all_match(calls: list[tuple[str, Any]], expected: list[Json], exact: bool) -> bool:
@@ -226,6 +246,8 @@ def judge_answer(reply: Reply, result: str) -> tuple[str, str]:
         return "garbled", reply.flaw.kind
     if leak := MARKUP.search(reply.text):
         return "leaked_markup", leak[0]
-    if re.search(rf"(?<!\d){re.escape(result)}(?!\d)", reply.text.replace(",", "")):
+    if re.search(
+        rf"(?<!\d){re.escape(result.replace(',', ''))}(?!\d)", reply.text.replace(",", "")
+    ):
         return "pass", ""
     return "cut_off" if reply.finish_reason == "length" else "result_ignored", reply.text[:200]

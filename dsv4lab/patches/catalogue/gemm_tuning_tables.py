@@ -1,4 +1,4 @@
-"""AITER's tables of tuned FP8 matrix kernels, which an overlay pack supplies."""
+"""AITER's tables of tuned FP8 matrix kernels, from patches.gemm_tables or an overlay pack."""
 
 from dsv4lab.patches import About, Context, Finding, Source
 

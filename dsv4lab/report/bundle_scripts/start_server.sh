@@ -21,6 +21,9 @@ for diff in "$here"/patches/*.diff; do
   [ -e "$diff" ] || continue
   file=$(sed -n '2s|^+++ b/||p' "$diff")
   package=${file%%/*}
+{% if own_tables %}
+  [ "$package" != tuning ] || package=aiter
+{% endif %}
   if [ "$package" != tuning ] && [ ! -d "overlay/$package" ]; then
     installed=$("$python" -c 'import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).submodule_search_locations[0])' "$package")
     cp -rs "$installed" "$installed"*.libs overlay/ 2>/dev/null || [ -d "overlay/$package" ]
@@ -33,6 +36,10 @@ for diff in "$here"/patches/*.diff; do
   [ ! -L "overlay/$file" ] || cp --remove-destination "$(readlink "overlay/$file")" "overlay/$file"
   patch --directory overlay --strip 1 --fuzz 0 --forward --quiet <"$diff"
 done
+{% if own_tables %}
+# Without these links, AITER builds the kernels that the tables name.
+rm -rf overlay/aiter/jit/{,build/}module_gemm_a8w8_blockscale{,_bpreshuffle}{,_cktile}{,.so}
+{% endif %}
 
 export PYTHONPATH="$work/overlay${PYTHONPATH:+:$PYTHONPATH}" DO_NOT_TRACK=1 VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1
 {% for variable, value in engine.env.items() %}

@@ -10,6 +10,7 @@ from dsv4lab.server.preflight.problems import Problems, error
 from dsv4lab.server.preflight.settings import address as address
 from dsv4lab.server.preflight.settings import expected_kinds as expected_kinds
 from dsv4lab.server.preflight.settings import swept_path as swept_path
+from dsv4lab.server.preflight.settings import tuned_paths as tuned_paths
 
 OVERRIDE = "To launch all the same, pass --force or set engine.ignore_preflight=true."
 

@@ -84,6 +84,14 @@ def _speculation(profile: Profile) -> Problems:
         yield error_if(strict and stated, kind, f"{message} Raise that, or lower max-num-seqs.")
 
 
+def _token_budget(profile: Profile) -> Problems:
+    flags = profile.engine.flags
+    batched, sequences = flags.get("max-num-batched-tokens"), flags.get("max-num-seqs")
+    if batched and sequences and batched < sequences and engines.is_vllm(profile):
+        message = f"max-num-batched-tokens {batched:,} is less than max-num-seqs {sequences:,}."
+        yield error("bad_argument", message)
+
+
 def _kv_budget(profile: Profile) -> Problems:
     if not (kv.version_of(profile) and weights.known_config(profile.model)):
         return
@@ -112,4 +120,4 @@ def _kv_budget(profile: Profile) -> Problems:
             yield warning("kv_budget", f"{message} {said}")
 
 
-CHECKS = (_weights, _model_length, _cache_dtype, _speculation, _kv_budget)
+CHECKS = (_weights, _model_length, _cache_dtype, _speculation, _token_budget, _kv_budget)

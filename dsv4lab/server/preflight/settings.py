@@ -4,7 +4,9 @@ import ipaddress
 import os
 from collections.abc import Callable
 from operator import attrgetter
+from pathlib import Path
 
+from dsv4lab.client import tool_files
 from dsv4lab.conclusion import lengths_label
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.files import Json
@@ -85,10 +87,41 @@ def expected_kinds(profile: Profile) -> list[Problem]:
     return problems
 
 
-def swept_path(profile: Profile, config: Json) -> str:
-    """The dotted setting that topk_sweep.key names: a key of config.json, or else a flag."""
-    key = profile.topk_sweep.key.strip()
-    if key.startswith(("engine.env.", "model.overrides.")):
+def _own_files(profile: Profile) -> Problems:
+    """Read the user's tool cases and rules for traces. A mistake raises."""
+    for path in profile.tool_calls.files:
+        tool_files.read(Path(path))
+    if profile.profiling.rules:
+        from dsv4lab.traces.rules import Rules
+
+        Rules(Path(profile.profiling.rules))
+    return []
+
+
+def _tuned_keys(profile: Profile) -> Problems:
+    """Try each value that the tuning names. A mistake raises."""
+    for path, listed in tuned_paths(profile).items():
+        for value in listed:
+            change(profile, {path: value})
+    return []
+
+
+def tuned_paths(profile: Profile) -> dict[str, list[object]]:
+    """The values of tuning.keys, by the dotted setting that each key names."""
+    keys, config = profile.tuning.keys, weights.known_config(profile.model) or {"index_topk": None}
+    paths = {swept_path(profile, config, key): listed for key, listed in keys.items()}
+    if len(paths) < len(keys):
+        raise BadInput("tuning.keys names one setting twice, in two spellings.")
+    return paths
+
+
+def swept_path(profile: Profile, config: Json, key: str | None = None) -> str:
+    """The dotted setting that a swept key names: a key of config.json, or else a flag."""
+    origin, key = (
+        "tuning.keys" if key else "topk_sweep.key",
+        (key or profile.topk_sweep.key).strip(),
+    )
+    if key.startswith(("engine.env.", "model.overrides.", "patches.")):
         return key
     name = key.removeprefix("engine.flags.").lstrip("-").replace("-", "_")
     if name in config and not key.startswith(("--", "engine.")):
@@ -96,9 +129,17 @@ def swept_path(profile: Profile, config: Json) -> str:
     if name == "index_topk":
         raise BadInput(weights.NO_INDEXER.format(model=weights.title(profile.model)))
     if key == name and (hint := suggest(name, config, cutoff=0.85)):
-        raise BadInput(f"topk_sweep.key: config.json has no '{key}'.{hint}")
+        raise BadInput(f"{origin}: config.json has no '{key}'.{hint}")
     return f"engine.flags.{spelt(key.removeprefix('engine.flags.'))}"
 
 
-OF_AN_EXTERNAL_SERVER = (_url, expected_kinds)
-CHECKS = (address, _prompt_lengths, _config_keys, _patch_names, expected_kinds)
+OF_AN_EXTERNAL_SERVER = (_url, expected_kinds, _own_files)
+CHECKS = (
+    address,
+    _prompt_lengths,
+    _config_keys,
+    _patch_names,
+    expected_kinds,
+    _own_files,
+    _tuned_keys,
+)

@@ -1,0 +1,216 @@
+"""Tunes the GEMM shapes that AITER has no row for, and keeps the table only if the server gains."""
+
+import time
+from pathlib import Path
+
+from dsv4lab import files
+from dsv4lab.conclusion import Conclusion, say
+from dsv4lab.errors import Failed
+from dsv4lab.experiments import Experiment, Json, Lab, Profile, not_ours, profiling, tuning
+from dsv4lab.experiments.gemms import shapes as missing
+from dsv4lab.experiments.gemms.tuner import Aiter
+from dsv4lab.experiments.tuning import Point, Result, visits
+from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.patches import tables
+from dsv4lab.patches.tables import Row, Shape
+from dsv4lab.server import engines, launch, patching
+
+TEXT = files.data_beside(__file__, "sentences.yaml")
+WITHOUT, WITH = "without the new rows", "with the new rows"
+
+
+def _aiter(lab: Lab) -> Aiter:
+    engine = lab.profile.engine
+    python, package = engines.require(engine), patching.require(lab.profile).install.root("aiter")
+    if not package:
+        raise Failed(f"{python} has no AITER, so there is nothing to tune.")
+    return Aiter(package, python, launch.Command([python], dict(engine.env)).full_env())
+
+
+def _gpu(lab: Lab) -> tuple[str, int]:
+    engine = lab.profile.engine
+    gpu, units = patching.target(lab.profile.patches, engines.find(engine), engine)
+    if not (gpu and units):
+        raise Failed(
+            "No AMD GPU was found. If there is one, set patches.gpu and patches.compute_units."
+        )
+    return gpu, units
+
+
+def _rows_in_force(lab: Lab, preshuffled: bool) -> list[Row]:
+    """The rows that this server has for this GPU: its profile's, its pack's, or else AITER's."""
+    survey = patching.require(lab.profile)
+    if place := survey.variables.get(tables.VARIABLES[preshuffled]):
+        texts = {place: survey.files[place].decode("utf-8-sig", "replace")}
+    else:
+        paths = _aiter(lab).own_tables(preshuffled)
+        texts = {str(path): files.read_text(path, tables.MAX_BYTES) for path in paths}
+    rows = [row for name, text in texts.items() for row in tables.parse(text, name)]
+    return tables.for_gpu(filter(tables.is_whole, rows), *_gpu(lab))
+
+
+def _under_load(lab: Lab) -> Lab:
+    """The lab that measures the gain: throughput, with enough rounds to confirm it."""
+    settings = {"streams": lab.profile.gemms.streams, "rate": None, "rank_by": "output_throughput"}
+    return lab.at({"tuning": settings | {"rounds": max(lab.profile.tuning.rounds, 3)}})
+
+
+def collect(lab: Lab) -> Frame:
+    """Put the server under load, and rank the shapes that its logs and traces show no row for."""
+    from dsv4lab import traces
+
+    settings, survey = lab.profile.gemms, patching.require(lab.profile)
+    known = {kind: _rows_in_force(lab, kind) for kind in tables.NAMES}
+    _aiter(lab).command(False, Path(), Path(), 0)  # a missing tuner is reported before a launch
+    paths = [lab.run.path / record["trace"] for record in profiling.captured(lab.run).values()]
+    traced = [traces.read(path) for path in (*paths, *map(Path, settings.traces))]
+    given = {**_aiter(lab).env, **survey.variables}
+    named = {Path(given[v]).name: kind for kind, v in tables.VARIABLES.items() if given.get(v)}
+    logged, _ = missing.in_logs(map(Path, settings.logs), named)
+    if (first := visits.visit(_under_load(lab), WITHOUT, 0)).fault:
+        raise Failed(f"The server is not sound without new rows, so none is tuned: {first.fault}")
+    launches = [
+        r for r in lab.run.records.of("launch") if not r["settings"] or r["stage"] == "profiling"
+    ]
+    own = {Path(str(first.log)), *(lab.run.path / "logs" / r["log"] for r in launches)}
+    seen, others = missing.in_logs(filter(Path.exists, own), named)
+    if others:
+        print(f"Shapes in the logs that belong to other tuners of AITER's, and are left: {others}.")
+    return to_frame(missing.ranked(lab.profile, logged | seen, traced, known))
+
+
+def tune(lab: Lab, shapes: Rows) -> Frame:
+    """Tune the first `gemms.shapes` within `gemms.budget_s`. Each row is stored as it comes."""
+    settings, aiter, (gpu, units) = lab.profile.gemms, _aiter(lab), _gpu(lab)
+    chosen = [Shape(*(row[n] for n in Shape._fields)) for row in to_rows(shapes)[: settings.shapes]]
+    ids = {shape: files.digest("gemm", shape, gpu, units, settings.err_ratio) for shape in chosen}
+    left = [shape for shape in chosen if not lab.run.records.with_id(ids[shape])]
+
+    def keep(shape: Shape, row: Row | None) -> None:
+        if row:
+            tables.check([row], "The tuner's table", gpu, units)
+        lab.backend.store({"kind": "gemm", "id": ids[shape], **shape._asdict(), "row": row})
+        said = f"{row['us']} us" if row else "no kernel"
+        print(f"  M={shape.m} N={shape.n} K={shape.k}: {said}")
+
+    deadline = time.monotonic() + settings.budget_s
+    while left:
+        lab.release()  # the tuner needs the GPU to itself
+        alike = [shape for shape in left if shape.preshuffled == left[0].preshuffled]
+        budget_s = (deadline - time.monotonic()) * len(alike) / len(left)
+        log = (
+            lab.run.path
+            / "logs"
+            / f"{time.strftime('%Y%m%d-%H%M%S')}-tuner-{tables.NAMES[alike[0].preshuffled]}.log"
+        )
+        print(
+            f"Shapes to tune: {len(alike)}. The tuner builds for some minutes first. Its log: {log}"
+        )
+        aiter.tune(alike, settings.err_ratio, budget_s, log, keep)
+        left = [shape for shape in left if shape not in alike]
+    rows = []
+    for shape in chosen:
+        stored = lab.run.records.with_id(ids[shape])
+        row = stored[-1]["row"] if stored else None
+        fit = row and 0 < float(row["us"]) < 1e9 and float(row["errRatio"]) <= settings.err_ratio
+        result = "tuned" if fit else "no kernel" if stored else "out of time"
+        rows.append(shape._asdict() | {"result": result, "row": row if fit else None})
+    return to_frame(rows)
+
+
+def listing(tuned: Rows) -> Frame:
+    """A row for each shape, with the kernel that won."""
+    rows = [row | (row["row"] or {}) for row in to_rows(tuned)]
+    return to_frame(rows, *Shape._fields, "result", "us", "errRatio", "kernelName")
+
+
+def write(lab: Lab, tuned: Rows) -> list[str]:
+    """Write the tables. A named table replaces AITER's own, so each has the old rows too."""
+    (gpu, _), texts = _gpu(lab), {}
+    theirs = patching.require(lab.profile).tables.variables
+    for kind, name in tables.NAMES.items():
+        new = [r["row"] for r in to_rows(tuned) if r["row"] and r["preshuffled"] == kind]
+        if new or tables.VARIABLES[kind] in theirs:
+            implied = {k: v for k, v in (("gfx", gpu), ("libtype", "ck")) if new and k in new[0]}
+            rows = {tables.shape_of(r): implied | r for r in (*_rows_in_force(lab, kind), *new)}
+            texts[f"{name}.csv"] = tables.as_csv(list(rows.values()))
+    folder = lab.run.path / "gemms" / files.digest(texts)[:8]
+    for name, text in texts.items():
+        files.write(folder / name, text)
+    return [str(folder / name) for name in texts]
+
+
+def verify(lab: Lab, tuned: Rows) -> Result | None:
+    """Start the server with and without the new rows in turn, and audit it with them."""
+    if not any(row["row"] for row in to_rows(tuned)):
+        return None
+    base, changes = _under_load(lab), {"patches.gemm_tables": write(lab, tuned)}
+    points = [Point({}, base, name=WITHOUT), Point({}, base.at(changes), name=WITH)]
+    result = tuning.measure(points, audit=False)
+    if result.winner is points[1] and result.confirmed:
+        print("Auditing the server with the new rows.")
+        points[1].fault = visits.audited(points[1].lab, WITH)
+    return result
+
+
+def restarts(result: Result | None) -> Frame:
+    """A row for each fresh start of the comparison."""
+    return to_frame(
+        {
+            "rows": say(point.name),
+            "round": turn + 1,
+            "output_throughput": level["output_throughput"],
+        }
+        | {name: level[name] for name in ("median_ttft_ms", "median_tpot_ms")}
+        for point in (result.points if result else ())
+        for turn, level in enumerate(point.levels)
+    )
+
+
+def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conclusion:
+    """Say whether the table is kept. If it is, write a profile that names it."""
+    results = [row["result"] for row in to_rows(tuned)]
+    counts: Json = {"tuned": results.count("tuned"), "missing": len(to_rows(shapes))}
+    found = Conclusion([say(TEXT["counts" if counts["missing"] else "none_missing"], **counts)])
+    found.facts["kept"] = False
+    if count := results.count("out of time"):
+        found.warnings.append(say(TEXT["out_of_time"], count=count))
+    if count := results.count("no kernel"):
+        found.warnings.append(say(TEXT["no_kernel"], count=count))
+    (lab.run.path / "gemms.yaml").unlink(missing_ok=True)
+    if not result:
+        return found
+    old, new = result.points
+    figures = {k: p.figure(result.rank_by) or 0.0 for k, p in (("old", old), ("new", new))}
+    figures["streams"] = lab.profile.gemms.streams
+    if fault := new.fault or old.fault:
+        verdict = say(TEXT["faulty"], rows=say(WITH if new.fault else WITHOUT), fault=fault[:500])
+    elif result.winner is new and result.confirmed:
+        verdict, found.facts["kept"] = say(TEXT["kept"], **figures), True
+        kept = lab.at({"patches.gemm_tables": new.lab.profile.patches.gemm_tables})
+        path = tuning.save(lab, Point({}, kept, name="tuned GEMM tables"), "gemms")
+        found.lines.append(say(tuning.TEXT["written"], path=path))
+    else:
+        verdict = say(TEXT["no_gain"], **figures)
+    found.lines.insert(0, verdict)
+    found.headlines.append(("GEMM tables", verdict))
+    return found
+
+
+def _obstacle(profile: Profile) -> str | None:
+    if engines.in_container(profile.engine):
+        return "The tuner runs in the engine's interpreter. Run the workbench inside the image."
+    if engines.is_vllm(profile) and (profile.engine.python or not profile.engine.install):
+        return None
+    return not_ours(profile) or "The tuner is AITER's, and needs a vLLM for an AMD GPU."
+
+
+Experiment(
+    "09d",
+    "gemms",
+    "GEMM tables",
+    _obstacle,
+    switch="gemms.enabled",
+    default_profile="dsw",
+    place=34,
+).register()

@@ -1,0 +1,15 @@
+# What the tuning of GEMMs can say. Each sentence has its line in report/zh.yaml.
+
+counts: "Shapes with no row: {missing}. Tuned: {tuned}."
+none_missing: >-
+  No log or trace shows a block-scaled FP8 GEMM that lacks a row. If AITER's log is silenced, run
+  notebook 09b with enforce-eager first.
+out_of_time: "Shapes that gemms.budget_s left no time for: {count}. Run the notebook again to go on."
+no_kernel: "Shapes with no kernel within gemms.err_ratio: {count}."
+kept: >-
+  The table is kept: {old:.4g} became {new:.4g} tok/s at streams = {streams}. Fresh restarts confirmed
+  it, and the audit passed.
+no_gain: >-
+  The table is not kept: {new:.4g} against {old:.4g} tok/s at streams = {streams} is no gain beyond the
+  noise.
+faulty: "The table is not kept. The server failed {rows}: {fault}"

@@ -1,0 +1,281 @@
+"""Captures a prefill and a decode through vLLM's own profiler, and shows where their time goes.
+
+The server is started again with the profiler's flag. Its requests are never used as timings.
+"""
+
+import asyncio
+import contextlib
+import functools
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import aiohttp
+
+from dsv4lab import display, files
+from dsv4lab.client import stream
+from dsv4lab.client.reply import Reply
+from dsv4lab.conclusion import Conclusion, say
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.experiments import (
+    Endpoint,
+    Experiment,
+    Figure,
+    Json,
+    Lab,
+    Profile,
+    needle,
+    not_ours,
+    prefill,
+)
+from dsv4lab.runs import Run, run_folder
+from dsv4lab.server import deploy, engines, patching
+
+if TYPE_CHECKING:  # it needs numpy, which most stages do not
+    from dsv4lab.traces import Trace
+
+Traces = dict[str, "Trace"]  # by phase
+PHASES = ("prefill", "decode")
+MOST_TOKENS_A_STEP = 8  # with speculation
+SPARE_TOKENS = 256  # that a decode may write while the profiler starts and stops
+CONFIG = {
+    "profiler": "torch",
+    "torch_profiler_with_stack": True,
+    "torch_profiler_record_shapes": True,
+    "torch_profiler_dump_cuda_time_total": False,
+    "ignore_frontend": True,
+}
+
+
+def profiled(lab: Lab) -> Lab:
+    """This lab with a server that can be profiled. It writes beside where it runs."""
+    folder = (
+        f"{deploy.CRASH_DUMPS}/traces" if engines.in_container(lab.profile.engine) else "traces"
+    )
+    return lab.at({"engine.flags.profiler-config": CONFIG | {"torch_profiler_dir": folder}})
+
+
+def _written(lab: Lab) -> set[Path]:
+    in_container = engines.in_container(lab.profile.engine)
+    home = (
+        deploy.launch_folder(lab.profile) / "crash-dumps" if in_container else lab.server().folder
+    )
+    return {path for path in (home / "traces").rglob("*") if ".trace.json" in path.name}
+
+
+def _switch(endpoint: Endpoint, route: str) -> None:
+    """Start or stop the profiler. Stopping returns when the trace is written."""
+    import httpx2
+
+    try:
+        endpoint.http.post(f"{endpoint.url}/{route}", timeout=endpoint.timeout_s).raise_for_status()
+    except httpx2.HTTPError as error:
+        cause = str(error).partition("\n")[0]
+        raise Failed(f"The server's /{route} failed: {cause}. Its log may say why.") from None
+
+
+def _prefill(lab: Lab, prompt: str) -> Json:
+    endpoint, tokens = lab.endpoint, _tokens(lab)
+    question = {"target_tokens": tokens, "unprofiled": endpoint.start}
+    unprofiled_s = prefill.cold(lab, question, kind="warmup")["ttft_s"]
+    _switch(endpoint, "start_profile")
+    (reply,) = stream.ask(endpoint, [prompt], lab.profile.needle.style, max_tokens=1)
+    if not reply.failure:
+        _switch(endpoint, "stop_profile")
+    return reply.record("done") | {"unprofiled_s": unprofiled_s}
+
+
+def _decode(lab: Lab, prompt: str) -> Json:
+    """Keep the streams writing: some steps to warm up, as many to time, and as many to profile."""
+    endpoint, settings, style = lab.endpoint, lab.profile.profiling, lab.profile.needle.style
+    options = {"max_tokens": _room(lab), "ignore_eos": True, "temperature": 1}
+    payload, chunks = stream.encode(endpoint, prompt, style, **options), [0] * settings.streams
+
+    async def read(client: aiohttp.ClientSession, index: int) -> None:
+        url, headers = endpoint.url + stream.PATHS[style], {"Content-Type": "application/json"}
+        async with client.post(url, data=payload, headers=headers, raise_for_status=True) as reply:
+            async for line in reply.content:
+                chunks[index] += line.startswith(b"data:")
+
+    async def steps(readers: list[asyncio.Task[None]]) -> float:
+        """Wait until every stream has made the steps, and return the seconds of one."""
+        began, before = time.perf_counter(), list(chunks)
+        while (
+            made := min(n - m for n, m in zip(chunks, before, strict=True))
+        ) < settings.decode_steps:
+            for ended in (reader for reader in readers if reader.done()):
+                raise ended.exception() or aiohttp.ClientError("a stream ended too early")
+            await asyncio.sleep(0.001)
+        return (time.perf_counter() - began) / made
+
+    async def work() -> float:
+        async with stream.session(endpoint) as client:
+            readers = [asyncio.create_task(read(client, n)) for n in range(settings.streams)]
+            try:
+                await steps(readers)
+                step_s = await steps(readers)
+                await asyncio.to_thread(_switch, endpoint, "start_profile")
+                try:
+                    await steps(readers)
+                finally:
+                    await asyncio.to_thread(_switch, endpoint, "stop_profile")
+                return step_s
+            finally:
+                for reader in readers:
+                    reader.cancel()
+                await asyncio.gather(*readers, return_exceptions=True)
+
+    try:
+        return Reply(status=200).record("done") | {"unprofiled_step_s": stream.run(work)}
+    except (aiohttp.ClientError, OSError) as error:
+        return Reply(failure="error", error=str(error) or type(error).__name__).record()
+
+
+def _room(lab: Lab) -> int:
+    wanted = 3 * lab.profile.profiling.decode_steps * MOST_TOKENS_A_STEP + SPARE_TOKENS
+    return min(wanted, (lab.backend.max_model_len or 2 * wanted) // 2)
+
+
+def _tokens(lab: Lab) -> int:
+    return needle.fitting(lab, lab.profile.profiling.tokens, _room(lab))
+
+
+def capture(lab: Lab) -> dict[str, Json]:
+    """Profile both phases after a warm-up, and return their records. The run keeps the traces."""
+    lab, settings = profiled(lab), lab.profile.profiling
+    prompt = functools.cache(lambda: prefill.fresh_prompt(lab, _tokens(lab)))  # cached for decode
+
+    def request(work: Callable[[Lab, str], Json], phase: str, endpoint: Endpoint) -> Json:
+        prefill.warm_up(lab, _tokens(lab))
+        print(f"Profiling the {phase}. Writing its trace can take a minute.")
+        before, kept = _written(lab), f"traces/{phase}-{uuid.uuid4().hex[:6]}"
+        if (record := work(lab, prompt()))["error"]:
+            return record
+        if not (new := _written(lab) - before):
+            raise Failed("The profiler wrote no trace. The server's log may say why.")
+        with files.writing(lab.run.path / kept):
+            (lab.run.path / kept).mkdir(parents=True)
+            for path in new:
+                shutil.copyfile(path, lab.run.path / kept / path.name)
+                with contextlib.suppress(OSError):  # a container's file is not ours
+                    path.unlink()
+        return record | {"trace": kept}
+
+    def is_kept(record: Json) -> bool:
+        return "trace" in record and (lab.run.path / record["trace"]).is_dir()
+
+    records = {}
+    for phase, work in zip(PHASES, (_prefill, _decode), strict=True):
+        question: Json = {"phase": phase, "target_tokens": settings.tokens}
+        if phase == "decode":
+            question |= settings.model_dump(include={"decode_steps", "streams"})
+        asking = functools.partial(request, work, phase)
+        records[phase] = lab.measure("profiled", question, asking, valid=is_kept)
+        if error := records[phase]["error"]:
+            raise Failed(f"The {phase} to be profiled got no answer: {error}")
+    return records
+
+
+def captured(run: Run) -> dict[str, Json]:
+    """The run's latest record of each phase whose trace is still there."""
+    kept = [r for r in run.records.of("profiled") if (run.path / r.get("trace", "?")).is_dir()]
+    return {record["phase"]: record for record in kept}
+
+
+def read(lab: Lab, records: dict[str, Json], run: Run | None = None) -> Traces:
+    """Read each phase's trace, with the profile's own rules."""
+    found = {}
+    for phase, record in records.items():
+        found[phase] = trace = _read(lab, (run or lab.run).path / record["trace"])
+        seconds = record.get("unprofiled_s") or record.get("unprofiled_step_s", 0) * trace.steps
+        trace.unprofiled_ms = 1000 * seconds or None
+    return found
+
+
+def _read(lab: Lab, path: Path) -> "Trace":
+    from dsv4lab import traces
+
+    rules = lab.profile.profiling.rules
+    return traces.read(path, Path(rules) if rules else None)
+
+
+def beside(lab: Lab, found: Traces) -> list[Json]:
+    """Set these traces beside those of `profiling.against`, which is a run or a prefill's trace."""
+    from dsv4lab import traces
+
+    if not (against := lab.profile.profiling.against):
+        return []
+    if folder := run_folder(against) or run_folder(Path(against).name):
+        if not (others := read(lab, captured(Run(folder)), Run(folder))):
+            raise BadInput(f"The run {folder.name} holds no trace. Run this notebook in it.")
+    else:
+        others = {"prefill": _read(lab, Path(against))}
+    pairs = {phase: traces.side_by_side(others[phase], found[phase]) for phase in others}
+    return [{"phase": phase, **row} for phase, rows in pairs.items() for row in rows]
+
+
+@display.drawing
+def figure(found: Traces) -> Figure | None:
+    """Draw each phase's time by path, and its idle time."""
+    drawn, panels = display.panels(len(found), 5, 3.2)
+    for axes, (phase, trace) in zip(panels, found.items(), strict=True):
+        paths = trace.paths()
+        bars = axes.barh([r["path"] for r in paths], [r["ms"] for r in paths], color=display.BLUE)
+        axes.bar_label(bars, [f"{row['share']:.0%}" for row in paths], padding=3, fontsize=8)
+        axes.barh("(idle)", trace.idle_ms, color=display.GREY)
+        axes.set(xlabel="ms on the GPU" if trace.on_gpu else "ms in operators")
+        axes.set_title(f"{phase}, steps: {trace.steps:g}" if trace.steps else phase, fontsize=10)
+        axes.margins(x=0.12)
+        axes.grid(axis="y", visible=False)
+        axes.invert_yaxis()
+    return drawn
+
+
+def show(lab: Lab, found: Traces) -> None:
+    """Show the time by path and the top kernels, and keep them for the report."""
+    paths = [{"phase": phase, **row} for phase, trace in found.items() for row in trace.paths()]
+    tops = [{"phase": r["phase"], "path": r["path"], **k} for r in paths for k in r.pop("kernels")]
+    ranks = [{"phase": p, **row} for p, trace in found.items() for row in trace.ranks]
+    lab.figure("shares", "Time by path", figure(found))
+    lab.table("paths", "Paths", paths)
+    lab.table("kernels", "Top kernels of each path", tops, folded=True)
+    lab.table("ranks", "Ranks", ranks if len(ranks) > len(found) else [])
+
+
+def conclude(lab: Lab, records: dict[str, Json], found: Traces) -> Conclusion:
+    """Say for each phase what limits it, and what addresses its largest path."""
+    result, survey = Conclusion([]), patching.plan(lab.profile)
+    for phase, trace in found.items():
+        largest, text = trace.paths()[0], "{phase}: {line}"
+        lines = list(trace.lines())
+        advice = trace.advice.get(largest["path"], "") if trace.on_gpu else ""
+        if built := [id for id in (survey.built if survey else ()) if id in advice]:
+            lines.append(say("This server runs with: {ids}.", ids=", ".join(built)))
+        lines.append(say("To open in Perfetto, in the run: {path}", path=records[phase]["trace"]))
+        result.lines += [say(text, phase=say(phase), line=line) for line in lines]
+        result.warnings += [say(text, phase=say(phase), line=line) for line in trace.caveats()]
+        result.facts[phase] = trace.to_json()
+        text = "{phase}: {path} takes {share:.0%}."
+        headline = say(text, phase=say(phase), path=largest["path"], share=largest["share"])
+        result.headlines.append(("Time", headline))
+    if any(trace.on_gpu for trace in found.values()) and lab.run.read().get("machine", {}).get(
+        "emulated"
+    ):
+        result.warnings.append(
+            say("AITER was emulated, so these shares say nothing of an AMD GPU.")
+        )
+    return result
+
+
+def _obstacle(profile: Profile) -> str | None:
+    if engines.is_vllm(profile):
+        return None
+    return not_ours(profile) or "The profiler is vLLM's, and this engine is not."
+
+
+Experiment(
+    "09b", "profiling", "Profiling", _obstacle, switch="profiling.enabled", place=32
+).register()

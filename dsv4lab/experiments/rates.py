@@ -1,0 +1,185 @@
+"""Load that arrives at a rate, whatever the server does, and the highest rate within targets."""
+
+import math
+from collections.abc import Iterator
+from operator import itemgetter
+
+from dsv4lab import display
+from dsv4lab.client import traffic
+from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab.experiments import Figure, Json, Lab, Profile, load, stats
+from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.profile.schema import MAX_REQUESTS
+
+COLUMNS = (
+    *("completed", "failed", "peak_streams", "request_throughput", "output_throughput"),
+    *("request_goodput", "good_share", "bad_share", "doubtful_share"),
+    *("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms", "p99_late_ms"),
+)
+LATE_MS = 10
+FEWEST_REQUESTS = 10  # of a level whose length is not given in requests
+MOST_LEVELS = 12  # of a search
+CLOSE = 1.1  # a search ends when the rate that misses is within this factor of one that meets
+
+
+def _question(lab: Lab, rate: float, repeat: int, requests: int | None = None) -> Json:
+    settings = lab.profile.load
+    count = requests or min(max(round(rate * settings.duration_s), FEWEST_REQUESTS), MAX_REQUESTS)
+    question = settings.model_dump(include={*load.SHAPE, "arrivals"})
+    return {"request_rate": float(rate), "num_prompts": count, "repeat": repeat, **question}
+
+
+def level(lab: Lab, rate: float, repeat: int = 0, requests: int | None = None) -> Json:
+    """Measure one rate. Within a run, the same rate and repeat has the same arrivals."""
+    question = _question(lab, rate, repeat, requests)
+    count, seed = question["num_prompts"], (lab.run.seed, repeat)
+    plan_s = traffic.arrivals_s(rate, count, question["arrivals"], seed)
+    return load.measured(lab, "rate", question, _line, plan_s)
+
+
+def _meets(level: Json, profile: Profile) -> bool:
+    return (level["good_share"] or 0) >= profile.load.good_share and not load.is_broken([level])
+
+
+def search(lab: Lab) -> list[Json]:
+    """Double or halve the rate until one meets the targets and one misses them. Then close in."""
+    rate, low, high = next(iter(lab.profile.load.rates), 1.0), 0.0, math.inf
+    levels: list[Json] = []
+    while len(levels) < MOST_LEVELS and high > CLOSE * low:
+        levels.append(last := level(lab, rate))
+        if _meets(last, lab.profile):
+            low = rate
+        else:
+            high = rate
+        if last["peak_streams"] <= 1 and not low:  # no request had company, so fewer cannot help
+            break
+        rate = 2 * low if high == math.inf else math.sqrt(low * high) or high / 2
+        rate = float(f"{rate:.3g}")
+    return levels
+
+
+def measure(lab: Lab) -> Frame:
+    """Measure the profile's rates, and search if it says so. Earlier rates are in the frame too."""
+    settings = lab.profile.load
+    for repeat in range(settings.repeats):
+        for rate in settings.rates:
+            level(lab, rate, repeat)
+    if settings.search_rate:
+        search(lab)
+    levels = lab.answers("rate", lambda r: _question(lab, r["request_rate"], r["repeat"]))
+    levels.sort(key=itemgetter("request_rate", "repeat"))
+    return to_frame(load.with_goodput(lab, each) for each in levels)
+
+
+def _lowest_miss(levels: list[Json], profile: Profile) -> Json | None:
+    missed = (each for each in levels if not _meets(each, profile))
+    return min(missed, key=itemgetter("request_rate"), default=None)
+
+
+def highest(levels: Rows, profile: Profile) -> Json | None:
+    """The level of the highest rate that met the targets, with no miss at or below it."""
+    miss = _lowest_miss(rows := to_rows(levels), profile)
+    below = [each for each in rows if not miss or each["request_rate"] < miss["request_rate"]]
+    return max(below, key=itemgetter("request_rate"), default=None)
+
+
+def _line(level: Json) -> Sentence:
+    if not level["completed"]:
+        return say("Rate {rate:g}: every request failed.", rate=level["request_rate"])
+    text = "Rate {rate:g}: {total:.1f} tok/s in all; TTFT median {ttft:.2f} s, p99 {p99:.2f} s."
+    ttfts_s = {"ttft": level["median_ttft_ms"] / 1000, "p99": level["p99_ttft_ms"] / 1000}
+    line = say(text, rate=level["request_rate"], total=level["output_throughput"], **ttfts_s)
+    return load.with_shares(line, level)
+
+
+def _caveats(level: Json) -> Iterator[Sentence]:
+    yield from load.caveats(level)
+    if level["p99_late_ms"] > LATE_MS:
+        text = (
+            "The client sent late: {late:.0f} ms at the 99th percentile. The latencies include it."
+        )
+        yield say(text, late=level["p99_late_ms"])
+    first_ms, last_ms = level["ttft_trend_ms"] or (0, 0)
+    if last_ms > 1.5 * first_ms + LATE_MS:
+        text = (
+            "TTFT grew from {first:,.0f} to {last:,.0f} ms. If that is a queue, the server cannot "
+            "keep this rate up."
+        )
+        yield say(text, first=first_ms, last=last_ms)
+
+
+def _verdict(levels: list[Json], profile: Profile) -> Sentence:
+    best, miss = highest(levels, profile), _lowest_miss(levels, profile)
+    targets = ", ".join(f"{name.upper()} {ms:g} ms" for name, ms in profile.load.goodput.items())
+    facts: Json = {"share": profile.load.good_share, "targets": targets}
+    if not best:
+        text = "At the lowest rate, under {share:.0%} of requests were sound and met {targets}."
+        return say(text, **facts)
+    low, _ = stats.wilson(round(best["good_share"] * best["num_prompts"]), best["num_prompts"])
+    text = (
+        "The highest rate at which {share:.0%} of requests met {targets} is {rate:g} a second "
+        "({count} requests; the share's 95% interval starts at {low:.0%}). {above}"
+    )
+    above = say("No higher rate was tried.")
+    if miss:
+        above = say("At {rate:g} they did not.", rate=miss["request_rate"])
+    facts.update(rate=best["request_rate"], count=best["num_prompts"], low=low, above=above)
+    return say(text, **facts)
+
+
+def conclude(levels: Rows, profile: Profile) -> Conclusion:
+    """Sum up the rates. A garbled reply fails it, and so does a failed request outside a search."""
+    if not (rows := sorted(to_rows(levels), key=itemgetter("request_rate"))):
+        return Conclusion([])
+    best = highest(rows, profile) if profile.load.goodput else None
+    searched = profile.load.search_rate
+    shown = [best or rows[0]] if searched else [rows[0], rows[-1]]
+    found = Conclusion(list(dict.fromkeys(map(_line, shown))))
+    if profile.load.goodput and (searched or rows[1:]):
+        found.lines.insert(0, _verdict(rows, profile))
+        found.facts["highest_rate"] = best and best["request_rate"]
+    found.headlines.append(("Load", found.lines[0]))
+    for each in rows:
+        said = [*_caveats(each)] if each in shown or not searched else []
+        if broken := load.is_broken([each]):
+            first = each["flaws"][0]
+            text = "Replies are garbled. One has {flaw}: {text}"
+            said = [say(text, flaw=say(first["flaw"]), text=repr(first["text"])), *said]
+        text = "Rate {rate:g}: {line}"
+        said = [say(text, rate=each["request_rate"], line=line) for line in said]
+        found += Conclusion(said[:broken], said[broken:], not broken)
+    found.passed &= bool(best) if searched else not any(each["failed"] for each in rows)
+    found.warnings = list(dict.fromkeys(found.warnings))
+    return found
+
+
+@display.drawing
+def curves(levels: Rows, profile: Profile) -> Figure | None:
+    """Draw the requests served, the TTFT and the TPOT against the rate at which they arrive."""
+    rows = sorted((r for r in to_rows(levels) if r["completed"]), key=itemgetter("request_rate"))
+    if not rows:
+        return None
+    figure, panels = display.panels(3, 3.5, 3.0, across=3)
+    served = {"request_throughput": "completed", "request_goodput": "within the targets"}
+    drawn: list[tuple[str, str, dict[str, str]]] = [("requests a second", "", served)]
+    for name in ("ttft", "tpot"):
+        lines = {f"{at}_{name}_ms": at for at in ("median", "p90", "p99")}
+        drawn.append((f"{name.upper()} in ms", name, lines))
+    for axes, (title, name, lines) in zip(panels, drawn, strict=True):
+        for index, (key, label) in enumerate(lines.items()):
+            if known := [(r["request_rate"], r[key]) for r in rows if r[key] is not None]:
+                axes.plot(*zip(*known, strict=True), label=label, **display.line_style(index))
+        if target_ms := profile.load.goodput.get(name):
+            axes.axhline(target_ms, color=display.RED, ls="--", label="target")
+        axes.set(xlabel="arrivals a second", xlim=0, ylim=(0, axes.get_ylim()[1] * 1.05))
+        axes.set_title(title, fontsize=9)
+        if axes.lines:
+            axes.legend(fontsize=8)
+    return figure
+
+
+def show(lab: Lab, levels: Rows) -> None:
+    """Show the curves and the table, and keep them for the report."""
+    rows = sorted(to_rows(levels), key=itemgetter("request_rate"))
+    lab.figure("by_rate", "Load at a rate", curves(rows, lab.profile))
+    lab.table("rates", "Rates", load.figures(rows, COLUMNS))

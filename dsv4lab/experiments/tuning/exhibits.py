@@ -1,0 +1,103 @@
+"""The table of a tuning's points, and the trade-off between throughput and latency."""
+
+from dsv4lab import display
+from dsv4lab.conclusion import say
+from dsv4lab.experiments import Figure, Json, Lab
+from dsv4lab.experiments.tuning import Point, Result
+from dsv4lab.frames import Frame, to_frame
+
+THROUGHPUT = "output_throughput"
+LATENCIES = ("p90_ttft_ms", "median_tpot_ms")
+
+
+def _latencies(result: Result) -> list[str]:
+    """The two that are drawn. The one that ranks takes the place of its kind."""
+    if not result.rank_by.endswith("_ms"):
+        return list(LATENCIES)
+    is_ttft = "ttft" in result.rank_by
+    return [result.rank_by, LATENCIES[1]] if is_ttft else [LATENCIES[0], result.rank_by]
+
+
+def planned(points: list[Point]) -> Frame:
+    """A row for each point, with what rules it out."""
+    return to_frame(
+        {"point": number, **point.columns, "ruled_out": point.fault if point.ruled_out else None}
+        for number, point in enumerate(points)
+    )
+
+
+def table(result: Result) -> Frame:
+    """A row for each point. The winner comes first, and those that are not ranked last."""
+    sign, most = (
+        -1 if result.rank_by.endswith("_ms") else 1,
+        max(len(p.levels) for p in result.points),
+    )
+    names, rows = dict.fromkeys([result.rank_by, THROUGHPUT, *_latencies(result)]), []
+
+    def place(numbered: tuple[int, Point]) -> tuple[bool, bool, float]:
+        point = numbered[1]
+        return (
+            point is not result.winner,
+            bool(point.fault),
+            -sign * (point.figure(result.rank_by) or 0),
+        )
+
+    for number, point in sorted(enumerate(result.points), key=place):
+        status = "dropped early" if len(point.levels) < most else "ranked"
+        if point.fault:
+            status = "ruled out" if point.ruled_out else "not ranked"
+        row: Json = {"point": number, **point.columns, "rounds": len(point.levels)}
+        row |= {name: None if point.fault else point.figure(name) for name in names}
+        row["result"] = say("best") if point is result.winner else say(status)
+        rows.append(row | ({"why": point.fault[:300]} if point.fault else {}))
+    return to_frame(rows)
+
+
+@display.drawing
+def trade_off(result: Result) -> Figure | None:
+    """Draw each ranked point, and join those that no other beats on both throughput and latency."""
+    ranked = {n: p for n, p in enumerate(result.points) if p.levels and not p.fault}
+    names = [name for name in _latencies(result) if any(p.figure(name) for p in ranked.values())]
+    if not names:
+        return None
+    figure, panels = display.panels(len(names), 4.8, 3.6)
+    for axes, name in zip(panels, names, strict=True):
+        places = {n: (p.figure(name) or 0, p.figure(THROUGHPUT) or 0) for n, p in ranked.items()}
+        front: list[tuple[float, float]] = []
+        for place in sorted(places.values(), key=lambda place: (place[0], -place[1])):
+            front += [place] if not front or place[1] > front[-1][1] else []
+        axes.plot(*zip(*front, strict=True), color=display.GREY, lw=1, label="best trade-offs")
+        groups: dict[str, tuple[list[int], Json]] = {
+            "measured once": ([n for n in ranked if not ranked[n].levels[1:]], {"mfc": "white"}),
+            "measured again": ([n for n in ranked if ranked[n].levels[1:]], {}),
+            "the profile's own": (
+                [0] if 0 in ranked else [],
+                {"marker": "s", "color": display.COLOURS[1]},
+            ),
+            "chosen": (
+                [n for n in ranked if ranked[n] is result.winner],
+                {"marker": "*", "ms": 13, "color": display.RED},
+            ),
+        }
+        for label, (numbers, look) in groups.items():
+            if numbers:
+                style: Json = {
+                    "ls": "",
+                    "marker": "o",
+                    "color": display.BLUE,
+                    "label": label,
+                } | look
+                axes.plot(*zip(*(places[n] for n in numbers), strict=True), **style)
+        for number, place in places.items():
+            axes.annotate(str(number), place, xytext=(5, 4), textcoords="offset points", size=8)
+        axes.set(xlabel=f"{name} (lower is better)", ylabel="total tok/s")
+        axes.margins(0.12)
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=5, fontsize=8, frameon=False)
+    return figure
+
+
+def show(lab: Lab, result: Result) -> None:
+    """Show the trade-off and every point, and keep them for the report."""
+    lab.figure("trade_off", "Throughput against latency, by point", trade_off(result))
+    lab.table("points", "Points", table(result))
