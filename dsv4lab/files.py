@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import errno
+import gc
 import hashlib
 import json
 import os
@@ -82,6 +83,18 @@ def read_json(path: Path) -> Json:
     if not isinstance(value, dict):
         raise BadInput(f"{path} must hold a JSON object.")
     return value
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Pause the garbage collector, which doubles the time that large files take to parse."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def data_beside(module_file: str, name: str) -> Any:

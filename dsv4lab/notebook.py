@@ -7,6 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from dsv4lab import display, experiments, files, privacy, workspace
 from dsv4lab import profile as profiles
 from dsv4lab.errors import BadInput, Failed, LabError, suggest
@@ -95,7 +97,7 @@ def _join(run: Run, is_new: bool) -> None:
     runner = run.runner()
     if not runner:
         print(f"{'A new' if is_new else 'Continuing the'} run of {run.profile.name}: {run.path}")
-    elif runner.pid == os.getppid():
+    elif runner.pid == psutil.Process(os.getppid()).ppid():  # its kernels are its grandchildren
         with run.editing() as info:
             info["kernel"] = asdict(ProcessId.of())
     else:

@@ -164,14 +164,12 @@ def _execute_stage(run: Run, stage: Experiment) -> int:
 
 
 def _papermill(stage: Experiment, output: Path, parameters: Json) -> Exception | None:
-    import papermill
-    from jupyter_client.kernelspec import KernelSpecManager
-    from jupyter_client.manager import AsyncKernelManager
+    from dsv4lab import kernels
 
-    # With no folders to search, "python3" is this interpreter, whatever kernels the user has.
-    kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    # TCP ports are picked before they are bound, and a run beside this one could take them.
-    kernel.transport, kernel.ip = "ipc", f"@dsv4lab-{uuid.uuid4().hex}"
+    kernels.template()  # it imports while we do
+    import papermill
+
+    kernel = kernels.manager()
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     output.parent.mkdir(exist_ok=True)
     errors: list[Exception] = []
@@ -192,9 +190,7 @@ def _papermill(stage: Experiment, output: Path, parameters: Json) -> Exception |
     try:
         worker.join()
     finally:
-        if process := getattr(kernel.provisioner, "process", None):
-            process.kill()
-            process.wait()
+        kernels.end(kernel)
         worker.join(5)
         kernel.cleanup_connection_file()
     return errors[0] if errors else None

@@ -54,7 +54,9 @@ def measure(what: str, path: Path) -> None:
     answer, _, peak_kib = done.stdout.strip().rpartition("\n")
     result = "read" if json.loads(answer)["ok"] else "refused"
     size = f"{path.stat().st_size / 1e6:,.0f}"
-    print(f"| {what} | {size} | {result} | {seconds:.1f} | {int(peak_kib) / 1024:.0f} |", flush=True)
+    print(
+        f"| {what} | {size} | {result} | {seconds:.1f} | {int(peak_kib) / 1024:.0f} |", flush=True
+    )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -51,12 +52,18 @@ def run(
     else:
         names = profiles or (["endpoint"] if url else DEFAULT_PROFILES)
         runs = pipeline.create([fitting.load(name, settings) for name in names], chosen)
+    status, index = 0, workspace.outputs() / "site" / "index.html"
     try:
-        status = max([pipeline.execute(each, chosen) for each in runs])
+        for each in runs:
+            began = time.time()
+            status = max(status, pipeline.execute(each, chosen))
     except KeyboardInterrupt:
         print("\nInterrupted. Every finished request is stored. To go on: dsv4lab run --resume")
         raise typer.Exit(130) from None
-    print(f"\nReport: {site.build()}")
+    reported = runs[-1].read()["stages"].get("report", {}).get("status") == "passed"
+    if not (reported and index.exists() and index.stat().st_mtime > began):
+        site.build()
+    print(f"\nReport: {index}")
     raise typer.Exit(status)
 
 

@@ -1,11 +1,9 @@
 """Each patch's status for one installed vLLM, and the overlay that holds the chosen ones."""
 
-import contextlib
 import difflib
-import gc
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -69,19 +67,7 @@ def _review(error: Unrecognised) -> Finding:
     return Finding("review", f"The source is not recognised, and is left alone: {error}.")
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Pause the garbage collector, which doubles the time that syntax trees take to build."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collection()
+@files.without_collection()
 def survey(
     install: Install,
     gpu: str | None,

@@ -24,6 +24,10 @@ from dsv4lab.server.registry import RunningServer, User
 
 ANY_PORT = "<a free port>"
 READ_AT_START = re.compile(r"^(VLLM|AITER)_|_VISIBLE_DEVICES$")  # variables of the engine
+# For the engines that we install, which run on a CPU. By default an OpenMP thread spins for
+# milliseconds while it waits, and on a busy machine that keeps the awaited thread off the core.
+SHORT_SPIN = {"GOMP_SPINCOUNT": "3000"}
+NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}  # even in eager mode, vLLM compiles its sampler
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -69,7 +73,11 @@ def command(profile: Profile, python: str) -> Command:
         up = ["up", "--abort-on-container-exit", "--no-log-prefix", "--force-recreate"]
         return Command([*compose, *up], {}, [*compose, "down"])
     tree = str(weights.tree_location(profile.model))
-    env = {**workspace.NO_TELEMETRY, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", **engine.env}
+    env = {**workspace.NO_TELEMETRY, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    if engine.install:
+        on_a_cpu = SHORT_SPIN | (NO_COMPILING if engine.flags.get("enforce-eager") else {})
+        env |= {name: value for name, value in on_a_cpu.items() if name not in os.environ}
+    env |= engine.env
     env |= patching.variables(patching.plan(profile), env)
     return Command(engines.argv(profile, python, tree, engine.host, engine.port or ANY_PORT), env)
 

@@ -88,7 +88,7 @@ class _Text:
         self.at += 1
 
     def _many(self) -> list[Any]:
-        """Most of the window's events at once, which is faster. Empty if a guess at the end fails."""
+        """Most of the window's events at once, which is faster. Empty if its end is misjudged."""
         end = self.text.rfind("{", self.at, self.text.rfind('"ph"'))
         with contextlib.suppress(ValueError):
             listed = self.text[self.at : max(end, 0)].rstrip().removesuffix(",")

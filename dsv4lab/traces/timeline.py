@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv4lab import files
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.patches.tables import Shape
@@ -26,7 +27,9 @@ ON_THE_GPU = {"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"
 RUNTIME = {"cuda_runtime", "cuda_driver", "Runtime"}
 OPERATOR = {"cpu_op", "Operator"}
 WAITS = re.compile(r"Synchronize|Memcpy")  # calls in which the CPU may wait for the GPU
-STEP = re.compile(r"execute_(\d+_)?context_([1-9]|.*generation_[1-9])")  # vLLM's, unless it is empty
+STEP = re.compile(
+    r"execute_(\d+_)?context_([1-9]|.*generation_[1-9])"
+)  # vLLM's, unless it is empty
 TUNABLE = re.compile(r"(?:vllm::rocm_aiter_|aiter::)gemm_a8w8_blockscale(_bpreshuffle)?")
 MAX_KEPT, MAX_NAMES = 30_000_000, 100_000
 
@@ -95,6 +98,10 @@ class _Collector:
         self.frames: dict[Any, _Rows] = defaultdict(functools.partial(_Rows, 2))  # by thread, rule
         self.products: dict[Any, _Rows] = defaultdict(functools.partial(_Rows, 2))  # thread, Shape
 
+    @property
+    def distinct(self) -> int:
+        return len(self.names) + len(self.threads) + len(self.frames) + len(self.products)
+
     def add(self, event: Json) -> bool:
         """Take note of a complete event. True if it now takes memory."""
         kind, name, rule = event.get("cat"), event["name"], self.rules.none
@@ -143,6 +150,7 @@ def _shape(name: str, arguments: Json) -> Shape | None:
     return None
 
 
+@files.without_collection()
 def read(path: Path, rules: Rules) -> Timeline:
     header, seen, kept = Json(), _Collector(rules), 0
     for number, event in enumerate(reading.events(path, header), 1):
@@ -150,7 +158,7 @@ def read(path: Path, rules: Rules) -> Timeline:
             kept += event.get("ph") == "X" and seen.add(event)
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             raise BadInput(f"{path}: event {number:,} lacks a name, place or time.") from None
-        if kept > MAX_KEPT or len(seen.names) + len(seen.frames) + len(seen.threads) > MAX_NAMES:
+        if number % 1024 == 0 and (kept > MAX_KEPT or seen.distinct > MAX_NAMES):
             limits = f"{MAX_KEPT:,} kernels, operators and frames, or of {MAX_NAMES:,} names"
             raise BadInput(f"{path} is over the limit of {limits}. Profile fewer steps.")
     if seen.kernels.numbers:
@@ -203,4 +211,6 @@ def _of_the_cpu(header: Json, seen: _Collector) -> Timeline:
             own[open_[-1]] -= min(ends[index], ends[open_[-1]]) - starts[index]
         open_.append(index)
     name = name.astype(np.int32)
-    return Timeline(header, seen, name, seen.placed(name, thread, start), start, end, time.clip(0, out=time))
+    return Timeline(
+        header, seen, name, seen.placed(name, thread, start), start, end, time.clip(0, out=time)
+    )
