@@ -4,7 +4,9 @@ Each way of provoking one returns what was seen, or raises ServerFailed.
 """
 
 import contextlib
+import math
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -27,7 +29,7 @@ from dsv4lab.server.lifecycle import capture, failure
 AS_EXPECTED, OTHERWISE, NOT_FAILED = "failed as expected", "failed otherwise", "did not fail"
 UNPLANNED = "unplanned"
 NO_FAILURE = Diagnosis("none")
-FROZEN_DEADLINE_S = 8
+FROZEN_FACTOR, FROZEN_DEADLINE_S = 10, 8  # times as long as a token takes; and at most
 
 
 def _launch(lab: Lab, case: NegativeCase) -> Failure:
@@ -88,6 +90,9 @@ def _frozen_engine(lab: Lab, case: NegativeCase) -> Failure:
     if not lab.profile.launches:
         raise BadInput("frozen_engine needs a server that the workbench started.")
     endpoint, server = lab.endpoint, lab.server()
+    began = time.monotonic()
+    endpoint.unhealthy(lab.profile.engine.health_timeout_s)
+    wait_s = min(math.ceil(FROZEN_FACTOR * (time.monotonic() - began)) + 1, FROZEN_DEADLINE_S)
     api = server.leader.process() if server.leader else None
     workers = [p for p in processes.members(server.mark, server.leader) if p != api]
     with contextlib.ExitStack() as cleanup:
@@ -95,7 +100,7 @@ def _frozen_engine(lab: Lab, case: NegativeCase) -> Failure:
             with contextlib.suppress(psutil.NoSuchProcess):
                 worker.suspend()
                 cleanup.callback(worker.resume)
-        deadline_s = min(FROZEN_DEADLINE_S, lab.profile.engine.health_timeout_s)
+        deadline_s = min(wait_s, lab.profile.engine.health_timeout_s)
         return _still_generates(endpoint, deadline_s, "With the engine suspended")
 
 

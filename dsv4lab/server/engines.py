@@ -24,8 +24,6 @@ from dsv4lab.server.environment import Gpu
 LOCKS = Path(__file__).parent / "locks"
 TORCH, TORCH_LOCK = "torch==2.13.0+cpu", LOCKS / "torch.txt"
 TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
-# For the engines that we install. Collecting garbage takes a quarter of their imports' time.
-FEWER_COLLECTIONS = "import gc; gc.set_threshold(100_000)\n"
 USUAL_PLACES = ("/opt/venv/bin", "/opt/conda/bin", "/usr/local/bin", "/usr/bin")
 OWN_BIN = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None  # the workbench's
 
@@ -206,11 +204,13 @@ def _candidates() -> list[str]:
 
 def ensure(engine: Engine) -> str | None:
     """Install the engine if `engine.install` asks for it, and return its interpreter."""
-    if ENGINES[engine.kind].entries and engine.install and not engine.python and not find(engine):
-        install(LOCKS / f"{engine.install}.txt", home(engine.install), cpu_torch=True)
-    for packages in home(engine.install).glob("lib/*/site-packages") if engine.install else ():
-        if not (packages / "dsv4lab.pth").exists():
-            files.write(packages / "dsv4lab.pth", FEWER_COLLECTIONS)
+    if ENGINES[engine.kind].entries and engine.install and not engine.python:
+        if not find(engine):
+            install(LOCKS / f"{engine.install}.txt", home(engine.install), cpu_torch=True)
+        at_start = (LOCKS / f"{engine.install}.pth").read_bytes()  # it shortens a launch
+        for packages in home(engine.install).glob("lib/*/site-packages"):
+            if not (path := packages / "dsv4lab.pth").exists() or path.read_bytes() != at_start:
+                files.write(path, at_start)
     return find(engine)
 
 

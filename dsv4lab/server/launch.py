@@ -24,9 +24,15 @@ from dsv4lab.server.registry import RunningServer, User
 
 ANY_PORT = "<a free port>"
 READ_AT_START = re.compile(r"^(VLLM|AITER)_|_VISIBLE_DEVICES$")  # variables of the engine
-# For the engines that we install, which run on a CPU. By default an OpenMP thread spins for
-# milliseconds while it waits, and on a busy machine that keeps the awaited thread off the core.
-SHORT_SPIN = {"GOMP_SPINCOUNT": "3000"}
+# For the engines that we install, which run on a CPU
+ON_A_CPU = {
+    # A waiting thread spins for milliseconds, which on a busy machine keeps the other off its core.
+    "GOMP_SPINCOUNT": "3000",
+    # Freed tensors are kept for reuse, in place of new pages from the system for each.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "1000000000",
+}
 NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}  # even in eager mode, vLLM compiles its sampler
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -75,7 +81,7 @@ def command(profile: Profile, python: str) -> Command:
     tree = str(weights.tree_location(profile.model))
     env = {**workspace.NO_TELEMETRY, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     if engine.install:
-        on_a_cpu = SHORT_SPIN | (NO_COMPILING if engine.flags.get("enforce-eager") else {})
+        on_a_cpu = ON_A_CPU | (NO_COMPILING if engine.flags.get("enforce-eager") else {})
         env |= {name: value for name, value in on_a_cpu.items() if name not in os.environ}
     env |= engine.env
     env |= patching.variables(patching.plan(profile), env)
