@@ -42,6 +42,16 @@ topk_sweep:
   arms: # the cap matters only when a prefill takes several steps, as 52K does in production
     budget 256: {engine.flags.max-num-batched-tokens: 256}
 
+profiling:
+  enabled: true
+
+tuning:
+  keys:
+    max-num-batched-tokens: [64, 2048]
+    max-num-seqs: [2, 128]
+  streams: 8
+  rounds: 3
+
 negative_cases:
   max_model_len:
     about: A length over the model's own limit is refused at start-up.

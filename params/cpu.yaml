@@ -68,6 +68,10 @@ load:
   prefill_tokens: 256
   prefill_repeats: 2
 
+profiling: # for its notebook, or --only profiling
+  tokens: 256
+  decode_steps: 4
+
 negative_cases:
   truncated_shard:
     about: A shard that is cut short is caught before the launch. vLLM's own error names no file.

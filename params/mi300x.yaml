@@ -112,6 +112,9 @@ topk_sweep:
   timing: isolation
   timing_lengths: [52K]
 
+profiling: # for its notebook, or --only profiling
+  streams: 8
+
 negative_cases:
   pool_30gb:
     about: A 30 GB pool loads, and then leaves the ROCm runtime no memory in graph capture.

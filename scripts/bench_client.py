@@ -1,15 +1,18 @@
-"""`dsv4lab bench` beside `vllm bench serve`: against a clock, and against real vLLM.
+"""`dsv4lab bench` beside `vllm bench serve` and guidellm: against a clock, and against real vLLM.
 
-    .venv/bin/python scripts/bench_client.py clock
+    .venv/bin/python scripts/bench_client.py clock --guidellm /its/own/env/bin/guidellm
     .venv/bin/python scripts/bench_client.py vllm
 
-Both need `dsv4lab setup cpu`. The two clients take turns.
+Both need `dsv4lab setup cpu`. The clients take turns.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
+import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -18,6 +21,9 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from dsv4lab import profile, workspace
 from dsv4lab.files import Json
@@ -26,6 +32,7 @@ from dsv4lab.runs import Run
 from dsv4lab.server import engines, weights
 
 CPU = profile.load("cpu")
+CHAT = "/v1/chat/completions"
 PEER = """
 from vllm.benchmarks.serve import add_cli_args, main
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -33,32 +40,90 @@ parser = FlexibleArgumentParser()
 add_cli_args(parser)
 main(parser.parse_args())
 """
+COLUMNS = {  # and their digits
+    **{"Arrivals within 5 ms, %": 1, "TTFT error ms": 1, "TPOT error %": 2, "CPU µs a chunk": 0},
+    **{"Streams reached": 0, "First request s": 1, "Peak MiB": 0},
+}
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def ours(url: str, streams: int, tokens: int, words: int, folder: Path) -> list[object]:
-    shape = ["--streams", streams, "--requests", 2 * streams, "--output-tokens", tokens]
-    command = [Path(sys.executable).with_name("dsv4lab"), "bench", "--url", url, *shape]
-    return [*command, "--prompt-words", words, "--out", folder, "--json"]
+class Load(NamedTuple):
+    """So many streams, or a constant rate."""
+
+    requests: int
+    output_tokens: int
+    streams: int = 0
+    rate: int = 0
+    prompt: int = 32  # words for us, and tokens for the others
 
 
-def peer(url: str, streams: int, tokens: int, length: int, folder: Path) -> list[object]:
+LOADS = {
+    "64 streams": Load(128, 256, streams=64),
+    "256 streams": Load(512, 256, streams=256),
+    "200 a second, 32 tokens": Load(2000, 32, rate=200),
+    "200 a second, 256 tokens": Load(2000, 256, rate=200),
+}
+
+
+def ours(url: str, load: Load, folder: Path) -> list[object]:
+    pace = (
+        ["--rate", load.rate, "--arrivals", "constant"]
+        if load.rate
+        else ["--streams", load.streams]
+    )
+    return [
+        *(Path(sys.executable).with_name("dsv4lab"), "bench", "--url", url, *pace),
+        *("--requests", load.requests, "--output-tokens", load.output_tokens),
+        *("--prompt-words", load.prompt, "--out", folder, "--json"),
+    ]
+
+
+def model_at(url: str) -> str:
+    return json.load(LOCAL.open(f"{url}/v1/models"))["data"][0]["id"]
+
+
+def peer(url: str, load: Load, folder: Path) -> list[object]:
+    at_a_rate = ["--request-rate", load.rate, "--burstiness", "inf"]
     return [
         *(engines.require(CPU.engine), "-c", PEER, "--backend", "openai-chat", "--base-url", url),
-        *("--endpoint", "/v1/chat/completions", "--tokenizer", weights.require(CPU.model)),
-        *("--model", json.load(LOCAL.open(f"{url}/v1/models"))["data"][0]["id"]),
-        *("--dataset-name", "random", "--random-input-len", length, "--random-output-len", tokens),
-        *(
-            "--num-prompts",
-            2 * streams,
-            "--max-concurrency",
-            streams,
-            "--seed",
-            time.time_ns() % 10**9,
-        ),
-        *("--temperature", 1, "--top-p", 0.95, "--ignore-eos", "--disable-tqdm"),
-        *("--save-result", "--result-filename", folder / "result.json"),
+        *("--endpoint", CHAT, "--tokenizer", weights.require(CPU.model)),
+        *("--model", model_at(url), "--dataset-name", "random", "--num-prompts", load.requests),
+        *("--random-input-len", load.prompt, "--random-output-len", load.output_tokens),
+        *(at_a_rate if load.rate else ["--max-concurrency", load.streams]),
+        *("--seed", time.time_ns() % 10**9, "--temperature", 1, "--top-p", 0.95, "--ignore-eos"),
+        *("--disable-tqdm", "--save-result", "--result-filename", folder / "result.json"),
     ]
+
+
+def guidellm(program: str, url: str, load: Load, folder: Path) -> list[object]:
+    pace = f"constant,rate={load.rate}" if load.rate else f"concurrent,streams={load.streams}"
+    options = {
+        "backend": f"openai_http,target={url},model={model_at(url)},request_format={CHAT}",
+        "profile": pace,
+        "constraint": f"max_requests,count={load.requests}",
+        "data": f"synthetic_text,prompt_tokens={load.prompt},output_tokens={load.output_tokens}",
+        "tokenizer": f"huggingface_auto,model={weights.require(CPU.model)}",
+        "output": f"json,path={folder / 'result.json'}",
+    }
+    words = [word for name, value in options.items() for word in (f"--{name}", f"kind={value}")]
+    return [program, "run", *words, "--disable-console-interactive"]
+
+
+def result(folder: Path) -> Json:
+    """A client's figures. guidellm's own TPOT includes the TTFT, so its ITL is taken."""
+    found = json.loads((folder / "result.json").read_text())
+    if "benchmarks" not in found:
+        return found
+    metrics = found["benchmarks"][0]["metrics"]
+    names = {"mean_ttft_ms": "time_to_first_token_ms", "mean_tpot_ms": "inter_token_latency_ms"}
+    return {key: metrics[name]["successful"]["mean"] for key, name in names.items()}
+
+
+def on_time(arrivals_s: list[float], rate: int) -> float:
+    """The share of requests that reached the server within 5 ms of a constant plan, in percent."""
+    offsets = [arrival - index / rate for index, arrival in enumerate(arrivals_s)]
+    start = statistics.median(offsets)
+    return 100 * statistics.fmean(abs(offset - start) <= 0.005 for offset in offsets)
 
 
 def truth(url: str, method: str = "GET") -> Json:
@@ -66,13 +131,9 @@ def truth(url: str, method: str = "GET") -> Json:
 
 
 def cpu_s(pid: int) -> float:
-    return (
-        sum(
-            int(path.read_text().split()[0])
-            for path in Path(f"/proc/{pid}/task").glob("*/schedstat")
-        )
-        / 1e9
-    )
+    """Of a process and its children."""
+    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return sum(sum(process.cpu_times()[:4]) for process in family)
 
 
 def measured(argv: list[object], folder: Path, clock: str | None = None) -> Json:
@@ -94,46 +155,46 @@ def measured(argv: list[object], folder: Path, clock: str | None = None) -> Json
         raise SystemExit(f"{argv[0]} failed")
     if clock:
         more["cpu_s"] += usage.ru_utime + usage.ru_stime
-    return json.loads((folder / "result.json").read_text()) | more | {"mib": usage.ru_maxrss / 1024}
+    return result(folder) | more | {"mib": usage.ru_maxrss / 1024}
 
 
-def against_the_clock(rounds: int, folder: Path) -> None:
-    argv = [sys.executable, Path(__file__).with_name("clock_server.py"), "--port", "0"]
-    print(
-        "| Streams | Client | TTFT error ms | TPOT error % | CPU µs a chunk | Streams reached | "
-        "First request s | Peak MiB |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
+def against_the_clock(rounds: int, folder: Path, program: str | None) -> None:
+    # vLLM's client stops its clock at the role, so that is sent with the first token.
+    argv = [
+        sys.executable,
+        Path(__file__).with_name("clock_server.py"),
+        "--port=0",
+        "--early-role=0",
+    ]
+    clients = {"`dsv4lab bench`": ours, "`vllm bench serve`": peer}
+    clients |= {"guidellm": functools.partial(guidellm, program)} if program else {}
+    print("| Load | Client |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 2) + "|")
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as clock:
         try:
             url = clock.stdout.readline().split()[-1]
-            for streams in (64, 256):
-                rows: dict[str, list[list[float]]] = {
-                    "`dsv4lab bench`": [],
-                    "`vllm bench serve`": [],
-                }
-                for _ in range(rounds):
-                    for found, client in zip(rows.values(), (ours, peer), strict=True):
-                        got = measured(client(url, streams, 256, 32, folder), folder, url)
-                        real = truth(url, "DELETE")
-                        errors = [
-                            abs(got[key] - real[key]) for key in ("mean_ttft_ms", "mean_tpot_ms")
-                        ]
-                        errors[1] *= 100 / real["mean_tpot_ms"]
-                        cost = 1e6 * got["cpu_s"] / real["chunks"]
-                        found.append(
-                            [*errors, cost, real["peak_streams"], got["start_s"], got["mib"]]
-                        )
+            for label, load in LOADS.items():
+                rows: dict[str, list[list[float]]] = {name: [] for name in clients}
+                for _, (name, client) in itertools.product(range(rounds), clients.items()):
+                    got = measured(client(url, load, folder), folder, url)
+                    rows[name].append(figures(got, truth(url, "DELETE"), load))
                 for name, found in rows.items():
-                    cells = (
-                        f"{statistics.median(column):.{digits}f}"
-                        for column, digits in zip(
-                            zip(*found, strict=True), (1, 2, 0, 0, 2, 0), strict=True
-                        )
+                    medians = map(statistics.median, zip(*found, strict=True))
+                    cells = [f"{m:.{d}f}" for m, d in zip(medians, COLUMNS.values(), strict=True)]
+                    print(
+                        f"| {label} | {name} | {' | '.join(cells)} |".replace("nan", ""), flush=True
                     )
-                    print(f"| {streams} | {name} | {' | '.join(cells)} |", flush=True)
         finally:
             clock.terminate()
+
+
+def figures(got: Json, real: Json, load: Load) -> list[float]:
+    return [
+        on_time(real["arrivals_s"], load.rate) if load.rate else math.nan,
+        abs(got["mean_ttft_ms"] - real["mean_ttft_ms"]),
+        100 * abs(got["mean_tpot_ms"] / real["mean_tpot_ms"] - 1),
+        1e6 * got["cpu_s"] / real["chunks"],
+        *(real["peak_streams"], got["start_s"], got["mib"]),
+    ]
 
 
 def against_vllm(rounds: int, folder: Path) -> None:
@@ -141,7 +202,7 @@ def against_vllm(rounds: int, folder: Path) -> None:
     lab = Lab(Run.create(CPU), CPU)
     try:
         url = lab.server().url
-        warm = measured(ours(url, 4, 32, 40, folder), folder)
+        warm = measured(ours(url, Load(8, 32, streams=4, prompt=40), folder), folder)
         template = lab.count(".", "chat") - 1
         length = warm["total_input_tokens"] // warm["completed"] - template
         results: dict[str, list[Json]] = {"`dsv4lab bench`": [], "`vllm bench serve`": []}
@@ -149,7 +210,9 @@ def against_vllm(rounds: int, folder: Path) -> None:
             for found, (client, size) in zip(
                 results.values(), ((ours, 40), (peer, length)), strict=True
             ):
-                found.append(measured(client(url, 4, 32, size, folder), folder))
+                found.append(
+                    measured(client(url, Load(8, 32, streams=4, prompt=size), folder), folder)
+                )
     finally:
         lab.release()
     print("| Client | Output tok/s | Mean TPOT ms |\n|---|---|---|")
@@ -166,6 +229,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server", choices=["clock", "vllm"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--guidellm", help="Its program, from an environment of its own.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (against_the_clock if args.server == "clock" else against_vllm)(args.rounds, Path(scratch))
+        if args.server == "clock":
+            against_the_clock(args.rounds, Path(scratch), args.guidellm)
+        else:
+            against_vllm(args.rounds, Path(scratch))

@@ -3,14 +3,15 @@
 import ast
 import json
 import re
+from pathlib import Path
 from string import Formatter
 
 from helpers import ROOT
 
-from dsv4lab import experiments
+from dsv4lab import experiments, traces
 from dsv4lab.client import form
 from dsv4lab.conclusion import say
-from dsv4lab.experiments import audit, canary, stats
+from dsv4lab.experiments import audit, canary, gemms, stats, tuning
 from dsv4lab.experiments.sweep import analysis
 from dsv4lab.report import pages
 
@@ -36,6 +37,8 @@ def templates():
     found = {stage.title for stage in experiments.every().values()}
     found |= {part["suspicion"] for part in canary.PARTS.values()}
     found |= {*canary.TEXT.values(), *analysis.TEXT.values(), *audit.TEXT.values()}
+    found |= {*tuning.TEXT.values(), *gemms.TEXT.values(), *traces.TEXT.values()}
+    found |= {*traces.Rules().advice.values(), gemms.WITH, gemms.WITHOUT}
     found |= {form.EMPTY, form.LOOP, form.ECHO, form.STRAY, *form.LEAKS, audit.probes.FOREIGN}
     found |= {stats.WORSE, stats.BETTER, stats.CHANGED, stats.UNLIKE, "truncated", "garbled"}
     for path in (*ROOT.glob("dsv4lab/**/*.py"), *ROOT.glob("notebooks/*.ipynb")):
@@ -73,6 +76,6 @@ def test_a_stored_sentence_is_rendered_in_either_language_and_its_values_stay_te
 
 
 def test_every_sentence_that_the_code_names_is_in_its_file():
-    for folder, known in (("canary", canary.TEXT), ("sweep", analysis.TEXT), ("audit", audit.TEXT)):
-        source = "".join(p.read_text() for p in ROOT.glob(f"dsv4lab/experiments/{folder}/*.py"))
-        assert set() < set(re.findall(r'TEXT\["(.+?)"\]', source)) <= known.keys()
+    for module in (canary, analysis, audit, tuning, gemms, traces):
+        source = "".join(path.read_text() for path in Path(module.__file__).parent.glob("*.py"))
+        assert set() < set(re.findall(r'(?<!\.)TEXT\["(\w+)"', source)) <= module.TEXT.keys()

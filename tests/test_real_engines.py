@@ -31,8 +31,13 @@ def said(run, stage):
 
 @pytest.mark.slow
 def test_cpu(tmp_path):
-    run = run_of("cpu", "needle.lengths=512", SMALL_AUDIT)
-    (launch,) = run.records.of("launch")
+    run = run_of("cpu", "needle.lengths=512", SMALL_AUDIT, "profiling.enabled=true")
+    launch, _ = run.records.of("launch")
+    for phase, steps in (("prefill", range(1, 2)), ("decode", range(4, 40))):
+        trace = Results(run, "profiling").fact(phase)
+        shares = {row["path"]: row["share"] for row in trace["paths"]}
+        assert trace["steps"] in steps and {"gemm", "attention", "norm_rope"} < shares.keys()
+        assert shares["gemm"] > shares["other"]
     log = (run.path / "logs" / launch["log"]).read_text()
     engine = re.search(r"\(EngineCore pid=(\d+)\)", log)[1]
     loaded = re.findall(r"overlay loaded in process (\d+)", log)

@@ -13,6 +13,7 @@ from dsv4lab import experiments, profile
 from dsv4lab.runs import every_run
 from dsv4lab.server import fitting
 
+BY_NAME = {"accuracy", "profiling", "tuning", "gemms"}  # stages that run only when asked for
 NO_TOOLS = ("tool_calls.pass_mark=0", "tool_calls.bfcl_pass_mark=0")  # the fake calls none
 SLOW_PREFILL = ("engine.env.FAKE_PREFILL_S=0.4", "topk_sweep.confirm_restarts=0", "load.repeats=1")
 MI300X = (
@@ -74,7 +75,7 @@ def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
 @pytest.mark.slow
 def test_mi300x(on_the_fake, tmp_path):
     passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X))
-    assert set(experiments.every()) - set(passed) == {"accuracy"}
+    assert set(experiments.every()) - set(passed) == BY_NAME
 
 
 @pytest.mark.slow
@@ -82,12 +83,13 @@ def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
     fewer = ("tool_calls.bfcl_cases=0", "tool_calls.suites=two_turn", "load.streams=2")
     fewer += ("audit.enabled=false",)
     passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, *compose, *fewer))
-    assert set(experiments.every()) - set(passed) == {"patches", "accuracy", "audit"}
+    assert set(experiments.every()) - set(passed) == BY_NAME | {"patches", "audit"}
 
 
 @pytest.mark.slow
 def test_cpu_full(on_the_fake, tmp_path):
-    assert len(ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake, *SLOW_PREFILL))) == 12
+    passed = ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake, *SLOW_PREFILL, "tuning.rounds=1"))
+    assert len(passed) == 14 and {"profiling", "tuning"} < set(passed)
 
 
 @pytest.mark.slow

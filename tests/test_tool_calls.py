@@ -2,13 +2,16 @@ import json
 from collections import Counter
 
 import pytest
+import yaml
 from helpers import lab_on
 from jsonschema import Draft202012Validator
 
+from dsv4lab import profile
 from dsv4lab.client.reply import Reply
 from dsv4lab.experiments import tool_calls
 from dsv4lab.experiments.tool_calls import cases, speculation
 from dsv4lab.frames import to_rows
+from dsv4lab.server import preflight
 
 LOCKER = cases.own("two_turn")[0]
 
@@ -134,3 +137,79 @@ def test_a_result_in_unfinished_thinking_is_no_answer(serve, streamed):
 
     lab = lab_on(serve(answer=answer), "requests.thinking=true")
     assert tool_calls.ask(lab, LOCKER, tool_calls.Condition(streamed))["outcome"] == "cut_off"
+
+
+OWN = """
+tools:
+  - type: function
+    function:
+      name: book
+      parameters:
+        type: object
+        required: [city]
+        properties:
+          city: {type: string}
+          nights: {type: integer}
+          guests: {type: array, items: {type: object, properties: {names: {type: array}}}}
+cases:
+  - name: hotel
+    before: [{role: system, content: Be brief.}]
+    ask: Book two nights in Xi'an.
+    call:
+      name: book
+      arguments: {city: {any_of: [Xi'an, 西安]}, nights: 2, guests: [{names: [A, B]}]}
+    result: '{"booking": 4826, "total": "1,200"}'
+    expect: 1,200
+"""
+BOOKED = {"city": "西安", "nights": 2, "guests": [{"names": ["A", "B"]}]}
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        ({}, "pass"),
+        ({"nights": "2"}, "invalid_arguments"),
+        ({"city": "Lhasa"}, "wrong_arguments"),
+        ({"guests": [{"names": "A"}]}, "invalid_arguments"),
+        ({"guests": [{"names": ["A"]}]}, "wrong_arguments"),
+    ],
+)
+def test_a_users_case_is_judged_by_its_schema_and_values(tmp_path, as_json, change, outcome):
+    (path := tmp_path / "mine").write_text(json.dumps(yaml.safe_load(OWN)) if as_json else OWN)
+    (case,) = cases.from_file(path)
+    assert cases.judge(Reply(tool_calls=[call("book", BOOKED | change)]), case)[0] == outcome
+
+
+def test_a_users_file_is_asked_and_an_edited_case_replaces_the_old_one(serve, tmp_path):
+    def answer(prompt):
+        booking = {"content": "", "tool_calls": [call("book", BOOKED)]}
+        return "It costs 1200 yuan." if "4826" in prompt else booking
+
+    server = serve(answer=answer)
+    server.sees_tools = True
+    (path := tmp_path / "mine.yaml").write_text(OWN)
+    lab = lab_on(server, f"tool_calls.files={path}", stage="tool_calls")
+    asked = tool_calls.measure(lab)[["suite", "case", "outcome", "turns"]]
+    assert asked.to_numpy().tolist() == [["mine.yaml", "hotel", "pass", 2]] * 2
+    assert server.requests[-1][1]["tools"][0]["function"]["parameters"]["required"] == ["city"]
+    path.write_text(OWN.replace("nights: 2", "nights: 3"))
+    assert list(tool_calls.measure(lab).outcome) == ["wrong_arguments"] * 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("name: book\n      arg", "name: boook\n      arg", "Did you mean 'book'"),
+        ("nights: 2", "nights: two", "hotel expects what book refuses: $.nights"),
+        ("{type: integer}", "{type: int}", "book, at $.properties.nights.type"),
+        ("{type: integer}", "{$ref: 'http://127.0.0.1:9/x'}", "$ref that leads out of it"),
+        ("    ask:", "    prompt:", "cases 1 ask: Field required"),
+        ("    result:", "    # result:", "expect needs a result"),
+        ("{type: integer}", "[" * 40 + "]" * 40, "more than 32 levels"),
+    ],
+)
+def test_a_mistake_in_a_users_file_is_found_before_a_launch(tmp_path, old, new, message):
+    (path := tmp_path / "mine.yaml").write_text(OWN.replace(old, new))
+    (problem,) = preflight.settings_problems(profile.load("cpu", {"tool_calls.files": path}))
+    assert message in problem.message

@@ -248,10 +248,12 @@ def lost_a_turn(winner: Sequence[Block], rival: Sequence[Block]) -> bool:
     return any(theirs.level - ours.level <= LEAST_GAIN for ours, theirs in turns)
 
 
-def holds_across_restarts(winner: Sequence[Block], rival: Sequence[Block]) -> bool | None:
+def holds_across_restarts(
+    winner: Sequence[Block], rival: Sequence[Block], chosen_from: int = 1
+) -> bool | None:
     """Whether the winner won every turn, and beyond the spread between restarts.
 
-    None when there are too few restarts to tell.
+    None when there are too few restarts to tell. The test is stricter for the best of several.
     """
     if lost_a_turn(winner, rival):
         return False
@@ -259,7 +261,7 @@ def holds_across_restarts(winner: Sequence[Block], rival: Sequence[Block]) -> bo
         return None
     ours, theirs = (Block([block.typical_s for block in side]) for side in (winner, rival))
     spread, freedom = pooled_spread([ours, theirs])
-    noise = t_quantile(0.95, freedom) * spread * math.sqrt(1 / ours.runs + 1 / theirs.runs)
+    noise = t_quantile(1 - 0.05 / chosen_from, freedom) * spread * math.sqrt(1 / ours.runs + 1 / theirs.runs)
     return theirs.level - ours.level > noise
 
 

@@ -41,6 +41,7 @@ class FakeServer(ThreadingHTTPServer):
         self.answer, self.count, self.tokenize, self.limit = answer, count, tokenize, limit
         self.model, self.key, self.others = "fake", None, []
         self.sees_tools = False
+        self.routes = {}  # further POST routes, each a function to call
         self.canary = None  # answers a request for its needles' logprobs with a whole body
         self.requests, self.seen = [], set()
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -80,6 +81,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server = self.server
+        if self.path.endswith("_profile"):
+            return (
+                self.reply(200, server.routes[self.path]())
+                if server.routes
+                else self.reply(404, {})
+            )
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append((self.path, body))
         prompt = body.get("prompt") or "".join(m["content"] or "" for m in body["messages"])

@@ -57,4 +57,5 @@ def ranking(scores: Scores) -> list[str]:
 def beats(scores: Scores, winner: str, rival: str) -> bool | None:
     """Whether the winner's gain held in the restarts after the first round, which chose it."""
     sides = ([stats.Block([math.exp(-s)]) for s in scores[point][1:]] for point in (winner, rival))
-    return stats.holds_across_restarts(*sides)
+    finalists = sum(len(scores[p]) == len(scores[winner]) for p in scores if p != rival)
+    return stats.holds_across_restarts(next(sides), next(sides), max(finalists, 1))

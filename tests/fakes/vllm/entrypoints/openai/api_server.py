@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,10 +11,18 @@ import threading
 import time
 from pathlib import Path
 
+import fake_trace
 from fake_server import KEY, FakeServer, count_words, find_keys, use_a_tool
 
 parser = argparse.ArgumentParser()
-for name in ("model", "served-model-name", "port", "max-model-len", "max-num-seqs"):
+for name in (
+    "model",
+    "served-model-name",
+    "port",
+    "max-model-len",
+    "max-num-seqs",
+    "profiler-config",
+):
     parser.add_argument(f"--{name}")
 args = parser.parse_known_args()[0]
 config = json.loads(Path(args.model, "config.json").read_text())
@@ -36,6 +45,15 @@ worker = subprocess.Popen(
 if fault == "never_ready":
     time.sleep(3600)
 hung = False
+# As AITER does: with a row for this shape it is faster or slower, and without one it says so.
+table = os.environ.get("AITER_CONFIG_GEMM_A8W8_BLOCKSCALE")
+tuned = bool(table) and ",1,768,7168," in Path(table).read_text()
+load_s = float(os.environ.get("FAKE_TUNED_LOAD_S" if tuned else "FAKE_LOAD_S", 0))
+if "FAKE_TUNED_LOAD_S" in os.environ and not tuned:
+    missing = (
+        "not found tuned config in /x/a8w8_blockscale_tuned_gemm.csv, will use default config!"
+    )
+    print(f"[aiter] shape is M:1, N:768, K:7168, {missing}")
 
 
 def watch_worker():
@@ -59,6 +77,12 @@ def answer(prompt):
     time.sleep(float(os.environ.get("FAKE_DELAY_S", 0)) / int(args.max_num_seqs or 1))
     if count_words(prompt) > 1000:  # so that a short request can arrive during it
         time.sleep(float(os.environ.get("FAKE_PREFILL_S", 0)))
+    if re.match(r"\d+\.", prompt):  # one of a level of load
+        time.sleep(load_s / int(args.max_num_seqs or 1))
+    if args.profiler_config and server.requests[-1][1].get("ignore_eos"):
+        return {"raw": [b'data: {"choices": []}\n\n'] * 100_000, "gap_s": 0.002}
+    if (fault == "wrong_when_tuned" and tuned) and count_words(prompt) > 1500:
+        return "KITE_1_ORBIT"
     if called := use_a_tool(prompt):
         return called
     coverage = 4 * config.get("index_topk", 10**9) / count_words(prompt)
@@ -67,6 +91,10 @@ def answer(prompt):
 
 server = FakeServer(int(args.port), answer, limit=int(args.max_model_len or 0) or None)
 server.model = args.served_model_name
+if args.profiler_config:
+    folder = Path(json.loads(args.profiler_config)["torch_profiler_dir"])
+    server.routes["/start_profile"] = dict
+    server.routes["/stop_profile"] = lambda: str(fake_trace.as_vllm_writes(folder))
 if config.get("expert_dtype"):
     from fake_canary import Canary
 

@@ -1,0 +1,31 @@
+"""Behaves like AITER's tuner: it takes shapes in order, and writes its table after each.
+
+scripts/check_aiter.py runs the same calls against the real one. FAKE_TUNER names a fault.
+"""
+
+import argparse
+import csv
+import os
+import sys
+import time
+from pathlib import Path
+
+parser = argparse.ArgumentParser()
+for name in ("-i", "-o", "--libtype", "--errRatio", "--mp", "--batch"):
+    parser.add_argument(name, required=True)
+parser.add_argument("--preshuffle", action="store_true")
+args, fault = parser.parse_args(), os.environ.get("FAKE_TUNER", "")
+with Path(os.environ["FAKE_TRIGGER"]).with_name("tuned").open("a") as asked:
+    print(*Path(args.i).read_text().split()[1:], file=asked)
+table = "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio\n"
+for index, row in enumerate(csv.DictReader(Path(args.i).read_text().splitlines())):
+    if index == 1 and fault == "slow":
+        time.sleep(3600)
+    if index == 1 and fault == "crash":
+        sys.exit("RuntimeError: HIP error: invalid device function")
+    if row["N"] != "13":  # no kernel takes this one
+        units, error = 80 if fault == "other_gpu" else 304, 0.5 if row["N"] == "17" else 0.0
+        name = "a8w8_blockscale_bpreshuffle_k" if args.preshuffle else "a8w8_blockscale_k"
+        table += f"gfx942,{units},{row['M']},{row['N']},{row['K']},ck,8,0,9.5,{name},1,1,{error}\n"
+        Path(args.o).write_text(table)
+print("Tuning Finished.")

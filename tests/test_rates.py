@@ -1,0 +1,131 @@
+"""Load at a rate, goodput, and the search for the highest rate."""
+
+import itertools
+import statistics
+import threading
+
+import pytest
+from helpers import cli, cli_json, lab_on
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab import profile
+from dsv4lab.client import traffic
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import load, rates
+
+
+@given(st.floats(0.01, 1000), st.integers(1, 300), st.sampled_from(["poisson", "constant"]))
+def test_arrivals_are_in_order_and_have_the_mean_rate(rate, count, kind):
+    plan = traffic.arrivals_s(rate, count, kind, 1)
+    assert len(plan) == count and plan == sorted(plan) and plan[0] == 0
+    assert plan[-1] == pytest.approx((count - 1) / rate)
+
+
+def test_poisson_gaps_are_exponential():
+    gaps = [b - a for a, b in itertools.pairwise(traffic.arrivals_s(10, 20_000, "poisson", 1))]
+    assert statistics.stdev(gaps) == pytest.approx(0.1, rel=0.03)
+    assert statistics.median(gaps) == pytest.approx(0.0693, rel=0.03)
+
+
+def test_goodput_follows_vllms_definition():
+    def request(ttft_s, last_token_s, tokens, outcome="pass"):
+        times = {"sent_s": 0, "seconds": 10, "ttft_s": ttft_s, "last_token_s": last_token_s}
+        return times | {"completion_tokens": tokens, "outcome": outcome}
+
+    good = [request(0.5, 1.5, 5), request(0.1, 0.1, 1)]  # on both limits; one token has no TPOT
+    bad = [request(0.6, 0.7, 5), request(0.1, 2, 5), request(None, None, None, "error")]
+    found = traffic.goodput(good + bad, {"ttft": 500, "tpot": 250})
+    assert (found["request_goodput"], found["good_share"]) == (0.2, 0.4)
+    assert traffic.goodput(good + bad, {"e2el": 1000})["good_share"] == 0.4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ttft:500,tpot:50",
+        "TTFT: 0.5s tpot=50ms",
+        {"ttft_ms": 500, "tpot": "50"},
+        ["ttft:500", "tpot：50"],
+    ],
+)
+def test_targets_as_people_write_them(text):
+    assert profile.load("endpoint", {"load.goodput": text}).load.goodput == {
+        "ttft": 500,
+        "tpot": 50,
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("load.goodput=itl:5", "not ttft, tpot or e2el"),
+        ("load.goodput=ttft", "not a time"),
+        ("load.goodput=ttft:0", "greater than 0"),
+        ("load.rates=0", "load.rates"),
+        ("load.rates=nan", "load.rates"),
+        ("load.rates=5000", "100,000 requests"),
+        ("load.search_rate=true", "needs goodput"),
+    ],
+)
+def test_a_mistake_is_named(setting, message):
+    with pytest.raises(BadInput, match=message):
+        profile.load("endpoint", [setting])
+
+
+def test_requests_arrive_though_none_is_answered_and_count_from_the_plan(serve):
+    everyone = threading.Barrier(30, timeout=60)
+    server = serve(answer=lambda prompt: everyone.wait() is None or "Fine.")
+    lab = lab_on(server, "load.arrivals=constant", "load.goodput=ttft:60s", stage="load")
+    level = rates.level(lab, 100, requests=30)
+    sent = sorted(lab.run.records.of("stream"), key=lambda r: r["sent_s"])
+    assert [r["sent_s"] for r in sent] == pytest.approx([n / 100 for n in range(30)], abs=1e-5)
+    assert all(r["sent_s"] + r["ttft_s"] >= 0.29 and r["ttft_s"] > r["late_s"] for r in sent)
+    assert (level["peak_streams"], level["good_share"]) == (30, 1)
+    stricter = rates.level(lab.at({"load.goodput": "ttft:0.001"}), 100, requests=30)
+    assert stricter["good_share"] == 0 and len(server.requests) == 30
+
+
+def test_the_command_reports_goodput_at_a_rate_and_with_streams(serve):
+    url, targets = serve().url, ("--goodput", "ttft:60000,tpot:60000")
+    for shape in (("--rate", 50, "--requests", 5), ("--streams", 1, "--requests", 5)):
+        status, answer = cli_json("bench", "--url", url, *shape, *targets)
+        assert (status, answer["completed"]) == (0, 5)
+        assert answer["request_goodput"] == pytest.approx(answer["request_throughput"])
+    assert cli("bench", "--url", url, "--rate", 0).returncode == 2
+
+
+def searched(serve, monkeypatch, capacity, alone=False):
+    def level(lab, rate):
+        figures = dict.fromkeys(rates.COLUMNS, 1.0) | {"request_rate": rate, "num_prompts": 50}
+        figures |= {"good_share": float(rate <= capacity), "peak_streams": 1 if alone else 9}
+        return figures | {"ttft_trend_ms": None, "p90_ttft_ms": 1, "p90_tpot_ms": 1}
+
+    monkeypatch.setattr(rates, "level", level)
+    monkeypatch.setattr(load, "caveats", lambda level: [])
+    lab = lab_on(serve(), "load={goodput: 'ttft:500', search_rate: true}", stage="load")
+    return lab, (levels := rates.search(lab)), rates.conclude(levels, lab.profile)
+
+
+@pytest.mark.parametrize("capacity", [0.07, 0.9, 1, 13, 200])
+def test_the_search_ends_within_a_tenth_below_the_true_rate(serve, monkeypatch, capacity):
+    lab, levels, conclusion = searched(serve, monkeypatch, capacity)
+    assert capacity / 1.1 <= conclusion.facts["highest_rate"] <= capacity and conclusion.passed
+    assert "they did not" in conclusion.lines[0]
+    assert len(rates.curves(levels, lab.profile).axes[0].lines[0].get_xdata()) == len(levels)
+
+
+def test_the_search_says_when_no_rate_meets_the_targets_or_every_one_does(serve, monkeypatch):
+    _, levels, conclusion = searched(serve, monkeypatch, 0, alone=True)
+    assert len(levels) == 1 and not conclusion.passed and conclusion.facts["highest_rate"] is None
+    assert "No higher rate was tried" in searched(serve, monkeypatch, 1e9)[2].lines[0]
+
+
+def test_a_fast_and_garbled_rate_is_never_the_highest(serve):
+    server = serve(answer=lambda prompt: "<｜begin▁of▁sentence｜>" * 3)
+    lab = lab_on(
+        server, "load={goodput: 'ttft:60s', rates: '100,200', duration_s: 0.1}", stage="load"
+    )
+    conclusion = rates.conclude(rates.measure(lab), lab.profile)
+    assert not conclusion.passed and conclusion.facts["highest_rate"] is None
+    assert "garbled" in conclusion.lines[-1]

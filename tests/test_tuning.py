@@ -1,0 +1,116 @@
+"""A sweep of several keys: its rounds on simulated servers, and the whole on the fake engine."""
+
+import itertools
+import math
+from random import Random
+
+import pytest
+
+from dsv4lab import profile
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import tuning
+from dsv4lab.experiments.tuning import exhibits, rounds
+from dsv4lab.frames import to_rows
+from dsv4lab.server import fitting, preflight
+
+GRID = list(itertools.product(range(3), repeat=3))
+ROUNDS = 4
+
+
+def simulated(seed, effect=0.10, noise=0.05, drift=0.10):
+    """Each value and each pair of values has an effect. The baseline is any point."""
+    rng, visits = Random(seed), itertools.count()
+    keys = [keys for size in (1, 2) for keys in itertools.combinations(range(3), size)]
+    effects, truth = {}, {}
+    for point in rng.sample(GRID, len(GRID)):
+        parts = [(at, tuple(point[key] for key in at)) for at in keys]
+        drawn = (effects.setdefault(p, rng.gauss(0, effect / len(p[0]) ** 2)) for p in parts)
+        truth[str(point)] = sum(drawn)
+    slope = rng.choice((-1, 1)) * drift / 45
+
+    def score(point, turn):
+        return truth[point] + rng.gauss(0, noise) + slope * next(visits)
+
+    scores = rounds.run(list(truth), ROUNDS, score, seed)
+    chosen, own = rounds.ranking(scores)[0], next(iter(truth))
+    claimed = chosen != own and bool(rounds.beats(scores, chosen, own))
+    return math.exp(truth[chosen] - max(truth.values())), next(visits), claimed
+
+
+@pytest.mark.parametrize("effect", [0.03, 0.10, 0.30])
+def test_the_choice_is_within_5_percent_of_the_best_for_half_the_requests(effect):
+    shares, visits, _ = zip(*(simulated(seed, effect) for seed in range(500)), strict=True)
+    assert sum(share >= 0.95 for share in shares) >= 0.9 * 500
+    assert max(visits) <= len(GRID) * ROUNDS / 2
+
+
+def test_among_equal_points_a_gain_is_rarely_confirmed():
+    assert sum(simulated(seed, effect=0)[2] for seed in range(500)) <= 0.05 * 500
+
+
+def test_a_clear_loser_is_measured_once_and_a_late_fault_puts_the_leader_out():
+    def score(point, turn):
+        return {"own": 0, "slow": -1, "good": 0.1, "best": None if turn == 2 else 0.2}[point]
+
+    scores = rounds.run(["own", "slow", "good", "best"], ROUNDS, score, 0)
+    assert len(scores["slow"]) == 1 and rounds.ranking(scores) == ["good", "own", "slow"]
+
+
+def test_only_sound_points_are_ranked_and_the_winner_is_a_profile(lab_for):
+    keys = "tuning.keys={index_topk: [8, 13, 512], max-num-seqs: [1, 16, 4096]}"
+    flags = "engine.flags={max-num-seqs: 1, max-num-batched-tokens: 2048}"
+    small = ("tuning={streams: 1, rounds: 3}", "load.rounds=1", "gates.repeats=1")
+    lab = lab_for(keys, flags, *small, "engine.env.FAKE_LOAD_S=0.5", stage="tuning")
+    result = tuning.measure(tuning.plan(lab))
+    rows = {(r["index_topk"], r["max-num-seqs"]): r for r in to_rows(exhibits.table(result))}
+    assert [rows[topk, "16"]["result"] for topk in ("8", "13", "512")] == [
+        *["not ranked"] * 2,
+        "best",
+    ]
+    assert (
+        "needle at 512: wrong" in rows["8", "16"]["why"] and "kv_budget" in rows["13", "1"]["why"]
+    )
+    assert {rows[topk, "4096"]["result"] for topk in ("8", "13", "512")} == {"ruled out"}
+    assert len(list(lab.run.path.glob("logs/*.log"))) == 4 + 2 * 3  # none for those ruled out
+    conclusion = tuning.conclude(lab, result)
+    assert conclusion.passed and "confirmed the gain" in conclusion.lines[1]
+    assert [text.get_text() for text in exhibits.trade_off(result).axes[0].texts] == ["0", "7"]
+    written = fitting.load(lab.run.path / "tuned.yaml")
+    assert written.server_settings() == result.winner.lab.profile.server_settings()
+    assert written.engine.flags["max-num-seqs"] == 16 and not written.tuning.keys
+
+    asked = len(lab.run.records.of("stream"))
+    again = tuning.measure(tuning.plan(lab.at({"tuning.rank_by": "p99_ttft_ms"})))
+    assert again.winner.name == result.winner.name and len(lab.run.records.of("stream")) == asked
+
+
+def test_with_no_sound_point_it_fails_and_writes_no_profile(lab_for):
+    lab = lab_for("tuning.keys.max-num-seqs=4", "model.overrides.index_topk=8", stage="tuning")
+    assert not tuning.conclude(lab, tuning.measure(tuning.plan(lab))).passed
+    assert not (lab.run.path / "tuned.yaml").exists()
+
+
+def test_a_dotted_key_changes_one_part_of_its_flag_and_beats_a_release():
+    loaded = profile.load("mi300x", "tuning.keys.speculative-config.num_speculative_tokens=5,7")
+    ((path, values),) = preflight.tuned_paths(loaded).items()
+    config = profile.change(loaded, {path: values[0]}).engine.flags["speculative-config"]
+    assert (config["method"], config["num_speculative_tokens"]) == ("dspark", 5)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("tuning.rank_by=p99_tftt_ms", "Did you mean 'p99_ttft_ms'"),
+        ("tuning.rank_by=request_goodput", "needs targets"),
+        ("tuning.keys={a: []}", "at least 1"),
+        (f"tuning.keys={{a: {[*range(20)]}, b: {[*range(20)]}}}", "400 points"),
+    ],
+)
+def test_a_mistake_is_named(setting, message):
+    with pytest.raises(BadInput, match=message):
+        profile.load("cpu", [setting])
+
+
+def test_a_bad_value_is_found_before_anything_starts():
+    (problem,) = preflight.settings_problems(profile.load("cpu", "tuning.keys.max-num-seqs=4,lots"))
+    assert "'lots' is not a count" in problem.message
