@@ -6,11 +6,13 @@ The server is started again with the profiler's flag. Its requests are never use
 import asyncio
 import contextlib
 import functools
+import itertools
 import shutil
 import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING
 
 import aiohttp
@@ -92,24 +94,24 @@ def _decode(lab: Lab, prompt: str) -> Json:
     """Keep the streams writing: some steps to warm up, as many to time, and as many to profile."""
     endpoint, settings, style = lab.endpoint, lab.profile.profiling, lab.profile.needle.style
     options = {"max_tokens": _room(lab), "ignore_eos": True, "temperature": 1}
-    payload, chunks = stream.encode(endpoint, prompt, style, **options), [0] * settings.streams
+    payload = stream.encode(endpoint, prompt, style, **options)
+    chunks: list[list[float]] = [[] for _ in range(settings.streams)]  # when each one came
 
     async def read(client: aiohttp.ClientSession, index: int) -> None:
         url, headers = endpoint.url + stream.PATHS[style], {"Content-Type": "application/json"}
         async with client.post(url, data=payload, headers=headers, raise_for_status=True) as reply:
             async for line in reply.content:
-                chunks[index] += line.startswith(b"data:")
+                if line.startswith(b"data:"):
+                    chunks[index].append(time.perf_counter())
 
     async def steps(readers: list[asyncio.Task[None]]) -> float:
-        """Wait until every stream has made the steps, and return the seconds of one."""
-        began, before = time.perf_counter(), list(chunks)
-        while (
-            made := min(n - m for n, m in zip(chunks, before, strict=True))
-        ) < settings.decode_steps:
+        """Wait until every stream has made the steps, and return the median seconds of one."""
+        wanted = [len(times) + settings.decode_steps for times in chunks]
+        while any(len(times) < count for times, count in zip(chunks, wanted, strict=True)):
             for ended in (reader for reader in readers if reader.done()):
                 raise ended.exception() or aiohttp.ClientError("a stream ended too early")
             await asyncio.sleep(0.001)
-        return (time.perf_counter() - began) / made
+        return median(b - a for a, b in itertools.pairwise(chunks[0][-settings.decode_steps :]))
 
     async def work() -> float:
         async with stream.session(endpoint) as client:

@@ -599,7 +599,7 @@
 "Fresh starts": "各次重新启动"
 "GEMM tables": "GEMM 调优表"
 "Graphs are already replayed, so try async-scheduling, or speculation for fewer steps.": "计算图已在重放，可尝试 async-scheduling，或用投机解码减少步数。"
-"Graphs replayed {share:.0%} of the time. Their kernels are placed by name alone, so a generic one counts as gemm, copy or other. With enforce-eager, all are placed by their stacks.": "计算图重放占 {share:.0%} 的时间。其中的 kernel 只能按名称归类，通用 kernel 会计入 gemm、copy 或 other。使用 enforce-eager 时，全部按调用栈归类。"
+"Graphs replayed {share:.0%} of the time. Their kernels are placed by name alone, so a generic one counts as gemm or other. With enforce-eager, all are placed by their stacks.": "计算图重放占 {share:.0%} 的时间。其中的 kernel 只能按名称归类，通用 kernel 会计入 gemm 或 other。使用 enforce-eager 时，全部按调用栈归类。"
 "It has {ours:.4g}, against {theirs:.4g} with the profile's own setting. {verdict}": "其值为 {ours:.4g}，而配置原有设置为 {theirs:.4g}。{verdict}"
 "It passed the gates, and needles at {lengths}. It was not audited here.": "它通过了关卡和 {lengths} 长度的大海捞针。此处未对它做审计。"
 "It passed the gates, needles at {lengths}, and the audit.": "它通过了关卡、{lengths} 长度的大海捞针和审计。"

@@ -68,9 +68,9 @@
     On ROCm, vLLM up to 0.23 runs these in torch (the patch qnorm_rope_insert_fallback or
     mla_cache_format). Later releases fuse them, so upgrade.
 - {path: sparse_mla, frame: '_forward_(prefill|decode)$|sparse_attn_(prefill|decode)|sparse_swa|mla_sparse|sparse_mla'}
-- {path: attention, frame: 'unified_attention|radix_attention|attention/backends/'}
+- {path: attention, frame: 'unified_attention|unified_kv_cache|radix_attention|attention/backends/'}
 
 # Generic kernels whose frames say nothing, by name
 - {path: norm_rope, kernel: 'rms_?norm|layer_?norm|rotary|(?<![a-z])rope|insert_k'}
 - {path: gemm, kernel: 'gemm|gemv|^Cijk_|nvjet|cutlass|wvSplitK|LLMM1|matmul|group_(scaled|fp8)_quant|aten::(add|b)?mm$|aten::linear|onednn_mm'}
-- {path: copy, kernel: 'copy_kernel|CatArrayBatchedCopy|aten::(copy_|cat)$'}
+- {path: copy, kernel: 'aten::(copy_|cat)$'}

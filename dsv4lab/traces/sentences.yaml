@@ -30,7 +30,7 @@ stacks_cost: >-
   also times the work with the profiler off.
 by_name: >-
   Graphs replayed {share:.0%} of the time. Their kernels are placed by name alone, so a generic one
-  counts as gemm, copy or other. With enforce-eager, all are placed by their stacks.
+  counts as gemm or other. With enforce-eager, all are placed by their stacks.
 no_stacks: The trace has no Python stacks, so generic kernels are placed by operator and name alone.
 left_out: "Left out, since they have no kernels: {files}."
 same_rank: Several files have the same rank. If they are different captures, read them one by one.
