@@ -24,6 +24,8 @@ from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 from dsv4lab.errors import Failed
 
 SLOW_IMPORTS = ("ipykernel.kernelapp", "scrapbook", "seaborn", "openai", "dsv4lab.notebook")
+# As in any kernel, the working folder goes on the path only after the imports.
+START = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as k; k.main()"
 
 
 class _Kernel(psutil.Process):
@@ -51,8 +53,7 @@ class _Forked(LocalProvisioner):
 def template() -> "subprocess.Popen[str]":
     """The process that kernels are forked from. It ends with us, and its kernel with it."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    argv = [sys.executable, "-P", "-m", __name__]
-    process = subprocess.Popen(argv, start_new_session=True, **pipes)
+    process = subprocess.Popen([sys.executable, "-c", START], start_new_session=True, **pipes)
     atexit.register(process.wait)
     atexit.register(process.kill)
     return process
@@ -95,7 +96,9 @@ def _serve() -> Any:
     os._exit(0)
 
 
-def _become_a_kernel(order: dict[str, Any]) -> None:
+def main() -> None:
+    """Be the template, and in each of its forks a kernel."""
+    order = _serve()
     import numpy as np
     from ipykernel.kernelapp import IPKernelApp
 
@@ -106,7 +109,3 @@ def _become_a_kernel(order: dict[str, Any]) -> None:
     os.environ.update(order["env"], JPY_PARENT_PID=str(os.getppid()))
     np.random.seed()  # or every kernel would draw the same numbers
     IPKernelApp.launch_instance([*order["argv"], f"--IPKernelApp.parent_handle={os.getppid()}"])
-
-
-if __name__ == "__main__":
-    _become_a_kernel(_serve())

@@ -26,6 +26,7 @@ FORMAT = 1
 # These requests only prepare others, or have a record that sums them up.
 HELPING = (
     "warmup",
+    "warm_load",
     "counting",
     "tools_seen",
     "evict",

@@ -164,7 +164,7 @@ def test_the_tuner_and_its_children_end_with_the_workbench():
 @pytest.mark.parametrize(
     ("engine", "verdict"),
     [
-        ("{FAKE_LOAD_S: 0, FAKE_TUNED_LOAD_S: 1}", "no gain"),
+        ("{FAKE_LOAD_S: 0, FAKE_TUNED_LOAD_S: 1}", "did not confirm"),
         ("{FAKE_LOAD_S: 0.5, FAKE_TUNED_LOAD_S: 0.1, FAKE_FAULT: wrong_when_tuned}", "audit: "),
     ],
 )

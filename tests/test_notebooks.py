@@ -1,5 +1,6 @@
 """The notebooks, alone under papermill and in order under `dsv4lab run`."""
 
+import re
 import signal
 import subprocess
 import time
@@ -90,6 +91,25 @@ def test_a_url_is_probed_and_a_models_markup_stays_text(serve, tmp_path):
     assert not any("<script" in page or "<img src=//" in page for page in pages)
     assert sum("&lt;script&gt;" in page for page in pages) >= 3
     assert ",'=1+1 " in next(tmp_path.glob("o/site/runs/*endpoint/needle/trials*.csv")).read_text()
+
+
+def test_each_kernel_of_a_batch_is_new_and_imports_from_the_working_folder(serve, tmp_path):
+    (tmp_path / "params").mkdir()
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "helper.py").write_text("seen = []")
+    cells = [
+        nbformat.v4.new_code_cell("run = stage = None", metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell(
+            "import dsv4lab, helper, numpy; helper.seen.append(1)\n"
+            "said = f'Seen {len(helper.seen)}, drew {numpy.random.rand()}'\n"
+            "dsv4lab.open(None, run, stage=stage).conclude(said)"
+        ),
+    ]
+    (book := nbformat.read(ROOT / "notebooks" / "template.ipynb", 4)).cells = cells
+    for name in ("one", "two"):
+        nbformat.write(book, tmp_path / "notebooks" / f"{name}.ipynb")
+    done = cli("run", "--url", serve().url, "--only", "one,two", cwd=tmp_path)
+    assert len(set(re.findall(r"Seen 1, drew (\S+)", done.stdout))) == 2, done.stdout
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -47,6 +47,7 @@ def test_goodput_follows_vllms_definition():
         "TTFT: 0.5s tpot=50ms",
         {"ttft_ms": 500, "tpot": "50"},
         ["ttft:500", "tpot：50"],
+        '{"ttft": 500, "tpot": 50}',
     ],
 )
 def test_targets_as_people_write_them(text):
@@ -96,7 +97,7 @@ def test_the_command_reports_goodput_at_a_rate_and_with_streams(serve):
 
 
 def searched(serve, monkeypatch, capacity, alone=False):
-    def level(lab, rate):
+    def level(lab, rate, warm):
         figures = dict.fromkeys(rates.COLUMNS, 1.0) | {"request_rate": rate, "num_prompts": 50}
         figures |= {"good_share": float(rate <= capacity), "peak_streams": 1 if alone else 9}
         return figures | {"ttft_trend_ms": None, "p90_ttft_ms": 1, "p90_tpot_ms": 1}

@@ -160,7 +160,10 @@ def test_a_folder_gives_the_mean_of_its_ranks_and_two_traces_stand_side_by_side(
     assert re.search(r"communication +0.00 +2.00 +2.00", printed)
     whole.steps = 2
     row = traces.side_by_side(traces.read(first), whole)[0]
-    assert (row["first_ms_a_step"], row["second_ms_a_step"]) == (6, 3)
+    assert (row["first_ms"], row["second_ms"], row["per"]) == (6, 3, "step")
+    chunk = span("user_annotation", "execute_512_context_1(sq512)_generation_0(sq0)", 0, 5)
+    prefill = traces.read(write(tmp_path / "prefill.json", [*a_step(), chunk]))
+    assert traces.side_by_side(prefill, whole)[0]["first_ms"] == 6
 
 
 @given(block=st.integers(1, 700), indent=st.sampled_from([None, 1]), bare=st.booleans())

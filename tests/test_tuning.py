@@ -9,7 +9,7 @@ import pytest
 from dsv4lab import profile
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import tuning
-from dsv4lab.experiments.tuning import exhibits, rounds
+from dsv4lab.experiments.tuning import exhibits, rounds, visits
 from dsv4lab.frames import to_rows
 from dsv4lab.server import fitting, preflight
 
@@ -19,7 +19,7 @@ ROUNDS = 4
 
 def simulated(seed, effect=0.10, noise=0.05, drift=0.10):
     """Each value and each pair of values has an effect. The baseline is any point."""
-    rng, visits = Random(seed), itertools.count()
+    rng, made = Random(seed), itertools.count()
     keys = [keys for size in (1, 2) for keys in itertools.combinations(range(3), size)]
     effects, truth = {}, {}
     for point in rng.sample(GRID, len(GRID)):
@@ -29,19 +29,19 @@ def simulated(seed, effect=0.10, noise=0.05, drift=0.10):
     slope = rng.choice((-1, 1)) * drift / 45
 
     def score(point, turn):
-        return truth[point] + rng.gauss(0, noise) + slope * next(visits)
+        return truth[point] + rng.gauss(0, noise) + slope * next(made)
 
     scores = rounds.run(list(truth), ROUNDS, score, seed)
     chosen, own = rounds.ranking(scores)[0], next(iter(truth))
     claimed = chosen != own and bool(rounds.beats(scores, chosen, own))
-    return math.exp(truth[chosen] - max(truth.values())), next(visits), claimed
+    return math.exp(truth[chosen] - max(truth.values())), next(made), claimed
 
 
 @pytest.mark.parametrize("effect", [0.03, 0.10, 0.30])
 def test_the_choice_is_within_5_percent_of_the_best_for_half_the_requests(effect):
-    shares, visits, _ = zip(*(simulated(seed, effect) for seed in range(500)), strict=True)
+    shares, made, _ = zip(*(simulated(seed, effect) for seed in range(500)), strict=True)
     assert sum(share >= 0.95 for share in shares) >= 0.9 * 500
-    assert max(visits) <= len(GRID) * ROUNDS / 2
+    assert max(made) <= len(GRID) * ROUNDS / 2
 
 
 def test_among_equal_points_a_gain_is_rarely_confirmed():
@@ -82,6 +82,30 @@ def test_only_sound_points_are_ranked_and_the_winner_is_a_profile(lab_for):
     asked = len(lab.run.records.of("stream"))
     again = tuning.measure(tuning.plan(lab.at({"tuning.rank_by": "p99_ttft_ms"})))
     assert again.winner.name == result.winner.name and len(lab.run.records.of("stream")) == asked
+
+
+def test_after_a_wrong_leader_the_points_that_it_pushed_out_come_back(lab_for, monkeypatch):
+    def visit(lab, point, turn):
+        return visits.Visit({"output_throughput": lab.profile.engine.flags["max-num-seqs"]})
+
+    monkeypatch.setattr(visits, "visit", visit)
+    monkeypatch.setattr(
+        visits, "audited", lambda lab, name: ("audit" if "16" in name else None, [])
+    )
+    lab = lab_for("engine.flags.max-num-seqs=1", "tuning.keys=max-num-seqs=2,16", stage="tuning")
+    result = tuning.measure(tuning.plan(lab), audit=True)
+    assert (result.winner.name, len(result.winner.levels)) == ("max-num-seqs 2", ROUNDS)
+
+
+def test_the_round_that_chose_a_point_does_not_make_it_the_winner():
+    assert rounds.ranking({"own": [0, 0, 0], "lucky": [0.2, -0.03, -0.03]})[0] == "own"
+
+
+def test_a_visit_that_got_no_answer_is_made_again(lab_for, tmp_path):
+    lab = lab_for("tuning.streams=1", stage="tuning")
+    (tmp_path / "trigger").write_text("die")
+    assert "was lost" in visits.visit(lab, "own", 0).fault
+    assert visits.visit(lab, "own", 0).level["completed"] == 2
 
 
 def test_with_no_sound_point_it_fails_and_writes_no_profile(lab_for):

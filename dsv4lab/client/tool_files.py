@@ -47,7 +47,8 @@ class Tool(_Part):
         try:
             Draft202012Validator.check_schema(self.parameters)
         except SchemaError as error:
-            raise ValueError(f"{self.name}, at {error.json_path}: {error.message[:200]}") from None
+            fault = error.message[:200].replace("'regex'", "regular expression as Python writes it")
+            raise ValueError(f"{self.name}, at {error.json_path}: {fault}") from None
         return self
 
 
@@ -109,7 +110,7 @@ def violation(schema: Json, arguments: Any, partial: bool = False) -> str | None
         errors = list(Draft202012Validator(schema, registry=Registry()).iter_errors(arguments))
     except (Unresolvable, RecursionError):
         return "the schema has a $ref that leads out of it, or in a circle"
-    errors = [e for e in errors if not (partial and e.validator == "required" and not e.path)]
+    errors = [e for e in errors if not (partial and e.validator == "required")]
     return f"{errors[0].json_path}: {errors[0].message[:200]}" if errors else None
 
 

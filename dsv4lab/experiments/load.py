@@ -14,6 +14,7 @@ from dsv4lab.experiments import (
     Beside,
     Duration,
     Experiment,
+    Hook,
     Json,
     Lab,
     Profile,
@@ -25,6 +26,7 @@ from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 
 BUSY_CPU_SHARE = 0.85
 LAG_MS = 10
+WARM_UP_TOKENS = 16
 THIN_HEADROOM_BYTES = 1e9
 CHANCE = 0.03  # that a level has more doubtful replies than another for no reason
 FEWEST_STREAMS = 8  # for a level's requests to be compared with another run's
@@ -52,12 +54,21 @@ def level(lab: Lab, streams: int, repeat: int = 0, requests: int | None = None) 
     return measured(lab, "load", _question(lab, streams, repeat, requests), _line)
 
 
+def warm_up(lab: Lab, streams: int) -> None:
+    """Send one short batch to this start of the server. The first of a size compiles kernels."""
+    question = _question(lab, streams, 0, streams) | {"output_tokens": WARM_UP_TOKENS}
+    question["warms"] = lab.endpoint.start
+    if not lab.stored("warm_load", question):
+        measured(lab, "warm_load", question, None)
+
+
 def measured(
     lab: Lab,
     kind: str,
     question: Json,
-    line: Callable[[Json], Sentence],
+    line: Callable[[Json], Sentence] | None,
     plan_s: list[float] | None = None,
+    prepare: Hook = None,
 ) -> Json:
     """The record of a level: of so many streams, or of requests that arrive by `plan_s`."""
     settings = lab.profile.load.model_copy(update={"output_tokens": question["output_tokens"]})
@@ -84,7 +95,7 @@ def measured(
         state = {key: last[key] for key in ("outcome", "error", "http_status")}
         return {"batch": head["batch"], "seconds": summary["duration"], **state, **summary}
 
-    return with_goodput(lab, lab.measure(kind, question, run, line=line))
+    return with_goodput(lab, lab.measure(kind, question, run, line=line, prepare=prepare))
 
 
 def with_goodput(lab: Lab, level: Json) -> Json:

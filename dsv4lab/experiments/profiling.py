@@ -210,13 +210,23 @@ def beside(lab: Lab, found: Traces) -> list[Json]:
 
     if not (against := lab.profile.profiling.against):
         return []
+    records: dict[str, Json] = {}
     if folder := run_folder(against) or run_folder(Path(against).name):
-        if not (others := read(lab, captured(Run(folder)), Run(folder))):
+        if not (records := captured(Run(folder))):
             raise BadInput(f"The run {folder.name} holds no trace. Run this notebook in it.")
+        others = read(lab, records, Run(folder))
     else:
         others = {"prefill": _read(lab, Path(against))}
-    pairs = {phase: traces.side_by_side(others[phase], found[phase]) for phase in others}
-    return [{"phase": phase, **row} for phase, rows in pairs.items() for row in rows]
+    rows, settings = [], lab.profile.profiling
+    for phase, other in others.items():
+        ours, theirs = (
+            {"target_tokens": settings.tokens, "streams": settings.streams},
+            records.get(phase, {}),
+        )
+        unlike = [f"{k} {theirs[k]} \u2192 {v}" for k, v in ours.items() if theirs.get(k, v) != v]
+        note = {"differs_in": ", ".join(unlike)} if unlike else {}
+        rows += [{"phase": phase, **r, **note} for r in traces.side_by_side(other, found[phase])]
+    return rows
 
 
 @display.drawing

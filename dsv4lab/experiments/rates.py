@@ -1,5 +1,6 @@
 """Load that arrives at a rate, whatever the server does, and the highest rate within targets."""
 
+import functools
 import math
 from collections.abc import Iterator
 from operator import itemgetter
@@ -17,6 +18,7 @@ COLUMNS = (
     *("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms", "p99_late_ms"),
 )
 LATE_MS = 10
+WARM_UP_STREAMS = 4
 FEWEST_REQUESTS = 10  # of a level whose length is not given in requests
 MOST_LEVELS = 12  # of a search
 CLOSE = 1.1  # a search ends when the rate that misses is within this factor of one that meets
@@ -29,12 +31,15 @@ def _question(lab: Lab, rate: float, repeat: int, requests: int | None = None) -
     return {"request_rate": float(rate), "num_prompts": count, "repeat": repeat, **question}
 
 
-def level(lab: Lab, rate: float, repeat: int = 0, requests: int | None = None) -> Json:
+def level(
+    lab: Lab, rate: float, repeat: int = 0, requests: int | None = None, warm: bool = False
+) -> Json:
     """Measure one rate. Within a run, the same rate and repeat has the same arrivals."""
     question = _question(lab, rate, repeat, requests)
     count, seed = question["num_prompts"], (lab.run.seed, repeat)
     plan_s = traffic.arrivals_s(rate, count, question["arrivals"], seed)
-    return load.measured(lab, "rate", question, _line, plan_s)
+    warm_up = functools.partial(load.warm_up, lab, WARM_UP_STREAMS) if warm else None
+    return load.measured(lab, "rate", question, _line, plan_s, warm_up)
 
 
 def _meets(level: Json, profile: Profile) -> bool:
@@ -46,7 +51,7 @@ def search(lab: Lab) -> list[Json]:
     rate, low, high = next(iter(lab.profile.load.rates), 1.0), 0.0, math.inf
     levels: list[Json] = []
     while len(levels) < MOST_LEVELS and high > CLOSE * low:
-        levels.append(last := level(lab, rate))
+        levels.append(last := level(lab, rate, warm=True))
         if _meets(last, lab.profile):
             low = rate
         else:
@@ -63,7 +68,7 @@ def measure(lab: Lab) -> Frame:
     settings = lab.profile.load
     for repeat in range(settings.repeats):
         for rate in settings.rates:
-            level(lab, rate, repeat)
+            level(lab, rate, repeat, warm=True)
     if settings.search_rate:
         search(lab)
     levels = lab.answers("rate", lambda r: _question(lab, r["request_rate"], r["repeat"]))

@@ -249,7 +249,7 @@ def lost_a_turn(winner: Sequence[Block], rival: Sequence[Block]) -> bool:
 
 
 def holds_across_restarts(
-    winner: Sequence[Block], rival: Sequence[Block], chosen_from: int = 1
+    winner: Sequence[Block], rival: Sequence[Block], *, chosen_from: int = 1
 ) -> bool | None:
     """Whether the winner won every turn, and beyond the spread between restarts.
 

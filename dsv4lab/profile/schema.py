@@ -82,6 +82,8 @@ def _experiments(given: Any) -> Any:
 
 def _targets(given: Any) -> Any:
     """Latency targets in milliseconds, from a mapping or from text such as ttft:500,tpot:50."""
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        given = values.parse(given, "goodput")
     if isinstance(given, str | list):
         text = re.sub(
             r"\s*[:=：]\s*", ":", given if isinstance(given, str) else " ".join(map(str, given))
@@ -97,6 +99,9 @@ def _targets(given: Any) -> Any:
 
 def _swept(given: Any, prefix: str = "") -> Any:
     """Each key with its list of values. `--set` makes a mapping of a key with dots."""
+    if isinstance(given, str):  # from papermill: a mapping in braces, or a=1,2 b=3,4
+        pairs = dict(re.findall(r"([\w.-]+)=(\S+)", given))
+        given = values.parse(given, "tuning.keys") if "{" in given or not pairs else pairs
     if not isinstance(given, dict):
         return given
     found: Json = {}

@@ -37,6 +37,7 @@ class Trace:
     replayed_share: float = 0.0  # of the kernels' time
     steps: float = 0.0
     has_stacks: bool = False
+    only_decodes: bool = False  # it has steps, and no prefill in them
     kernel_ms: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     launches: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     shape_ms: dict[Shape, float] = field(default_factory=lambda: defaultdict(float))
@@ -136,6 +137,7 @@ def _summed(path: Path, line: Timeline, rules: Rules) -> Trace:
     gaps = starts[1:] - ends[:-1]
     trace = Trace(bool(line.gpu), float((ends - starts).sum()) / 1e3, float(gaps.sum()) / 1e3)
     trace.steps, trace.has_stacks, names = line.seen.steps, line.seen.has_stacks, [*line.seen.names]
+    trace.only_decodes = bool(trace.steps) and not line.seen.has_prefill
     if gpu := line.gpu:
         usual = gaps <= max(gaps.sum() / 2, CPU_BOUND * (ends[-1] - starts[0]))
         trace.pause_ms = float(gaps[~usual].sum()) / 1e3
@@ -182,6 +184,7 @@ def _short(name: str) -> str:
 
 def _mean(ranks: list[Trace]) -> Trace:
     whole = Trace(ranks[0].on_gpu, has_stacks=all(rank.has_stacks for rank in ranks))
+    whole.only_decodes = all(rank.only_decodes for rank in ranks)
     for name in ("busy_ms", "idle_ms", "starved_ms", "pause_ms", "replayed_share", "steps"):
         setattr(whole, name, sum(getattr(rank, name) for rank in ranks) / len(ranks))
     for rank in ranks:
@@ -194,17 +197,16 @@ def _mean(ranks: list[Trace]) -> Trace:
 
 
 def side_by_side(first: Trace, second: Trace) -> list[Json]:
-    """A row for each path, and for the busy and idle time. With unequal steps, it is per step."""
-    per_step = first.steps and second.steps and first.steps != second.steps
+    """A row for each path, and for the busy and idle time. Two decodes are compared per step."""
+    per_step = first.only_decodes and second.only_decodes
     sides = []
     for trace in (first, second):
         times = {row["path"]: row["ms"] for row in trace.paths()}
         times |= {"(busy)": trace.busy_ms, "(idle)": trace.idle_ms}
         sides.append({path: ms / (trace.steps if per_step else 1) for path, ms in times.items()})
-    unit = "ms_a_step" if per_step else "ms"
     rows = []
     for path in sorted(sides[0] | sides[1], key=lambda path: path.startswith("(")):
         old, new = (side.get(path, 0.0) for side in sides)
-        times = {f"first_{unit}": old, f"second_{unit}": new, f"change_{unit}": new - old}
-        rows.append({"path": path, **times})
+        times = {"first_ms": old, "second_ms": new, "change_ms": new - old}
+        rows.append({"path": path, **times, "per": say("step" if per_step else "trace")})
     return rows

@@ -28,7 +28,7 @@ RUNTIME = {"cuda_runtime", "cuda_driver", "Runtime"}
 OPERATOR = {"cpu_op", "Operator"}
 WAITS = re.compile(r"Synchronize|Memcpy")  # calls in which the CPU may wait for the GPU
 STEP = re.compile(
-    r"execute_(\d+_)?context_([1-9]|.*generation_[1-9])"
+    r"execute_(?:\d+_)?context_(?:([1-9])|.*generation_[1-9])"
 )  # vLLM's, unless it is empty
 TUNABLE = re.compile(r"(?:vllm::rocm_aiter_|aiter::)gemm_a8w8_blockscale(_bpreshuffle)?")
 MAX_KEPT, MAX_NAMES = 30_000_000, 100_000
@@ -89,7 +89,7 @@ class _Collector:
     """Keeps the few numbers that are needed of each event."""
 
     def __init__(self, rules: Rules) -> None:
-        self.rules, self.steps, self.has_stacks = rules, 0, False
+        self.rules, self.steps, self.has_stacks, self.has_prefill = rules, 0, False, False
         self.names: dict[str, int] = {}
         self.threads: dict[object, int] = {}
         self.kernels = _Rows(5)  # start, end, name, device, correlation
@@ -110,7 +110,9 @@ class _Collector:
             if (rule := self.rules.of_frame(name)) == self.rules.none:
                 return False
         elif kind not in OPERATOR and kind not in RUNTIME and kind not in ON_THE_GPU:
-            self.steps += kind == "user_annotation" and bool(STEP.match(name))
+            if kind == "user_annotation" and (step := STEP.match(name)):
+                self.steps += 1
+                self.has_prefill |= bool(step[1])
             return False
         start, arguments = float(event["ts"]), event.get("args") or {}
         if not start <= (end := start + float(event["dur"])) < math.inf:

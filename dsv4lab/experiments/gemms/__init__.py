@@ -149,7 +149,7 @@ def verify(lab: Lab, tuned: Rows) -> Result | None:
     result = tuning.measure(points, audit=False)
     if result.winner is points[1] and result.confirmed:
         print("Auditing the server with the new rows.")
-        points[1].fault = visits.audited(points[1].lab, WITH)
+        points[1].fault, points[1].notes = visits.audited(points[1].lab, WITH)
     return result
 
 
@@ -181,6 +181,7 @@ def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conc
     if not result:
         return found
     old, new = result.points
+    found.warnings += new.notes
     figures = {k: p.figure(result.rank_by) or 0.0 for k, p in (("old", old), ("new", new))}
     figures["streams"] = lab.profile.gemms.streams
     if fault := new.fault or old.fault:

@@ -8,8 +8,8 @@ out_of_time: "Shapes that gemms.budget_s left no time for: {count}. Run the note
 no_kernel: "Shapes with no kernel within gemms.err_ratio: {count}."
 kept: >-
   The table is kept: {old:.4g} became {new:.4g} tok/s at streams = {streams}. Fresh restarts confirmed
-  it, and the audit passed.
+  it, and the audit found no fault.
 no_gain: >-
-  The table is not kept: {new:.4g} against {old:.4g} tok/s at streams = {streams} is no gain beyond the
-  noise.
+  The table is not kept: {new:.4g} against {old:.4g} tok/s at streams = {streams}. Fresh restarts did not
+  confirm a gain of 5% or more.
 faulty: "The table is not kept. The server failed {rows}: {fault}"

@@ -30,6 +30,7 @@ class Point:
     ruled_out: bool = False  # before any launch
     levels: list[Json] = field(default_factory=list)
     name: str = ""
+    notes: list[Sentence] = field(default_factory=list)  # of its audit
 
     def __post_init__(self) -> None:
         self.name = self.name or ", ".join(f"{k} {v}" for k, v in self.columns.items())
@@ -46,7 +47,8 @@ class Point:
 
     def figure(self, name: str) -> float | None:
         """The geometric mean of a figure over its rounds."""
-        if not (known := [level[name] for level in self.levels if level.get(name) is not None]):
+        levels = rounds.unbiased(self.levels)
+        if not (known := [level[name] for level in levels if level.get(name) is not None]):
             return None
         return math.exp(fmean(map(math.log, known))) if min(known) > 0 else fmean(known)
 
@@ -108,45 +110,58 @@ def cost(points: list[Point]) -> Sentence:
 
 
 def measure(points: list[Point], audit: bool | None = None) -> Result:
-    """Visit the points in rounds, and audit the winner if the profile enables the audit."""
+    """Visit the points in rounds, and audit the winner if the profile enables the audit.
+
+    A leader that turns out wrong has pushed sound points out, so the rounds are then made again
+    without it. Visits that were made already cost nothing.
+    """
     lab, by_name = points[0].lab, {point.name: point for point in points}
     settings, most, seconds = lab.profile.tuning, _most_visits(points), list[float]()
-    result = Result(points, settings.rank_by)
+    result = Result(
+        points, settings.rank_by, audited=lab.profile.audit.enabled if audit is None else audit
+    )
+    sign = -1 if settings.rank_by.endswith("_ms") else 1
     for point in points:
-        point.levels = []
+        point.levels, point.fault = [], point.fault if point.ruled_out else None
 
     def score(name: str, turn: int) -> float | None:
         point, began = by_name[name], time.monotonic()
-        if not (point.fault or turn):
-            _check(
-                point
-            )  # again, since a launch may have told the KV plan how much memory there is
+        if not (point.fault or point.levels):
+            _check(point)  # again: a launch may have told the KV plan how much memory there is
+        if not point.fault and len(point.levels) <= turn:
+            print(f"Round {turn + 1}: {name}")
+            said = _visit(point, turn)
+            seconds.append(time.monotonic() - began)
+            left_s = max(most - len(seconds), 0) * fmean(seconds)
+            print(f"  {said} (at most about {seconds_label(left_s)} left)")
         if point.fault:
             return None
-        print(f"Round {turn + 1}: {name}")
-        found = visits.visit(point.lab, name, turn)
-        value = None if found.fault else (found.level or {}).get(settings.rank_by)
-        seconds.append(time.monotonic() - began)
-        left = f"(at most about {seconds_label((most - len(seconds)) * fmean(seconds))} left)"
-        if value is None or not found.level:
-            point.fault = found.fault or f"its load gave no {settings.rank_by}"
-            print(f"  not ranked: {point.fault[:300]} {left}")
-            return None
-        print(f"  {settings.rank_by} {value:.4g} {left}")
-        point.levels.append(found.level)
-        return math.log(max(value, NOTHING)) * (-1 if settings.rank_by.endswith("_ms") else 1)
+        return sign * math.log(max(point.levels[turn][settings.rank_by], NOTHING))
 
-    result.scores = rounds.run(list(by_name), settings.rounds, score, lab.run.seed)
-    ranked = [by_name[name] for name in rounds.ranking(result.scores)]
-    result.audited = lab.profile.audit.enabled if audit is None else audit
-    for point in (each for each in ranked[:MOST_AUDITS] if each.figure(settings.rank_by)):
-        if result.audited and point is not points[0]:
-            print(f"Auditing {point.name}.")
-            point.fault = visits.audited(point.lab, point.name)
-        if not point.fault:
-            result.winner = point
+    audits = 0
+    while not result.winner and audits < MOST_AUDITS:
+        out = {point.name for point in points if point.fault}
+        result.scores = rounds.run(list(by_name), settings.rounds, score, lab.run.seed)
+        if any(point.fault and point.levels and point.name not in out for point in points):
+            continue
+        best = next((by_name[name] for name in rounds.ranking(result.scores)), None)
+        if not (best and best.figure(settings.rank_by)):
             break
+        if result.audited and best is not points[0]:
+            print(f"Auditing {best.name}.")
+            (best.fault, best.notes), audits = visits.audited(best.lab, best.name), audits + 1
+        result.winner = None if best.fault else best
     return result
+
+
+def _visit(point: Point, turn: int) -> str:
+    """Add a level to the point, or its fault, and say which."""
+    found, figure = visits.visit(point.lab, point.name, turn), point.lab.profile.tuning.rank_by
+    if found.level and found.level.get(figure) is not None:
+        point.levels.append(found.level)
+        return f"{figure} {found.level[figure]:.4g}"
+    point.fault = found.fault or f"its load gave no {figure}"
+    return f"not ranked: {point.fault[:300]}"
 
 
 def save(lab: Lab, point: Point, name: str = "tuned") -> str:
@@ -174,6 +189,7 @@ def gain(result: Result) -> Iterator[Sentence]:
 def caveats(result: Result) -> Iterator[Sentence]:
     text = "{name}: {line}"
     for point in result.points:
+        yield from point.notes
         if point.fault and not point.ruled_out:
             yield say(TEXT["not_ranked"], name=point.name, fault=point.fault[:500])
         for level in point.levels if point is result.winner else ():

@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from random import Random
 from statistics import fmean
+from typing import TypeVar
 
 from dsv4lab.experiments import stats
 
+T = TypeVar("T")
 Scores = dict[str, list[float]]  # by point, one for each round that it was in
 CLEAR_LOSS = math.log(1.25)
 
@@ -49,13 +51,18 @@ def run(
     return scores
 
 
+def unbiased(visits: list[T]) -> list[T]:
+    """The visits after the first, if there are any. The first chose the point, so flatters it."""
+    return visits[1:] or visits
+
+
 def ranking(scores: Scores) -> list[str]:
     """Sort the points by the rounds that they lasted, then by score. The baseline wins a tie."""
-    return sorted(scores, key=lambda point: (-len(scores[point]), -fmean(scores[point])))
+    return sorted(scores, key=lambda point: (-len(scores[point]), -fmean(unbiased(scores[point]))))
 
 
 def beats(scores: Scores, winner: str, rival: str) -> bool | None:
     """Whether the winner's gain held in the restarts after the first round, which chose it."""
     sides = ([stats.Block([math.exp(-s)]) for s in scores[point][1:]] for point in (winner, rival))
     finalists = sum(len(scores[p]) == len(scores[winner]) for p in scores if p != rival)
-    return stats.holds_across_restarts(next(sides), next(sides), max(finalists, 1))
+    return stats.holds_across_restarts(next(sides), next(sides), chosen_from=max(finalists, 1))

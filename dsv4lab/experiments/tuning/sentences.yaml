@@ -3,14 +3,14 @@
 cost: "Points: {points}, of which the preflight rules out {out}. At most {restarts} restarts."
 counts: "Points: {points}. Ranked: {ranked}. Ruled out with no launch: {out}. Levels of load: {levels}."
 best: "The best {figure} observed at {where} is with {name}."
-no_winner: No point both passed its checks and had a {figure} above zero.
+no_winner: No winner was found that passed its checks and had a {figure} above zero.
 own_is_best: That is the profile's own setting.
 own_is_out: "The profile's own setting is not ranked: {fault}"
 gain: It has {ours:.4g}, against {theirs:.4g} with the profile's own setting. {verdict}
 confirmed: Fresh restarts confirmed the gain.
-within_noise: Fresh restarts showed no gain beyond the noise.
+within_noise: Fresh restarts did not confirm a gain of 5% or more.
 too_few: There were too few restarts to confirm a gain.
 checked: It passed the gates, and needles at {lengths}. It was not audited here.
-checked_and_audited: It passed the gates, needles at {lengths}, and the audit.
+checked_and_audited: It passed the gates and needles at {lengths}, and the audit found no fault.
 not_ranked: "{name} is not ranked: {fault}"
 written: "To use it: dsv4lab run {path}"

@@ -1,14 +1,15 @@
 """One visit to a point: a fresh start, the checks of its answers, and one level of load."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 
-from dsv4lab.conclusion import tokens_label
+from dsv4lab.conclusion import Sentence, tokens_label
 from dsv4lab.experiments import Endpoint, Json, Lab, audit, launch, load, needle, rates, stats
+from dsv4lab.records import UNANSWERED
 from dsv4lab.server.launch import ServerFailed
 
 DEPTHS = (0.0, 0.5)
 USUAL_TOKENS = 1024
-WARM_UP_TOKENS = 16
 WORKLOAD = {*load.SHAPE, "output_tokens_at", "rounds", "arrivals", "duration_s"}
 
 
@@ -27,35 +28,41 @@ def lengths(lab: Lab) -> list[int]:
     return lab.profile.tuning.lengths or shortest
 
 
-def _wrong_answer(lab: Lab) -> str | None:
-    """The gates are asked of each start. A needle is stored, and so is asked at the first."""
+def _fault(text: str, answered: bool) -> Json:
+    """A wrong answer is final. After no answer, the next run of the notebook tries again."""
+    return {"fault": text, "final": answered}
+
+
+def _wrong_answer(lab: Lab, turn: int) -> Json | None:
+    """Ask the gates of each start, and the needles of the first."""
     for gate in launch.answer_gates(lab):
         if gate["status"] == "failed":
-            return f"{gate['gate']}: {gate['detail']}"
-    for trial in (needle.Trial(tokens, depth) for tokens in lengths(lab) for depth in DEPTHS):
+            wrong = any(last["outcome"] == "wrong" for last in lab.run.records.of("short")[-1:])
+            return _fault(f"{gate['gate']}: {gate['detail']}", wrong)
+    trials = [needle.Trial(tokens, depth) for tokens in lengths(lab) for depth in DEPTHS]
+    for trial in () if turn else trials:
         if not stats.is_right(record := needle.ask(lab, trial)):
+            what = f"needle at {tokens_label(trial.tokens)}: {record['outcome']}"
             said = record["error"] or stats.excerpt(record)
-            return f"needle at {tokens_label(trial.tokens)}: {record['outcome']}, {said}"
+            return _fault(f"{what}, {said}", record["outcome"] not in UNANSWERED)
     return None
 
 
-def _level(lab: Lab, turn: int) -> Json:
-    """Warm up with the same batch, which compiles its kernels, and then measure."""
-    settings = lab.profile.tuning
-    warming = lab.at({"load": {"output_tokens": WARM_UP_TOKENS, "output_tokens_at": {}}})
-    warming.labels = lab.labels | {"warms": lab.endpoint.start}
-    load.level(warming, settings.streams, requests=settings.streams)
+def _under_load(lab: Lab, turn: int, start: str) -> Json:
+    settings, lab = lab.profile.tuning, lab.at(None)
+    lab.labels = lab.labels | {"visit": len(lab.run.records.of("visit"))}  # never an older level
+    load.warm_up(lab, settings.streams)
     if settings.rate:
-        return rates.level(lab, settings.rate, turn)
-    return load.level(lab, settings.streams, turn)
-
-
-def _bad_load(level: Json) -> str | None:
-    if level["failed"]:
-        return f"under load, {level['failed']} requests failed: {level['errors'][0]}"
+        level = rates.level(lab, settings.rate, turn)
+    else:
+        level = load.level(lab, settings.streams, turn)
     if load.is_broken([level]):
-        return "under load, {flaw}: {text!r}".format_map(level["flaws"][0])
-    return None
+        return _fault("under load, {flaw}: {text!r}".format_map(level["flaws"][0]), True)
+    if level["failed"]:
+        return _fault(f"under load, {level['failed']} requests failed: {level['errors'][0]}", False)
+    if lab.endpoint.start != start:
+        return _fault("the server was lost on the way", False)
+    return {"level": level["id"], "fault": None, "final": True}
 
 
 def visit(lab: Lab, point: str, turn: int) -> Visit:
@@ -63,30 +70,28 @@ def visit(lab: Lab, point: str, turn: int) -> Visit:
     lab = lab.target({"point": point}, fresh=turn > 0, observe=lambda *_: None)
 
     def request(endpoint: Endpoint) -> Json:
-        found: Json = {"outcome": "done", "log": lab.server().log}
-        if fault := _wrong_answer(lab):
-            return found | {"fault": fault}
-        level = _level(lab, turn)
-        lost = None if lab.endpoint.start == endpoint.start else "the server was lost on the way"
-        return found | {"level": level["id"], "fault": lost or _bad_load(level)}
+        head = {"outcome": "done", "log": lab.server().log}
+        return head | (_wrong_answer(lab, turn) or _under_load(lab, turn, endpoint.start))
 
     question = {"turn": turn, "lengths": lengths(lab)}
     question |= lab.profile.tuning.model_dump(include={"streams", "rate"})
     question |= lab.profile.load.model_dump(mode="json", include=WORKLOAD)
     try:
-        record = lab.measure("visit", question, request)
+        record = lab.measure("visit", question, request, valid=itemgetter("final"))
     except ServerFailed as error:
         return Visit(fault=f"{error.diagnosis.kind}: {error.what}")
-    stored = lab.run.records.with_id(record.get("level", ""))
-    return Visit(
-        load.with_goodput(lab, stored[-1]) if stored else None, record["fault"], record["log"]
-    )
+    if record["fault"]:
+        return Visit(fault=record["fault"])
+    level = lab.run.records.with_id(record["level"])[-1]
+    return Visit(load.with_goodput(lab, level), log=record["log"])
 
 
-def audited(lab: Lab, point: str) -> str | None:
-    """Audit a point, and return its first finding."""
+def audited(lab: Lab, point: str) -> tuple[str | None, list[Sentence]]:
+    """Audit a point. Returns its first finding, and what the audit left out or doubts."""
     try:
-        findings = audit.examine(lab.target({"point": point})).findings
+        done = audit.examine(lab.target({"point": point}))
     except ServerFailed as error:
-        return f"{error.diagnosis.kind}: {error.what}"
-    return f"audit: {findings[0].line}" if findings else None
+        return f"{error.diagnosis.kind}: {error.what}", []
+    if done.findings:
+        return f"audit: {done.findings[0].line}", []
+    return None, audit.conclude(done).warnings
