@@ -98,7 +98,7 @@ def test_each_kernel_of_a_batch_is_new_and_imports_from_the_working_folder(serve
     (tmp_path / "notebooks").mkdir()
     (tmp_path / "helper.py").write_text("seen = []")
     cells = [
-        nbformat.v4.new_code_cell("run = stage = None", metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell("run = None\nstage = None", metadata={"tags": ["parameters"]}),
         nbformat.v4.new_code_cell(
             "import dsv4lab, helper, numpy; helper.seen.append(1)\n"
             "said = f'Seen {len(helper.seen)}, drew {numpy.random.rand()}'\n"

@@ -35,6 +35,7 @@ from dsv4lab.profile.schema import Load
 STAGGER_S = 0.0008
 TICK_S = 0.004
 LEAD_S = 0.05  # a planned request is made and connected this long before its time
+WORDS_MADE_AHEAD = 4_000_000  # of planned prompts, before the clock starts
 SAMPLE_EVERY_S = 1.0
 KEPT_PROMPT_CHARS = 4000  # enough to notice an echo
 SENTENCE_END = re.compile(r"[.!?。！？]")
@@ -47,10 +48,11 @@ def prompts(words: int) -> Iterator[str]:
     """Make prompts without end. They are natural text, as speculation needs, and never cached."""
     rng = Random(secrets.randbits(64))
     while True:
-        text = ""
-        while text.count(" ") < words:
-            text += "".join(map(rng.choice, PHRASES["en"]))
-        notes = " ".join(text.split(" ")[: words + 1])
+        sentences, count = [], 0
+        while count < words:
+            sentences.append("".join(map(rng.choice, PHRASES["en"])))
+            count += sentences[-1].count(" ")
+        notes = " ".join("".join(sentences).split(" ")[: words + 1])
         yield f"{rng.randrange(10**9)}.{notes}\n\n{rng.choice(WORDS['load_asks'])}"
 
 
@@ -135,7 +137,8 @@ class Traffic:
             await self._send(client, text)
 
     async def _arrive(self, client: aiohttp.ClientSession, _: int, texts: Iterator[str]) -> None:
-        self._began = time.perf_counter() + LEAD_S
+        ahead = list(itertools.islice(texts, WORDS_MADE_AHEAD // self.settings.prompt_words))
+        texts, self._began = itertools.chain(ahead, texts), time.perf_counter() + LEAD_S
         async with asyncio.TaskGroup() as requests:
             for text, offset_s in zip(texts, self.plan_s or (), strict=True):
                 await stream.until(self._began + offset_s - LEAD_S)
@@ -170,6 +173,8 @@ class Traffic:
             await asyncio.sleep(pause_s)
             now = time.perf_counter()
             self.lags_s.append(now - asked - pause_s)
+            if self.plan_s and self.lags_s[-1] > TICK_S / 2 and now - stored < 1:
+                continue  # the next arrival comes first
             self._parse(now + TICK_S / 8)
             if self._parsed and now - stored > 0.25:
                 batch, self._parsed = self._parsed[:32], self._parsed[32:]
