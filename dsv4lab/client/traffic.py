@@ -6,7 +6,6 @@ the server does. The figures follow vLLM's definitions, under `vllm bench serve`
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import re
 import resource
@@ -22,6 +21,7 @@ from typing import Any
 
 import aiohttp
 
+from dsv4lab import files
 from dsv4lab.client import form, stream
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.prompts import PHRASES, WORDS
@@ -190,6 +190,7 @@ class Traffic:
                 more["late_s"] = round(max(captured.sent - planned, 0), 6)
                 captured.sent = min(planned, captured.ended)
             reply = stream.parse(captured)
+            captured.times, captured.pieces = [], []  # the collector may be off
             self._parsed.append(as_record(reply, self._began) | more)
             if self.requests and self._parsed[-1]["outcome"] == "pass":
                 self._said.append((prompt, replace(reply, token_times=[])))
@@ -225,11 +226,10 @@ def _punctual() -> Iterator[None]:
     """Keep the garbage collector and our other threads from holding up a planned request."""
     interval_s = sys.getswitchinterval()
     sys.setswitchinterval(0.0002)
-    gc.freeze()
     try:
-        yield
+        with files.without_collection():
+            yield
     finally:
-        gc.unfreeze()
         sys.setswitchinterval(interval_s)
 
 
