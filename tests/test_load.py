@@ -8,7 +8,7 @@ from helpers import ROOT, cli, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab.client import stream, traffic
+from dsv4lab.client import latency, stream, traffic
 from dsv4lab.experiments import load, prefill, sweep
 from dsv4lab.experiments.sweep import analysis, design
 from dsv4lab.frames import to_rows
@@ -58,7 +58,7 @@ def test_the_summary_follows_vllms_definitions():
         counts = {"completion_tokens": 9, "prompt_tokens": 5, "http_status": 200, "error": None}
         return {"sent_s": sent, "outcome": outcome, **timed, **counts, **more}
 
-    summary = traffic.summarise([request(0), request(2.5), request(7, "error", error="cut")])
+    summary = latency.summarise([request(0), request(2.5), request(7, "error", error="cut")])
     expected = {"completed": 2, "failed": 1, "duration": 10, "output_throughput": 1.8}
     expected |= {"mean_tpot_ms": 250, "mean_itl_ms": 1000, "peak_streams": 2, "peak_decoding": 1}
     assert {name: summary[name] for name in expected} == pytest.approx(expected)

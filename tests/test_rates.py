@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab import profile
-from dsv4lab.client import traffic
+from dsv4lab.client import latency, traffic
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import load, rates
 
@@ -35,9 +35,9 @@ def test_goodput_follows_vllms_definition():
 
     good = [request(0.5, 1.5, 5), request(0.1, 0.1, 1)]  # on both limits; one token has no TPOT
     bad = [request(0.6, 0.7, 5), request(0.1, 2, 5), request(None, None, None, "error")]
-    found = traffic.goodput(good + bad, {"ttft": 500, "tpot": 250})
+    found = latency.goodput(good + bad, {"ttft": 500, "tpot": 250})
     assert (found["request_goodput"], found["good_share"]) == (0.2, 0.4)
-    assert traffic.goodput(good + bad, {"e2el": 1000})["good_share"] == 0.4
+    assert latency.goodput(good + bad, {"e2el": 1000})["good_share"] == 0.4
 
 
 @pytest.mark.parametrize(

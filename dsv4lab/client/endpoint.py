@@ -15,7 +15,7 @@ import httpx2
 from dsv4lab.client.reply import Reply, error_text
 from dsv4lab.errors import BadInput, Failed, TooLong, suggest
 from dsv4lab.files import Json
-from dsv4lab.profile.schema import base_url
+from dsv4lab.profile.fields import base_url
 from dsv4lab.profile.values import MAX_SECONDS
 
 Prompt = str | list[Json]  # text, or messages

@@ -11,7 +11,7 @@ from dsv4lab import files
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.files import Json
 from dsv4lab.profile import values
-from dsv4lab.profile.schema import Text
+from dsv4lab.profile.fields import Text
 
 MAX_DEPTH = 32  # schemas nest more deeply than settings do
 MAX_CASES, MOST_CALLS = 1000, 16

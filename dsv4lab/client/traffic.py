@@ -1,7 +1,7 @@
-"""Many streams at once, and what the client and the server's /metrics saw of them.
+"""Many streams at once, and what the server's /metrics saw of them.
 
 Each stream sends its next request when its last one ends, or requests arrive by a plan, whatever
-the server does. The figures follow vLLM's definitions, under `vllm bench serve`'s keys.
+the server does.
 """
 
 import asyncio
@@ -14,10 +14,9 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from random import Random
-from typing import Any
 
 import aiohttp
 
@@ -25,7 +24,6 @@ from dsv4lab import files
 from dsv4lab.client import form, stream
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.prompts import PHRASES, WORDS
-from dsv4lab.client.reply import hit_cache
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import Load
@@ -245,85 +243,6 @@ def background(endpoint: Endpoint, settings: Load, streams: int) -> Iterator[Non
     finally:
         traffic.stop.set()
         thread.join()
-
-
-def spread(name: str, values: Iterable[float]) -> Json:
-    import numpy as np
-
-    keys = [f"{label}_{name}" for label in ("mean", "std", "median", "p10", "p90", "p99")]
-    if not (sample := list(values)):
-        return dict.fromkeys(keys)
-    figures = (np.mean(sample), np.std(sample), *np.percentile(sample, (50, 10, 90, 99)))
-    return dict(zip(keys, map(float, figures), strict=True))
-
-
-def peak(spans: Iterable[tuple[float, float]]) -> int:
-    """The most spans that overlap at one moment."""
-    steps = [step for start, end in spans for step in ((start, 1), (max(end, start + 1e-9), -1))]
-    return max(itertools.accumulate(change for _, change in sorted(steps)), default=0)
-
-
-def _duration_s(requests: Sequence[Json]) -> float:
-    ended = max(r["sent_s"] + r["seconds"] for r in requests)
-    return float(ended - min(r["sent_s"] for r in requests))
-
-
-def _tokens(request: Json) -> int:
-    """A chunk may hold several tokens, so chunks are counted only where there is no usage."""
-    return int(request["completion_tokens"] or len(request["gaps_ms"]) + 1)
-
-
-def _tpot_s(request: Json) -> float:
-    decoding_s, tokens = request["last_token_s"] - request["ttft_s"], _tokens(request)
-    return float(decoding_s / (tokens - 1)) if tokens > 1 else 0.0
-
-
-def goodput(requests: Sequence[Any], targets_ms: dict[str, float]) -> Json:
-    """The completed requests that met every target: a second, and as a share of all."""
-    if not (targets_ms and requests):
-        return {"request_goodput": None, "good_share": None, "targets_ms": {}}
-
-    def is_good(r: Json) -> bool:
-        seconds = {"ttft": r["ttft_s"], "tpot": _tpot_s(r), "e2el": r["last_token_s"]}
-        return all(seconds[name] <= ms / 1000 for name, ms in targets_ms.items())
-
-    good = sum(is_good(r) for r in requests if r["outcome"] == "pass")
-    figures = {"request_goodput": good / (_duration_s(requests) or 1)}
-    return figures | {"good_share": good / len(requests), "targets_ms": targets_ms}
-
-
-def summarise(requests: Sequence[Any]) -> Json:
-    """A level's figures. Only completed requests add tokens and latencies; all add time."""
-    done = [r for r in requests if r["outcome"] == "pass"]
-    spans = [(r["sent_s"], r["sent_s"] + r["seconds"]) for r in requests]
-    accepted = [span for span, r in zip(spans, requests, strict=True) if r["http_status"] == 200]
-    duration = _duration_s(requests)
-    decoding = [(r["sent_s"] + r["ttft_s"], r["sent_s"] + r["last_token_s"]) for r in done]
-    lengths = list(map(_tokens, done))
-    tpots = [_tpot_s(r) for r in done if _tokens(r) > 1]
-    inputs = sum(r["prompt_tokens"] or 0 for r in done)
-    per_s = 1 / duration if duration > 0 else 0.0
-    return {
-        "duration": duration,
-        "completed": len(done),
-        "failed": len(requests) - len(done),
-        "total_input_tokens": inputs,
-        "total_output_tokens": sum(lengths),
-        "request_throughput": len(done) * per_s,
-        "output_throughput": sum(lengths) * per_s,
-        "total_token_throughput": (inputs + sum(lengths)) * per_s,
-        **spread("ttft_ms", (1000 * r["ttft_s"] for r in done)),
-        **spread("tpot_ms", (1000 * tpot for tpot in tpots)),
-        **spread("itl_ms", (gap for r in done for gap in r["gaps_ms"])),
-        **spread("e2el_ms", (1000 * r["last_token_s"] for r in done)),
-        **spread("decode_tok_s", (1 / tpot for tpot in tpots if tpot > 0)),
-        "peak_streams": peak(accepted),
-        "peak_decoding": peak(decoding),
-        "without_usage": sum(r["completion_tokens"] is None for r in done),
-        "asked_again": sum("waited_s" in r for r in requests),
-        "cached_requests": sum(bool(hit_cache(r)) for r in done),
-        "errors": list(dict.fromkeys(r["error"] for r in requests if r["error"]))[:5],
-    }
 
 
 def parse_metrics(text: str) -> dict[str, float]:

@@ -7,7 +7,7 @@ from statistics import fmean, median
 from typing import Any
 
 from dsv4lab import display
-from dsv4lab.client import form, traffic
+from dsv4lab.client import form, latency, traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, say
 from dsv4lab.experiments import (
@@ -86,10 +86,10 @@ def measured(
         sent = traffic.Traffic(endpoint, settings, streams, question["num_prompts"], keep, plan_s)
         with traffic.watching(endpoint, lab.backend.gpu_memory) as seen:
             sent.run()
-        summary: Json = traffic.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
-        summary["client_lag_ms"] = 1000 * traffic.spread("s", sent.lags_s or [0])["p90_s"]
+        summary: Json = latency.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
+        summary["client_lag_ms"] = 1000 * latency.spread("s", sent.lags_s or [0])["p90_s"]
         summary |= _form(lab, sent, summary["completed"]) | _against_the_plan(finished)
-        summary |= traffic.goodput(finished, settings.goodput)
+        summary |= latency.goodput(finished, settings.goodput)
         # If the last request to end failed, the server may be gone.
         last = max(finished, key=lambda r: r["sent_s"] + r["seconds"])
         state = {key: last[key] for key in ("outcome", "error", "http_status")}
@@ -103,7 +103,7 @@ def with_goodput(lab: Lab, level: Json) -> Json:
     if level.get("targets_ms", {}) == (targets_ms := lab.profile.load.goodput):
         return level
     requests = [r for r in lab.run.records.of("stream") if r["batch"] == level["batch"]]
-    return level | traffic.goodput(requests, targets_ms)
+    return level | latency.goodput(requests, targets_ms)
 
 
 def _against_the_plan(requests: list[Json]) -> Json:
@@ -113,7 +113,7 @@ def _against_the_plan(requests: list[Json]) -> Json:
     ttfts_ms = [1000 * r["ttft_s"] for r in planned if r["outcome"] == "pass"]
     third = len(ttfts_ms) // 3
     trend = [median(ttfts_ms[:third]), median(ttfts_ms[-third:])] if third > 2 else None
-    late = traffic.spread("late_ms", (1000 * r["late_s"] for r in planned))
+    late = latency.spread("late_ms", (1000 * r["late_s"] for r in planned))
     return {"p99_late_ms": late["p99_late_ms"], "ttft_trend_ms": trend}
 
 

@@ -54,17 +54,16 @@ CONFIG = {
 
 def profiled(lab: Lab) -> Lab:
     """This lab with a server that can be profiled. It writes beside where it runs."""
-    folder = (
-        f"{deploy.CRASH_DUMPS}/traces" if engines.in_container(lab.profile.engine) else "traces"
-    )
+    in_container = engines.in_container(lab.profile.engine)
+    folder = f"{deploy.CRASH_DUMPS}/traces" if in_container else "traces"
     return lab.at({"engine.flags.profiler-config": CONFIG | {"torch_profiler_dir": folder}})
 
 
 def _written(lab: Lab) -> set[Path]:
-    in_container = engines.in_container(lab.profile.engine)
-    home = (
-        deploy.launch_folder(lab.profile) / "crash-dumps" if in_container else lab.server().folder
-    )
+    if engines.in_container(lab.profile.engine):
+        home = deploy.launch_folder(lab.profile) / "crash-dumps"
+    else:
+        home = lab.server().folder
     return {path for path in (home / "traces").rglob("*") if ".trace.json" in path.name}
 
 
@@ -148,6 +147,8 @@ def _tokens(lab: Lab) -> int:
 def capture(lab: Lab) -> dict[str, Json]:
     """Profile both phases after a warm-up, and return their records. The run keeps the traces."""
     lab, settings = profiled(lab), lab.profile.profiling
+    if settings.streams > (most := lab.profile.engine.flags.get("max-num-seqs", settings.streams)):
+        raise BadInput(f"profiling.streams is over max-num-seqs, so only {most} could decode.")
     prompt = functools.cache(lambda: prefill.fresh_prompt(lab, _tokens(lab)))  # cached for decode
 
     def request(work: Callable[[Lab, str], Json], phase: str, endpoint: Endpoint) -> Json:
@@ -218,11 +219,9 @@ def beside(lab: Lab, found: Traces) -> list[Json]:
     else:
         others = {"prefill": _read(lab, Path(against))}
     rows, settings = [], lab.profile.profiling
+    ours = {"target_tokens": settings.tokens, "streams": settings.streams}
     for phase, other in others.items():
-        ours, theirs = (
-            {"target_tokens": settings.tokens, "streams": settings.streams},
-            records.get(phase, {}),
-        )
+        theirs = records.get(phase, {})
         unlike = [f"{k} {theirs[k]} \u2192 {v}" for k, v in ours.items() if theirs.get(k, v) != v]
         note = {"differs_in": ", ".join(unlike)} if unlike else {}
         rows += [{"phase": phase, **r, **note} for r in traces.side_by_side(other, found[phase])]
@@ -273,12 +272,9 @@ def conclude(lab: Lab, records: dict[str, Json], found: Traces) -> Conclusion:
         text = "{phase}: {path} takes {share:.0%}."
         headline = say(text, phase=say(phase), path=largest["path"], share=largest["share"])
         result.headlines.append(("Time", headline))
-    if any(trace.on_gpu for trace in found.values()) and lab.run.read().get("machine", {}).get(
-        "emulated"
-    ):
-        result.warnings.append(
-            say("AITER was emulated, so these shares say nothing of an AMD GPU.")
-        )
+    if lab.run.read().get("machine", {}).get("emulated"):
+        text = "AITER was emulated, so these shares say nothing of an AMD GPU."
+        result.warnings.append(say(text))
     return result
 
 

@@ -17,8 +17,9 @@ from dsv4lab.importing.launches import Launch
 from dsv4lab.importing.places import Places
 from dsv4lab.importing.reading import TABLES, Reading, said, unknown, why_unknown
 from dsv4lab.profile import flags, values
+from dsv4lab.profile.fields import PINNED_IMAGE
 from dsv4lab.profile.flags import FLAG_PARSERS
-from dsv4lab.profile.schema import PINNED_IMAGE, Engine
+from dsv4lab.profile.schema import Engine
 
 NO_MODEL = "/path/to/the/model"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -17,6 +17,10 @@ parser.add_argument("--preshuffle", action="store_true")
 args, fault = parser.parse_args(), os.environ.get("FAKE_TUNER", "")
 with Path(os.environ["FAKE_TRIGGER"]).with_name("tuned").open("a") as asked:
     print(*Path(args.i).read_text().split()[1:], file=asked)
+(lock := Path(os.environ["AITER_JIT_DIR"], "build", "lock_module")).parent.mkdir(
+    parents=True, exist_ok=True
+)
+lock.touch(exist_ok=False)  # it is left behind, as by a build that was stopped
 table = "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio\n"
 for index, row in enumerate(csv.DictReader(Path(args.i).read_text().splitlines())):
     if index == 1 and fault == "slow":

@@ -52,6 +52,15 @@ class Aiter:
         options = ["--errRatio", str(err_ratio), "--mp", "1", "--batch", "1"]
         return [self.python, str(script), "-i", str(shapes), "-o", str(out), *kind, *options]
 
+    def _builds(self) -> Path:
+        """Where the tuner builds: in the cache, and not in the installed package."""
+        name = files.digest(self.package, self.package.stat().st_mtime)
+        folder = workspace.cache() / "aiter" / name
+        # A build that was stopped leaves its locks, which an older AITER would wait for.
+        for lock in (*folder.glob("build/lock_*"), *folder.glob("build/*/build/lock")):
+            lock.unlink(missing_ok=True)
+        return folder
+
     def tune(
         self,
         shapes: list[Shape],
@@ -62,11 +71,7 @@ class Aiter:
     ) -> None:
         """Tune shapes of one kind until the time is up. `keep` gets each, with its row or None."""
         began, left = time.monotonic(), list(shapes)
-        # Its builds go to the cache, and not into the installed package.
-        builds = (
-            workspace.cache() / "aiter" / files.digest(self.package, self.package.stat().st_mtime)
-        )
-        env = {"AITER_JIT_DIR": str(builds), **self.env, "PYTHONUNBUFFERED": "1"}
+        env = {"AITER_JIT_DIR": str(self._builds()), **self.env, "PYTHONUNBUFFERED": "1"}
         log.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch, log.open("wb") as output:
             asked, out = Path(scratch, "untuned.csv"), Path(scratch, "tuned.csv")

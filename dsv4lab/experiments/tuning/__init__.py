@@ -11,7 +11,7 @@ from dsv4lab import files, profile
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, seconds_label
 from dsv4lab.experiments import BadInput, Experiment, Json, Lab, load, not_ours
 from dsv4lab.experiments.tuning import rounds, visits
-from dsv4lab.profile.schema import LOAD_FIGURES
+from dsv4lab.profile.fields import LOAD_FIGURES
 from dsv4lab.server import preflight, weights
 
 TEXT = files.data_beside(__file__, "sentences.yaml")
