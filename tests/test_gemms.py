@@ -93,7 +93,10 @@ def test_shapes_from_logs_and_traces_are_joined_and_ranked_by_time(tmp_path):
         (HEAD + ROW.replace("304", "80"), "tuned for 80 compute units, and this GPU has 304"),
         (HEAD + OTHER_GPU.replace("256", "304") + ROW.replace("304", "80"), "tuned for 80"),
         ("M,N,K\n1,2,3\n", "no cu_num column"),
+        (HEAD, "has no rows"),
         (HEAD + ROW + "gfx942,304,1,2", "row 2"),
+        (HEAD + ROW.replace("304", "304.0"), "row 1, needs whole numbers"),
+        (HEAD + ROW.replace("a8w8_blockscale_old", ""), "row 1, needs whole numbers and a name"),
         (HEAD + ROW.replace("a8w8", "a4w4"), "not for the block-scaled FP8 GEMM"),
     ],
 )

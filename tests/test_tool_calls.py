@@ -7,6 +7,7 @@ from helpers import lab_on
 from jsonschema import Draft202012Validator
 
 from dsv4lab import profile
+from dsv4lab.client import tool_files
 from dsv4lab.client.reply import Reply
 from dsv4lab.experiments import tool_calls
 from dsv4lab.experiments.tool_calls import cases, speculation
@@ -195,6 +196,16 @@ def test_a_users_file_is_asked_and_an_edited_case_replaces_the_old_one(serve, tm
     assert server.requests[-1][1]["tools"][0]["function"]["parameters"]["required"] == ["city"]
     path.write_text(OWN.replace("nights: 2", "nights: 3"))
     assert list(tool_calls.measure(lab).outcome) == ["wrong_arguments"] * 2
+
+
+def test_a_key_left_empty_in_a_users_file_counts_as_not_given(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text(
+        "tools:\n- function:\n    name: now\n    description:\n    parameters:\n"
+        "cases:\n- ask: What time is it?\n  before:\n  call: {name: now, arguments: }\n"
+    )
+    read = tool_files.read(path)
+    assert (read.tools[0].description, read.tools[0].parameters) == ("", {"type": "object"})
+    assert (read.cases[0].before, read.cases[0].calls[0].arguments) == ([], {})
 
 
 @pytest.mark.parametrize(

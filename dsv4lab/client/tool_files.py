@@ -19,7 +19,10 @@ Data = Annotated[Json, BeforeValidator(values.infer)]
 
 
 class _Part(pydantic.BaseModel, extra="forbid"):
-    pass
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
 class Tool(_Part):

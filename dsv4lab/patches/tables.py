@@ -69,6 +69,8 @@ def for_gpu(rows: Iterable[Row], gpu: str | None, units: int | None) -> list[Row
 
 def check(rows: list[Row], what: str, gpu: str | None, units: int | None) -> list[Sentence]:
     """Refuse a table that has no row for this GPU. Returns a warning if that cannot be told."""
+    if not rows:
+        raise BadInput(f"{what} has no rows.")
     if not any(row.get("cu_num") for row in rows):
         raise BadInput(f"{what} has no cu_num column, with commas between the columns.")
     if not (alike := for_gpu(rows, gpu, None)):
@@ -86,7 +88,7 @@ def shape_of(row: Row) -> tuple[int, ...]:
 
 
 def is_whole(row: Row) -> bool:
-    return all(row.get(name, "").isdecimal() for name in NEEDED[:4]) and "kernelName" in row
+    return all(map(row.get, NEEDED)) and all(row[name].isdecimal() for name in NEEDED[:4])
 
 
 def read(paths: Iterable[str], gpu: str | None, units: int | None) -> Tables:
@@ -94,11 +96,11 @@ def read(paths: Iterable[str], gpu: str | None, units: int | None) -> Tables:
     found, kinds = Tables(), dict[bool, dict[tuple[str, ...], Row]]()
     for path in map(Path, paths):
         rows = parse(files.read_text(path, MAX_BYTES), what := f"The table {path}")
+        broken = [number for number, row in enumerate(rows, 1) if not is_whole(row)]
+        if broken and any("cu_num" in row for row in rows):
+            needs = f"whole numbers and a name: {', '.join(NEEDED)}"
+            raise BadInput(f"{what}, row {broken[0]}, needs {needs}.")
         found.warnings += check(rows, what, gpu, units)
-        if broken := [number for number, row in enumerate(rows, 1) if not is_whole(row)]:
-            raise BadInput(
-                f"{what}, row {broken[0]}, needs numbers and a name: {', '.join(NEEDED)}."
-            )
         names = " ".join([path.name, *(row["kernelName"] for row in rows)]).lower()
         if "a4w4" in names or "fmoe" in names or "q_dtype_w" in rows[0] or "dtype" in rows[0]:
             raise BadInput(f"{what} is not for the block-scaled FP8 GEMM. Name it in engine.env.")

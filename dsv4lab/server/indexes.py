@@ -81,6 +81,8 @@ def _watched(argv: Sequence[str], env: dict[str, str]) -> str | None:
         for line in lines:
             if found := STEP.match(line):
                 step = found[1].strip()
+                if step.startswith("Installed") and "--compile-bytecode" in argv:
+                    step = "compiling the packages"
             elif not line.startswith((" + ", " - ", "Using ")):
                 others.append(line)
 
