@@ -47,7 +47,7 @@ topk_sweep:
   timing_lengths: [2K]
   arms:
     sound: {model.id: mini-sound}
-    weak: {model.id: mini-weak, model.overrides.index_topk: 16, topk_sweep.timing_lengths: []}
+    weak: {model.id: mini-weak, topk_sweep.timing_lengths: []}
 
 negative_cases:
   wrong_key:

@@ -21,6 +21,7 @@ from dsv4lab.runs import Run, every_run, find_run
 from dsv4lab.server import provenance
 
 STORED = ROOT / "tests" / "stored"
+NEWER_SECTIONS = ("canary", "releases", "audit", "accuracy", "profiling", "tuning", "gemms")
 RUNS = sorted(path.name for path in STORED.glob("format-*"))
 MEASURING = ("needle", "tool_calls", "load", "topk_sweep", "negative_cases")
 EVERY_STAGE = (
@@ -99,7 +100,7 @@ def test_a_stored_run_resumes_without_one_request(tmp_path):
 def test_a_run_of_a_released_profile_resumes_by_the_profiles_name(name):
     run = Run.create(profile.load(STORED / "params-83a1bad" / f"{name}.yaml"))
     with run.editing() as head:
-        for newer in ("canary", "releases", "audit", "accuracy"):
+        for newer in NEWER_SECTIONS:
             del head["profile"][newer]
     assert [found.name for found in pipeline.to_resume([name], None)] == [run.name]
 
@@ -107,7 +108,7 @@ def test_a_run_of_a_released_profile_resumes_by_the_profiles_name(name):
 def test_a_section_newer_than_a_run_does_not_keep_it_from_resuming(lab_for, toy):
     run = lab_for().run
     with run.editing() as head:
-        for newer in ("canary", "releases", "audit", "accuracy"):
+        for newer in NEWER_SECTIONS:
             del head["profile"][newer]
     done = cli("run", toy, "--resume", "--only", "canary", "--force", *sets("canary.enabled=true"))
     assert done.returncode == 0 and "[canary] skipped" in done.stdout

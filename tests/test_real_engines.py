@@ -32,7 +32,8 @@ def said(run, stage):
 @pytest.mark.slow
 def test_cpu(tmp_path):
     run = run_of("cpu", "needle.lengths=512", SMALL_AUDIT, "profiling.enabled=true")
-    launch, _ = run.records.of("launch")
+    launch, *later = run.records.of("launch")
+    assert [each["stage"] for each in later] == ["profiling", "negative_cases"]
     for phase, steps in (("prefill", range(1, 2)), ("decode", range(4, 40))):
         trace = Results(run, "profiling").fact(phase)
         shares = {row["path"]: row["share"] for row in trace["paths"]}

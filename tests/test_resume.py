@@ -45,9 +45,8 @@ def victim(role, runner):
         return runner
     with contextlib.suppress(psutil.Error):
         if role == "kernel":
-            return next(
-                (p for p in runner.children() if "ipykernel" in " ".join(p.cmdline())), None
-            )
+            templates = [p for p in runner.children() if "dsv4lab.kernels" in str(p.cmdline())]
+            return next((kernel for p in templates for kernel in p.children()), None)
         for server in registry.known():
             api = server.leader and server.leader.process()
             others = [p for p in processes.members(server.mark, server.leader) if p != api]

@@ -74,11 +74,8 @@ class _Runner:
                 info.setdefault("arms", {})[arm.name] = arm.engine
         if settings.search == "frontier":
             self._search(values)
-        else:
-            # The baseline comes first if it is timed, or its server may be up. Otherwise it comes
-            # last, and its server is there for the next stage.
-            first = bool(timed) or not arm.labs[arm.baseline].backend.differences
-            order = sorted(values, key=lambda value: (value == arm.baseline) != first)
+        else:  # it starts with the profile's value, whose server may be up
+            order = sorted(values, key=lambda value: value != arm.baseline)
             grid = [whole_cell(settings, length) for length in lengths]
             self._expect(len(values))
             self._measure(*(Point(arm.name, value, "sweep", grid, timed) for value in order))
