@@ -149,6 +149,19 @@ def test_only_real_model_profiles_honour_the_variables(tmp_path, monkeypatch):
     assert profile.load("dsw", "model.served_name=t").model.served_name == "t"
 
 
+def test_only_our_own_cpu_engines_are_tuned_and_the_users_variables_win(monkeypatch):
+    def variable(name, *loaded):
+        return launch.command(profile.load(*loaded), "python3").env.get(name)
+
+    monkeypatch.delenv("GOMP_SPINCOUNT")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert [variable("OMP_NUM_THREADS", name) for name in ("mini", "cpu")] == ["1", None]
+    assert [variable("GOMP_SPINCOUNT", name) for name in ("mini", "dsw")] == ["3000", None]
+    assert variable("GOMP_SPINCOUNT", "mini", ["engine.env.GOMP_SPINCOUNT=7"]) == "7"
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    assert variable("OMP_NUM_THREADS", "mini") is None
+
+
 @pytest.mark.parametrize("name", profile.names())
 def test_a_shipped_profile_is_valid_and_survives_being_stored(name):
     loaded = profile.load(name, "engine.url=127.0.0.1:1/v1")

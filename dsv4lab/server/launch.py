@@ -34,6 +34,7 @@ ON_A_CPU = {
     "MALLOC_TRIM_THRESHOLD_": "1000000000",
 }
 NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}  # even in eager mode, vLLM compiles its sampler
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the miniature is so small that a second thread slows it
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -82,6 +83,7 @@ def command(profile: Profile, python: str) -> Command:
     env = {**workspace.NO_TELEMETRY, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     if engine.install:
         on_a_cpu = ON_A_CPU | (NO_COMPILING if engine.flags.get("enforce-eager") else {})
+        on_a_cpu |= ONE_THREAD if profile.model.source == "miniature" else {}
         env |= {name: value for name, value in on_a_cpu.items() if name not in os.environ}
     env |= engine.env
     env |= patching.variables(patching.plan(profile), env)
