@@ -12,7 +12,7 @@ from helpers import cli, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab.client import endpoint, stream
+from dsv4lab.client import endpoint, form, stream
 from dsv4lab.experiments import launch, load, needle, prefill, tool_calls
 from dsv4lab.frames import to_rows
 from dsv4lab.lab import Lab
@@ -182,6 +182,30 @@ def test_tool_calls_fail_on_a_garbled_reply_and_with_none_right(serve):
     assert not calls(serve())[2].passed
     _, records, conclusion = calls(serve(answer=lambda prompt: use_a_tool(prompt) or dict(LOOP)))
     assert [r["outcome"] for r in records[:2]] == ["pass", "garbled"] and not conclusion.passed
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "spelt_out", "right", "flaw", "passed"),
+    [
+        (True, True, True, form.ECHO, True),
+        (True, True, True, form.LOOP, True),
+        (True, True, True, form.BROKEN, False),
+        (True, True, False, form.LOOP, False),
+        (True, False, True, form.LOOP, False),
+        (False, True, True, form.ECHO, False),
+    ],
+)
+def test_only_a_stand_in_may_copy_the_tools_that_are_spelt_out(
+    serve, stand_in, spelt_out, right, flaw, passed
+):
+    server = serve(answer=lambda prompt: use_a_tool(prompt) or "Sorry.")
+    records = calls(server)[1]
+    for record in records[1:] if right else records:
+        record.update(outcome="garbled", flaw=flaw)
+    settings = f"model.stand_in={stand_in}", f"tool_calls.tools_in_prompt={spelt_out}"
+    conclusion = tool_calls.conclude(records, lab_on(server, *settings).profile)
+    assert conclusion.passed == passed
+    assert any(flaw in line for line in (conclusion.warnings if passed else conclusion.lines))
 
 
 def levels(server, *settings):

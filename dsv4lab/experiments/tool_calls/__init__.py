@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from dsv4lab import display, files
-from dsv4lab.client import prompts, stream, traffic
+from dsv4lab.client import form, prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import Conclusion, Sentence, say, tokens_label
@@ -235,7 +235,14 @@ def conclude(calls: Rows, profile: Profile) -> Conclusion:
     whole = stats.Cell(records)
     if records and found.passed and not profile.model.is_ours:  # our own models call no tools
         found += whole.against_mark(0)
-    found += Conclusion(whole.unanswered(), passed=not whole.unanswered()) + whole.in_form()
+    found += Conclusion(whole.unanswered(), passed=not whole.unanswered())
+    # A stand-in copies the tools that are spelt out to it, or loops on them, on a sound server too.
+    is_weak = profile.model.stand_in and settings.tools_in_prompt and whole.passed
+    excused = (form.ECHO, form.LOOP) if is_weak else ()
+    found += stats.Cell([r for r in records if r.get("flaw") not in excused]).in_form()
+    found.warnings.extend(
+        stats.Cell([r for r in records if r.get("flaw") in excused]).in_form().lines
+    )
     if settings.tools_in_prompt and records:
         found.warnings.append(say("The tools were also spelt out in the prompt, with an example."))
     return replace(found, badges=[whole.badge("tool calls", found.passed)] if records else [])
