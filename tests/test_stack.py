@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import wheels
+from fake_server import Handler
 from helpers import cli, cli_json, program, sets, spare_port, spawned, wait_for
 from test_pack import MOE, SITE, write_pack
 
@@ -96,6 +97,13 @@ def test_nothing_but_a_name_and_networks_reaches_the_caddyfile(domain, allow):
         deploy.caddyfile(domain, [allow])
 
 
+def connect(port, source="127.0.0.1"):
+    unverified = ssl._create_unverified_context()
+    return http.client.HTTPSConnection(
+        "localhost", port, source_address=(source, 0), context=unverified
+    )
+
+
 def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(serve, tmp_path):
     first_arrived, port = threading.Event(), spare_port()
 
@@ -121,10 +129,7 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
     (tmp_path / "readiness.py").write_bytes(made["readiness.py"])
 
     def ask(path, body=None, source="127.0.0.1"):
-        unverified = ssl._create_unverified_context()
-        connection = http.client.HTTPSConnection(
-            "localhost", port, source_address=(source, 0), context=unverified
-        )
+        connection = connect(port, source)
         connection.request("POST" if body else "GET", path, body)
         return connection.getresponse()
 
@@ -159,6 +164,40 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
         finally:
             caddy.terminate()
             checker.terminate()
+
+
+def test_real_caddy_passes_on_a_request_only_when_it_has_all_of_it(serve, tmp_path):
+    """An answer that starts while Caddy still reads the request is now and then cut short."""
+    reached, port = threading.Event(), spare_port()
+
+    class Watched(Handler):
+        def do_POST(self):
+            reached.set()
+            super().do_POST()
+
+    upstream = serve(answer=lambda prompt: {"raw": [str(len(prompt)).encode()]})
+    upstream.RequestHandlerClass = Watched
+    settings = deploy.caddyfile(f"localhost:{port}", ["127.0.0.1"])
+    (tmp_path / "Caddyfile").write_text(settings.replace("health_uri /", "health_uri /health"))
+    env = {"CADDY_BIND": "127.0.0.1", "CADDY_UPSTREAM": upstream.url, "HOME": str(tmp_path)}
+    env["CADDY_READY_PORT"] = str(upstream.server_port)
+    body = json.dumps({"prompt": "针" * 2**20}).encode()
+
+    def is_up():
+        with contextlib.suppress(OSError), contextlib.closing(connect(port)) as connection:
+            connection.request("GET", "/v1/models")
+            return connection.getresponse().status == 200
+
+    with subprocess.Popen([program("caddy"), "run"], cwd=tmp_path, env=env) as caddy:
+        try:
+            wait_for(is_up, 60)
+            connection = connect(port)
+            connection.request("POST", "/v1/completions", body[:-1], {"Content-Length": len(body)})
+            assert not reached.wait(1)
+            connection.send(body[-1:])
+            assert connection.getresponse().read() == b"1048576" and reached.is_set()
+        finally:
+            caddy.kill()
 
 
 def test_a_server_that_fails_a_gate_is_never_ready(serve):
