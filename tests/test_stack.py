@@ -104,6 +104,20 @@ def connect(port, source="127.0.0.1"):
     )
 
 
+def models_status(port, *processes):
+    assert all(process.poll() is None for process in processes)
+    with contextlib.suppress(OSError), contextlib.closing(connect(port)) as connection:
+        connection.request("GET", "/v1/models")
+        return connection.getresponse().status
+
+
+def start_caddy(folder, settings, upstream, ready_port):
+    (folder / "Caddyfile").write_text(settings)
+    env = {"CADDY_BIND": "127.0.0.1", "CADDY_UPSTREAM": upstream.url, "HOME": str(folder)}
+    env["CADDY_READY_PORT"] = str(ready_port)
+    return subprocess.Popen([program("caddy"), "run"], cwd=folder, env=env)
+
+
 def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(serve, tmp_path):
     first_arrived, port = threading.Event(), spare_port()
 
@@ -119,9 +133,7 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
 
     warming, warm = threading.Event(), threading.Event()
     upstream = serve(answer=answer)
-    (tmp_path / "Caddyfile").write_text(deploy.caddyfile(f"localhost:{port}", ["127.0.0.1"]))
-    env = {"CADDY_BIND": "127.0.0.1", "CADDY_UPSTREAM": upstream.url, "HOME": str(tmp_path)}
-    env["CADDY_READY_PORT"] = str(ready_port := spare_port())
+    settings, ready_port = deploy.caddyfile(f"localhost:{port}", ["127.0.0.1"]), spare_port()
     made = deploy.make(profile.load("mi300x"), "localhost", "unused").files
     checks = json.loads(made["readiness.json"])
     here = {"url": upstream.url, "listen": ["127.0.0.1", ready_port]}
@@ -133,21 +145,16 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
         connection.request("POST" if body else "GET", path, body)
         return connection.getresponse()
 
-    def status():
-        assert caddy.poll() is None and checker.poll() is None
-        with contextlib.suppress(OSError):
-            return ask("/v1/models").status
-
     argv = [sys.executable, "-I", "readiness.py", "readiness.json"]
     with (
-        subprocess.Popen([program("caddy"), "run"], cwd=tmp_path, env=env) as caddy,
+        start_caddy(tmp_path, settings, upstream, ready_port) as caddy,
         subprocess.Popen(argv, cwd=tmp_path) as checker,
     ):
         try:
-            wait_for(lambda: warming.is_set() and status() == 503, 60)
+            wait_for(lambda: warming.is_set() and models_status(port, caddy, checker) == 503, 60)
             assert len(upstream.requests[-1][1]["prompt"]) == 8900 - 16
             warm.set()
-            wait_for(lambda: status() == 200, 60)
+            wait_for(lambda: models_status(port, caddy, checker) == 200, 60)
             response = ask("/v1/completions", json.dumps({"prompt": "a"}))
             assert response.readline() == b"data: one\n"
             first_arrived.set()
@@ -178,19 +185,12 @@ def test_real_caddy_passes_on_a_request_only_when_it_has_all_of_it(serve, tmp_pa
     upstream = serve(answer=lambda prompt: {"raw": [str(len(prompt)).encode()]})
     upstream.RequestHandlerClass = Watched
     settings = deploy.caddyfile(f"localhost:{port}", ["127.0.0.1"])
-    (tmp_path / "Caddyfile").write_text(settings.replace("health_uri /", "health_uri /health"))
-    env = {"CADDY_BIND": "127.0.0.1", "CADDY_UPSTREAM": upstream.url, "HOME": str(tmp_path)}
-    env["CADDY_READY_PORT"] = str(upstream.server_port)
+    settings = settings.replace("health_uri /", "health_uri /health")
     body = json.dumps({"prompt": "针" * 2**20}).encode()
 
-    def is_up():
-        with contextlib.suppress(OSError), contextlib.closing(connect(port)) as connection:
-            connection.request("GET", "/v1/models")
-            return connection.getresponse().status == 200
-
-    with subprocess.Popen([program("caddy"), "run"], cwd=tmp_path, env=env) as caddy:
+    with start_caddy(tmp_path, settings, upstream, upstream.server_port) as caddy:
         try:
-            wait_for(is_up, 60)
+            wait_for(lambda: models_status(port, caddy) == 200, 60)
             connection = connect(port)
             connection.request("POST", "/v1/completions", body[:-1], {"Content-Length": len(body)})
             assert not reached.wait(1)
