@@ -47,6 +47,7 @@ CHANGED: dict[str, Any] = {
     "figures.sweep_timing": "timing_figure",
     "kv_figure.need_by_batch": "kv_figure",
     "load_figures.tool_call_rates": "rates_figure",
+    "inline.link": lambda path, text: pkgutil.resolve_name("dsv4lab.report.site.link")(path, text),
     "gates.run": lambda lab, g, n: _new("launch.answer_gates")(_with(lab, gates=g, needle=n)),
     "needle.grid": lambda lab, settings: _new("needle.grid")(_with(lab, needle=settings)),
     "load.sweep": lambda lab, settings: _new("load.sweep")(_with(lab, load=settings)),

@@ -1,9 +1,13 @@
 """What a stage found, in sentences computed from its data."""
 
+import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from string import Formatter
+from typing import Any, Self
 
+from dsv4lab import privacy
 from dsv4lab.files import Json
 
 
@@ -18,9 +22,32 @@ class Sentence(str):
         return {"text": str(self), "template": self.template, "values": values}
 
 
+def percent(share: float, decimals: int = 0) -> str:
+    """A share in percent. It gets more decimals until it is not rounded to 0% or 100%."""
+    while 1e-9 < share < 1 - 1e-9 and round(100 * share, decimals) in (0, 100):
+        decimals += 1
+    return f"{100 * share:.{decimals}f}%"
+
+
+def clip(text: str, limit: int) -> str:
+    """The start of a long text, with a mark. It is masked first, as half a key is not known."""
+    return text if len(text) <= limit else f"{privacy.mask(text)[:limit]}…"
+
+
+class _Filler(Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        share = re.fullmatch(r"\.(\d)%", format_spec)
+        return percent(value, int(share[1])) if share else format(value, format_spec)
+
+
+def fill(template: str, values: Json) -> str:
+    """Like `str.format`, with shares written by `percent`."""
+    return _Filler().vformat(template, (), values)
+
+
 def say(template: str, **values: str | float) -> Sentence:
     """A sentence for the report, which translates it by its template."""
-    sentence = Sentence(template.format(**values))
+    sentence = Sentence(fill(template, values))
     sentence.template, sentence.values = template, values
     return sentence
 
@@ -30,12 +57,17 @@ def as_sentence(text: str) -> Sentence:
     return text if isinstance(text, Sentence) else say("{text}", text=text)
 
 
+def joined(parts: Iterable[Sentence], template: str = "{first} {second}") -> Sentence:
+    """Several sentences as one. `template` says what stands between two of them."""
+    return functools.reduce(lambda first, second: say(template, first=first, second=second), parts)
+
+
 @dataclass
 class Conclusion:
     """A stage's verdict, and what the report puts on its run's card.
 
-    `badges` have a `name`, a `status` and perhaps a `score`. A headline is a topic and a sentence.
-    `facts` are data for programs, such as `compare`, and are never shown.
+    `badges` have a `name`, a `status` and perhaps a `score`. A headline is a topic, and a sentence
+    that a newcomer understands. `facts` are data for programs, and are never shown.
     """
 
     lines: list[Sentence]

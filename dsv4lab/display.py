@@ -4,17 +4,15 @@ Each output is also glued with scrapbook. The plotting libraries load only when 
 """
 
 import functools
-import io
 import os
 import sys
-import textwrap
 from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 from urllib.parse import quote
 
-from dsv4lab.errors import BadInput
+from dsv4lab.conclusion import percent
 from dsv4lab.files import Json
 from dsv4lab.frames import Rows, columns, to_frame, to_rows
 
@@ -51,7 +49,7 @@ def cell_text(column: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int | float) and column in SHARES:
-        return f"{value:.1%}" if 0 < value < 0.01 else f"{value:.0%}"
+        return percent(value, int(0 < value < 0.01))
     if isinstance(value, float):
         return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
     return str(value)
@@ -97,24 +95,6 @@ def error_bars(axes: Axes, places: Sequence[float], bands: Sequence[Any], **look
     """Points with bars. Each band is a middle, a low and a high; None stands for no bar."""
     spans = [[abs(b[end] - b[0]) if b[end] is not None else 0 for b in bands] for end in (1, 2)]
     axes.errorbar(places, [band[0] for band in bands], spans, **look)
-
-
-def pictures(drawn: Any, caption: str = "", kinds: Sequence[str] = ("png",)) -> dict[str, bytes]:
-    """A Figure, Axes or seaborn grid as image files, with a caption under it."""
-    from matplotlib.figure import Figure
-
-    figure = getattr(drawn.flat[0] if hasattr(drawn, "flat") else drawn, "figure", None)
-    if not isinstance(figure, Figure):
-        raise BadInput(f"A figure is a Figure, an Axes or a seaborn grid, not {repr(drawn)[:80]}.")
-    lines = textwrap.fill(caption, int(figure.get_figwidth() * 17))
-    note = figure.text(0.01, -0.01, lines, size=7.5, color="#555555", va="top", parse_math=False)
-    buffers = {kind: io.BytesIO() for kind in kinds}
-    for kind, buffer in buffers.items():
-        figure.savefig(buffer, format=kind, dpi=130, bbox_inches="tight", facecolor="white")
-    note.remove()
-    if pyplot := sys.modules.get("matplotlib.pyplot"):
-        pyplot.close(figure)  # or it would be shown twice, and the next plot drawn over it
-    return {kind: buffer.getvalue() for kind, buffer in buffers.items()}
 
 
 def shell() -> Any:

@@ -111,15 +111,33 @@ def section(data: Any, *keys: str) -> Json:
 
 
 def map_text(
-    data: Any, change: Callable[[str], str], keep: Collection[str] = (), drop: Collection[str] = ()
+    data: Any, change: Callable[[str], Any], keep: Collection[str] = (), drop: Collection[str] = ()
 ) -> Any:
     """JSON-like data with each text changed. Keys in `keep` stay as they are, and `drop`'s go."""
+    return map_named_text(data, lambda text, _: change(text), keep, drop)
+
+
+def map_named_text(
+    data: Any,
+    change: Callable[[str, str], Any],
+    keep: Collection[str] = (),
+    drop: Collection[str] = (),
+    name: str = "",
+) -> Any:
+    """Like `map_text`, and `change` also gets the key that each text stands under."""
+    if isinstance(data, str):
+        return change(data, name)
     if isinstance(data, dict):
-        items = [(key, item) for key, item in data.items() if key not in drop]
-        return {k: v if k in keep else map_text(v, change, keep, drop) for k, v in items}
+        return {
+            key: item if key in keep else map_named_text(item, change, keep, drop, str(key))
+            for key, item in data.items()
+            if key not in drop
+        }
     if isinstance(data, list | tuple):  # long lists of floats are common, and are spared the calls
-        return [v if type(v) is float else map_text(v, change, keep, drop) for v in data]
-    return change(data) if isinstance(data, str) else data
+        return [
+            v if type(v) is float else map_named_text(v, change, keep, drop, name) for v in data
+        ]
+    return data
 
 
 @contextlib.contextmanager

@@ -8,14 +8,15 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, Self, cast
 
-from dsv4lab import display, files, privacy, profile
+from dsv4lab import display, files, pictures, privacy, profile
 from dsv4lab.client import form
 from dsv4lab.client.endpoint import Endpoint, Unanswered
 from dsv4lab.client.reply import is_final
-from dsv4lab.conclusion import Conclusion, as_sentence, say
+from dsv4lab.conclusion import Conclusion, as_sentence, clip, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.frames import Frame, Rows, to_json
+from dsv4lab.language import phrase, translate
 from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.records import UNANSWERED, Ask
@@ -257,12 +258,18 @@ class Lab:
         """Show a Figure, an Axes or a seaborn grid, and keep it for the report. None is left out.
 
         A line under the picture says what it was measured on, and so travels with a download.
+        It is drawn in English and in Chinese.
         """
-        source = Scrubber()(provenance.source(self.run, self.stage, self.profile))
-        pictures = {} if figure is None else display.pictures(figure, source, ("png", "svg"))
-        self.results.add("figure", name, title, pictures)
-        if pictures and self.results.shown:
-            display.figure(name, title, pictures["png"])
+        scrub, saved = Scrubber(), {}
+        source = provenance.source(self.run, self.stage, self.profile)
+        for code, mark in () if figure is None else (("en", ""), ("zh", "zh.")):
+            caption = scrub(translate(code, source))
+            reword = scrub if code == "en" else lambda text: phrase(scrub(text))
+            for kind, image in pictures.save(figure, caption, ("png", "svg"), reword).items():
+                saved[mark + kind] = image
+        self.results.add("figure", name, title, saved)
+        if saved and self.results.shown:
+            display.figure(name, title, saved["png"])
 
     def conclude(self, conclusion: Conclusion | str, passed: bool = True) -> None:
         """End the stage. What it has shown replaces the stage's earlier results.
@@ -274,7 +281,7 @@ class Lab:
             asked = self.run.records.last_attempts(stage=self.stage)
             if errors := [r["error"] for r in asked if r.get("outcome") in UNANSWERED]:
                 text = "Requests with no answer: {count}. The first: {error}"
-                conclusion.warnings.append(say(text, count=len(errors), error=errors[0][:300]))
+                conclusion.warnings.append(say(text, count=len(errors), error=clip(errors[0], 300)))
         if not isinstance(conclusion, Conclusion):
             raise BadInput(f"A conclusion is a sentence, not {repr(conclusion)[:80]}.")
         conclusion = replace(conclusion, passed=conclusion.passed and bool(passed))

@@ -7,10 +7,11 @@ that its notebooks stored.
 from pathlib import Path
 
 from dsv4lab import files
-from dsv4lab.conclusion import Conclusion, lengths_label, say
+from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.files import Json
 
 BELOW_MARK = "That is below the pass mark of {mark:.0%}."
+ADVICE = ("Use {key}", "At {lengths} tokens")  # how the templates of a sweep's advice start
 
 
 def conclusion(folder: Path, index: Json) -> Json:
@@ -44,15 +45,9 @@ def conclusion(folder: Path, index: Json) -> Json:
     cases = [row for row in table("negative_cases", "cases") if row["result"] != "unplanned"]
     if kinds := ", ".join(dict.fromkeys(row["found"] for row in cases if row["found"] != "none")):
         new.headlines.append(("Failures", say("Provoked on purpose: {kinds}.", kinds=kinds)))
-    arms: dict[str, dict[str, list[int]]] = {}
-    for row in table("topk_sweep", "recommendation"):
-        key = next(name for name in row if name not in ("arm", "target_tokens"))
-        lengths = arms.setdefault(row.get("arm", ""), {}).setdefault(row[key] or "✗", [])
-        lengths.append(row["target_tokens"])
-    for arm, chosen in arms.items():
-        choices = "; ".join(f"{lengths_label(n)}\u00a0→\u00a0{v}" for v, n in chosen.items())
-        line = say("{key} by length: {choices}", key=key, choices=choices)
-        line = say("{arm}: {line}", arm=arm, line=line) if arm else line
-        new.headlines.append(("What to use", line))
-    load = [["Load", line] for line in old["lines"][:1] if folder.name == "load"]
-    return new.to_json() | ({"headlines": load} if load else {}) | dict(old)
+    lines = [["Load", line] for line in old["lines"][:1] if folder.name == "load"]
+    for line in old["lines"] if folder.name == "topk_sweep" else ():
+        inner = line["values"]["line"] if "arm" in line["values"] else line
+        if isinstance(inner, dict) and inner["template"].startswith(ADVICE):
+            lines.append(["What to use", line])
+    return new.to_json() | ({"headlines": lines} if lines else {}) | dict(old)

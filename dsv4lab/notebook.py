@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from dsv4lab import display, experiments, files, privacy, workspace
+from dsv4lab import display, experiments, files, pictures, privacy, workspace
 from dsv4lab import profile as profiles
 from dsv4lab.errors import BadInput, Failed, LabError, suggest
 from dsv4lab.experiments import OWN, Experiment
@@ -87,6 +87,7 @@ def open(
             lab.run.update_stage(experiment.name, status="skipped", reason=skipped)
         print(f"Skipped. {skipped}")
     if shell := display.shell():
+        pictures.offer_font()
         _watch.start(shell, lab, experiment, bool(skipped))
     elif skipped:
         raise SystemExit(0)

@@ -1,5 +1,6 @@
 """`dsv4lab run`: which runs a batch works on, and papermill on each notebook in order."""
 
+import contextlib
 import logging
 import sys
 import threading
@@ -8,9 +9,9 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from dsv4lab import display, experiments, privacy
+from dsv4lab import display, experiments, files, privacy
 from dsv4lab.conclusion import seconds_label
-from dsv4lab.errors import BadInput, suggest
+from dsv4lab.errors import BadInput, LabError, suggest
 from dsv4lab.experiments import OWN, REPORT, Experiment
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile, Settings, change
@@ -95,6 +96,7 @@ def _left_to_do(run: Run, only: Sequence[str]) -> list[Experiment]:
     stages = experiments.every(*names)
     holed = {f["stage"] for f in run.records.of("failure") if f["diagnosis"]["kind"] in LOST}
     passed = {name for name, state in info["stages"].items() if state["status"] == "passed"}
+    passed -= {name for name in passed if "damaged" in Results(run, name).read()}
     done = {n for n in passed & stages.keys() if not (stages[n].outlives_its_server and n in holed)}
     left = set(names) - done
     if any(not _skip_reason(run, stages[name], only) for name in left - {REPORT}):
@@ -193,4 +195,7 @@ def _papermill(stage: Experiment, output: Path, parameters: Json) -> Exception |
         kernels.end(kernel)
         worker.join(5)
         kernel.cleanup_connection_file()
+        with contextlib.suppress(LabError):  # a cell may have printed a key
+            if (masked := privacy.mask(book := files.read_json(output))) != book:
+                files.write_json(output, masked)
     return errors[0] if errors else None

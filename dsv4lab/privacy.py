@@ -1,68 +1,123 @@
 """Keeps keys out of all that is stored or shown, and the user's name out of what is published."""
 
 import contextlib
+import functools
 import getpass
+import html
+import json
 import os
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from urllib.parse import quote, unquote
 
-from dsv4lab import files, workspace
+from dsv4lab import credentials, files, workspace
+from dsv4lab.credentials import Span
+from dsv4lab.credentials import is_secret as is_secret
+from dsv4lab.errors import Failed
 
 T = TypeVar("T")
 MASK = "***"
-SECRET_NAME = re.compile(
-    r"(^|[_-])(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|COOKIE|AUTH)([_-]ID)?$"
-    r"|SECRET|PASSWORD|API[_-]?KEY|ACCESS[_-]?KEY",
-    re.IGNORECASE,
-)
-SECRET_SHAPES = re.compile(
-    r"(?<=://)[^/\s@'\"]+(?=@)"
-    r"|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|(?<='api_key': \[')[^\]]+(?='\])"
-    r"|(?<=--api-key[ =])[^\s'\"]+"
-    r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|ms-[0-9a-f-]{36})"
-)
 SHORTEST_SECRET = 6  # masking "1" or "true" wherever it stands would shred the text
+PICTURES = ("image/png", "image/jpeg")
+BLOCK_BYTES = 4 << 20
 
 
-def is_secret(name: str) -> bool:
-    return bool(SECRET_NAME.search(name))
+@functools.cache
+def _our_words() -> set[str]:
+    """The words of the workbench's own pages and profiles. None of them can be hidden."""
+    paths = [workspace.PACKAGE / "zh.yaml", *workspace.shipped("params").glob("*.yaml")]
+    text = " ".join(path.read_text(encoding="utf-8") for path in paths).lower()
+    return {*re.findall(r"[a-z0-9]+", text), "disabled", "enabled"}
 
 
-def secrets() -> list[str]:
-    """The values of this environment's secret variables, longest first."""
-    given = (value.strip() for name, value in os.environ.items() if is_secret(name))
-    found = {value for value in given if len(value) >= SHORTEST_SECRET}
-    return sorted(found - {"disabled", "enabled"}, key=len, reverse=True)
+def secrets(variables: Mapping[str, str] = os.environ) -> list[str]:
+    """The secrets in an environment, longest first: whole values, and the passwords in URLs."""
+    return list(_secrets(tuple(variables.items())))
+
+
+@functools.lru_cache(maxsize=4)
+def _secrets(variables: tuple[tuple[str, str], ...]) -> list[str]:
+    found = set()
+    for name, value in variables:
+        parts = [value[start:end] for start, end in credentials.find(value)]
+        if name.lower().endswith("proxy") and "@" in value:
+            parts = [re.sub(r"^\w+://", "", value).rpartition("@")[0]]
+        found.update(part.partition(":")[2] or part for part in parts)
+        found.update([value.strip()] if is_secret(name) else [])
+    found = {value for value in found if len(value) >= SHORTEST_SECRET}
+    found = {value for value in found if value.lower() not in _our_words()}
+    spelt = {form for v in found for form in (v, unquote(v), quote(v, ""), json.dumps(v)[1:-1])}
+    return sorted((form for form in spelt if len(form) >= SHORTEST_SECRET), key=len, reverse=True)
+
+
+def places(text: str, known: Iterable[str]) -> list[Span]:
+    """Where the text holds one of the known secrets, or anything like a credential."""
+    there = (re.finditer(re.escape(secret), text) for secret in known if secret in text)
+    return [*(found.span() for each in there for found in each), *credentials.find(text)]
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """The places in order, with those that overlap made one."""
+    joined: list[Span] = []
+    for start, end in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            start, end = joined[-1][0], max(end, joined.pop()[1])
+        joined.append((start, end))
+    return joined
+
+
+def _covered(text: str, spans: Iterable[Span]) -> str:
+    edges = [0, *(edge for span in merged(spans) for edge in span), len(text)]
+    return MASK.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
 def mask(value: T, known: list[str] | None = None) -> T:
     """Text, or JSON-like data, without this environment's secrets or anything shaped like one."""
     values = secrets() if known is None else known
 
-    def masked(text: str) -> str:
-        for secret in values:
-            text = text.replace(secret, MASK)
-        return SECRET_SHAPES.sub(MASK, text)
+    def masked(text: str, name: str) -> str:
+        if len(text) < 4:
+            return text
+        if _is_secret_name(name) and credentials.names_one(name, text):
+            return MASK
+        return _covered(text, spans) if (spans := places(text, values)) else text
 
-    return cast(T, files.map_text(value, masked))
+    return cast(T, files.map_named_text(value, masked, keep=PICTURES))
+
+
+_is_secret_name = functools.lru_cache(maxsize=1024)(is_secret)
 
 
 def mask_variables(variables: dict[str, str]) -> dict[str, str]:
-    return {name: MASK if is_secret(name) else mask(value) for name, value in variables.items()}
+    known = secrets(os.environ | variables)
+    return {name: MASK if is_secret(name) else mask(v, known) for name, v in variables.items()}
+
+
+def mask_file(path: Path, known: list[str]) -> None:
+    """Write stars over the secrets in a log. Its length stays, so a server can go on adding."""
+    as_bytes = [secret.encode(errors="replace").decode("latin-1") for secret in known]
+    with contextlib.suppress(OSError), path.open("rb") as log, path.open("r+b", 0) as writer:
+        while block := log.read(BLOCK_BYTES) + log.readline(BLOCK_BYTES):
+            for start, end in places(block.decode("latin-1"), as_bytes):
+                stars = re.sub(rb"[^\n]", b"*", block[start:end])
+                os.pwrite(writer.fileno(), stars, log.tell() - len(block) + start)
 
 
 HOMES = re.compile(r"(?<![\w.~-])/(?:(?:home|Users)/([\w.@-]+)|root(?![\w.-]))")
-# Nobody is identified by these, and each is also an ordinary word.
-COMMON_NAMES = {
-    *("root", "admin", "user", "ubuntu", "jovyan", "runner", "test", "dev", "lab", "mini", "cpu")
-}
+PATHS = re.compile(r"(?<![\w.-])(?:~|\.{0,2})(?:/[\w.@+-]+)+")
+# Nobody is identified by these, and each is also an ordinary word or folder.
+COMMON_NAMES = {"root", "admin", "user", "ubuntu", "jovyan", "runner", "test", "dev", "lab"}
+COMMON_NAMES |= {"mini", "cpu", "bin", "lib", "data", "python", "workspace", "models"}
 GLUED_FRAME = "application/scrapbook.scrap.pandas+json"  # binary, so it cannot be scrubbed
 
 
 class Scrubber:
-    """Removes keys, home paths and the user's name, also from a run of another machine."""
+    """Removes keys, home paths and the user's name, also from a run of another machine.
+
+    A name always goes from a path. Elsewhere it goes only if it is no ordinary word.
+    """
 
     def __init__(self, run: Path | None = None, model: str | None = None) -> None:
         self.secrets = secrets()
@@ -71,27 +126,82 @@ class Scrubber:
             names.add(getpass.getuser())
         for name in ("run.json", "env_report.json"):
             if run and (run / name).exists():
-                names.update(HOMES.findall((run / name).read_text(encoding="utf-8")))
+                names.update(HOMES.findall((run / name).read_text("utf-8", "replace")))
         # A name that is also part of what was run, such as vllm or deepseek, identifies nobody.
-        ran = f"{model} vllm transformers" if run else ""
-        names -= set(re.split(r"[^a-z0-9]+", ran.lower()))
-        personal = sorted((n for n in names - COMMON_NAMES if len(n) > 2), key=len, reverse=True)
-        named = "|".join(map(re.escape, personal))
-        self.names = re.compile(rf"(?<![A-Za-z0-9])(?:{named})(?![A-Za-z0-9])") if named else None
-        places = {workspace.outputs(): "outputs", workspace.root(): ".", Path.home(): "~"}
+        names -= {"", *re.split(r"[^a-z0-9]+", f"{model} vllm transformers".lower())}
+        self.names = sorted(names - COMMON_NAMES, key=len, reverse=True)
+        rare = [name for name in self.names if len(name) > 3 and name.lower() not in _our_words()]
+        every, rare_ones = ("|".join(map(re.escape, n)) or "(?!)" for n in (self.names, rare))
+        self.in_path = re.compile(rf"(?<=[/_-])(?:{every})(?![\w.-])")
+        self.elsewhere = re.compile(
+            rf"(?<![A-Za-z0-9])(?:{rare_ones})(?![A-Za-z0-9])|(?<![\w.-])(?:{every})(?=@\w)"
+            rf"|(?:(?<=USER=)|(?<=LOGNAME=))(?:{every})\b"
+        )
+        folders = {workspace.outputs(): "outputs", workspace.root(): ".", Path.home(): "~"}
         self.places = [
             (re.compile(rf"(?<![\w.~-]){re.escape(str(path))}(?![\w-])"), short)
-            for path, short in places.items()
+            for path, short in folders.items()
             if path.name
         ]
 
     def __call__(self, text: str) -> str:
+        return str(self.data(text))
+
+    def data(self, value: Any) -> Any:
+        """Scrub JSON-like data. Only its text changes, so that its structure cannot be harmed."""
+        keep = (*PICTURES, "template")
+        return files.map_text(mask(value, self.secrets), self._text, keep, drop=(GLUED_FRAME,))
+
+    def _text(self, text: str) -> str:
+        if len(text) >= 24:
+            text = _covered(text, credentials.random_words(text))
         if "/" in text:
             for place, short in self.places:
                 text = place.sub(short, text)
             text = HOMES.sub("~", text)
-        return mask(self.names.sub("user", text) if self.names else text, self.secrets)
+        if any(name in text for name in self.names):
+            text = PATHS.sub(lambda path: self.in_path.sub("user", path[0]), text)
+            text = self.elsewhere.sub("user", text)
+        return text
 
-    def data(self, value: Any) -> Any:
-        """Scrub JSON-like data. Only its text changes, so that its structure cannot be harmed."""
-        return files.map_text(value, self, keep=("image/png", "template"), drop=(GLUED_FRAME,))
+
+def suspects(text: str, name: str, wary: bool = False) -> Iterator[str]:
+    """A line on each thing in the text that looks like a credential. `wary` adds random words."""
+    known = [secret for secret in secrets() if not secret.isdigit()]  # any figure could match
+    spans = merged([*places(text, known), *(credentials.random_words(text) if wary else ())])
+    for start, _ in spans[:5]:
+        lead = _covered(text[:start], (span for span in spans if span[1] <= start))
+        line = text.count("\n", 0, start) + 1
+        yield f"{name}, line {line}: {lead.rpartition(chr(10))[2][-40:]}{MASK}"
+
+
+def _readable(path: Path) -> str:
+    """What a reader could find in a file, without the encoding that its format adds."""
+    text = path.read_bytes().decode(errors="replace")
+    if path.suffix == ".svg":  # Matplotlib draws each text, and repeats it in a comment
+        text = re.sub(r' d="[^"]*"', "", text)
+    if path.suffix in (".html", ".svg"):
+        return html.unescape(re.sub(r'(?<=;base64,)[^"]+', "", text))
+    if path.suffix not in (".json", ".jsonl", ".ipynb"):
+        return text
+    texts: list[str] = []
+    for document in text.split("\n") if path.suffix == ".jsonl" else [text]:
+        with contextlib.suppress(ValueError):
+            files.map_text(json.loads(document), texts.append, keep=PICTURES)
+    return "\n\0".join(dict.fromkeys(texts))
+
+
+def require_clean(folder: Path, what: str) -> None:
+    """Refuse to publish this folder as `what`, such as "The site", if it holds a credential."""
+    paths = [p for p in sorted(folder.rglob("*")) if p.is_file()]
+    texts = (p for p in paths if p.suffix not in (".png", ".jpg", ".jpeg", ".gif", ".webp", ".whl"))
+    refuse([s for p in texts for s in suspects(_readable(p), str(p.relative_to(folder)))], what)
+
+
+def refuse(found: list[str], what: str) -> None:
+    if found:
+        raise Failed(
+            f"{what} was not written, since something in it looks like a credential:\n  "
+            + "\n  ".join(found[:10])
+            + f"\nRemove it where it comes from, or write {MASK} or $NAME in its place."
+        )

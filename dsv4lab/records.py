@@ -80,6 +80,7 @@ class NeedleRecord(SizedRequest, total=False):
     cache: Literal["cold", "cached", "evicted"]
     key: str
     near_miss: str | None
+    prompt_file: str  # in the run's prompts/, for a miss
     task: str
     language: str
     wording: str  # a hash, where it is not the shipped one

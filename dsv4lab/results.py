@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from dsv4lab import display, files, migrations, privacy
-from dsv4lab.conclusion import Conclusion, Sentence, as_sentence
+from dsv4lab.conclusion import Conclusion, Sentence, as_sentence, clip
 from dsv4lab.errors import BadInput, LabError, Stopped
 from dsv4lab.files import Json
 from dsv4lab.frames import Rows, columns, to_frame, to_json, to_rows
 from dsv4lab.runs import Run
 
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+MAIN_FILE = {"figure": "svg", "text": "txt"}
 
 
 def stored_rows(data: Rows) -> list[Json]:
@@ -31,13 +32,19 @@ def stored_rows(data: Rows) -> list[Json]:
     ]
 
 
-def as_csv(rows: list[Json]) -> str:
-    """The rows as CSV. Text that starts like a formula gets a quote, or a spreadsheet runs it."""
+def as_csv(rows: list[Json], **origin: str) -> str:
+    """The rows as CSV. Text that starts like a formula gets a quote, or a spreadsheet runs it.
+
+    `origin` adds last columns that say where the rows are from.
+    """
 
     def inert(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
 
-    names, text = columns(rows), io.StringIO()
+    taken = columns(rows)
+    origin = {f"from_{name}" if name in taken else name: text for name, text in origin.items()}
+    rows = [row | origin for row in rows]
+    names, text = [*taken, *origin], io.StringIO()
     cells = [names, *([display.plain(row.get(name)) for name in names] for row in rows)]
     csv.writer(text).writerows(map(inert, row) for row in cells)
     return "\ufeff" + text.getvalue()  # the mark makes Excel read UTF-8
@@ -60,12 +67,20 @@ class Results:
         return self.run.path / "stages" / self.stage
 
     def read(self) -> Json:
-        """The stored `conclusion`, or None, and the list of `exhibits`."""
-        path = self.folder / "index.json"
-        index = files.read_json(path) if path.exists() else {"conclusion": None, "exhibits": []}
-        if index["conclusion"] and "facts" not in index["conclusion"]:
-            index["conclusion"] = migrations.conclusion(self.folder, index)
-        return index
+        """The stored `conclusion`, or None, and the list of `exhibits`.
+
+        `damaged` names a file that is lost or empty. Running the stage again mends it.
+        """
+        path, blank = self.folder / "index.json", Json(conclusion=None, exhibits=[])
+        try:
+            index = files.read_json(path) if path.exists() else blank
+            if index["conclusion"] and "facts" not in index["conclusion"]:
+                index["conclusion"] = migrations.conclusion(self.folder, index)
+            stored = [self.path(e, MAIN_FILE.get(e["kind"], "json")) for e in index["exhibits"]]
+        except (BadInput, KeyError, TypeError):
+            return blank | {"damaged": path.name}
+        lost = [path.name for path in stored if not (path.is_file() and path.stat().st_size)]
+        return index | ({"damaged": lost[0]} if lost else {})
 
     def fact(self, name: str) -> Any:
         """One of the stored conclusion's facts, or None."""
@@ -97,7 +112,7 @@ class Results:
         """End the stage with an error. Its stored results stay."""
         cause = str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
         status = "interrupted" if isinstance(error, KeyboardInterrupt | Stopped) else "failed"
-        self._set(status, reason=privacy.mask(cause)[:4000], bad_input=isinstance(error, BadInput))
+        self._set(status, reason=clip(cause, 4000), bad_input=isinstance(error, BadInput))
 
     def conclude(self, conclusion: Conclusion) -> Json:
         """End the stage, and put the draft in the place of the stored results."""
@@ -119,8 +134,8 @@ class Results:
 
     def add_rows(self, kind: str, name: str, title: str, data: Rows, **more: Any) -> None:
         rows = privacy.mask(stored_rows(data))
-        contents = {"json": json.dumps({"rows": rows}), "csv": as_csv(rows)} if rows else {}
-        self.add(kind, name, title, contents, **more)
+        contents = {"json": json.dumps({"rows": rows}), "csv": as_csv(rows, run=self.run.name)}
+        self.add(kind, name, title, contents if rows else {}, **more)
         if self.shown:
             masked = rows if isinstance(data, list) else to_frame(rows)
             display.table(name, title, masked, more.get("folded", True))
@@ -146,7 +161,8 @@ class Results:
             entries[entry["file"]] = entry
             for suffix, content in contents.items():
                 files.write(folder / f"{entry['file']}.{suffix}", content)
-        files.write_json(folder / "index.json", index | {"exhibits": list(entries.values())})
+        written = {"conclusion": index["conclusion"], "exhibits": list(entries.values())}
+        files.write_json(folder / "index.json", written)
 
     def _set(self, status: Any, **facts: Any) -> None:
         seconds, stale = round(time.monotonic() - self._began, 1), bool(self.read()["conclusion"])

@@ -64,9 +64,13 @@ class RunInfo(TypedDict, total=False):
     only: list[str]
     command: str
     served_model: str
+    served_by: Json  # where that server was one of ours
+    workbench: str
     kv_memory: list[Json]
     unplanned: list[list[str]]
     published: dict[str, str]
+    notes: dict[str, list[str]]
+    file: str
     runner: Json
     kernel: Json
 
@@ -94,6 +98,7 @@ class Run:
             seed=secrets.randbelow(10**9),
             profile=settings.model_dump(mode="json"),
             stages={},
+            workbench=workspace.version(),
         )
         files.write_json(path / "run.json", {**info, **privacy.mask(facts)})
         return cls(path)

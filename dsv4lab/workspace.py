@@ -86,3 +86,13 @@ def code_digest() -> str:
     for path in sorted(path for path in PACKAGE.rglob("*") if path.suffix in suffixes):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def version() -> str:
+    """The release, and after it the digest of the code: 0.1.0+1a2b3c4d."""
+    from importlib import metadata
+
+    release = "0"
+    with contextlib.suppress(metadata.PackageNotFoundError):  # a checkout on PYTHONPATH
+        release = metadata.version("dsv4lab").partition("+")[0]
+    return f"{release}+{code_digest()[:8]}"

@@ -1,4 +1,4 @@
-"""Commands that set the workbench up, run a study and publish it."""
+"""Commands that set the workbench up, and run a study."""
 
 import json
 import os
@@ -12,14 +12,10 @@ import typer
 from typer import Argument, Option
 
 from dsv4lab import experiments, notebook, pipeline, profile, workspace
-from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
+from dsv4lab.cli.common import Outputs, ProfileName, Set, use_outputs
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import stats
 from dsv4lab.files import expand
-from dsv4lab.report import bundle as packing
-from dsv4lab.report import compare as comparing
-from dsv4lab.report import published, site
-from dsv4lab.runs import Run, find_run
+from dsv4lab.report import site
 from dsv4lab.server import deploy, engines, fitting, patching, weights
 
 app = typer.Typer()
@@ -27,7 +23,6 @@ DEFAULT_PROFILES = ["cpu", "mini"]
 FORCED = ("engine.ignore_preflight=true", "canary.required=false")
 RESUME_HELP = "Go on with the named runs, the profiles' latest, or the latest batch."
 Profiles = Annotated[list[str] | None, Argument(help="Names or paths. By default cpu, then mini.")]
-RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder or name.")]
 
 
 @app.command()
@@ -102,58 +97,6 @@ def stack(
     for warning in made.warnings:
         print(f"Warning: {warning}")
     print(f"Written to {out}. There, run: sha256sum -c SHA256SUMS && docker compose up -d")
-
-
-def _run(name: str) -> Run:
-    study = name.removeprefix("published-")
-    return published.run(study) if study != name else find_run(name)
-
-
-@app.command()
-def report(
-    out: Annotated[Path | None, Option(help="The site's folder. By default outputs/site.")] = None,
-    outputs: Annotated[Path | None, Option("--from", help="The folder that holds runs/.")] = None,
-) -> None:
-    """Build the static site from every stored run."""
-    if outputs is not None and not (outputs / "runs").is_dir():
-        raise BadInput(f"{outputs} holds no runs/ folder.")
-    use_outputs(outputs)
-    print(f"Report: {site.build(out)}")
-
-
-@app.command()
-def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
-    """Show what changed between two runs, and what moved. Exits 1 on a regression."""
-    with answering(as_json) as answer:
-        runs = _run(first), _run(second)
-        changes, results = comparing.changes(*runs), comparing.results(*runs)
-        worse = [row["what"] for row in results if row["verdict"] in (stats.WORSE, stats.CHANGED)]
-        judged, left_out = comparing.judged(results), comparing.left_out(*runs)
-        summary = f"Results judged: {judged} of {len(results)}. Regressions: {len(worse)}."
-        if not judged:
-            why = "they have too little data" if results else "they share no result"
-            summary = f"Nothing was judged, since {why}. That does not show the runs to be alike."
-        answer |= {"ok": not worse, "changes": changes, "results": results, "regressions": worse}
-        answer |= {"judged": judged, "left_out": left_out, "summary": summary}
-        tell(as_json, f"{runs[0].name} -> {runs[1].name}", "")
-        tell(as_json, "Changed:" if changes else "Nothing was changed.")
-        tell(as_json, *map("  {area:12} {what}: {first} -> {second}".format_map, changes))
-        tell(as_json, *(("", "Results:") if results else ()))
-        tell(as_json, *map("  {verdict:15} {what}: {first} -> {second}".format_map, results))
-        if left_out:
-            rest = f"; and {len(left_out) - 8} more" if len(left_out) > 8 else ""
-            tell(as_json, "", f"Not measured alike in both: {'; '.join(left_out[:8])}{rest}.")
-        tell(as_json, "", summary)
-
-
-@app.command()
-def bundle(
-    run: RunName,
-    out: Annotated[Path | None, Option(help="By default in outputs/bundles.")] = None,
-) -> None:
-    """Pack a run as a reproduction folder, with checksums and no weights."""
-    found = find_run(run)
-    print(f"Bundle: {packing.write(found, out or workspace.outputs() / 'bundles' / found.name)}")
 
 
 @app.command()

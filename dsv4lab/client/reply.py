@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from dsv4lab.client import form
+from dsv4lab.conclusion import clip
 from dsv4lab.files import Json, section
 from dsv4lab.records import UNANSWERED, Request
 
@@ -169,7 +170,7 @@ def error_text(content: bytes) -> str:
         found = json.loads(found)
     for key in ("error", "detail", "message"):
         found = found.get(key, found) if isinstance(found, dict) else found
-    return re.sub(r"\s+", " ", str(found)).strip()[:1000]
+    return clip(re.sub(r"\s+", " ", str(found)).strip(), 1000)
 
 
 def server_fault(record: Request) -> bool:

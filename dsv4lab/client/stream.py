@@ -20,6 +20,7 @@ from pydantic_core import from_json
 from dsv4lab.client import endpoint as api
 from dsv4lab.client.endpoint import MAX_REPLY_BYTES, Endpoint
 from dsv4lab.client.reply import Reply, content_of, error_text, split_thinking, usage_of
+from dsv4lab.conclusion import clip
 from dsv4lab.files import Json
 
 T = TypeVar("T")
@@ -178,7 +179,7 @@ def parse(captured: Capture) -> Streamed:
                 if finish and not times:  # the only token had no text, such as an end token
                     times.append(arrived - captured.sent)
         except (ValueError, AttributeError, TypeError, RecursionError):
-            error = f"not a completion chunk: {error_text(data)[:200]}"
+            error = f"not a completion chunk: {clip(error_text(data), 200)}"
             break
     seconds = round(captured.ended - captured.sent, 4)
     if captured.timed_out:

@@ -73,7 +73,7 @@ def as_record(reply: stream.Streamed, began: float) -> Json:
         "last_token_s": times[-1] if times else None,
         "gaps_ms": [int(1e5 * (b - a) + 0.5) / 100 for a, b in itertools.pairwise(times)],
         **reply.record(),
-        "answer": reply.text[:200],
+        "answer": reply.text[:200] + ("…" if reply.text[200:] else ""),
         "reasoning": "",
     }
 

@@ -58,7 +58,6 @@ class Beside(NamedTuple):
 
     study: str
     figure: str
-    workload: Callable[[Profile], Sentence]
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,7 @@ class Experiment:
     place: int = 0  # on a run's page: results first, then what they were obtained on
     published: Callable[[Lab, Json], Conclusion | None] = lambda lab, study: None
     beside: Beside | None = None
+    workload: Callable[[list[Any]], Sentence | None] = lambda records: None  # what was asked
     # For `compare`. The functions get the last attempts of the stage's records
     asks: tuple[str, ...] = ("ask",)  # the kinds of request that ought to get an answer
     verdicts: Callable[[list[Any]], Iterable[Verdict]] = lambda records: ()
@@ -168,8 +168,14 @@ def _no_patches(profile: Profile) -> str | None:
     return not_ours(profile) or "The patches are for vLLM, and this engine is not."
 
 
+def _versions(lab: Lab, study: Json) -> Conclusion | None:
+    rows = [{"what": name, "value": value} for name, value in study.get("environment", {}).items()]
+    lab.table("versions", "Versions", rows)
+    return Conclusion([]) if rows else None
+
+
 _preparation = functools.partial(Experiment, blocks=lambda _: True, prepares=True)
-Experiment("01", "environment", "Environment", place=90).register()
+Experiment("01", "environment", "Environment", place=90, published=_versions).register()
 _preparation("02", "download", "Download", not_ours, place=91).register()
 _preparation("03", "runtime_tree", "Runtime tree", not_ours, place=92).register()
 _preparation("04", "patches", "Patches", _no_patches, place=80).register()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dsv4lab import display
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.conclusion import Conclusion, say, tokens_label
+from dsv4lab.conclusion import Conclusion, clip, say, tokens_label
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, prefill
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.profile.schema import Question
@@ -124,11 +124,11 @@ def _short(lab: Lab, question: Question) -> tuple[bool, str]:
         asked = {**question.model_dump(), "repeat": repeat, "gates": lab.endpoint.start}
         record = lab.measure("short", asked | {"max_tokens": settings.max_tokens}, request)
         if (outcome := record["outcome"]) != "pass":
-            got = record["error"] or repr(record["answer"][:200])
+            got = record["error"] or repr(clip(record["answer"], 200))
             why = f"{outcome}, with {record['flaw']}" if "flaw" in record else outcome
             return False, f"{question.ask} -> {got} ({why}; expected {question.expect})."
         answers.append(record["answer"].strip())
-    first, *others = (answer[:100] for answer in dict.fromkeys(answers))
+    first, *others = (clip(answer, 100) for answer in dict.fromkeys(answers))
     if others:
         return False, f"{question.ask} -> unstable: {first!r}, then {others[0]!r}."
     return True, f"{question.ask} -> {first!r}, {len(answers)} times alike."
@@ -148,10 +148,16 @@ def conclude(gates: Rows) -> Conclusion:
     return Conclusion([line], badges=badges)
 
 
-def _published(lab: Lab, study: Json) -> Conclusion:
-    lab.table("startup", "Start-up figures", study.get("startup", []))
+def _published(lab: Lab, study: Json) -> Conclusion | None:
+    lab.table("startup", "Start-up figures", startup := study.get("startup", []))
+    lab.table(
+        "flags",
+        "Flags",
+        flags := [{"flag": k, "value": v} for k, v in study.get("flags", {}).items()],
+    )
     if not (checks := study.get("gates")):
-        return Conclusion([say("The study reports a healthy start with these figures.")])
+        line = say("The study reports a healthy start with these figures.")
+        return Conclusion([line] if startup else []) if startup or flags else None
     lab.table("gates", "Gates", checks)
     right = {check["check"]: check["outcome"] == "pass" for check in checks}
     badges = [{"name": name, "status": "passed" if ok else "failed"} for name, ok in right.items()]

@@ -9,7 +9,7 @@ from typing import Any
 from dsv4lab import display
 from dsv4lab.client import form, latency, traffic
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, say
+from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, clip, joined, say
 from dsv4lab.experiments import (
     Beside,
     Duration,
@@ -17,7 +17,6 @@ from dsv4lab.experiments import (
     Hook,
     Json,
     Lab,
-    Profile,
     Verdict,
     prefill,
     stats,
@@ -226,7 +225,7 @@ def caveats(level: Json) -> Iterator[Sentence]:
         yield say(text, share=level["client_cpu_share"], lag=level["client_lag_ms"])
     if level["failed"]:
         text = "Failed requests: {count}. The first: {error}"
-        yield say(text, count=level["failed"], error="".join(level["errors"][:1])[:300])
+        yield say(text, count=level["failed"], error=clip("".join(level["errors"][:1]), 300))
     if 0 < level["peak_streams"] < wanted:
         yield say("Only {count} were ever open at once.", count=level["peak_streams"])
     if 0 < 2 * (decoding := level["peak_decoding"]) <= wanted:
@@ -277,7 +276,17 @@ def _summary(levels: list[Json]) -> Conclusion:
         if len(sound) < len(typical):
             text = "The fastest level with no fault has {total:.1f} tok/s, at streams = {streams}."
         lines.append(say(text, total=best["output_throughput"], streams=best["max_concurrency"]))
-    return Conclusion(lines, [], not wrong, headlines=[("Load", line) for line in lines[:1]])
+    headline = [_in_plain_words(max(sound, key=total))] if sound and not unsafe else lines[:1]
+    return Conclusion(lines, [], not wrong, headlines=[("Load", line) for line in headline])
+
+
+def _in_plain_words(level: Json) -> Sentence:
+    text = (
+        "With requests sent {streams} at a time, the server wrote {total:.1f} tokens a second in "
+        "all, and a typical reply began after {ttft:.2f} s."
+    )
+    figures = {"total": level["output_throughput"], "ttft": (level["median_ttft_ms"] or 0) / 1000}
+    return with_shares(say(text, streams=level["max_concurrency"], **figures), level)
 
 
 def conclude(levels: Rows) -> Conclusion:
@@ -344,16 +353,18 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
         return None
     lab.backend.store(*({"kind": "load"} | level for level in levels))
     show(lab, levels)
-    others = [{"what": what, "value": value} for what, value in study["other_results"].items()]
-    lab.table("others", "Other results", others)
+    others = study.get("other_results", {}).items()
+    lab.table("others", "Other results", [{"what": k, "value": v} for k, v in others])
     return _summary(levels)
 
 
-def _workload(profile: Profile) -> Sentence:
-    load = profile.load
+def workload(records: list[Any]) -> Sentence | None:
     text = "{words} words in, {tokens} tokens out, temperature {temperature}, top_p {top_p}"
-    sampling = {"temperature": load.temperature, "top_p": load.top_p}
-    return say(text, words=load.prompt_words, tokens=load.output_tokens, **sampling)
+    shapes = stats.grouped(
+        _levels(records), "prompt_words", "output_tokens", "temperature", "top_p"
+    )
+    said = [say(text, words=w, tokens=n, temperature=t, top_p=p) for w, n, t, p in shapes]
+    return joined(said, "{first}; {second}") if said else None
 
 
 def _levels(records: list[Any]) -> list[Json]:
@@ -396,7 +407,8 @@ Experiment(
     ),
     place=30,
     published=_published,
-    beside=Beside("mi300x", "curves", _workload),
+    beside=Beside("mi300x", "curves"),
+    workload=workload,
     asks=("needle", "stream"),
     verdicts=_verdicts,
     durations=_durations,

@@ -22,7 +22,7 @@ from dsv4lab.profile.schema import NegativeCase
 from dsv4lab.records import Failure
 from dsv4lab.runs import Run
 from dsv4lab.server import preflight, weights
-from dsv4lab.server.diagnosis import Diagnosis, diagnose_request
+from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_request
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.lifecycle import capture, failure
 
@@ -56,8 +56,8 @@ def _wrong_key(lab: Lab, case: NegativeCase) -> Failure:
     record = needle.ask(lab, needle.Trial(case.tokens or 0, case.depth))
     if record["error"]:
         return failure("The needle got no answer.", diagnose_request(record))
-    status, answer = record["http_status"], record["answer"][:200]
-    what = f"HTTP {status}: the key was {record['key']}, and it answered {answer!r}."
+    status, answer = record["http_status"], needle.quoted(record["answer"], 200)
+    what = f"HTTP {status}: the key was {record['key']}, and it answered {answer}."
     if record["outcome"] != "wrong":
         return failure(what, NO_FAILURE)
     figures = {"http_status": status, "prompt_tokens": record["prompt_tokens"]}
@@ -218,6 +218,9 @@ def conclude(cases: list[Failure], published: bool = False) -> Conclusion:
     expected = [case for case in declared if case["result"] == AS_EXPECTED]
     text = "{count} of {total} declared cases failed as expected."
     lines = [say(text, count=len(expected), total=len(declared)), *map(_line, expected)]
+    if published:  # its author met them, and declared nothing
+        text = "{name}: {cause}"
+        lines = [say(text, name=c["name"], cause=say(KINDS[c["expected"]].cause)) for c in cases]
     found = Conclusion(lines, [_line(case) for case in cases if case not in expected])
     seen = [case["diagnosis"]["kind"] for case in declared if case["result"] != NOT_FAILED]
     if kinds := ", ".join(dict.fromkeys(seen)):
@@ -226,13 +229,15 @@ def conclude(cases: list[Failure], published: bool = False) -> Conclusion:
     return found
 
 
-def _published(lab: Lab, study: Json) -> Conclusion:
+def _published(lab: Lab, study: Json) -> Conclusion | None:
+    if "negative_cases" not in study:
+        return None
     cases = []
     for case in study["negative_cases"]:
         found = failure("", Diagnosis(case["kind"], case.get("figures", {})))
         known = Failure(name=case["name"], settings=case.get("settings", {}), expected=case["kind"])
         cases.append(found | known | Failure(result=AS_EXPECTED))
-    lab.table("cases", "Cases", table(cases))
+    lab.table("cases", "Cases", table(cases)[["case", "settings", "found", "figures"]])
     return conclude(cases, published=True)
 
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 from dsv4lab.client import prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import hit_cache
-from dsv4lab.conclusion import Conclusion, say, tokens_label
+from dsv4lab.conclusion import Conclusion, clip, say, tokens_label
 from dsv4lab.experiments import Duration, Hook, Json, Lab, needle, stats
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import Timing
@@ -150,7 +150,7 @@ def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
     lines, warnings, waits = [], [], to_rows(isolations)
     if errors := [row["error"] for row in (*to_rows(prefills), *waits) if row.get("error")]:
         text = "Requests with no answer: {count}. The first: {error}"
-        lines.append(say(text, count=len(errors), error=errors[0][:300]))
+        lines.append(say(text, count=len(errors), error=clip(errors[0], 300)))
     passed = not errors
     for row in (row for row in to_rows(prefills) if not row.get("error")):
         text = "Prefill of {tokens} tokens, {state}: {seconds:.2f} s."

@@ -20,7 +20,7 @@ import aiohttp
 from dsv4lab import display, files
 from dsv4lab.client import stream
 from dsv4lab.client.reply import Reply
-from dsv4lab.conclusion import Conclusion, say
+from dsv4lab.conclusion import Conclusion, percent, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import (
     Endpoint,
@@ -235,7 +235,7 @@ def figure(found: Traces) -> Figure | None:
     for axes, (phase, trace) in zip(panels, found.items(), strict=True):
         paths = trace.paths()
         bars = axes.barh([r["path"] for r in paths], [r["ms"] for r in paths], color=display.BLUE)
-        axes.bar_label(bars, [f"{row['share']:.0%}" for row in paths], padding=3, fontsize=8)
+        axes.bar_label(bars, [percent(row["share"]) for row in paths], padding=3, fontsize=8)
         axes.barh("(idle)", trace.idle_ms, color=display.GREY)
         axes.set(xlabel="ms on the GPU" if trace.on_gpu else "ms in operators")
         axes.set_title(f"{phase}, steps: {trace.steps:g}" if trace.steps else phase, fontsize=10)
@@ -269,7 +269,7 @@ def conclude(lab: Lab, records: dict[str, Json], found: Traces) -> Conclusion:
         result.lines += [say(text, phase=say(phase), line=line) for line in lines]
         result.warnings += [say(text, phase=say(phase), line=line) for line in trace.caveats()]
         result.facts[phase] = trace.to_json()
-        text = "{phase}: {path} takes {share:.0%}."
+        text = "In the {phase}, the largest share of the time goes to {path}: {share:.0%}."
         headline = say(text, phase=say(phase), path=largest["path"], share=largest["share"])
         result.headlines.append(("Time", headline))
     if lab.run.read().get("machine", {}).get("emulated"):

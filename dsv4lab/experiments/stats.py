@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from dsv4lab.client.reply import hit_cache
-from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab.conclusion import Conclusion, Sentence, clip, say
 from dsv4lab.experiments import BadInput, Json
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import UNANSWERED, UNJUDGED, Timing
@@ -100,7 +100,7 @@ class Cell:
         """Sentences on the requests that got no answer, or one to a truncated prompt."""
         errors = [t.get("detail") or t["error"] for t in self.trials if t["outcome"] in UNANSWERED]
         text = "Requests with no answer, not counted as wrong: {count}. The first: {error}"
-        lines = [say(text, count=len(errors), error=error[:300]) for error in errors[:1]]
+        lines = [say(text, count=len(errors), error=clip(error, 300)) for error in errors[:1]]
         cut = [t["error"] for t in self.trials if t["outcome"] == "truncated"]
         text = "Prompts that the server truncated, and so not judged: {count}. The first: {error}."
         return lines + [say(text, count=len(cut), error=error) for error in cut[:1]]
@@ -135,7 +135,7 @@ def is_right(record: Any) -> bool | None:
 
 def excerpt(record: Any) -> str:
     """The start of what a reply said, in quotes."""
-    return repr((record["answer"].strip() or record.get("reasoning") or "")[:120])
+    return repr(clip((record["answer"].strip() or record.get("reasoning") or ""), 120))
 
 
 def cold(trials: Rows) -> list[Any]:

@@ -17,12 +17,6 @@ MAX_DEPTH, MAX_STEPS = 40, 2_000_000
 UNKNOWN = re.compile(r"\0(\w+):(\w*)\0")
 # A name with a value, as in a URL's query, a header or JSON. <eos> is a token and no key.
 NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]++)["']?\s*+[=:](?=\s*+\[?["']?[^\s"'<\[])""")
-# AK and SK are the two halves of a cloud's access key. PWD alone is the working folder.
-ALSO_SECRET = re.compile(r"(?i)(.*[_-])?(sig|signature|authorization|ak|sk)|.*[_-](pwd|pat)")
-
-
-def _is_secret_name(name: str) -> bool:
-    return privacy.is_secret(name) or bool(ALSO_SECRET.fullmatch(name))
 
 
 def unknown(why: str, name: str = "") -> str:
@@ -65,7 +59,7 @@ class Reading:
 
     def remember(self, name: str, *given: str) -> None:
         """Keep a key in mind, so that it is known again under another name."""
-        if _is_secret_name(name):
+        if privacy.is_secret(name):
             known = (key for key in given if "\0" not in key)
             self.secrets |= {key for key in known if len(key) >= privacy.SHORTEST_SECRET}
 
@@ -77,7 +71,7 @@ class Reading:
         if not isinstance(value, str):
             return type(value) is int and "passw" in name.lower()
         names = NAMED_VALUE.findall(f"{name}={value}")
-        named = any(map(_is_secret_name, names))
+        named = any(map(privacy.is_secret, names))
         # A short key, such as "deepseek", may also be a part of an ordinary name.
         alone = self.secrets & {value, *re.split(r"[^\w./-]+", value)}
         long = [key for key in self.secrets if len(key) >= 12]

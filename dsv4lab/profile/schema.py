@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from dsv4lab import privacy
 from dsv4lab.files import Json
 from dsv4lab.profile import values
 from dsv4lab.profile.fields import (
@@ -142,11 +141,9 @@ class Engine(Section):
     @field_validator("env")
     @classmethod
     def _check_env(cls, env: dict[str, str]) -> dict[str, str]:
-        for name, value in env.items():
+        for name in env:
             if not re.fullmatch(r"[A-Za-z_]\w*", name):
                 raise ValueError(f"{name!r} is not a variable's name")
-            if privacy.is_secret(name) or privacy.SECRET_SHAPES.search(value):
-                raise ValueError(f"{name} would be stored. Export it instead; the engine gets it")
         return env
 
     @property

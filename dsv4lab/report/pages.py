@@ -1,188 +1,107 @@
-"""A run's pages, in English and in Chinese. zh.yaml is keyed by the English template.
-
-An executed notebook becomes a fragment of HTML that can run nothing and load nothing.
-"""
+"""The site's pages, in English and in Chinese."""
 
 import functools
-import json
-import shutil
-from html import escape
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import nh3
 from markupsafe import Markup
 
-from dsv4lab import display, experiments, files
-from dsv4lab.conclusion import say, seconds_label, tokens_label
-from dsv4lab.experiments.stats import Cell, grouped
+from dsv4lab import display, files
+from dsv4lab.conclusion import seconds_label, tokens_label
 from dsv4lab.files import Json
-from dsv4lab.frames import columns
+from dsv4lab.language import LANGUAGES, translate
 from dsv4lab.privacy import Scrubber
-from dsv4lab.report import published
-from dsv4lab.results import Results, as_csv, stored_rows
+from dsv4lab.report import documents, exhibits, failures, summary
+from dsv4lab.results import Results, as_csv
 from dsv4lab.runs import Run
-from dsv4lab.server import weights
-from dsv4lab.server.logs import COLOUR
 
 TEMPLATES = Path(__file__).parent / "templates"
-LANGUAGES = {"en": "index.html", "zh": "index.zh.html"}
+INFIX = {"en": "", "zh": ".zh"}  # of a page's or a picture's file
+PAGES = {code: f"index{infix}.html" for code, infix in INFIX.items()}
 WORDED_COLUMNS = (
-    *("status", "result", "verdict", "state", "gate"),
-    *("confirmed", "level", "served_from", "cache", "flaw"),
+    *("status", "result", "verdict", "state", "gate", "check", "outcome", "cold", "cached"),
+    *("confirmed", "level", "served_from", "cache", "flaw", "what", "detail", "phase", "why"),
 )
-ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "details": {"open"}}
-TAGS = nh3.ALLOWED_TAGS - {"img"}
-MAX_OUTPUT_CHARS = 200_000
 
 
-@functools.cache
-def chinese() -> dict[str, str]:
-    return dict(files.data_beside(__file__, "zh.yaml"))
+def cell(code: str, column: str, value: Any) -> str:
+    """A table's cell as text in a language."""
+    is_sentence = display.plain(value) is not value
+    if is_sentence or (isinstance(value, str) and column in WORDED_COLUMNS):
+        return translate(code, value)
+    text = display.cell_text(column, value)
+    return translate(code, text) if isinstance(value, bool) else text
 
 
-def translate(code: str, said: Any) -> str:
-    """A stored sentence or a fixed phrase. What has no translation stays in English."""
-    known = chinese() if code == "zh" else {}
-    if not isinstance(said, dict):
-        return known.get(str(said), str(said))
-    values = {k: translate(code, v) if type(v) is dict else v for k, v in said["values"].items()}
-    try:  # a run's own template is never formatted, since a run may come from anyone
-        return known[said["template"]].format(**values)
-    except (KeyError, ValueError):
-        return translate(code, str(said["text"]))
+def heading(code: str, column: str) -> str:
+    """A column's name as text in a language. A setting keeps its own spelling."""
+    if column == "index_topk" or "." in column:
+        return column
+    return translate(code, column).replace("tok_s", "tok/s").replace("_", " ")
 
 
 @functools.cache
 def _templates(code: str) -> jinja2.Environment:
-    def cell(column: str, value: Any) -> str:
-        is_sentence = display.plain(value) is not value
-        worded = is_sentence or (isinstance(value, str) and column in WORDED_COLUMNS)
-        return translate(code, value) if worded else display.cell_text(column, value)
-
     loader = jinja2.FileSystemLoader(TEMPLATES)
     found = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     found.filters |= {"tokens": tokens_label, "seconds": seconds_label}
-    found.globals.update(t=functools.partial(translate, code), cell=cell)
-    found.globals.update(lang=code, pages=LANGUAGES, page=LANGUAGES[code])
-    # The style is in the page itself, so that it also shows behind a Jupyter server's sandbox.
+    for name, function in {"t": translate, "cell": cell, "heading": heading}.items():
+        found.globals[name] = functools.partial(function, code)
+    other = next(each for each in LANGUAGES if each != code)
+    found.globals.update(lang=code, other=other, pages=PAGES, page=PAGES[code], infix=INFIX[code])
+    found.globals.update(translate=translate, unrun=summary.UNRUN)
     found.globals["style"] = Markup((TEMPLATES / "style.css").read_text(encoding="utf-8"))
     return found
 
 
-def write(folder: Path, template: str, **values: Any) -> None:
-    for code, name in LANGUAGES.items():
-        files.write(folder / name, _templates(code).get_template(template).render(**values))
+def render(code: str, template: str, **values: Any) -> str:
+    return _templates(code).get_template(template).render(**values)
 
 
-def write_run(run: Run, summary: Json, folder: Path, scrub: Scrubber) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    page, exhibits = {"root": "../../", "run": summary}, {}
-    for stage in summary["stages"]:
+def write_run(run: Run, told: Json, folder: Path, scrub: Scrubber, studies: list[str]) -> None:
+    """Write a run's pages, with their pictures, CSV files, notebooks, logs and prompts."""
+    shown, linked = {}, {}
+    for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
         name, results = stage["name"], Results(run, stage["name"])
-        stored = [*map(results.content, stage["exhibits"]), *_beside(run, name, stage["exhibits"])]
-        exhibits[name] = [_laid_out(each) for each in scrub.data(stored)]
-        for each in exhibits[name]:
-            pictures = ("png", "svg") if each["kind"] == "figure" else ()
-            for source in (results.path(each, suffix) for suffix in pictures):
-                files.write(folder / name / source.name, source.read_bytes())
+        stored = [*exhibits.of(run, stage), *exhibits.beside(run, stage, studies)]
+        shown[name] = scrub.data([exhibits.laid_out(run, name, each) for each in stored])
+        for each in shown[name]:
+            stem = folder / name / results.path(each, "x").stem
+            for code, kind in ((c, k) for c in LANGUAGES for k in ("png", "svg")):
+                if each["kind"] == "figure":
+                    image = exhibits.picture(run, name, each, code, kind)
+                    files.write(Path(f"{stem}{INFIX[code]}.{kind}"), image)
+                    each["english_only"] = not results.path(each, "zh.svg").exists()
             if "rows" in each:
-                files.write(folder / name / results.path(each, "csv").name, as_csv(each["rows"]))
-        if stem := stage["notebook"]:
-            body = Markup(_notebook(run.path / "notebooks" / f"{stem}.ipynb", scrub))
-            template = _templates("en").get_template("notebook.html")
-            files.write(folder / f"{stem}.html", template.render(**page, title=stem, body=body))
-    write(folder, "run.html", **page, exhibits=exhibits)
+                origin = {"run": told["name"], "source": stage["source"]["text"]}
+                files.write(Path(f"{stem}.csv"), as_csv(each["rows"], **origin))
+        cases = [case for case in run.records.last_attempts("case") if case["stage"] == name]
+        named = [
+            *([stage["log"]] if stage["status"] in summary.STOPPED else ()),
+            *(failures.log_of(run, case) for case in cases),
+        ]
+        told_of = {failure["log"] for failure in stage["failures"]}
+        stage["logs"] = [log for log in dict.fromkeys(named) if log and log not in told_of]
+        trials = [t for each in shown[name] for t in _opened(each)]
+        paths = [run.path / "prompts" / t["prompt"] for t in trials if t.get("prompt")]
+        logs = {*stage["logs"], *told_of, *(trial.get("log") for trial in trials)}
+        paths += filter(None, (failures.log_file(run, log) for log in logs))
+        paths += (
+            [run.path / "notebooks" / f"{stage['notebook']}.ipynb"] if stage["notebook"] else []
+        )
+        linked |= dict.fromkeys(paths, stage)
+    for path, stage in linked.items():
+        read = documents.notebook if path.suffix == ".ipynb" else documents.text_file
+        name = path.stem if path.suffix == ".ipynb" else scrub(path.name)
+        values = {"run": told, "stage": stage, "title": name, "body": Markup(read(path, scrub))}
+        files.write(folder / f"{name}.html", render("en", "document.html", **values))
+    for code, name in PAGES.items():
+        files.write(
+            folder / name, render(code, "run.html", root="../../", run=told, exhibits=shown)
+        )
 
 
-def _beside(run: Run, stage: str, entries: list[Json]) -> list[Json]:
-    """A published figure to show beside the run's own, never without how the two differ."""
-    beside = experiments.every(stage)[stage].beside
-    figure = beside and f"figure-{beside.figure}"
-    if not beside or "published" in run.read() or figure not in [e["file"] for e in entries]:
-        return []
-    profile, info, study = run.profile, run.read(), published.load(beside.study)
-    machine = info.get("machine", {})
-    measured = {
-        "hardware": machine.get("hardware") or say("unknown"),
-        "model": info.get("served_model") or weights.title(profile.model),
-        "engine": f"{profile.engine.kind} {machine.get(profile.engine.kind) or ''}",
-        "workload": beside.workload(profile),
-    }
-    rows = stored_rows(
-        {"what": say(k), "measured": measured[k], "published": study[k]} for k in measured
-    )
-    title = say("Beside the published study").to_json()
-    ours = f"{stage}/{figure}.svg"
-    pair = {"ours": ours, "theirs": f"../published-{beside.study}/{ours}"}
-    return [{"kind": "table", "file": "table-contrast", "title": title, "rows": rows, "pair": pair}]
-
-
-def _laid_out(exhibit: Json) -> Json:
-    if exhibit["kind"] == "table":
-        return exhibit | {"columns": columns(exhibit["rows"])}
-    matrices = []
-    for (arm,), trials in grouped(exhibit.get("rows", ()), "arm").items():
-        rows: Json = {}
-        for (name, length), group in grouped(trials, exhibit["by"], "target_tokens").items():
-            rows.setdefault(name, {})[length] = Cell(group)
-        lengths = sorted({trial["target_tokens"] for trial in trials})
-        matrices.append({"arm": arm, "lengths": lengths, "rows": rows})
-    return exhibit | {"matrices": matrices}
-
-
-def _clean(html: str) -> str:
-    """Harmless HTML. Only https links are kept, since those between notebooks lead nowhere."""
-    return nh3.clean(html, TAGS, attributes=ATTRIBUTES, attribute_filter=_kept)
-
-
-def _kept(tag: str, attribute: str, value: str) -> str | None:
-    return value if attribute != "href" or value.startswith("https://") else None
-
-
-@functools.lru_cache(maxsize=2048)
-def _source(kind: str, text: str) -> str:
-    """A cell's prose or code. It is cached, since all runs share most of it."""
-    from nbconvert.filters.highlight import Highlight2HTML
-    from nbconvert.filters.markdown_mistune import markdown2html_mistune
-
-    if kind == "markdown":
-        return _clean(markdown2html_mistune(text).replace("&#182;", ""))
-    return f'<div class="input">{_clean(Highlight2HTML("python")(text))}</div>'  # type: ignore[no-untyped-call]
-
-
-def _text(text: str) -> str:
-    plain = COLOUR.sub("", text[:MAX_OUTPUT_CHARS])
-    return f'<pre class="output">{escape(plain)}</pre>' if plain.strip() else ""
-
-
-def _output(output: Json, scrub: Scrubber) -> str:
-    given = output.get("data", {})
-    data = {kind: "".join(given[kind]) for kind in given if kind.startswith(("text", "image"))}
-    if output["output_type"] == "error":
-        return _text(scrub(f"{output['ename']}: {output['evalue']}"))
-    if "image/png" in data:
-        return f'<img alt="figure" src="data:image/png;base64,{escape(data["image/png"].strip())}">'
-    if "text/html" in data:
-        return f'<div class="scroll">{_clean(scrub(data["text/html"]))}</div>'
-    return _text(scrub(data.get("text/plain", "")))
-
-
-def _notebook(path: Path, scrub: Scrubber) -> str:
-    try:
-        cells = json.loads(path.read_bytes())["cells"]
-    except (ValueError, KeyError):
-        return _text("The notebook was cut off while it was being saved.")
-    parts = []
-    for cell in cells:
-        parts.append(_source(cell["cell_type"], scrub("".join(cell["source"]))))
-        printed = ""
-        for output in cell.get("outputs", ()):
-            if output["output_type"] == "stream":
-                printed += "".join(output["text"])
-            else:
-                parts += [_text(scrub(printed)), _output(output, scrub)]
-                printed = ""
-        parts.append(_text(scrub(printed)))
-    return "".join(parts)
+def _opened(exhibit: Json) -> list[Json]:
+    rows = [row for matrix in exhibit.get("matrices", ()) for row in matrix["rows"]]
+    return [trial for row in rows for cell in row["cells"] if cell for trial in cell["trials"]]

@@ -1,166 +1,158 @@
-"""The report: a static site of every run, and what it says about each as a whole.
+"""The report: a static site of the runs, with any article as its front page.
 
-A run's pages are made again only when the run has changed.
+A run's pages are made again only when the run has changed. Nothing reaches the site's folder before
+it has been scanned for credentials.
 """
 
-import shlex
+import contextlib
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
+from markupsafe import Markup
 
-from dsv4lab import experiments, files, workspace
-from dsv4lab import profile as profiles
-from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab import display, files, privacy, workspace
+from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import REPORT
 from dsv4lab.files import Json, expand
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.patches import catalogue
 from dsv4lab.privacy import Scrubber
-from dsv4lab.profile.flags import speculation
-from dsv4lab.report import pages, published
-from dsv4lab.results import Results, as_csv
+from dsv4lab.report import article, onefile, pages, summary
+from dsv4lab.report.choice import Choice, Title
+from dsv4lab.results import as_csv
 from dsv4lab.runs import Run, every_run, scan
-from dsv4lab.server import engines, provenance
 
 MARK = ".dsv4lab-site"
 STAMP = ".stamp"
+CARDS = 12
+DAMAGE = (BadInput, OSError, LookupError, TypeError, ValueError, AttributeError)
 
 
-def build(out: Path | None = None, only: list[Run] | None = None) -> Path:
-    """Build the site from every run, or from `only` these, and return its first page."""
+def build(
+    out: Path | None = None,
+    only: list[Run] | None = None,
+    articles: Sequence[article.Article] | None = None,
+) -> Path:
+    """Build the site, and return its first page. What is not given is taken from report.yaml."""
     out = expand(out or workspace.outputs() / "site").absolute()
     files.require_ours(out, MARK, "a report", ignore=["CNAME"])
-    runs, problems = (only, []) if only else scan()
+    choice = Choice.stored()
+    if articles is None:
+        articles = [article.read(workspace.outputs() / expand(path)) for path in choice.articles]
+    runs, problems = (choice.chosen(), scan()[1]) if only is None else (only, [])
+    titles = {run.name: title for each in articles for run, title in each.titles}
+    studies = [run.name for run in runs if "published" in run.read()]
     for name in (MARK, ".nojekyll"):
         files.write(out / name, "")
-    with FileLock(out / ".lock"):
-        summaries = []
-        for run in (*reversed(runs), *map(published.run, published.names())):
+    with FileLock(out / ".lock"), tempfile.TemporaryDirectory() as scratch:
+        draft, told = Path(scratch), []
+        for run in {run.name: run for run in runs}.values():
             try:
-                summaries.append(_build_run(run, out / "runs"))
-            except (BadInput, FileNotFoundError, KeyError) as error:  # one run never hides the rest
-                problems.append(f"{run.name} is damaged: {error}")
-        for stamp in (out / "runs").glob(f"*/{STAMP}"):
-            if stamp.parent.name not in {summary["name"] for summary in summaries}:
-                shutil.rmtree(stamp.parent)
-        measured = [summary for summary in summaries if not summary["published"]]
-        rows = [{"run": s["name"], "status": s["status"], "source": s["source"]} for s in measured]
-        files.write(out / "runs.csv", as_csv(rows))
-        pages.write(out, "index.html", root="", runs=summaries, problems=Scrubber().data(problems))
+                title = titles.get(run.name) or choice.title(run)
+                told.append(_run_pages(run, title, studies, out, draft))
+            except DAMAGE as error:  # one run never hides the rest
+                problems.append(f"{run.name} is damaged: {type(error).__name__}: {error}")
+        shown = _front_pages(draft, told, problems, articles)
+        privacy.require_clean(draft, "The site")
+        _move_in(draft, out, {each["name"] for each in told})
+        order = dict.fromkeys(each["name"] for each in (*shown, *told))
+        files.write(out / onefile.NAME, onefile.of(out, list(order)))
+    for problem in problems:
+        print(f"Left out: {privacy.mask(problem)}")
     return out / "index.html"
 
 
-def _build_run(run: Run, parent: Path) -> Json:
+def _run_pages(run: Run, title: Title | None, studies: list[str], out: Path, draft: Path) -> Json:
+    """The run's summary. Its pages are written into the draft, unless the site has them."""
     scrub = Scrubber(run.path, run.profile.model.id)
-    summary: Json = scrub.data(summary_of(run))
-    folder = parent / summary["name"]
-    sources = sorted([*run.path.glob("stages/*/[!.]*"), *run.path.glob("notebooks/*.ipynb")])
-    own = (run.path / "stages" / REPORT, f"11_{REPORT}")  # these change while the site is built
-    sources = [path for path in sources if not {path.parent, path.stem} & set(own)]
+    name, info = scrub(run.name), run.read()
+    # The report's own stage changes while the site is built.
+    info["stages"].pop(REPORT, None)
+    info.pop("kernel", None)
+    sources = [path for path in sorted(run.path.rglob("[!.]*.*")) if path.name != "run.json"]
+    sources = [p for p in sources if p.parent.name != REPORT and p.stem != f"11_{REPORT}"]
     stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-    stamp = files.digest(workspace.code_digest(), summary, stats, len(scrub.secrets))
-    if not (folder / STAMP).exists() or (folder / STAMP).read_text() != stamp:
-        pages.write_run(run, summary, folder, scrub)
-        files.write(folder / STAMP, stamp)
-    return summary
+    hidden = scrub.secrets, scrub.names, (run.path / "run.json").parent.stat().st_ino
+    stamp = files.digest(workspace.code_digest(), info, run.runner(), stats, hidden, title, studies)
+    with contextlib.suppress(BadInput):
+        if (kept := files.read_json(out / "runs" / name / STAMP)).get("stamp") == stamp:
+            return dict(kept["summary"])
+    told: Json = scrub.data(summary.of(run))
+    told |= {"title": title if isinstance(title, dict) else {"en": title}} if title else {}
+    try:
+        pages.write_run(run, told, draft / "runs" / name, scrub, studies)
+    except BaseException:
+        shutil.rmtree(draft / "runs" / name, ignore_errors=True)
+        raise
+    files.write_json(draft / "runs" / name / STAMP, {"stamp": stamp, "summary": told})
+    return told
+
+
+def _cards(measured: list[Json]) -> list[Json]:
+    """Each server's latest run, and each earlier run with a finding that no later one repeats."""
+    seen, shown = set[str](), []
+    for run in measured:
+        if not {run["server"], *run["covers"]} <= seen:
+            shown.append(run)
+        seen |= {run["server"], *run["covers"]}
+    return shown[:CARDS]
+
+
+def _front_pages(
+    draft: Path, told: list[Json], problems: list[str], articles: Sequence[article.Article]
+) -> list[Json]:
+    """Write the index in each language, and return the runs that have a card on it."""
+    measured = [run for run in told if not run["published"]]
+    cards = measured if articles and len(measured) <= CARDS else _cards(measured)
+    values: Json = {"root": "", "measured": measured, "cards": cards}
+    values |= {"studies": [run for run in told if run["published"]]}
+    values["problems"] = Scrubber().data(problems)
+    for code, name in pages.PAGES.items():
+        if own := next((each for each in articles if each.language == code), None) or next(
+            iter(articles), None
+        ):
+            values |= {"article": own, "prose": Markup(own.html(f"images/{own.language}/"))}
+            for image, content in own.images.items():
+                files.write(draft / "images" / own.language / image, content)
+        files.write(draft / name, pages.render(code, "index.html", **values))
+    rows = [
+        {"run": run["name"], "status": run["status"], "source": run["source"]["text"]}
+        | {"finding": " ".join(line["text"] for line in run["finding"])}
+        for run in measured
+    ]
+    files.write(draft / "runs.csv", as_csv(rows))
+    return [*cards, *values["studies"]]
+
+
+def _move_in(draft: Path, out: Path, names: set[str]) -> None:
+    stale = [
+        stamp.parent for stamp in out.glob(f"runs/*/{STAMP}") if stamp.parent.name not in names
+    ]
+    stale += [out / path.relative_to(draft) for path in draft.glob("runs/*")]
+    with files.writing(out):
+        for folder in (*stale, *(out / "images" / code for code in pages.PAGES)):
+            shutil.rmtree(folder, ignore_errors=True)
+        # A stamp comes last, so that a run that was half copied is made again.
+        for path in sorted(draft.rglob("*"), key=lambda path: path.name == STAMP):
+            if path.is_file():
+                files.write(out / path.relative_to(draft), path.read_bytes())
+
+
+def link(index: Path, text: str = "Open the report") -> None:
+    """In a notebook, link to the site as one file, which is the only way that JupyterLab shows."""
+    whole = index.with_name(onefile.NAME)
+    display.link(whole if index.name == "index.html" and whole.is_file() else index, text)
 
 
 def conclude(index: Path) -> Conclusion:
     text = "Runs in the report: {count}. It opens at {path}"
-    line = say(text, count=len(every_run()), path=str(index))
+    line = say(text, count=len(list(index.parent.glob("runs/[0-9]*"))), path=str(index))
     return Conclusion([line], [say("Left out: {why}", why=why) for why in scan()[1]])
 
 
 def listing() -> Frame:
-    return to_frame({"run": run.name, "status": status(run)} for run in reversed(every_run()))
-
-
-def status(run: Run) -> str:
-    """One word for the run. The report's own stage does not count, as it is still running."""
-    info, stages = run.read(), experiments.every(*run.profile.experiments)
-    if info.get("published"):
-        return "published"
-    states = {name: s["status"] for name, s in info["stages"].items() if name != REPORT}
-    if "interrupted" in states.values():
-        return "in progress" if run.runner() else "interrupted"
-    if "failed" in states.values():
-        return "failed"
-    due = {n for n, stage in stages.items() if n != REPORT and not stage.skip_reason(run.profile)}
-    due = set(states) if "command" in info else due  # `needle` and `bench` have one stage
-    done = {name for name, state in states.items() if state == "passed"}
-    return "passed" if due <= done else "partial" if states else "not started"
-
-
-def summary_of(run: Run) -> Json:
-    """Everything but the exhibits' content."""
-    info = run.read()
-    study, stages = info.get("published"), list[Json]()
-    for name, stage in experiments.every(*info["stages"], *run.profile.experiments).items():
-        if name == REPORT or (study and name not in info["stages"]):
-            continue
-        unrun = {"status": "skipped" if stage.skip_reason(run.profile) else "not run"}
-        state: Json = dict(info["stages"].get(name, unrun))
-        if state["status"] == "interrupted" and run.runner():
-            state["status"] = "in progress"
-        executed = run.path / "notebooks" / stage.notebook
-        state |= {"name": name, "title": stage.title, "place": stage.place}
-        state["notebook"] = executed.stem if executed.is_file() else None
-        stages.append(state | Results(run, name).read())
-    concluded = [s["conclusion"] for s in stages if s["conclusion"] and not s.get("stale")]
-    headlines: dict[str, list[Json]] = {}
-    for topic, line in (pair for each in concluded for pair in each["headlines"]):
-        headlines.setdefault(topic, []).append(line)
-    text = "Unplanned, in the stage {stage}: {kind}."
-    unplanned = [say(text, stage=s, kind=kind).to_json() for s, kind in info.get("unplanned", ())]
-    return {
-        "name": run.name,
-        "title": study["title"] if study else run.profile.name,
-        "about": run.profile.about,
-        "created": info["created"][:16].replace("T", " "),
-        "published": study,
-        "status": status(run),
-        "source": provenance.source(run).to_json(),
-        "stages": stages,
-        "badges": [badge for each in concluded for badge in each["badges"]],
-        "failures": unplanned + headlines.pop("Failures", []),
-        "headlines": list(headlines.items()),
-        "bottlenecks": [line.to_json() for line in _bottlenecks(run)],
-        "command": None if study else command(run),
-    }
-
-
-def _bottlenecks(run: Run) -> Iterator[Sentence]:
-    """What is likely to be slow, going by the settings, in a run that was not profiled."""
-    if Results(run, "profiling").read()["conclusion"]:
-        return
-    flags, known = run.profile.engine.flags, catalogue.patches()
-    for id in Results(run, "patches").fact("built") or ():
-        if id in known and (kernel := known[id].slows):
-            yield say("The patch {id} runs this in plain torch: {kernel}.", id=id, kernel=kernel)
-    if flags.get("enforce-eager"):
-        text = "Eager mode: no graphs are captured, so every step pays Python's launch overhead."
-        yield say(text)
-    if engines.is_vllm(run.profile) and not speculation(flags):
-        yield say("No speculative decoding.")
-
-
-def parameters(run: Run) -> Json:
-    """The settings that the run's notebooks were given."""
-    return {k: v for s in run.read()["stages"].values() for k, v in s.get("parameters", {}).items()}
-
-
-def command(run: Run) -> str:
-    """The command that makes the run again, from a shipped profile where it stems from one."""
-    if "command" in (info := run.read()):
-        return info["command"]
-    try:
-        changed = profiles.differences(profiles.shipped(run.profile.name), run.profile)
-    except BadInput:
-        return f"dsv4lab bundle {run.name} --out repro && dsv4lab run repro/profile.yaml"
-    words = ["dsv4lab", "run", run.profile.name]
-    for key, value in ({key: new for key, (_, new) in changed.items()} | parameters(run)).items():
-        words += ["--set", f"{key}={profiles.written(value)}"]
-    return shlex.join(words)
+    runs = [run for run in reversed(every_run()) if not summary.is_empty(run)]
+    return to_frame({"run": run.name, "status": summary.status(run)} for run in runs)

@@ -13,7 +13,7 @@ from pathlib import Path
 import ipywidgets as w
 from packaging.version import Version
 
-from dsv4lab import display, privacy
+from dsv4lab import display, pictures, privacy
 from dsv4lab import profile as profiles
 from dsv4lab.client.prompts import KEYS_PER_TASK
 from dsv4lab.conclusion import tokens_label
@@ -97,7 +97,7 @@ def kv_planner(
     def plan(version: str, length: int, batched: int, gib: float) -> tuple[str, bytes]:
         flags = {"max-model-len": length, "max-num-batched-tokens": batched}
         made = kv.make(kv.FLASH, Version(version), flags, int(gib * kv.GIB))
-        return "\n".join(made.sentences()), display.pictures(launch.kv_figure(made))["png"]
+        return "\n".join(made.sentences()), pictures.save(launch.kv_figure(made))["png"]
 
     if not _live():
         text, png = plan(version, length, batched, gib)

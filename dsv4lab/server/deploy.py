@@ -16,7 +16,7 @@ from dsv4lab.client import form
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.patches import status
-from dsv4lab.profile import Profile
+from dsv4lab.profile import Profile, secret_flags
 from dsv4lab.server import engines, patching, weights
 
 HOME = "/opt/dsv4lab"
@@ -26,6 +26,7 @@ READY_PORT = 8001  # answers 200 only while the server is healthy and warm
 WIDEST_PREFIX = {4: 8, 6: 7}  # those of the largest private ranges
 LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 FILES = Path(__file__).with_name("deploy_files")
+DOLLAR = re.compile(rf"\$(?!\{{{secret_flags.PREFIX})")  # Compose fills in only a flag's secret
 START_UP = ("entrypoint.sh", "clear_offload.py", "readiness.py", "readiness.json")
 WRITTEN = {"aiter-cache": "/root/.aiter", "crash-dumps": CRASH_DUMPS}
 
@@ -136,7 +137,7 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
     else:  # a project of its own, so that the workbench never takes over a deployed one
         compose["name"] += f"-port{profile.engine.port}"
     # Compose would take a single dollar sign for one of its own variables.
-    literal = files.map_text(compose, lambda text: text.replace("$", "$$"))
+    literal = files.map_text(compose, lambda text: DOLLAR.sub("$$", text))
     stack.files["compose.yaml"] = yaml.safe_dump(literal, sort_keys=False).encode()
     stack.files["SHA256SUMS"] = files.checksums(sorted(stack.files.items()))
     return stack

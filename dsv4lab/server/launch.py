@@ -16,14 +16,14 @@ from urllib.parse import urlsplit
 from dsv4lab import files, privacy, processes, workspace
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed, Stopped
-from dsv4lab.profile import Profile
+from dsv4lab.profile import Profile, secret_flags
 from dsv4lab.runs import Run
 from dsv4lab.server import deploy, engines, logs, offload, patching, registry, weights
 from dsv4lab.server.diagnosis import Diagnosis, after_exit, diagnose_file
 from dsv4lab.server.registry import RunningServer, User
 
 ANY_PORT = "<a free port>"
-READ_AT_START = re.compile(r"^(VLLM|AITER)_|_VISIBLE_DEVICES$")  # variables of the engine
+READ_AT_START = re.compile(r"^(VLLM|AITER|DSV4LAB_SECRET)_|_VISIBLE_DEVICES$")  # by the engine
 # For the engines that we install, which run on a CPU
 ON_A_CPU = {
     # A waiting thread spins for milliseconds, which on a busy machine keeps the other off its core.
@@ -60,7 +60,7 @@ class Command:
 
     def __str__(self) -> str:
         words = [f"{k}={shlex.quote(v)}" for k, v in privacy.mask_variables(self.env).items()]
-        return " ".join([*words, shlex.join(self.argv)]).replace(" --", " \\\n  --")
+        return " ".join([*words, *map(secret_flags.quoted, self.argv)]).replace(" --", " \\\n  --")
 
     def full_env(self) -> dict[str, str]:
         """The user's environment, less what belongs to the workbench's own interpreter."""
@@ -138,6 +138,7 @@ def obtain(
             if process:
                 server.stop(on_purpose=isinstance(error, KeyboardInterrupt))
             raise
+        server.mask_log()
     return server, process is not None
 
 
@@ -167,7 +168,7 @@ def _spawn(
     profile: Profile, launch: Command, fingerprint: str, run: Run
 ) -> tuple[RunningServer, subprocess.Popen[bytes]]:
     """Write what the engine reads, start it, and put it in the registry."""
-    engine = profile.engine
+    engine, flags = profile.engine, secret_flags.filled_in(profile.engine.flags)
     if engines.in_container(engine):
         deploy.write(deploy.make(profile), deploy.launch_folder(profile))
     else:
@@ -188,6 +189,7 @@ def _spawn(
         port=port,
         model=engines.served_name(profile),
         title=weights.title(profile.model),
+        stand_in=profile.model.stand_in,
         log=str(log),
         stop_timeout_s=engine.stop_timeout_s,
         cleanup=launch.cleanup,
@@ -196,6 +198,8 @@ def _spawn(
     server.folder.mkdir()
     log.parent.mkdir(parents=True, exist_ok=True)
     argv = [str(port) if word == ANY_PORT else word for word in launch.argv]
+    if flags != engine.flags and not engines.in_container(engine):  # Compose fills them in itself
+        argv[-len(engines.flag_words(flags)) :] = engines.flag_words(flags)
     env = launch.full_env() | processes.marked(mark)
     # Its own session and a file for output let it outlive the notebook that started it.
     with log.open("ab") as output:

@@ -119,6 +119,7 @@ class Server:
         if not self.keep:
             registry.release(self.run.key)
         for server in registry.running(self.profile.name) if self.keep else ():
+            server.mask_log()
             stop = f"dsv4lab server down {server.profile}"
             print(f"The server stays up at {server.url}. To stop it: {stop}")
 
@@ -205,6 +206,10 @@ class Server:
                     f"The run {self.run.name} measured {info['served_model']}, "
                     f"and that address now serves {found.model}. Start a new run."
                 )
+            address = url.replace("//localhost", "//127.0.0.1")
+            for ours in (each for each in registry.known() if each.url == address and each.alive):
+                info["served_by"] = {"model": ours.title, "stand_in": ours.stand_in}
+                info["served_by"]["log"] = Path(ours.log).name
         return replace(found, start=f"seen at {time.time():.3f}")
 
     def _connect(self) -> Endpoint:

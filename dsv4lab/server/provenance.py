@@ -6,6 +6,7 @@ import itertools
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from dsv4lab import files
 from dsv4lab.conclusion import Sentence, say
@@ -13,11 +14,13 @@ from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.patches import pack, status
 from dsv4lab.profile import Profile, can_change_a_result, change, differences
+from dsv4lab.profile.schema import Model
 from dsv4lab.runs import Run, study_runs
 from dsv4lab.server import engines, environment, fitting, patching, weights
 
 SAMPLE_BYTES = 64 << 10
 PLACES = ("model.dir", "engine.python", "patches.pack", "patches.vllm_dir", "patches.files")
+MODEL_KEYS = ("model.source", "model.id")
 OVERLAY_FILES = ".files.json"  # beside the stored copy of a user's patches
 
 
@@ -198,34 +201,76 @@ def _sample(shard: Path) -> tuple[str, int, str]:
         return shard.name, size, hashlib.sha256(file.read()).hexdigest()
 
 
-def source(run: Run, stage: str | None = None, profile: Profile | None = None) -> Sentence:
-    """The sentence that says where a stage's figures, or the whole run's, were measured."""
+def settings_of(run: Run, records: list[Any]) -> list[Json]:
+    """How each request's server differed from the run's profile. Older runs say so at a launch."""
+    launched = {launch["start"]: launch["settings"] for launch in run.records.of("launch")}
+    return [record.get("settings") or launched.get(record.get("start"), {}) for record in records]
+
+
+def _models_asked(run: Run, stage: str | None) -> list[tuple[Model, str | None]]:
+    """Each model that a stage's stored requests went to, with its arm's engine."""
+    asked = [r for r in run.records.of() if "outcome" in r and stage in (None, r.get("stage"))]
+    asked = list({(r.get("arm"), r.get("start")): r for r in asked}.values())
+    arms, found = run.read().get("arms", {}), []
+    for record, settings in zip(asked, settings_of(run, asked), strict=True):
+        arm, own = record.get("arm", ""), {k: settings[k] for k in MODEL_KEYS if k in settings}
+        with contextlib.suppress(BadInput):
+            variant = change(run.profile, run.profile.topk_sweep.arms.get(arm, {}) | own)
+            found.append((variant.model, record.get("engine") or arms.get(arm)))
+    return found
+
+
+def facts(run: Run, stage: str | None = None, profile: Profile | None = None) -> Json:
+    """The `model`, `engine` and `hardware` behind a stage or a run, going by its records.
+
+    Where nothing was asked, they are those of `profile`, and `asked` is false.
+    """
     info, profile = run.read(), profile or run.profile
     if published := info.get("published"):
-        return say("Published by {credit}. Not measured here.", credit=published["credit"])
+        return {name: published[name] for name in ("model", "engine", "hardware")}
+    known, asked = info.get("machine") or {}, _models_asked(run, stage)
+    planned = fitting.canary_model(profile) if stage == "canary" else profile.model
+    models = [model for model, _ in asked] or [planned]
+    found: Json = {"model": " / ".join(dict.fromkeys(map(weights.title, models)))}
+    found |= {"asked": bool(asked), "stand_in": any(model.stand_in for model in models)}
     if not profile.launches:
-        text = "Measured: {model} at {url}, on hardware that the workbench cannot see."
-        served = info.get("served_model") or weights.title(profile.model)
-        return say(text, model=served, url=str(profile.engine.url))
-    known = info.get("machine") or {}
-    engine = profile.engine.kind
-    arms = profile.topk_sweep.arms.values() if stage in (None, "topk_sweep") else ()
-    models = [change(profile, arm).model for arm in arms] or [profile.model]
-    ran = {name for name, state in info["stages"].items() if state["status"] != "skipped"}
-    if stage == "canary" or (not stage and ran - {"environment", "report"} == {"canary"}):
-        asked = None if stage else info["stages"].get("canary", {}).get("parameters")
-        models = [fitting.canary_model(change(profile, asked))]
-    facts = {
-        "model": " / ".join(dict.fromkeys(map(weights.title, models))),
-        "engine": f"{engines.label(profile)} {known.get(engine) or ''}".strip(),
-        "hardware": known.get("hardware") or say("an unrecorded machine"),
-    }
-    if arms and (ran_on := list(dict.fromkeys(info.get("arms", {}).values()))):
-        facts["engine"] = " / ".join(ran_on)
-    if known.get("emulated"):
-        text = "Emulated: {model}, a stand-in for DeepSeek-V4-Flash, with {engine} on {hardware}."
-    elif any(model.stand_in for model in models):
-        text = "Measured: {model}, a stand-in for DeepSeek-V4-Flash, with {engine} on {hardware}."
-    else:
-        text = "Measured: {model}, with {engine} on {hardware}."
-    return say(text, **facts)
+        served = info.get("served_model") or found["model"]
+        # Asked through a stand-in's profile, the real model is still the real model.
+        is_real = "deepseek-v4" in served.lower() and profile.model.source != "canary"
+        found |= {"model": served, "stand_in": found["stand_in"] and not is_real}
+        found |= dict.fromkeys(("engine", "hardware"), say("unknown"))
+        return found | info.get("served_by", {})
+    own = f"{engines.label(profile)} {known.get(profile.engine.kind) or ''}".strip()
+    labels = dict.fromkeys(label for _, label in asked if label) or [own]
+    hardware = known.get("hardware") or say("an unrecorded machine")
+    return found | {"engine": " / ".join(labels), "hardware": hardware}
+
+
+def is_recast(run: Run) -> bool:
+    """Whether the run had another server or model than its profile was written for."""
+    probed = not run.profile.launches and run.profile.name != "endpoint"
+    return probed or run.profile.model.source == "canary"
+
+
+def model_named(found: Json) -> Any:
+    """The model of some `facts`, with its label if it is a stand-in."""
+    text = "{model}, a stand-in for DeepSeek-V4-Flash"
+    return say(text, model=found["model"]) if found.get("stand_in") else found["model"]
+
+
+def source(run: Run, stage: str | None = None, profile: Profile | None = None) -> Sentence:
+    """The sentence that says where a stage's figures, or the whole run's, were measured."""
+    info, profile, found = run.read(), profile or run.profile, facts(run, stage, profile)
+    model = model_named(found)
+    values = {"model": model, "engine": found["engine"], "hardware": found["hardware"]}
+    if published := info.get("published"):
+        text = "Published by {credit}. Not measured here. Its model is {model}, on {hardware}."
+        return say(text, credit=published["credit"], model=model, hardware=found["hardware"])
+    if not found["asked"] and not stage:
+        return say("No model was asked anything. The profile names {model}.", model=model)
+    if not profile.launches:
+        text = "Measured: {model}, at {url}, on hardware that the workbench cannot see."
+        return say(text, model=model, url=str(profile.engine.url))
+    if (info.get("machine") or {}).get("emulated"):
+        return say("Emulated: {model}, with {engine} on {hardware}.", **values)
+    return say("Measured: {model}, with {engine} on {hardware}.", **values)

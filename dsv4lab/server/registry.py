@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+import psutil
 from filelock import FileLock
 from pydantic import TypeAdapter
 
-from dsv4lab import files, processes, workspace
+from dsv4lab import files, privacy, processes, workspace
 from dsv4lab.errors import BadInput
 from dsv4lab.processes import ProcessId
 
@@ -45,6 +46,7 @@ class RunningServer:
     ready: bool = False
     cleanup: list[str] = field(default_factory=list)
     title: str = ""  # names the weights. `model` may be a folder, or a name that two models share
+    stand_in: bool = False
 
     def __post_init__(self) -> None:
         self.title = self.title or self.model
@@ -82,12 +84,25 @@ class RunningServer:
     def save(self) -> None:
         files.write_json(self.folder.with_suffix(".json"), asdict(self))
 
+    def mask_log(self) -> None:
+        """Hide the secrets that the engine has printed so far."""
+        privacy.mask_file(Path(self.log), self._secrets())
+
+    def _secrets(self) -> list[str]:
+        """Ours and the server's own, since it may have been started from another shell."""
+        with contextlib.suppress(psutil.Error, OSError):
+            if leader := self.leader and self.leader.process():
+                return privacy.secrets() + privacy.secrets(leader.environ())
+        return privacy.secrets()
+
     def stop(self, on_purpose: bool = True) -> None:
         """End its processes and remove its entry. Pass False to clear one that has failed."""
         if on_purpose and self.alive:  # first, since its users see the end at once
             with contextlib.suppress(OSError):  # a full disk must not keep it running
                 self._stop_marker.touch()
+        secrets = self._secrets()
         processes.end(self.mark, self.leader, self.stop_timeout_s)
+        privacy.mask_file(Path(self.log), secrets)
         if self.cleanup:  # a container outlives the client that started it
             processes.run(self.cleanup, self.stop_timeout_s + 60)
         self.folder.with_suffix(".json").unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from dsv4lab import files, privacy, workspace
 from dsv4lab.client import form
 from dsv4lab.client.endpoint import is_local
 from dsv4lab.client.reply import MAX_STORED_CHARS, Reply
+from dsv4lab.conclusion import clip
 from dsv4lab.errors import Failed, suggest
 from dsv4lab.experiments import BadInput, Endpoint, Json, Lab
 from dsv4lab.experiments.accuracy.scores import PUBLISHED_SHOTS, PUBLISHED_TASK
@@ -78,7 +79,9 @@ def _from_modelscope(dataset: str) -> Path:
         try:
             snapshot_download(dataset, repo_type="dataset", local_dir=str(folder))
         except Exception as error:
-            raise Failed(f"Cannot fetch {dataset} from ModelScope: {str(error)[:500]}") from None
+            raise Failed(
+                f"Cannot fetch {dataset} from ModelScope: {clip(str(error), 500)}"
+            ) from None
         files.write(folder / ".ready", "")
     return folder
 
@@ -187,7 +190,9 @@ def _execute(argv: list[str], endpoint: Endpoint, offline: bool, log: Path) -> s
                     elif time.monotonic() - printed > REPORT_EVERY_S:
                         print("  {} of {} requests".format(*progress.groups()))
                         printed = time.monotonic()
-            return [*errors, before.strip() or "no message"][0][:800] if process.wait() else None
+            return (
+                clip([*errors, before.strip() or "no message"][0], 800) if process.wait() else None
+            )
         finally:
             process.kill()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from dsv4lab import display
 from dsv4lab.client.reply import REFUSED
-from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, seconds_label
+from dsv4lab.conclusion import Conclusion, Sentence, clip, lengths_label, say, seconds_label
 from dsv4lab.errors import Failed, Stopped
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, row_of, stats
 from dsv4lab.experiments.audit import decoding, lengths, replay, stories, streams
@@ -69,7 +69,7 @@ def examine(lab: Lab) -> Audit:
                 if check not in OPTIONAL or error.record["http_status"] not in REFUSED:
                     raise
                 audit.made.discard(check)
-                audit.skip(check, say(TEXT["refused"], error=str(error.record["error"])[:200]))
+                audit.skip(check, say(TEXT["refused"], error=clip(str(error.record["error"]), 200)))
     except NoAnswer as error:
         why = say(TEXT["stopped"])
         _unanswered(audit, error)
@@ -112,7 +112,7 @@ def _checks(audit: Audit) -> list[str]:
 def listing(audit: Audit) -> Frame:
     """A row for each needle and story."""
     names = ("check", "streams", "prompt_tokens", "cached_tokens", "completion_tokens", "outcome")
-    rows = [{**r, "answer": r["answer"][:200]} for r in audit.asker.records.values()]
+    rows = [{**r, "answer": clip(r["answer"], 200)} for r in audit.asker.records.values()]
     return to_frame(rows, *names, "flaw", "key", "answer", "seconds", "error")
 
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from dsv4lab.client.reply import REFUSED, hit_cache
-from dsv4lab.conclusion import say
+from dsv4lab.conclusion import clip, say
 from dsv4lab.experiments import needle, stats
 from dsv4lab.experiments.audit.probes import MIDDLE, TEXT, NoAnswer, Probe
 from dsv4lab.experiments.audit.state import NO_LIMIT, UNLIKELY, Audit, is_certain, is_right
@@ -49,7 +49,7 @@ class Lengths:
                         audit.skip("length", say(TEXT["not_longer"], tokens=counts[-1]))
                     break
             except NoAnswer as error:  # a server that states no limit may still have one
-                refusal, status = str(error.record["error"])[:200], error.record["http_status"]
+                refusal, status = clip(str(error.record["error"]), 200), error.record["http_status"]
                 too_long = status == 413 or (status == 400 and TOO_LONG.search(refusal))
                 if not (too_long and audit.limit == NO_LIMIT and audit.sound_tokens):
                     raise
@@ -68,7 +68,7 @@ class Lengths:
             if audit.style != "chat" or error.record["http_status"] not in REFUSED:
                 raise
             audit.style = audit.story_style = "completion"
-            audit.skip("short", say(TEXT["no_chat"], error=str(error.record["error"])[:200]))
+            audit.skip("short", say(TEXT["no_chat"], error=clip(str(error.record["error"]), 200)))
             record = self.asker.ask(audit.needle(tokens))
         if record["reasoning"]:
             audit.answer_tokens = max(audit.answer_tokens, min(THINKING_TOKENS, audit.limit // 4))

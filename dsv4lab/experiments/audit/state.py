@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from dsv4lab.conclusion import Sentence, say
+from dsv4lab.conclusion import Sentence, clip, say
 from dsv4lab.experiments import BadInput, Lab, stats
 from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Request
 from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
@@ -35,7 +35,7 @@ class Finding:
 def evidence(record: AuditRecord) -> Sentence:
     """What is wrong with a reply, as the end of a sentence."""
     if record["error"]:
-        return say(TEXT["failed"], error=record["error"][:300].rstrip("."))
+        return say(TEXT["failed"], error=clip(record["error"], 300).rstrip("."))
     if "flaw" in record:
         return say(TEXT["flawed"], flaw=say(record["flaw"]), text=repr(record["flaw_text"]))
     if record["outcome"] == "cut_off":

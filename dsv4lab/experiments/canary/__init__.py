@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dsv4lab import display, files
 from dsv4lab.client.reply import hit_cache
-from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
+from dsv4lab.conclusion import Conclusion, Sentence, clip, lengths_label, say, tokens_label
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, not_ours, stats
 from dsv4lab.experiments.canary import needles
 from dsv4lab.experiments.canary.needles import ALONE, CACHED, LOW, LOW_TOPK, TOGETHER, Check, Result
@@ -140,7 +140,9 @@ def findings(result: Result) -> Iterator[Finding]:
         yield Finding("server", [say(TEXT["server_failed"], evidence=evidence, **facts)])
     answered = [record for record in result.records if not record["error"]]
     if errors := [error for record in result.records if (error := record["error"])]:
-        yield Finding("answers", [say(TEXT["no_answer"], count=len(errors), error=errors[0][:300])])
+        yield Finding(
+            "answers", [say(TEXT["no_answer"], count=len(errors), error=clip(errors[0], 300))]
+        )
     if not all(record["step_errors"] for record in answered):
         yield Finding("logprobs", [say(TEXT["no_logprobs"])])
         return

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from dsv4lab import files
-from dsv4lab.conclusion import Conclusion, say
+from dsv4lab.conclusion import Conclusion, clip, say
 from dsv4lab.errors import Failed
 from dsv4lab.experiments import Experiment, Json, Lab, Profile, not_ours, profiling, tuning
 from dsv4lab.experiments.gemms import shapes as missing
@@ -185,7 +185,9 @@ def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conc
     figures = {k: p.figure(result.rank_by) or 0.0 for k, p in (("old", old), ("new", new))}
     figures["streams"] = lab.profile.gemms.streams
     if fault := new.fault or old.fault:
-        verdict = say(TEXT["faulty"], rows=say(WITH if new.fault else WITHOUT), fault=fault[:500])
+        verdict = say(
+            TEXT["faulty"], rows=say(WITH if new.fault else WITHOUT), fault=clip(fault, 500)
+        )
     elif result.winner is new and result.confirmed:
         verdict, found.facts["kept"] = say(TEXT["kept"], **figures), True
         kept = lab.at({"patches.gemm_tables": new.lab.profile.patches.gemm_tables})

@@ -1,5 +1,6 @@
 """Needle trials: hide a key in a long prompt, ask for it back, and judge the answer."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from dsv4lab.client import prompts
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import MAX_STORED_CHARS
 from dsv4lab.conclusion import tokens_label
+from dsv4lab.errors import Failed
 from dsv4lab.experiments import BadInput, Experiment, Json, Lab
-from dsv4lab.experiments.needle.judging import inspected, judge, names_a_key, near_miss
+from dsv4lab.experiments.needle.judging import inspected, judge, names_a_key, near_miss, quoted
 from dsv4lab.experiments.needle.reading import (
     cached_pairs,
     caveats,
@@ -27,15 +29,18 @@ from dsv4lab.experiments.needle.reading import (
     place_of,
     show,
     verdicts,
+    workload,
 )
 from dsv4lab.frames import Frame, to_frame
+from dsv4lab.privacy import MASK, mask
 from dsv4lab.profile.schema import Needle
 from dsv4lab.records import NeedleRecord
 
 __all__ = ["Trial", "Wording", "ask", "conclude", "grid", "heatmap", "measure", "prompt", "show"]
 # For the other experiments
 __all__ += ["cached_pairs", "caveats", "listing", "matrix", "matrix_size", "place_of", "verdicts"]
-__all__ += ["inspected", "judge", "names_a_key", "near_miss"]
+__all__ += ["inspected", "judge", "names_a_key", "near_miss", "quoted", "workload"]
+MAX_KEPT_PROMPTS = 200  # in one run
 
 
 # The prompt
@@ -83,7 +88,7 @@ class Wording:
 
     def agrees(self, record: NeedleRecord) -> bool:
         """Whether the judge would still give a stored answer its outcome."""
-        if not self.judge or record["error"] or record.get("flaw"):
+        if not self.judge or record["error"] or record.get("flaw") or MASK in record["answer"]:
             return True
         return self.accepts(record["answer"], record["key"]) == (record["outcome"] == "pass")
 
@@ -184,10 +189,20 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
             outcome = "pass" if right else "cut_off" if outcome == "cut_off" else "wrong"
         near = near_miss(reply.text, task.keys) if outcome == "wrong" else None
         own = {"sentence": task.needles[0].strip(), "question": task.question}
-        return reply.record(outcome) | {"near_miss": near} | (own if wording != SHIPPED else {})
+        found = reply.record(outcome) | {"near_miss": near} | (own if wording != SHIPPED else {})
+        return found | (_kept_prompt(lab, text) if outcome == "wrong" else {})
 
     record = lab.measure("needle", question, request, line=_line, valid=wording.agrees)
     return cast(NeedleRecord, record)
+
+
+def _kept_prompt(lab: Lab, text: str) -> Json:
+    """Store a missed trial's prompt, and give the record's key that names it."""
+    path = lab.run.path / "prompts" / f"{files.digest(text)}.txt"
+    if not path.exists() and len(list(path.parent.glob("*.txt"))) < MAX_KEPT_PROMPTS:
+        with contextlib.suppress(Failed):  # on a full disk the answer matters more
+            files.write(path, mask(text))
+    return {"prompt_file": path.name} if path.exists() else {}
 
 
 def _line(record: NeedleRecord) -> str:
@@ -197,7 +212,7 @@ def _line(record: NeedleRecord) -> str:
         line += "  (asked again)"
     if record["outcome"] != "pass":
         said = record["error"] or record["near_miss"] or record["answer"].strip()
-        line += f"  {record['key']} -> {said[:120]!r}"
+        line += f"  {record['key']} -> {quoted(said, 120)}"
     return f"{line}  ({record['flaw']})" if "flaw" in record else line
 
 
@@ -239,6 +254,7 @@ Experiment(
     "Needles",
     needs=("needle.lengths",),
     place=20,
+    workload=workload,
     asks=("needle",),
     verdicts=verdicts,
 ).register()

@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 
 from dsv4lab.client import form
 from dsv4lab.client.reply import Reply
+from dsv4lab.conclusion import clip
 from dsv4lab.experiments import Lab
 
 WORD = re.compile(r"[A-Za-z0-9]+(?:(?:[_-]+|(?<=\d)\.(?=\d))[A-Za-z0-9]+)*")
@@ -31,6 +32,13 @@ def inspected(lab: Lab, reply: Reply, text: str, key: str, style: str, own: bool
 def names_a_key(answer: str) -> bool:
     """Whether an answer gives anything that looks like a key, right or wrong."""
     return any(KEY_LIKE.fullmatch(word[0]) for word in _words(answer))
+
+
+def quoted(answer: str, limit: int = 80) -> str:
+    """An answer in quotes. Of a long one, the part around the first thing that looks like a key."""
+    at = next((word.start() for word in _words(answer) if KEY_LIKE.fullmatch(word[0])), 0)
+    start = max(at - limit // 4, 0) if len(answer) > limit else 0
+    return repr(("…" if start else "") + clip(answer[start:], limit))
 
 
 def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:

@@ -8,8 +8,9 @@ from typing import Any
 
 from dsv4lab import display
 from dsv4lab.client.reply import hit_cache
-from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
+from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, percent, say, tokens_label
 from dsv4lab.experiments import Figure, Json, Lab, Verdict, stats
+from dsv4lab.experiments.needle.judging import quoted
 from dsv4lab.experiments.stats import Cell, Cells
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import UNJUDGED, NeedleRecord
@@ -82,12 +83,14 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
     lines = [say(text, lengths=lengths_label(lengths), low=low, high=high, **counts)]
     for miss in [trial for trial in whole.trials if trial["outcome"] == "wrong"][:3]:
         text = "A miss at {length}, depth {depth:.0%}: the key was {key}, and it answered {answer}."
-        answer = miss["near_miss"] or repr(miss["answer"][:80])
+        answer = miss["near_miss"] or quoted(miss["answer"])
         length = tokens_label(miss["target_tokens"])
         lines.append(say(text, length=length, depth=miss["depth"], key=miss["key"], answer=answer))
     if any(trial.get("wording") for trial in rows):
         warnings.append(say("The needle's wording, key or judge was not the one that ships."))
     found = Conclusion(lines, warnings, not Cell(rows).unanswered()) + whole.against_mark(pass_mark)
+    text = "The model gave back {passed} of {judged} keys hidden in prompts of {lengths} tokens."
+    found.headlines.append(("Needles", say(text, lengths=lengths_label(lengths), **counts)))
     found += (
         _each_length(whole, pass_mark) + _from_the_cache(rows, pass_mark) + Cell(rows).in_form()
     )
@@ -148,7 +151,8 @@ def matrix(
         text = cell.label or ("no server" if row in no_server else "not tested")
         if cell.rate is not None:
             shades[y][x] = cell.rate * (0.98 if cell.missed else 1)
-            text = "{} {}\n{:.0%}–{:.0%}".format("✗" if cell.missed else "✓", text, *cell.interval)
+            low, high = map(percent, cell.interval)
+            text = f"{'✗' if cell.missed else '✓'} {text}\n{low}–{high}"
         font: Json = {"color": "black" if cell.trials else display.GREY, "family": "DejaVu Sans"}
         axes.text(x + 0.5, y + 0.5, text, ha="center", va="center", size=8.5, **font)
     ticks = {"xticklabels": [tokens_label(n) for n in lengths], "yticklabels": list(rows.values())}
@@ -182,6 +186,13 @@ def show(lab: Lab, trials: Rows) -> None:
     lab.table("rates", "Pass rates", stats.rates(trials, by="target_tokens"))
     lab.trials("trials", "Every trial", listing(stats.cold(trials)), by="depth")
     lab.table("cached", "Cold against cached", to_frame(cached_pairs(trials)))
+
+
+def workload(records: list[Any]) -> Sentence | None:
+    if not (trials := stats.cold([r for r in records if r["kind"] == "needle"])):
+        return None
+    lengths = lengths_label(sorted({trial["target_tokens"] for trial in trials}))
+    return say("needles at {lengths} tokens, {count} in all", lengths=lengths, count=len(trials))
 
 
 def place_of(record: Any) -> str:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, seconds_label
+from dsv4lab.conclusion import Conclusion, say, seconds_label
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import Beside, Experiment, Json, Lab, Profile, needle, prefill, stats
+from dsv4lab.experiments import Beside, Experiment, Json, Lab, needle, prefill, stats
 from dsv4lab.experiments.sweep import analysis, points
 from dsv4lab.experiments.sweep.analysis import conclude
 from dsv4lab.experiments.sweep.design import Arm, FrontierSearch, arms, cell_size, whole_cell
@@ -160,13 +160,13 @@ def published_series(study: Json) -> list[Series]:
         same.update(kind=kind, arm=name)
         return [dict(zip(names, row, strict=True), value=str(row[0]), **same) for row in rows]
 
-    results = []
+    results, own = [], str(study["own_topk"]) if "own_topk" in study else None
     for name, arm in study.get("arms", {}).items():
         needles, timings = arm["needles"], arm.get("timings", [])
         found = records("needle", NEEDLE_COLUMNS, needles, key=arm["key"], repeat=0, error=None)
         values = sorted({trial["value"] for trial in found}, key=int)
         lengths = sorted({trial["target_tokens"] for trial in found})
-        series = Series(name, "index_topk", values, lengths, str(study["own_topk"]), trials=found)
+        series = Series(name, "index_topk", values, lengths, own, trials=found)
         series.timings = records("prefill", TIMING_COLUMNS, timings, phase="sweep", time=0)
         if "profiled" in arm:
             series.notes.append(say(TEXT["profiled"], value=arm["profiled"]))
@@ -182,11 +182,6 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
     return conclude(results)
 
 
-def _workload(profile: Profile) -> Sentence:
-    lengths, count = lengths_label(profile.topk_sweep.lengths), cell_size(profile.topk_sweep)
-    return say("needles at {lengths} tokens, {count} a cell", lengths=lengths, count=count)
-
-
 Experiment(
     "09",
     "topk_sweep",
@@ -197,7 +192,8 @@ Experiment(
     outlives_its_server=True,
     place=10,
     published=_published,
-    beside=Beside("dsw", "coverage", _workload),
+    beside=Beside("dsw", "coverage"),
+    workload=needle.workload,
     asks=("needle",),
     verdicts=needle.verdicts,
     durations=prefill.durations,

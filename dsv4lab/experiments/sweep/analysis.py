@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 
-from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
+from dsv4lab.conclusion import Conclusion, Sentence, joined, lengths_label, say, tokens_label
 from dsv4lab.experiments import Json, needle, stats
 from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Cell, Comparison
 from dsv4lab.experiments.sweep.indexer import coverage_cells, indexer_health
@@ -172,6 +172,25 @@ def _in_arm(series: Series, line: Sentence) -> Sentence:
     return say("{arm}: {line}", arm=series.name, line=line) if series.name else line
 
 
+def _in_plain_words(series: Series) -> Sentence | None:
+    """What to use at each length, and what that says of the indexer."""
+    chosen, lines = _choices(series), []
+    lost = chosen.pop(None, [])
+    missed = {length for (_, length), cell in series.cells.items() if cell.missed}
+    if chosen:
+        each = (say(TEXT["at"], value=v, lengths=lengths_label(n)) for v, n in chosen.items())
+        lines.append(say(TEXT["found_all"], key=series.key, choices=joined(each, TEXT["and"])))
+        lines += [say(TEXT["others_missed"])] if missed - set(lost) else []
+    if failing := [n for n in lost if n in missed]:
+        lines.append(say(TEXT["none_passed"], key=series.key, lengths=lengths_label(failing)))
+    if unknown := [n for n in lost if n not in missed]:
+        lines.append(say(TEXT["nothing_shown"], lengths=lengths_label(unknown)))
+    verdict = indexer_health(series).verdict if coverage_cells(series) else None
+    if verdict in ("sound", "suspect"):
+        lines.append(say(TEXT["seems_sound" if verdict == "sound" else "seems_suspect"]))
+    return joined(lines) if lines else None
+
+
 def conclude(results: list[Series]) -> Conclusion:
     """Sum up every arm. It fails when no key was found, or no value cures garbled replies."""
     lines = [_in_arm(series, line) for series in results for line in _findings(series)]
@@ -184,13 +203,9 @@ def conclude(results: list[Series]) -> Conclusion:
         if series.key == TOPK:
             tried = {n: series.tried(n) for n in {*series.lengths, *series.comparisons()}}
             warnings += [line for line in redundant(tried) if line not in warnings]
-        missed = "✗" if Cell(series.trials).missed else "?"
-        chosen = [
-            f"{lengths_label(n)}\u00a0→\u00a0{v or missed}" for v, n in _choices(series).items()
-        ]
-        if chosen:
-            line = say("{key} by length: {choices}", key=series.key, choices="; ".join(chosen))
-            headlines.append(("What to use", _in_arm(series, line)))
+        if line := _in_plain_words(series):
+            named = say(TEXT["variant"], arm=series.name, line=line) if series.name else line
+            headlines.append(("What to use", named))
     measured = any(stats.Cell(s.trials).judged or stats.usable(s.timings) for s in results)
     if not measured:
         lines.insert(0, say("No point of the sweep gave a result."))

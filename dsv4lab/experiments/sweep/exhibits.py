@@ -66,8 +66,7 @@ def recall_by_coverage(results: list[Series]) -> Figure | None:
         display.log_x(axes, [2.0**-p for p in powers], [f"1/{2**p}" if p else "1" for p in powers])
         axes.set(xlabel="coverage = min(1, 4 x index_topk / tokens)")
         axes.set(ylabel="recall, with 95% interval", ylim=(-0.05, 1.05))
-        title = f"{series.title} (verdict: {health.verdict})" if series.name else health.verdict
-        axes.set_title(title, fontsize=10)
+        axes.set_title(f"{series.title}\nindexer: {health.verdict}".strip(), fontsize=10)
         axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return figure
 
@@ -96,7 +95,7 @@ def timing_figure(results: list[Series]) -> Figure | None:
             title = f"a short request behind {title}"
         axes.set(xlabel=label, xlim=(-0.5, len(ticks) - 0.4))
         axes.set(ylabel=f"cold TTFT in s, {bars}", ylim=(0, axes.get_ylim()[1] * 1.1))
-        axes.set_title(f"{series.title}: {title}" if series.name else title, fontsize=10)
+        axes.set_title(f"{series.title}\n{title}".strip(), fontsize=10)
         axes.legend(fontsize=8, loc="lower right")
     return figure
 

@@ -10,6 +10,16 @@ in_window: >-
   At {lengths} tokens every needle is in the sliding window, so nothing is shown about index_topk.
   Add a depth nearer the start.
 
+# The same in plain words, for the run's card
+variant: "Variant “{arm}”: {line}"
+found_all: The model found every hidden key with {key} {choices}.
+at: "{value} at {lengths} tokens"
+and: "{first}; {second}"
+others_missed: Some other values missed keys.
+nothing_shown: At {lengths} tokens the trials decide nothing.
+seems_sound: A small part of the prompt was enough, which suggests that the indexer picks well.
+seems_suspect: It has to keep much of the prompt, which suggests that the indexer picks badly.
+
 # Which value is the fastest
 fastest: "{what}: the lowest observed is with {key} {value}, {gain}. Verdict: {verdict}."
 gain: "{lower:.1%} lower than with {rival}"

@@ -13,7 +13,7 @@ from dsv4lab import display, files
 from dsv4lab.client import form, prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import Reply
-from dsv4lab.conclusion import Conclusion, Sentence, say, tokens_label
+from dsv4lab.conclusion import Conclusion, Sentence, clip, say, tokens_label
 from dsv4lab.experiments import Experiment, Figure, Hook, Json, Lab, Profile, Verdict, needle, stats
 from dsv4lab.experiments.tool_calls import cases
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
@@ -113,7 +113,7 @@ def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook 
             outcome, detail = cases.judge_answer(second, case.answer)
             reply, turns = replace(second, seconds=reply.seconds + second.seconds), 2
         text = json.dumps([call.get("function") for call in calls if isinstance(call, dict)])
-        return reply.record(outcome) | {"detail": detail, "turns": turns, "calls": text[:4000]}
+        return reply.record(outcome) | {"detail": detail, "turns": turns, "calls": clip(text, 4000)}
 
     question = {"suite": case.suite, "case": case.name, **asdict(condition), **_settings(lab)}
     question["content"] = files.digest(asdict(case))

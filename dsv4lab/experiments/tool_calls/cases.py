@@ -17,6 +17,7 @@ from typing import Any
 from dsv4lab import files
 from dsv4lab.client import form, tool_files
 from dsv4lab.client.reply import Reply
+from dsv4lab.conclusion import clip
 from dsv4lab.experiments import Json
 from dsv4lab.server import engines
 
@@ -177,7 +178,7 @@ def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
     if leak := MARKUP.search(reply.text + json.dumps(functions, ensure_ascii=False)):
         return "leaked_markup", leak[0]
     if not functions:
-        return "no_call", reply.text[:200]
+        return "no_call", clip(reply.text, 200)
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in case.tools}
     calls = []
     for function in functions:
@@ -188,7 +189,7 @@ def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
         try:
             arguments = json.loads(function.get("arguments") or "{}")
         except (ValueError, TypeError, RecursionError):
-            return "invalid_arguments", f"not JSON: {str(function.get('arguments'))[:200]}"
+            return "invalid_arguments", f"not JSON: {clip(str(function.get('arguments')), 200)}"
         calls.append((name, arguments))
     violations = [v for name, given in calls if (v := tool_files.violation(schemas[name], given))]
     as_many = len(calls) == len(case.expected) <= tool_files.MOST_CALLS
@@ -200,7 +201,7 @@ def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
     made = sorted(name for name, _ in calls)
     if set(made) != {name for call in case.expected for name in call}:
         return "wrong_tool", ", ".join(made)
-    return "wrong_arguments", json.dumps([arguments for _, arguments in calls])[:300]
+    return "wrong_arguments", clip(json.dumps([arguments for _, arguments in calls]), 300)
 
 
 def _all_match(calls: list[tuple[str, Any]], expected: list[Json], exact: bool) -> bool:
@@ -250,4 +251,4 @@ def judge_answer(reply: Reply, result: str) -> tuple[str, str]:
         rf"(?<!\d){re.escape(result.replace(',', ''))}(?!\d)", reply.text.replace(",", "")
     ):
         return "pass", ""
-    return "cut_off" if reply.finish_reason == "length" else "result_ignored", reply.text[:200]
+    return "cut_off" if reply.finish_reason == "length" else "result_ignored", clip(reply.text, 200)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from dsv4lab import files, profile
-from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, seconds_label
+from dsv4lab.conclusion import Conclusion, Sentence, clip, joined, lengths_label, say, seconds_label
 from dsv4lab.experiments import BadInput, Experiment, Json, Lab, load, not_ours
 from dsv4lab.experiments.tuning import rounds, visits
 from dsv4lab.profile.fields import LOAD_FIGURES
@@ -161,7 +161,7 @@ def _visit(point: Point, turn: int) -> str:
         point.levels.append(found.level)
         return f"{figure} {found.level[figure]:.4g}"
     point.fault = found.fault or f"its load gave no {figure}"
-    return f"not ranked: {point.fault[:300]}"
+    return f"not ranked: {clip(point.fault, 300)}"
 
 
 def save(lab: Lab, point: Point, name: str = "tuned") -> str:
@@ -179,7 +179,7 @@ def gain(result: Result) -> Iterator[Sentence]:
     if winner is own:
         yield say(TEXT["own_is_best"])
     elif winner and own.fault:
-        yield say(TEXT["own_is_out"], fault=own.fault[:300])
+        yield say(TEXT["own_is_out"], fault=clip(own.fault, 300))
     elif winner:
         ours, theirs = (point.figure(result.rank_by) or 0.0 for point in (winner, own))
         verdict = {True: "confirmed", False: "within_noise", None: "too_few"}[result.confirmed]
@@ -191,7 +191,7 @@ def caveats(result: Result) -> Iterator[Sentence]:
     for point in result.points:
         yield from point.notes
         if point.fault and not point.ruled_out:
-            yield say(TEXT["not_ranked"], name=point.name, fault=point.fault[:500])
+            yield say(TEXT["not_ranked"], name=point.name, fault=clip(point.fault, 500))
         for level in point.levels if point is result.winner else ():
             yield from (say(text, name=point.name, line=line) for line in load.caveats(level))
 
@@ -219,10 +219,18 @@ def conclude(lab: Lab, result: Result) -> Conclusion:
     lines.append(say(TEXT["written"], path=path))
     facts = {"winner": winner.settings, "confirmed": result.confirmed}
     facts["figures"] = {name: winner.figure(name) for name in LOAD_FIGURES}
-    headlines = [("What to use", line) for line in lines[:2]]
+    topic = "What to use" if result.confirmed or winner is result.points[0] else "Tuning"
+    headlines = [(topic, joined(lines[:2]))]
     return Conclusion(lines, warnings, headlines=headlines, facts=facts)
 
 
 Experiment(
-    "09c", "tuning", "Tuning", not_ours, needs=("tuning.keys",), outlives_its_server=True, place=12
+    "09c",
+    "tuning",
+    "Tuning",
+    not_ours,
+    needs=("tuning.keys",),
+    outlives_its_server=True,
+    place=12,
+    workload=load.workload,
 ).register()

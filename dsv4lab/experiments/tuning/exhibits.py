@@ -1,7 +1,7 @@
 """The table of a tuning's points, and the trade-off between throughput and latency."""
 
 from dsv4lab import display
-from dsv4lab.conclusion import say
+from dsv4lab.conclusion import clip, say
 from dsv4lab.experiments import Figure, Json, Lab
 from dsv4lab.experiments.tuning import Point, Result
 from dsv4lab.frames import Frame, to_frame
@@ -49,7 +49,7 @@ def table(result: Result) -> Frame:
         row: Json = {"point": number, **point.columns, "rounds": len(point.levels)}
         row |= {name: None if point.fault else point.figure(name) for name in names}
         row["result"] = say("best") if point is result.winner else say(status)
-        rows.append(row | ({"why": point.fault[:300]} if point.fault else {}))
+        rows.append(row | ({"why": clip(point.fault, 300)} if point.fault else {}))
     return to_frame(rows)
 
 

@@ -7,6 +7,36 @@ model: deepseek-ai/DeepSeek-V4-Flash
 engine: vLLM 0.20.1, eager, with the study's own patches
 workload: one request at a time, one try a cell
 
+notes:
+  problems:
+    - With the model's own index_topk of 512, a key at the start of an 8K prompt came back wrong.
+    - Attached to the running server, rocprofv3 gave no table of kernels.
+  patches:
+    - Its vLLM has patches that fall back on plain torch. The study does not publish them.
+  correctness:
+    - >-
+      After a restart at index_topk 4096, it found a key in prompts of 2K, 8K and 32K tokens, with one
+      try at each length.
+  bottlenecks:
+    - >-
+      It names sparse MLA and its indexer, the FlashMLA fallbacks, unfused norm, RoPE, cache and mHC
+      steps, the MXFP4 experts, eager mode and the lack of speculation. It has no kernel timings.
+    - At 32K, the first token took 440.04 s for a prompt of 32,713 tokens.
+  reproduce:
+    - Its repository has its scripts. The workbench's profile dsw has its launch settings.
+
+environment: {Python: 3.12.13, torch: 2.10.0+git8514f05, HIP: 7.2.53211, vLLM: 0.20.1}
+
+flags:
+  max-model-len: 32768
+  max-num-seqs: 8
+  max-num-batched-tokens: 16384
+  gpu-memory-utilization: "0.90"
+  kv-cache-dtype: fp8
+  block-size: 256
+  moe-backend: triton
+  enforce-eager: "true"
+
 gates:
   - {check: short question, seconds: 13.540, outcome: pass}
   - {check: needle at 2K, seconds: 53.376, outcome: pass}

@@ -1,0 +1,137 @@
+"""Commands that turn stored runs into a site, an article, a comparison or a bundle."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from dsv4lab import files, workspace
+from dsv4lab.cli.common import AsJson, answering, tell, use_outputs
+from dsv4lab.conclusion import clip
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import stats
+from dsv4lab.files import expand
+from dsv4lab.frames import columns
+from dsv4lab.report import bundle as packing
+from dsv4lab.report import compare as comparing
+from dsv4lab.report import site, summary
+from dsv4lab.report.article import draft as drafting
+from dsv4lab.report.article import output
+from dsv4lab.report.article.names import Placer, Source
+from dsv4lab.report.choice import Choice
+from dsv4lab.runs import every_run, find_run
+
+app = typer.Typer()
+RUN_HELP = "A run's folder or name, a profile for its latest run, or a published study."
+RunName = Annotated[str, Argument(metavar="RUN", help=RUN_HELP)]
+RunNames = Annotated[list[str] | None, Argument(metavar="[RUN]...", help=RUN_HELP)]
+Outputs = Annotated[Path | None, Option("--from", help="The folder that holds runs/.")]
+Language = StrEnum("Language", ["en", "zh"])
+
+
+def _choice(outputs: Path | None = None) -> Choice:
+    if outputs is not None and not (outputs / "runs").is_dir():
+        raise BadInput(f"{outputs} holds no runs/ folder.")
+    use_outputs(outputs)
+    return Choice.stored()
+
+
+@app.command()
+def report(
+    runs: RunNames = None,
+    hide: Annotated[list[str] | None, Option(metavar="RUN", help="Leave this run out.")] = None,
+    out: Annotated[Path | None, Option(help="The site's folder. By default outputs/site.")] = None,
+    outputs: Outputs = None,
+) -> None:
+    """Build the static site, by default from every run. outputs/report.yaml keeps a choice."""
+    choice = _choice(outputs)
+    if runs:  # a run that is named here is shown, whatever the file hides
+        choice = choice.model_copy(update={"hide": [], "runs": []})
+    chosen = (
+        choice.chosen(hide, [choice.find(name) for name in runs or ()]) if runs or hide else None
+    )
+    print(f"Report: {site.build(out, chosen)}")
+
+
+@app.command()
+def draft(
+    runs: RunNames = None,
+    language: Language = Language.en,
+    out: Annotated[Path | None, Option(help="By default article.md, or article.zh.md.")] = None,
+    outputs: Outputs = None,
+) -> None:
+    """Write a first draft of an article, by default from the runs of the latest batch."""
+    choice, path = (
+        _choice(outputs),
+        expand(out or ("article.zh.md" if language == "zh" else "article.md")),
+    )
+    if path.exists():
+        raise BadInput(f"{path} exists, and may hold your writing. Name another file with --out.")
+    stored = [run for run in every_run() if not summary.is_empty(run)]
+    batch = stored[-1].read().get("batch") if stored else None
+    latest = [run for run in stored if batch and run.read().get("batch") == batch] or stored[-1:]
+    if not (chosen := list(dict.fromkeys(map(choice.find, runs or ()))) or latest):
+        raise BadInput("There is no run yet. To try it: dsv4lab draft published-dsw")
+    files.write(path, drafting.write(chosen, language.value, path))
+    print(f"Draft of {', '.join(run.name for run in chosen)}: {path}")
+    print(f"Write your own words into it, and then run: dsv4lab article {path}")
+
+
+@app.command()
+def names(run: RunName, outputs: Outputs = None) -> None:
+    """List what an article can place from a run."""
+    source = Source(_choice(outputs).find(run))
+    placer = Placer({(alias := drafting.alias_of(source.run)): source}, "en")
+    for name, item in sorted(source.items.items()):
+        said = placer.words(item) if item.kind in ("value", "sentences") else ""
+        said = ", ".join(columns(item.content["rows"])) if item.kind == "table" else said
+        print(f"{alias + '.' + name:44} {item.kind:10} {clip(said, 120)}".rstrip())
+
+
+@app.command()
+def article(
+    paths: Annotated[list[Path], Argument(metavar="FILE...", help="One for each language.")],
+    out: Annotated[Path | None, Option(help="By default outputs/article.")] = None,
+    outputs: Outputs = None,
+) -> None:
+    """Build Markdown or a notebook into a site, one HTML file, and Markdown with images."""
+    _choice(outputs)
+    for form, written in output.write(paths, out or workspace.outputs() / "article").items():
+        print(f"{form}: {', '.join(map(str, written))}")
+
+
+@app.command()
+def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
+    """Show what changed between two runs, and what moved. Exits 1 on a regression."""
+    with answering(as_json) as answer:
+        runs = _choice().find(first), _choice().find(second)
+        changes, results = comparing.changes(*runs), comparing.results(*runs)
+        worse = [row["what"] for row in results if row["verdict"] in (stats.WORSE, stats.CHANGED)]
+        judged, left_out = comparing.judged(results), comparing.left_out(*runs)
+        verdict = f"Results judged: {judged} of {len(results)}. Regressions: {len(worse)}."
+        if not judged:
+            why = "they have too little data" if results else "they share no result"
+            verdict = f"Nothing was judged, since {why}. That does not show the runs to be alike."
+        answer |= {"ok": not worse, "changes": changes, "results": results, "regressions": worse}
+        answer |= {"judged": judged, "left_out": left_out, "summary": verdict}
+        tell(as_json, f"{runs[0].name} -> {runs[1].name}", "")
+        tell(as_json, "Changed:" if changes else "Nothing was changed.")
+        tell(as_json, *map("  {area:12} {what}: {first} -> {second}".format_map, changes))
+        tell(as_json, *(("", "Results:") if results else ()))
+        tell(as_json, *map("  {verdict:15} {what}: {first} -> {second}".format_map, results))
+        if left_out:
+            rest = f"; and {len(left_out) - 8} more" if len(left_out) > 8 else ""
+            tell(as_json, "", f"Not measured alike in both: {'; '.join(left_out[:8])}{rest}.")
+        tell(as_json, "", verdict)
+
+
+@app.command()
+def bundle(
+    run: Annotated[str, Argument(metavar="RUN", help="A run's folder or name.")],
+    out: Annotated[Path | None, Option(help="By default in outputs/bundles.")] = None,
+) -> None:
+    """Pack a run as a reproduction folder, with checksums and no weights."""
+    found = find_run(run)
+    print(f"Bundle: {packing.write(found, out or workspace.outputs() / 'bundles' / found.name)}")

@@ -1,0 +1,261 @@
+"""What an article can place from a run, by name, and each as Markdown."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from string import Formatter
+from typing import Any, NamedTuple
+
+from dsv4lab import display, privacy
+from dsv4lab.conclusion import fill, percent, say, tokens_label
+from dsv4lab.errors import BadInput, suggest
+from dsv4lab.files import Json
+from dsv4lab.frames import columns
+from dsv4lab.language import translate
+from dsv4lab.report import exhibits, pages, summary
+from dsv4lab.report.choice import Title
+from dsv4lab.runs import Run
+
+MAX_ROWS = 200
+PLACED = re.compile(
+    r"(?P<path>[^\[|]+?)\s*(?:\[(?P<where>.*)\]\s*(?:\.(?P<columns>[^|]+?))?)?\s*(?:\|(?P<extra>.*))?",
+    re.DOTALL,
+)
+NUMBER_FORMAT = re.compile(r"\+?,?(\.\d)?[fg%d]?")
+MARKUP = re.compile(r"[\\`*\[\]<>|~$&#!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
+
+
+class Item(NamedTuple):
+    kind: str  # value, sentences, list, figure, table, text or failures
+    content: Any
+    stage: Json | None = None
+
+
+def escaped(text: str) -> str:
+    """Text on one line, in which nothing is Markdown or HTML."""
+    return MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text.strip()}\n{fence}"
+
+
+@dataclass
+class Source:
+    """One run of an article."""
+
+    run: Run
+    title: Title | None = None
+    earlier: set[str] = field(default_factory=set)  # placed stages whose last attempt failed
+
+    @cached_property
+    def scrub(self) -> privacy.Scrubber:
+        return privacy.Scrubber(self.run.path, self.run.profile.model.id)
+
+    @cached_property
+    def told(self) -> Json:
+        told: Json = self.scrub.data(summary.of(self.run))
+        title = {"en": self.title} if isinstance(self.title, str) else self.title
+        return told | ({"title": title} if title else {})
+
+    @cached_property
+    def items(self) -> dict[str, Item]:
+        """Everything that has a name, without the run's own name before it."""
+        told, found = self.told, {}
+        for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
+            found |= {f"{stage['name']}{name}": item for name, item in self._of(stage).items()}
+        found |= {row["what"]["text"]: Item("value", row["value"]) for row in told["facts"]}
+        found |= {name: Item("sentences", [told[name]]) for name in ("title", "source", "status")}
+        found |= {f"notes.{topic}": Item("list", lines) for topic, lines in told["notes"].items()}
+        found["finding"] = Item("sentences", told["finding"])
+        found["facts"] = Item("table", {"title": "What was run", "rows": told["facts"]})
+        if not told["published"]:
+            found["command"] = Item("text", {"text": told["command"]})
+            found["failures"] = Item("failures", told["failures"])
+        if told["bottlenecks"]:
+            caveat = "These are read from the settings. Nothing was profiled."
+            found["bottlenecks"] = Item("list", [*told["bottlenecks"], caveat])
+        return found
+
+    def _of(self, stage: Json) -> dict[str, Item]:
+        conclusion, found = stage["conclusion"] or {"lines": [], "warnings": []}, {}
+        values: dict[str, list[Any]] = {}
+        for line in conclusion["lines"]:
+            for _, name, spec, _ in Formatter().parse(line["template"]):
+                if name in line["values"] and not isinstance(value := line["values"][name], dict):
+                    is_share = str(spec).endswith("%") and isinstance(value, int | float)
+                    values.setdefault(name, []).append(Share(value) if is_share else value)
+        for name, given in values.items():  # one that two sentences give differently has no name
+            if all(value == given[0] for value in given):
+                found[f".{name}"] = Item("value", given[0], stage)
+        for each in self.scrub.data(exhibits.of(self.run, stage)):
+            item = Item(each["kind"].replace("trials", "table"), each, stage)
+            short = f".{each['file'].partition('-')[2]}"
+            is_taken = short in found and found[short].kind != "value"
+            found[f".{each['file']}" if is_taken else short] = item
+        warnings = [
+            {code: f"⚠ {translate(code, w)}" for code in pages.PAGES}
+            for w in conclusion["warnings"]
+        ]
+        stopped = (
+            stage["finding"]
+            if stage["status"] in summary.STOPPED and not self.told["published"]
+            else []
+        )
+        lines = [
+            *(line for line in stopped if line not in conclusion["lines"]),
+            *conclusion["lines"],
+            *warnings,
+        ]
+        found |= {"": Item("list", lines, stage)} if lines else {}
+        return found | (
+            {".finding": Item("sentences", stage["finding"], stage)} if stage["finding"] else {}
+        )
+
+
+class Share(float):
+    """A number that is shown in percent."""
+
+
+@dataclass
+class Placer:
+    """Turns names into Markdown, and keeps the pictures that they need."""
+
+    sources: dict[str, Source]
+    code: str
+    images: dict[str, bytes] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def place(self, text: str, alone: bool, raw: bool = False) -> str:
+        """What stands for {{ text }}. `alone` on its line it may be a block. `raw` is for code."""
+        if not (asked := PLACED.fullmatch(text.strip())):
+            raise BadInput("Write it as {{ run.stage.name }}.")
+        alias, source, item, rest = self._find(asked["path"])
+        if item.stage and item.stage.get("stale"):
+            source.earlier.add(item.stage["title"])
+        wanted, extra = asked["columns"] or rest, (asked["extra"] or "").strip()
+        if item.kind == "table":
+            item = self._narrowed(item, asked["where"], wanted)
+        elif asked["where"] is not None:
+            raise BadInput("Only a table has rows to choose from.")
+        if item.kind == "value" or (item.kind == "sentences" and not (alone and item.content[1:])):
+            words = self.words(item, extra)
+            return " ".join(words.replace("`", "'").split()) if raw else escaped(words)
+        if raw or not alone:
+            raise BadInput(f"This is a {item.kind}, and needs a line of its own, outside code.")
+        return self._block(alias, source, item, extra)
+
+    def _find(self, path: str) -> tuple[str, Source, Item, str]:
+        alias, _, name = path.partition(".")
+        if not (source := self.sources.get(alias)):
+            hint = suggest(alias, self.sources) or f" It has: {', '.join(self.sources) or 'none'}."
+            raise BadInput(f"The article's `runs` has no '{alias}'.{hint}")
+        if name in source.items:
+            return alias, source, source.items[name], ""
+        for known, item in source.items.items():
+            if item.kind == "table" and name.startswith(f"{known}."):
+                return alias, source, item, name[len(known) + 1 :]
+        hint = suggest(path, (f"{alias}.{known}" for known in source.items), cutoff=0)
+        raise BadInput(
+            f"There is no such name.{hint} `dsv4lab names {source.run.name}` lists them."
+        )
+
+    def _narrowed(self, item: Item, where: str | None, wanted: str) -> Item:
+        """The rows and columns that were asked for. One cell is a value."""
+        rows, known = item.content["rows"], columns(item.content["rows"])
+        tests = (
+            [test.partition("=") for test in re.split("[,，](?=[^,，]*=)", where)] if where else []
+        )
+        names = [name.strip() for name in re.split("[,，]", wanted)] if wanted else known
+        for name in (*names, *(test[0].strip() for test in tests)):
+            if name not in known:
+                hint = suggest(name, known) or f" It has: {', '.join(known)}."
+                raise BadInput(f"The table has no column '{name}'.{hint}")
+        for name, value in ((test[0].strip(), test[2].strip().strip("'\"")) for test in tests):
+            held = [_spellings(name, row.get(name)) for row in rows]
+            if not (rows := [row for row, own in zip(rows, held, strict=True) if value in own]):
+                hint = f" It has: {', '.join(list(dict.fromkeys(own[0] for own in held))[:12])}."
+                raise BadInput(f"No row has {name}={value}.{hint}")
+        if wanted and len(rows) == len(names) == 1:
+            if (value := rows[0].get(names[0])) is None:
+                raise BadInput("That cell is empty.")
+            is_share = names[0] in display.SHARES and isinstance(value, int | float)
+            worded = {code: pages.cell(code, names[0], value) for code in pages.PAGES}
+            return Item(
+                "value",
+                Share(value) if is_share else value if type(value) in (int, float) else worded,
+            )
+        if len(rows) > MAX_ROWS:
+            raise BadInput(
+                f"{len(rows):,} rows is over the limit of {MAX_ROWS}. Choose some with []."
+            )
+        names = [
+            name for name in names if wanted or any(row.get(name) not in (None, "") for row in rows)
+        ]
+        return item._replace(content=item.content | {"rows": rows, "columns": names})
+
+    def words(self, item: Item, spec: str = "") -> str:
+        value = item.content
+        if spec:
+            if not (isinstance(value, int | float) and NUMBER_FORMAT.fullmatch(spec)):
+                raise BadInput(f"After | a number takes a format such as .1f or .0%, not '{spec}'.")
+            return fill(f"{{value:{spec.replace('d', '.0f')}}}", {"value": value})
+        if item.kind == "sentences":
+            return ("" if self.code == "zh" else " ").join(translate(self.code, s) for s in value)
+        if isinstance(value, dict):
+            return translate(self.code, value)
+        return percent(value) if isinstance(value, Share) else display.cell_text("", value)
+
+    def _block(self, alias: str, source: Source, item: Item, title: str) -> str:
+        content = item.content
+        if item.kind in ("list", "sentences"):
+            lines = [escaped(translate(self.code, line)) for line in content]
+            return "\n".join(f"- {line}" for line in lines) if lines[1:] else lines[0]
+        if item.kind == "failures":
+            parts = [self._failure(source, failure) for failure in content]
+            return "\n\n".join(parts) or translate(
+                self.code, say("No unplanned failure was recorded.")
+            )
+        if item.kind == "text":
+            return fenced(content["text"])
+        number = self.counts[item.kind] = self.counts.get(item.kind, 0) + 1
+        title = title or translate(self.code, content["title"])
+        text = "Figure {number}. {title}" if item.kind == "figure" else "Table {number}. {title}"
+        caption = translate(self.code, say(text, number=number, title=title))
+        if item.kind == "table":
+            origin = translate(self.code, (item.stage or source.told)["source"])
+            note = f"\n\n*{escaped(origin)}*" if item.stage or source.told["published"] else ""
+            return f"**{escaped(caption)}**\n\n{self._table(content)}{note}"
+        assert item.stage
+        stem = re.sub(r"[^\w-]", "-", f"{alias}-{item.stage['name']}-{content['file'][7:]}")
+        for kind in ("png", "svg"):
+            image = exhibits.picture(source.run, item.stage["name"], content, self.code, kind)
+            self.images[f"{stem}.{kind}"] = image
+        return f"![{escaped(title)}](images/{stem}.png)\n\n**{escaped(caption)}**"
+
+    def _table(self, table: Json) -> str:
+        names = table["columns"]
+        rows = [[pages.heading(self.code, name) for name in names]]
+        rows += [[pages.cell(self.code, n, row.get(n)) for n in names] for row in table["rows"]]
+        head, *body = (f"| {' | '.join(map(escaped, row))} |" for row in rows)
+        return "\n".join([head, f"|{'---|' * len(names)}", *body])
+
+    def _failure(self, source: Source, failure: Json) -> str:
+        stage = next(s["title"] for s in source.told["stages"] if s["name"] == failure["stage"])
+        said = [translate(self.code, each) for each in (stage, failure["cause"], failure["what"])]
+        parts = ["**{}** · {} {}".format(*map(escaped, said))]
+        parts += [fenced("\n".join(failure["lines"]))] if failure["lines"] else []
+        fix = say("Fix: {what}", what=failure["fix"])
+        return "\n\n".join(
+            [*parts, escaped(translate(self.code, fix))] if failure["fix"] else parts
+        )
+
+
+def _spellings(column: str, value: Any) -> list[str]:
+    """The ways to write a cell's value between [ and ]."""
+    value = display.plain(value)
+    found = [str(value), display.cell_text(column, value), str(value).lower()]
+    if type(value) in (int, float):
+        found += [f"{value:g}", *([tokens_label(value)] if type(value) is int else [])]
+    return found

@@ -1,0 +1,87 @@
+"""Notebooks, logs and prompts as fragments of HTML that can run nothing and load nothing."""
+
+import functools
+import json
+import os
+from html import escape
+from pathlib import Path
+
+import nh3
+
+from dsv4lab.files import Json
+from dsv4lab.privacy import Scrubber
+from dsv4lab.server import logs
+
+ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "details": {"open"}}
+TAGS = nh3.ALLOWED_TAGS - {"img"}
+MAX_OUTPUT_CHARS = 200_000
+END_BYTES = 128 << 10  # of a longer log or prompt, so much of each end is shown
+
+
+def _clean(html: str) -> str:
+    """Harmless HTML. Only https links are kept, since those between notebooks lead nowhere."""
+    return nh3.clean(html, TAGS, attributes=ATTRIBUTES, attribute_filter=_kept)
+
+
+def _kept(tag: str, attribute: str, value: str) -> str | None:
+    return value if attribute != "href" or value.startswith("https://") else None
+
+
+@functools.lru_cache(maxsize=2048)
+def _source(kind: str, text: str) -> str:
+    """A cell's prose or code. It is cached, since all runs share most of it."""
+    from nbconvert.filters.highlight import Highlight2HTML
+    from nbconvert.filters.markdown_mistune import markdown2html_mistune
+
+    if kind == "markdown":
+        return _clean(markdown2html_mistune(text).replace("&#182;", ""))
+    return f'<div class="input">{_clean(Highlight2HTML("python")(text))}</div>'  # type: ignore[no-untyped-call]
+
+
+def _text(text: str, scrub: Scrubber, limit: int = MAX_OUTPUT_CHARS) -> str:
+    plain = scrub(logs.uncoloured(text))
+    plain = plain if len(plain) <= limit else f"{plain[:limit]}…"
+    return f'<pre class="output">{escape(plain)}</pre>' if plain.strip() else ""
+
+
+def _output(output: Json, scrub: Scrubber) -> str:
+    given = output.get("data", {})
+    data = {kind: "".join(given[kind]) for kind in given if kind.startswith(("text", "image"))}
+    if output["output_type"] == "error":
+        return _text(f"{output['ename']}: {output['evalue']}", scrub)
+    if "image/png" in data:
+        return f'<img alt="figure" src="data:image/png;base64,{escape(data["image/png"].strip())}">'
+    if "text/html" in data:
+        return f'<div class="scroll">{_clean(scrub(data["text/html"]))}</div>'
+    return _text(data.get("text/plain", ""), scrub)
+
+
+def notebook(path: Path, scrub: Scrubber) -> str:
+    try:
+        cells = json.loads(path.read_bytes())["cells"]
+    except (ValueError, KeyError, TypeError):
+        return _text("The notebook was cut off while it was being saved.", scrub)
+    parts = []
+    for cell in cells:
+        parts.append(_source(cell["cell_type"], scrub("".join(cell["source"]))))
+        printed = ""
+        for output in cell.get("outputs", ()):
+            if output["output_type"] == "stream":
+                printed += "".join(output["text"])
+            else:
+                parts += [_text(printed, scrub), _output(output, scrub)]
+                printed = ""
+        parts.append(_text(printed, scrub))
+    return "".join(parts)
+
+
+def text_file(path: Path, scrub: Scrubber) -> str:
+    """A log or a prompt. A long one loses its middle, between words, and says so."""
+    with path.open("rb") as file:
+        data = file.read(2 * END_BYTES)
+        if left_out := file.seek(0, os.SEEK_END) - len(data):
+            file.seek(-END_BYTES, os.SEEK_END)
+            head, tail = data[:END_BYTES].rsplit(None, 1)[:1], file.read().split(None, 1)[-1:]
+            mark = f"[… about {left_out:,} bytes are left out here …]".encode()
+            data = b"\n\n".join([*head, mark, *tail])
+    return _text(logs.decoded(data), scrub, 3 * END_BYTES)

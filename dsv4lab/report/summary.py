@@ -1,0 +1,215 @@
+"""What the report says of a run as a whole: its status, its finding, and how to make it again."""
+
+import shlex
+from collections.abc import Iterator
+
+from dsv4lab import experiments, files
+from dsv4lab import profile as profiles
+from dsv4lab.conclusion import Sentence, as_sentence, clip, joined, say
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import REPORT, Experiment
+from dsv4lab.files import Json
+from dsv4lab.patches import catalogue
+from dsv4lab.profile.flags import speculation
+from dsv4lab.report import failures
+from dsv4lab.results import Results, stored_rows
+from dsv4lab.runs import Run
+from dsv4lab.server import engines, provenance
+
+OUTLINE: Json = files.data_beside(__file__, "outline.yaml")
+STOPPED = ("failed", "interrupted", "in progress")
+UNRUN = ("skipped", "not run", "not reached")
+FIRST_PREPARATION = 80  # from this place on, a stage has no finding
+
+
+def is_empty(run: Run) -> bool:
+    """Whether the run holds no stage, request or failure."""
+    if "published" in (info := run.read()) or info["stages"].keys() - {REPORT}:
+        return False
+    return all(record["kind"] == "launch" for record in run.records.of())
+
+
+def status(run: Run) -> str:
+    """One word for the run. The report's own stage does not count, as it is still running."""
+    info, stages = run.read(), experiments.every(*run.profile.experiments)
+    if info.get("published"):
+        return "published"
+    states = {name: s["status"] for name, s in info["stages"].items() if name != REPORT}
+    if "interrupted" in states.values():
+        return "in progress" if run.runner() else "interrupted"
+    if "failed" in states.values() or (not states and info.get("unplanned")):
+        return "failed"
+    due = {n for n, stage in stages.items() if n != REPORT and not stage.skip_reason(run.profile)}
+    due = set(states) if "command" in info else due  # `needle` and `bench` have one stage
+    done = {name for name, state in states.items() if state == "passed"}
+    return "passed" if due <= done else "partial" if states else "not started"
+
+
+def _stage(run: Run, stage: Experiment, met: list[Json]) -> Json:
+    info, name = run.read(), stage.name
+    own = [failure for failure in met if failure["stage"] == name]
+    state: Json = dict(info["stages"].get(name, {"status": "failed" if own else "not run"}))
+    if state["status"] in UNRUN and stage.skip_reason(run.profile, name in info.get("only", ())):
+        state["status"] = "skipped"
+    elif state["status"] == "skipped":  # an earlier stage failed
+        state["status"] = "not reached"
+    elif state["status"] == "interrupted" and run.runner():
+        state["status"] = "in progress"
+    executed, guide = run.path / "notebooks" / stage.notebook, OUTLINE["stages"].get(name, {})
+    state |= {"name": name, "title": stage.title, "place": stage.place, "failures": own}
+    state |= {"about": guide.get("about"), "leads": guide.get("leads")}
+    state |= {"notebook": executed.stem if executed.is_file() else None} | Results(run, name).read()
+    if state["conclusion"]:
+        state["conclusion"] = state["conclusion"] | {"facts": {}}
+    if state["status"] not in UNRUN:
+        asked = run.records.last_attempts(stage=name)
+        state["workload"] = _workload(run, name)
+        state["source"] = provenance.source(run, name).to_json()
+        state["log"] = next((failures.log_of(run, r) for r in asked[::-1] if "start" in r), None)
+    state["finding"] = _finding(state)
+    return state
+
+
+def _finding(stage: Json) -> list[Json]:
+    """What the stage found, or why it stopped."""
+    conclusion, title = None if stage.get("stale") else stage["conclusion"], say(stage["title"])
+    if stage["status"] not in STOPPED:
+        headlines = [line for topic, line in (conclusion or {}).get("headlines", ())]
+        return headlines or (conclusion or {}).get("lines", [])[:1]
+    if stage["status"] == "in progress":
+        return [say("The stage “{stage}” is still running.", stage=title).to_json()]
+    if stage["status"] == "interrupted":
+        return [say("The stage “{stage}” was interrupted.", stage=title).to_json()]
+    lines = [say(failure["cause"]).to_json() for failure in stage["failures"][-1:]]
+    if conclusion and not conclusion["passed"]:
+        lines += conclusion["lines"][:3]
+    lines = lines or [as_sentence(clip(stage.get("reason") or "", 300)).to_json()]
+    return [say("The stage “{stage}” failed.", stage=title).to_json(), *lines]
+
+
+def _figure(stage: Json) -> Json | None:
+    """The stage's main figure, unless it is from an earlier attempt or is lost."""
+    drawn = {e["file"]: e for e in stage["exhibits"] if e["kind"] == "figure"}
+    names = [n for n in (drawn if stage["leads"] is None else stage["leads"]) if n in drawn]
+    usable = names and not (stage.get("stale") or stage.get("damaged"))
+    return drawn[names[0]] | {"stage": stage["name"]} if usable else None
+
+
+def facts(run: Run, stages: list[str], one: str | None = None) -> list[Json]:
+    """The model, hardware, engine and workload of some stages, or of `one`, as a table's rows."""
+    found, study = provenance.facts(run, one), run.read().get("published")
+    rows = {"model": provenance.model_named(found)}
+    rows |= {name: as_sentence(found[name]) for name in ("hardware", "engine")}
+    asked = dict.fromkeys(filter(None, (_workload(run, name) for name in stages)))
+    if study or asked:
+        rows["workload"] = (
+            as_sentence(study["workload"]) if study else joined(asked, "{first}; {second}")
+        )
+    return stored_rows({"what": say(name), "value": value} for name, value in rows.items())
+
+
+def _workload(run: Run, stage: str) -> Sentence | None:
+    asked = [] if "published" in run.read() else run.records.last_attempts(stage=stage)
+    experiment = experiments.every(stage)[stage]
+    said = experiment.workload(asked)
+    return say("{stage}: {line}", stage=say(experiment.title), line=said) if said else None
+
+
+def of(run: Run) -> Json:
+    """Everything but the exhibits' content."""
+    info, met = run.read(), failures.of(run)
+    study, named = info.get("published"), [*info["stages"], *run.profile.experiments]
+    stages = [
+        _stage(run, stage, met)
+        for name, stage in experiments.every(*named, *(f["stage"] for f in met)).items()
+        if name != REPORT and (not study or name in info["stages"])
+    ]
+    ranked = sorted(stages, key=lambda stage: stage["place"])
+    stopped = [] if study else [stage for stage in stages if stage["status"] in STOPPED]
+    found = [s for s in ranked if s["finding"] and s["place"] < FIRST_PREPARATION]
+    lead = next(iter(stopped + found), None)
+    concluded = [s["conclusion"] for s in stages if s["conclusion"] and not s.get("stale")]
+    headlines: dict[str, list[Json]] = {}
+    for topic, line in (pair for each in concluded for pair in each["headlines"]):
+        if not (lead and line in lead["finding"]):
+            headlines.setdefault(topic, []).append(line)
+    server = files.digest(run.profile.name, run.profile.server_settings(), str(run.profile.patches))
+    whole = status(run) == "passed" and not (info.get("only") or provenance.is_recast(run))
+    return {
+        "name": run.name,
+        "title": study["title"] if study else run.profile.name,
+        "about": run.profile.about if whole else None,  # it describes all that the profile does
+        "created": info["created"][:16].replace("T", " "),
+        "published": study,
+        "notes": info.get("notes", {}),
+        "status": status(run),
+        "source": provenance.source(run).to_json(),
+        "facts": facts(run, [stage["name"] for stage in ranked]),
+        "stages": stages,
+        "stopped": [stage["name"] for stage in stopped],
+        "finding": lead["finding"] if lead else [say("It has no finding yet.").to_json()],
+        "lead": lead and lead["name"],
+        "figure": next(filter(None, map(_figure, [*stopped[:1], *found])), None),
+        # A later run takes this one's place on the index only if it has all of these.
+        "covers": [
+            files.digest(server, s["name"], s.get("workload")) for s in found if s["conclusion"]
+        ],
+        "server": server,
+        "badges": [badge for each in concluded for badge in each["badges"]],
+        "failures": met,
+        "provoked": headlines.pop("Failures", []),
+        "headlines": list(headlines.items()),
+        "bottlenecks": [line.to_json() for line in _bottlenecks(run)],
+        "command": None if study else command(run),
+    }
+
+
+def _bottlenecks(run: Run) -> Iterator[Sentence]:
+    """What is likely to be slow, going by the settings, in a run that was not profiled."""
+    if Results(run, "profiling").read()["conclusion"] or not run.profile.launches:
+        return
+    flags, known = run.profile.engine.flags, catalogue.patches()
+    for id in Results(run, "patches").fact("built") or ():
+        if id in known and (kernel := known[id].slows):
+            yield say("The patch {id} runs this in plain torch: {kernel}.", id=id, kernel=kernel)
+    if flags.get("enforce-eager"):
+        text = "Eager mode: no graphs are captured, so every step pays Python's launch overhead."
+        yield say(text)
+    if engines.is_vllm(run.profile) and not speculation(flags):
+        yield say("No speculative decoding.")
+
+
+def parameters(run: Run) -> Json:
+    """The settings that the run's notebooks were given."""
+    return {k: v for s in run.read()["stages"].values() for k, v in s.get("parameters", {}).items()}
+
+
+def only(run: Run) -> list[str]:
+    """The words that limit `dsv4lab run` to this run's stages. None for a whole batch."""
+    info = run.read()
+    ran = [name for name, state in info["stages"].items() if state["status"] != "skipped"]
+    chosen = {*info.get("only", ()), *ran} if info.get("only") or "batch" not in info else set()
+    names = [name for name in experiments.every(*chosen) if name in chosen]
+    return ["--only", ",".join(names)] if names else []
+
+
+def command(run: Run) -> str:
+    """The command that makes the run again, from a shipped profile where it stems from one."""
+    if "command" in (info := run.read()):
+        return info["command"]
+    try:
+        changed = profiles.differences(profiles.shipped(run.profile.name), run.profile)
+    except BadInput:
+        return f"dsv4lab bundle {run.name} --out repro && repro/scripts/run.sh"
+    settings = {key: new for key, (_, new) in changed.items()} | parameters(run)
+    if run.profile.needle.seed is None and run.records.of("needle"):
+        settings.setdefault("needle.seed", run.seed)
+    words = ["dsv4lab", "run", run.profile.name]
+    if (machine := info.get("machine", {})).get("emulated"):  # it makes its own interpreter
+        release = str(machine.get("vllm")).partition("+")[0]
+        words = ["scripts/rehearse.sh", run.profile.name, "--vllm", release]
+        settings.pop("engine.python", None)
+    words += only(run)
+    for key, value in settings.items():
+        words += ["--set", f"{key}={profiles.written(value)}"]
+    return shlex.join(words)
