@@ -172,6 +172,13 @@ def write(path: Path, content: str | bytes, durable: bool = False) -> None:
             draft.unlink(missing_ok=True)
 
 
+def copy_into(source: Path, target: Path) -> None:
+    """Copy a folder's files into another. Hidden ones, which may vouch for the rest, go last."""
+    for path in sorted(source.rglob("*"), key=lambda path: path.name.startswith(".")):
+        if path.is_file():
+            write(target / path.relative_to(source), path.read_bytes())
+
+
 def require_ours(folder: Path, marker: str | None, what: str, ignore: Collection[str] = ()) -> None:
     """Refuse to write `what`, such as "a report", into a folder that holds the user's files.
 

@@ -11,9 +11,9 @@ from dsv4lab import files
 from dsv4lab.conclusion import fill
 
 LANGUAGES = ("en", "zh")
-HOLE = "{}"  # in a key, it stands for any text
+HOLES = {"{}": "(.+?)", "{:n}": r"(\d[\d.,]*[KM]?)"}  # in a key: any text, and a number
 # These values of a sentence are our own words, though they are stored as plain text.
-OURS = ("hardware", "engine", "what", "fault", "kinds")
+OURS = ("hardware", "engine", "what", "fault", "credit", "detail")
 LONGEST_PHRASE = 400
 
 
@@ -24,8 +24,15 @@ def chinese() -> dict[str, str]:
 
 @functools.cache
 def _patterns() -> list[tuple[re.Pattern[str], str]]:
-    keys = sorted((key for key in chinese() if HOLE in key), key=len, reverse=True)
-    return [(re.compile("(.+?)".join(map(re.escape, k.split(HOLE)))), chinese()[k]) for k in keys]
+    keys = sorted((k for k in chinese() if any(hole in k for hole in HOLES)), key=len, reverse=True)
+    parts = {key: re.split(r"(\{(?::n)?\})", key) for key in keys}
+    return [
+        (
+            re.compile("".join(HOLES.get(part) or re.escape(part) for part in parts[key])),
+            chinese()[key],
+        )
+        for key in keys
+    ]
 
 
 def phrase(text: str) -> str:

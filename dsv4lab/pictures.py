@@ -49,9 +49,9 @@ def _reworded(figure: Any, reword: Reword) -> Iterator[None]:
             ticks.update(labels)
             old = axis.major.formatter
             given = old.format_ticks(axis.get_majorticklocs())
-            if (new := [reword(label) for label in given]) != given:
+            if (changed := [reword(label) for label in given]) != given:
                 undo.callback(setattr, axis.major, "formatter", old)
-                axis.major.formatter = FixedFormatter(new)
+                axis.major.formatter = FixedFormatter(changed)
                 axis.get_majorticklabels()
         for text in figure.findobj(Text):
             if text not in ticks and (new := reword(text.get_text())) != text.get_text():

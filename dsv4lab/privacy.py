@@ -39,7 +39,7 @@ def secrets(variables: Mapping[str, str] = os.environ) -> list[str]:
 
 @functools.lru_cache(maxsize=4)
 def _secrets(variables: tuple[tuple[str, str], ...]) -> list[str]:
-    found = set()
+    found = set[str]()
     for name, value in variables:
         parts = [value[start:end] for start, end in credentials.find(value)]
         if name.lower().endswith("proxy") and "@" in value:

@@ -14,13 +14,12 @@ from helpers import ROOT, cli, cli_json, sets, spawned
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab import profile
+from dsv4lab import language, profile
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import canary
 from dsv4lab.experiments.canary import needles
 from dsv4lab.experiments.canary.needles import TOLERANCE, Check
 from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
-from dsv4lab.report import pages
 from dsv4lab.report.site import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
@@ -108,7 +107,7 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
     assert [start["settings"]["model.overrides.index_topk"] for start in starts] == [512, 16]
     assert "cannot see" in canary.conclude(result).lines[1]
     columns = {*canary.table(result), *canary.listing(result)}
-    assert columns - set(pages.chinese()) == {"index_topk"}
+    assert columns - set(language.chinese()) == {"index_topk"}
     again = canary.examine(result.lab)
     assert again.records == result.records and result.lab.run.records.of("launch") == starts
 

@@ -8,12 +8,13 @@ from string import Formatter
 
 from helpers import ROOT
 
-from dsv4lab import experiments, traces
+from dsv4lab import experiments, language, traces
 from dsv4lab.client import form
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import audit, canary, gemms, stats, tuning
 from dsv4lab.experiments.sweep import analysis
-from dsv4lab.report import pages
+from dsv4lab.report import summary
+from dsv4lab.server.diagnosis import KINDS
 
 SHOWN = ("table", "trials", "text", "figure")
 NEVER_IN_THE_REPORT = (
@@ -41,6 +42,11 @@ def templates():
     found |= {*traces.Rules().advice.values(), gemms.WITH, gemms.WITHOUT}
     found |= {form.EMPTY, form.LOOP, form.ECHO, form.STRAY, *form.LEAKS, audit.probes.FOREIGN}
     found |= {stats.WORSE, stats.BETTER, stats.CHANGED, stats.UNLIKE, "truncated", "garbled"}
+    found |= {stage.get("about", "") for stage in summary.OUTLINE["stages"].values()}
+    found |= {section[key] for section in summary.OUTLINE["sections"] for key in ("title", "hint")}
+    found |= {
+        text for kind in KINDS.values() for text in (kind.cause, *(s for _, s in kind.sentences))
+    }
     for path in (*ROOT.glob("dsv4lab/**/*.py"), *ROOT.glob("notebooks/*.ipynb")):
         source = path.read_text()
         if path.suffix == ".ipynb":
@@ -53,7 +59,7 @@ def templates():
             if called == "say" or (called in SHOWN and len(node.args) > 2):
                 found.update(texts(node.args[called != "say"]))
             assigned = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
-            if assigned in ("text", "said", "what", "gain") and "say(" in source:
+            if assigned in ("text", "said", "what", "gain", "fix", "caveat") and "say(" in source:
                 found.update(texts(node.value))
     for page in ROOT.glob("dsv4lab/report/templates/*.html"):
         found.update(text for _, text in re.findall(r"""\bt\((["'])(.+?)\1\)""", page.read_text()))
@@ -64,15 +70,15 @@ def test_every_template_is_translated_with_the_same_values():
     def holes(template):
         return {part[1:] for part in Formatter().parse(template) if part[1]}
 
-    assert sorted(templates() - pages.chinese().keys()) == []
-    for english, chinese in pages.chinese().items():
+    assert sorted(templates() - language.chinese().keys()) == []
+    for english, chinese in language.chinese().items():
         assert holes(english) == holes(chinese), english
 
 
 def test_a_stored_sentence_is_rendered_in_either_language_and_its_values_stay_text():
     stored = say("{arm}: {line}", arm="{x.y}", line=say("Nothing is overridden.")).to_json()
-    assert pages.translate("en", stored) == "{x.y}: Nothing is overridden."
-    assert pages.translate("zh", stored) == "{x.y}：未覆盖任何配置。"
+    assert language.translate("en", stored) == "{x.y}: Nothing is overridden."
+    assert language.translate("zh", stored) == "{x.y}：未覆盖任何配置。"
 
 
 def test_every_sentence_that_the_code_names_is_in_its_file():

@@ -15,7 +15,7 @@ from uv import find_uv_bin
 
 from dsv4lab import processes, profile
 from dsv4lab.lab import Lab
-from dsv4lab.report import compare, site
+from dsv4lab.report import compare, site, summary
 from dsv4lab.runs import Run, every_run
 
 
@@ -56,7 +56,7 @@ def test_the_command_in_the_report_gives_the_same_profile():
     ]
     run = Run.create(profile.load("cpu", changes))
     words = subprocess.run(
-        ["sh", "-c", f"printf '%s\\n' {site.command(run)}"], capture_output=True, text=True
+        ["sh", "-c", f"printf '%s\\n' {summary.command(run)}"], capture_output=True, text=True
     ).stdout.splitlines()
     assert profile.load(words[2], words[4::2]) == run.profile
 

@@ -15,7 +15,7 @@ from dsv4lab import traces
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import profiling
 from dsv4lab.patches import catalogue
-from dsv4lab.report import bundle, compare, site
+from dsv4lab.report import bundle, compare, summary
 from dsv4lab.traces import reading, timeline
 
 
@@ -211,10 +211,10 @@ def test_a_capture_is_kept_reused_and_never_a_timing(lab_for, tmp_path):
     found = profiling.read(lab, records)
     assert [trace.busy_ms for trace in found.values()] == [10, 10]
     assert all(trace.unprofiled_ms for trace in found.values())
-    assert site.summary_of(lab.run)["bottlenecks"]
+    assert summary.of(lab.run)["bottlenecks"]
     profiling.show(lab, found)
     lab.results.conclude(profiling.conclude(lab, records, found))
-    assert not site.summary_of(lab.run)["bottlenecks"] and lab.frame().empty
+    assert not summary.of(lab.run)["bottlenecks"] and lab.frame().empty
     assert not any("TTFT" in row["what"] for row in compare.results(lab.run, lab.run))
     lab.release()
     assert profiling.capture(lab) == records and len(lab.run.records.of("launch")) == 1

@@ -26,17 +26,18 @@ app.add_typer(importing.app)
 app.add_typer(trace.app)
 app.add_typer(patch.app, name="patch")
 # These commands load few modules.
-QUICK = ("check", "env", "verify", "diagnose", "plan", "import", "patch", "trace", "--version")
+QUICK = {"check", "env", "verify", "diagnose", "plan", "import", "patch", "trace"}
+QUICK |= {"--version", "--build"}
 
 
 @app.callback(invoke_without_command=True)
 def options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    build: Annotated[bool, typer.Option("--build", help="The same, with its code's hash.")] = False,
 ) -> None:
-    if version:
-        from importlib import metadata
-
-        print(f"dsv4lab {metadata.version('dsv4lab')}")
+    if version or build:
+        whole = workspace.version()
+        print(whole if build else f"dsv4lab {whole.partition('+')[0]}")
         raise typer.Exit
 
 
@@ -49,7 +50,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    if not set(sys.argv[1:2]) & set(QUICK):
+    if not set(sys.argv[1:2]) & QUICK:
         from dsv4lab.cli import probe, publish, server, study
 
         app.add_typer(study.app)

@@ -144,6 +144,13 @@ def _verified(folder: Path) -> dict[Path, bytes]:
     return found
 
 
+def contents(folder: Path) -> dict[Path, bytes]:
+    """The files that make up a pack, by their paths within it."""
+    own = [_inside(folder, name) for name in ("SHA256SUMS", *COMPOSE_NAMES, "LICENSE", "NOTICE")]
+    found = _verified(folder) | {path: path.read_bytes() for path in own if path.is_file()}
+    return {path.relative_to(folder.resolve()): content for path, content in found.items()}
+
+
 def _service(folder: Path) -> Json:
     name = next((name for name in COMPOSE_NAMES if (folder / name).exists()), COMPOSE_NAMES[0])
     compose = values.parse(files.read_text(_inside(folder, name), values.MAX_BYTES), name)

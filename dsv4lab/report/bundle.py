@@ -1,25 +1,36 @@
 """A run as a reproduction folder, laid out like the DSW study's. It holds no weights."""
 
 import json
-import shlex
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import yaml
 
-from dsv4lab import files
-from dsv4lab.files import expand
+from dsv4lab import experiments, files, privacy, workspace
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json, expand, section
+from dsv4lab.patches import pack
 from dsv4lab.privacy import Scrubber
-from dsv4lab.profile import change, value
-from dsv4lab.report import site
+from dsv4lab.profile import change, secret_flags, values
+from dsv4lab.report import published, site, summary, wheel
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
 from dsv4lab.server import engines, provenance
 
 SCRIPTS = Path(__file__).parent / "bundle_scripts"
-OF_THIS_MACHINE = ("model.run_dir", "engine.python", "patches.vllm_dir")
-GIVEN_FILES = (("patches", "gemm_tables"), ("tool_calls", "files"))  # they are copied in
+OF_THIS_MACHINE = (
+    *("model.run_dir", "engine.python", "patches.vllm_dir", "ray.address"),
+    *("profiling.against", "accuracy.against", "gemms.logs", "gemms.traces"),
+)
+COPIED = (  # the files and folders that these settings name
+    *("patches.pack", "patches.gemm_tables", "tool_calls.files", "needle.text"),
+    *("profiling.rules", "accuracy.data_dir"),
+)
+MAX_COPIED_BYTES = 256 << 20  # of one of them
 VARIABLES = ('"$python"', '"$work/model"', '"${PORT:-8000}"')  # of start_server.sh
 
 
@@ -42,23 +53,17 @@ def _patched(run: Run) -> list[files.Json]:
     return Results(run, "patches").fact("files") or provenance.kept_overlay(run)
 
 
-def _given(section: str, index: int, path: Path) -> str:
-    """Where a file that the profile names lies in the bundle. Its name has a meaning, and stays."""
-    return f"files/{section}-{index + 1}/{path.name}"
-
-
-def _profile(run: Run, scrub: Scrubber) -> str:
-    """The run's profile, with the seed and revision that give the same trials and weights."""
+def _portable(run: Run) -> Json:
+    """The run's settings, with the seed and revision that give the same trials and weights."""
     profile = run.profile
     portable: dict[str, object] = dict.fromkeys(OF_THIS_MACHINE)
     if profile.model.source != "local":
         portable["model.dir"] = None
-    if profile.needle.seed is None:
+    if (given := summary.parameters(run)).get("needle.seed", profile.needle.seed) is None:
         portable["needle.seed"] = run.seed
     if profile.model.source == "huggingface" and (pin := Results(run, "download").fact("revision")):
         portable["model.revision"] = pin
-    portable |= site.parameters(run)
-    settings = change(profile, portable).model_dump(mode="json", exclude_defaults=True)
+    settings = change(profile, given | portable).model_dump(mode="json", exclude_defaults=True)
     # The user's own patches are named by the run's copy of them, which lies in the bundle.
     for arm, changes in {"": {}, **profile.topk_sweep.arms}.items():
         variant = change(profile, changes)
@@ -69,32 +74,83 @@ def _profile(run: Run, scrub: Scrubber) -> str:
                 settings["topk_sweep"]["arms"][arm]["patches.files"] = own
             else:
                 settings["patches"]["files"] = own
-    for name, key in GIVEN_FILES:
-        if paths := settings.get(name, {}).get(key):
-            settings[name][key] = [_given(name, n, Path(path)) for n, path in enumerate(paths)]
-    return yaml.safe_dump(scrub.data(settings), sort_keys=False, allow_unicode=True)
+    return settings
 
 
-def _scripts(run: Run, scrub: Scrubber) -> dict[str, str]:
+def _copy(path: Path, target: Path, is_pack: bool) -> None:
+    """Copy what a setting names as it is, since a change would change the results."""
+    if is_pack and path.is_dir():
+        for name, content in pack.contents(path).items():
+            files.write(target / name, content)
+        return
+    held = [each for each in path.rglob("[!.]*") if each.is_file()] if path.is_dir() else [path]
+    if sum(each.stat().st_size for each in held) > MAX_COPIED_BYTES:
+        raise BadInput(f"It is over the limit of {MAX_COPIED_BYTES:,} bytes.")
+    for each in held:
+        files.write(target / each.relative_to(path), each.read_bytes())
+
+
+def _copy_named(settings: Json, out: Path) -> Iterator[str]:
+    """Copy the files that the settings name, and point at the copies. Yields what is missing."""
+    cases = [section(case, "set") for case in section(settings, "negative_cases").values()]
+    places: dict[str, str] = {}
+    for changes in (settings, *section(settings, "topk_sweep", "arms").values(), *cases):
+        for dotted in COPIED:
+            name, key = dotted.split(".")
+            holder, at = (changes, dotted) if dotted in changes else (section(changes, name), key)
+            is_list = dotted in values.KEYS["path_lists"]
+            given: Any = (
+                (values.paths(holder[at]) if is_list else [holder[at]]) if holder.get(at) else []
+            )
+            for path in (Path(each) for each in given if each not in places):
+                places[str(path)] = place = f"files/{name}-{len(places) + 1}/{path.name}"
+                try:
+                    _copy(path, out / place, dotted == "patches.pack")
+                except (OSError, BadInput) as error:
+                    yield f"`{dotted}` could not be copied, and belongs in `{place}`. {error}"
+            if copies := [places[str(Path(each))] for each in given]:
+                holder[at] = copies if is_list else copies[0]
+
+
+def _copy_notebooks(run: Run, out: Path, scrub: Scrubber) -> Iterator[str]:
+    """Copy the notebooks that the user wrote or edited. Yields what is missing."""
+    for name, stage in experiments.every(*run.read()["stages"]).items():
+        shipped, source = workspace.shipped("notebooks") / stage.notebook, stage.source()
+        if not source:
+            yield f"The stage `{name}` has no notebook. Its cells are in `runs/`."
+        elif name in run.read()["stages"] and source.resolve() != shipped.resolve():
+            text = wheel.without_outputs(source)
+            if not shipped.is_file() or text != wheel.without_outputs(shipped):
+                files.write_json(out / "notebooks" / source.name, scrub.data(json.loads(text)))
+
+
+def _scripts(run: Run, scrub: Scrubber, **given: object) -> dict[str, str]:
     def quote(word: object) -> str:
-        return str(word) if word in VARIABLES else shlex.quote(scrub(str(word)))
+        return str(word) if word in VARIABLES else secret_flags.quoted(scrub(str(word)))
 
     profile, (python, model, port) = run.profile, VARIABLES
     loader = jinja2.FileSystemLoader(SCRIPTS)
     templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     templates.filters["quote"] = quote
-    patched = _patched(run)
-    values = {"run": run.name, "engine": profile.engine, "patched": patched}
-    values["own_tables"] = profile.patches.gemm_tables
-    values["overrides"] = json.dumps(profile.model.overrides)
-    values["argv"] = profile.launches and engines.argv(profile, python, model, "127.0.0.1", port)
-    return {n: templates.get_template(n).render(values) for n in templates.list_templates()}
+    given |= {"run": scrub(run.name), "engine": profile.engine, "patched": _patched(run)}
+    given |= {"own_tables": profile.patches.gemm_tables, "info": run.read()}
+    given["overrides"] = json.dumps(profile.model.overrides)
+    given["argv"] = profile.launches and engines.argv(profile, python, model, "127.0.0.1", port)
+    given |= {"only": _stages(run), "is_local": profile.model.source == "local"}
+    return {n: templates.get_template(n).render(given) for n in templates.list_templates()}
 
 
-def write(run: Run, out: Path) -> Path:
-    out = expand(out).absolute()
-    files.require_ours(out, None, "a bundle")
-    scrub, copy = Scrubber(run.path, run.profile.model.id), Run(out / "runs" / run.name)
+def _stages(run: Run) -> list[str]:
+    """The words that choose the run's stages, with those that fetch and patch on a new machine."""
+    names = (summary.only(run) or [""])[-1].split(",")
+    names = [name for name in names if name and experiments.find(name).source()]
+    first = [name for name, stage in experiments.every().items() if stage.prepares]
+    return ["--only", ",".join(dict.fromkeys([*first, *names]))] if names else []
+
+
+def _fill(run: Run, out: Path) -> list[str]:
+    scrub = Scrubber(run.path, run.profile.model.id)
+    copy = Run(out / "runs" / scrub(run.name))
     for path in sorted(run.path.rglob("[!.]*")):
         is_trace = path.is_relative_to(run.path / "traces")  # large, and cannot be scrubbed
         if path.is_file() and not path.is_symlink() and not is_trace:
@@ -108,20 +164,35 @@ def write(run: Run, out: Path) -> Path:
         shutil.copyfile(figure, out / "figures" / name)
     for file in _patched(run):
         files.write(out / "patches" / f"{file['path'].replace('/', '--')}.diff", file["diff"])
-    whole = change(run.profile, site.parameters(run))
-    for name, key in GIVEN_FILES:
-        for index, path in enumerate(map(Path, value(whole, f"{name}.{key}"))):
-            if path.is_file():
-                files.write(out / _given(name, index, path), scrub(files.read_text(path, 1 << 26)))
     report, none = copy.path / "env_report.txt", "The run did not record its environment.\n"
     files.write(out / "env_report.txt", report.read_bytes() if report.exists() else none)
-    files.write(out / "profile.yaml", _profile(run, scrub))
-    for name, text in _scripts(run, scrub).items():
+    settings = _portable(run)
+    missing = scrub.data([*_copy_named(settings, out), *_copy_notebooks(run, out, scrub)])
+    text = yaml.safe_dump(scrub.data(settings), sort_keys=False, allow_unicode=True)
+    files.write(out / "profile.yaml", text)
+    ours = {"wheel": wheel.write(out / "workbench").name, "version": workspace.version()}
+    for name, text in _scripts(run, scrub, missing=missing, **ours).items():
         path = out / (f"scripts/{name}" if name.endswith(".sh") else name)
         files.write(path, text)
         path.chmod(0o755 if name.endswith(".sh") else 0o644)
-    site.build(out / "reports", [copy])
+    site.build(out / "reports", [copy, *map(published.run, published.names())], [])
     listed = [path for path in sorted(out.rglob("[!.]*")) if path.is_file()]
     contents = ((str(path.relative_to(out)), path.read_bytes()) for path in listed)
     files.write(out / "SHA256SUMS", files.checksums(contents))
+    return list(missing)
+
+
+def write(run: Run, out: Path) -> Path:
+    """Write the bundle, unless something in it looks like a credential."""
+    out = expand(out).absolute()
+    files.require_ours(out, None, "a bundle")
+    with tempfile.TemporaryDirectory() as scratch:
+        (draft := Path(scratch, "bundle")).mkdir()
+        for lack in _fill(run, draft):
+            print(f"Warning: {lack}")
+        privacy.require_clean(draft, "The bundle")
+        with files.writing(out):
+            out.mkdir(parents=True, exist_ok=True)
+            for path in draft.iterdir():
+                shutil.move(path, out)
     return out

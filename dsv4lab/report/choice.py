@@ -51,7 +51,7 @@ class Choice(Form):
         return next((title for name, title in self.titles.items() if _matches(run, name)), None)
 
     def find(self, name: str, beside: Path = Path()) -> Run:
-        """A run by its name or folder, a published one by its name or file, or a profile's latest."""
+        """A run by its name or folder, a study by its name or file, or a profile's latest run."""
         path = beside / expand(name)
         if path.suffix in (".yaml", ".yml"):
             return published.from_file(path)

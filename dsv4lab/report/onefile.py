@@ -59,7 +59,8 @@ def _block(site: Path, page: str, within: set[str]) -> str:
     text = (site / page).read_text(encoding="utf-8")
     language = text.partition('lang="')[2].partition('"')[0]
     body = PICTURE_LINK.sub("", text.partition("<body>")[2].rpartition("</body>")[0])
-    return f'<div class="page" id="{html.escape(page)}" lang="{language}">{rewritten(body, change)}</div>'
+    opening = f'<div class="page" id="{html.escape(page)}" lang="{language}">'
+    return f"{opening}{rewritten(body, change)}</div>"
 
 
 def of(site: Path, runs: list[str]) -> str:

@@ -1,6 +1,6 @@
 """The site's pages, in English and in Chinese."""
 
-import functools
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +41,13 @@ def heading(code: str, column: str) -> str:
     return translate(code, column).replace("tok_s", "tok/s").replace("_", " ")
 
 
-@functools.cache
+@cache
 def _templates(code: str) -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(TEMPLATES)
     found = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     found.filters |= {"tokens": tokens_label, "seconds": seconds_label}
-    for name, function in {"t": translate, "cell": cell, "heading": heading}.items():
-        found.globals[name] = functools.partial(function, code)
+    found.globals.update(t=partial(translate, code), cell=partial(cell, code))
+    found.globals["heading"] = partial(heading, code)
     other = next(each for each in LANGUAGES if each != code)
     found.globals.update(lang=code, other=other, pages=PAGES, page=PAGES[code], infix=INFIX[code])
     found.globals.update(translate=translate, unrun=summary.UNRUN)
@@ -61,7 +61,7 @@ def render(code: str, template: str, **values: Any) -> str:
 
 def write_run(run: Run, told: Json, folder: Path, scrub: Scrubber, studies: list[str]) -> None:
     """Write a run's pages, with their pictures, CSV files, notebooks, logs and prompts."""
-    shown, linked = {}, {}
+    shown, linked = Json(), dict[Path, Json]()
     for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
         name, results = stage["name"], Results(run, stage["name"])
         stored = [*exhibits.of(run, stage), *exhibits.beside(run, stage, studies)]

@@ -75,7 +75,7 @@ def _run_pages(run: Run, title: Title | None, studies: list[str], out: Path, dra
     sources = [path for path in sorted(run.path.rglob("[!.]*.*")) if path.name != "run.json"]
     sources = [p for p in sources if p.parent.name != REPORT and p.stem != f"11_{REPORT}"]
     stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-    hidden = scrub.secrets, scrub.names, (run.path / "run.json").parent.stat().st_ino
+    hidden = scrub.secrets, scrub.names
     stamp = files.digest(workspace.code_digest(), info, run.runner(), stats, hidden, title, studies)
     with contextlib.suppress(BadInput):
         if (kept := files.read_json(out / "runs" / name / STAMP)).get("stamp") == stamp:
@@ -132,13 +132,9 @@ def _move_in(draft: Path, out: Path, names: set[str]) -> None:
         stamp.parent for stamp in out.glob(f"runs/*/{STAMP}") if stamp.parent.name not in names
     ]
     stale += [out / path.relative_to(draft) for path in draft.glob("runs/*")]
-    with files.writing(out):
-        for folder in (*stale, *(out / "images" / code for code in pages.PAGES)):
-            shutil.rmtree(folder, ignore_errors=True)
-        # A stamp comes last, so that a run that was half copied is made again.
-        for path in sorted(draft.rglob("*"), key=lambda path: path.name == STAMP):
-            if path.is_file():
-                files.write(out / path.relative_to(draft), path.read_bytes())
+    for folder in (*stale, *(out / "images" / code for code in pages.PAGES)):
+        shutil.rmtree(folder, ignore_errors=True)
+    files.copy_into(draft, out)
 
 
 def link(index: Path, text: str = "Open the report") -> None:

@@ -178,7 +178,7 @@ def _in_plain_words(series: Series) -> Sentence | None:
     lost = chosen.pop(None, [])
     missed = {length for (_, length), cell in series.cells.items() if cell.missed}
     if chosen:
-        each = (say(TEXT["at"], value=v, lengths=lengths_label(n)) for v, n in chosen.items())
+        each = (say(TEXT["at"], value=str(v), lengths=lengths_label(n)) for v, n in chosen.items())
         lines.append(say(TEXT["found_all"], key=series.key, choices=joined(each, TEXT["and"])))
         lines += [say(TEXT["others_missed"])] if missed - set(lost) else []
     if failing := [n for n in lost if n in missed]:

@@ -62,7 +62,7 @@ class Source:
     @cached_property
     def items(self) -> dict[str, Item]:
         """Everything that has a name, without the run's own name before it."""
-        told, found = self.told, {}
+        told, found = self.told, dict[str, Item]()
         for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
             found |= {f"{stage['name']}{name}": item for name, item in self._of(stage).items()}
         found |= {row["what"]["text"]: Item("value", row["value"]) for row in told["facts"]}
@@ -83,7 +83,11 @@ class Source:
         values: dict[str, list[Any]] = {}
         for line in conclusion["lines"]:
             for _, name, spec, _ in Formatter().parse(line["template"]):
-                if name in line["values"] and not isinstance(value := line["values"][name], dict):
+                if (
+                    name
+                    and name in line["values"]
+                    and not isinstance(value := line["values"][name], dict)
+                ):
                     is_share = str(spec).endswith("%") and isinstance(value, int | float)
                     values.setdefault(name, []).append(Share(value) if is_share else value)
         for name, given in values.items():  # one that two sentences give differently has no name

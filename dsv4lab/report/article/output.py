@@ -38,10 +38,8 @@ def write(paths: list[Path], out: Path) -> dict[str, list[Path]]:
         privacy.require_clean(draft, "The article")
         files.write(out / MARK, "")
         index = site.build(out / "site", [run for a in articles for run, _ in a.titles], articles)
-        with files.writing(out):
-            for text in texts:
-                shutil.rmtree(out / text.parent / "images", ignore_errors=True)
-            shutil.copytree(draft, out, dirs_exist_ok=True, copy_function=shutil.copyfile)
-            out.chmod(0o755)  # copytree gave it the private mode of a temporary folder
+        for text in texts:
+            shutil.rmtree(out / text.parent / "images", ignore_errors=True)
+        files.copy_into(draft, out)
     found = {"Site": [index], "One file": singles, "Markdown": texts}
     return {form: [out / path for path in written] for form, written in found.items()}

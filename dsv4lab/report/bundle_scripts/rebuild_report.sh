@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
 set -euo pipefail
-here=$(cd "$(dirname "$0")/.." && pwd)
-exec dsv4lab report --from "$here" --out "$here/outputs/rebuilt"
+source "$(dirname "$0")/workbench.sh"
+exec "$dsv4lab" report --from "$here" --out "$here/outputs/rebuilt"
