@@ -13,8 +13,9 @@ SECRET_NAME = re.compile(
 )
 # Whatever follows one of these is a credential. After another secret name it must look like one.
 SURE_NAME = re.compile(
-    r"(?i:passw|passphrase|secret|credential|authorization|(api|access|private)[ _-]?key"
-    r"|(hf|hub|api|access|auth|bearer|refresh|session|security)[_-]?token)|^[A-Z\d]+_[A-Z\d_]+$|密"
+    r"passw|passphrase|secret|credential|authorization|(api|access|private)[_-]?key|密"
+    r"|(hf|hub|api|access|auth|bearer|refresh|session|security)[_-]?token",
+    re.IGNORECASE,
 )
 A_MODELS_TOKEN = re.compile(r"(?i)(^|[_-])(eos|bos|pad|unk|stop|first|last|next|per)[_-]token$")
 SHAPES = re.compile(
@@ -37,13 +38,16 @@ LOGIN = re.compile(
 )
 HIDDEN = re.compile(r"([^:]*:)?(\*{3,}|\$\{\w+\}|\$[A-Z_]+)")
 NAMED = re.compile(
-    r"""(?P<word>key|token|secret|pass(?:w(?:or)?d|phrase)?|pwd|pat|credentials?|cookie|[as]k
-          |auth(?:orization)?|sig(?:nature)?|密码|密钥)(?:[_-]?id)?
-        (?=(?P<between>\\{0,3}["']?(?:[ ]{0,3}[=:：][ ]{0,3}|,[ ]?(?=\\?["'])|[ ](?:is[ ])?))
-           \[?(?P<quote>\\{0,3}["'])?(?:(?:Bearer|Basic|token)[ ])?
-           (?P<value>(?(quote)(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,4096}+(?=(?P=quote))
-                     |[^\s'"`<>,;&\\\u3000-\u303f\uff00-\uffef]{1,4096})))""",
+    r"""(?=[ktspca密])(?:key|token|secret|pass(?:w(?:or)?d|phrase)?|pwd|pat|credentials?|cookie
+          |[as]k|auth(?:orization)?|sig(?:nature)?|密码|密钥)(?:[_-]?id)?
+        (?=(?P<between>\\{0,3}["']?(?:[ ]{0,3}[=:：][ ]{0,3}|,[ ]?(?=\\?["'])|[ ](?:is[ ])?)))""",
     re.VERBOSE | re.IGNORECASE,
+)
+VALUE = re.compile(
+    r"""\[?(?P<quote>\\{0,3}["'])?(?:(?:Bearer|Basic|token)[ ])?+
+        (?P<value>(?(quote)(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,4096}+(?=(?P=quote))
+                  |[^\s'"`<>,;&\\\u3000-\u303f\uff00-\uffef]{1,4096}))""",
+    re.VERBOSE,
 )
 NAME_BEFORE = re.compile(r"(?i:api |access )?[?&]?[\w-]*$", re.ASCII)
 NO_SECRET = re.compile(
@@ -52,7 +56,7 @@ NO_SECRET = re.compile(
     | [^\x00-\x7f]+.*""",
     re.VERBOSE,
 )
-CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*|[A-Za-z_]*[_.][A-Za-z_.]*[)\]}:]*")
+CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*|(?:[A-Za-z_]*_[A-Za-z_]*|[a-z_]+\.[a-z_][a-z_\d.]*)\W*")
 LONG_WORD = re.compile(r"(?<![\w+/=-])(?!_Z)[\w-]{24,512}(?![\w+/])", re.ASCII)
 
 
@@ -61,34 +65,54 @@ def is_secret(name: str) -> bool:
     return bool(SECRET_NAME.search(name))
 
 
-def names_one(name: str, value: str, *, in_prose: bool = False) -> bool:
-    """Whether this value, given under this name, is a credential."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
-    if NO_SECRET.fullmatch(value) or A_MODELS_TOKEN.search(name):
+def _is_sure(name: str, variable: bool) -> bool | None:
+    """Whether all that follows this name is a credential. None if nothing is."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])| ", "_", name)
+    if name.startswith(("?", "&")):  # in a URL's query
+        return is_secret(name[1:]) or None
+    if A_MODELS_TOKEN.search(name) or not (is_secret(name) or "密" in name):
+        return None
+    if SURE_NAME.search(name) or (variable and name.isupper() and "_" in name):
+        return True
+    return None if name.lower().endswith("key") else False  # a needle's, or a mapping's
+
+
+def _fits(value: str, sure: bool | None) -> bool:
+    if sure is None or NO_SECRET.fullmatch(value):
         return False
-    if name[0] in "?&":  # in a URL's query
-        return is_secret(name[1:])
-    if SURE_NAME.search(name) and (is_secret(name.replace(" ", "_")) or "密" in name):
-        return not (in_prose and re.fullmatch(r"[A-Z]?[a-z]+\W*", value)) or "passw" in name.lower()
-    # A bare "key" is a needle's.
-    mixed = len(value) >= 8 and re.search(r"\d.*[A-Za-z]|[A-Za-z].*\d", value[:200])
-    return bool(mixed or len(value) >= 20) and is_secret(name) and name.lower() != "key"
+    mixed = re.search(r"\d", value) and re.search("[A-Za-z]", value) and " " not in value
+    return sure or bool(mixed and len(value) >= 8) or (len(value) >= 20 and value.isalpha())
+
+
+def names_one(name: str, value: str) -> bool:
+    """Whether this value, given under this name, is a credential."""
+    return _fits(value, _is_sure(name, variable=True))
 
 
 def _named(text: str) -> Iterator[Span]:
+    done = 0
     for found in NAMED.finditer(text):
-        before = NAME_BEFORE.search(text[max(found.start() - 64, 0) : found.start()])
-        name, between, value = f"{before and before[0]}{found[0]}", found["between"], found["value"]
-        is_flag, assigned = name.startswith("--"), bool(re.search("[=:：]", between))
+        start, between = found.start(), found["between"]
+        assigned = bool(between.strip(" is,'\"\\"))
+        if start < done or not (assigned or text[start - 1 : start] in "- "):
+            continue
+        before = NAME_BEFORE.search(text[max(start - 40, 0) : start])
+        name = f"{before and before[0]}{found[0]}"
+        sure, is_flag = _is_sure(name, " =" not in between), name.startswith("--")
+        if sure is None or not (given := VALUE.match(text, found.end("between"))):
+            continue
+        value, is_password = given["value"], "passw" in name.lower()
         if not (assigned or is_flag):  # as in "using token 5f3a..."
             spoken = re.fullmatch(r"(?i)token|(api|access) key", name)
-            if not (spoken and re.match(r"(?=\S*\d)(?=\S*[a-zA-Z])[\w.+/=-]{12}", value)):
+            sure = False if spoken and re.match(r"[\w.+/=-]{12}", value, re.ASCII) else None
+        elif not (given["quote"] or is_flag or name[0] in "?&"):
+            is_code = CODE.fullmatch(value[:200]) or value.rstrip(")").lower() in name.lower()
+            is_prose = between != "=" and re.fullmatch(r"[A-Za-z]{,15}\W*", value)
+            if (is_code or is_prose) and (not is_password or re.search(r"(?i)passw|\(", value)):
                 continue
-        bare = not (found["quote"] or is_flag or name[0] in "?&")
-        if bare and (CODE.fullmatch(value) or value.rstrip(")").lower() in name.lower()):
-            continue
-        if names_one(name, value, in_prose=bare and between != "="):
-            yield found.span("value")
+        if _fits(value, sure):
+            done = given.end("value")
+            yield given.span("value")
 
 
 def find(text: str) -> list[Span]:

@@ -137,7 +137,8 @@ class Scrubber:
             rf"(?<![A-Za-z0-9])(?:{rare_ones})(?![A-Za-z0-9])|(?<![\w.-])(?:{every})(?=@\w)"
             rf"|(?:(?<=USER=)|(?<=LOGNAME=))(?:{every})\b"
         )
-        folders = {workspace.outputs(): "outputs", workspace.root(): ".", Path.home(): "~"}
+        folders = {workspace.outputs(): "outputs", workspace.cache(): "~/.cache/dsv4lab"}
+        folders |= {workspace.root(): ".", Path.home(): "~"}
         self.places = [
             (re.compile(rf"(?<![\w.~-]){re.escape(str(path))}(?![\w-])"), short)
             for path, short in folders.items()

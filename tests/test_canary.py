@@ -20,7 +20,7 @@ from dsv4lab.experiments import canary
 from dsv4lab.experiments.canary import needles
 from dsv4lab.experiments.canary.needles import TOLERANCE, Check
 from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
-from dsv4lab.report.site import command
+from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
 from dsv4lab.server import engines, fitting, provenance, weights, widening
@@ -205,14 +205,13 @@ def test_a_check_by_the_command_is_not_the_run_that_notebooks_continue(lab_for):
 
 def test_only_the_canarys_own_figures_bear_its_name(lab_for):
     run = lab_for(*TINY).run
-    run.update_stage("canary", status="passed", parameters={"canary.size": "small"})
-    assert "canary-small" in provenance.source(
-        run, "canary", profile.change(run.profile, "canary.size=small")
-    )
+    small = {"model.source": "canary", "model.id": "canary-small"}
+    run.records.add({"kind": "canary", "stage": "canary", "outcome": "pass", "settings": small})
+    assert "canary-small" in provenance.source(run, "canary")
     assert "canary-small" in provenance.source(run)
     assert "canary-" not in provenance.source(run, "needle")
-    run.update_stage("needle", status="interrupted")
-    assert "canary-" not in provenance.source(run)
+    run.records.add({"kind": "needle", "stage": "needle", "outcome": "pass", "start": "b"})
+    assert "canary-small / weights" in provenance.source(run)
 
 
 def test_the_report_repeats_a_run_whose_speculation_was_left_out():

@@ -190,7 +190,7 @@ def test_needles_of_ones_own_are_no_gate_and_their_frame_says_what_was_asked(ser
     assert set(zip(df.sentence, df["requests.thinking"], strict=True)) == {("Use A_1234_B.", True)}
     lab.conclude(needle.conclude(df))
     card = summary.of(lab.run)
-    assert card["badges"] == [] and [topic for topic, _ in card["headlines"]] == ["door"]
+    assert card["badges"] == [] and card["lead"] == "door"
     with pytest.raises(BadInput, match="Did you mean 'settings'"):
         dsv4lab.open("endpoint", stage="door", setings={"needle.seed": 1})
 

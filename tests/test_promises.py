@@ -191,7 +191,7 @@ def test_a_released_program_gets_lists_and_the_record_ids_that_it_got_then(toy):
     ("name", "shown"),
     [
         ("format-1-cpu", ["needles 2/2", "tool calls", "warm-up", "Provoked on purpose", "tok/s"]),
-        ("format-1", ["index_topk by length"]),
+        ("format-1", ["weak: Use index_topk"]),
     ],
 )
 def test_a_stored_runs_card_is_migrated_in_memory(name, shown, tmp_path):

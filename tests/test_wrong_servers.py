@@ -92,7 +92,7 @@ def test_answers_that_the_cache_loses_fail(serve, again):
 def test_no_key_at_all_fails_and_none_at_one_length_is_listed_as_a_failure(serve):
     assert not needles(serve(answer=lambda prompt: "No idea."))[2].passed
     conclusion = needles(serve(answer=when_long({"content": "No idea."})))[2]
-    assert conclusion.passed and conclusion.headlines == [
+    assert conclusion.passed and conclusion.headlines[1:] == [
         ("Failures", "No key was found at 2K tokens.")
     ]
 

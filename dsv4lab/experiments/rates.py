@@ -175,7 +175,7 @@ def curves(levels: Rows, profile: Profile) -> Figure | None:
             if known := [(r["request_rate"], r[key]) for r in rows if r[key] is not None]:
                 axes.plot(*zip(*known, strict=True), label=label, **display.line_style(index))
         if target_ms := profile.load.goodput.get(name):
-            axes.axhline(target_ms, color=display.RED, ls="--", label="target")
+            axes.axhline(target_ms, color=display.RED, ls="--", label="latency target")
         axes.set(xlabel="arrivals a second", xlim=0, ylim=(0, axes.get_ylim()[1] * 1.05))
         axes.set_title(title, fontsize=9)
         if axes.lines:

@@ -13,7 +13,7 @@ fork: github.com/Vercantez/deepseek-v4-flash-mi300x
 #   first    the start of that file's SHA-256 in the first release
 #   mended   the same, with the fork's commit
 #   commit   the fork's commit that mends it
-#   defect   what is wrong. report/zh.yaml has its Chinese
+#   defect   what is wrong. zh.yaml has its Chinese
 defects:
   vllm/model_executor/layers/fused_moe/experts/gpt_oss_triton_kernels_moe.py:
     first: ed41727ed8ff7fab

@@ -7,7 +7,7 @@ stages:
   environment: {leads: [table-differences, table-versions]}
   download: {leads: []}
   patches:
-    about: A patch mends one fault of vLLM on this GPU. The installed package is never edited.
+    about: A patch is a small change to a copy of vLLM. The installed package is never edited.
     leads: []
   canary:
     about: >-

@@ -19,6 +19,10 @@ from dsv4lab.server import engines, provenance
 OUTLINE: Json = files.data_beside(__file__, "outline.yaml")
 STOPPED = ("failed", "interrupted", "in progress")
 UNRUN = ("skipped", "not run", "not reached")
+OUR_READING = (
+    "The verdicts and intervals are the workbench's reading of the study's figures, and not"
+    " its author's."
+)
 FIRST_PREPARATION = 80  # from this place on, a stage has no finding
 
 
@@ -141,6 +145,7 @@ def of(run: Run) -> Json:
         "about": run.profile.about if whole else None,  # it describes all that the profile does
         "created": info["created"][:16].replace("T", " "),
         "published": study,
+        "caveat": OUR_READING if study and "topk_sweep" in info["stages"] else None,
         "notes": info.get("notes", {}),
         "status": status(run),
         "source": provenance.source(run).to_json(),

@@ -1,4 +1,4 @@
-# What is said of a trace. Each sentence has its line in report/zh.yaml.
+# What is said of a trace. Each sentence has its line in zh.yaml.
 
 gpu_time: >-
   The GPU was busy for {busy_ms:,.1f} ms ({share:.0%}) and idle for {idle_ms:,.1f} ms, over

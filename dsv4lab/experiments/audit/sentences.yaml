@@ -1,4 +1,4 @@
-# What the audit can say. Each sentence has its line in report/zh.yaml, and stored runs hold it as
+# What the audit can say. Each sentence has its line in zh.yaml, and stored runs hold it as
 # it is written here.
 
 # Before it starts

@@ -1,5 +1,5 @@
 # The parts of the engine that the canary can suspect: why, the patches that touch each, and the
-# flags that go around it. Each suspicion has its line in report/zh.yaml.
+# flags that go around it. Each suspicion has its line in zh.yaml.
 prefill:
   suspicion: Even the first token is off, so suspect the prefill, or a layer that it shares.
   patches: [sparse_prefill_fallback, qnorm_rope_insert_fallback, mhc_fallback, e8m0_scales,

@@ -1,4 +1,4 @@
-# What the canary's verdict can say. Each sentence has its line in report/zh.yaml, and stored runs
+# What the canary's verdict can say. Each sentence has its line in zh.yaml, and stored runs
 # hold it as it is written here.
 
 # When it passes

@@ -1,4 +1,4 @@
-# What the tuning of GEMMs can say. Each sentence has its line in report/zh.yaml.
+# What the tuning of GEMMs can say. Each sentence has its line in zh.yaml.
 
 counts: "Shapes with no row: {missing}. Tuned: {tuned}."
 none_missing: >-

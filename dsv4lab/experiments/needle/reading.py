@@ -192,7 +192,7 @@ def workload(records: list[Any]) -> Sentence | None:
     if not (trials := stats.cold([r for r in records if r["kind"] == "needle"])):
         return None
     lengths = lengths_label(sorted({trial["target_tokens"] for trial in trials}))
-    return say("needles at {lengths} tokens, {count} in all", lengths=lengths, count=len(trials))
+    return say("prompts of {lengths} tokens, {count} in all", lengths=lengths, count=len(trials))
 
 
 def place_of(record: Any) -> str:

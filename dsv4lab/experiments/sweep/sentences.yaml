@@ -1,4 +1,4 @@
-# What a sweep's conclusion can say. Each sentence has its line in report/zh.yaml, and stored runs
+# What a sweep's conclusion can say. Each sentence has its line in zh.yaml, and stored runs
 # hold it as it is written here.
 
 # Which value to use

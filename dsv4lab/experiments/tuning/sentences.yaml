@@ -1,4 +1,4 @@
-# What a tuning can say. Each sentence has its line in report/zh.yaml.
+# What a tuning can say. Each sentence has its line in zh.yaml.
 
 cost: "Points: {points}, of which the preflight rules out {out}. At most {restarts} restarts."
 counts: "Points: {points}. Ranked: {ranked}. Ruled out with no launch: {out}. Levels of load: {levels}."

@@ -29,7 +29,7 @@ HEAD = re.compile(r"\A\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
 PIECES = re.compile(
     r"""(?P<code>^[ \t]*(?P<fence>`{3,}+|~{3,}+)(?![^\n]*`).*?(?:^[ \t]*(?P=fence)|\Z)
                | (?<![\\`])(?P<ticks>`++)[^\n]{1,2000}?(?<!`)(?P=ticks)(?!`))
-      | (?P<comment><!--.*?(?:-->\n?|\Z))
+      | (?P<comment>^<!--(?:(?!-->).)*+-->\n\n? | <!--.*?(?:-->|\Z))
       | (?<!\\)\{\{(?P<name>[^{}\n]{0,2000})(?P<closed>\}\})?
       | (?P<lead>!\[[^\]\n]{0,500}\]\(|<img\s[^<>]{0,500}?src=["'])
         (?P<picture><[^<>\n]{1,500}>|[^\s"'()<>]{1,500})""",
@@ -123,7 +123,10 @@ def _expanded(text: str, start: int, path: Path, placer: Placer) -> str:
         before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
         alone = not before.strip() and re.compile(r"[ \t]*(\n|\Z)").match(text, found.end())
         placed = placer.place(found["name"], bool(alone))
-        return f"\n{placed}\n".replace("\n", f"\n{before}") if "\n" in placed else placed
+        if "\n" in placed:  # a block needs an empty line on each side, and keeps its indentation
+            placed = ("" if text.endswith("\n\n", 0, found.start()) else "\n") + placed
+            placed += "" if text.startswith("\n\n", found.end()) else "\n"
+        return placed.replace("\n", f"\n{before}")
 
     def tried(found: re.Match[str]) -> str:
         try:
@@ -167,7 +170,7 @@ def _credits(placer: Placer) -> str:
     lines = []
     for source in placer.sources.values():
         told = source.told
-        said = [told["source"]]
+        said = [told["source"], *filter(None, [told["caveat"]])]
         if not told["published"]:
             said.append(say("Run {run}, {status}.", run=told["name"], status=say(told["status"])))
         text = "Its results for “{stage}” are from an earlier attempt."

@@ -29,6 +29,8 @@ class Item(NamedTuple):
     kind: str  # value, sentences, list, figure, table, text or failures
     content: Any
     stage: Json | None = None
+    apart: bool = False  # on a line of their own, its sentences are a list
+    note: str | None = None
 
 
 def escaped(text: str) -> str:
@@ -66,16 +68,17 @@ class Source:
         for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
             found |= {f"{stage['name']}{name}": item for name, item in self._of(stage).items()}
         found |= {row["what"]["text"]: Item("value", row["value"]) for row in told["facts"]}
-        found |= {name: Item("sentences", [told[name]]) for name in ("title", "source", "status")}
+        found |= {name: Item("sentences", [told[name]]) for name in ("title", "status")}
+        found["source"] = Item("sentences", [told["source"], *filter(None, [told["caveat"]])])
         found |= {f"notes.{topic}": Item("list", lines) for topic, lines in told["notes"].items()}
-        found["finding"] = Item("sentences", told["finding"])
+        found["finding"] = Item("sentences", told["finding"], apart=not told["stopped"])
         found["facts"] = Item("table", {"title": "What was run", "rows": told["facts"]})
         if not told["published"]:
             found["command"] = Item("text", {"text": told["command"]})
             found["failures"] = Item("failures", told["failures"])
         if told["bottlenecks"]:
-            caveat = "These are read from the settings. Nothing was profiled."
-            found["bottlenecks"] = Item("list", [*told["bottlenecks"], caveat])
+            caveat = "Nothing was profiled. Going by the settings, these are likely to be slow:"
+            found["bottlenecks"] = Item("list", told["bottlenecks"], note=caveat)
         return found
 
     def _of(self, stage: Json) -> dict[str, Item]:
@@ -143,7 +146,7 @@ class Placer:
             item = self._narrowed(item, asked["where"], wanted)
         elif asked["where"] is not None:
             raise BadInput("Only a table has rows to choose from.")
-        if item.kind == "value" or (item.kind == "sentences" and not (alone and item.content[1:])):
+        if item.kind == "value" or (item.kind == "sentences" and not (alone and item.apart)):
             words = self.words(item, extra)
             return " ".join(words.replace("`", "'").split()) if raw else escaped(words)
         if raw or not alone:
@@ -215,7 +218,8 @@ class Placer:
         content = item.content
         if item.kind in ("list", "sentences"):
             lines = [escaped(translate(self.code, line)) for line in content]
-            return "\n".join(f"- {line}" for line in lines) if lines[1:] else lines[0]
+            listed = "\n".join(f"- {line}" for line in lines) if lines[1:] else "".join(lines)
+            return f"{translate(self.code, item.note)}\n\n{listed}" if item.note else listed
         if item.kind == "failures":
             parts = [self._failure(source, failure) for failure in content]
             return "\n\n".join(parts) or translate(

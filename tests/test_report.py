@@ -1,0 +1,266 @@
+"""What the site says of runs that are partial, failed, damaged or someone else's."""
+
+import csv
+import io
+import re
+import shutil
+import warnings
+from html import unescape
+
+import pytest
+import seaborn as sns
+import yaml
+from helpers import ROOT, cli, lab_on, sets
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab import display, files, language, profile
+from dsv4lab.conclusion import percent, say
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.experiments import needle, sweep
+from dsv4lab.report import onefile, published, site, summary
+from dsv4lab.runs import Run, every_run
+from dsv4lab.server import provenance
+
+OOM = "HIP out of memory. Tried to allocate 2.00 GiB"
+SWEEP = "topk_sweep={values: [64, 512], lengths: 1K, depths: 0, confirm_restarts: 0}"
+
+
+def text(path):
+    """A page's words, without its tags."""
+    body = path.read_text().partition("<body>")[2]
+    return " ".join(unescape(re.sub(r"<[^>]+>", " ", body)).split())
+
+
+def page(run, name="index.html"):
+    return site.build().parent / "runs" / run.name / name
+
+
+def needles(lab):
+    trials = needle.grid(lab)
+    needle.show(lab, trials)
+    lab.results.conclude(needle.conclude(trials))
+    lab.release()
+    return lab.run
+
+
+def swept(lab):
+    sweep.show(lab, results := sweep.measure(lab))
+    lab.results.conclude(sweep.conclude(results))
+    lab.release()
+    return lab.run
+
+
+@given(st.integers(1, 10**6), st.integers(0, 10**6))
+def test_a_share_is_0_or_100_percent_only_when_it_is(missed, passed):
+    share = passed / (passed + missed)
+    shown = float(percent(share).removesuffix("%"))
+    assert shown < 100 and (shown > 0) == (passed > 0) and abs(shown - 100 * share) <= 0.5
+
+
+def test_299_of_300_is_not_100_percent_in_a_table_or_either_language():
+    line = say("That is below the pass mark of {mark:.0%}.", mark=299 / 300)
+    assert display.cell_text("pass_rate", 299 / 300) == "99.7%"
+    assert all("99.7%" in language.translate(code, line) for code in language.LANGUAGES)
+
+
+def test_a_partial_run_hides_no_finding_and_claims_only_what_it_asked(lab_for):
+    arms = "topk_sweep.arms={a: {}, b: {model.served_name: other}}"
+    lab = lab_for(SWEEP, arms, "topk_sweep.lengths=1K,2K", stage="topk_sweep")
+    first = swept(lab.at({"topk_sweep.lengths": "1K"}))
+    later = [needles(lab_for(SWEEP, arms, "topk_sweep.lengths=1K,2K")) for _ in range(2)]
+    empty = Run.create(first.profile)
+    cards, _, listed = site.build().read_text().partition("All runs")
+    assert [run.name in cards for run in (first, *later)] == [True, False, True]
+    assert "found every hidden key with index_topk 512 at 1K tokens" in cards
+    assert f"{first.name}/topk_sweep/figure-matrix.svg" in cards and empty.name not in listed
+    said = text(page(first))
+    assert "prompts of 1K tokens, 4 in all" in said and "prompts of 1K, 2K" not in said
+    miss = said.partition("settings and prompt")[2]
+    assert "index_topk=64" in miss and "needle.seed=1" in miss
+    record = next(r for r in first.records.of("needle") if r["outcome"] == "wrong")
+    prompt = text(page(first, f"{record['prompt_file']}.html"))
+    assert record["key"] in prompt and len(prompt) > 3000
+
+
+def test_the_source_names_the_models_that_were_asked_and_keeps_a_stand_ins_label(serve):
+    run = Run.create(profile.load("mini"), only=["needle"], batch="b")
+    assert provenance.source(run).startswith("No model was asked")
+    run.records.add({"kind": "needle", "stage": "needle", "outcome": "pass"})
+    assert "mini-sound, a stand-in" in provenance.source(run)
+    assert summary.command(run) == "dsv4lab run mini --only needle"
+    run.records.add({"kind": "needle", "stage": "topk_sweep", "arm": "weak", "outcome": "pass"})
+    assert "mini-sound / mini-weak" in provenance.source(run)
+    server = serve()
+    for served, is_labelled in (("tiny", True), ("deepseek-v4-flash", False)):
+        server.model = served
+        lab = lab_on(server, "model.stand_in=true")
+        lab.ask("Hi")
+        assert ("stand-in" in provenance.source(lab.run)) == is_labelled
+
+
+def test_our_own_stand_in_keeps_its_label_behind_a_url(lab_for):
+    ours = lab_for("model.stand_in=true", "model.served_name=deepseek-v4-flash")
+    lab = lab_on(ours.server())
+    lab.ask("Hi")
+    assert "weights, a stand-in" in provenance.source(lab.run)
+
+
+def test_a_rehearsal_is_reproduced_by_its_script():
+    settings = ["engine.python=/cache/python", "model={source: canary, id: canary-tiny}"]
+    machine = {"emulated": "gfx942", "vllm": "0.20.1+rocm"}
+    run = Run.create(profile.load("dsw", settings), batch="b", only=["canary"], machine=machine)
+    command = summary.command(run)
+    assert command.startswith("scripts/rehearse.sh dsw --vllm 0.20.1 --only canary --set")
+    assert "/cache/python" not in command
+
+
+@pytest.mark.parametrize("command", ["needle --lengths 512", "bench --streams 2"])
+def test_a_failure_behind_a_url_has_its_cause_lines_and_fix(command, serve):
+    server = serve(answer=lambda _: {"status": 500, "content": OOM})
+    assert cli(*command.split(), "--url", server.url).returncode == 1
+    (run,) = every_run()
+    said = text(page(run))
+    assert re.search(f"Cause An allocation failed.*Lines.*{OOM}.*Fix Leave more headroom", said)
+    assert "留出更多余量" in text(page(run, "index.zh.html"))
+    assert "An allocation failed" in text(site.build())
+
+
+def test_a_stage_whose_server_died_shows_its_trials_its_log_and_where_it_stopped(lab_for, tmp_path):
+    lab = lab_for("engine.max_restarts=0")
+    first = needle.ask(lab, needle.Trial(512, 0))
+    (tmp_path / "trigger").write_text("die")
+    with pytest.raises(Failed) as raised:
+        needle.grid(lab)
+    lab.results.fail(raised.value)
+    said = text(page(lab.run))
+    assert "✓ 1/1" in said and first["key"] in said and "Needles ✗ failed stopped here" in said
+    (log,) = re.findall(r'href="([^"]+\.log\.html)"', page(lab.run).read_text())[:1]
+    assert "Application startup complete" in text(page(lab.run, log))
+    assert 'href="index.zh.html#needle"' in page(lab.run, log).read_text()
+
+
+def test_server_up_is_listed_only_when_it_fails(toy):
+    assert cli("server", "up", toy).returncode == cli("server", "down").returncode == 0
+    assert "Nothing has been measured" in text(site.build()) and site.listing().empty
+    assert cli("server", "up", toy, *sets("engine.env.FAKE_FAULT=exit")).returncode == 1
+    assert "does not fit in the KV cache" in text(site.build())
+
+
+def test_a_long_answer_shows_its_wrong_key_and_says_where_it_is_cut(serve):
+    words = [
+        f"word{'abcdefg'[n % 7]}{'hijklmnopqr'[n % 11]}{'stuvwxyzabcde'[n % 13]}"
+        for n in range(900)
+    ]
+    answer = " ".join([*words[:100], "ZEBRA-42", *words[100:]])
+    run = needles(lab_on(serve(answer=lambda _: answer), "needle={lengths: 512, depths: 0}"))
+    said = text(page(run))
+    assert re.search(r"it answered '…[^']*ZEBRA-42[^']*…'", said)
+    assert "Only its start was stored" in said
+
+
+def test_a_damaged_file_costs_no_other_result_and_a_resume_mends_it(toy):
+    cli("run", toy, "--only", "needle")
+    (run,) = every_run()
+    folder = run.path / "stages" / "needle"
+    for path in sorted({*folder.glob("*.json"), *folder.glob("*.svg"), *run.path.glob("note*/*")}):
+        for broken in ("", "[]", '{"rows": 1, "conclusion": 1, "cells": [1]}')[
+            : 1 if path.suffix == ".svg" else 3
+        ]:
+            content = path.read_bytes()
+            path.write_text(broken)
+            index = text(site.build())
+            assert run.name in index and "The DSW study" in index
+            path.write_bytes(content)
+    (folder / "index.json").write_text("")
+    assert re.search("is damaged.*index.json.*Trials that were stored", text(page(run)))
+    records = run.records.of()
+    assert cli("run", "--resume").returncode == 0 and len(run.records.of()) == len(records)
+    assert "Found 4 of 4 keys" in text(page(run)) and "damaged" not in text(page(run))
+
+
+def drawn(path):
+    return re.findall(r"<!-- (.*?) -->", path.read_text())
+
+
+def test_a_figure_is_drawn_in_both_languages_with_every_glyph(serve):
+    lab = lab_on(serve(), stage="mine")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        axes = sns.barplot(x=["长提示", "warm-up"], y=[1, 2])
+    axes.set(ylabel="prompt tokens", title="我的实验")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph")
+        lab.figure("plot", "我的图", axes)
+    english, chinese = (drawn(lab.results.folder / f"figure-plot.{k}") for k in ("svg", "zh.svg"))
+    assert {"长提示", "我的实验", "warm-up", "prompt tokens"} <= set(english)
+    assert {"长提示", "我的实验", "预热", "提示长度（token）"} <= set(chinese)
+    assert any("实测" in each for each in chinese)
+    assert (
+        axes.get_ylabel() == "prompt tokens" and axes.get_xticklabels()[1].get_text() == "warm-up"
+    )
+
+
+def test_the_published_pages_are_chinese_and_name_what_was_run():
+    folder = site.build().parent / "runs"
+    for name in published.names():
+        study, own = published.load(name), folder / f"published-{name}"
+        assert all(study[fact] in text(own / "index.html") for fact in published.FACTS)
+        headings = re.findall(r"<(?:th|dt|h2|b)>([^<]+)", (own / "index.zh.html").read_text())
+        assert [h for h in headings if re.fullmatch("[a-zA-Z ]+", h)] == []
+        labels = [label for path in own.glob("*/*.zh.svg") for label in drawn(path)]
+        assert labels and {x for x in labels if re.fullmatch("[a-z]+( [a-z]+)+", x)} == set()
+    table = (folder / "published-dsw" / "launch" / "table-gates.csv").read_text("utf-8-sig")
+    row = next(csv.DictReader(io.StringIO(table)))
+    assert row["run"] == "published-dsw" and row["source"].startswith("Published by lyydfys")
+
+
+def test_runs_are_chosen_titled_and_hidden(serve, tmp_path):
+    first, second = (needles(lab_on(serve(), "needle={lengths: 512, depths: 0}")) for _ in "ab")
+
+    def shown(*arguments):
+        assert cli("report", *arguments).returncode == 0
+        return {path.name for path in (tmp_path / "outputs" / "site" / "runs").iterdir()}
+
+    assert shown(first.name, "published-dsw") == {first.name, "published-dsw"}
+    assert shown("--hide", "published-*") == {first.name, second.name}
+    choice = {"hide": [second.name], "titles": {first.name: {"en": "<b>Mine", "zh": "我的"}}}
+    files.write(tmp_path / "outputs" / "report.yaml", yaml.safe_dump(choice))
+    assert second.name not in shown() and "<b>Mine" in text(site.build())
+    assert "我的" in text(page(first, "index.zh.html"))
+    assert second.name not in site.build().with_name("report.html").read_text()
+    for mistake, message in (("hide: published-dws", "'published-dsw'"), ("hid: a", "'hide'")):
+        files.write(tmp_path / "outputs" / "report.yaml", mistake)
+        with pytest.raises(BadInput, match=f"Did you mean {message}"):
+            site.build()
+
+
+def test_a_third_partys_figures_are_a_published_run(tmp_path):
+    docs = (ROOT / "docs" / "report.md").read_text()
+    (study,) = [
+        block for block in re.findall(r"```yaml\n(.*?)```", docs, re.S) if "credit:" in block
+    ]
+    files.write(path := tmp_path / "outputs" / "theirs.yaml", study)
+    files.write(tmp_path / "outputs" / "report.yaml", "published: theirs.yaml")
+    own = site.build().parent / "runs" / "published-theirs"
+    assert (
+        "Not measured here" in text(own / "index.html")
+        and (own / "load/figure-curves.svg").exists()
+    )
+    assert cli("compare", "published-mi300x", path).returncode == 0
+    for old, new, message in (("credit:", "credits:", "'credit'"), ("[1, ", "[0, ", r"load\.1\.1")):
+        files.write(path, study.replace(old, new))
+        with pytest.raises(BadInput, match=message):
+            site.build()
+
+
+def test_the_one_file_keeps_to_its_limit_and_has_no_dead_link(tmp_path, monkeypatch):
+    for name in ("a", "b"):
+        shutil.copytree(ROOT / "tests/stored/format-1-cpu", tmp_path / "outputs" / "runs" / name)
+    for limit, is_cut in ((32 << 20, False), (1 << 20, True)):
+        monkeypatch.setattr(onefile, "LIMIT_BYTES", limit)
+        whole = site.build().with_name(onefile.NAME).read_text()
+        assert ("do not fit" in whole) == is_cut and len(whole) < limit + (1 << 19)
+        tags = "".join(onefile.TAG.findall(whole))
+        targets = set(re.findall(r'(?:href|src)="(?!data:|https:)([^"]*)"', tags))
+        assert targets and targets <= {f"#{id}" for id in re.findall(r' id="([^"]*)"', tags)}
