@@ -49,7 +49,7 @@ VALUE = re.compile(
                   |[^\s'"`<>,;&\\\u3000-\u303f\uff00-\uffef]{1,4096}))""",
     re.VERBOSE,
 )
-NAME_BEFORE = re.compile(r"(?i:api |access )?[?&]?[\w-]*$", re.ASCII)
+NAME_BEFORE = re.compile(r"(?i:api |access )?[?&]?[\w-]*\Z", re.ASCII)
 NO_SECRET = re.compile(
     r"""(?i:none|null|true|false|empty|required|missing|invalid|expired|redacted|unset)\W*
     | (?:\*\*\*|\$\{|\$\(|[<{(\[|]|--).* | \$[A-Z_]+\W* | [x.*…]+\W* | [a-z]{,4}\W* | .{,3}
@@ -108,7 +108,9 @@ def _named(text: str) -> Iterator[Span]:
         elif not (given["quote"] or is_flag or name[0] in "?&"):
             is_code = CODE.fullmatch(value[:200]) or value.rstrip(")").lower() in name.lower()
             is_prose = between != "=" and re.fullmatch(r"[A-Za-z]{,15}\W*", value)
-            if (is_code or is_prose) and (not is_password or re.search(r"(?i)passw|\(", value)):
+            if (is_code or is_prose) and (
+                not is_password or re.match(r"[\w.]*passw|[a-z_.]+[(\[]", value)
+            ):
                 continue
         if _fits(value, sure):
             done = given.end("value")

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import getpass
 import html
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
@@ -37,13 +38,16 @@ def secrets(variables: Mapping[str, str] = os.environ) -> list[str]:
     return list(_secrets(tuple(variables.items())))
 
 
+def _proxy_login(name: str, value: str) -> str:
+    return re.sub(r"^\w+://", "", value).rpartition("@")[0] if name.lower()[-5:] == "proxy" else ""
+
+
 @functools.lru_cache(maxsize=4)
 def _secrets(variables: tuple[tuple[str, str], ...]) -> list[str]:
     found = set[str]()
     for name, value in variables:
         parts = [value[start:end] for start, end in credentials.find(value)]
-        if name.lower().endswith("proxy") and "@" in value:
-            parts = [re.sub(r"^\w+://", "", value).rpartition("@")[0]]
+        parts = [login] if (login := _proxy_login(name, value)) else parts
         found.update(part.partition(":")[2] or part for part in parts)
         found.update([value.strip()] if is_secret(name) else [])
     found = {value for value in found if len(value) >= SHORTEST_SECRET}
@@ -68,9 +72,10 @@ def merged(spans: Iterable[Span]) -> list[Span]:
     return joined
 
 
-def _covered(text: str, spans: Iterable[Span]) -> str:
+def _covered(text: str, spans: Iterable[Span], cover: Callable[[str], str] = lambda _: MASK) -> str:
     edges = [0, *(edge for span in merged(spans) for edge in span), len(text)]
-    return MASK.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    pieces = enumerate(text[start:end] for start, end in itertools.pairwise(edges))
+    return "".join(cover(piece) if index % 2 else piece for index, piece in pieces)
 
 
 def mask(value: T, known: list[str] | None = None) -> T:
@@ -91,18 +96,26 @@ _is_secret_name = functools.lru_cache(maxsize=1024)(is_secret)
 
 
 def mask_variables(variables: dict[str, str]) -> dict[str, str]:
-    known = secrets(os.environ | variables)
-    return {name: MASK if is_secret(name) else mask(v, known) for name, v in variables.items()}
+    def masked(name: str, value: str) -> str:
+        login = _proxy_login(name, value)
+        return MASK if is_secret(name) else mask(value.replace(login, MASK, 1) if login else value)
+
+    return {name: masked(name, value) for name, value in variables.items()}
 
 
 def mask_file(path: Path, known: list[str]) -> None:
     """Write stars over the secrets in a log. Its length stays, so a server can go on adding."""
-    as_bytes = [secret.encode(errors="replace").decode("latin-1") for secret in known]
-    with contextlib.suppress(OSError), path.open("rb") as log, path.open("r+b", 0) as writer:
+
+    def stars(secret: str) -> str:
+        return re.sub(rb"[^\n]", b"*", secret.encode(errors="surrogateescape")).decode()
+
+    with contextlib.suppress(OSError), path.open("rb") as log:
         while block := log.read(BLOCK_BYTES) + log.readline(BLOCK_BYTES):
-            for start, end in places(block.decode("latin-1"), as_bytes):
-                stars = re.sub(rb"[^\n]", b"*", block[start:end])
-                os.pwrite(writer.fileno(), stars, log.tell() - len(block) + start)
+            text = block.decode(errors="surrogateescape")
+            if spans := places(text, known):
+                with path.open("r+b") as writer:
+                    writer.seek(log.tell() - len(block))
+                    writer.write(_covered(text, spans, stars).encode(errors="surrogateescape"))
 
 
 HOMES = re.compile(r"(?<![\w.~-])/(?:(?:home|Users)/([\w.@-]+)|root(?![\w.-]))")

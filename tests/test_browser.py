@@ -2,7 +2,9 @@
 
 import functools
 import os
+import re
 import shutil
+import signal
 import subprocess
 import threading
 import urllib.request
@@ -10,11 +12,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urldefrag, urlsplit
 
 import pytest
-from helpers import BIN, ROOT, cli, papermill, program, spare_port, wait_for
+from helpers import BIN, ROOT, cli, papermill, program, sets, spare_port, wait_for
 from packaging.version import Version
 from playwright.sync_api import expect, sync_playwright
 
 from dsv4lab.report import site
+from dsv4lab.runs import every_run
 from dsv4lab.server import kv, registry
 
 QUIET = [
@@ -75,13 +78,20 @@ def test_every_page_opens_clean_at_phone_width(page, tmp_path, served):
             assert (
                 link.startswith(base) and (folder / unquote(link.removeprefix(base))).is_file()
             ), link
-            assert not anchor or page.locator(f"#{anchor}").count() == 1
+            assert (
+                not anchor or f'id="{anchor}"' in (folder / unquote(link[len(base) :])).read_text()
+            )
             if link.endswith(".html"):
                 waiting.append(link)
-    assert len(seen) == len(list(folder.rglob("*.html"))) and problems == page.outside == []
+    assert len(seen) + 1 == len(list(folder.rglob("*.html"))) and problems == page.outside == []
     page.goto(f"{base}runs/old/index.zh.html")
     page.locator("td.miss summary").first.click()
     expect(page.locator("td.miss li").first).to_contain_text("答错")
+    signs = "[...document.querySelectorAll('.scroll')].filter(box => box.checkVisibility())"
+    signs += ".map(b => [b.scrollWidth > b.clientWidth, getComputedStyle(b, '::before').display])"
+    page.wait_for_function(f"{signs}.some(([wide, sign]) => wide && sign == 'block')")
+    assert all(wide == (sign == "block") for wide, sign in page.evaluate(signs))
+    assert page.evaluate("[...document.images].every(image => image.width <= 375)")
     server.shutdown()
 
 
@@ -185,11 +195,69 @@ def test_the_widgets_drive_a_real_engine_behind_a_path_prefix(page, jupyter):
     expect(book).to_contain_text("Found 2 of 2 keys")
     press("Stop")
     wait_for(lambda: registry.known() == [])
+    assert page.outside == []
 
+
+@pytest.mark.slow
+def test_the_report_is_read_inside_jupyterlab_behind_a_path_prefix(page, jupyter, toy, tmp_path):
+    shutil.copytree(ROOT / "tests" / "stored" / "format-1", tmp_path / "outputs" / "runs" / "old")
+    cli("run", toy, "--only", "launch,needle", *sets("engine.env.FAKE_FAULT=exit"))
+    cli("run", toy, "--only", "needle", *sets("model.overrides.index_topk=64"))
+    argv = [BIN / "dsv4lab", "run", toy, "--only", "needle", *sets("engine.env.FAKE_DELAY_S=1")]
+    with subprocess.Popen([*argv, *sets("needle.repeats=99")]) as runner:
+        wait_for(lambda: len(every_run("toy")) == 3 and every_run("toy")[2].records.of("needle"))
+        runner.send_signal(signal.SIGINT)
+    refused = []
+    page.on("response", lambda reply: reply.status == 403 and refused.append(reply.url))
+    page.set_viewport_size({"width": 1200, "height": 1400})
     run_all(page, jupyter, "11_report")
     page.get_by_role("link", name="Open the report").click()
-    expect(page.frame_locator("iframe").get_by_text("Latest runs")).to_be_visible()
-    assert page.outside == []
+    report = page.frame_locator("iframe")
+    shown = report.locator(".page:visible")
+
+    def click(name):
+        shown.get_by_role("link", name=name).first.click()
+
+    def open_run(status):
+        shown.locator(f"h2:has(.badge.{status})").get_by_role("link").first.click()
+        expect(shown.locator(f"h1 .badge.{status}")).to_be_visible()
+
+    def pictures_load():
+        expect(shown.locator("img").first).to_be_visible()
+        shown.locator("img").evaluate_all("all => Promise.all(all.map(image => image.decode()))")
+
+    expect(shown).to_contain_text("Latest runs")
+    pictures_load()
+    open_run("failed")
+    expect(shown.locator(".flow")).to_contain_text(re.compile("stopped here.*not reached", re.S))
+    expect(shown.locator(".failure")).to_contain_text("lower max-num-batched-tokens")
+    click("the server's log")
+    expect(shown).to_contain_text("KV cache is needed")
+    click("返回启动与关卡")
+    expect(shown.locator("section:target")).to_contain_text("解决办法")
+    click("报告")
+    open_run("interrupted")
+    expect(shown).to_contain_text("已保存的试验")
+    expect(shown.locator("td.pass").first).to_contain_text("✓")
+    click("报告")
+    open_run("partial")
+    pictures_load()
+    shown.locator("td.miss summary").first.click()
+    shown.get_by_text("配置与提示").first.click()
+    expect(shown.locator("td.miss").first).to_contain_text("index_topk=64")
+    click("完整提示")
+    expect(shown).to_contain_text("secret retrieval key")
+    click("返回大海捞针")
+    click("已执行的笔记本")
+    pictures_load()
+    click("返回大海捞针")
+    shown.locator("section:target a.switch").click()
+    expect(shown.locator("section:target h2")).to_contain_text("Needles")
+    expect(shown.locator("section:target h2")).to_be_in_viewport()
+    assert refused == page.outside == []
+
+    page.goto(f"{jupyter}lab/tree/outputs/site/index.html?token=t&reset")
+    expect(report.get_by_text("Open report.html")).to_be_visible()
 
 
 @pytest.mark.slow

@@ -92,7 +92,7 @@ def test_a_planted_secret_is_masked_and_what_is_around_it_stays(seed):
             place.format("\0").split("\0")[1] + f"\n{after}"
         )
         assert privacy.mask(masked) == masked and not list(privacy.suspects(masked, "x"))
-        assert list(privacy.suspects(text, "x"))[0].startswith("x, line 2")
+        assert next(privacy.suspects(text, "x")).startswith("x, line 2")
         assert not any(part in "".join(privacy.suspects(text, "x")) for part in parts)
 
 
@@ -167,7 +167,8 @@ def test_credentials_of_many_shapes_reach_no_output(seed, toy, tmp_path, monkeyp
     printed = [place.format(new(marks)) for place, marks in PLACES] + [shapeless, proxy_password]
     files.write(tmp_path / "printed", "\n".join([*printed, *INTACT]) + "\n")
     python = tmp_path / "engine" / "python"
-    hook = f'case "$2" in vllm*) cat {tmp_path}/printed; echo "$@"; echo "$@" >>{tmp_path}/argv;; esac\n'
+    echoes = f'cat {tmp_path}/printed; echo "$@" | tee -a {tmp_path}/argv'
+    hook = f'case "$2" in vllm*) {echoes};; esac\n'
     python.write_text(python.read_text().replace("\n", f"\n{hook}", 1))
     in_flag = new("/@!")
     config = {"rank": 1, "extra": {"password": in_flag, "url": f"redis://me:{new('/')}@host:1"}}
@@ -222,7 +223,7 @@ def test_a_run_that_was_stored_with_secrets_opens_and_is_published_without(tmp_p
 
 def test_the_environment_report_hides_a_proxys_password_of_any_shape(monkeypatch):
     monkeypatch.setenv("https_proxy", "me:a b'c@proxy")
-    assert environment.collect(None)["variables"]["https_proxy"] == "me:***@proxy"
+    assert environment.collect(None)["variables"]["https_proxy"] == "***@proxy"
 
 
 def test_nothing_is_written_while_something_looks_like_a_credential(serve, tmp_path):

@@ -257,10 +257,10 @@ def test_a_third_partys_figures_are_a_published_run(tmp_path):
 def test_the_one_file_keeps_to_its_limit_and_has_no_dead_link(tmp_path, monkeypatch):
     for name in ("a", "b"):
         shutil.copytree(ROOT / "tests/stored/format-1-cpu", tmp_path / "outputs" / "runs" / name)
-    for limit, is_cut in ((32 << 20, False), (1 << 20, True)):
+    for limit, is_cut in ((32 << 20, False), (3 << 19, True)):
         monkeypatch.setattr(onefile, "LIMIT_BYTES", limit)
         whole = site.build().with_name(onefile.NAME).read_text()
-        assert ("do not fit" in whole) == is_cut and len(whole) < limit + (1 << 19)
+        assert ("do not fit" in whole) == is_cut and len(whole) < limit + (1 << 15)
         tags = "".join(onefile.TAG.findall(whole))
         targets = set(re.findall(r'(?:href|src)="(?!data:|https:)([^"]*)"', tags))
         assert targets and targets <= {f"#{id}" for id in re.findall(r' id="([^"]*)"', tags)}

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import sysconfig
 from random import Random
 
 import pytest
@@ -13,7 +14,7 @@ from fake_server import find_keys
 from helpers import ROOT, answered, cli, cli_json, sets, snapshot, spare_port, wait_for
 from uv import find_uv_bin
 
-from dsv4lab import processes, profile
+from dsv4lab import files, processes, profile
 from dsv4lab.lab import Lab
 from dsv4lab.report import compare, site, summary
 from dsv4lab.runs import Run, every_run
@@ -156,6 +157,46 @@ def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, mo
     ).exists()
     monkeypatch.setenv("DSV4LAB_OUT", str(bundle / "outputs"))
     assert answered(every_run()[0]) == answered(run)
+
+
+@pytest.mark.slow
+def test_a_bundle_with_a_pack_and_a_patch_replays_where_nothing_is_installed(toy, tmp_path):
+    target = "/usr/lib/python3/site-packages/vllm/packed.py"
+    service = {"image": "vllm:v0.32.0", "volumes": [f"./patches/packed.py:{target}"]}
+    held = {"patches/packed.py": b"print('from the pack')\n"}
+    held["compose.yaml"] = json.dumps({"services": {"inference": service}}).encode()
+    for name, content in (held | {"SHA256SUMS": files.checksums(held.items())}).items():
+        files.write(tmp_path / "pack" / name, content)
+    files.write(
+        tmp_path / "mine.diff",
+        "--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n@@ -0,0 +1 @@\n+import vllm.packed\n",
+    )
+    files.write(tmp_path / "filler.txt", "Some words of my own fill this prompt. " * 50)
+    given = {"patches.pack": "pack", "patches.files": "mine.diff", "needle.text": "filler.txt"}
+    settings = sets(*(f"{key}={tmp_path / name}" for key, name in given.items()))
+    assert cli("run", toy, "--only", "patches,needle", *settings).returncode == 0
+    (run,) = every_run()
+    assert cli("bundle", run.name, "--out", tmp_path / "made").returncode == 0
+    bundle = (tmp_path / "made").rename(tmp_path / "moved")
+    for name in (*given.values(), "weights"):
+        (tmp_path / name).rename(tmp_path / f"gone-{name}")
+    # The wheel is installed without its dependencies, which this environment lends.
+    (wheel,) = bundle.glob("workbench/*.whl")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", bundle / ".venv"], check=True)
+    install = [find_uv_bin(), "pip", "install", "--no-deps", "--python", bundle / ".venv", wheel]
+    subprocess.run(install, check=True)
+    (packages,) = bundle.glob(".venv/lib/*/site-packages")
+    (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    env = {"PYTHON": tmp_path / "engine" / "python", "MODEL_DIR": tmp_path / "gone-weights"}
+    env = os.environ | env | {"PATH": "/usr/bin:/bin", "DSV4LAB_CACHE": tmp_path / "other-cache"}
+    done = subprocess.run(bundle / "scripts" / "run.sh", env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "Installing" not in done.stderr, done.stdout + done.stderr
+    again = Run(next(bundle.glob("outputs/runs/*")))
+    assert answered(again) == answered(run) and again.read()["workbench"] == run.read()["workbench"]
+    assert "from the pack" in next(again.path.glob("logs/*.log")).read_text()
+    assert run.read()["workbench"] in (bundle / "README.md").read_text()
+    gone = cli("bundle", run.name, "--out", tmp_path / "later")
+    assert gone.returncode == 0 and "`patches.pack` could not be copied" in gone.stdout
 
 
 def test_the_kernel_is_registered_for_the_user_alone(tmp_path, monkeypatch):

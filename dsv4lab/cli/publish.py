@@ -87,7 +87,8 @@ def names(run: RunName, outputs: Outputs = None) -> None:
     for name, item in sorted(source.items.items()):
         said = placer.words(item) if item.kind in ("value", "sentences") else ""
         said = ", ".join(columns(item.content["rows"])) if item.kind == "table" else said
-        print(f"{alias + '.' + name:44} {item.kind:10} {clip(said, 120)}".rstrip())
+        said += f"  ({item.note})" if item.kind == "value" and item.note else ""
+        print(f"{alias + '.' + name:44} {item.kind:10} {clip(said, 160)}".rstrip())
 
 
 @app.command()

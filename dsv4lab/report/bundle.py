@@ -134,6 +134,7 @@ def _scripts(run: Run, scrub: Scrubber, **given: object) -> dict[str, str]:
     templates.filters["quote"] = quote
     given |= {"run": scrub(run.name), "engine": profile.engine, "patched": _patched(run)}
     given |= {"own_tables": profile.patches.gemm_tables, "info": run.read()}
+    given["env"] = privacy.mask_variables(profile.engine.env)
     given["overrides"] = json.dumps(profile.model.overrides)
     given["argv"] = profile.launches and engines.argv(profile, python, model, "127.0.0.1", port)
     given |= {"only": _stages(run), "is_local": profile.model.source == "local"}
@@ -167,6 +168,8 @@ def _fill(run: Run, out: Path) -> list[str]:
     report, none = copy.path / "env_report.txt", "The run did not record its environment.\n"
     files.write(out / "env_report.txt", report.read_bytes() if report.exists() else none)
     settings = _portable(run)
+    if env := section(settings, "engine", "env"):  # an older run may have stored a secret there
+        settings["engine"]["env"] = dict(env.items() & privacy.mask_variables(env).items())
     missing = scrub.data([*_copy_named(settings, out), *_copy_notebooks(run, out, scrub)])
     text = yaml.safe_dump(scrub.data(settings), sort_keys=False, allow_unicode=True)
     files.write(out / "profile.yaml", text)

@@ -12,6 +12,7 @@ from dsv4lab.experiments.needle.reading import TRIAL_COLUMNS
 from dsv4lab.experiments.stats import Cell, cold, grouped
 from dsv4lab.files import Json
 from dsv4lab.frames import columns
+from dsv4lab.profile import values
 from dsv4lab.report import failures, published, summary
 from dsv4lab.results import Results, stored_rows
 from dsv4lab.runs import HELPING, Run
@@ -126,7 +127,11 @@ def _asked(run: Run, record: Any) -> Json:
     if not set(ASKED_WITH) <= record.keys():  # a published one
         return {}
     settings = {f"model.overrides.{key}": v for key, v in run.profile.model.overrides.items()}
-    settings |= {run.profile.topk_sweep.key: record["value"]} if "value" in record else {}
+    settings |= (
+        {run.profile.topk_sweep.key: values.infer(values.Bare(record["value"]))}
+        if "value" in record
+        else {}
+    )
     settings |= provenance.settings_of(run, [record])[0]
     if f"model.overrides.{run.profile.topk_sweep.key}" in settings and "value" in record:
         del settings[f"model.overrides.{run.profile.topk_sweep.key}"]

@@ -65,13 +65,18 @@ def _block(site: Path, page: str, within: set[str]) -> str:
 
 def of(site: Path, runs: list[str]) -> str:
     """The site's front pages, and as many of these runs as the limit allows, in their order."""
-    within, size, left_out = list(pages.PAGES.values()), 0, 0
-    for run in runs:
-        held = [path for path in (site / "runs" / run).rglob("[!.]*.*") if path.suffix != ".png"]
-        if (weight := sum(path.stat().st_size for path in held) * 4 // 3) + size > LIMIT_BYTES:
-            left_out += 1
-            continue
-        size += weight
-        within += sorted(p.relative_to(site).as_posix() for p in held if p.suffix == ".html")
-    blocks = Markup("\n".join(_block(site, page, set(within)) for page in within))
-    return pages.render("en", "onefile.html", blocks=blocks, left_out=left_out)
+    held = [list(pages.PAGES.values())]
+    held += [
+        sorted(f"runs/{run}/{p.name}" for p in (site / "runs" / run).glob("*.html")) for run in runs
+    ]
+    within, blocks = {page for group in held for page in group}, dict[str, str]()
+    for group in held:
+        more = {page: _block(site, page, within) for page in group}
+        if blocks and sum(map(len, (blocks | more).values())) > LIMIT_BYTES:
+            break
+        blocks |= more
+    if is_cut := len(blocks) < len(within):
+        blocks |= {page: _block(site, page, set(blocks)) for page in held[0]}
+    return pages.render(
+        "en", "onefile.html", blocks=Markup("\n".join(blocks.values())), is_cut=is_cut
+    )

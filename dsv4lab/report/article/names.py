@@ -1,9 +1,9 @@
 """What an article can place from a run, by name, and each as Markdown."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from string import Formatter
 from typing import Any, NamedTuple
 
 from dsv4lab import display, privacy
@@ -83,19 +83,13 @@ class Source:
 
     def _of(self, stage: Json) -> dict[str, Item]:
         conclusion, found = stage["conclusion"] or {"lines": [], "warnings": []}, {}
-        values: dict[str, list[Any]] = {}
+        values: dict[str, list[Item]] = {}
         for line in conclusion["lines"]:
-            for _, name, spec, _ in Formatter().parse(line["template"]):
-                if (
-                    name
-                    and name in line["values"]
-                    and not isinstance(value := line["values"][name], dict)
-                ):
-                    is_share = str(spec).endswith("%") and isinstance(value, int | float)
-                    values.setdefault(name, []).append(Share(value) if is_share else value)
-        for name, given in values.items():  # one that two sentences give differently has no name
-            if all(value == given[0] for value in given):
-                found[f".{name}"] = Item("value", given[0], stage)
+            for name, value in _values(line):
+                values.setdefault(name, []).append(Item("value", value, stage, note=line["text"]))
+        for name, (first, *others) in values.items():
+            if all(other.content == first.content for other in others):  # or it would mislead
+                found[f".{name}"] = first
         for each in self.scrub.data(exhibits.of(self.run, stage)):
             item = Item(each["kind"].replace("trials", "table"), each, stage)
             short = f".{each['file'].partition('-')[2]}"
@@ -125,6 +119,16 @@ class Share(float):
     """A number that is shown in percent."""
 
 
+def _values(sentence: Json) -> Iterator[tuple[str, Any]]:
+    """The names and values in a stored sentence, and in those that it is made of."""
+    for name, value in sentence["values"].items():
+        if isinstance(value, dict):
+            yield from _values(value)
+        else:
+            is_share = re.search(rf"\{{{re.escape(name)}:[^}}]*%\}}", sentence["template"])
+            yield name, Share(value) if is_share and isinstance(value, int | float) else value
+
+
 @dataclass
 class Placer:
     """Turns names into Markdown, and keeps the pictures that they need."""
@@ -132,7 +136,8 @@ class Placer:
     sources: dict[str, Source]
     code: str
     images: dict[str, bytes] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)  # of figures, and of tables
+    origins: dict[str, int] = field(default_factory=dict)  # the first table from each source
 
     def place(self, text: str, alone: bool, raw: bool = False) -> str:
         """What stands for {{ text }}. `alone` on its line it may be a block. `raw` is for code."""
@@ -233,8 +238,9 @@ class Placer:
         caption = translate(self.code, say(text, number=number, title=title))
         if item.kind == "table":
             origin = translate(self.code, (item.stage or source.told)["source"])
-            note = f"\n\n*{escaped(origin)}*" if item.stage or source.told["published"] else ""
-            return f"**{escaped(caption)}**\n\n{self._table(content)}{note}"
+            if (first := self.origins.setdefault(origin, number)) < number:
+                origin = translate(self.code, say("Source: as for Table {number}.", number=first))
+            return f"**{escaped(caption)}**\n\n{self._table(content)}\n\n*{escaped(origin)}*"
         assert item.stage
         stem = re.sub(r"[^\w-]", "-", f"{alias}-{item.stage['name']}-{content['file'][7:]}")
         for kind in ("png", "svg"):

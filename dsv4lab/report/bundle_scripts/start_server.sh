@@ -42,8 +42,12 @@ rm -rf overlay/aiter/jit/{,build/}module_gemm_a8w8_blockscale{,_bpreshuffle}{,_c
 {% endif %}
 
 export PYTHONPATH="$work/overlay${PYTHONPATH:+:$PYTHONPATH}" DO_NOT_TRACK=1 VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1
-{% for variable, value in engine.env.items() %}
+{% for variable, value in env.items() %}
+{% if "***" in value %}
+# {{ variable }} held a secret. Export it yourself.
+{% else %}
 export {{ variable }}={{ value | quote }}
+{% endif %}
 {% endfor %}
 {% for table in patched if table.variable %}
 export {{ table.variable | quote }}="$work/overlay/"{{ table.path | quote }}
