@@ -93,8 +93,9 @@ class Source:
         for each in self.scrub.data(exhibits.of(self.run, stage)):
             item = Item(each["kind"].replace("trials", "table"), each, stage)
             short = f".{each['file'].partition('-')[2]}"
-            is_taken = short in found and found[short].kind != "value"
-            found[f".{each['file']}" if is_taken else short] = item
+            if short in found and found[short].kind == "value":
+                del found[short]  # the exhibit takes the name, and keeps its place among the others
+            found[f".{each['file']}" if short in found else short] = item
         warnings = [
             {code: f"⚠ {translate(code, w)}" for code in pages.PAGES}
             for w in conclusion["warnings"]
