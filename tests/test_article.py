@@ -62,7 +62,7 @@ def test_a_draft_builds_in_both_languages_and_all_three_forms(runs, tmp_path):
         )
         assert all((out / "site" / name).is_file() for name in re.findall(r'src="(.*?)"', front))
     inline = base64.b64decode(re.findall(r'svg\+xml;base64,([^"]+)', single)[0]).decode()
-    assert ("提示长度" in inline) == (runs == ("published-dsw",))  # the stored runs are older
+    assert "提示长度" in inline  # also for the stored runs, whose own figures are in English
 
 
 def test_the_manuals_article_builds(tmp_path):

@@ -18,7 +18,7 @@ from dsv4lab import display, files, language, profile
 from dsv4lab.conclusion import percent, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import needle, sweep
-from dsv4lab.report import onefile, published, site, summary
+from dsv4lab.report import onefile, published, redrawn, site, summary
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import provenance
 
@@ -213,6 +213,18 @@ def test_the_published_pages_are_chinese_and_name_what_was_run():
     table = (folder / "published-dsw" / "launch" / "table-gates.csv").read_text("utf-8-sig")
     row = next(csv.DictReader(io.StringIO(table)))
     assert row["run"] == "published-dsw" and row["source"].startswith("Published by lyydfys")
+
+
+def test_an_older_runs_figures_are_drawn_again_in_chinese_with_the_same_numbers(tmp_path):
+    for name in ("format-1", "format-1-cpu"):
+        shutil.copytree(ROOT / "tests" / "stored" / name, tmp_path / "outputs" / "runs" / name)
+    runs = site.build().parent / "runs"
+    for name in redrawn.FIGURES:
+        for path in sorted(runs.glob(f"format*/{name}.svg")) or [None]:
+            english, chinese = drawn(path), drawn(path.with_suffix(".zh.svg"))
+            scores = [re.findall(r"\d+/\d+", " ".join(each)) for each in (english, chinese)]
+            assert scores[0] == scores[1] and "实测" in "".join(chinese)
+    assert "只有英文版" in text(runs / "format-1" / "index.zh.html")
 
 
 def test_runs_are_chosen_titled_and_hidden(serve, tmp_path):

@@ -152,7 +152,7 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
     lab.table("startup", "Start-up figures", startup := study.get("startup", []))
     lab.table(
         "flags",
-        "Flags",
+        "Main flags",
         flags := [{"flag": k, "value": v} for k, v in study.get("flags", {}).items()],
     )
     if not (checks := study.get("gates")):

@@ -13,7 +13,7 @@ from dsv4lab.experiments.stats import Cell, cold, grouped
 from dsv4lab.files import Json
 from dsv4lab.frames import columns
 from dsv4lab.profile import values
-from dsv4lab.report import failures, published, summary
+from dsv4lab.report import failures, published, redrawn, summary
 from dsv4lab.results import Results, stored_rows
 from dsv4lab.runs import HELPING, Run
 from dsv4lab.server import provenance
@@ -39,11 +39,12 @@ def of(run: Run, stage: Json) -> list[Json]:
     return found
 
 
-def picture(run: Run, stage: str, entry: Json, code: str, kind: str) -> bytes:
-    """A figure's image. Older runs have theirs in English only."""
-    results = Results(run, stage)
-    translated = results.path(entry, f"{code}.{kind}")
-    return (translated if translated.is_file() else results.path(entry, kind)).read_bytes()
+def images(run: Run, stage: str, entry: Json, code: str) -> dict[str, bytes]:
+    """A figure's PNG and SVG in a language. Empty if it has none in Chinese."""
+    results, mark = Results(run, stage), "" if code == "en" else f"{code}."
+    if code == "zh" and not results.path(entry, "zh.svg").is_file():
+        return redrawn.in_chinese(results, entry)
+    return {kind: results.path(entry, mark + kind).read_bytes() for kind in ("png", "svg")}
 
 
 def _table(kind: str, name: str, title: Any, rows: list[Json], **more: Any) -> list[Json]:

@@ -29,6 +29,15 @@ def log_of(run: Run, record: Any) -> str | None:
     return path.name if (path := log_file(run, name)) else None
 
 
+def logs(run: Run, records: list[Any], stopped: bool) -> Iterator[str]:
+    """The logs of a stage's provoked failures, and if it `stopped`, that of its last request."""
+    last = [record for record in records if "start" in record][-1:] if stopped else []
+    named = (
+        log_of(run, record) for record in records if record["kind"] == "case" or record in last
+    )
+    return filter(None, named)
+
+
 def _shown(run: Run, stage: str, record: Any, what: Any, found: Json, times: int = 1) -> Json:
     lines = [*found["evidence"], found.get("exception"), found.get("frame")]
     return {

@@ -1,5 +1,6 @@
 """The site's pages, in English and in Chinese."""
 
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from dsv4lab.files import Json
 from dsv4lab.language import LANGUAGES, translate
 from dsv4lab.privacy import Scrubber
 from dsv4lab.report import documents, exhibits, failures, summary
-from dsv4lab.results import Results, as_csv
+from dsv4lab.results import as_csv
 from dsv4lab.runs import Run
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -22,6 +23,7 @@ PAGES = {code: f"index{infix}.html" for code, infix in INFIX.items()}
 WORDED_COLUMNS = (
     *("status", "result", "verdict", "state", "gate", "check", "outcome", "cold", "cached"),
     *("confirmed", "level", "served_from", "cache", "flaw", "what", "detail", "phase", "why"),
+    *("here", "study"),
 )
 
 
@@ -59,47 +61,48 @@ def render(code: str, template: str, **values: Any) -> str:
     return _templates(code).get_template(template).render(**values)
 
 
+def _write_files(run: Run, stage: Json, exhibit: Json, folder: Path) -> None:
+    """Write an exhibit's pictures or its CSV file into its stage's folder."""
+    stem = folder / stage["name"] / Path(exhibit["file"]).name
+    if exhibit["kind"] == "figure":
+        english, chinese = (exhibits.images(run, stage["name"], exhibit, c) for c in LANGUAGES)
+        exhibit["english_only"] = not chinese
+        for kind, image in english.items():
+            files.write(Path(f"{stem}.{kind}"), image)
+            files.write(Path(f"{stem}.zh.{kind}"), chinese.get(kind, image))
+    elif "rows" in exhibit:
+        table = as_csv(exhibit["rows"], run=folder.name, source=stage["source"]["text"])
+        files.write(Path(f"{stem}.csv"), table)
+
+
+def _linked(run: Run, stage: Json, shown: list[Json]) -> Iterator[Path]:
+    """The notebook, logs and prompts that a stage's section links to."""
+    trials = [trial for exhibit in shown for trial in _opened(exhibit)]
+    for log in {*stage["logs"], *(each.get("log") for each in (*stage["failures"], *trials))}:
+        yield from filter(None, [failures.log_file(run, log)])
+    yield from (run.path / "prompts" / trial["prompt"] for trial in trials if trial.get("prompt"))
+    if stage["notebook"]:
+        yield run.path / "notebooks" / f"{stage['notebook']}.ipynb"
+
+
 def write_run(run: Run, told: Json, folder: Path, scrub: Scrubber, studies: list[str]) -> None:
     """Write a run's pages, with their pictures, CSV files, notebooks, logs and prompts."""
     shown, linked = Json(), dict[Path, Json]()
     for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
-        name, results = stage["name"], Results(run, stage["name"])
+        name = stage["name"]
         stored = [*exhibits.of(run, stage), *exhibits.beside(run, stage, studies)]
         shown[name] = scrub.data([exhibits.laid_out(run, name, each) for each in stored])
-        for each in shown[name]:
-            stem = folder / name / results.path(each, "x").stem
-            for code, kind in ((c, k) for c in LANGUAGES for k in ("png", "svg")):
-                if each["kind"] == "figure":
-                    image = exhibits.picture(run, name, each, code, kind)
-                    files.write(Path(f"{stem}{INFIX[code]}.{kind}"), image)
-                    each["english_only"] = not results.path(each, "zh.svg").exists()
-            if "rows" in each:
-                origin = {"run": told["name"], "source": stage["source"]["text"]}
-                files.write(Path(f"{stem}.csv"), as_csv(each["rows"], **origin))
-        cases = [case for case in run.records.last_attempts("case") if case["stage"] == name]
-        named = [
-            *([stage["log"]] if stage["status"] in summary.STOPPED else ()),
-            *(failures.log_of(run, case) for case in cases),
-        ]
-        told_of = {failure["log"] for failure in stage["failures"]}
-        stage["logs"] = [log for log in dict.fromkeys(named) if log and log not in told_of]
-        trials = [t for each in shown[name] for t in _opened(each)]
-        paths = [run.path / "prompts" / t["prompt"] for t in trials if t.get("prompt")]
-        logs = {*stage["logs"], *told_of, *(trial.get("log") for trial in trials)}
-        paths += filter(None, (failures.log_file(run, log) for log in logs))
-        paths += (
-            [run.path / "notebooks" / f"{stage['notebook']}.ipynb"] if stage["notebook"] else []
-        )
-        linked |= dict.fromkeys(paths, stage)
+        for exhibit in shown[name]:
+            _write_files(run, stage, exhibit, folder)
+        linked |= dict.fromkeys(_linked(run, stage, shown[name]), stage)
     for path, stage in linked.items():
         read = documents.notebook if path.suffix == ".ipynb" else documents.text_file
         name = path.stem if path.suffix == ".ipynb" else scrub(path.name)
         values = {"run": told, "stage": stage, "title": name, "body": Markup(read(path, scrub))}
         files.write(folder / f"{name}.html", render("en", "document.html", **values))
     for code, name in PAGES.items():
-        files.write(
-            folder / name, render(code, "run.html", root="../../", run=told, exhibits=shown)
-        )
+        page = render(code, "run.html", root="../../", run=told, exhibits=shown)
+        files.write(folder / name, page)
 
 
 def _opened(exhibit: Json) -> list[Json]:

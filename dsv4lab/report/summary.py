@@ -69,7 +69,8 @@ def _stage(run: Run, stage: Experiment, met: list[Json]) -> Json:
         asked = run.records.last_attempts(stage=name)
         state["workload"] = _workload(run, name)
         state["source"] = provenance.source(run, name).to_json()
-        state["log"] = next((failures.log_of(run, r) for r in asked[::-1] if "start" in r), None)
+        logs = set(failures.logs(run, asked, state["status"] in STOPPED))
+        state["logs"] = sorted(logs - {failure["log"] for failure in own})
     state["finding"] = _finding(state)
     return state
 

@@ -66,11 +66,10 @@ def write(runs: list[Run], code: str, path: Path) -> str:
     placer, hint = Placer(sources, code), say("Give your own title, and say why you did this.")
     parts = [f"---\n{head}---", f"# {t(say('Notes on serving DeepSeek-V4-Flash with vLLM'))}"]
     parts.append(f"<!-- {t(hint)} {t(say('`dsv4lab names RUN` lists what you can place.'))} -->")
-    for alias in sources:
-        parts += [
-            f"**{{{{ {alias}.title }}}}** · {{{{ {alias}.source }}}}",
-            f"{{{{ {alias}.finding }}}}",
-        ]
+    for alias, source in sources.items():
+        about = f" {{{{ {alias}.about }}}}" if "about" in source.items else ""
+        parts.append(f"**{{{{ {alias}.title }}}}** ·{about} {{{{ {alias}.source }}}}")
+        parts.append(f"{{{{ {alias}.finding }}}}")
     for section in OUTLINE["sections"]:
         parts += [f"## {t(section['title'])}", f"<!-- {t(section['hint'])} -->"]
         before, explained = len(parts), set()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from dsv4lab import display, privacy
@@ -68,7 +68,11 @@ class Source:
         for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
             found |= {f"{stage['name']}{name}": item for name, item in self._of(stage).items()}
         found |= {row["what"]["text"]: Item("value", row["value"]) for row in told["facts"]}
-        found |= {name: Item("sentences", [told[name]]) for name in ("title", "status")}
+        found |= {
+            name: Item("sentences", [told[name]])
+            for name in ("title", "status", "about")
+            if told[name]
+        }
         found["source"] = Item("sentences", [told["source"], *filter(None, [told["caveat"]])])
         found |= {f"notes.{topic}": Item("list", lines) for topic, lines in told["notes"].items()}
         found["finding"] = Item("sentences", told["finding"], apart=not told["stopped"])
@@ -96,24 +100,16 @@ class Source:
             if short in found and found[short].kind == "value":
                 del found[short]  # the exhibit takes the name, and keeps its place among the others
             found[f".{each['file']}" if short in found else short] = item
-        warnings = [
-            {code: f"⚠ {translate(code, w)}" for code in pages.PAGES}
-            for w in conclusion["warnings"]
-        ]
-        stopped = (
-            stage["finding"]
-            if stage["status"] in summary.STOPPED and not self.told["published"]
-            else []
-        )
-        lines = [
-            *(line for line in stopped if line not in conclusion["lines"]),
-            *conclusion["lines"],
-            *warnings,
-        ]
-        found |= {"": Item("list", lines, stage)} if lines else {}
-        return found | (
-            {".finding": Item("sentences", stage["finding"], stage)} if stage["finding"] else {}
-        )
+        lines = conclusion["lines"]
+        if stage["status"] in summary.STOPPED and not self.told["published"]:
+            lines = [*(line for line in stage["finding"] if line not in lines), *lines]
+        for warning in conclusion["warnings"]:
+            lines = [*lines, {code: f"⚠ {translate(code, warning)}" for code in pages.PAGES}]
+        if lines:
+            found[""] = Item("list", lines, stage)
+        if stage["finding"]:
+            found[".finding"] = Item("sentences", stage["finding"], stage)
+        return found
 
 
 class Share(float):
@@ -244,8 +240,8 @@ class Placer:
             return f"**{escaped(caption)}**\n\n{self._table(content)}\n\n*{escaped(origin)}*"
         assert item.stage
         stem = re.sub(r"[^\w-]", "-", f"{alias}-{item.stage['name']}-{content['file'][7:]}")
-        for kind in ("png", "svg"):
-            image = exhibits.picture(source.run, item.stage["name"], content, self.code, kind)
+        drawn = partial(exhibits.images, source.run, item.stage["name"], content)
+        for kind, image in (drawn(self.code) or drawn("en")).items():
             self.images[f"{stem}.{kind}"] = image
         return f"![{escaped(title)}](images/{stem}.png)\n\n**{escaped(caption)}**"
 
