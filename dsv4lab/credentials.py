@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterator
 
 Span = tuple[int, int]
+
+# Names
+
 SECRET_NAME = re.compile(
     r"(^|[_-])(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|COOKIE|AUTH)([_-]ID)?$"
-    r"|SECRET|PASSWORD|PASSPHRASE|API[_-]?KEY|ACCESS[_-]?KEY"
+    r"|SECRET|PASSWORD|PASSPHRASE|API[_-]?KEY|ACCESS[_-]?KEY|密码|密钥|令牌"
     # AK and SK are the two halves of a cloud's access key. PWD alone is the working folder.
     r"|(^|[_-])(AK|SK|SIG|SIGNATURE|AUTHORIZATION)$|[_-](PWD|PAT)$",
     re.IGNORECASE,
@@ -18,45 +21,57 @@ SURE_NAME = re.compile(
     re.IGNORECASE,
 )
 A_MODELS_TOKEN = re.compile(r"(?i)(^|[_-])(eos|bos|pad|unk|stop|first|last|next|per)[_-]token$")
+# The end of a name, and what parts it from its value in code, a command, prose or a table.
+NAMED = re.compile(
+    r"""(?=[ktspca密令])(?:key|token|secret|pass(?:w(?:or)?d|phrase)?|pwd|pat|credentials?|cookie
+          |[as]k|auth(?:orization)?|sig(?:nature)?|密码|密钥|令牌)(?:[_-]?id)?
+        (?=(?P<between>[\\"'`*\]]{0,4}+
+            (?:[ \t]{0,40}(?P<sign>[=:：|是为])[:：]?(?:\*\*(?!\*))?[ \t]{0,40}
+              |,[ ]?(?=\\?["']) | [ ]\\\n[ \t]* | [ ]{1,40}(?:is[ ])?)))""",
+    re.VERBOSE | re.IGNORECASE,
+)
+NAME_BEFORE = re.compile(r"(?i:api |access )?[?&]?[\w-]*\Z", re.ASCII)
+
+# Values
+
+VALUE = re.compile(
+    r"""(?P<list>\[)?(?P<quote>\\{0,3}["'`])?(?:(?:Bearer|Basic|token)[ ])?+
+        (?P<value>(?(quote)(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,4096}+(?=(?P=quote))
+                  |[^\s'"`<>,;\\\u3000-\u303f\u4e00-\u9fff\uff00-\uffef]{1,4096}))""",
+    re.VERBOSE,
+)
+NEXT_ITEM = re.compile(r"""["'],[ ]?["']([^"'\n]{1,4096})(?=["'])""")
+HIDDEN = re.compile(r"\*{3,}.*|\$\{.*|\$[A-Z_][A-Z\d_]*\W*|<.*>|(?i:none|null|true|false|empty)\W*")
+NO_SECRET = re.compile(
+    r"""(?i:required|missing|invalid|expired|redacted|unset|dummy|example|option|argument)s?\W*
+    | (?i:your)[\w-]* | [\w-]*(?i:xxxx)\W* | [A-Z_]*(?:KEY|TOKEN)  # as a manual writes one
+    | \$[a-z]+_\w+ | \$\(.* | --.* | \{.*\}\W* | \[.*\]\W* | \W* | [a-z]{,4}\W* | .{,3}
+    | \d+(?:\.\d+)?(?:ms|us|s|[KMG])\b.* | [A-Z]+_\d+_[A-Z]+\W*  # a figure; a needle's key
+    | [^\x00-\x7f]+.*""",
+    re.VERBOSE,
+)
+CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*|(?:[A-Za-z_]*_[A-Za-z_]*|[a-z_]+\.[a-z_][a-z_\d.]*)\W*")
 SHAPES = re.compile(
     r"""\b(?:hf_[A-Za-z0-9]{20,} | sk-[\w-]{20,} | ms-[0-9a-f-]{36} | gh[pousr]_[A-Za-z0-9]{30,}
       | github_pat_\w{30,} | (?:glpat|xox[abprs])-[\w-]{20,} | (?:AKIA|ASIA)[A-Z0-9]{16}\b
       | LTAI[A-Za-z0-9]{12,} | (?:AIza|pypi-Ag)[\w-]{30,} | eyJ[\w-]{8,4096}+\.[\w-]{8,}\.[\w-]*)
     | (?<=Bearer\ )(?![a-z]+\b)[\w.~+/=-]{8,}
+    | (?:(?<=\ -u\ )|(?<=\ --user\ ))[\w.@-]+:(?!\d+\b)[^\s'"`]{4,}  # as curl takes a login
     | -----BEGIN\ [A-Z ]{0,20}PRIVATE\ KEY-----[\w\s+/=\\:,]*(?:-----END[A-Z ]+-----)?""",
     re.VERBOSE | re.ASCII,
 )
-# A password may hold / and @, so it ends at the last @. A port with a path is no password.
-PASSWORD = r"""(?:(?!://)[^\s'"<>]){1,256}"""
+# A password may hold / and @, so it ends at the last @.
+PASSWORD = r"""(?:(?!://)(?:[^\s'"`<>]|'(?=\w))){1,256}"""
+HOST = r"(?:[\w.-]+:\d|[\w.-]+\.[a-z]{2,}\b|(?:\d+\.){3}\d)"
 LOGIN = re.compile(
-    rf"""(?<=://)(?!(?:localhost|[\w-]+(?:\.[\w-]+)+|\[[\w:]+\]):\d{{1,5}}[/?\#])
-         [^\s/:'"<>]{{0,128}}:{PASSWORD}(?=@(?!sha256:)[\w\[])
-    | (?<=://)[^\s/@'"<>]{{1,512}}(?=@)
-    | (?<![\w/:@.\\%-])(?!mailto:)[\w.\\%@-]{{1,128}}+:(?!//){PASSWORD}
-         (?=@(?!sha256:)(?:[\w.-]+:\d|[\w.-]+\.[a-z]{{2,}}\b|(?:\d+\.){{3}}\d))""",
+    rf"""(?:(?<=://)|(?<=(?i:proxy)[= ]))[^\s/:'"<>]{{0,128}}:(?!//)
+         (?:{PASSWORD}(?=@(?!sha256:){HOST})
+           |(?!\d{{1,5}}[/?\#]){PASSWORD}(?=@(?!sha256:)[\w\[]))  # and not a port with a path
+    | (?<=://)(?!git@)[^\s/@'"<>]{{1,512}}(?=@)
+    | (?<![\w/:@.\\%-])(?!(?i:e-?mail|mail|mailto|contact):)[\w.\\%@-]{{1,128}}+:(?!//){PASSWORD}
+         (?=@(?!sha256:){HOST})""",
     re.VERBOSE | re.ASCII,
 )
-HIDDEN = re.compile(r"([^:]*:)?(\*{3,}|\$\{\w+\}|\$[A-Z_]+)")
-NAMED = re.compile(
-    r"""(?=[ktspca密])(?:key|token|secret|pass(?:w(?:or)?d|phrase)?|pwd|pat|credentials?|cookie
-          |[as]k|auth(?:orization)?|sig(?:nature)?|密码|密钥)(?:[_-]?id)?
-        (?=(?P<between>\\{0,3}["']?(?:[ ]{0,3}[=:：][ ]{0,3}|,[ ]?(?=\\?["'])|[ ](?:is[ ])?)))""",
-    re.VERBOSE | re.IGNORECASE,
-)
-VALUE = re.compile(
-    r"""\[?(?P<quote>\\{0,3}["'])?(?:(?:Bearer|Basic|token)[ ])?+
-        (?P<value>(?(quote)(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,4096}+(?=(?P=quote))
-                  |[^\s'"`<>,;&\\\u3000-\u303f\uff00-\uffef]{1,4096}))""",
-    re.VERBOSE,
-)
-NAME_BEFORE = re.compile(r"(?i:api |access )?[?&]?[\w-]*\Z", re.ASCII)
-NO_SECRET = re.compile(
-    r"""(?i:none|null|true|false|empty|required|missing|invalid|expired|redacted|unset)\W*
-    | (?:\*\*\*|\$\{|\$\(|[<{(\[|]|--).* | \$[A-Z_]+\W* | [x.*…]+\W* | [a-z]{,4}\W* | .{,3}
-    | [^\x00-\x7f]+.*""",
-    re.VERBOSE,
-)
-CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*|(?:[A-Za-z_]*_[A-Za-z_]*|[a-z_]+\.[a-z_][a-z_\d.]*)\W*")
 LONG_WORD = re.compile(r"(?<![\w+/=-])(?!_Z)[\w-]{24,512}(?![\w+/])", re.ASCII)
 
 
@@ -70,60 +85,79 @@ def _is_sure(name: str, variable: bool) -> bool | None:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])| ", "_", name)
     if name.startswith(("?", "&")):  # in a URL's query
         return is_secret(name[1:]) or None
-    if A_MODELS_TOKEN.search(name) or not (is_secret(name) or "密" in name):
+    if A_MODELS_TOKEN.search(name) or not is_secret(name):
         return None
     if SURE_NAME.search(name) or (variable and name.isupper() and "_" in name):
         return True
     return None if name.lower().endswith("key") else False  # a needle's, or a mapping's
 
 
-def _fits(value: str, sure: bool | None) -> bool:
-    if sure is None or NO_SECRET.fullmatch(value):
-        return False
+def _is_harmless(value: str) -> bool:
+    return bool(HIDDEN.fullmatch(value) or NO_SECRET.fullmatch(value))
+
+
+def _looks_like_one(value: str) -> bool:
     mixed = re.search(r"\d", value) and re.search("[A-Za-z]", value) and " " not in value
-    return sure or bool(mixed and len(value) >= 8) or (len(value) >= 20 and value.isalpha())
+    return bool(mixed and len(value) >= 8) or (len(value) >= 20 and value.isalpha())
 
 
 def names_one(name: str, value: str) -> bool:
-    """Whether this value, given under this name, is a credential."""
-    return _fits(value, _is_sure(name, variable=True))
+    """Whether this value is a credential, when a mapping has it under this name."""
+    if sure := _is_sure(name, variable=True):
+        return bool(value) and not HIDDEN.fullmatch(value)
+    return sure is not None and not _is_harmless(value) and _looks_like_one(value)
+
+
+def _follows(name: str, found: re.Match[str], value: str, quoted: bool) -> bool:
+    """Whether a value that follows a secret name in some text is a credential."""
+    between, sign = found["between"], found["sign"]
+    is_variable = name.isupper() and "_" in name and " =" not in between
+    sure, is_password = _is_sure(name, is_variable), "passw" in name.lower()
+    if _is_harmless(value):
+        return False
+    if name.startswith(("--", "?", "&")) or (sign == "=" and is_variable and "(" not in value):
+        return bool(sure) or _looks_like_one(value)
+    if sign not in ("=", ":", "："):  # as in "using token 5f3a...", or in a table
+        spoken = sure or (name.lower() in ("token", "令牌") and len(value) >= 12)
+        return bool(spoken) and "," not in between and _looks_like_one(value)
+    is_code = CODE.fullmatch(value[:200]) or value.rstrip(")").lower() in name.lower()
+    is_prose = between != "=" and re.fullmatch(r"[A-Za-z]{,15}\W*", value)
+    may_be_either = not is_password or re.match(r"[\w.]*passw|[a-z_.]+[(\[]", value)
+    if not quoted and (is_code or is_prose) and may_be_either:
+        return False
+    return bool(sure) or _looks_like_one(value)
 
 
 def _named(text: str) -> Iterator[Span]:
     done = 0
     for found in NAMED.finditer(text):
-        start, between = found.start(), found["between"]
-        assigned = bool(between.strip(" is,'\"\\"))
-        if start < done or not (assigned or text[start - 1 : start] in "- "):
+        start = found.start()
+        in_a_word = not found["sign"] and found[0].islower() and text[start - 1 : start].islower()
+        if start < done or in_a_word:
             continue
         before = NAME_BEFORE.search(text[max(start - 40, 0) : start])
         name = f"{before and before[0]}{found[0]}"
-        sure, is_flag = _is_sure(name, " =" not in between), name.startswith("--")
-        if sure is None or not (given := VALUE.match(text, found.end("between"))):
+        if _is_sure(name, True) is None or not (given := VALUE.match(text, found.end("between"))):
             continue
-        value, is_password = given["value"], "passw" in name.lower()
-        if not (assigned or is_flag):  # as in "using token 5f3a..."
-            spoken = re.fullmatch(r"(?i)token|(api|access) key", name)
-            sure = False if spoken and re.match(r"[\w.+/=-]{12}", value, re.ASCII) else None
-        elif not (given["quote"] or is_flag or name[0] in "?&"):
-            is_code = CODE.fullmatch(value[:200]) or value.rstrip(")").lower() in name.lower()
-            is_prose = between != "=" and re.fullmatch(r"[A-Za-z]{,15}\W*", value)
-            if (is_code or is_prose) and (
-                not is_password or re.match(r"[\w.]*passw|[a-z_.]+[(\[]", value)
-            ):
-                continue
-        if _fits(value, sure):
-            done = given.end("value")
-            yield given.span("value")
+        value = given["value"].partition("&")[0] if name[0] in "?&" else given["value"]
+        if _follows(name, found, value, bool(given["quote"])):
+            yield given.start("value"), (done := given.start("value") + len(value))
+            while given["list"] and (item := NEXT_ITEM.match(text, done)):
+                yield item.start(1), (done := item.end(1))
+        elif len(value) > 500:  # or each name within it would read all of it again
+            done = given.end() - 100
 
 
 def find(text: str) -> list[Span]:
-    """Where the text holds a credential. The places may overlap."""
-    if len(text) < 8:
-        return []
-    patterns = (SHAPES, LOGIN) if "@" in text else (SHAPES,)
-    found = [m.span() for pattern in patterns for m in pattern.finditer(text)]
-    return [*(span for span in found if not HIDDEN.fullmatch(text, *span)), *_named(text)]
+    """Where the text holds a credential by its shape, or as the login of a URL."""
+    found = [*SHAPES.finditer(text), *(LOGIN.finditer(text) if "@" in text else ())]
+    shown = (each for each in found if not HIDDEN.fullmatch(each[0].rpartition(":")[2]))
+    return [each.span() for each in shown if not re.fullmatch(r"(?i)your\w+|\w+-?x{8,}", each[0])]
+
+
+def find_all(text: str) -> list[Span]:
+    """Like `find`, and also what follows a secret name. The places may overlap."""
+    return [*find(text), *_named(text)] if len(text) >= 8 else []
 
 
 def random_words(text: str) -> Iterator[Span]:
@@ -134,5 +168,6 @@ def random_words(text: str) -> Iterator[Span]:
     for found in LONG_WORD.finditer(text):
         for part in re.findall(r"[A-Za-z0-9]{24,}", found[0]):
             runs = [re.findall(kind, part) for kind in ("[A-Z]+", "[a-z]+", r"\d+")]
-            if all(runs) and len(runs[0]) >= 4 and sum(map(len, runs)) >= len(part) / 2:
+            varied = all(len(set("".join(letters))) >= 4 for letters in runs[:2])
+            if varied and runs[2] and len(runs[0]) >= 4 and sum(map(len, runs)) >= len(part) / 2:
                 yield found.span()

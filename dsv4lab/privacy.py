@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
@@ -26,11 +26,15 @@ BLOCK_BYTES = 4 << 20
 
 
 @functools.cache
-def _our_words() -> set[str]:
-    """The words of the workbench's own pages and profiles. None of them can be hidden."""
-    paths = [workspace.PACKAGE / "zh.yaml", *workspace.shipped("params").glob("*.yaml")]
-    text = " ".join(path.read_text(encoding="utf-8") for path in paths).lower()
-    return {*re.findall(r"[a-z0-9]+", text), "disabled", "enabled"}
+def _our_text() -> str:
+    """The text of the workbench's own pages and profiles. No part of it can be hidden."""
+    paths = [workspace.PACKAGE / "zh.yaml"]
+    paths += [workspace.shipped("params") / f"{name}.yaml" for name in workspace.PROFILES]
+    return " ".join(["disabled enabled", *(path.read_text("utf-8") for path in paths)]).lower()
+
+
+def _is_ours(word: str) -> bool:
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(word.lower())}(?![a-z0-9])", _our_text()))
 
 
 def secrets(variables: Mapping[str, str] = os.environ) -> list[str]:
@@ -46,20 +50,21 @@ def _proxy_login(name: str, value: str) -> str:
 def _secrets(variables: tuple[tuple[str, str], ...]) -> list[str]:
     found = set[str]()
     for name, value in variables:
-        parts = [value[start:end] for start, end in credentials.find(value)]
+        parts = [value[start:end] for start, end in credentials.find_all(value)]
         parts = [login] if (login := _proxy_login(name, value)) else parts
         found.update(part.partition(":")[2] or part for part in parts)
         found.update([value.strip()] if is_secret(name) else [])
     found = {value for value in found if len(value) >= SHORTEST_SECRET}
-    found = {value for value in found if value.lower() not in _our_words()}
+    found = {value for value in found if not _is_ours(value)}
     spelt = {form for v in found for form in (v, unquote(v), quote(v, ""), json.dumps(v)[1:-1])}
     return sorted((form for form in spelt if len(form) >= SHORTEST_SECRET), key=len, reverse=True)
 
 
-def places(text: str, known: Iterable[str]) -> list[Span]:
+def places(text: str, known: Iterable[str], by_name: bool = True) -> list[Span]:
     """Where the text holds one of the known secrets, or anything like a credential."""
     there = (re.finditer(re.escape(secret), text) for secret in known if secret in text)
-    return [*(found.span() for each in there for found in each), *credentials.find(text)]
+    shaped = credentials.find_all(text) if by_name else credentials.find(text)
+    return [*(found.span() for each in there for found in each), *shaped]
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
@@ -78,16 +83,18 @@ def _covered(text: str, spans: Iterable[Span], cover: Callable[[str], str] = lam
     return "".join(cover(piece) if index % 2 else piece for index, piece in pieces)
 
 
-def mask(value: T, known: list[str] | None = None) -> T:
-    """Text, or JSON-like data, without this environment's secrets or anything shaped like one."""
+def mask(value: T, known: list[str] | None = None, said: Collection[str] = ()) -> T:
+    """Text, or JSON-like data, without this environment's secrets or anything shaped like one.
+
+    Under the keys in `said` is code or a model's text, where a name alone shows no secret.
+    """
     values = secrets() if known is None else known
 
     def masked(text: str, name: str) -> str:
-        if len(text) < 4:
-            return text
         if _is_secret_name(name) and credentials.names_one(name, text):
             return MASK
-        return _covered(text, spans) if (spans := places(text, values)) else text
+        spans = places(text, values, name not in said) if len(text) >= SHORTEST_SECRET else []
+        return _covered(text, spans) if spans else text
 
     return cast(T, files.map_named_text(value, masked, keep=PICTURES))
 
@@ -118,8 +125,10 @@ def mask_file(path: Path, known: list[str]) -> None:
                     writer.write(_covered(text, spans, stars).encode(errors="surrogateescape"))
 
 
-HOMES = re.compile(r"(?<![\w.~-])/(?:(?:home|Users)/([\w.@-]+)|root(?![\w.-]))")
-PATHS = re.compile(r"(?<![\w.-])(?:~|\.{0,2})(?:/[\w.@+-]+)+")
+HOMES = re.compile(
+    r"(?:(?<![\w.~-])|(?<=-[IL]))/(?:(?:home|Users)/([\w.@-]*\w)|root(?![\w.-]))", re.ASCII
+)
+PATHS = re.compile(r"(?<![\w.@+-])[\w.@+-]*+(?:/[\w.@+-]+)+", re.ASCII)
 # Nobody is identified by these, and each is also an ordinary word or folder.
 COMMON_NAMES = {"root", "admin", "user", "ubuntu", "jovyan", "runner", "test", "dev", "lab"}
 COMMON_NAMES |= {"mini", "cpu", "bin", "lib", "data", "python", "workspace", "models"}
@@ -143,9 +152,11 @@ class Scrubber:
         # A name that is also part of what was run, such as vllm or deepseek, identifies nobody.
         names -= {"", *re.split(r"[^a-z0-9]+", f"{model} vllm transformers".lower())}
         self.names = sorted(names - COMMON_NAMES, key=len, reverse=True)
-        rare = [name for name in self.names if len(name) > 3 and name.lower() not in _our_words()]
-        every, rare_ones = ("|".join(map(re.escape, n)) or "(?!)" for n in (self.names, rare))
-        self.in_path = re.compile(rf"(?<=[/_-])(?:{every})(?![\w.-])")
+        unusual = [name for name in self.names if not _is_ours(name)]
+        groups = (self.names, unusual, [name for name in unusual if len(name) > 3])
+        every, no_words, rare_ones = ("|".join(map(re.escape, n)) or "(?!)" for n in groups)
+        self.in_path = re.compile(rf"(?<![A-Za-z0-9])(?:{no_words})(?![A-Za-z0-9])")
+        self.as_folder = re.compile(rf"(?<=[/_-])(?:{every})(?![\w-]|\.\w)")
         self.elsewhere = re.compile(
             rf"(?<![A-Za-z0-9])(?:{rare_ones})(?![A-Za-z0-9])|(?<![\w.-])(?:{every})(?=@\w)"
             rf"|(?:(?<=USER=)|(?<=LOGNAME=))(?:{every})\b"
@@ -153,7 +164,7 @@ class Scrubber:
         folders = {workspace.outputs(): "outputs", workspace.cache(): "~/.cache/dsv4lab"}
         folders |= {workspace.root(): ".", Path.home(): "~"}
         self.places = [
-            (re.compile(rf"(?<![\w.~-]){re.escape(str(path))}(?![\w-])"), short)
+            (re.compile(rf"(?<![\w.~-]){re.escape(str(path))}(?![\w-])", re.ASCII), short)
             for path, short in folders.items()
             if path.name
         ]
@@ -166,6 +177,11 @@ class Scrubber:
         keep = (*PICTURES, "template")
         return files.map_text(mask(value, self.secrets), self._text, keep, drop=(GLUED_FRAME,))
 
+    def _path(self, found: re.Match[str]) -> str:
+        """In a word such as min/max, a name that is a word stays."""
+        path = self.in_path.sub("user", found[0])
+        return self.as_folder.sub("user", path) if re.match(r"(-[IL]|\.*)/", path) else path
+
     def _text(self, text: str) -> str:
         if len(text) >= 24:
             text = _covered(text, credentials.random_words(text))
@@ -174,15 +190,18 @@ class Scrubber:
                 text = place.sub(short, text)
             text = HOMES.sub("~", text)
         if any(name in text for name in self.names):
-            text = PATHS.sub(lambda path: self.in_path.sub("user", path[0]), text)
+            text = PATHS.sub(self._path, text)
             text = self.elsewhere.sub("user", text)
         return text
 
 
-def suspects(text: str, name: str, wary: bool = False) -> Iterator[str]:
+def suspects(
+    text: str, name: str, allowed: Collection[str] = (), wary: bool = False
+) -> Iterator[str]:
     """A line on each thing in the text that looks like a credential. `wary` adds random words."""
     known = [secret for secret in secrets() if not secret.isdigit()]  # any figure could match
     spans = merged([*places(text, known), *(credentials.random_words(text) if wary else ())])
+    spans = [(start, end) for start, end in spans if text[start:end].strip(".)}]") not in allowed]
     for start, _ in spans[:5]:
         lead = _covered(text[:start], (span for span in spans if span[1] <= start))
         line = text.count("\n", 0, start) + 1
@@ -205,17 +224,19 @@ def _readable(path: Path) -> str:
     return "\n\0".join(dict.fromkeys(texts))
 
 
-def require_clean(folder: Path, what: str) -> None:
+def require_clean(folder: Path, what: str, allowed: Collection[str] = ()) -> None:
     """Refuse to publish this folder as `what`, such as "The site", if it holds a credential."""
     paths = [p for p in sorted(folder.rglob("*")) if p.is_file()]
     texts = (p for p in paths if p.suffix not in (".png", ".jpg", ".jpeg", ".gif", ".webp", ".whl"))
-    refuse([s for p in texts for s in suspects(_readable(p), str(p.relative_to(folder)))], what)
+    each = (suspects(_readable(path), str(path.relative_to(folder)), allowed) for path in texts)
+    refuse(itertools.chain.from_iterable(each), what)
 
 
-def refuse(found: list[str], what: str) -> None:
-    if found:
+def refuse(found: Iterable[str], what: str) -> None:
+    if lines := "\n  ".join(itertools.islice(found, 10)):
+        choices = workspace.outputs() / "report.yaml"
         raise Failed(
-            f"{what} was not written, since something in it looks like a credential:\n  "
-            + "\n  ".join(found[:10])
-            + f"\nRemove it where it comes from, or write {MASK} or $NAME in its place."
+            f"{what} was not written, since something in it looks like a credential, or is the "
+            f"value of a secret variable:\n  {lines}\nRemove it, or write {MASK} or $NAME in its "
+            f"place. If it is no secret, list it under `allow` in {choices}."
         )

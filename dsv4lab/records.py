@@ -173,7 +173,8 @@ class Records:
 
     def add(self, *records: Mapping[str, Any]) -> Any:
         """Store the records, on disk before this returns, and give back the last as stored."""
-        stored = privacy.mask([{"time": round(time.time(), 3), **record} for record in records])
+        timed = [{"time": round(time.time(), 3), **record} for record in records]
+        stored = privacy.mask(timed, said=("answer", "reasoning", "arguments"))
         _store(self.path, "".join(json.dumps(record) + "\n" for record in stored).encode())
         if self.listener:
             self.listener(stored)

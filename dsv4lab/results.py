@@ -21,7 +21,7 @@ from dsv4lab.frames import Rows, columns, to_frame, to_json, to_rows
 from dsv4lab.runs import Run
 
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
-MAIN_FILE = {"figure": "svg", "text": "txt"}
+FILES = {"figure": ["svg", "png"], "text": ["txt"]}  # by the kind of exhibit
 
 
 def stored_rows(data: Rows) -> list[Json]:
@@ -76,11 +76,16 @@ class Results:
             index = files.read_json(path) if path.exists() else blank
             if index["conclusion"] and "facts" not in index["conclusion"]:
                 index["conclusion"] = migrations.conclusion(self.folder, index)
-            stored = [self.path(e, MAIN_FILE.get(e["kind"], "json")) for e in index["exhibits"]]
+            lost = [name for entry in index["exhibits"] for name in self.lost(entry)]
         except (BadInput, KeyError, TypeError):
             return blank | {"damaged": path.name}
-        lost = [path.name for path in stored if not (path.is_file() and path.stat().st_size)]
         return index | ({"damaged": lost[0]} if lost else {})
+
+    def lost(self, entry: Json) -> list[str]:
+        """The names of an exhibit's files that are missing or empty."""
+        paths = [self.path(entry, suffix) for suffix in FILES.get(entry["kind"], ["json"])]
+        paths += self.folder.glob(f"{Path(entry['file']).name}.zh.*")
+        return [path.name for path in paths if not (path.is_file() and path.stat().st_size)]
 
     def fact(self, name: str) -> Any:
         """One of the stored conclusion's facts, or None."""
@@ -116,7 +121,7 @@ class Results:
 
     def conclude(self, conclusion: Conclusion) -> Json:
         """End the stage, and put the draft in the place of the stored results."""
-        stored: Json = privacy.mask(conclusion.to_json())
+        stored: Json = privacy.mask(conclusion.to_json(), said=["diff"])
         new, old = self.run.path / ".new", self.run.path / ".old"
         with self.run.locked():
             for folder in (new, old):

@@ -34,7 +34,7 @@ def read(tmp_path):
 
 
 def body(made):
-    return made.markdown.partition("# T\n\n")[2].partition("\n\n## Where the data")[0]
+    return made.markdown.partition("# T\n\n")[2].rpartition("\n\n## ")[0]
 
 
 @pytest.mark.parametrize("runs", [("old-cpu", "old"), ("published-dsw",)], ids=["stored", "dsw"])
@@ -57,10 +57,10 @@ def test_a_draft_builds_in_both_languages_and_all_three_forms(runs, tmp_path):
         single = (out / f"article{infix}.html").read_text()
         assert re.findall(r'(?:src|href)="(\w+)', single) == ["data"] * (len(pictures) + 1)
         front = (out / "site" / f"index{infix}.html").read_text()
-        assert all(
-            f"<h2>{heading}</h2>" in page for heading in headings for page in (single, front)
-        )
+        assert all(f">{heading}</h2>" in page for heading in headings for page in (single, front))
         assert all((out / "site" / name).is_file() for name in re.findall(r'src="(.*?)"', front))
+    assert cli("article", "article.md", "--out", out, cwd=tmp_path).returncode == 0
+    assert not list(out.glob("*.zh*")) and not (out / "site" / "images" / "zh").exists()
     inline = base64.b64decode(re.findall(r'svg\+xml;base64,([^"]+)', single)[0]).decode()
     assert "提示长度" in inline  # also for the stored runs, whose own figures are in English
 
@@ -86,6 +86,13 @@ def test_the_manuals_article_builds(tmp_path):
         ("`--x {{ dsw.launch.total }} {{ .Go }}` \\{{ a }}", "`--x 5 {{ .Go }}` \\{{ a }}"),
         ("```\n{{ dsw.launch.total }} <!-- a -->\n```", "```\n5 <!-- a -->\n```"),
         ("a<!-- {{ dsw.no }} -->b", "ab"),
+        ("a \\<!-- b `<!--` <think>\n\nc -->", "a \\<!-- b `<!--` &lt;think>\n\nc -->"),
+        (
+            "- ```\n  {{ .A }}\n  ```\n\nb\n\n    {{.B}}",
+            "- ```\n  {{ .A }}\n  ```\n\nb\n\n    {{.B}}",
+        ),
+        ("**结论：**好，**很**好", "**结论：** 好，**很**好"),
+        ("{{ dsw.launch.total \\| .1f }} {{ dsw.launch.total ｜ d }}", "5.0 5"),
         (
             "{{ dsw.launch.gates[outcome=pass, check=needle at 2K].check,seconds | Mine }}",
             "**Table 1. Mine**\n\n| check | seconds |\n|---|---|\n| needle at 2K | 53.38 |\n",
@@ -165,19 +172,23 @@ def test_a_notebook_with_pictures_of_its_own_is_an_article(tmp_path):
     files.write(tmp_path / "我的 图.png", png)
     drawn = {"output_type": "display_data", "data": {"image/png": base64.b64encode(png).decode()}}
     printed = {"output_type": "stream", "text": ["password=hunter22\n"]}
+    table = {
+        "data": {"text/html": "<table><tr><td>{{ a }}</td></tr>\n\n</table>", "text/plain": ""}
+    }
     cells = [
         {"cell_type": "raw", "source": "---\nlanguage: zh\nruns: {dsw: published-dsw}\n---"},
         {
             "cell_type": "markdown",
             "source": ["# 我的文章\n\n", "![图](<我的 图.png>)\n\n{{ dsw.topk_sweep.matrix }}"],
         },
-        {"cell_type": "code", "source": "plot()", "outputs": [printed, drawn]},
+        {"cell_type": "code", "source": "plot()", "outputs": [printed, printed, drawn, table]},
         {"cell_type": "code", "source": "unseen()", "metadata": {"tags": ["remove-cell"]}},
     ]
     files.write(path := tmp_path / "a.ipynb", json.dumps({"cells": cells}))
     (text,) = output.write([path], tmp_path / "out")["Markdown"]
     assert "图 1" in (said := text.read_text()) and "```python\nplot()" in said
-    assert "password=***" in said and "unseen" not in said
+    assert "<td>{{ a }}</td>" in (tmp_path / "out" / "article.zh.html").read_text()
+    assert "password=***\npassword=***" in said and "unseen" not in said
     assert list(snapshot(text.parent / "images").values()).count(png) == 2
     assert (tmp_path / "out" / "article.zh.html").read_text().count('src="data:image/') == 3
 

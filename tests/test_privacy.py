@@ -12,7 +12,7 @@ from random import Random
 from urllib.parse import quote
 
 import pytest
-from helpers import cli, sets, snapshot
+from helpers import cli, lab_on, sets, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,7 +51,19 @@ PLACES = [
     ("INFO 05-01 login ok, token: {}", "-"),
     ("INFO using token {} for the hub", "-"),
     ("密码：{}，请保密", "!"),
-    ("password: {}", "!@"),
+    ("password:      {}", "!@&"),
+    ("http://john.doe:2024/{}@otel.example:4317", "'"),
+    ("http_proxy=me:{}@proxyhost", "/"),
+    ("密码是 `{}`", "!"),
+    ("令牌：{}", ""),
+    ("os.environ['MODELSCOPE_API_TOKEN'] = '{}'", "-"),
+    ("curl -u me:{} example.org", "!"),
+    ("**API key:** {}", "-"),
+    ("| password | {} |", "!"),
+    ("%env VLLM_API_KEY {}", "-"),
+    ("serve --api-key \\\n  {} --seed 1", "-"),
+    ("'api_key': ['first-key-1', '{}']", "-"),
+    ('"password": "({}"', "!"),
     *((f"export {name}={{}}", "+/") for name in ("OSS_SK", "DB_PWD", "GH_PAT", "MY_AUTH_TOKEN")),
     *((f"令牌是{lead}{{}} here", "") for lead in ("hf_", "sk-", "ghp_", "glpat-", "LTAI")),
 ]
@@ -67,6 +79,10 @@ INTACT = [
     "client = OpenAI(api_key=api_key, token=args.hf_token, password=os.environ['X'])",
     "export HF_TOKEN=$HF_TOKEN VLLM_API_KEY=${KEY:?} https_proxy=me:***@host:9",
     "Pass the --api-key flag, or a Bearer credential. The secret: patience.",
+    "Time to first token: 1234.56ms, 首 token：1234.5ms, pass: 8K/16K/32K, the --api-key option",
+    '--api-key YOUR_API_KEY api_key="dummy" Bearer YOUR_TOKEN hf_xxxxxxxxxxxxxxxxxxxxxxxx',
+    "--api-key $S3_KEY --hf-token $hf_token git+ssh://git@example.org/a Email:me@example.org",
+    "The password: MEADOW_5319_QUARTZ. MT256x256x64MI32x32x8x1SN1LDSB0APM1 docker run -u 1000:1000",
     "stride_token: tl.int64, weight_key=kFp8StaticTensorSym, IMAGE_TOKEN_ID = 200054",
     "_ZN2at6native29vectorized_elementwise_kernelILi4ENS0_11FillFunctorIfEESt5arrayIPcLm1EEEEviT0_",
     "Cijk_Alik_Bljk_BBS_BH_Bias_HAS_SAV_UserArgs_MT256x256x32_MI16x16x1 DeepseekV4ForCausalLM",
@@ -92,7 +108,7 @@ def test_a_planted_secret_is_masked_and_what_is_around_it_stays(seed):
             place.format("\0").split("\0")[1] + f"\n{after}"
         )
         assert privacy.mask(masked) == masked and not list(privacy.suspects(masked, "x"))
-        assert next(privacy.suspects(text, "x")).startswith("x, line 2")
+        assert next(privacy.suspects(text, "x")).startswith(("x, line 2", "x, line 3"))
         assert not any(part in "".join(privacy.suspects(text, "x")) for part in parts)
 
 
@@ -115,18 +131,29 @@ def test_a_cut_leaves_no_half_of_a_key(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "text", "scrubbed"),
     [
-        ("max", "--max-model-len 8 max_tokens max seq len /data/max/m", "/data/user/m"),
-        ("wu", "/mnt/wu/models /tmp/torchinductor_wu wu@node /a/wuhan", "/mnt/user/models"),
-        ("long", "a long prompt, --long-prefill-token-threshold ~/x/long", "~/x/user"),
+        ("max", "--max-model-len 8 max_tokens max seq len min/max /a/max-model-len", None),
+        ("max", "/data/max/m max@node", "/data/user/m user@node"),
+        ("long", "a long prompt, --long-prefill-token-threshold", None),
+        ("wu", "/mnt/wu/m /tmp/inductor_wu /a/wuhan", "/mnt/user/m /tmp/inductor_user /a/wuhan"),
+        ("wu", "在/home/wu/m -I/home/wu/inc in /mnt/wu.", "在~/m -I~/inc in /mnt/user."),
+        ("wu", "/data/wu_models data/wu/x", "/data/user_models data/user/x"),
     ],
 )
 def test_a_name_goes_from_paths_and_never_from_flags(name, text, scrubbed, monkeypatch):
     monkeypatch.setenv("LOGNAME", name)
-    found = privacy.Scrubber()(text)
-    if name == "wu":
-        assert found == f"{scrubbed} /tmp/torchinductor_user user@node /a/wuhan"
-    else:
-        assert found == f"{text.rpartition(' ')[0]} {scrubbed}"
+    assert privacy.Scrubber()(text) == (scrubbed or text)
+
+
+def test_a_key_that_is_one_of_our_words_shreds_nothing(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "deepseek-v4")
+    assert (
+        privacy.mask("deepseek-v4-flash --api-key deepseek-v4") == "deepseek-v4-flash --api-key ***"
+    )
+
+
+def test_an_answer_that_was_asked_for_is_stored_as_it_was_given(serve):
+    lab = lab_on(serve(answer=lambda _: "The password: swordfish"))
+    assert lab.ask("Which?")["answer"] == "The password: swordfish"
 
 
 def everything(*folders):
@@ -245,3 +272,5 @@ def test_nothing_is_written_while_something_looks_like_a_credential(serve, tmp_p
     done = cli("article", tmp_path / "a.md", "--out", tmp_path / "article")
     assert done.returncode == 1 and "a.md, line 3: I set HF_TOKEN=***" in done.stderr
     assert not (tmp_path / "bundle").exists() and not (tmp_path / "article").exists()
+    files.write(tmp_path / "outputs" / "report.yaml", f"allow: {key}")
+    assert cli("article", tmp_path / "a.md").returncode == cli("bundle", "endpoint").returncode == 0

@@ -83,9 +83,21 @@ def test_a_partial_run_hides_no_finding_and_claims_only_what_it_asked(lab_for):
     assert record["key"] in prompt and len(prompt) > 3000
 
 
+def test_a_sweep_of_another_setting_hides_no_earlier_one(lab_for):
+    other = "topk_sweep={key: engine.flags.max-num-seqs, values: [2, 4]}"
+    runs = [swept(lab_for(SWEEP, *more, stage="topk_sweep")) for more in ((), (other,))]
+    assert all(run.name in site.build().read_text().partition("All runs")[0] for run in runs)
+
+
+def test_a_profile_of_ones_own_is_reproduced_from_a_shipped_one(tmp_path):
+    files.write(tmp_path / "mine.yaml", "extends: dsw\nneedle: {lengths: 1K}")
+    run = Run.create(profile.load(tmp_path / "mine.yaml"), batch="b")
+    assert summary.command(run) == "dsv4lab run dsw --set name=mine --set 'needle.lengths=[1024]'"
+
+
 def test_the_source_names_the_models_that_were_asked_and_keeps_a_stand_ins_label(serve):
     run = Run.create(profile.load("mini"), only=["needle"], batch="b")
-    assert provenance.source(run).startswith("No model was asked")
+    assert provenance.source(run).startswith("This run holds no request")
     run.records.add({"kind": "needle", "stage": "needle", "outcome": "pass"})
     assert "mini-sound, a stand-in" in provenance.source(run)
     assert summary.command(run) == "dsv4lab run mini --only needle"
@@ -163,20 +175,23 @@ def test_a_damaged_file_costs_no_other_result_and_a_resume_mends_it(toy):
     cli("run", toy, "--only", "needle")
     (run,) = every_run()
     folder = run.path / "stages" / "needle"
-    for path in sorted({*folder.glob("*.json"), *folder.glob("*.svg"), *run.path.glob("note*/*")}):
+    for path in sorted(
+        {*folder.glob("*.json"), *folder.glob("*heatmap*"), *run.path.glob("note*/*")}
+    ):
         for broken in ("", "[]", '{"rows": 1, "conclusion": 1, "cells": [1]}')[
-            : 1 if path.suffix == ".svg" else 3
+            : 1 if path.suffix in (".svg", ".png") else 3
         ]:
             content = path.read_bytes()
             path.write_text(broken)
             index = text(site.build())
             assert run.name in index and "The DSW study" in index
+            assert broken or path.suffix == ".ipynb" or "is damaged" in index
             path.write_bytes(content)
     (folder / "index.json").write_text("")
     assert re.search("is damaged.*index.json.*Trials that were stored", text(page(run)))
     records = run.records.of()
     assert cli("run", "--resume").returncode == 0 and len(run.records.of()) == len(records)
-    assert "Found 4 of 4 keys" in text(page(run)) and "damaged" not in text(page(run))
+    assert "Found 4 of 4 keys" in text(page(run)) and "is damaged" not in text(page(run))
 
 
 def drawn(path):
@@ -241,7 +256,11 @@ def test_runs_are_chosen_titled_and_hidden(serve, tmp_path):
     assert second.name not in shown() and "<b>Mine" in text(site.build())
     assert "我的" in text(page(first, "index.zh.html"))
     assert second.name not in site.build().with_name("report.html").read_text()
-    for mistake, message in (("hide: published-dws", "'published-dsw'"), ("hid: a", "'hide'")):
+    for mistake, message in (
+        ("hide: published-dws", "'published-dsw'"),
+        ("hid: a", "'hide'"),
+        ("hide: publishd-*", "'published-dsw'"),
+    ):
         files.write(tmp_path / "outputs" / "report.yaml", mistake)
         with pytest.raises(BadInput, match=f"Did you mean {message}"):
             site.build()

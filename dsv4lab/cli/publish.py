@@ -21,7 +21,7 @@ from dsv4lab.report.article import draft as drafting
 from dsv4lab.report.article import output
 from dsv4lab.report.article.names import Placer, Source
 from dsv4lab.report.choice import Choice
-from dsv4lab.runs import every_run, find_run
+from dsv4lab.runs import every_run
 
 app = typer.Typer()
 RUN_HELP = "A run's folder or name, a profile for its latest run, or a published study."
@@ -130,9 +130,10 @@ def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
 
 @app.command()
 def bundle(
-    run: Annotated[str, Argument(metavar="RUN", help="A run's folder or name.")],
+    run: RunName,
     out: Annotated[Path | None, Option(help="By default in outputs/bundles.")] = None,
 ) -> None:
     """Pack a run as a reproduction folder, with checksums and no weights."""
-    found = find_run(run)
+    if "published" in (found := _choice().find(run)).read():
+        raise BadInput(f"{found.name} was not measured here, so there is nothing to repeat.")
     print(f"Bundle: {packing.write(found, out or workspace.outputs() / 'bundles' / found.name)}")

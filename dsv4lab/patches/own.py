@@ -194,7 +194,8 @@ def apply(own: Own, install: Install, patched: dict[str, bytes], by: dict[str, l
     def change(name: str, path: str, text: str) -> None:
         before = text_of(path, install, patched)
         added = "\n".join(set(text.splitlines()) - set((before or "").splitlines()))
-        if (before is not None or not install.unseen) and privacy.mask(added) != added:
+        holds_one = privacy.places(added, privacy.secrets(), by_name=False)
+        if (before is not None or not install.unseen) and holds_one:
             raise BadInput(f"{name} holds a secret, which would be stored. Export it instead.")
         if text != before:
             patched[path] = text.encode()

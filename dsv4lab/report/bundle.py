@@ -17,6 +17,7 @@ from dsv4lab.patches import pack
 from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import change, secret_flags, values
 from dsv4lab.report import published, site, summary, wheel
+from dsv4lab.report.choice import Choice
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
 from dsv4lab.server import engines, provenance
@@ -174,7 +175,8 @@ def _fill(run: Run, out: Path) -> list[str]:
     text = yaml.safe_dump(scrub.data(settings), sort_keys=False, allow_unicode=True)
     files.write(out / "profile.yaml", text)
     ours = {"wheel": wheel.write(out / "workbench").name, "version": workspace.version()}
-    for name, text in _scripts(run, scrub, missing=missing, **ours).items():
+    needed = sorted(set(secret_flags.VARIABLE.findall(text)))
+    for name, text in _scripts(run, scrub, missing=missing, secrets=needed, **ours).items():
         path = out / (f"scripts/{name}" if name.endswith(".sh") else name)
         files.write(path, text)
         path.chmod(0o755 if name.endswith(".sh") else 0o644)
@@ -193,7 +195,7 @@ def write(run: Run, out: Path) -> Path:
         (draft := Path(scratch, "bundle")).mkdir()
         for lack in _fill(run, draft):
             print(f"Warning: {lack}")
-        privacy.require_clean(draft, "The bundle")
+        privacy.require_clean(draft, "The bundle", Choice.stored().allow)
         with files.writing(out):
             out.mkdir(parents=True, exist_ok=True)
             for path in draft.iterdir():

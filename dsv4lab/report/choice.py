@@ -25,6 +25,7 @@ class Choice(Form):
     titles: dict[str, Title] = Field(default_factory=dict)
     published: Names = Field(default_factory=list)
     articles: Names = Field(default_factory=list)
+    allow: Names = Field(default_factory=list)  # texts that only look like credentials
 
     @classmethod
     def stored(cls) -> "Choice":
@@ -41,7 +42,7 @@ class Choice(Form):
         named = named or [self.find(name, workspace.outputs()) for name in self.runs]
         every, patterns = [*named, *self.candidates()], [*self.hide, *(hide or ())]
         for pattern in (*patterns, *self.titles):  # a slip of the pen would publish the run
-            if "*" not in pattern and not any(_matches(run, pattern) for run in every):
+            if not any(_matches(run, pattern) for run in every):
                 hint = suggest(pattern, (run.name for run in every))
                 raise BadInput(f"There is no run '{pattern}' to hide or to give a title.{hint}")
         runs = named or [run for run in every if not summary.is_empty(run)]

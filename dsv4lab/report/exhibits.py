@@ -29,7 +29,7 @@ def of(run: Run, stage: Json) -> list[Json]:
     results, found = Results(run, stage["name"]), list[Json]()
     for entry in stage["exhibits"]:
         with contextlib.suppress(OSError, ValueError, KeyError):  # the page says that it is damaged
-            if entry["kind"] != "figure" or results.path(entry, "svg").stat().st_size:
+            if not results.lost(entry):
                 found.append(results.content(entry))
     supporting = stage["leads"] is not None
     for each in (each for each in found if each["kind"] in ("table", "text") and supporting):

@@ -17,7 +17,7 @@ stages:
   launch:
     about: >-
       Before anything is measured, the server must list its model and answer a short question.
-    leads: [text-command, table-flags, table-gates]
+    leads: [text-command, table-flags, table-startup, table-gates]
   needle:
     about: >-
       In a needle test, a made-up key is hidden in a long prompt, and the model is asked for it.

@@ -44,6 +44,8 @@ def build(
         articles = [article.read(workspace.outputs() / expand(path)) for path in choice.articles]
     runs, problems = (choice.chosen(), scan()[1]) if only is None else (only, [])
     titles = {run.name: title for each in articles for run, title in each.titles}
+    for name in sorted({r.name for a in articles for r, _ in a.titles} - {r.name for r in runs}):
+        print(f"Warning: {name} has no page, but the front page's article names it and shows it.")
     studies = [run.name for run in runs if "published" in run.read()]
     for name in (MARK, ".nojekyll"):
         files.write(out / name, "")
@@ -56,7 +58,7 @@ def build(
             except DAMAGE as error:  # one run never hides the rest
                 problems.append(f"{run.name} is damaged: {type(error).__name__}: {error}")
         shown = _front_pages(draft, told, problems, articles)
-        privacy.require_clean(draft, "The site")
+        privacy.require_clean(draft, "The site", choice.allow)
         _move_in(draft, out, {each["name"] for each in told})
         order = dict.fromkeys(each["name"] for each in (*shown, *told))
         files.write(out / onefile.NAME, onefile.of(out, list(order)))

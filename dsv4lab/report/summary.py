@@ -1,9 +1,10 @@
 """What the report says of a run as a whole: its status, its finding, and how to make it again."""
 
+import contextlib
 import shlex
 from collections.abc import Iterator
 
-from dsv4lab import experiments, files
+from dsv4lab import experiments, files, workspace
 from dsv4lab import profile as profiles
 from dsv4lab.conclusion import Sentence, as_sentence, clip, joined, say
 from dsv4lab.errors import BadInput
@@ -85,7 +86,10 @@ def _finding(stage: Json) -> list[Json]:
         return [say("The stage “{stage}” is still running.", stage=title).to_json()]
     if stage["status"] == "interrupted":
         return [say("The stage “{stage}” was interrupted.", stage=title).to_json()]
-    lines = [say(failure["cause"]).to_json() for failure in stage["failures"][-1:]]
+    lines = [
+        as_sentence(f["what"] if f["kind"] == "unknown" else f["cause"]).to_json()
+        for f in stage["failures"][-1:]
+    ]
     if conclusion and not conclusion["passed"]:
         lines += conclusion["lines"][:3]
     lines = lines or [as_sentence(clip(stage.get("reason") or "", 300)).to_json()]
@@ -158,7 +162,9 @@ def of(run: Run) -> Json:
         "figure": next(filter(None, map(_figure, [*stopped[:1], *found])), None),
         # A later run takes this one's place on the index only if it has all of these.
         "covers": [
-            files.digest(server, s["name"], s.get("workload")) for s in found if s["conclusion"]
+            files.digest(server, s["name"], s.get("workload"), _settings(run, s))
+            for s in found
+            if s["conclusion"]
         ],
         "server": server,
         "badges": [badge for each in concluded for badge in each["badges"]],
@@ -168,6 +174,10 @@ def of(run: Run) -> Json:
         "bottlenecks": [line.to_json() for line in _bottlenecks(run)],
         "command": None if study else command(run),
     }
+
+
+def _settings(run: Run, stage: Json) -> object:
+    return profiles.value(run.profile, stage["name"]), stage.get("parameters") or {}
 
 
 def _bottlenecks(run: Run) -> Iterator[Sentence]:
@@ -199,21 +209,31 @@ def only(run: Run) -> list[str]:
     return ["--only", ",".join(names)] if names else []
 
 
+def _from_shipped(run: Run) -> tuple[str, Json] | None:
+    """The shipped profile that is nearest to the run's, and the settings that turn it into that."""
+    own, found = run.profile, []
+    for name in [own.name] if own.name in workspace.PROFILES else workspace.PROFILES:
+        base = profiles.shipped(name)
+        settings = {key: new for key, (_, new) in profiles.differences(base, own).items()}
+        with contextlib.suppress(BadInput):
+            if name == own.name or profiles.change(base, settings) == own:
+                found.append((name, settings))
+    return min(found, key=lambda pair: len(pair[1]), default=None)
+
+
 def command(run: Run) -> str:
-    """The command that makes the run again, from a shipped profile where it stems from one."""
+    """The command that makes the run again. It starts from a profile that every reader has."""
     if "command" in (info := run.read()):
         return info["command"]
-    try:
-        changed = profiles.differences(profiles.shipped(run.profile.name), run.profile)
-    except BadInput:
+    if not (nearest := _from_shipped(run)):
         return f"dsv4lab bundle {run.name} --out repro && repro/scripts/run.sh"
-    settings = {key: new for key, (_, new) in changed.items()} | parameters(run)
+    name, settings = nearest[0], nearest[1] | parameters(run)
     if run.profile.needle.seed is None and run.records.of("needle"):
         settings.setdefault("needle.seed", run.seed)
-    words = ["dsv4lab", "run", run.profile.name]
+    words = ["dsv4lab", "run", name]
     if (machine := info.get("machine", {})).get("emulated"):  # it makes its own interpreter
         release = str(machine.get("vllm")).partition("+")[0]
-        words = ["scripts/rehearse.sh", run.profile.name, "--vllm", release]
+        words = ["scripts/rehearse.sh", name, "--vllm", release]
         settings.pop("engine.python", None)
     words += only(run)
     for key, value in settings.items():

@@ -9,8 +9,6 @@ from pathlib import Path
 from dsv4lab import experiments, files, workspace
 from dsv4lab.report import published
 
-PROFILES = ("cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini")
-
 
 def _contents() -> dict[str, bytes]:
     """The package's files, and those that ship beside it.
@@ -23,7 +21,7 @@ def _contents() -> dict[str, bytes]:
         for path in paths
         if "__pycache__" not in path.parts
     }
-    beside = {f"params/{name}.yaml" for name in PROFILES}
+    beside = {f"params/{name}.yaml" for name in workspace.PROFILES}
     beside |= {f"env_report/reference/{name}.json" for name in published.names()}
     found |= {f"dsv4lab_shipped/{name}": workspace.shipped(name).read_bytes() for name in beside}
     for name in (f"notebooks/{stage.notebook}" for stage in experiments.every().values()):

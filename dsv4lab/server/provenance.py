@@ -267,7 +267,7 @@ def source(run: Run, stage: str | None = None, profile: Profile | None = None) -
         text = "Published by {credit}. Not measured here. Its model is {model}, on {hardware}."
         return say(text, credit=published["credit"], model=model, hardware=found["hardware"])
     if not found["asked"] and not stage:
-        return say("No model was asked anything. The profile names {model}.", model=model)
+        return say("This run holds no request. Its profile names {model}.", model=model)
     if not profile.launches:
         text = "Measured: {model}, at {url}, on hardware that the workbench cannot see."
         return say(text, model=model, url=str(profile.engine.url))

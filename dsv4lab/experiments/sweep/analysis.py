@@ -57,6 +57,8 @@ def _choose(series: Series, length: int) -> tuple[str | None, Sentence]:
         tried = any(series.cell(value, length).judged for value in series.values)
         return None, say("no value passed every trial" if tried else "not tested")
     usual, timed = series.usual(length), series.comparisons().get(length)
+    if len(series.tried(length)) == 1:
+        return usual, say("the only value that was tried, and it passes")
     if len(series.passing(length)) == 1:
         return usual, say("the only value that passed every trial")
     pair = _contenders(series, length, timed) if timed else None

@@ -220,7 +220,11 @@ def conclude(lab: Lab, result: Result) -> Conclusion:
     facts = {"winner": winner.settings, "confirmed": result.confirmed}
     facts["figures"] = {name: winner.figure(name) for name in LOAD_FIGURES}
     topic = "What to use" if result.confirmed or winner is result.points[0] else "Tuning"
-    headlines = [(topic, joined(lines[:2]))]
+    figure = say(TEXT["throughput"]) if result.rank_by == "output_throughput" else result.rank_by
+    plain = say(TEXT["did_best"], count=len(ranked), name=winner.name, figure=figure)
+    if winner is result.points[0]:
+        plain = say(TEXT["own_did_best"], count=len(ranked), figure=figure)
+    headlines = [(topic, plain if winner is result.points[0] else joined([plain, *gain(result)]))]
     return Conclusion(lines, warnings, headlines=headlines, facts=facts)
 
 

@@ -14,3 +14,6 @@ checked: It passed the gates, and needles at {lengths}. It was not audited here.
 checked_and_audited: It passed the gates and needles at {lengths}, and the audit found no fault.
 not_ranked: "{name} is not ranked: {fault}"
 written: "To use it: dsv4lab run {path}"
+did_best: Of {count} combinations of settings under load, {name} did best in {figure}.
+own_did_best: Of {count} combinations of settings under load, the profile's own did best in {figure}.
+throughput: tokens a second

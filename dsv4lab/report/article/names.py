@@ -18,7 +18,7 @@ from dsv4lab.runs import Run
 
 MAX_ROWS = 200
 PLACED = re.compile(
-    r"(?P<path>[^\[|]+?)\s*(?:\[(?P<where>.*)\]\s*(?:\.(?P<columns>[^|]+?))?)?\s*(?:\|(?P<extra>.*))?",
+    r"(?P<path>[^\[|]+?)\s*(?:\[(?P<where>[^\]]*)\]\s*(?:\.(?P<columns>[^|]+?))?)?\s*(?:\|(?P<extra>.*))?",
     re.DOTALL,
 )
 NUMBER_FORMAT = re.compile(r"\+?,?(\.\d)?[fg%d]?")
@@ -38,9 +38,9 @@ def escaped(text: str) -> str:
     return MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
 
-def fenced(text: str) -> str:
+def fenced(text: str, language: str = "text") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text.strip()}\n{fence}"
+    return f"{fence}{language}\n{text.strip()}\n{fence}"
 
 
 @dataclass
@@ -138,7 +138,7 @@ class Placer:
 
     def place(self, text: str, alone: bool, raw: bool = False) -> str:
         """What stands for {{ text }}. `alone` on its line it may be a block. `raw` is for code."""
-        if not (asked := PLACED.fullmatch(text.strip())):
+        if not (asked := PLACED.fullmatch(text.strip().replace("\\|", "|").replace("｜", "|"))):
             raise BadInput("Write it as {{ run.stage.name }}.")
         alias, source, item, rest = self._find(asked["path"])
         if item.stage and item.stage.get("stale"):

@@ -10,6 +10,7 @@ from dsv4lab import files, privacy
 from dsv4lab.errors import BadInput
 from dsv4lab.files import expand
 from dsv4lab.report import article, pages, site
+from dsv4lab.report.choice import Choice
 
 MARK = ".dsv4lab-article"
 
@@ -35,11 +36,12 @@ def write(paths: list[Path], out: Path) -> dict[str, list[Path]]:
             for name, content in each.images.items():
                 if f"images/{name}" in each.markdown:
                     files.write(draft / text.parent / "images" / name, content)
-        privacy.require_clean(draft, "The article")
+        privacy.require_clean(draft, "The article", Choice.stored().allow)
         files.write(out / MARK, "")
         index = site.build(out / "site", [run for a in articles for run, _ in a.titles], articles)
-        for text in texts:
-            shutil.rmtree(out / text.parent / "images", ignore_errors=True)
+        for infix in pages.INFIX.values():  # what was withdrawn must not stay to be uploaded
+            shutil.rmtree(out / f"markdown{infix}", ignore_errors=True)
+            (out / f"article{infix}.html").unlink(missing_ok=True)
         files.copy_into(draft, out)
     found = {"Site": [index], "One file": singles, "Markdown": texts}
     return {form: [out / path for path in written] for form, written in found.items()}

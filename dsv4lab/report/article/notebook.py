@@ -1,0 +1,63 @@
+"""A notebook as an article's Markdown: its prose, its code and its stored outputs."""
+
+import base64
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import nh3
+
+from dsv4lab import files
+from dsv4lab.errors import BadInput
+from dsv4lab.files import Json
+from dsv4lab.privacy import Scrubber
+from dsv4lab.report.article.names import fenced
+from dsv4lab.server.logs import uncoloured
+
+
+def _picture(data: Json, images: dict[str, bytes]) -> str | None:
+    for kind in sorted(data.keys() & {"image/png", "image/jpeg"}):
+        name = f"notebook-{len(images) + 1}.{kind.removeprefix('image/')}"
+        images[name] = base64.b64decode("".join(data[kind]))
+        return f"images/{name}"
+    return None
+
+
+def _outputs(cell: Json, images: dict[str, bytes], scrub: Scrubber) -> Iterator[str]:
+    for printed, outputs in itertools.groupby(cell.get("outputs", ()), lambda each: "text" in each):
+        if printed:
+            lines = [line for output in outputs for line in output["text"]]
+            outputs = iter([{"data": {"text/plain": lines}}])
+        for data in (output.get("data", {}) for output in outputs):
+            if drawn := _picture(data, images):
+                yield f"![]({drawn})"
+            elif "text/html" in data:  # on one line and with no braces, so that it stays as it is
+                tags = nh3.ALLOWED_TAGS - {"img", "a"}
+                html = nh3.clean(scrub("".join(data["text/html"])), tags, attributes={})
+                yield (
+                    f"<div>{html}</div>".replace("\n", "&#10;")
+                    .replace("{", "&#123;")
+                    .replace("`", "&#96;")
+                )
+            elif said := scrub(uncoloured("".join(data.get("text/plain", "")))).strip():
+                yield fenced(said)
+
+
+def as_markdown(path: Path, images: dict[str, bytes]) -> str:
+    """Tags hide a cell, its input or its output. Its pictures are added to `images`."""
+    parts, scrub = [], Scrubber()
+    try:
+        for cell in files.read_json(path)["cells"]:
+            text, tags = "".join(cell["source"]), cell.get("metadata", {}).get("tags", ())
+            if "remove-cell" in tags or not text.strip():
+                continue
+            for name, data in cell.get("attachments", {}).items():
+                text = text.replace(f"attachment:{name}", _picture(data, images) or name)
+            if cell["cell_type"] != "code":
+                parts.append(text)
+            elif "remove-input" not in tags:
+                parts.append(fenced(text, "python"))
+            parts += () if "remove-output" in tags else _outputs(cell, images, scrub)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise BadInput(f"{path} is not a notebook.") from None
+    return "\n\n".join(parts)
