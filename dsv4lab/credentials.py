@@ -42,6 +42,7 @@ VALUE = re.compile(
 )
 NEXT_ITEM = re.compile(r"""["'],[ ]?["']([^"'\n]{1,4096})(?=["'])""")
 HIDDEN = re.compile(r"\*{3,}.*|\$\{.*|\$[A-Z_][A-Z\d_]*\W*|<.*>|(?i:none|null|true|false|empty)\W*")
+STAND_IN = re.compile(rf"([^:]*:)?({HIDDEN.pattern})|(?i:your\w+|\w+-?x{{8,}})")
 NO_SECRET = re.compile(
     r"""(?i:required|missing|invalid|expired|redacted|unset|dummy|example|option|argument)s?\W*
     | (?i:your)[\w-]* | [\w-]*(?i:xxxx)\W* | [A-Z_]*(?:KEY|TOKEN)  # as a manual writes one
@@ -51,15 +52,20 @@ NO_SECRET = re.compile(
     re.VERBOSE,
 )
 CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*|(?:[A-Za-z_]*_[A-Za-z_]*|[a-z_]+\.[a-z_][a-z_\d.]*)\W*")
-SHAPES = re.compile(
-    r"""\b(?:hf_[A-Za-z0-9]{20,} | sk-[\w-]{20,} | ms-[0-9a-f-]{36} | gh[pousr]_[A-Za-z0-9]{30,}
-      | github_pat_\w{30,} | (?:glpat|xox[abprs])-[\w-]{20,} | (?:AKIA|ASIA)[A-Z0-9]{16}\b
-      | LTAI[A-Za-z0-9]{12,} | (?:AIza|pypi-Ag)[\w-]{30,} | eyJ[\w-]{8,4096}+\.[\w-]{8,}\.[\w-]*)
-    | (?<=Bearer\ )(?![a-z]+\b)[\w.~+/=-]{8,}
-    | (?:(?<=\ -u\ )|(?<=\ --user\ ))[\w.@-]+:(?!\d+\b)[^\s'"`]{4,}  # as curl takes a login
-    | -----BEGIN\ [A-Z ]{0,20}PRIVATE\ KEY-----[\w\s+/=\\:,]*(?:-----END[A-Z ]+-----)?""",
-    re.VERBOSE | re.ASCII,
-)
+# Each starts with plain text, which is far quicker to search for than a word's edge.
+SHAPES = [
+    re.compile(shape, re.ASCII)
+    for shape in (
+        *(r"hf_[A-Za-z0-9]{20,}", r"sk-[\w-]{20,}", r"ms-[0-9a-f-]{36}", r"LTAI[A-Za-z0-9]{12,}"),
+        *(r"gh[pousr]_[A-Za-z0-9]{30,}", r"github_pat_\w{30,}", r"glpat-[\w-]{20,}"),
+        *(r"xox[abprs]-[\w-]{20,}", r"A(?:[KS]IA[A-Z0-9]{16}\b|Iza[\w-]{30,})"),
+        *(r"pypi-Ag[\w-]{30,}", r"eyJ[\w-]{8,4096}+\.[\w-]{8,}\.[\w-]*"),
+        r"Bearer (?![a-z]+\b)([\w.~+/=-]{8,})",
+        r"-(?:u|-user) ([\w.@-]+:(?!\d+\b)[^\s'\"`]{4,})",  # as curl takes a login
+        r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\:,]*(?:-----END[A-Z ]+-----)?",
+    )
+]
+IN_A_WORD = re.compile(r"(?<=\w)", re.ASCII)
 # A password may hold / and @, so it ends at the last @.
 PASSWORD = r"""(?:(?!://)(?:[^\s'"`<>]|'(?=\w))){1,256}"""
 HOST = r"(?:[\w.-]+:\d|[\w.-]+\.[a-z]{2,}\b|(?:\d+\.){3}\d)"
@@ -150,9 +156,10 @@ def _named(text: str) -> Iterator[Span]:
 
 def find(text: str) -> list[Span]:
     """Where the text holds a credential by its shape, or as the login of a URL."""
-    found = [*SHAPES.finditer(text), *(LOGIN.finditer(text) if "@" in text else ())]
-    shown = (each for each in found if not HIDDEN.fullmatch(each[0].rpartition(":")[2]))
-    return [each.span() for each in shown if not re.fullmatch(r"(?i)your\w+|\w+-?x{8,}", each[0])]
+    shaped = (each for shape in SHAPES for each in shape.finditer(text))
+    spans = [m.span(m.lastindex or 0) for m in shaped if not IN_A_WORD.match(text, m.start())]
+    spans += [each.span() for each in LOGIN.finditer(text)] if "@" in text else []
+    return [span for span in spans if not STAND_IN.fullmatch(text, *span)]
 
 
 def find_all(text: str) -> list[Span]:

@@ -90,6 +90,7 @@ def mask(value: T, known: list[str] | None = None, said: Collection[str] = ()) -
     """
     values = secrets() if known is None else known
 
+    @functools.cache  # most of a table's texts come again and again
     def masked(text: str, name: str) -> str:
         if _is_secret_name(name) and credentials.names_one(name, text):
             return MASK
@@ -212,9 +213,9 @@ def _readable(path: Path) -> str:
     """What a reader could find in a file, without the encoding that its format adds."""
     text = path.read_bytes().decode(errors="replace")
     if path.suffix == ".svg":  # Matplotlib draws each text, and repeats it in a comment
-        text = re.sub(r' d="[^"]*"', "", text)
+        text = re.sub(r"<(?:path|use|g) [^>]*>", "", text)
     if path.suffix in (".html", ".svg"):
-        return html.unescape(re.sub(r'(?<=;base64,)[^"]+', "", text))
+        return html.unescape(re.sub(r';base64,[^"]+', "", text))
     if path.suffix not in (".json", ".jsonl", ".ipynb"):
         return text
     texts: list[str] = []

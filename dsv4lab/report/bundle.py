@@ -170,7 +170,8 @@ def _fill(run: Run, out: Path) -> list[str]:
     files.write(out / "env_report.txt", report.read_bytes() if report.exists() else none)
     settings = _portable(run)
     if env := section(settings, "engine", "env"):  # an older run may have stored a secret there
-        settings["engine"]["env"] = dict(env.items() & privacy.mask_variables(env).items())
+        masked = privacy.mask_variables(env)
+        settings["engine"]["env"] = {name: env[name] for name in env if masked[name] == env[name]}
     missing = scrub.data([*_copy_named(settings, out), *_copy_notebooks(run, out, scrub)])
     text = yaml.safe_dump(scrub.data(settings), sort_keys=False, allow_unicode=True)
     files.write(out / "profile.yaml", text)

@@ -18,7 +18,7 @@ from dsv4lab.results import Results, stored_rows
 from dsv4lab.runs import HELPING, Run
 from dsv4lab.server import provenance
 
-OPENED = 24  # of a cell's trials
+OPENED = 12  # of a cell's trials
 PLACE = ("arm", "value", "target_tokens", "depth", "repeat", "key")
 ASKED_WITH = ("task", "style", "language", "max_tokens", "seed")
 REQUEST_COLUMNS = ("kind", "target_tokens", "case", "outcome", "seconds", "ttft_s", "error")

@@ -1,6 +1,7 @@
 """A published study as a run, put through the same analysis and figures as a measured one."""
 
 import datetime
+import functools
 import re
 import shutil
 from pathlib import Path
@@ -101,6 +102,11 @@ def _read(path: Path) -> Json:
 def load(name: str) -> Json:
     if name not in names():
         raise BadInput(f"No published study '{name}'.{suggest(name, names())}")
+    return _shipped(name)
+
+
+@functools.cache
+def _shipped(name: str) -> Json:
     return _read(FOLDER / f"{name}.yaml")
 
 
