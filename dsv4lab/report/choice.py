@@ -54,7 +54,7 @@ class Choice(Form):
     def find(self, name: str, beside: Path = Path()) -> Run:
         """A run by its name or folder, a study by its name or file, or a profile's latest run."""
         path = beside / expand(name)
-        if path.suffix in (".yaml", ".yml"):
+        if path.suffix.lower() in (".yaml", ".yml"):
             return published.from_file(path)
         if run_folder(path) or run_folder(name):
             return find_run(run_folder(path) or name)

@@ -35,6 +35,13 @@ def _known_kind(kind: str) -> str:
     return kind
 
 
+def _day(given: object) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(str(given))
+    except ValueError:
+        raise ValueError("write it as year-month-day, such as 2026-09-01") from None
+
+
 class Gate(Form):
     check: str
     seconds: Amount | None = None
@@ -69,7 +76,7 @@ class Study(Form):
 
     credit: str
     title: str
-    date: datetime.date
+    date: Annotated[datetime.date, BeforeValidator(_day)]
     hardware: str
     model: str
     engine: str

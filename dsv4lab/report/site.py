@@ -147,7 +147,8 @@ def link(index: Path, text: str = "Open the report") -> None:
 
 def conclude(index: Path) -> Conclusion:
     text = "Runs in the report: {count}. It opens at {path}"
-    line = say(text, count=len(list(index.parent.glob("runs/[0-9]*"))), path=str(index))
+    shown = [path for path in index.parent.glob("runs/*") if not path.name.startswith("published-")]
+    line = say(text, count=len(shown), path=str(index))
     return Conclusion([line], [say("Left out: {why}", why=why) for why in scan()[1]])
 
 

@@ -73,7 +73,7 @@ def _credits(placer: Placer) -> str:
 
 def read(path: Path) -> Article:
     images: dict[str, bytes] = {}
-    is_notebook = path.suffix == ".ipynb"
+    is_notebook = path.suffix.lower() == ".ipynb"
     text = notebook.as_markdown(path, images) if is_notebook else files.read_text(path, MAX_BYTES)
     if len(text) > MAX_BYTES:
         raise BadInput(f"The text of {path} is over the limit of {MAX_BYTES:,} characters.")

@@ -66,7 +66,7 @@ def _placed(found: re.Match[str], placer: Placer) -> str:
         raise BadInput("It is not closed on its line. For the marks themselves, write \\{{.")
     text, start, end = found.string, *found.span()
     before = text[text.rfind("\n", 0, start) + 1 : start]
-    alone = not before.strip(" \t>") and re.compile(r"[ \t]*(\n|\Z)").match(text, end)
+    alone = not before.strip(" \t>") and re.compile(r"[^\S\n]*(\n|\Z)").match(text, end)
     placed = placer.place(found["name"], bool(alone))
     if "\n" in placed:  # a block needs an empty line on each side, and keeps its indentation
         placed = ("" if text.endswith("\n\n", 0, start) else "\n") + placed
