@@ -54,6 +54,8 @@ def test_the_command_in_the_report_gives_the_same_profile():
         "needle.lengths=1K",
         "model.revision=0731",
         "model.served_name=a b",
+        "negative_cases.kv_budget.set={engine.flags.block-size: 32}",
+        "topk_sweep.arms.low={model.overrides.index_topk: 16}",
     ]
     run = Run.create(profile.load("cpu", changes))
     words = subprocess.run(

@@ -1,6 +1,7 @@
 """What the report says of a run as a whole: its status, its finding, and how to make it again."""
 
 import contextlib
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -23,6 +24,9 @@ UNRUN = ("skipped", "not run", "not reached")
 OUR_READING = (
     "The verdicts and intervals are the workbench's reading of the study's figures, and not"
     " its author's."
+)
+HOLDS_DOTTED_KEYS = re.compile(
+    r"(negative_cases\.[^.]+\.set|topk_sweep\.arms\.[^.]+|tuning\.keys|.+_toggle)\.(.+)"
 )
 FIRST_PREPARATION = 80  # from this place on, a stage has no finding
 
@@ -182,7 +186,8 @@ def _settings(run: Run, stage: Json) -> object:
 
 def _bottlenecks(run: Run) -> Iterator[Sentence]:
     """What is likely to be slow, going by the settings, in a run that was not profiled."""
-    if Results(run, "profiling").read()["conclusion"] or not run.profile.launches:
+    served = run.profile.launches and provenance.facts(run)["asked"]
+    if Results(run, "profiling").read()["conclusion"] or not served:
         return
     flags, known = run.profile.engine.flags, catalogue.patches()
     for id in Results(run, "patches").fact("built") or ():
@@ -214,7 +219,12 @@ def _from_shipped(run: Run) -> tuple[str, Json] | None:
     own, found = run.profile, []
     for name in [own.name] if own.name in workspace.PROFILES else workspace.PROFILES:
         base = profiles.shipped(name)
-        settings = {key: new for key, (_, new) in profiles.differences(base, own).items()}
+        settings: Json = {}
+        for key, (_, new) in profiles.differences(base, own).items():
+            if inner := HOLDS_DOTTED_KEYS.fullmatch(key):
+                settings.setdefault(inner[1], {})[inner[2]] = new
+            else:
+                settings[key] = new
         with contextlib.suppress(BadInput):
             if name == own.name or profiles.change(base, settings) == own:
                 found.append((name, settings))
