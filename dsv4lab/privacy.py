@@ -27,9 +27,8 @@ BLOCK_BYTES = 4 << 20
 
 @functools.cache
 def _our_text() -> str:
-    """The text of the workbench's own pages and profiles. No part of it can be hidden."""
-    paths = [workspace.PACKAGE / "zh.yaml"]
-    paths += [workspace.shipped("params") / f"{name}.yaml" for name in workspace.PROFILES]
+    """The text of the workbench's own pages and settings. No part of it can be hidden."""
+    paths = [workspace.PACKAGE / "zh.yaml", *workspace.PACKAGE.glob("profile/*.py")]
     return " ".join(["disabled enabled", *(path.read_text("utf-8") for path in paths)]).lower()
 
 

@@ -196,6 +196,9 @@ def test_a_bundle_with_a_pack_and_a_patch_replays_where_nothing_is_installed(toy
     again = Run(next(bundle.glob("outputs/runs/*")))
     assert answered(again) == answered(run) and again.read()["workbench"] == run.read()["workbench"]
     assert "from the pack" in next(again.path.glob("logs/*.log")).read_text()
+    for folder, name in (("params", "dsw.yaml"), ("env_report/reference", "dsw.json")):
+        shipped = (packages / "dsv4lab_shipped" / folder / name).read_text()
+        assert shipped == (ROOT / folder / name).read_text()
     assert run.read()["workbench"] in (bundle / "README.md").read_text()
     gone = cli("bundle", run.name, "--out", tmp_path / "later")
     assert gone.returncode == 0 and "`patches.pack` could not be copied" in gone.stdout

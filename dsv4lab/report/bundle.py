@@ -114,15 +114,13 @@ def _copy_named(settings: Json, out: Path) -> Iterator[str]:
 
 
 def _copy_notebooks(run: Run, out: Path, scrub: Scrubber) -> Iterator[str]:
-    """Copy the notebooks that the user wrote or edited. Yields what is missing."""
-    for name, stage in experiments.every(*run.read()["stages"]).items():
-        shipped, source = workspace.shipped("notebooks") / stage.notebook, stage.source()
-        if not source:
+    """Copy each stage's notebook, which the user may have written or edited. Yields what lacks."""
+    ran = [name for name, state in run.read()["stages"].items() if state["status"] != "skipped"]
+    for name in ran:
+        if source := experiments.every(name)[name].source():
+            files.write(out / "notebooks" / source.name, wheel.cleaned(source, scrub))
+        else:
             yield f"The stage `{name}` has no notebook. Its cells are in `runs/`."
-        elif name in run.read()["stages"] and source.resolve() != shipped.resolve():
-            text = wheel.without_outputs(source)
-            if not shipped.is_file() or text != wheel.without_outputs(shipped):
-                files.write_json(out / "notebooks" / source.name, scrub.data(json.loads(text)))
 
 
 def _scripts(run: Run, scrub: Scrubber, **given: object) -> dict[str, str]:

@@ -28,6 +28,7 @@ from dsv4lab.runs import Run, every_run, scan
 MARK = ".dsv4lab-site"
 STAMP = ".stamp"
 CARDS = 12
+SOURCES = ("records.jsonl", "stages/*/[!.]*", "notebooks/*.ipynb", "logs/*.log")  # of a run's pages
 DAMAGE = (BadInput, OSError, LookupError, TypeError, ValueError, AttributeError)
 
 
@@ -74,7 +75,7 @@ def _run_pages(run: Run, title: Title | None, studies: list[str], out: Path, dra
     # The report's own stage changes while the site is built.
     info["stages"].pop(REPORT, None)
     info.pop("kernel", None)
-    sources = [path for path in sorted(run.path.rglob("[!.]*.*")) if path.name != "run.json"]
+    sources = [path for pattern in SOURCES for path in sorted(run.path.glob(pattern))]
     sources = [p for p in sources if p.parent.name != REPORT and p.stem != f"11_{REPORT}"]
     stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
     hidden = scrub.secrets, scrub.names
@@ -113,9 +114,7 @@ def _front_pages(
     values |= {"studies": [run for run in told if run["published"]]}
     values["problems"] = Scrubber().data(problems)
     for code, name in pages.PAGES.items():
-        if own := next((each for each in articles if each.language == code), None) or next(
-            iter(articles), None
-        ):
+        for own in sorted(articles, key=lambda each: each.language != code)[:1]:
             values |= {"article": own, "prose": Markup(own.html(f"images/{own.language}/"))}
             for image, content in own.images.items():
                 files.write(draft / "images" / own.language / image, content)

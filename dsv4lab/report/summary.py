@@ -168,7 +168,7 @@ def of(run: Run) -> Json:
         "covers": [
             files.digest(server, s["name"], s.get("workload"), _settings(run, s))
             for s in found
-            if s["conclusion"]
+            if s["conclusion"] and not s.get("stale")
         ],
         "server": server,
         "badges": [badge for each in concluded for badge in each["badges"]],
@@ -217,7 +217,8 @@ def only(run: Run) -> list[str]:
 def _from_shipped(run: Run) -> tuple[str, Json] | None:
     """The shipped profile that is nearest to the run's, and the settings that turn it into that."""
     own, found = run.profile, []
-    for name in [own.name] if own.name in workspace.PROFILES else workspace.PROFILES:
+    names = [own.name] if own.name in workspace.PROFILES else workspace.PROFILES
+    for name in (name for name in names if workspace.shipped(f"params/{name}.yaml").is_file()):
         base = profiles.shipped(name)
         settings: Json = {}
         for key, (_, new) in profiles.differences(base, own).items():

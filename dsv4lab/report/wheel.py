@@ -7,13 +7,14 @@ from importlib import metadata
 from pathlib import Path
 
 from dsv4lab import experiments, files, workspace
+from dsv4lab.privacy import Scrubber
 from dsv4lab.report import published
 
 
 def _contents() -> dict[str, bytes]:
     """The package's files, and those that ship beside it.
 
-    A checkout's params/ and notebooks/ also hold the user's own files and outputs, which stay out.
+    In a checkout the user may have edited the profiles and notebooks, so these are scrubbed.
     """
     paths = (path for path in sorted(workspace.PACKAGE.rglob("[!.]*")) if path.is_file())
     found = {
@@ -21,20 +22,25 @@ def _contents() -> dict[str, bytes]:
         for path in paths
         if "__pycache__" not in path.parts
     }
-    beside = {f"params/{name}.yaml" for name in workspace.PROFILES}
-    beside |= {f"env_report/reference/{name}.json" for name in published.names()}
-    found |= {f"dsv4lab_shipped/{name}": workspace.shipped(name).read_bytes() for name in beside}
-    for name in (f"notebooks/{stage.notebook}" for stage in experiments.every().values()):
-        found[f"dsv4lab_shipped/{name}"] = without_outputs(workspace.shipped(name)).encode()
+    scrub, beside = Scrubber(), [f"params/{name}.yaml" for name in workspace.PROFILES]
+    beside += [f"env_report/reference/{name}.json" for name in published.names()]
+    beside += [f"notebooks/{stage.notebook}" for stage in experiments.every().values()]
+    for name in beside:
+        if (path := workspace.shipped(name)).is_file():
+            text = (
+                cleaned(path, scrub) if path.suffix == ".ipynb" else scrub(path.read_text("utf-8"))
+            )
+            found[f"dsv4lab_shipped/{name}"] = text.encode()
     return found
 
 
-def without_outputs(notebook: Path) -> str:
+def cleaned(notebook: Path, scrub: Scrubber) -> str:
+    """A notebook's text, scrubbed and without its outputs."""
     book = files.read_json(notebook)
     for cell in (cell for cell in book["cells"] if cell["cell_type"] == "code"):
         cell.update(outputs=[], execution_count=None)
     book["metadata"].pop("widgets", None)
-    return files.json_text(book)
+    return files.json_text(scrub.data(book))
 
 
 def write(folder: Path) -> Path:
