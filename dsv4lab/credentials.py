@@ -42,7 +42,7 @@ VALUE = re.compile(
 )
 NEXT_ITEM = re.compile(r"""["'],[ ]?["']([^"'\n]{1,4096})(?=["'])""")
 HIDDEN = re.compile(r"\*{3,}.*|\$\{.*|\$[A-Z_][A-Z\d_]*\W*|<.*>|(?i:none|null|true|false|empty)\W*")
-STAND_IN = re.compile(rf"([^:]*:)?({HIDDEN.pattern})|(?i:your\w+|\w+-?x{{8,}})")
+STAND_IN = re.compile(rf"([^:]*:)?({HIDDEN.pattern})|(?i:your\w+)")
 NO_SECRET = re.compile(
     r"""(?i:required|missing|invalid|expired|redacted|unset|dummy|example|option|argument)s?\W*
     | (?i:your)[\w-]* | [\w-]*(?i:xxxx)\W* | [A-Z_]*(?:KEY|TOKEN)  # as a manual writes one
