@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from collections import Counter
 
@@ -24,6 +25,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 INSTALLED = workspace.cache()
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

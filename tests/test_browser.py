@@ -207,6 +207,7 @@ def test_the_report_is_read_inside_jupyterlab_behind_a_path_prefix(page, jupyter
     with subprocess.Popen([*argv, *sets("needle.repeats=99")]) as runner:
         wait_for(lambda: len(every_run("toy")) == 3 and every_run("toy")[2].records.of("needle"))
         runner.send_signal(signal.SIGINT)
+    assert runner.returncode == 130
     refused = []
     page.on("response", lambda reply: reply.status == 403 and refused.append(reply.url))
     page.set_viewport_size({"width": 1200, "height": 1400})

@@ -117,8 +117,7 @@ def test_each_kernel_of_a_batch_is_new_and_imports_from_the_working_folder(serve
 def test_an_interrupted_run_keeps_its_records_and_leaves_no_process(toy, number):
     slow = ("--set", "engine.env.FAKE_DELAY_S=0.2", "--set", "needle.repeats=500")
     argv = [BIN / "dsv4lab", "run", toy, "--only", "needle", *slow]
-    interruptible = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, preexec_fn=interruptible) as runner:
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as runner:
         while not (every_run() and every_run()[0].records.of("needle")):
             assert runner.poll() is None
             time.sleep(0.1)
