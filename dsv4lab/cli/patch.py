@@ -26,7 +26,11 @@ PackVersion = Annotated[str | None, Option(help="The vLLM version that the pack 
 
 
 def _survey(
-    name: str | None, settings: list[str] | None, vllm: Path | None, **options: object
+    name: str | None,
+    settings: list[str] | None,
+    vllm: Path | None,
+    kernels: bool = True,
+    **options: object,
 ) -> tuple["Profile", "Survey"]:
     """The profile and its survey. With no profile, any launch on an AMD GPU is considered."""
     from dsv4lab import patches, profile
@@ -45,6 +49,10 @@ def _survey(
         print(f"No AMD GPU was found, so {ASSUMED_GPU} is assumed.")
         loaded = profile.change(loaded, {"patches.gpu": ASSUMED_GPU})
     engine = fitting.to_release(loaded, found.version).engine if name else None
+    if not kernels:
+        loaded = profile.change(loaded, {"patches.kernels": None})
+    elif name and not vllm:
+        loaded = patching.with_kernels(loaded)
     return loaded, patching.survey_of(found, loaded.patches, python, engine)
 
 
@@ -61,7 +69,7 @@ def status(
 ) -> None:
     """Say of each patch whether this vLLM needs it. Only its source is read."""
     with answering(as_json) as answer:
-        options = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
+        options: Json = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
         answer |= _answer(_survey(name, settings, vllm, gpu=gpu, **options)[1], as_json)
 
 
@@ -82,7 +90,7 @@ def build(
     from dsv4lab.server import engines, patching
 
     with answering(as_json) as answer:
-        options = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
+        options: Json = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
         loaded, planned = _survey(name, settings, vllm, gpu=gpu, **options)
         built = status.build(planned, out or patching.location(planned))
         listed = [{key: row[key] for key in ("path", "patches", "sha256")} for row in built.files]
@@ -111,7 +119,8 @@ def edit(
     from dsv4lab.patches import own
 
     with answering(as_json) as answer:
-        planned = _survey(name, [*(settings or ()), "patches.files=[]"], vllm, gpu=gpu)[1]
+        plain = [*(settings or ()), "patches.files=[]"]
+        planned = _survey(name, plain, vllm, kernels=False, gpu=gpu)[1]
         install, out = planned.install, files.expand(out).absolute()
         if install.unseen:
             raise BadInput("The source is in the image. Name a copy of its packages with --vllm.")

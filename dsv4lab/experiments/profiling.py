@@ -29,10 +29,12 @@ from dsv4lab.experiments import (
     Json,
     Lab,
     Profile,
+    fast_kernels,
     needle,
     not_ours,
     prefill,
 )
+from dsv4lab.patches.fast import Trial
 from dsv4lab.runs import Run, run_folder
 from dsv4lab.server import deploy, engines, patching
 
@@ -256,8 +258,10 @@ def show(lab: Lab, found: Traces) -> None:
     lab.table("ranks", "Ranks", ranks if len(ranks) > len(found) else [])
 
 
-def conclude(lab: Lab, records: dict[str, Json], found: Traces) -> Conclusion:
-    """Say for each phase what limits it, and what addresses its largest path."""
+def conclude(
+    lab: Lab, records: dict[str, Json], found: Traces, trial: Trial | None = None
+) -> Conclusion:
+    """Say what limits each phase, what addresses its largest path, and which kernels won."""
     result, survey = Conclusion([]), patching.plan(lab.profile)
     for phase, trace in found.items():
         largest, text = trace.paths()[0], "{phase}: {line}"
@@ -275,6 +279,12 @@ def conclude(lab: Lab, records: dict[str, Json], found: Traces) -> Conclusion:
     if lab.run.read().get("machine", {}).get("emulated"):
         text = "AITER was emulated, so these shares say nothing of an AMD GPU."
         result.warnings.append(say(text))
+    if trial:  # the traces stand, even if the canary failed with the kernels
+        kernels = fast_kernels.conclude(trial)
+        (result.lines if kernels.passed else result.warnings).extend(kernels.lines)
+        result.warnings += kernels.warnings
+        result.headlines += kernels.headlines
+        result.facts["kernels"] = kernels.facts
     return result
 
 

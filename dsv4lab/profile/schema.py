@@ -176,6 +176,7 @@ class Patches(Section):
     pack: Neutral[Folder | None] = None  # its content counts, and not its place
     files: Neutral[Files] = []
     gemm_tables: Files = []
+    kernels: Annotated[Text, Field(pattern=r"^[0-9a-f]{6}-[0-9a-f]{6}$")] | None = None
     pack_version: Text | None = None
     vllm_dir: Neutral[Folder | None] = None  # likewise
 
@@ -335,6 +336,7 @@ class Profiling(Section):
     tokens: Tokens = 8192
     decode_steps: Annotated[Positive, Field(ge=2, le=256)] = 8
     streams: Annotated[Positive, Field(le=256)] = 1
+    kernels: Neutral[bool] = True
     rules: Neutral[Folder | None] = None
     against: Neutral[Folder | None] = None
 

@@ -19,6 +19,7 @@ def load(name: str | Path, settings: Settings = None, version: Version | None = 
     fitted = to_release(loaded, version)
     if fitted.model.source == "canary":
         fitted = profiles.change(profiles.change(fitted, _canary_limits(fitted)), settings)
+    fitted = patching.with_kernels(fitted)
     changed = profiles.differences(loaded, fitted)
     said = [f"{k}={profiles.written(new)}" for k, (_, new) in changed.items() if k != "releases"]
     if said:

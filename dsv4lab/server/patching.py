@@ -1,5 +1,6 @@
 """Chooses the patches for a profile's vLLM, builds their overlay, and checks that it imports."""
 
+import contextlib
 import hashlib
 import os
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from dsv4lab import files, overlay, patches, processes, workspace
-from dsv4lab.errors import Failed
-from dsv4lab.patches import Install, own, pack, status, tables
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.files import Json
+from dsv4lab.patches import Install, catalogue, fast, own, pack, status, tables
 from dsv4lab.patches.status import Survey
+from dsv4lab.profile import change
 from dsv4lab.profile.schema import Engine, Patches, Profile
 from dsv4lab.server import engines
 from dsv4lab.server.environment import Gpu
@@ -92,7 +95,45 @@ def survey_of(
         supplied.warnings += pack.unlike(supplied, engine) if engine else []
     theirs, tuned = own.read(settings.files, found), tables.read(settings.gemm_tables, gpu, units)
     chosen = settings.model_dump(include={"enable", "skip"})
-    return status.survey(found, gpu, flags, pack=supplied, theirs=theirs, tables=tuned, **chosen)
+    survey = status.survey(found, gpu, flags, pack=supplied, theirs=theirs, tables=tuned, **chosen)
+    if settings.kernels and fast.ID not in catalogue.skipped(settings.skip):
+        _add_kernels(survey, settings.kernels, engine)
+    return survey
+
+
+def stack(survey: Survey, engine: Engine) -> Json:
+    """All that a trial of the kernels depends on. The survey is one without them."""
+    python = engines.find(engine)
+    cards, packages = engines.gpus(python), engines.describe(python) if python else {}
+    card = next(iter(engines.its_gpus(engine, cards) or cards), Gpu())
+    return {
+        "gpu": card.name or card.architecture,
+        "architecture": survey.gpu,
+        "compute_units": card.compute_units,
+        **{name: packages.get(name) for name in ("vllm", "torch", "triton", "aiter", "emulated")},
+        "code": fast.Site(survey.install, survey.files).code(),
+    }
+
+
+def _add_kernels(survey: Survey, name: str, engine: Engine | None) -> None:
+    """They come last, since each was timed against what the other patches leave."""
+    trial = fast.read(name)
+    if not (trial and engine and trial.stack == stack(survey, engine)):
+        survey.unfit_trial = name
+        return
+    for path, content in fast.Site(survey.install, survey.files).switched(trial).items():
+        survey.files[path], survey.built[fast.ID] = content, "ours"
+        survey.changed_by.setdefault(path, []).append(fast.ID)
+
+
+def with_kernels(profile: Profile) -> Profile:
+    """The profile with the kernels that were last tried here, if the canary passed with them."""
+    settings, survey = profile.patches, None
+    with contextlib.suppress(BadInput):  # the preflight reports it
+        wanted = not settings.kernels and fast.ID not in catalogue.skipped(settings.skip)
+        survey = plan(profile) if wanted and fast.folder().is_dir() else None
+    trial = fast.latest(stack(survey, profile.engine)) if survey and survey.gpu else None
+    return change(profile, {"patches.kernels": trial.name}) if trial and trial.canary else profile
 
 
 def require(profile: Profile) -> Survey:

@@ -24,6 +24,7 @@ READER = Known(
     padded_q_fp8_decode_tokens
     weights[:num_padded_tokens]
     decode_metadata.block_table
+    decode_metadata.seq_lens
     """,
 )
 SKIP = "skip_k_cache_insert"
@@ -58,6 +59,7 @@ logits = indexer_logits.decode(
     weights[:num_padded_tokens],
     decode_metadata.block_table,
     max_model_len,
+    decode_metadata.seq_lens,
 )"""
 
 

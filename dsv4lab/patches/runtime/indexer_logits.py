@@ -48,9 +48,17 @@ def prefill(
 
 
 def decode(
-    q: torch.Tensor, cache: torch.Tensor, weights: torch.Tensor, tables: torch.Tensor, width: int
+    q: torch.Tensor,
+    cache: torch.Tensor,
+    weights: torch.Tensor,
+    tables: torch.Tensor,
+    width: int,
+    lengths: torch.Tensor,
 ) -> torch.Tensor:
-    """No shape depends on a tensor's values, so that a graph can capture this."""
+    """No shape depends on a tensor's values, so that a graph can capture this.
+
+    So it scores the whole width. Only a kernel in its place can stop at the `lengths`.
+    """
     requests, queries, heads, dim = q.shape
     weights = weights.view(requests, queries, heads)
     logits = torch.empty(requests, queries, width, dtype=torch.float32, device=q.device)

@@ -18,7 +18,7 @@ def power_of_two(exponents: torch.Tensor) -> torch.Tensor:
     return (exponents.int() << 23).view(torch.float32)
 
 
-def _regions(cache: torch.Tensor, entries: int) -> tuple[torch.Tensor, torch.Tensor]:
+def regions(cache: torch.Tensor, entries: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Views, since pages are padded and flattening across them would copy the whole cache."""
     pages = cache.view(cache.shape[0], -1)
     bodies, tails = pages[:, : entries * (BODY + TAIL)].split([entries * BODY, entries * TAIL], 1)
@@ -28,7 +28,7 @@ def _regions(cache: torch.Tensor, entries: int) -> tuple[torch.Tensor, torch.Ten
 def read(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
     """The float32 entries at slots, none of which may be negative."""
     entries = cache.shape[1]
-    bodies, tails = _regions(cache, entries)
+    bodies, tails = regions(cache, entries)
     at = (slots // entries, slots % entries)
     body, scales = bodies[at], power_of_two(tails[at][..., : PLAIN // GROUP])
     plain = body[..., :PLAIN].view(torch.float8_e4m3fn).float().unflatten(-1, (-1, GROUP))
@@ -49,5 +49,5 @@ def write(cache: torch.Tensor, entries: int, slots: torch.Tensor, values: torch.
     # what slot 0 holds instead; vLLM gives that page to no request.
     real, slots = slots[:, None] >= 0, slots.clamp(min=0)
     at = (slots // entries, slots % entries)
-    for region, new in zip(_regions(cache, entries), (body, tail), strict=True):
+    for region, new in zip(regions(cache, entries), (body, tail), strict=True):
         region[at] = torch.where(real, new, region[0, 0])

@@ -11,7 +11,7 @@ import torch
 from . import chunks
 
 
-def _select(
+def select(
     logits: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor, out: torch.Tensor, k: int
 ) -> None:
     width = logits.shape[1]
@@ -37,7 +37,7 @@ def prefill(
     _column_stride: int,
     k: int,
 ) -> None:
-    _select(logits, starts, ends, out, k)
+    select(logits, starts, ends, out, k)
 
 
 def decode(
@@ -54,4 +54,4 @@ def decode(
     if lengths.dim() == 1:
         lengths = lengths[:, None] + torch.arange(1 - queries_each, 1, device=lengths.device)
     ends = lengths.flatten()
-    _select(logits, torch.zeros_like(ends), ends, out, k)
+    select(logits, torch.zeros_like(ends), ends, out, k)

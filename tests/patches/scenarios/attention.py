@@ -201,7 +201,7 @@ def scenario_decode_reads_no_values():
         q, cache = torch.ones(2, 1, 64, 512), torch.ones(4, 64, 584).byte()
         qnorm_rope.insert(q[:, 0], q[:, 0, 0], cache, ones, ones, torch.ones(9, 64), 1e-6, 64)
         pages = torch.ones(4, 64, 132).byte()
-        logits = indexer_logits.decode(q[..., :128], pages, torch.ones(2, 64), lists, 256)
+        logits = indexer_logits.decode(q[..., :128], pages, torch.ones(2, 64), lists, 256, ones)
         row_topk.decode(logits, 1, ones, lists, 2, 256, 1, 4)
         sparse_attention.decode(
             q=q,

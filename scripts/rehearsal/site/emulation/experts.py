@@ -29,7 +29,8 @@ def in_torch(module: Any) -> None:
         topk_weights: Tensor,
         topk_ids: Tensor,
         activation: Any,
-        **unused: object,
+        *unused: object,
+        **also_unused: object,
     ) -> None:
         total, config = torch.zeros(output.shape, device=output.device), experts.quant_config
         for expert in topk_ids.unique().tolist():

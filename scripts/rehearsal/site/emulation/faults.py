@@ -45,7 +45,7 @@ def _shift(out: Tensor, by: Tensor | int, counts: Tensor) -> None:
     out.copy_(torch.where(out < 0, out, (out + by).minimum(counts[:, None] - 1)))
 
 
-@fault("row_topk", "_select")
+@fault("row_topk", "select")
 def topk_not_relative(
     select: Callable, logits: Tensor, starts: Tensor, ends: Tensor, out: Tensor, k: int
 ) -> None:
@@ -54,7 +54,7 @@ def topk_not_relative(
     _shift(out, starts[:, None], ends - starts)
 
 
-@fault("row_topk", "_select")
+@fault("row_topk", "select")
 def topk_off_by_one(
     select: Callable, logits: Tensor, starts: Tensor, ends: Tensor, out: Tensor, k: int
 ) -> None:

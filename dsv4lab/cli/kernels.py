@@ -1,0 +1,40 @@
+"""The command that tries the Triton kernels."""
+
+from typing import Annotated
+
+import typer
+
+from dsv4lab import pipeline
+from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import fast_kernels
+from dsv4lab.patches import fast
+from dsv4lab.server import fitting
+
+app = typer.Typer()
+
+
+@app.command()
+def kernels(
+    name: ProfileName,
+    again: Annotated[bool, typer.Option("--again", help="Though a trial is stored.")] = False,
+    settings: Set = None,
+    out: Outputs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time our Triton kernels on this GPU, and switch on those that are faster."""
+    with answering(as_json) as answer:
+        use_outputs(out)
+        loaded = fitting.load(name, settings)
+        if reason := fast_kernels.obstacle(loaded):
+            raise BadInput(reason)
+        pipeline.validate([loaded])
+        trial = fast_kernels.choose(loaded, again)
+        found = fast_kernels.conclude(trial)
+        shown = fast_kernels.table(trial).to_string(
+            index=False, na_rep="", float_format="{:.3f}".format
+        )
+        tell(as_json, "", shown, "", *found.lines, *(f"Warning: {line}" for line in found.warnings))
+        tell(as_json, f"Stored in {fast.folder() / trial.name}.json")
+        answer |= {"ok": found.passed, **found.facts, "warnings": found.warnings}
+        answer["rows"] = trial.model_dump(mode="json")["rows"]
