@@ -11,9 +11,9 @@ sparse_prefill:
     - [&sparse v1/attention/ops/rocm_aiter_mla_sparse.py, rocm_sparse_attn_prefill, adapters.sparse_prefill]
   sizes: &prompts [256, 8192]
   tiles:
-    - {HEADS: 64, KEYS: 32, num_warps: 8, num_stages: 2}
     - {HEADS: 64, KEYS: 64, num_warps: 8, num_stages: 1}
     - {HEADS: 64, KEYS: 32, num_warps: 4, num_stages: 1}
+    - {HEADS: 32, KEYS: 64, num_warps: 4, num_stages: 1}
     - {HEADS: 32, KEYS: 32, num_warps: 4, num_stages: 2}
 sparse_decode:
   replaces:
@@ -22,8 +22,9 @@ sparse_decode:
   sizes: &batches [8, 64]
   tiles:
     - {HEADS: 16, KEYS: 32, PARTS: 8, num_warps: 4, num_stages: 1}
-    - {HEADS: 32, KEYS: 32, PARTS: 16, num_warps: 8, num_stages: 1}
-    - {HEADS: 32, KEYS: 32, PARTS: 2, num_warps: 8, num_stages: 1}
+    - {HEADS: 64, KEYS: 32, PARTS: 16, num_warps: 8, num_stages: 1}
+    - {HEADS: 64, KEYS: 32, PARTS: 2, num_warps: 8, num_stages: 1}
+    - {HEADS: 32, KEYS: 16, PARTS: 4, num_warps: 4, num_stages: 1}
 mhc_pre:
   replaces:
     - [_dsv4lab/mhc.py, pre, mhc.pre]
@@ -31,15 +32,15 @@ mhc_pre:
   sizes: &any [8, 256, 8192]
   tiles: &collapse
     - {TOKENS: 64, DEPTH: 64, PARTS: 4, num_warps: 4, num_stages: 3}
-    - {TOKENS: 16, DEPTH: 128, PARTS: 32, num_warps: 4, num_stages: 2}
+    - {TOKENS: 16, DEPTH: 128, PARTS: 64, num_warps: 4, num_stages: 2}
 mhc_post:
   replaces:
     - [_dsv4lab/mhc.py, post, mhc.post]
     - [model_executor/layers/mhc.py, MHCPostOp.forward_hip, adapters.mhc_post]
   sizes: *any
   tiles:
-    - {BLOCK: 1024, num_warps: 4}
     - {BLOCK: 2048, num_warps: 4}
+    - {BLOCK: 1024, num_warps: 2}
 mhc_head:
   replaces:
     - [_dsv4lab/mhc.py, head, mhc.head]
@@ -57,16 +58,17 @@ insert:
     - [models/deepseek_v4/attention.py, torch.ops._C.fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert, adapters.insert]
   sizes: *any
   tiles:
-    - {HEADS: 8, num_warps: 4}
     - {HEADS: 16, num_warps: 4}
+    - {HEADS: 4, num_warps: 2}
 indexer_prefill:
   replaces:
     - [_dsv4lab/indexer_logits.py, prefill, indexer.prefill]
     - [*sparse, rocm_fp8_mqa_logits, adapters.indexer_prefill]
   sizes: *prompts
   tiles:
+    - {TOKENS: 4, KEYS: 64, num_warps: 8, num_stages: 3}
     - {TOKENS: 2, KEYS: 64, num_warps: 4, num_stages: 2}
-    - {TOKENS: 2, KEYS: 128, num_warps: 4, num_stages: 2}
+    - {TOKENS: 1, KEYS: 128, num_warps: 4, num_stages: 2}
 indexer_decode:
   replaces:
     - [_dsv4lab/indexer_logits.py, decode, indexer.decode]
@@ -74,13 +76,13 @@ indexer_decode:
   sizes: *batches
   tiles:
     - {KEYS: 64, num_warps: 4}
-    - {KEYS: 256, num_warps: 4}
+    - {KEYS: 128, num_warps: 4}
 topk:
   replaces:
     - [_dsv4lab/row_topk.py, select, topk.select]
   sizes: *any
   tiles:
-    - {BLOCK: 512, num_warps: 1}
+    - {BLOCK: 256, num_warps: 1}
     - {BLOCK: 2048, num_warps: 8}
 output_projection:
   replaces:
@@ -94,6 +96,7 @@ compressor_gemm:
   sizes: *any
   tiles:
     - {TOKENS: 128, COLUMNS: 128, DEPTH: 64, num_warps: 8, num_stages: 3}
+    - {TOKENS: 128, COLUMNS: 128, DEPTH: 64, num_warps: 4, num_stages: 2}
     - {TOKENS: 16, COLUMNS: 16, DEPTH: 256, num_warps: 2, num_stages: 3}
 router:
   replaces:
@@ -107,4 +110,7 @@ experts:
   sizes: *any
   tiles:
     - {PAIRS: 16, COLUMNS: 128, DEPTH: 128, num_warps: 4, num_stages: 3}
+    - {PAIRS: 64, COLUMNS: 128, DEPTH: 64, num_warps: 4, num_stages: 3}
+    - {PAIRS: 256, COLUMNS: 128, DEPTH: 64, num_warps: 8, num_stages: 2}
     - {PAIRS: 128, COLUMNS: 128, DEPTH: 64, num_warps: 4, num_stages: 3}
+    - {PAIRS: 256, COLUMNS: 128, DEPTH: 32, num_warps: 8, num_stages: 4}

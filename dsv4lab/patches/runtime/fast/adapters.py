@@ -71,13 +71,18 @@ def sparse_decode(
     output: Tensor,
     extra_cache_nan_free: bool = False,
     adaptive_splits: bool = False,
+    inv_rope_positions: Tensor | None = None,
+    inv_rope_cos_sin_cache: Tensor | None = None,
+    output_mxfp8: object = None,
 ) -> Any:
+    """Later releases ask how many rows it has rotated back, and rotate the others themselves."""
     lists = [Entries(swa_k_cache, swa_ragged_indices, swa_ragged_indptr, window_is_fnuz())]
     if not swa_only:
         lists.append(Entries(kv_cache, topk_ragged_indices, topk_ragged_indptr))
-    if attn_sink is None or any(entries.slots is None for entries in lists):
+    if attn_sink is None or output_mxfp8 is not None or any(each.slots is None for each in lists):
         return NotImplemented
-    return attention.attend(tile, q, lists, scale, attn_sink, output)
+    result = attention.attend(tile, q, lists, scale, attn_sink, output)
+    return result if result is NotImplemented else 0
 
 
 def mhc_pre(

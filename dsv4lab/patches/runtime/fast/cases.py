@@ -329,13 +329,14 @@ def router(shape: Shape) -> Case:
 def _experts_in_torch(
     x: Tensor, up: Any, down: Any, routing: Any, limit: float, _: Any, out: Tensor
 ) -> None:
-    values = torch.tensor([sign * v for sign in (1, -1) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+    sizes = x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
+    values = torch.cat([sizes, -sizes])
 
     def product(rows: Tensor, codes: Tensor, exponents: Tensor) -> Tensor:
         matrix = values[torch.stack([codes & 15, codes >> 4], -1).int()].view(*exponents.shape, -1)
         return rows @ (matrix * mla_cache.power_of_two(exponents)[..., None]).flatten(1).T
 
-    (weights, ids), total = routing, torch.zeros(out.shape)
+    (weights, ids), total = routing, values.new_zeros(out.shape)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, places = torch.where(ids == expert)
         gate, value = product(x[tokens].float(), up[0][expert], up[1][expert]).chunk(2, 1)

@@ -89,8 +89,8 @@ def _moe_product(
         total = tl.dot(_unpack(*packed), tl.load(x + step * DEPTH), total)
     total *= 2.0**HEADROOM
     if limit is not None:
-        halves = total.reshape(COLUMNS // 16, 2, 8, PAIRS).permute(0, 2, 3, 1)
-        gate, value = halves.reshape(COLUMNS // 2, PAIRS, 2).split()
+        halves = total.to(tl.bfloat16).reshape(COLUMNS // 16, 2, 8, PAIRS).permute(0, 2, 3, 1)
+        gate, value = halves.reshape(COLUMNS // 2, PAIRS, 2).to(tl.float32).split()
         gate, value = tl.minimum(gate, limit), tl.clamp(value, -limit, limit)
         inner = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[:, None]
         tl.store(out + pairs * (WIDTH // 2) + inner, gate * tl.sigmoid(gate) * value, real)

@@ -109,11 +109,13 @@ def route(
     input_tokens: Tensor | None = None,
     hash_indices_table: Tensor | None = None,
     routed_scaling_factor: float = 1.0,
+    bias_vl: Tensor | None = None,
+    image_sentinel_lo: int = 0,
 ) -> Any:
     """vLLM's fused_topk_bias, as DeepSeek-V4 calls it."""
     (tokens, experts), choosers = gating_output.shape, (e_score_correction_bias, hash_indices_table)
     usual = scoring_func == "sqrtsoftplus" and renormalize and experts.bit_count() == 1
-    if not usual or all(chooser is None for chooser in choosers):
+    if not usual or bias_vl is not None or all(chooser is None for chooser in choosers):
         return NotImplemented
     weights = gating_output.new_empty(tokens, topk, dtype=torch.float32)
     ids = weights.new_empty(tokens, topk, dtype=indices_type or torch.int32)

@@ -83,18 +83,21 @@ def _expected(name: str, shape: Shape) -> Sequence[Tensor]:
 def milliseconds(function: Function, case: Case) -> tuple[float, float]:
     """A call's median time on the GPU with cold caches, and the time that the CPU takes for it."""
     gpu_ms, cpu_ms, spare = [], [], torch.empty(CACHE_BYTES, dtype=torch.uint8)
-    for _ in range(REPEATS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        spare.zero_()
-        torch.cuda._sleep(HEAD_START_CYCLES)  # so that the GPU does not wait for the launches
-        start.record()
-        began = time.perf_counter()
-        with torch.overrides._pop_mode_temporarily():  # the default device slows every call
+    torch.set_default_device(None)  # having one slows every call of torch
+    try:
+        for _ in range(REPEATS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            spare.zero_()
+            torch.cuda._sleep(HEAD_START_CYCLES)  # so that the GPU does not wait for the launches
+            start.record()
+            began = time.perf_counter()
             case.call(function)
-        cpu_ms.append(1000 * (time.perf_counter() - began))
-        end.record()
-        end.synchronize()
-        gpu_ms.append(start.elapsed_time(end))
+            cpu_ms.append(1000 * (time.perf_counter() - began))
+            end.record()
+            end.synchronize()
+            gpu_ms.append(start.elapsed_time(end))
+    finally:
+        torch.set_default_device(spare.device)
     return statistics.median(gpu_ms), statistics.median(cpu_ms)
 
 
@@ -143,7 +146,8 @@ def as_in_a_worker() -> Iterator[bool]:
 
     device = torch.device(current_platform.device_type)
     init_workspace_manager(device)
-    with set_current_vllm_config(VllmConfig()), torch.no_grad(), device:
+    with set_current_vllm_config(VllmConfig()), torch.no_grad():
+        torch.set_default_device(device)
         yield current_platform.is_fp8_fnuz()
 
 
