@@ -1,5 +1,6 @@
 """What several test modules need."""
 
+import io
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ import pytest
 from dsv4lab import processes, profile
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
+from dsv4lab.server.diagnosis import diagnose_stream
 from dsv4lab.server.kv import FLASH
 
 ROOT = Path(__file__).parent.parent
@@ -134,3 +136,7 @@ def answered(run):
     names = ("stage", "arm", "value", "target_tokens", "depth", "repeat", "cache", "key", "outcome")
     records = [r for r in run.records.of("needle") if r["outcome"] not in ("error", "timeout")]
     return sorted(tuple(str(record.get(name)) for name in names) for record in records)
+
+
+def diagnose_text(text):
+    return diagnose_stream(io.BytesIO(text.encode(errors="replace")))

@@ -7,12 +7,12 @@ import textwrap
 
 import pytest
 import wheels
-from helpers import cli
+from helpers import cli, diagnose_text
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab.server import logs
-from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_stream, diagnose_text
+from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_stream
 
 READY = "INFO:     Application startup complete."
 DIED = "RuntimeError: Engine core initialization failed. See root cause above."

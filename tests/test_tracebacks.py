@@ -8,7 +8,7 @@ from random import Random
 from types import SimpleNamespace
 
 import pytest
-from helpers import cli
+from helpers import cli, diagnose_text
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,9 +16,9 @@ from dsv4lab.patches import catalogue
 from dsv4lab.server import launch
 from dsv4lab.server.diagnosis import (
     Diagnosis,
+    _diagnose,
     after_exit,
     diagnose_request,
-    diagnose_text,
     kinds,
     scanning,
     tracebacks,
@@ -422,6 +422,6 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=20), max_size=30))
 def test_any_jumble_of_lines_gets_a_diagnosis(lines):
-    found = diagnose(lines)
+    found = _diagnose(["\n".join(lines)])  # as a file, one of mostly control codes is refused
     assert found.kind in kinds.KINDS and bool(found.fix) == (found.kind != "none")
     assert "\x1b" not in str(found)

@@ -63,7 +63,7 @@ def in_command(command: Command, reading: Reading) -> list[Launch]:
             found = [Launch(rest, "api_server" if start[1] else "serve", python)]
         elif name in TABLES["dockers"]:
             found = _in_docker(rest, reading)
-        elif name in (*TABLES["shells"], "eval") or _path(rest, word) in reading.written:
+        elif name in (*TABLES["shells"], "eval") or rest.path(word) in reading.written:
             found = _in_shell(word, rest, reading)
         elif assigned := ASSIGNMENT.fullmatch(word):
             env[assigned[1]] = assigned[2]
@@ -79,10 +79,6 @@ def in_command(command: Command, reading: Reading) -> list[Launch]:
     return found
 
 
-def _path(command: Command, name: str) -> str:
-    return os.path.normpath(Path(command.folder, name))
-
-
 def _in_shell(program: str, command: Command, reading: Reading) -> list[Launch]:
     """The launches in `bash -c TEXT`, a heredoc, or a script that the source itself writes."""
     words, text, arguments = [program, *command.words], command.stdin, []
@@ -90,8 +86,8 @@ def _in_shell(program: str, command: Command, reading: Reading) -> list[Launch]:
         if re.fullmatch("-[a-z]*c[a-z]*", word) and words[at + 1 :]:
             text, arguments = words[at + 1], words[at + 3 :]
             break
-        if _path(command, word) in reading.written:
-            text, arguments = reading.written[_path(command, word)], words[at + 1 :]
+        if command.path(word) in reading.written:
+            text, arguments = reading.written[command.path(word)], words[at + 1 :]
             break
     text = " ".join(command.words) if program == "eval" else text
     found = list(in_script(text, replace(command, words=arguments), reading))
@@ -123,7 +119,7 @@ def _in_docker(command: Command, reading: Reading) -> list[Launch]:
 
 def in_compose(compose: Json, start: Command, reading: Reading) -> Iterator[Launch]:
     """The launches of a compose file, with the variables of the .env beside it."""
-    env = _env_file(_path(start, ".env"), reading) if Path(start.folder, ".env").is_file() else {}
+    env = _env_file(start.path(".env"), reading) if Path(start.folder, ".env").is_file() else {}
     variables = {name: [value] for name, value in (env | start.env).items()}
     variables |= {"PWD": [start.folder], "@": []}
     for name in files.section(compose, "services"):
@@ -156,7 +152,7 @@ def in_service(service: Json, outside: Command, reading: Reading) -> list[Launch
     for entry in listed(service.get("env_file")):
         name = str(files.section(entry).get("path", entry))
         try:
-            env |= _env_file(_path(outside, name), reading)
+            env |= _env_file(outside.path(name), reading)
         except BadInput as error:
             left_out.append((f"The variables in {name}", str(error).rstrip(".")))
     given = service.get("environment")

@@ -35,7 +35,7 @@ class Places:
 
     def on_host(self, text: str) -> str:
         """The path that the text names, as it is on this machine. Other text stays."""
-        path = os.path.normpath(Path(self.launch.command.folder, text))
+        path = self.launch.command.path(text)
         relative = re.match(r"\.\.?(/|$)", text)
         if self.launch.service is None:  # the engine will start in another folder
             exists = re.search(r"^[^/].*[./]", text) and os.path.exists(path)  # noqa: PTH110
@@ -58,7 +58,7 @@ class Places:
 
     def config(self, name: str) -> str:
         """The text of the file that --config names. Empty if it cannot be read."""
-        path = os.path.normpath(Path(self.launch.command.folder, name))
+        path = self.launch.command.path(name)
         if self.launch.service is not None and path not in self.reading.written:
             path = self.mounted(path) or ""
         try:

@@ -1,6 +1,7 @@
 """Follows a shell script as bash would, and gathers its commands without running any."""
 
 import contextlib
+import operator
 import os
 import re
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ ALONE = r"(?![^\s;&|()<>])"
 CLOSER = rf"(?:then|elif|else|fi|do|done|esac|\}}){ALONE}|;;&?|;&|\)|\Z"
 OPENER = rf"(?:if|while|until|for|case|\[\[|\{{|!){ALONE}|\(\(?"
 FUNCTION = r"function +([\w:-]+)(?: *\(\))?|([\w:-]+) *\(\)"
+COMPARISON = r"\d{1,20} -(eq|ne|lt|le|gt|ge) \d{1,20}"  # named as in `operator`
 HEREDOC = r"""<<(-?) *(['"\\]?)(\w+)['"]?"""
 
 
@@ -31,6 +33,10 @@ class Command:
     stdin: str = ""
     reached: bool = True  # false in a branch that is not taken, or a function that is not called
     unexported: list[str] = field(default_factory=list)
+
+    def path(self, name: str) -> str:
+        """The path that a name stands for in this command's folder."""
+        return os.path.normpath(Path(self.folder, name))
 
 
 def commands(text: str, start: Command, reading: Reading) -> list[Command]:
@@ -194,10 +200,8 @@ class Script(Scanner):
                 return float(not text)
             case [text, "=" | "==" | "!=" as sign, pattern]:
                 return float(fnmatchcase(text, pattern[:200]) == (sign != "!="))
-            case [left, sign, right] if re.fullmatch(r"\d{1,20} \d{1,20}", f"{left} {right}"):
-                more, less = int(left) > int(right), int(left) < int(right)
-                holds = {"-gt": more, "-lt": less, "-ge": not less, "-le": not more}
-                return float((holds | {"-ne": more or less, "-eq": more == less}).get(sign, MAYBE))
+            case [left, sign, right] if re.fullmatch(COMPARISON, f"{left} {sign} {right}"):
+                return float(getattr(operator, sign[1:])(int(left), int(right)))
         return MAYBE
 
     def _next(self) -> str:
@@ -248,7 +252,7 @@ class Script(Scanner):
         if not command.words:
             self.variables = after
         elif command.words[0] in ("cat", "tee") and command.stdin:
-            path = os.path.normpath(Path(command.folder, target or command.words[-1]))
+            path = command.path(target or command.words[-1])
             self.reading.written |= {path: command.stdin} if self.reached else {}
         else:
             self._follow(command)
@@ -303,7 +307,7 @@ class Script(Scanner):
             case ["[", *words, "]"] | ["test", *words]:
                 self.truth = self._test(words)
             case ["cd", path]:
-                self.variables["PWD"] = [os.path.normpath(Path(command.folder, path))]
+                self.variables["PWD"] = [command.path(path)]
             case ["set", "--", *words]:
                 self.variables["@"] = words
             case ["set", *words]:

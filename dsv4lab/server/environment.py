@@ -123,10 +123,10 @@ def find_gpus(timeout_s: float = 20) -> tuple[list[Gpu], dict[str, Output]]:
     return found, tools
 
 
-def gpus_in_use(timeout_s: float = 10) -> list[Gpu]:
+def gpus_in_use() -> list[Gpu]:
     """Each GPU's memory right now, from the first tool that answers."""
     for tool in (tool for tool in TOOLS if "used_bytes" in tool["fields"]):
-        if found := parse(tool, processes.run(tool["command"].split(), timeout_s)):
+        if found := parse(tool, processes.run(tool["command"].split(), timeout_s=10)):
             return found
     return []
 
@@ -138,9 +138,9 @@ def _ask_packages(python: str, timeout_s: float) -> Output:
     return output if output.problem else Output(problem="no answer", broken=True)
 
 
-def packages(python: str, timeout_s: float = 30) -> Json:
+def packages(python: str) -> Json:
     """Versions and folders of the packages in an interpreter, without importing them."""
-    output = _ask_packages(python, timeout_s)
+    output = _ask_packages(python, timeout_s=30)
     return output.json() or {"problem": output.problem}
 
 

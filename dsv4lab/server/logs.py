@@ -65,7 +65,7 @@ def plain(line: str) -> str:
     return str(privacy.mask(line.rstrip()))
 
 
-def tail(path: Path, lines: int = 30) -> str:
+def tail(path: Path, lines: int) -> str:
     if not path.exists():
         return ""
     with path.open("rb") as file:

@@ -66,9 +66,7 @@ def continuable(profile: Profile) -> Run | None:
         changed = run.differences(profile)
         places = [changed[key][0] or "." for key in PLACES if key in changed]
         paths = [path for was in places for path in (was if isinstance(was, list) else [was])]
-        unlike = any(Path(path).exists() for path in paths) or any(
-            map(can_change_a_result, changed)
-        )
+        unlike = any(map(can_change_a_result, changed)) or any(map(os.path.exists, paths))
         if not (unlike or run.runner() or moved(run, profile) or _edited(run, profile)):
             return run.adopt(profile)
     return None
@@ -121,10 +119,9 @@ def keep_patches(run: Run, profile: Profile) -> None:
 def kept_overlay(run: Run) -> list[Json]:
     """The files of the overlay with the user's patches. A launch may build it with no stage."""
     kept = kept_patches(run, run.profile)
-    found = (
-        files.read_json(kept / OVERLAY_FILES) if kept and (kept / OVERLAY_FILES).exists() else {}
-    )
-    return list(found.get("files", ()))
+    if not (kept and (kept / OVERLAY_FILES).exists()):
+        return []
+    return list(files.read_json(kept / OVERLAY_FILES).get("files", ()))
 
 
 def engine_label(profile: Profile) -> str:

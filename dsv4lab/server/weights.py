@@ -9,7 +9,6 @@ import json
 import math
 import re
 import tempfile
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dsv4lab import files, overlay, privacy, workspace
+from dsv4lab import files, overlay, privacy, processes, workspace
 from dsv4lab.conclusion import Conclusion, bytes_label, say
 from dsv4lab.errors import BadInput, Failed, LabError, suggest
 from dsv4lab.files import Json
@@ -28,7 +27,6 @@ from dsv4lab.server.canary import INDEX
 RECEIPT = ".dsv4lab-download.json"
 SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
 SPARE_BYTES = 100 << 20
-PROGRESS_EVERY_S = 10
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 NO_INDEXER = "{model} has no indexer, so index_topk would be accepted and change nothing."
 OUT_OF_REACH = (
@@ -162,12 +160,18 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
         "files": sorted(remote.sizes),
     }
     files.write_json(folder / RECEIPT, receipt | {"complete": False})
+    others_bytes = held_bytes - kept_bytes - partial_bytes
+
+    def progress() -> str:
+        here = min(max(_size_on_disk(folder) - others_bytes, 0), total_bytes)
+        return f"{bytes_label(here)} of {bytes_label(total_bytes)} ({here / total_bytes:.0%})"
+
     for name in needed:
         (folder / name).unlink(missing_ok=True)
     if needed:
-        others_bytes = held_bytes - kept_bytes - partial_bytes
-        with _hub_errors(model), _progress(folder, others_bytes, total_bytes):
+        with _hub_errors(model), processes.ticking(f"fetching {model.id}", progress):
             remote.fetch(needed, folder)
+        print(progress())
     if absent := [name for name in needed if not (folder / name).exists()]:
         raise Failed(f"{absent[0]} did not arrive from {model.source}. Run this again to resume.")
     _require_whole(folder)
@@ -222,26 +226,6 @@ def _hub_errors(model: Model) -> Iterator[None]:
             f"Could not get {model.id} from {model.source}: {cause}. Run this again to resume, "
             f"or set model.source=local if the weights are already here.{elsewhere}"
         ) from None
-
-
-@contextlib.contextmanager
-def _progress(folder: Path, others_bytes: int, total_bytes: int) -> Iterator[None]:
-    done = threading.Event()
-
-    def show() -> None:
-        here = min(max(_size_on_disk(folder) - others_bytes, 0), total_bytes)
-        print(f"{bytes_label(here)} of {bytes_label(total_bytes)} ({here / total_bytes:.0%})")
-
-    def watch() -> None:
-        while not done.wait(PROGRESS_EVERY_S):
-            show()
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-    show()
 
 
 def conclude_download(receipt: Json) -> Conclusion:

@@ -1,6 +1,5 @@
 """Finds why an engine or a request failed. The kinds of failure are in failures.yaml."""
 
-import io
 import re
 import signal
 from collections.abc import Iterable
@@ -128,11 +127,6 @@ def diagnose_file(path: Path) -> Diagnosis:
             return diagnose_stream(file)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def diagnose_text(text: str) -> Diagnosis:
-    stream = io.BytesIO(text.encode(errors="replace"))
-    return _diagnose(next(iter(Unpacked(stream)), ()))
 
 
 def after_exit(found: Diagnosis, status: int | None) -> Diagnosis:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dsv4lab.errors import LabError
 from dsv4lab.profile import Profile
 from dsv4lab.server.preflight import engine, machine, model, settings
-from dsv4lab.server.preflight.problems import Problem as Problem
-from dsv4lab.server.preflight.problems import Problems, error
+from dsv4lab.server.preflight.problems import Problem, Problems, error
 from dsv4lab.server.preflight.settings import address as address
 from dsv4lab.server.preflight.settings import expected_kinds as expected_kinds
 from dsv4lab.server.preflight.settings import swept_path as swept_path

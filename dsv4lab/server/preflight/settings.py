@@ -117,10 +117,8 @@ def tuned_paths(profile: Profile) -> dict[str, list[object]]:
 
 def swept_path(profile: Profile, config: Json, key: str | None = None) -> str:
     """The dotted setting that a swept key names: a key of config.json, or else a flag."""
-    origin, key = (
-        "tuning.keys" if key else "topk_sweep.key",
-        (key or profile.topk_sweep.key).strip(),
-    )
+    origin = "tuning.keys" if key else "topk_sweep.key"
+    key = (key or profile.topk_sweep.key).strip()
     if key.startswith(("engine.env.", "model.overrides.", "patches.")):
         return key
     name = key.removeprefix("engine.flags.").lstrip("-").replace("-", "_")
