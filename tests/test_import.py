@@ -208,6 +208,25 @@ def test_a_return_that_may_happen_leaves_the_rest_in_doubt(imported):
     assert imported(add.format(1))[0].engine.flags["seed"] == 3
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        *(f'set -- 1 2 3 4 5; shift {count}; N="$1"' for count in ("", 0, 2, 3, 9)),
+        "N=1; f() { local N=2; }; f",
+        "N=1; f() { local N; N=2; declare M=3; }; f; N=$N${M:-4}",
+        "N=1; f() { declare -g N=2; }; f",
+        "N=1; f() { false && local N=2; N=3; }; f",
+        "N=1; g() { local N=3; }; f() { local N=2; g; M=$N; }; f; N=$N$M",
+        "f() { local -x N=2; }; N=1; f",
+    ],
+)
+def test_shift_and_local_do_what_they_do_in_bash(script, imported):
+    argv = ["/bin/bash", "-c", f'{script}; echo "$N"']
+    seed = int(subprocess.run(argv, env={}, capture_output=True, check=True).stdout)
+    loaded, _ = imported(f'{script}; vllm serve /m --seed "$N"')
+    assert (loaded.engine.flags, loaded.engine.env) == ({"seed": seed}, {})
+
+
 def test_a_dotted_flag_replaces_the_json_as_in_vllm(imported):
     loaded, said = imported("""vllm serve /m -cc.pass_config.a=False -cc '{"mode": 3}' -O2""")
     expected = {"compilation-config": {"pass_config": {"a": False}}, "optimization-level": 2}

@@ -61,6 +61,8 @@ class Script(Scanner):
     sure: float = NO  # whether this place is reached when its function is called
     returned: float = NO  # whether that function has returned
     status: float | None = None  # what it returned
+    # What its local variables hide: each one's items, if it was set, and whether it was exported.
+    hidden: dict[str, tuple[list[str] | None, bool]] = field(default_factory=dict)
 
     def block(self) -> str:
         """Follow commands up to a word that ends a block, and return it. Empty at the end."""
@@ -238,6 +240,9 @@ class Script(Scanner):
         if declared := self.take(r"(export|declare|typeset|local|readonly)((?: +-\w+)*) "):
             while (name := self._assignment() or self.word()) is not None:
                 name, equals, value = whole(name).partition("=")
+                is_local = declared[1] not in ("export", "readonly") and "g" not in declared[2]
+                if is_local and self.reached:
+                    self.hidden.setdefault(name, (before.get(name), name in self.exported))
                 if equals:
                     self._set(name, [value])
                 if declared[1] == "export" or "x" in declared[2]:
@@ -245,8 +250,8 @@ class Script(Scanner):
             return
         names = self.exported.union(iter(self._assignment, None))
         env = {n: "".join(self.variables.get(n, [unknown("unset", n)])[:1]) for n in sorted(names)}
-        hidden = [name for name in self.variables if name not in names]
-        command = Command([], env, "".join(self.variables["PWD"]), line, "", self.reached, hidden)
+        others = [name for name in self.variables if name not in names]
+        command = Command([], env, "".join(self.variables["PWD"]), line, "", self.reached, others)
         after, self.variables = self.variables, before  # the words do not see these assignments
         target = self._redirected(command)
         if not command.words:
@@ -285,11 +290,25 @@ class Script(Scanner):
         lines = Scanner(body, self.variables, self.reading)
         return body if quoted else whole(lines.until("", "heredoc"))
 
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        """Follow a function's body, and then put back what its local variables hid."""
+        outer, self.hidden = self.hidden, {}
+        yield
+        for name, (items, was_exported) in self.hidden.items():
+            self.variables.pop(name, None)
+            if items is not None:
+                self.variables[name] = items
+            if not was_exported:
+                self.exported.discard(name)
+        self.hidden = outer
+
     def _call(self, name: str, arguments: list[str]) -> None:
         outer = self.text, self.at, self.variables["@"], self.sure, self.returned, self.status
         (self.text, self.at), self.variables["@"] = self.functions[name], arguments
         self.sure, self.returned, self.status = YES, NO, None
-        self._command()
+        with self._scope():
+            self._command()
         self.truth = self.truth if self.status is None else self.status
         self.text, self.at, self.variables["@"], self.sure, self.returned, self.status = outer
 
@@ -314,7 +333,9 @@ class Script(Scanner):
                 for word in filter(re.compile(r"[-+]\w*a").match, words):
                     self.exports_all = word[0] == "-"
             case ["shift", *count]:
-                self.variables["@"] = self.variables["@"][2 if count == ["2"] else 1 :]
+                by = int(count[0]) if count and re.fullmatch("[0-9]{1,9}", count[0]) else 1
+                if by <= len(self.variables["@"]):
+                    self.variables["@"] = self.variables["@"][by:]
             case ["unset", *names]:
                 self.exported -= set(names)
                 for name in set(names) - {"PWD", "@"}:
