@@ -97,11 +97,48 @@ def test_mi300x_without_its_pack_is_told_which_experts_to_ask_for(dsw):
     }
 
 
-def test_every_problem_is_reported_at_once(dsw, tmp_path, serve, monkeypatch):
-    vram = {"card0": {"VRAM Total Memory (B)": 192 * GIB, "VRAM Total Used Memory (B)": 150 * GIB}}
-    (tmp_path / "rocm-smi").write_text(f"#!/bin/sh\necho '{json.dumps(vram)}'\n")
-    (tmp_path / "rocm-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+@pytest.fixture
+def busy_gpu(tmp_path, monkeypatch):
+    def hold(used_gib):
+        card = {"VRAM Total Memory (B)": 192 * GIB, "VRAM Total Used Memory (B)": used_gib * GIB}
+        (tmp_path / "rocm-smi").write_text(f"#!/bin/sh\necho '{json.dumps({'card0': card})}'\n")
+        (tmp_path / "rocm-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    return hold
+
+
+@pytest.mark.parametrize(
+    ("version", "more", "level"),
+    [
+        ("0.26.0", [], "error"),
+        ("0.35.0", [], "warning"),
+        ("0.35.0", ["engine.flags.enable-extensible-kv-cache=false"], "error"),
+    ],
+)
+def test_a_busy_gpu_stops_only_a_vllm_that_would_refuse_it(dsw, busy_gpu, version, more, level):
+    busy_gpu(17)  # 9%, so there is room for 0.9 of it, and not for vLLM's default of 0.92
+    settings = [*dsw(version), "engine.flags.gpu-memory-utilization=null", *more]
+    found = preflight.check(profile.load("dsw", settings))
+    assert [problem.level for problem in found if problem.kind == "gpu_memory_busy"] == [level]
+
+
+def test_a_length_over_the_models_may_be_allowed_from_the_shell(dsw, monkeypatch):
+    settings = dsw(max_position_embeddings=16384)
+    assert "max_model_len" in errors(settings)
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert "max_model_len" not in errors(settings)
+
+
+def test_prompts_are_held_to_the_overridden_limit(dsw):
+    settings = [*dsw(max_position_embeddings=4096), "engine.flags.max-model-len=null"]
+    assert "prompt_too_long" in errors(settings)
+    longer = "model.overrides.max_position_embeddings=1048576"
+    assert "prompt_too_long" not in errors([*settings, longer])
+
+
+def test_every_problem_is_reported_at_once(dsw, tmp_path, serve, busy_gpu):
+    busy_gpu(150)
     settings = [
         *dsw(dspark_block_size=5, max_position_embeddings=16384),
         f"engine.port={serve().server_port}",

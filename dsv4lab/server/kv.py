@@ -17,6 +17,7 @@ from dsv4lab.server.kv_layout import DATA, Layout, rule_of
 from dsv4lab.server.kv_layout import NoRule as NoRule
 
 GIB = 1 << 30
+DEFAULT_GPU_SHARE = 0.92  # vLLM's gpu-memory-utilization
 ROUNDING_BYTES = GIB // 200  # a log gives its GiB to two places
 CHECKED, FLASH = DATA["checked"], DATA["flash"]
 

@@ -5,9 +5,10 @@ import psutil
 from dsv4lab import processes, workspace
 from dsv4lab.conclusion import bytes_label
 from dsv4lab.profile import Profile
-from dsv4lab.server import engines, environment, registry, weights
-from dsv4lab.server.kv import GIB
+from dsv4lab.server import engines, environment, patching, registry, weights
+from dsv4lab.server.kv import DEFAULT_GPU_SHARE, GIB
 from dsv4lab.server.offload import SHM, stale
+from dsv4lab.server.preflight.engine import known_flags
 from dsv4lab.server.preflight.problems import Problems, error, error_if, warning
 
 LEAST_DISK_BYTES, AMPLE_DISK_BYTES = 50 << 20, 2 << 30
@@ -68,6 +69,12 @@ def _memory(profile: Profile) -> Problems:
         yield warning("shm_exhausted", f"/dev/shm has only {bytes_label(room)} for the workers.")
 
 
+def _takes_what_is_free(profile: Profile) -> bool:
+    """Whether vLLM may start on a busy GPU. It does with a cache that grows, if it has one."""
+    installed, flag = patching.installed(profile), "enable-extensible-kv-cache"
+    return bool(installed and profile.engine.flags.get(flag, flag in known_flags(installed)))
+
+
 def _gpu(profile: Profile) -> Problems:
     python, flags = engines.find(profile.engine), profile.engine.flags
     torch = python and engines.describe(python).get("torch")
@@ -81,19 +88,20 @@ def _gpu(profile: Profile) -> Problems:
         message = f"The flags ask for {wanted} GPUs, and {len(indices)} were found."
         on_ray = flags.get("distributed-executor-backend") == "ray"
         yield error_if(cards and not on_ray, "no_gpu", message)
-    share = flags.get("gpu-memory-utilization", 0.9)
+    share = flags.get("gpu-memory-utilization", DEFAULT_GPU_SHARE)
     busy = {
         index: card.total_bytes - card.used_bytes
         for index, card in enumerate(cards)
         if card.total_bytes and card.used_bytes and card.used_bytes > (1 - share) * card.total_bytes
     }
     # The tools and the runtime may number the cards differently, so only "all busy" is certain.
-    certain = len(busy) > len(cards) - wanted
+    all_busy = len(busy) > len(cards) - wanted
     for index in indices[:wanted]:
         if index in busy and not _ours_is_up(profile):
             free = f"GPU {index} has {bytes_label(busy[index])} free"
             message = f"{free}, less than gpu-memory-utilization {share} asks for."
             cure = "Stop whatever holds it, often an earlier engine."
+            certain = all_busy and not _takes_what_is_free(profile)
             yield error_if(certain, "gpu_memory_busy", f"{message} {cure}")
 
 

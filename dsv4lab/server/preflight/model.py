@@ -43,7 +43,8 @@ def _model_length(profile: Profile) -> Problems:
         scaled = rope.get("original_max_position_embeddings", limit) * rope["factor"]
         limit = max(limit, int(scaled))
     if isinstance(limit, int) and asked and asked > limit:
-        allowed = profile.engine.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") or "hf-overrides" in flags
+        env = engines.variables(profile.engine)
+        allowed = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") or "hf-overrides" in flags
         message = f"max-model-len is {asked:,}, over the model's limit of {limit:,}."
         yield error_if(not allowed, "max_model_len", message)
 
@@ -111,7 +112,7 @@ def _kv_budget(profile: Profile) -> Problems:
     flags = profile.engine.flags
     if cards and cards[0].total_bytes:
         pool = flags.get("kv-cache-memory-bytes")
-        share = 1 if pool else flags.get("gpu-memory-utilization", 0.92)
+        share = 1 if pool else flags.get("gpu-memory-utilization", kv.DEFAULT_GPU_SHARE)
         split = math.prod(flags.get(f"{way}-parallel-size", 1) for way in ("tensor", "data"))
         left = cards[0].total_bytes * share - weights.weight_bytes(profile.model) / split
         # Only a warning, since a loader may drop or shrink some of the stored weights.

@@ -16,7 +16,7 @@ from dsv4lab.profile.flags import spelt
 from dsv4lab.profile.values import KEYS
 from dsv4lab.server import engines, weights
 from dsv4lab.server.diagnosis import KINDS
-from dsv4lab.server.preflight.problems import Problem, Problems, error, warning
+from dsv4lab.server.preflight.problems import Problem, Problems, config_of, error, warning
 
 
 def _url(profile: Profile) -> Problems:
@@ -39,8 +39,7 @@ def address(profile: Profile) -> Problems:
 
 
 def _prompt_lengths(profile: Profile) -> Problems:
-    config = weights.known_config(profile.model) or {}
-    limit = profile.engine.max_model_len or config.get("max_position_embeddings")
+    limit = profile.engine.max_model_len or config_of(profile).get("max_position_embeddings")
     return too_long(profile, limit, error) if isinstance(limit, int) else []
 
 
