@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsv4lab import display
-from dsv4lab.client.reply import REFUSED
 from dsv4lab.conclusion import Conclusion, Sentence, clip, lengths_label, say, seconds_label
 from dsv4lab.errors import Failed, Stopped
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, row_of, stats
 from dsv4lab.experiments.audit import decoding, lengths, replay, stories, streams
-from dsv4lab.experiments.audit.probes import SHORT_ANSWER_TOKENS, TEMPERATURE, TEXT, TOP_P, NoAnswer
+from dsv4lab.experiments.audit.probes import SHORT_ANSWER_TOKENS, TEXT, NoAnswer, Refused
 from dsv4lab.experiments.audit.state import Audit, is_right
 from dsv4lab.experiments.sweep.series import idle_indexer
 from dsv4lab.frames import Frame, to_frame
@@ -59,17 +58,17 @@ def examine(lab: Lab) -> Audit:
     audit, why = Audit(lab), say(TEXT["hidden"])
     try:
         before = decoding.draft_counts(lab, "before")
-        lengths.check(audit)
+        lengths.Lengths(audit).run()
         decoding.drafts(audit, before)
         for check, make in LATER.items() if len(audit.sound_tokens) > 1 else ():
             audit.asker.check = check
             try:
                 make(audit)
-            except NoAnswer as error:  # a story may ask for a seed or a length that is not offered
-                if check not in OPTIONAL or error.record["http_status"] not in REFUSED:
+            except Refused as error:  # a story may ask for a seed or a length that is not offered
+                if check not in OPTIONAL:
                     raise
                 audit.made.discard(check)
-                audit.skip(check, say(TEXT["refused"], error=clip(str(error.record["error"]), 200)))
+                audit.skip(check, say(TEXT["refused"], error=error.reason))
     except NoAnswer as error:
         why = say(TEXT["stopped"])
         _unanswered(audit, error)
@@ -86,7 +85,7 @@ def _unanswered(audit: Audit, error: NoAnswer) -> None:
     """Make a finding of a request with no answer, and have the server's state diagnosed."""
     first, condition = error.probes[:1], say(TEXT["when logprobs"])
     if first and first[0].sampled and audit.asker.check == "sampling":
-        condition = say(TEXT["when sampling"], temperature=TEMPERATURE, top_p=TOP_P)
+        condition = stories.WHEN_SAMPLING
     elif len(error.probes) > 1:
         condition = say(TEXT["when many"], streams=len(error.probes))
     elif first and first[0].tokens:
@@ -103,10 +102,10 @@ def _unanswered(audit: Audit, error: NoAnswer) -> None:
             raise
 
 
-def _checks(audit: Audit) -> list[str]:
-    """The checks that apply. That of drafts does only where the server is known to speculate."""
+def _statuses(audit: Audit) -> dict[str, str]:
+    """Each check's status. That of drafts applies only where the server is known to speculate."""
     speculates = "drafts" in audit.made or speculation(audit.lab.profile.engine.flags)
-    return [*CHECKS, "drafts"] if speculates else list(CHECKS)
+    return {check: audit.status(check) for check in ((*CHECKS, "drafts") if speculates else CHECKS)}
 
 
 def listing(audit: Audit) -> Frame:
@@ -118,10 +117,8 @@ def listing(audit: Audit) -> Frame:
 
 def table(audit: Audit) -> Frame:
     """A row for each check."""
-    return to_frame(
-        {"check": check, "asks": say(TEXT[f"about {check}"]), "status": audit.status(check)}
-        for check in _checks(audit)
-    )
+    rows = _statuses(audit).items()
+    return to_frame({"check": c, "asks": say(TEXT[f"about {c}"]), "status": s} for c, s in rows)
 
 
 @display.drawing
@@ -170,12 +167,10 @@ def conclude(audit: Audit) -> Conclusion:
         lines = [say(TEXT["passes"], made=len(audit.made), longest=longest), say(TEXT["unseen"])]
         notes += idle_indexer(audit.lab.profile, longest)
     skipped = [say(TEXT["skipped"], check=check, why=why) for check, why in audit.skipped]
-    facts = {
-        "findings": findings,
-        "skipped": [{"check": c, "message": m} for c, m in audit.skipped],
-    }
-    facts["checks"] = [{"check": check, "status": audit.status(check)} for check in _checks(audit)]
-    whole = all(audit.status(check) == "passed" for check in _checks(audit))
+    statuses, facts = _statuses(audit), {"findings": findings}
+    facts["skipped"] = [{"check": check, "message": why} for check, why in audit.skipped]
+    facts["checks"] = [{"check": check, "status": status} for check, status in statuses.items()]
+    whole = set(statuses.values()) == {"passed"}
     badge = {"name": "audit", "status": "failed" if findings else "passed" if whole else "mixed"}
     return Conclusion(lines, skipped + notes, not findings, [badge], facts=facts)
 

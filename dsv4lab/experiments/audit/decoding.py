@@ -101,9 +101,8 @@ def draft_counts(lab: Lab, when: str) -> Any:
 
     def read(endpoint: Endpoint) -> Json:
         seen = traffic.parse_metrics(endpoint.metrics())
-        drafted, accepted = (
-            seen.get(f"spec_decode_num_{n}_tokens", 0) for n in ("draft", "accepted")
-        )
+        drafted = seen.get("spec_decode_num_draft_tokens", 0)
+        accepted = seen.get("spec_decode_num_accepted_tokens", 0)
         return {"outcome": "done", "drafted": drafted, "accepted": accepted}
 
     return lab.measure("audit_drafts", {"when": when}, read)

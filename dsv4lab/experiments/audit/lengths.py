@@ -4,10 +4,10 @@ import itertools
 import re
 from dataclasses import replace
 
-from dsv4lab.client.reply import REFUSED, hit_cache
-from dsv4lab.conclusion import clip, say
+from dsv4lab.client.reply import hit_cache
+from dsv4lab.conclusion import say
 from dsv4lab.experiments import needle, stats
-from dsv4lab.experiments.audit.probes import MIDDLE, TEXT, NoAnswer, Probe
+from dsv4lab.experiments.audit.probes import MIDDLE, TEXT, Probe, Refused
 from dsv4lab.experiments.audit.state import NO_LIMIT, UNLIKELY, Audit, is_certain, is_right
 from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
 from dsv4lab.records import AuditRecord
@@ -32,12 +32,8 @@ class Lengths:
     def __init__(self, audit: Audit) -> None:
         self.audit, self.asker = audit, audit.asker
         self.verdicts: dict[tuple[int, float], Asked | None] = {}  # by count and depth
-        self._asked: dict[Probe, AuditRecord] = {}
+        self.asked: dict[Probe, AuditRecord] = {}
         self.hits: set[bool | None] = set()
-
-    @property
-    def asked(self) -> list[Asked]:
-        return list(self._asked.items())
 
     def run(self) -> None:
         audit = self.audit
@@ -48,12 +44,12 @@ class Lengths:
                     if counts != audit.counts[-1]:
                         audit.skip("length", say(TEXT["not_longer"], tokens=counts[-1]))
                     break
-            except NoAnswer as error:  # a server that states no limit may still have one
-                refusal, status = clip(str(error.record["error"]), 200), error.record["http_status"]
-                too_long = status == 413 or (status == 400 and TOO_LONG.search(refusal))
+            except Refused as error:  # a server that states no limit may still have one
+                status = error.record["http_status"]
+                too_long = status == 413 or (status == 400 and TOO_LONG.search(error.reason))
                 if not (too_long and audit.limit == NO_LIMIT and audit.sound_tokens):
                     raise
-                audit.skip("length", say(TEXT["too_long"], tokens=counts[0], error=refusal))
+                audit.skip("length", say(TEXT["too_long"], tokens=counts[0], error=error.reason))
                 break
         self._stray_misses()
         self._what_was_not_seen()
@@ -64,11 +60,11 @@ class Lengths:
         self.asker.check = "short"
         try:
             record = self.asker.ask(audit.needle(tokens))
-        except NoAnswer as error:
-            if audit.style != "chat" or error.record["http_status"] not in REFUSED:
+        except Refused as error:
+            if audit.style != "chat":
                 raise
             audit.style = audit.story_style = "completion"
-            audit.skip("short", say(TEXT["no_chat"], error=clip(str(error.record["error"]), 200)))
+            audit.skip("short", say(TEXT["no_chat"], error=error.reason))
             record = self.asker.ask(audit.needle(tokens))
         if record["reasoning"]:
             audit.answer_tokens = max(audit.answer_tokens, min(THINKING_TOKENS, audit.limit // 4))
@@ -86,7 +82,7 @@ class Lengths:
         if wrong:
             self._name(*wrong)
             return False
-        right = [(probe, r) for probe, r in self.asked if probe.tokens in counts and is_right(r)]
+        right = [(p, r) for p, r in self.asked.items() if p.tokens in counts and is_right(r)]
         audit.sound_words[counts[0]] = right[0][0].words
         audit.made |= {self.asker.check, "token_count"}
         if audit.status("cache") != "failed":
@@ -105,7 +101,7 @@ class Lengths:
         if shorter := self.wrong(nearly, 0.0):
             return shorter
         del self.verdicts[tokens, 0.0]
-        self._asked = {p: r for p, r in self.asked if (p.tokens, p.depth) != (tokens, 0.0)}
+        self.asked = {p: r for p, r in self.asked.items() if (p.tokens, p.depth) != (tokens, 0.0)}
         audit.skip("length", say(TEXT["model_limit"], tokens=tokens, right=nearly))
         return None
 
@@ -114,10 +110,10 @@ class Lengths:
         record = self.asker.ask(probe := self.audit.needle(tokens, depth=depth, words=words))
         if _evades(record) and self._leaves_chat(probe):
             return self.ask(tokens, depth, words)
-        self._asked[probe], missing = record, tokens - (record["prompt_tokens"] or tokens)
+        self.asked[probe], missing = record, tokens - (record["prompt_tokens"] or tokens)
         if depth == MIDDLE and 0 < abs(missing) < MOST_EXTRA_TOKENS and not is_certain(record):
             probe = replace(probe, extra=probe.extra + missing)
-            record = self._asked[probe] = self.asker.ask(probe)
+            record = self.asked[probe] = self.asker.ask(probe)
         return probe, record
 
     def _leaves_chat(self, evaded: Probe) -> bool:
@@ -128,9 +124,7 @@ class Lengths:
         try:
             if not is_right(self.asker.ask(replace(evaded, style="completion", extra=0))):
                 return False
-        except NoAnswer as error:
-            if error.record["http_status"] not in REFUSED:
-                raise
+        except Refused:
             return False
         short = (audit.needle(audit.counts[0][0], words=words) for words in range(CHAT_TRIES))
         if works := any(is_right(self.asker.ask(probe)) for probe in short):
@@ -163,9 +157,8 @@ class Lengths:
         audit, tokens = self.audit, probe.tokens
         if record["outcome"] == "truncated":
             condition = say(TEXT["when truncated"], tokens=tokens)
-            return audit.find(
-                "length", condition, record, [probe], advice=say(TEXT["try truncated"])
-            )
+            advice = say(TEXT["try truncated"])
+            return audit.find("length", condition, record, [probe], advice=advice)
         way = 1 if tokens + COMPRESSION <= audit.ceiling else -1
         beside = [tokens + way * step for step in range(1, COMPRESSION)]
         if probe.depth != MIDDLE or all(map(self.wrong, beside)):
@@ -174,7 +167,7 @@ class Lengths:
         repeats = bool(self.wrong(same_remainder))
         right = next(n for n in beside if not self.wrong(n)) if repeats else same_remainder
         if not (self._is_steady(tokens, False) and self._is_steady(right, True)):
-            near = [r for p, r in self.asked if abs(p.tokens - tokens) <= COMPRESSION]
+            near = [r for p, r in self.asked.items() if abs(p.tokens - tokens) <= COMPRESSION]
             counts = {"count": sum(not is_right(r) for r in near), "asked": len(near)}
             condition = say(TEXT["when often"], tokens=tokens, **counts)
             return audit.find(self.asker.check, condition, record, [probe], tries=8)
@@ -233,7 +226,7 @@ class Lengths:
 
     def _stray_misses(self) -> None:
         """Judge the misses that did not come again. A few are the model's; many are not."""
-        misses = [(probe, record) for probe, record in self.asked if not is_right(record)]
+        misses = [(probe, record) for probe, record in self.asked.items() if not is_right(record)]
         if not misses or any(self.verdicts.values()):
             return
         counts = {"count": len(misses), "asked": len(self.asked)}
@@ -248,7 +241,7 @@ class Lengths:
         audit = self.audit
         if (longest := max(audit.settings.lengths, default=0)) > audit.limit:
             audit.skip("length", say(TEXT["over_limit"], tokens=longest, limit=audit.limit))
-        reached = {record["prompt_tokens"] for _, record in self.asked}
+        reached = {record["prompt_tokens"] for record in self.asked.values()}
         planned = [n for group in audit.counts if group[0] in audit.sound_tokens for n in group]
         if inexact := [n for n in planned if n not in reached]:
             audit.skip("token_count", say(TEXT["inexact"], counts=", ".join(map(str, inexact))))
@@ -258,7 +251,3 @@ class Lengths:
         elif self.hits:
             audit.made.add("cache")
             audit.notes += [] if True in self.hits else [say(TEXT["unconfirmed_cache"])]
-
-
-def check(audit: Audit) -> None:
-    Lengths(audit).run()

@@ -1,5 +1,6 @@
 """The audit's requests: how each is made, sent and judged."""
 
+import contextlib
 import json
 import re
 import uuid
@@ -13,7 +14,8 @@ import pydantic
 from dsv4lab import files
 from dsv4lab.client import form, stream
 from dsv4lab.client.endpoint import Unanswered
-from dsv4lab.client.reply import Reply
+from dsv4lab.client.reply import REFUSED, Reply
+from dsv4lab.conclusion import clip
 from dsv4lab.errors import TooLong
 from dsv4lab.experiments import Endpoint, Json, Lab, needle
 from dsv4lab.records import UNANSWERED, AuditRecord
@@ -74,14 +76,12 @@ class Request(pydantic.BaseModel):
         thinks = bool(files.section(self.body, "chat_template_kwargs").get("thinking"))
         return endpoint if endpoint.thinking == thinks else replace(endpoint, thinking=thinks)
 
-    def send(self, endpoint: Endpoint) -> Reply:
+    def ask(self, lab: Lab, endpoint: Endpoint) -> Json:
+        """Send it alone, and judge the reply."""
         rest = {k: v for k, v in self.body.items() if k not in ("model", "prompt", "messages")}
-        return self.fitted(endpoint).ask(
-            self.prompt, rest["max_tokens"], self.style, extra_body=rest
-        )
-
-    def encoded(self, endpoint: Endpoint) -> bytes:
-        return json.dumps(self.body | {"model": endpoint.model} | STREAMED).encode()
+        endpoint = self.fitted(endpoint)
+        reply = endpoint.ask(self.prompt, rest["max_tokens"], self.style, extra_body=rest)
+        return self.judged(lab, reply, set())
 
     def judged(self, lab: Lab, reply: Reply, other_keys: set[str | None]) -> Json:
         """The keys of its record. A story passes by its form alone."""
@@ -112,6 +112,16 @@ class NoAnswer(Exception):
 
     def __init__(self, probes: list[Probe], record: AuditRecord) -> None:
         self.probes, self.record = probes, record
+        self.reason = clip(str(record["error"]), 200)
+
+
+class Refused(NoAnswer):
+    """The server does not offer what was asked."""
+
+
+def _require_answer(probes: list[Probe], record: AuditRecord) -> None:
+    if record["outcome"] in UNANSWERED:
+        raise (Refused if record["http_status"] in REFUSED else NoAnswer)(probes, record)
 
 
 class Asker:
@@ -133,29 +143,23 @@ class Asker:
         """Ask one probe alone. With another `again`, the same prompt is sent once more."""
 
         def send(endpoint: Endpoint) -> Json:
-            request = self.request(probe)
-            return request.judged(self.lab, request.send(endpoint), set()) | self._about(probe, 1)
+            return self.request(probe).ask(self.lab, endpoint) | self._about(probe, 1)
 
         if (probe, again) not in self.records:
             question = {"probe": asdict(probe), "again": again, "wording": self._wording}
             self.records[probe, again] = self.lab.measure("audit", question, send, recover=False)
-        if (record := self.records[probe, again])["outcome"] in UNANSWERED:
-            raise NoAnswer([probe], record)
-        return record
+        _require_answer([probe], self.records[probe, again])
+        return self.records[probe, again]
 
     def together(self, probes: list[Probe]) -> list[AuditRecord]:
         """Stream these probes at once. If that is interrupted, all are asked again."""
 
         def send(endpoint: Endpoint) -> Json:
             head = {"kind": "audit", "batch": uuid.uuid4().hex[:12], "start": endpoint.start}
-
-            def keep(index: int, record: Json) -> None:
-                about = self._about(probes[index], len(probes)) | {"index": index}
-                self.lab.backend.store(head | self.lab.labels | about | record)
-
-            records = send_together(self.lab, endpoint, list(map(self.request, probes)), keep)
+            heads = [head | self.lab.labels | self._about(probe, len(probes)) for probe in probes]
+            records = send_together(self.lab, endpoint, list(map(self.request, probes)), heads)
             worst = max(records, key=lambda r: (r["outcome"] in UNANSWERED, r["seconds"]))
-            state = {name: worst[name] for name in ("error", "http_status", "seconds")}
+            state = {name: worst.get(name) for name in ("error", "http_status", "seconds")}
             outcome = worst["outcome"] if worst["outcome"] in UNANSWERED else "done"
             return {"batch": head["batch"], "outcome": outcome, **state}
 
@@ -164,8 +168,7 @@ class Asker:
         records = [r for r in self.lab.run.records.of("audit") if r.get("batch") == whole["batch"]]
         records.sort(key=lambda record: record["index"])
         self.records |= {(whole["batch"], record["index"]): record for record in records}
-        if whole["outcome"] in UNANSWERED:
-            raise NoAnswer(probes, whole)
+        _require_answer(probes, whole)
         return records
 
     def _about(self, probe: Probe, streams: int) -> Json:
@@ -204,19 +207,12 @@ class Asker:
         trial = needle.Trial(base_tokens, probe.depth, base_tokens + probe.words)
         base, task, missing = needle.prompt(lab, trial), needle.task_of(lab, trial), 0
         if probe.depth == MIDDLE:
-            try:
+            with contextlib.suppress(Unanswered, TooLong):  # the request itself will say why
                 missing = probe.tokens + probe.extra - lab.count(base, probe.style)
-            except (Unanswered, TooLong):  # the request itself will say what is wrong
-                missing = 0
-        # A larger gap means that the server counted a truncated prompt.
-        padding = rng.choices(
-            self._padding(probe.style), k=missing * (missing < 32 + base_tokens // 50)
-        )
-        digits = (
-            1000
-            + (37 * probe.serial + 11 * probe.tokens + int(10 * probe.depth) + lab.run.seed) % 9000
-        )
-        key = re.sub(r"\d+", str(digits), task.keys[0])
+        is_truncated = missing >= 32 + base_tokens // 50  # the server counted only a part of it
+        padding = rng.choices(self._padding(probe.style), k=0 if is_truncated else missing)
+        number = 37 * probe.serial + 11 * probe.tokens + int(10 * probe.depth) + lab.run.seed
+        key = re.sub(r"\d+", str(1000 + number % 9000), task.keys[0])
         heading = re.sub(r"\d+", str(rng.randrange(10**5, 10**6)), task.heading)
         rest = base.removeprefix(task.heading).replace(task.keys[0], key)
         return heading + "".join(padding) + rest, key
@@ -227,20 +223,24 @@ class Asker:
         def count(pieces: list[str]) -> int:
             return self.lab.count(f"Notes:{''.join(pieces)} Today", style)
 
-        fitting = (
-            each for each in WORDS["padding"] if count(2 * each) - count([]) == 2 * len(each)
-        )
-        return list(next(fitting, WORDS["padding"][0]))
+        for pieces in WORDS["padding"]:
+            if count(2 * pieces) - count([]) == 2 * len(pieces):
+                return list(pieces)
+        return list(WORDS["padding"][0])
 
 
-def send_together(lab: Lab, endpoint: Endpoint, requests: list[Request], keep: Any) -> list[Json]:
-    """Stream requests of one style at once. `keep` gets each one's index and record as it ends."""
-    keys, records = {request.key for request in requests}, dict[int, Json]()
+def send_together(
+    lab: Lab, endpoint: Endpoint, requests: list[Request], heads: list[Json]
+) -> list[AuditRecord]:
+    """Stream requests of one style at once. Each record is stored as it ends, with its head."""
+    keys, records = {request.key for request in requests}, dict[int, AuditRecord]()
 
-    def judge(index: int, reply: Reply) -> None:
-        records[index] = requests[index].judged(lab, reply, keys)
-        keep(index, records[index])
+    def keep(index: int, reply: Reply) -> None:
+        judged = requests[index].judged(lab, reply, keys)
+        records[index] = lab.backend.store(heads[index] | {"index": index} | judged)
 
-    payloads = [request.encoded(endpoint) for request in requests]
-    stream.send(requests[0].fitted(endpoint), payloads, requests[0].style, keep=judge)
+    payloads = [
+        json.dumps(r.body | {"model": endpoint.model} | STREAMED).encode() for r in requests
+    ]
+    stream.send(requests[0].fitted(endpoint), payloads, requests[0].style, keep=keep)
     return [records[index] for index in range(len(requests))]

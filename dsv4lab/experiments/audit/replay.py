@@ -9,7 +9,7 @@ from pydantic import Field
 
 from dsv4lab import files, privacy
 from dsv4lab.conclusion import Conclusion, Sentence, say
-from dsv4lab.experiments import BadInput, Json, Lab, stats
+from dsv4lab.experiments import BadInput, Lab, stats
 from dsv4lab.experiments.audit import decoding
 from dsv4lab.experiments.audit.probes import TEXT, NoAnswer, Request, send_together
 from dsv4lab.experiments.audit.state import Finding, evidence, is_certain, is_right
@@ -28,9 +28,8 @@ class Replay(pydantic.BaseModel):
 
 
 def save(lab: Lab, finding: Finding) -> Path:
-    stored = Replay(
-        check=finding.check, finding=finding.line, tries=finding.tries, rounds=finding.rounds
-    )
+    rounds, tries = finding.rounds, finding.tries
+    stored = Replay(check=finding.check, finding=finding.line, tries=tries, rounds=rounds)
     content = privacy.mask(stored.model_dump())
     path = lab.run.path / "audit" / f"{finding.check}-{files.digest(content)[:6]}.json"
     files.write_json(path, content)
@@ -46,16 +45,10 @@ def load(path: Path) -> Replay:
 
 
 def _round(lab: Lab, requests: list[Request], streamed: bool) -> list[AuditRecord]:
-    head, records = {"kind": "audit", "batch": uuid.uuid4().hex[:12], "check": "replay"}, []
-
-    def keep(index: int, record: Json) -> None:
-        records.append(lab.backend.store(head | {"index": index} | record))
-
+    head = {"kind": "audit", "batch": uuid.uuid4().hex[:12], "check": "replay"}
     if streamed:
-        send_together(lab, lab.endpoint, requests, keep)
-    else:
-        keep(0, requests[0].judged(lab, requests[0].send(lab.endpoint), set()))
-    return records
+        return send_together(lab, lab.endpoint, requests, [head] * len(requests))
+    return [lab.backend.store(head | {"index": 0} | requests[0].ask(lab, lab.endpoint))]
 
 
 def _wrong(lab: Lab, replay: Replay) -> Sentence | None:

@@ -74,9 +74,8 @@ class Audit:
         self.limit = stated or self.lab.endpoint.max_model_len or NO_LIMIT
         self.answer_tokens = profile.needle.max_tokens
         self.extra = 0  # by which the usage differs from a count
-        self.block = math.lcm(
-            WINDOW_TOKENS, profile.engine.flags.get("block-size", V4_BLOCK_TOKENS)
-        )
+        block = profile.engine.flags.get("block-size", V4_BLOCK_TOKENS)
+        self.block = math.lcm(WINDOW_TOKENS, block)
         if self.ceiling < 2 * V4_BLOCK_TOKENS - WINDOW_TOKENS + 8:
             raise BadInput(f"A limit of {self.limit:,} tokens leaves the audit's needles no room.")
 

@@ -1,9 +1,9 @@
 """Free text, judged by its form alone: greedy against sampled, and one long answer."""
 
+import contextlib
 from dataclasses import replace
 
 from dsv4lab.client import form
-from dsv4lab.client.reply import REFUSED
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.audit.probes import (
@@ -11,8 +11,8 @@ from dsv4lab.experiments.audit.probes import (
     TEMPERATURE,
     TEXT,
     TOP_P,
-    NoAnswer,
     Probe,
+    Refused,
 )
 from dsv4lab.experiments.audit.state import UNLIKELY, Audit
 from dsv4lab.records import AuditRecord
@@ -20,6 +20,7 @@ from dsv4lab.records import AuditRecord
 Flawed = tuple[Probe, AuditRecord, list[Probe]]  # with the round that it was in
 STORY_PROMPT_TOKENS = 128  # at most
 SAME_PLACE = 1.1  # loops that start within this ratio of each other start at one place
+WHEN_SAMPLING = say(TEXT["when sampling"], temperature=TEMPERATURE, top_p=TOP_P)
 
 
 def _writes(audit: Audit, check: str) -> bool:
@@ -29,8 +30,8 @@ def _writes(audit: Audit, check: str) -> bool:
         return False
     try:
         record = audit.asker.ask(probe := Probe(audit.story_style))
-    except NoAnswer as error:
-        if audit.story_style != "chat" or error.record["http_status"] not in REFUSED:
+    except Refused:
+        if audit.story_style != "chat":
             raise
         audit.story_style = "completion"
         return _writes(audit, check)
@@ -70,13 +71,10 @@ def sampling(audit: Audit) -> None:
     slips = all(record["flaw"] in form.SLIPS for _, record, _ in flawed)
     if flawed and slips and stats.chance(len(flawed), asked, form.SLIP_RATE) >= UNLIKELY / 10:
         # A weak model slips only in the far tail of its tokens, and top_k cuts that off.
-        try:
+        with contextlib.suppress(Refused):
             again, asked = _flawed(audit, replace(like, narrow=True), 2 * audit.settings.samples)
             audit.notes += [] if again else [say(TEXT["slip"], flaw=say(flawed[0][1]["flaw"]))]
             flawed = again
-        except NoAnswer as error:
-            if error.record["http_status"] not in REFUSED:
-                raise
     if not flawed:
         return None
     probe, record, _ = min(flawed, key=lambda each: each[0].serial % 2)  # a seeded one if we can
@@ -88,9 +86,8 @@ def sampling(audit: Audit) -> None:
             audit.made.remove("sampling")
             audit.skip("sampling", say(TEXT["hidden"]))
             return audit.find("streams", condition, shown, probes, tries=8, advice=advice)
-    condition = say(TEXT["when sampling"], temperature=TEMPERATURE, top_p=TOP_P)
     tries = audit.settings.samples if probe.serial % 2 else 8
-    return audit.find("sampling", condition, record, [probe], tries=tries)
+    return audit.find("sampling", WHEN_SAMPLING, record, [probe], tries=tries)
 
 
 def _rambling(audit: Audit, *records: AuditRecord) -> bool:
@@ -139,18 +136,15 @@ def _forced(audit: Audit, like: Probe, written: int) -> None:
     for probe in (replace(like, words=words) for words in range(3)):
         try:
             record = audit.asker.ask(probe)
-        except NoAnswer as error:
-            if error.record["http_status"] not in REFUSED:
-                raise
+        except Refused:
             break
         if "flaw" not in record:
             if record["finish_reason"] == "length":
                 return audit.made.add("long_answer")
             break
         starts.append(record["flaw_token"])
-        if min(starts) < SAME_PLACE * written + SHORT_ANSWER_TOKENS or max(
-            starts
-        ) > SAME_PLACE * min(starts):
+        is_early = min(starts) < SAME_PLACE * written + SHORT_ANSWER_TOKENS
+        if is_early or max(starts) > SAME_PLACE * min(starts):
             break
     else:
         condition = say(TEXT["when long_answer"], tokens=min(starts))
