@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
 import re
 import shlex
 import subprocess
+from urllib.parse import urlsplit
 
 import pytest
 from fake_model import FakeModel
@@ -12,7 +14,7 @@ from helpers import cli, lab_on, sets, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab import profile
+from dsv4lab import processes, profile
 from dsv4lab.client.logprobs import Step, disagree, distance
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import accuracy
@@ -161,6 +163,27 @@ def test_a_score_stands_beside_the_published_one(serve, name, right, passed):
     evaluation = {"results": {"gsm8k": {metric: right / 100}}, "shots": {"gsm8k": 8}}
     conclusion = scores.conclude(lab, evaluation, cases)
     assert conclusion.passed == passed and "reports 0.944" in conclusion.lines[1]
+
+
+@pytest.mark.parametrize(
+    ("url", "direct"),
+    [("http://0.0.0.0:8000", True), ("http://[::1]:8000", True), ("http://example.org", False)],
+)
+def test_lm_eval_reaches_this_machine_without_a_proxy(monkeypatch, url, direct):
+    monkeypatch.setenv("no_proxy", "theirs")
+    listed = harness._environment(url, offline=False)["no_proxy"].split(",")
+    assert listed[0] == "theirs" and (urlsplit(url).hostname in listed) == direct
+
+
+def test_lm_evals_progress_is_printed_and_its_first_error_is_returned(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(processes, "QUIET_S", 0.05)
+    script = r"""printf 'Requesting API: 25%%|#| 3/12\rTraceback\n  here\nKeyError: a\n'; sleep 1
+    printf '  there\nValueError: b\n'; exit 1"""
+    error = harness._execute(["sh", "-c", script], dict(os.environ), tmp_path / "log")
+    assert error == "KeyError: a" and "3 of 12 requests" in capsys.readouterr().out
+    assert (tmp_path / "log").read_text().startswith("Traceback")
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from dsv4lab.experiments.sweep.series import idle_indexer
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.runs import Run, run_folder
 
+CASE_COLUMNS = ("task", "case", "outcome", "flaw", "answer", "target")
+
 
 @dataclass
 class Result:
@@ -23,23 +25,9 @@ class Result:
     other_run: Run | None
     task: harness.Task | None
     fingerprint: Fingerprint | None = None
+    parts: list[Part] = field(default_factory=list)  # of the fingerprint, against the other
     evaluation: Any = None
     cases: list[Any] = field(default_factory=list)
-
-    @property
-    def parts(self) -> list[Part]:
-        return (
-            fingerprint.compare(self.other, self.fingerprint)
-            if self.other and self.fingerprint
-            else []
-        )
-
-    @property
-    def turned(self) -> list[Json]:
-        """The comparison with the other run's cases, if it has the same ones."""
-        theirs = self.other_run.records.last_attempts(stage="accuracy") if self.other_run else []
-        ours = {(c["task"], c["prompt"]): c["outcome"] == "pass" for c in self.cases}
-        return list(scores.paired(scores.latest(theirs), ours))
 
 
 def plan(lab: Lab) -> Result:
@@ -49,11 +37,8 @@ def plan(lab: Lab) -> Result:
     other_run = Run(folder) if folder else None
     if other_run and other_run.key == lab.run.key and not lab.backend.differences:
         raise BadInput('accuracy.against names this very run. To ask again, set run to "new".')
-    has_cases_only = (
-        other_run
-        and other_run.records.of("eval_case")
-        and not (other_run.path / fingerprint.FILE).exists()
-    )
+    has_cases = other_run and other_run.records.of("eval_case")
+    has_cases_only = folder and has_cases and not (folder / fingerprint.FILE).exists()
     other = fingerprint.load(settings.against) if settings.against and not has_cases_only else None
     return Result(lab, other, other_run, harness.Task(settings) if settings.task else None)
 
@@ -61,11 +46,12 @@ def plan(lab: Lab) -> Result:
 def take_fingerprint(result: Result) -> Frame:
     """Take the fingerprint. The frame has each part's noise, and its distance from the other."""
     result.fingerprint = taken = fingerprint.take(result.lab)
+    result.parts = fingerprint.compare(result.other, taken) if result.other and taken else []
     if result.parts or not taken:
         return to_frame(part._asdict() for part in result.parts)
-    own = fingerprint.distances(taken).items()
     return to_frame(
-        {"part": p, "steps": len(g), "noise": fingerprint.noise(taken, p)} for p, g in own
+        {"part": part, "steps": len(gaps), "noise": fingerprint.noise(taken, part)}
+        for part, gaps in fingerprint.distances(taken).items()
     )
 
 
@@ -74,7 +60,7 @@ def evaluate(result: Result) -> Frame:
     if result.task:
         result.evaluation = harness.run(result.lab, result.task)
         result.cases = scores.cases_of(result.lab.run.records.of("eval_case"), result.evaluation)
-    return to_frame(result.cases, "task", "case", "outcome", "flaw", "answer", "target")
+    return to_frame(result.cases, *CASE_COLUMNS)
 
 
 @display.drawing
@@ -84,17 +70,16 @@ def figure(result: Result) -> Figure | None:
         return None
     own = fingerprint.distances(taken)
     sets = {"from itself, among other streams": own}
-    sets |= (
-        {"from the other run": fingerprint.distances(taken, result.other)} if result.other else {}
-    )
+    if result.other:
+        sets["from the other run"] = fingerprint.distances(taken, result.other)
     drawn, (axes,) = display.panels(1, 7, 0.5 * len(own) + 1.3)
     rows = {part: index for index, part in enumerate(own)}
     for index, (label, parts) in enumerate(sets.items()):
         points = [(max(gap, 1e-5), rows[p] + 0.3 * index - 0.15) for p in parts for gap in parts[p]]
         look: Json = {"ls": "", "alpha": 0.35, "markersize": 4, **display.line_style(index)}
         axes.plot([x for x, _ in points], [y for _, y in points], label=label, **look)
-    if parts_compared := result.parts:
-        limits, places = [p.limit for p in parts_compared], [rows[p.part] for p in parts_compared]
+    if result.parts:
+        limits, places = [p.limit for p in result.parts], [rows[p.part] for p in result.parts]
         axes.plot(limits, places, "|", color=display.RED, ms=26, mew=2, label="limit of the mean")
     axes.set_yticks(list(rows.values()), list(rows))
     axes.set(xscale="log", xlim=(6e-6, 15), ylim=(len(rows) - 0.5, -0.5))
@@ -109,8 +94,7 @@ def show_scores(result: Result) -> None:
         lab, cases = result.lab, result.cases
         lab.text("command", "The lm-eval command", evaluation["command"], folded=True)
         lab.table("scores", "Scores", to_frame(scores.table(evaluation, cases)))
-        listed = to_frame(cases, "task", "case", "outcome", "flaw", "answer", "target")
-        lab.table("cases", "Every case", listed, folded=True)
+        lab.table("cases", "Every case", to_frame(cases, *CASE_COLUMNS), folded=True)
 
 
 def _of_fingerprint(result: Result) -> Conclusion:
@@ -126,14 +110,13 @@ def _of_fingerprint(result: Result) -> Conclusion:
         line = say("That is no rounding: the server does not agree with itself. Run the audit.")
         return found + Conclusion([line], passed=False)
     if result.other:
-        return found + _against(taken, result.other)
+        return found + _against(taken, result.other, result.parts)
     text = "Nothing was compared. To compare another run with it, set against to {path}"
     return found + Conclusion([say(text, path=str(result.lab.run.path / fingerprint.FILE))])
 
 
-def _against(taken: Fingerprint, other: Fingerprint) -> Conclusion:
+def _against(taken: Fingerprint, other: Fingerprint, parts: list[Part]) -> Conclusion:
     """It passes only if some part is alike, and none is over its limit."""
-    parts = fingerprint.compare(other, taken)
     alike = [part for part in parts if part.verdict == stats.SAME]
     over = [part for part in parts if (part.distance or 0) > part.limit]
     if over:
@@ -164,21 +147,21 @@ def conclude(result: Result) -> Conclusion:
     found = _of_fingerprint(result)
     if result.evaluation:
         found += scores.conclude(result.lab, result.evaluation, result.cases)
-    for row in result.turned:
+    theirs = result.other_run.records.last_attempts(stage="accuracy") if result.other_run else []
+    for row in scores.paired(scores.latest(theirs), scores.by_prompt(result.cases)):
         text = "Case by case against the other run: {lost} lost and {won} won. Verdict: {verdict}."
         line = say(text, lost=row["lost"], won=row["won"], verdict=say(row["verdict"]))
         found += Conclusion([line], passed=row["verdict"] != stats.WORSE)
     return found
 
 
+def _own_fingerprint(records: list[Any]) -> Fingerprint:
+    own = [r for r in records if r["kind"] == "fingerprint" and not r.get("settings")]
+    return fingerprint.of_records(own)
+
+
 def _paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
-    old, new = (
-        fingerprint.of_records(
-            [r for r in side if r["kind"] == "fingerprint" and not r.get("settings")]
-        )
-        for side in (first, second)
-    )
-    for part in fingerprint.compare(old, new):
+    for part in fingerprint.compare(_own_fingerprint(first), _own_fingerprint(second)):
         sides = [f"noise {part.noise:.2g}", f"distance {part.distance or 0:.2g}"]
         yield row_of(f"fingerprint, {part.part}", sides, part.verdict)
     yield from scores.paired(scores.latest(first), scores.latest(second))

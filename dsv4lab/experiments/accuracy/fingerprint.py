@@ -65,10 +65,8 @@ class Part(NamedTuple):
 def texts(lengths: list[int]) -> Iterator[tuple[str, str]]:
     """Each length's label and text. A long one ends by starting again what stood far before it."""
     yield from (("short", text) for text in TEXTS.values())
-    filler, opening = (
-        prompts.generated_filler("en", 0),
-        f"{TEXTS['prose']} ...\n\n{TEXTS['sums']} ...",
-    )
+    filler = prompts.generated_filler("en", 0)
+    opening = f"{TEXTS['prose']} ...\n\n{TEXTS['sums']} ..."
     for length in lengths:
         end = filler.sentence_start(max(int(length * BYTES_PER_TOKEN) - len(opening) - 400, 0), 200)
         whole = f"{opening}\n\n{filler.piece(0, end)}\n\n"
@@ -139,9 +137,7 @@ def load(name: str | Path) -> Fingerprint:
         return Fingerprint.model_validate(files.read_json(path))
     except pydantic.ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise BadInput(
-            f"{path} is no fingerprint that this release can read: see '{where}'."
-        ) from None
+    raise BadInput(f"{path} is no fingerprint that this release can read: see '{where}'.")
 
 
 def _gaps(first: Trace, second: Trace) -> dict[str, list[float]]:
@@ -152,9 +148,8 @@ def _gaps(first: Trace, second: Trace) -> dict[str, list[float]]:
     prefill = list(zip(first.prefill[start:], second.prefill[start:], strict=False))
     if any(a.token != b.token for a, b in prefill[:-1]):  # another tokenizer
         return gaps | {"prefill": [logprobs.LARGEST_GAP] * len(prefill)}
-    for phase, pairs in zip(
-        gaps, (prefill, zip(first.decode, second.decode, strict=False)), strict=True
-    ):
+    decode = zip(first.decode, second.decode, strict=False)
+    for phase, pairs in (("prefill", prefill), ("decode", decode)):
         for ours, theirs in pairs:
             gaps[phase] += [logprobs.distance(ours, theirs)] if ours.top or theirs.top else []
             if ours.token != theirs.token:

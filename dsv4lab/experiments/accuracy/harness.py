@@ -3,6 +3,8 @@
 lm-eval keeps every answer in a cache of its own as it comes, so an interrupted task goes on.
 """
 
+import io
+import itertools
 import json
 import os
 import re
@@ -12,10 +14,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import yaml
 
-from dsv4lab import files, privacy, workspace
+from dsv4lab import files, privacy, processes, workspace
 from dsv4lab.client import form
 from dsv4lab.client.endpoint import is_local
 from dsv4lab.client.reply import MAX_STORED_CHARS, Reply
@@ -31,7 +34,6 @@ ON_MODELSCOPE = {"openai/gsm8k": "AI-ModelScope/gsm8k"}
 LOADERS = {".parquet": "parquet", ".jsonl": "json", ".json": "json", ".csv": "csv"}
 SPLITS = ("train", "validation", "dev", "test")
 PROGRESS = re.compile(r"Requesting API:.*\| *(\d+)/(\d+)")
-REPORT_EVERY_S = 30
 DECIDING = {"task", "source", "dataset", "fewshot", "cases", "streams", "max_tokens", "tokenizer"}
 
 
@@ -79,9 +81,8 @@ def _from_modelscope(dataset: str) -> Path:
         try:
             snapshot_download(dataset, repo_type="dataset", local_dir=str(folder))
         except Exception as error:
-            raise Failed(
-                f"Cannot fetch {dataset} from ModelScope: {clip(str(error), 500)}"
-            ) from None
+            cause = clip(str(error), 500)
+            raise Failed(f"Cannot fetch {dataset} from ModelScope: {cause}") from None
         files.write(folder / ".ready", "")
     return folder
 
@@ -90,11 +91,11 @@ def data_files(folder: Path, subset: str | None) -> dict[str, list[Path]]:
     """A folder's files by split, such as test.jsonl or main/test-00000-of-00001.parquet."""
     folder = next((f for f in (folder / str(subset), folder / "data") if f.is_dir()), folder)
     for suffix in LOADERS:
-        paths = sorted(folder.glob(f"*{suffix}"))
-        found = {
-            s: [p for p in paths if re.fullmatch(rf"{s}(-\d.*)?", p.stem.lower())] for s in SPLITS
-        }
-        if found := {split: paths for split, paths in found.items() if paths}:
+        found: dict[str, list[Path]] = {}
+        for split, path in itertools.product(SPLITS, sorted(folder.glob(f"*{suffix}"))):
+            if re.fullmatch(rf"{split}(-\d.*)?", path.stem.lower()):
+                found.setdefault(split, []).append(path)
+        if found:
             return found
     raise BadInput(f"{folder} holds no file such as test.jsonl or test-00000-of-00001.parquet.")
 
@@ -136,11 +137,8 @@ class Task:
         listed = {split: list(map(str, paths)) for split, paths in self.data.items()}
         own: Json = {"include": str(self.file), "task": self.config["task"], "dataset_path": loader}
         own |= {"dataset_name": None, "dataset_kwargs": {"data_files": listed}}
-        own |= {
-            key: None
-            for key, split in self.config.items()
-            if key.endswith("_split") and split not in listed
-        }
+        splits = {key: split for key, split in self.config.items() if key.endswith("_split")}
+        own |= {key: None for key, split in splits.items() if split not in listed}
         files.write(path := folder / "task.yaml", yaml.safe_dump(own))
         return str(path)
 
@@ -163,38 +161,37 @@ def _command(lab: Lab, endpoint: Endpoint, task: Task, folder: Path) -> list[str
     return words + ([] if settings.cases is None else ["--limit", str(settings.cases)])
 
 
-def _execute(argv: list[str], endpoint: Endpoint, offline: bool, log: Path) -> str | None:
-    """Run lm-eval, and print its progress. If it fails, returns its first error."""
+def _environment(url: str, offline: bool) -> dict[str, str]:
     env = {**os.environ, **workspace.NO_TELEMETRY, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     env |= {"OPENAI_API_KEY": os.environ.get("VLLM_API_KEY", "").strip() or "none"}
     env |= {"HF_DATASETS_CACHE": str(workspace.cache() / "datasets" / "prepared")}
     env |= {"HF_DATASETS_OFFLINE": "1"} if offline else {}
-    if is_local(endpoint.url):
-        direct = (
-            f"{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')},127.0.0.1,localhost"
-        )
-        env |= {"no_proxy": direct, "NO_PROXY": direct}
+    if is_local(url):
+        direct = env.get("no_proxy") or env.get("NO_PROXY", "")
+        env["no_proxy"] = env["NO_PROXY"] = f"{direct},127.0.0.1,localhost,{urlsplit(url).hostname}"
     env.pop("PYTHONPATH", None)
-    errors, printed, before = list[str](), 0.0, ""
-    # If we are killed, its next write to this pipe ends it.
-    pipe: Json = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env, **pipe) as process:
-        try:
-            with files.writing(log), log.open("a", encoding="utf-8") as file:
-                for line in map(privacy.mask, process.stdout or ()):
-                    if not (progress := PROGRESS.search(line)):
-                        file.write(line)
-                        ends_a_traceback = before.startswith("  ") and line[:1].isalpha()
-                        errors += [line.strip()] if ends_a_traceback else []
-                        before = line if line.strip() else before
-                    elif time.monotonic() - printed > REPORT_EVERY_S:
-                        print("  {} of {} requests".format(*progress.groups()))
-                        printed = time.monotonic()
-            return (
-                clip([*errors, before.strip() or "no message"][0], 800) if process.wait() else None
-            )
-        finally:
-            process.kill()
+    return env
+
+
+def _execute(argv: list[str], env: dict[str, str], log: Path) -> str | None:
+    """Run lm-eval, and print its progress. If it fails, returns its first error."""
+    first_error, before, progress = "", "", ""
+    with (
+        files.writing(log),
+        log.open("a", encoding="utf-8") as file,
+        processes.tied(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
+        processes.ticking("running lm-eval", lambda: progress),
+    ):
+        output = io.TextIOWrapper(process.stdout or io.BytesIO(), errors="replace")
+        for line in map(privacy.mask, output):
+            if counts := PROGRESS.search(line):
+                progress = "{} of {} requests".format(*counts.groups())
+                continue
+            file.write(line)
+            if before.startswith("  ") and line[:1].isalpha():  # the end of a traceback
+                first_error = first_error or line.strip()
+            before = line if line.strip() else before
+        return clip(first_error or before.strip() or "no message", 800) if process.wait() else None
 
 
 def _cases(out: Path, tasks: list[str]) -> Iterator[Json]:
@@ -205,9 +202,8 @@ def _cases(out: Path, tasks: list[str]) -> Iterator[Json]:
             for sample in map(json.loads, path.read_bytes().splitlines()):
                 said = sample["resps"][0][0]
                 answer = said if isinstance(said, str) else ""  # or it scored given text
-                flaw = form.find(
-                    answer, str(sample["arguments"]), cut=True, model="weak", copies=True
-                )
+                asked = str(sample["arguments"])
+                flaw = form.find(answer, asked, cut=True, model="weak", copies=True)
                 case = {"task": task, "case": sample["doc_id"], "scores": {}}
                 case |= {"prompt": files.digest(sample["prompt_hash"], sample["target_hash"])}
                 case |= {"answer": answer[:MAX_STORED_CHARS], "target": sample["target"][-200:]}
@@ -236,14 +232,9 @@ def run(lab: Lab, task: Task) -> Any:
         out = folder / f"out-{time.time_ns()}"
         command = _command(lab, endpoint, task, folder)
         files.write(folder / "command.txt", shlex.join(command))
-        kept = [
-            "--log_samples",
-            "--output_path",
-            str(out),
-            "--use_cache",
-            f"{folder.parent}/.{server}",
-        ]
-        if problem := _execute(command + kept, endpoint, bool(task.data), folder / "lm-eval.log"):
+        cache, env = folder.parent / f".{server}", _environment(endpoint.url, bool(task.data))
+        kept = ["--log_samples", "--output_path", str(out), "--use_cache", str(cache)]
+        if problem := _execute(command + kept, env, folder / "lm-eval.log"):
             if trouble := endpoint.unhealthy(lab.profile.engine.health_timeout_s):
                 return Reply(failure="error", error=trouble).record()
             raise Failed(f"lm-eval failed: {problem} Its log is {folder / 'lm-eval.log'}")

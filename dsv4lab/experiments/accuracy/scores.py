@@ -1,7 +1,7 @@
 """What lm-eval's cases show: a score with its interval, and two runs case by case."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dsv4lab.conclusion import Conclusion, say
@@ -26,10 +26,8 @@ def table(evaluation: Any, cases: list[Any]) -> Iterator[Json]:
         for metric, score in results.items():
             if "," not in metric or "_stderr," in metric or not isinstance(score, int | float):
                 continue
-            values, error = (
-                [c["scores"].get(metric) for c in own],
-                results.get(metric.replace(",", "_stderr,")),
-            )
+            values = [case["scores"].get(metric) for case in own]
+            error = results.get(metric.replace(",", "_stderr,"))
             low = high = None
             if own and all(value in (0, 1) for value in values):
                 low, high = stats.wilson(round(sum(values)), len(values))
@@ -43,33 +41,28 @@ def table(evaluation: Any, cases: list[Any]) -> Iterator[Json]:
 def conclude(lab: Lab, evaluation: Any, cases: list[Any]) -> Conclusion:
     """Give each task's score. It fails below the pass mark, or clearly below the published one."""
     found, model = Conclusion([]), lab.profile.model
-    first = {case["task"]: case["metric"] for case in cases}
-    rows = [
-        row
-        for row in table(evaluation, cases)
-        if first.get(row["task"], row["metric"]) == row["metric"]
-    ]
+    judged_by = {case["task"]: case["metric"] for case in cases}
+    every = table(evaluation, cases)
+    rows = [row for row in every if judged_by.get(row["task"], row["metric"]) == row["metric"]]
     for row in ([row for row in rows if not row["cases"]] or rows)[:8]:  # a group sums its tasks up
         facts = {name: row[name] for name in ("task", "metric", "score")}
         line = say("{task} scores {score:.3f} ({metric}).", **facts)
         if row["low"] is not None:
             text = "{line} Its 95% interval is {low:.3f} to {high:.3f}, over {cases} cases."
-            line = say(
-                text, line=line, low=row["low"], high=row["high"], cases=row["cases"] or len(cases)
-            )
+            count = row["cases"] or len(cases)
+            line = say(text, line=line, low=row["low"], high=row["high"], cases=count)
         found += Conclusion([line], headlines=[("Accuracy", line)])
         if row["published"]:
-            name = lab.run.read().get("served_model") or weights.title(model)
-            found += _beside_published(
-                row, bool(PUBLISHED_MODEL.search(name)) and not model.stand_in
-            )
+            found += _beside_published(lab, row)
     whole, mark = stats.Cell(cases), lab.profile.accuracy.pass_mark
     if all(case["outcome"] != "done" for case in cases) and (mark or not model.stand_in):
         found += whole.against_mark(mark)
     return found + Conclusion([], whole.in_form().lines)
 
 
-def _beside_published(row: Json, is_that_model: bool) -> Conclusion:
+def _beside_published(lab: Lab, row: Json) -> Conclusion:
+    name = lab.run.read().get("served_model") or weights.title(lab.profile.model)
+    is_that_model = PUBLISHED_MODEL.search(name) and not lab.profile.model.stand_in
     text = (
         "vLLM's recipe reports {score} for DeepSeek-V4-Flash, with {shots} shots and 128 streams."
     )
@@ -87,7 +80,11 @@ def latest(records: list[Any]) -> dict[tuple[str, str], bool]:
     for record in (r for r in records if r["kind"] == "lm_eval" and r["outcome"] == "done"):
         if not record.get("settings"):
             found |= {t: c for (t,), c in stats.grouped(cases_of(records, record), "task").items()}
-    judged = (case for cases in found.values() for case in cases if case["outcome"] != "done")
+    return by_prompt(case for cases in found.values() for case in cases)
+
+
+def by_prompt(cases: Iterable[Any]) -> dict[tuple[str, str], bool]:
+    judged = (case for case in cases if case["outcome"] != "done")
     return {(case["task"], case["prompt"]): case["outcome"] == "pass" for case in judged}
 
 
