@@ -53,6 +53,7 @@ def right_answer(case):
             Reply("</｜DSML｜invoke>", tool_calls=[call("get_locker_code", {"locker": 12})]),
             "leaked_markup",
         ),
+        (Reply(tool_calls=[{"function": "get_locker_code"}]), "wrong_tool"),
         (Reply("I cannot know that."), "no_call"),
         (Reply("<tool_call>{", finish_reason="length"), "cut_off"),
         (Reply(failure="error", status=400, error="no parser"), "error"),

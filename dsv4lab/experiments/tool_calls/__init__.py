@@ -110,7 +110,7 @@ def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook 
             made = {"role": "assistant", "content": reply.text, "tool_calls": calls}
             given = {"role": "tool", "tool_call_id": calls[0].get("id") or "0"}
             second = chat([*messages, made, given | {"content": case.result}])
-            outcome, detail = cases.judge_answer(second, case.answer)
+            outcome, detail = cases.judge(second, case, second_turn=True)
             reply, turns = replace(second, seconds=reply.seconds + second.seconds), 2
         text = json.dumps([call.get("function") for call in calls if isinstance(call, dict)])
         return reply.record(outcome) | {"detail": detail, "turns": turns, "calls": clip(text, 4000)}
@@ -240,9 +240,7 @@ def conclude(calls: Rows, profile: Profile) -> Conclusion:
     is_weak = profile.model.stand_in and settings.tools_in_prompt and whole.passed
     excused = (form.ECHO, form.LOOP) if is_weak else ()
     found += stats.Cell([r for r in records if r.get("flaw") not in excused]).in_form()
-    found.warnings.extend(
-        stats.Cell([r for r in records if r.get("flaw") in excused]).in_form().lines
-    )
+    found.warnings += stats.Cell([r for r in records if r.get("flaw") in excused]).in_form().lines
     if settings.tools_in_prompt and records:
         found.warnings.append(say("The tools were also spelt out in the prompt, with an example."))
     return replace(found, badges=[whole.badge("tool calls", found.passed)] if records else [])

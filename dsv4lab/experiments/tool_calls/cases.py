@@ -153,19 +153,20 @@ def inspected(reply: Reply, prompt: str, model: form.Model) -> Reply:
         with contextlib.suppress(ValueError, RecursionError):  # or escapes would hide a flaw
             text = json.dumps(json.loads(text), ensure_ascii=False)
         flaw = flaw or form.find(MARKUP.sub("x", text), prompt, cut=cut, model="weak", copies=True)
-    if not (flaw or cut or model == "weak") and (
-        leak := MARKUP.search(f"{reply.text}{reply.tool_calls}")
-    ):
+    leak = MARKUP.search(f"{reply.text}{reply.tool_calls}")
+    if leak and not (flaw or cut or model == "weak"):
         flaw = form.Flaw(form.MARKUP, leak.start())
     return replace(reply, flaw=flaw)
 
 
-def judge(reply: Reply, case: Case) -> tuple[str, str]:
-    """Judge the calls in a reply. Returns the outcome, and a detail for the reader."""
+def judge(reply: Reply, case: Case, second_turn: bool = False) -> tuple[str, str]:
+    """Judge a reply's calls, or its answer to the tool's result. Gives the outcome and a detail."""
     if reply.failure:
         return reply.failure, str(reply.problem)
     if reply.garbled and reply.flaw and reply.flaw.kind != form.MARKUP:
         return "garbled", reply.flaw.kind
+    if second_turn:
+        return _judge_answer(reply, case.answer)
     outcome, detail = _judge_calls(reply, case)
     unfinished = outcome in ("no_call", "leaked_markup", "invalid_arguments")
     if unfinished and reply.finish_reason == "length":
@@ -174,7 +175,7 @@ def judge(reply: Reply, case: Case) -> tuple[str, str]:
 
 
 def _judge_calls(reply: Reply, case: Case) -> tuple[str, str]:
-    functions = [call.get("function") or {} for call in reply.tool_calls if isinstance(call, dict)]
+    functions = [files.section(c, "function") for c in reply.tool_calls if isinstance(c, dict)]
     if leak := MARKUP.search(reply.text + json.dumps(functions, ensure_ascii=False)):
         return "leaked_markup", leak[0]
     if not functions:
@@ -239,16 +240,11 @@ def _same(given: Any, wanted: Any) -> bool:
     return isinstance(given, bool) == isinstance(wanted, bool) and bool(given == wanted)
 
 
-def judge_answer(reply: Reply, result: str) -> tuple[str, str]:
+def _judge_answer(reply: Reply, result: str) -> tuple[str, str]:
     """Judge the second turn, after the tool's result."""
-    if reply.failure:
-        return reply.failure, str(reply.problem)
-    if reply.garbled and reply.flaw and reply.flaw.kind != form.MARKUP:
-        return "garbled", reply.flaw.kind
     if leak := MARKUP.search(reply.text):
         return "leaked_markup", leak[0]
-    if re.search(
-        rf"(?<!\d){re.escape(result.replace(',', ''))}(?!\d)", reply.text.replace(",", "")
-    ):
+    alone = rf"(?<!\d){re.escape(result.replace(',', ''))}(?!\d)"
+    if re.search(alone, reply.text.replace(",", "")):
         return "pass", ""
     return "cut_off" if reply.finish_reason == "length" else "result_ignored", clip(reply.text, 200)
