@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsv4lab import display
-from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.conclusion import Conclusion, clip, say, tokens_label
-from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, prefill
+from dsv4lab.experiments import Endpoint, Experiment, Figure, Json, Lab, Profile, prefill
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.profile.schema import Question
 from dsv4lab.server import diagnosis, engines, kv, logs, preflight
@@ -75,11 +74,8 @@ def milestones(lab: Lab) -> list[Json]:
 
 def ask_short(lab: Lab, endpoint: Endpoint, question: Question, max_tokens: int) -> Json:
     """Ask and judge a short question. The answer must hold what is expected, and be in form."""
-    reply = endpoint.ask(question.ask, max_tokens).inspected(
-        f"{question.ask} {question.expect}",
-        lab.strength,
-        copies=question.expect in question.ask,
-    )
+    given, copies = f"{question.ask} {question.expect}", question.expect in question.ask
+    reply = endpoint.ask(question.ask, max_tokens).inspected(given, lab.strength, copies=copies)
     alone = rf"(?<![A-Za-z0-9]){re.escape(question.expect)}(?![A-Za-z0-9]|[.,]\d)"
     if reply.garbled:
         return reply.record("wrong")
@@ -149,12 +145,10 @@ def conclude(gates: Rows) -> Conclusion:
 
 
 def _published(lab: Lab, study: Json) -> Conclusion | None:
-    lab.table("startup", "Start-up figures", startup := study.get("startup", []))
-    lab.table(
-        "flags",
-        "Main flags",
-        flags := [{"flag": k, "value": v} for k, v in study.get("flags", {}).items()],
-    )
+    startup = study.get("startup", [])
+    flags = [{"flag": flag, "value": value} for flag, value in study.get("flags", {}).items()]
+    lab.table("startup", "Start-up figures", startup)
+    lab.table("flags", "Main flags", flags)
     if not (checks := study.get("gates")):
         line = say("The study reports a healthy start with these figures.")
         return Conclusion([line] if startup else []) if startup or flags else None

@@ -108,10 +108,10 @@ def _suspect(first: Check, every: list[Check]) -> str | None:
 def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
     """Why a part is suspect, and the patches and flags to try."""
     part, survey, flags = PARTS[name], patching.plan(profile), profile.engine.flags
-    statuses = {id: survey.findings[id].status for id in part["patches"]} if survey else {}
-    built = [id for id in statuses if survey and id in survey.built]
-    needed = [id for id in statuses if statuses[id] == "needed" and id not in built]
-    review = [id for id in statuses if statuses[id] == "review" and id not in built]
+    built = [id for id in part["patches"] if survey and id in survey.built]
+    unbuilt = [id for id in part["patches"] if id not in built]
+    needed = [id for id in unbuilt if survey and survey.findings[id].status == "needed"]
+    review = [id for id in unbuilt if survey and survey.findings[id].status == "review"]
     changes = {flag: value for flag, value in part["flags"].items() if flags.get(flag) != value}
     length = profile.engine.max_model_len or 0
     if name == "batching" and length % PADDED_ROW_TOKENS:
@@ -140,9 +140,8 @@ def findings(result: Result) -> Iterator[Finding]:
         yield Finding("server", [say(TEXT["server_failed"], evidence=evidence, **facts)])
     answered = [record for record in result.records if not record["error"]]
     if errors := [error for record in result.records if (error := record["error"])]:
-        yield Finding(
-            "answers", [say(TEXT["no_answer"], count=len(errors), error=clip(errors[0], 300))]
-        )
+        line = say(TEXT["no_answer"], count=len(errors), error=clip(errors[0], 300))
+        yield Finding("answers", [line])
     if not all(record["step_errors"] for record in answered):
         yield Finding("logprobs", [say(TEXT["no_logprobs"])])
         return

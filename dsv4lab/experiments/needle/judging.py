@@ -62,9 +62,7 @@ def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
         return "wrong"
     for word in words:
         unfinished = word is words[-1] and not word.string[word.end() :].strip("_-\\")
-        may_be_right = (
-            any(key.startswith(word[0]) for key in keys) if unfinished else word[0] in keys
-        )
+        may_be_right = word[0] in keys or (unfinished and any(k.startswith(word[0]) for k in keys))
         if KEY_LIKE.fullmatch(word[0]) and not may_be_right:
             return "wrong"
     return "cut_off"

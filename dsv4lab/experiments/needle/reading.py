@@ -91,9 +91,8 @@ def conclude(trials: Rows, pass_mark: float = 0.0) -> Conclusion:
     found = Conclusion(lines, warnings, not Cell(rows).unanswered()) + whole.against_mark(pass_mark)
     text = "The model gave back {passed} of {judged} keys hidden in prompts of {lengths} tokens."
     found.headlines.append(("Needles", say(text, lengths=lengths_label(lengths), **counts)))
-    found += (
-        _each_length(whole, pass_mark) + _from_the_cache(rows, pass_mark) + Cell(rows).in_form()
-    )
+    found += _each_length(whole, pass_mark) + _from_the_cache(rows, pass_mark)
+    found += Cell(rows).in_form()
     return replace(found, badges=[whole.badge("needles", found.passed)])
 
 
@@ -104,10 +103,8 @@ def _each_length(whole: Cell, pass_mark: float) -> Conclusion:
         line = say("No key was found at {lengths} tokens.", lengths=lengths_label(lost))
         found.headlines += [("Failures", line)] if whole.passed else []
     if unjudged := [n for (n,), cell in cells.items() if not cell.judged]:
-        line = say(
-            "No answer at {lengths} tokens could be judged.", lengths=lengths_label(unjudged)
-        )
-        found += Conclusion([line], passed=not pass_mark)
+        text = "No answer at {lengths} tokens could be judged."
+        found += Conclusion([say(text, lengths=lengths_label(unjudged))], passed=not pass_mark)
     rambled = sum(t["outcome"] == "cut_off" and not t.get("reasoning") for t in whole.trials)
     if whole.passed / (whole.judged + rambled) < pass_mark <= (whole.rate or 0):
         text = "Answers that ran to the limit with no key and no thinking: {count}."
