@@ -69,10 +69,10 @@ def collect(lab: Lab) -> Frame:
     logged, _ = missing.in_logs(map(Path, settings.logs), named)
     if (first := visits.visit(_under_load(lab), WITHOUT, 0)).fault:
         raise Failed(f"The server is not sound without new rows, so none is tuned: {first.fault}")
-    launches = [
-        r for r in lab.run.records.of("launch") if not r["settings"] or r["stage"] == "profiling"
-    ]
-    own = {Path(str(first.log)), *(lab.run.path / "logs" / r["log"] for r in launches)}
+    own = {Path(str(first.log))}
+    for record in lab.run.records.of("launch"):
+        if not record["settings"] or record["stage"] == "profiling":
+            own.add(lab.run.path / "logs" / record["log"])
     seen, others = missing.in_logs(filter(Path.exists, own), named)
     if others:
         print(f"Shapes in the logs that belong to other tuners of AITER's, and are left: {others}.")
@@ -98,11 +98,8 @@ def tune(lab: Lab, shapes: Rows) -> Frame:
         lab.release()  # the tuner needs the GPU to itself
         alike = [shape for shape in left if shape.preshuffled == left[0].preshuffled]
         budget_s = (deadline - time.monotonic()) * len(alike) / len(left)
-        log = (
-            lab.run.path
-            / "logs"
-            / f"{time.strftime('%Y%m%d-%H%M%S')}-tuner-{tables.NAMES[alike[0].preshuffled]}.log"
-        )
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-tuner-{tables.NAMES[left[0].preshuffled]}.log"
+        log = lab.run.path / "logs" / name
         print(
             f"Shapes to tune: {len(alike)}. The tuner builds for some minutes first. Its log: {log}"
         )
@@ -155,16 +152,12 @@ def verify(lab: Lab, tuned: Rows) -> Result | None:
 
 def restarts(result: Result | None) -> Frame:
     """A row for each fresh start of the comparison."""
-    return to_frame(
-        {
-            "rows": say(point.name),
-            "round": turn + 1,
-            "output_throughput": level["output_throughput"],
-        }
-        | {name: level[name] for name in ("median_ttft_ms", "median_tpot_ms")}
+    rows = [
+        level | {"rows": say(point.name), "round": number}
         for point in (result.points if result else ())
-        for turn, level in enumerate(point.levels)
-    )
+        for number, level in enumerate(point.levels, 1)
+    ]
+    return to_frame(rows, "rows", "round", "output_throughput", "median_ttft_ms", "median_tpot_ms")
 
 
 def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conclusion:
@@ -185,14 +178,12 @@ def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conc
     figures = {k: p.figure(result.rank_by) or 0.0 for k, p in (("old", old), ("new", new))}
     figures["streams"] = lab.profile.gemms.streams
     if fault := new.fault or old.fault:
-        verdict = say(
-            TEXT["faulty"], rows=say(WITH if new.fault else WITHOUT), fault=clip(fault, 500)
-        )
+        rows = say(WITH if new.fault else WITHOUT)
+        verdict = say(TEXT["faulty"], rows=rows, fault=clip(fault, 500))
     elif result.winner is new and result.confirmed:
         verdict, found.facts["kept"] = say(TEXT["kept"], **figures), True
         kept = lab.at({"patches.gemm_tables": new.lab.profile.patches.gemm_tables})
-        path = tuning.save(lab, Point({}, kept, name="tuned GEMM tables"), "gemms")
-        found.lines.append(say(tuning.TEXT["written"], path=path))
+        found.lines.append(tuning.save(kept, "tuned GEMM tables", "gemms"))
     else:
         verdict = say(TEXT["no_gain"], **figures)
     found.lines.insert(0, verdict)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from dsv4lab.server import preflight, weights
 TEXT = files.data_beside(__file__, "sentences.yaml")
 NOTHING = 1e-6  # stands for a figure of zero, which has no logarithm
 MOST_AUDITS = 3
+SECTION = re.compile(r"^(engine\.flags|model\.overrides)\.")  # left out of a short name
 MENDED_BY_A_LAUNCH = "patches_not_built"
 
 
@@ -38,12 +40,10 @@ class Point:
     @property
     def columns(self) -> Json:
         """Its settings, as text under short names."""
-        short = (
-            key.removeprefix("engine.flags.").removeprefix("model.overrides.")
-            for key in self.settings
-        )
-        shown = ("unset" if v is None else profile.written(v) for v in self.settings.values())
-        return dict(zip(short, shown, strict=True))
+        return {
+            SECTION.sub("", key): "unset" if value is None else profile.written(value)
+            for key, value in self.settings.items()
+        }
 
     def figure(self, name: str) -> float | None:
         """The geometric mean of a figure over its rounds."""
@@ -57,9 +57,14 @@ class Point:
 class Result:
     points: list[Point]  # the profile's own first
     rank_by: str
+    audited: bool  # whether a winner other than the profile's own has to pass the audit
     scores: rounds.Scores = field(default_factory=dict)
     winner: Point | None = None
-    audited: bool = False
+
+    @property
+    def sign(self) -> int:
+        """1 where a higher figure is better, and -1 for a latency."""
+        return -1 if self.rank_by.endswith("_ms") else 1
 
     @property
     def confirmed(self) -> bool | None:
@@ -117,10 +122,8 @@ def measure(points: list[Point], audit: bool | None = None) -> Result:
     """
     lab, by_name = points[0].lab, {point.name: point for point in points}
     settings, most, seconds = lab.profile.tuning, _most_visits(points), list[float]()
-    result = Result(
-        points, settings.rank_by, audited=lab.profile.audit.enabled if audit is None else audit
-    )
-    sign = -1 if settings.rank_by.endswith("_ms") else 1
+    audit = lab.profile.audit.enabled if audit is None else audit
+    result = Result(points, settings.rank_by, audit)
     for point in points:
         point.levels, point.fault = [], point.fault if point.ruled_out else None
 
@@ -136,7 +139,7 @@ def measure(points: list[Point], audit: bool | None = None) -> Result:
             print(f"  {said} (at most about {seconds_label(left_s)} left)")
         if point.fault:
             return None
-        return sign * math.log(max(point.levels[turn][settings.rank_by], NOTHING))
+        return result.sign * math.log(max(point.levels[turn][settings.rank_by], NOTHING))
 
     audits = 0
     while not result.winner and audits < MOST_AUDITS:
@@ -164,29 +167,27 @@ def _visit(point: Point, turn: int) -> str:
     return f"not ranked: {clip(point.fault, 300)}"
 
 
-def save(lab: Lab, point: Point, name: str = "tuned") -> str:
-    """Write a point as a profile in the run's folder, and return the file's path."""
-    about = f"{lab.profile.name} with {point.name}, from the run {lab.run.name}."
+def save(lab: Lab, what: str, name: str = "tuned") -> Sentence:
+    """Write the lab's profile into the run's folder, and say how to use it. `what` is new in it."""
+    about = f"{lab.profile.name} with {what}, from the run {lab.run.name}."
     changes: Json = {"name": f"{lab.profile.name[:50]}-{name}", "about": about}
     changes |= {"tuning.keys": {}, "gemms.enabled": False}
-    profile.save(profile.change(point.lab.profile, changes), path := lab.run.path / f"{name}.yaml")
-    return str(path)
+    profile.save(profile.change(lab.profile, changes), path := lab.run.path / f"{name}.yaml")
+    return say(TEXT["written"], path=str(path))
 
 
-def gain(result: Result) -> Iterator[Sentence]:
+def _gain(result: Result, winner: Point) -> Sentence:
     """How the winner stands against the profile's own settings."""
-    own, winner = result.points[0], result.winner
-    if winner is own:
-        yield say(TEXT["own_is_best"])
-    elif winner and own.fault:
-        yield say(TEXT["own_is_out"], fault=clip(own.fault, 300))
-    elif winner:
-        ours, theirs = (point.figure(result.rank_by) or 0.0 for point in (winner, own))
-        verdict = {True: "confirmed", False: "within_noise", None: "too_few"}[result.confirmed]
-        yield say(TEXT["gain"], ours=ours, theirs=theirs, verdict=say(TEXT[verdict]))
+    if winner is (own := result.points[0]):
+        return say(TEXT["own_is_best"])
+    if own.fault:
+        return say(TEXT["own_is_out"], fault=clip(own.fault, 300))
+    ours, theirs = (point.figure(result.rank_by) or 0.0 for point in (winner, own))
+    verdict = {True: "confirmed", False: "within_noise", None: "too_few"}[result.confirmed]
+    return say(TEXT["gain"], ours=ours, theirs=theirs, verdict=say(TEXT[verdict]))
 
 
-def caveats(result: Result) -> Iterator[Sentence]:
+def _caveats(result: Result) -> Iterator[Sentence]:
     text = "{name}: {line}"
     for point in result.points:
         yield from point.notes
@@ -198,34 +199,29 @@ def caveats(result: Result) -> Iterator[Sentence]:
 
 def conclude(lab: Lab, result: Result) -> Conclusion:
     """Name the winner, and write it as a profile. It fails when no point can be ranked."""
-    out = sum(point.ruled_out for point in result.points)
-    ranked = [point for point in result.points if point.levels and not point.fault]
-    counts = {"points": len(result.points), "ranked": len(ranked), "out": out}
-    starts = sum(len(point.levels) for point in result.points)
-    lines, warnings = (
-        [say(TEXT["counts"], levels=starts, **counts)],
-        [*dict.fromkeys(caveats(result))],
-    )
+    points, warnings = result.points, list(dict.fromkeys(_caveats(result)))
+    ranked = sum(bool(point.levels) and not point.fault for point in points)
+    out, levels = sum(p.ruled_out for p in points), sum(len(p.levels) for p in points)
+    counts = say(TEXT["counts"], levels=levels, points=len(points), ranked=ranked, out=out)
     if not (winner := result.winner):
         (lab.run.path / "tuned.yaml").unlink(missing_ok=True)
-        return Conclusion([say(TEXT["no_winner"], figure=result.rank_by), *lines], warnings, False)
-    settings, path = lab.profile.tuning, save(lab, winner)
+        return Conclusion([say(TEXT["no_winner"], figure=result.rank_by), counts], warnings, False)
+    settings, is_own, gain = lab.profile.tuning, winner is points[0], _gain(result, winner)
     where = say("{rate:g} requests a second", rate=settings.rate or 0)
     where = where if settings.rate else say("streams = {streams}", streams=settings.streams)
     best = say(TEXT["best"], figure=result.rank_by, where=where, name=winner.name)
-    audited = result.audited and winner is not result.points[0]
-    checked = TEXT["checked_and_audited" if audited else "checked"]
-    lines = [best, *gain(result), say(checked, lengths=lengths_label(visits.lengths(lab))), *lines]
-    lines.append(say(TEXT["written"], path=path))
+    checked = TEXT["checked_and_audited" if result.audited and not is_own else "checked"]
+    lines = [best, gain, say(checked, lengths=lengths_label(visits.lengths(lab))), counts]
+    lines.append(save(winner.lab, winner.name))
     facts = {"winner": winner.settings, "confirmed": result.confirmed}
     facts["figures"] = {name: winner.figure(name) for name in LOAD_FIGURES}
-    topic = "What to use" if result.confirmed or winner is result.points[0] else "Tuning"
     figure = say(TEXT["throughput"]) if result.rank_by == "output_throughput" else result.rank_by
-    plain = say(TEXT["did_best"], count=len(ranked), name=winner.name, figure=figure)
-    if winner is result.points[0]:
-        plain = say(TEXT["own_did_best"], count=len(ranked), figure=figure)
-    headlines = [(topic, plain if winner is result.points[0] else joined([plain, *gain(result)]))]
-    return Conclusion(lines, warnings, headlines=headlines, facts=facts)
+    if is_own:
+        plain = say(TEXT["own_did_best"], count=ranked, figure=figure)
+    else:
+        plain = joined([say(TEXT["did_best"], count=ranked, name=winner.name, figure=figure), gain])
+    topic = "What to use" if result.confirmed or is_own else "Tuning"
+    return Conclusion(lines, warnings, headlines=[(topic, plain)], facts=facts)
 
 
 Experiment(

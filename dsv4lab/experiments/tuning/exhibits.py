@@ -8,6 +8,12 @@ from dsv4lab.frames import Frame, to_frame
 
 THROUGHPUT = "output_throughput"
 LATENCIES = ("p90_ttft_ms", "median_tpot_ms")
+LOOKS: dict[str, Json] = {  # of the points in the figure, by their label
+    "measured once": {"marker": "o", "color": display.BLUE, "mfc": "white"},
+    "measured again": {"marker": "o", "color": display.BLUE},
+    "the profile's own": {"marker": "s", "color": display.COLOURS[1]},
+    "chosen": {"marker": "*", "color": display.RED, "ms": 13},
+}
 
 
 def _latencies(result: Result) -> list[str]:
@@ -28,19 +34,13 @@ def planned(points: list[Point]) -> Frame:
 
 def table(result: Result) -> Frame:
     """A row for each point. The winner comes first, and those that are not ranked last."""
-    sign, most = (
-        -1 if result.rank_by.endswith("_ms") else 1,
-        max(len(p.levels) for p in result.points),
-    )
+    most = max(len(point.levels) for point in result.points)
     names, rows = dict.fromkeys([result.rank_by, THROUGHPUT, *_latencies(result)]), []
 
     def place(numbered: tuple[int, Point]) -> tuple[bool, bool, float]:
-        point = numbered[1]
-        return (
-            point is not result.winner,
-            bool(point.fault),
-            -sign * (point.figure(result.rank_by) or 0),
-        )
+        _, point = numbered
+        score = result.sign * (point.figure(result.rank_by) or 0)
+        return point is not result.winner, bool(point.fault), -score
 
     for number, point in sorted(enumerate(result.points), key=place):
         status = "dropped early" if len(point.levels) < most else "ranked"
@@ -60,6 +60,12 @@ def trade_off(result: Result) -> Figure | None:
     names = [name for name in _latencies(result) if any(p.figure(name) for p in ranked.values())]
     if not names:
         return None
+    groups = {
+        "measured once": [n for n in ranked if len(ranked[n].levels) == 1],
+        "measured again": [n for n in ranked if len(ranked[n].levels) > 1],
+        "the profile's own": [n for n in ranked if n == 0],
+        "chosen": [n for n in ranked if ranked[n] is result.winner],
+    }
     figure, panels = display.panels(len(names), 4.8, 3.6)
     for axes, name in zip(panels, names, strict=True):
         places = {n: (p.figure(name) or 0, p.figure(THROUGHPUT) or 0) for n, p in ranked.items()}
@@ -67,27 +73,9 @@ def trade_off(result: Result) -> Figure | None:
         for place in sorted(places.values(), key=lambda place: (place[0], -place[1])):
             front += [place] if not front or place[1] > front[-1][1] else []
         axes.plot(*zip(*front, strict=True), color=display.GREY, lw=1, label="best trade-offs")
-        groups: dict[str, tuple[list[int], Json]] = {
-            "measured once": ([n for n in ranked if not ranked[n].levels[1:]], {"mfc": "white"}),
-            "measured again": ([n for n in ranked if ranked[n].levels[1:]], {}),
-            "the profile's own": (
-                [0] if 0 in ranked else [],
-                {"marker": "s", "color": display.COLOURS[1]},
-            ),
-            "chosen": (
-                [n for n in ranked if ranked[n] is result.winner],
-                {"marker": "*", "ms": 13, "color": display.RED},
-            ),
-        }
-        for label, (numbers, look) in groups.items():
-            if numbers:
-                style: Json = {
-                    "ls": "",
-                    "marker": "o",
-                    "color": display.BLUE,
-                    "label": label,
-                } | look
-                axes.plot(*zip(*(places[n] for n in numbers), strict=True), **style)
+        for label, numbers in groups.items():
+            if own := [places[n] for n in numbers]:
+                axes.plot(*zip(*own, strict=True), ls="", label=label, **LOOKS[label])
         for number, place in places.items():
             axes.annotate(str(number), place, xytext=(5, 4), textcoords="offset points", size=8)
         axes.set(xlabel=f"{name} (lower is better)", ylabel="total tok/s")
