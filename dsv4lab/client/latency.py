@@ -34,7 +34,7 @@ def _tokens(request: Json) -> int:
     return int(request["completion_tokens"] or len(request["gaps_ms"]) + 1)
 
 
-def _tpot_s(request: Json) -> float:
+def tpot_s(request: Json) -> float:
     decoding_s, tokens = request["last_token_s"] - request["ttft_s"], _tokens(request)
     return float(decoding_s / (tokens - 1)) if tokens > 1 else 0.0
 
@@ -45,7 +45,7 @@ def goodput(requests: Sequence[Any], targets_ms: dict[str, float]) -> Json:
         return {"request_goodput": None, "good_share": None, "targets_ms": {}}
 
     def is_good(r: Json) -> bool:
-        seconds = {"ttft": r["ttft_s"], "tpot": _tpot_s(r), "e2el": r["last_token_s"]}
+        seconds = {"ttft": r["ttft_s"], "tpot": tpot_s(r), "e2el": r["last_token_s"]}
         return all(seconds[name] <= ms / 1000 for name, ms in targets_ms.items())
 
     good = sum(is_good(r) for r in requests if r["outcome"] == "pass")
@@ -61,7 +61,7 @@ def summarise(requests: Sequence[Any]) -> Json:
     duration = _duration_s(requests)
     decoding = [(r["sent_s"] + r["ttft_s"], r["sent_s"] + r["last_token_s"]) for r in done]
     lengths = list(map(_tokens, done))
-    tpots = [_tpot_s(r) for r in done if _tokens(r) > 1]
+    tpots = [tpot_s(r) for r in done if _tokens(r) > 1]
     inputs = sum(r["prompt_tokens"] or 0 for r in done)
     per_s = 1 / duration if duration > 0 else 0.0
     return {

@@ -38,6 +38,7 @@ COLUMNS = (
 )
 LEVELS = (("max_concurrency", "streams"), ("request_rate", "request_rate"))  # a key, and its column
 SERVER = ("draft_acceptance", "prefix_hit_rate", "peak_kv_use", "preemptions", "gpu_used_bytes")
+CROSS: Json = {"color": display.RED, "markersize": 12, "mew": 2, "zorder": 3}
 
 
 def _question(lab: Lab, streams: int, repeat: int, requests: int | None = None) -> Json:
@@ -315,6 +316,7 @@ def curves(levels: Rows) -> display.Figure | None:
     """Draw the total throughput, each stream's speed and the TTFT, by the number of streams."""
     if not (groups := _by_streams(levels)):
         return None
+    _, unsafe = _wrong(groups)
     figure, panels = display.panels(3, 3.5, 3.0, across=3)
     drawn = (
         ("output_throughput", "total tok/s", "95% interval"),
@@ -326,14 +328,8 @@ def curves(levels: Rows) -> display.Figure | None:
         display.error_bars(axes, [*bands], [*bands.values()], capsize=3, **display.line_style(0))
         display.log_x(axes, list(groups), [str(streams) for streams in groups])
         spread = any(high and high - middle > 1e-9 for middle, _, high in bands.values())
-        if marked := [streams for streams in _wrong(groups)[1] if streams in bands]:
-            look: Json = {
-                "color": display.RED,
-                "markersize": 12,
-                "mew": 2,
-                "label": "garbled replies",
-            }
-            axes.plot(marked, [bands[streams][0] for streams in marked], "x", zorder=3, **look)
+        if marked := [(streams, bands[streams][0]) for streams in unsafe if streams in bands]:
+            axes.plot(*zip(*marked, strict=True), "x", label="garbled replies", **CROSS)
             axes.legend(fontsize=8)
         axes.set(xlabel="streams", ylim=(0, axes.get_ylim()[1] * 1.05))
         axes.set_title(f"{title}\n({f'bars: {bars}' if spread else 'one figure each'})", fontsize=9)
@@ -360,9 +356,8 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
 
 def workload(records: list[Any]) -> Sentence | None:
     text = "{words} words in, {tokens} tokens out, temperature {temperature}, top_p {top_p}"
-    shapes = stats.grouped(
-        _levels(records), "prompt_words", "output_tokens", "temperature", "top_p"
-    )
+    keys = ("prompt_words", "output_tokens", "temperature", "top_p")
+    shapes = stats.grouped(_levels(records), *keys)
     said = [say(text, words=w, tokens=n, temperature=t, top_p=p) for w, n, t, p in shapes]
     return joined(said, "{first}; {second}") if said else None
 
@@ -392,8 +387,7 @@ def _durations(records: list[Any]) -> Iterator[Duration]:
         if (level := levels.get(r["batch"])) and level["completed"] >= FEWEST_STREAMS:
             shape = _label(level) + ", {prompt_words} words in, {output_tokens} out"
             yield Duration(f"{shape.format(**level)}: TTFT s", r["ttft_s"])
-            if (tokens := r["completion_tokens"] or 0) > 1 and r["last_token_s"] > r["ttft_s"]:
-                tpot_s = (r["last_token_s"] - r["ttft_s"]) / (tokens - 1)
+            if r["completion_tokens"] and (tpot_s := latency.tpot_s(r)) > 0:
                 yield Duration(f"{shape.format(**level)}: TPOT s", tpot_s)
 
 

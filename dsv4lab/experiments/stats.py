@@ -261,12 +261,8 @@ def holds_across_restarts(
         return None
     ours, theirs = (Block([block.typical_s for block in side]) for side in (winner, rival))
     spread, freedom = pooled_spread([ours, theirs])
-    noise = (
-        t_quantile(1 - 0.05 / chosen_from, freedom)
-        * spread
-        * math.sqrt(1 / ours.runs + 1 / theirs.runs)
-    )
-    return theirs.level - ours.level > noise
+    error = spread * math.sqrt(1 / ours.runs + 1 / theirs.runs)
+    return theirs.level - ours.level > t_quantile(1 - 0.05 / chosen_from, freedom) * error
 
 
 def usable(records: Iterable[Timing]) -> list[Timing]:

@@ -50,12 +50,12 @@ class Rules:
         self.of_kernel = self._search("kernel")
 
     def _search(self, field: str) -> Callable[[str], int]:
+        """A function that gives the first rule whose `field` matches a name."""
         given = [(index, getattr(rule, field)) for index, rule in enumerate(self.rules)]
         patterns = [(index, re.compile(p.pattern, re.IGNORECASE)) for index, p in given if p]
-        return functools.partial(self._first, patterns)
-
-    def _first(self, patterns: list[tuple[int, re.Pattern[str]]], name: str) -> int:
-        return next((i for i, p in patterns if p.search(name, 0, MAX_NAME_CHARS)), self.none)
+        return lambda name: next(
+            (index for index, p in patterns if p.search(name, 0, MAX_NAME_CHARS)), self.none
+        )
 
 
 def _read(path: Path) -> list[Rule]:

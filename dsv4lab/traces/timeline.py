@@ -27,9 +27,8 @@ ON_THE_GPU = {"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"
 RUNTIME = {"cuda_runtime", "cuda_driver", "Runtime"}
 OPERATOR = {"cpu_op", "Operator"}
 WAITS = re.compile(r"Synchronize|Memcpy")  # calls in which the CPU may wait for the GPU
-STEP = re.compile(
-    r"execute_(?:\d+_)?context_(?:([1-9])|.*generation_[1-9])"
-)  # vLLM's, unless it is empty
+# vLLM's mark of a step. That of an empty step does not match.
+STEP = re.compile(r"execute_(?:\d+_)?context_(?:([1-9])|.*generation_[1-9])")
 TUNABLE = re.compile(r"(?:vllm::rocm_aiter_|aiter::)gemm_a8w8_blockscale(_bpreshuffle)?")
 MAX_KEPT, MAX_NAMES = 30_000_000, 100_000
 
@@ -195,9 +194,8 @@ def _of_the_gpu(header: Json, seen: _Collector) -> Timeline:
         shapes[shape] += (end - start)[(launcher == own) & _inside(at, *spans.columns())].sum()
     main = np.bincount(thread[call].astype(int) + 1).argmax() - 1
     waiting = seen.named(WAITS)[called.astype(int)] & (thread == main) & (main >= 0)
-    launches = Launches(
-        ended[call], replayed, merged(began[waiting], ended[waiting]), shapes, devices
-    )
+    waits = merged(began[waiting], ended[waiting])
+    launches = Launches(ended[call], replayed, waits, shapes, devices)
     rule = seen.placed(name, launcher, at)
     return Timeline(header, seen, name, rule, start, end, end - start, launches)
 
@@ -213,6 +211,5 @@ def _of_the_cpu(header: Json, seen: _Collector) -> Timeline:
             own[open_[-1]] -= min(ends[index], ends[open_[-1]]) - starts[index]
         open_.append(index)
     name = name.astype(np.int32)
-    return Timeline(
-        header, seen, name, seen.placed(name, thread, start), start, end, time.clip(0, out=time)
-    )
+    rule = seen.placed(name, thread, start)
+    return Timeline(header, seen, name, rule, start, end, time.clip(0, out=time))

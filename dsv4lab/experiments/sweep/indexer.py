@@ -19,6 +19,7 @@ class CoverageCell(NamedTuple):
     length: int
     coverage: float
     cell: Cell
+    passes: bool  # every planned trial
 
 
 class Health(NamedTuple):
@@ -32,13 +33,16 @@ def coverage_cells(series: Series) -> list[CoverageCell]:
     """The cells with their coverage. A needle within the sliding window is left out."""
     placed = [t for t in series.trials if series.key == TOPK and t["depth"] is not None]
     far = [t for t in placed if not in_window(t["target_tokens"], t["depth"])]
-    cells = stats.cells(far, "value", "target_tokens")
-    found = [CoverageCell(v, n, coverage(int(v), n), c) for (v, n), c in cells.items() if c.judged]
+    found = [
+        CoverageCell(value, n, coverage(int(value), n), cell, value in series.passing(n))
+        for (value, n), cell in stats.cells(far, "value", "target_tokens").items()
+        if cell.judged
+    ]
     return sorted(found, key=lambda point: (point.length, point.coverage))
 
 
 def coverage_table(series: Series) -> Iterator[Json]:
-    for value, length, share, cell in coverage_cells(series):
+    for value, length, share, cell, _ in coverage_cells(series):
         yield {series.key: value, "target_tokens": length, "coverage": share, **cell.row()}
 
 
@@ -51,18 +55,16 @@ def indexer_health(series: Series) -> Health:
         return Health("inconclusive", say(TEXT["cannot_tell"]))
     cells = coverage_cells(series)
     at = {length: [point for point in cells if point.length == length] for length in tried}
-    telling = {n: _telling(series, at[n]) for n in tried}
+    telling = {n: _telling(at[n]) for n in tried}
     chances = sum(map(len, telling.values()))
     for length in tried:
         if any(_beyond_chance(at[length], cut, chances) for cut in telling[length]):
             worst = max(point.coverage for point in telling[length] if point.cell.missed)
             said = say(TEXT["suspect"], length=tokens_label(length), coverage=worst)
-            return Health("suspect", said, _boundary(series, at[length]), length)
+            return Health("suspect", said, _boundary(at[length]), length)
     longest = at[tried[0]]
-    held = [
-        p for p in longest if p.coverage <= LOW_COVERAGE and p.value in series.passing(p.length)
-    ]
-    misses = [p for points in at.values() for p in points if p.cell.missed]
+    held = [point for point in longest if point.coverage <= LOW_COVERAGE and point.passes]
+    misses = [point for point in cells if point.cell.missed]
     garbled = [t for t in series.trials if t.get("flaw") and series.key == TOPK]
     shares = [coverage(int(t["value"]), t["target_tokens"]) for t in garbled]
     if held and max([0, *shares, *(p.coverage for p in misses)]) > LOW_COVERAGE:
@@ -71,22 +73,22 @@ def indexer_health(series: Series) -> Health:
         why = "too_short"
     elif held:
         said = say(TEXT["sound"], length=tokens_label(tried[0]), coverage=held[0].coverage)
-        return Health("sound", said, _boundary(series, longest), tried[0])
+        return Health("sound", said, _boundary(longest), tried[0])
     elif longest and all(p.cell.missed for p in longest):
         why = "not_selection" if longest[-1].coverage == 1 else "every_value_missed"
     else:
         why = "too_few_misses" if any(p.cell.missed for p in telling[tried[0]]) else "cannot_tell"
-    bounded = next((n for n in tried if _boundary(series, at[n])), 0)
+    bounded = next((n for n in tried if _boundary(at[n])), 0)
     said = say(TEXT[why], length=tokens_label(tried[0]))
-    return Health("inconclusive", said, _boundary(series, at.get(bounded, [])), bounded)
+    return Health("inconclusive", said, _boundary(at.get(bounded, [])), bounded)
 
 
-def _telling(series: Series, points: list[CoverageCell]) -> list[CoverageCell]:
+def _telling(points: list[CoverageCell]) -> list[CoverageCell]:
     """The cells of one length at which misses would speak against the indexer.
 
     They keep at least 1/8 of the context, a higher coverage passes, and no low one does.
     """
-    passing = [point.coverage for point in points if point.value in series.passing(point.length)]
+    passing = [point.coverage for point in points if point.passes]
     if not passing or min(passing) <= LOW_COVERAGE:
         return []
     return [point for point in points if LOW_COVERAGE <= point.coverage < max(passing)]
@@ -108,10 +110,8 @@ def _beyond_chance(points: list[CoverageCell], cut: CoverageCell, chances: int) 
     return cut.cell.missed and every * chances <= FALSE_SUSPECT_RATE + 1e-9 and own <= 0.1
 
 
-def _boundary(series: Series, points: list[CoverageCell]) -> tuple[float, float] | None:
+def _boundary(points: list[CoverageCell]) -> tuple[float, float] | None:
     """Within one length, the highest coverage that missed and the next that passed."""
     missed = max((point.coverage for point in points if point.cell.missed), default=1)
-    above = [
-        p.coverage for p in points if p.coverage > missed and p.value in series.passing(p.length)
-    ]
+    above = [point.coverage for point in points if point.coverage > missed and point.passes]
     return (missed, min(above)) if above else None
