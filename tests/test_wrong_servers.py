@@ -240,6 +240,13 @@ def test_a_server_that_always_loops_under_ignore_eos_has_no_best_level(serve, to
     assert not any("highest" in line or "fastest" in line for line in conclusion.lines)
 
 
+def test_a_garbled_repeat_is_named_beside_a_level_stored_before_replies_were_judged(serve):
+    _, (level, *_), _ = levels(serve(FakeModel, lambda asked: asked.fill("!")))
+    older = level | dict.fromkeys(("bad", "doubtful", "sure", "slips", "bad_share", "flaws"))
+    conclusion = load.conclude([older, level | {"repeat": 1}])
+    assert not conclusion.passed and "2 of 2 replies are garbled" in conclusion.lines[-1]
+
+
 def test_text_forced_past_its_end_and_a_rare_slip_do_not_fail_a_level(serve):
     def past_the_end(asked):
         asked.said[5:] = [".", "<|im_end|>", *[" the"] * 30]

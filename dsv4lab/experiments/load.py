@@ -264,7 +264,7 @@ def _summary(levels: list[Json]) -> Conclusion:
     lines = list(dict.fromkeys(map(_line, typical[:1] + typical[-1:] or levels[:1])))
     wrong, unsafe = _wrong(groups)
     for streams in unsafe:
-        first = next(flaw for level in groups[streams] for flaw in level["flaws"])
+        first = next(flaw for level in groups[streams] for flaw in level.get("flaws") or ())
         replies, quoted = _in_form(groups[streams]), repr(first["text"])
         text = "Streams {streams}: {count} of {total} replies are garbled. One has {flaw}: {text}"
         counts = {"count": replies.count(False), "total": len(replies)}
