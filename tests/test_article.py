@@ -199,3 +199,9 @@ def test_every_listed_name_can_be_placed(read):
         "\n\n".join(f"{{{{ {name} }}}}" for name in listed), HEAD.replace("dsw:", "dsw_study:")
     )
     assert len(listed) > 25 and made.markdown.count("![") == 3
+
+
+def test_the_folder_of_the_runs_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "theirs" / "runs").mkdir(parents=True)
+    assert cli("names", "published-dsw", "--from=~/theirs").returncode == 0

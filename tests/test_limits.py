@@ -7,7 +7,7 @@ import subprocess
 from random import Random
 
 import pytest
-from helpers import BIN
+from helpers import BIN, cli_json
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,6 +63,11 @@ def test_a_command_refuses_before_it_asks(words, message, serve):
     done = subprocess.run(argv, capture_output=True, text=True)
     assert (done.returncode, server.requests) == (2, [])
     assert message in done.stderr and len(done.stderr) < 300
+
+
+def test_an_error_of_the_system_is_one_json_object_too():
+    status, answer = cli_json("verify", "x" * 300)
+    assert (status, answer["ok"]) == (1, False) and "name too long" in answer["error"]
 
 
 @pytest.mark.parametrize("text", [r"\UFFFFFFFF", r"\U00110000", r"C:\Users", r"\ud800", r"\0"])

@@ -24,9 +24,9 @@ Outputs = Annotated[Path | None, typer.Option("--out", help="The folder for runs
 
 def use_outputs(folder: Path | None) -> None:
     if folder is not None:
-        if folder.exists() and not folder.is_dir():
+        if (path := expand(folder).absolute()).exists() and not path.is_dir():
             raise BadInput(f"--out {folder} is a file, not a folder.")
-        os.environ["DSV4LAB_OUT"] = str(expand(folder).absolute())
+        os.environ["DSV4LAB_OUT"] = str(path)
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def answering(as_json: bool) -> Iterator[Json]:
     try:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             yield answer
-    except LabError as error:
+    except (LabError, OSError) as error:
         answer |= {"ok": False, "error": str(error)}
         raise
     finally:

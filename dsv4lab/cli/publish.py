@@ -32,7 +32,7 @@ Language = StrEnum("Language", ["en", "zh"])
 
 
 def _choice(outputs: Path | None = None) -> Choice:
-    if outputs is not None and not (outputs / "runs").is_dir():
+    if outputs is not None and not (expand(outputs) / "runs").is_dir():
         raise BadInput(f"{outputs} holds no runs/ folder.")
     use_outputs(outputs)
     return Choice.stored()
@@ -49,9 +49,8 @@ def report(
     choice = _choice(outputs)
     if runs:  # a run that is named here is shown, whatever the file hides
         choice = choice.model_copy(update={"hide": [], "runs": []})
-    chosen = (
-        choice.chosen(hide, [choice.find(name) for name in runs or ()]) if runs or hide else None
-    )
+    named = [choice.find(name) for name in runs or ()]
+    chosen = choice.chosen(hide, named) if runs or hide else None
     print(f"Report: {site.build(out, chosen)}")
 
 
@@ -63,10 +62,8 @@ def draft(
     outputs: Outputs = None,
 ) -> None:
     """Write a first draft of an article, by default from the runs of the latest batch."""
-    choice, path = (
-        _choice(outputs),
-        expand(out or ("article.zh.md" if language == "zh" else "article.md")),
-    )
+    choice = _choice(outputs)
+    path = expand(out or ("article.zh.md" if language == "zh" else "article.md"))
     if path.exists():
         raise BadInput(f"{path} exists, and may hold your writing. Name another file with --out.")
     stored = [run for run in every_run() if not summary.is_empty(run)]
