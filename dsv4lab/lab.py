@@ -16,8 +16,6 @@ from dsv4lab.conclusion import Conclusion, as_sentence, clip, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.frames import Frame, Rows, to_json
-from dsv4lab.language import phrase, translate
-from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.records import UNANSWERED, Ask
 from dsv4lab.results import Results
@@ -260,12 +258,10 @@ class Lab:
         A line under the picture says what it was measured on, and so travels with a download.
         It is drawn in English and in Chinese.
         """
-        scrub, saved = Scrubber(), {}
+        scrub, saved = self.run.scrubber(), {}
         source = provenance.source(self.run, self.stage, self.profile)
         for code, mark in () if figure is None else (("en", ""), ("zh", "zh.")):
-            caption = scrub(translate(code, source))
-            reword = scrub if code == "en" else lambda text: phrase(scrub(text))
-            for kind, image in pictures.save(figure, caption, ("png", "svg"), reword).items():
+            for kind, image in pictures.captioned(figure, source, code, scrub).items():
                 saved[mark + kind] = image
         self.results.add("figure", name, title, saved)
         if saved and self.results.shown:

@@ -25,14 +25,9 @@ def chinese() -> dict[str, str]:
 @functools.cache
 def _patterns() -> list[tuple[re.Pattern[str], str]]:
     keys = sorted((k for k in chinese() if any(hole in k for hole in HOLES)), key=len, reverse=True)
-    parts = {key: re.split(r"(\{(?::n)?\})", key) for key in keys}
-    return [
-        (
-            re.compile("".join(HOLES.get(part) or re.escape(part) for part in parts[key])),
-            chinese()[key],
-        )
-        for key in keys
-    ]
+    parts = (re.split(r"(\{(?::n)?\})", key) for key in keys)
+    patterns = ("".join(HOLES.get(part) or re.escape(part) for part in each) for each in parts)
+    return [(re.compile(each), chinese()[key]) for each, key in zip(patterns, keys, strict=True)]
 
 
 def phrase(text: str) -> str:

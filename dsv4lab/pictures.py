@@ -8,7 +8,10 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from dsv4lab.conclusion import Sentence
 from dsv4lab.errors import BadInput
+from dsv4lab.language import phrase, translate
+from dsv4lab.privacy import Scrubber
 
 FONT = "Noto Sans CJK SC"
 DPI = 130
@@ -60,6 +63,12 @@ def _reworded(figure: Any, reword: Reword) -> Iterator[None]:
             if _is_wide(text.get_text()) and _font() not in text.get_fontfamily():
                 text.set_fontfamily([*text.get_fontfamily(), FONT])
         yield
+
+
+def captioned(drawn: Any, source: Sentence, code: str, scrub: Scrubber) -> dict[str, bytes]:
+    """A figure's PNG and SVG in a language, scrubbed, with its source under it."""
+    reword = scrub if code == "en" else lambda text: phrase(scrub(text))
+    return save(drawn, scrub(translate(code, source)), ("png", "svg"), reword)
 
 
 def save(

@@ -74,7 +74,7 @@ class Output:
         return None
 
 
-def start(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+def start(argv: Sequence[str], **options: Any) -> subprocess.Popen[Any]:
     """Start a program with no input, in a session of its own. `options` are those of Popen."""
     return subprocess.Popen(argv, stdin=subprocess.DEVNULL, start_new_session=True, **options)
 

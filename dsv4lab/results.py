@@ -3,6 +3,7 @@
 Stored results are replaced only by a new conclusion. Until then, new exhibits wait in a draft.
 """
 
+import contextlib
 import csv
 import io
 import json
@@ -76,12 +77,12 @@ class Results:
             index = files.read_json(path) if path.exists() else blank
             if index["conclusion"] and "facts" not in index["conclusion"]:
                 index["conclusion"] = migrations.conclusion(self.folder, index)
-            lost = [name for entry in index["exhibits"] for name in self.lost(entry)]
+            lost = [name for entry in index["exhibits"] for name in self._lost(entry)]
         except (BadInput, KeyError, TypeError):
             return blank | {"damaged": path.name}
         return index | ({"damaged": lost[0]} if lost else {})
 
-    def lost(self, entry: Json) -> list[str]:
+    def _lost(self, entry: Json) -> list[str]:
         """The names of an exhibit's files that are missing or empty."""
         paths = [self.path(entry, suffix) for suffix in FILES.get(entry["kind"], ["json"])]
         paths += self.folder.glob(f"{Path(entry['file']).name}.zh.*")
@@ -94,6 +95,15 @@ class Results:
     def path(self, entry: Json, suffix: str) -> Path:
         """An exhibit's file. It lies in this folder, whatever a run from elsewhere says."""
         return self.folder / f"{Path(entry['file']).name}.{suffix}"
+
+    def intact(self, entries: list[Json]) -> list[Json]:
+        """These exhibits with their content, less those that are damaged."""
+        found = []
+        for entry in entries:
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                if not self._lost(entry):
+                    found.append(self.content(entry))
+        return found
 
     def content(self, entry: Json) -> Json:
         """An exhibit with its `rows` or its `text`."""

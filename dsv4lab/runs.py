@@ -124,6 +124,10 @@ class Run:
     def records(self) -> Records:
         return Records(self.path / "records.jsonl", self.listener)
 
+    def scrubber(self) -> privacy.Scrubber:
+        """What makes this run's text fit to publish, also if it is from another machine."""
+        return privacy.Scrubber(self.path, self.profile.model.id)
+
     def frame(self, kind: str | None = None, stage: str | None = None) -> Frame:
         """The last attempt at each request, one a row. A setting that was varied is a column."""
         return to_frame(self._rows(kind, stage, every_setting=False))

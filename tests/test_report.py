@@ -18,7 +18,7 @@ from dsv4lab import display, files, language, profile
 from dsv4lab.conclusion import percent, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import needle, sweep
-from dsv4lab.report import onefile, published, redrawn, site, summary
+from dsv4lab.report import onefile, published, redrawn, site, summary, widgets
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import provenance
 
@@ -192,6 +192,16 @@ def test_a_damaged_file_costs_no_other_result_and_a_resume_mends_it(toy):
     records = run.records.of()
     assert cli("run", "--resume").returncode == 0 and len(run.records.of()) == len(records)
     assert "Found 4 of 4 keys" in text(page(run)) and "is damaged" not in text(page(run))
+
+
+def test_the_run_browser_names_a_damaged_file_and_shows_the_rest(serve):
+    lab = lab_on(serve(), stage="mine")
+    for name in ("lost", "kept"):
+        lab.table(name, f"The {name} table", [{"a": 1}])
+    lab.conclude("Fine.")
+    (lab.results.folder / "table-lost.json").unlink()
+    head, table = (shown.value for shown in widgets._stage(lab.run, "mine"))
+    assert "damaged: table-lost.json" in head and "The kept table" in table
 
 
 def drawn(path):

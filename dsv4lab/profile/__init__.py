@@ -103,6 +103,16 @@ def value(profile: Profile, dotted_key: str) -> Any:
     return flags.at(profile.model_dump(mode="json"), dotted_key)
 
 
+def holders(data: Json, dotted_key: str) -> Iterable[tuple[Json, str]]:
+    """Each mapping that gives this setting, with its key there: the profile, an arm or a case."""
+    name, last = dotted_key.split(".")
+    cases = [section(case, "set") for case in section(data, "negative_cases").values()]
+    for changes in (data, *section(data, "topk_sweep", "arms").values(), *cases):
+        for holder, key in ((section(changes), dotted_key), (section(changes, name), last)):
+            if holder.get(key) is not None:
+                yield holder, key
+
+
 def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
     """Both values of every dotted key in which two profiles differ."""
     return dict(_unlike(first.model_dump(), second.model_dump(), ""))
@@ -142,13 +152,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
     for name, key in (dotted.split(".") for dotted in KEYS["paths"]):
         if isinstance(given := section(data, name).get(key), str):
             data[name][key] = _beside(path, given)
-    cases = [section(case, "set") for case in section(data, "negative_cases").values()]
-    for changes in (data, *section(data, "topk_sweep", "arms").values(), *cases):
-        for dotted in KEYS["path_lists"]:
-            name, key = dotted.split(".")
-            for holder, at in ((section(changes), dotted), (section(changes, name), key)):
-                if isinstance(named := values.paths(holder.get(at)), list):
-                    holder[at] = [_beside(path, str(each)) for each in named]
+    for dotted in KEYS["path_lists"]:
+        for holder, key in holders(data, dotted):
+            if isinstance(named := values.paths(holder[key]), list):
+                holder[key] = [_beside(path, str(each)) for each in named]
     data.setdefault("name", re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:64])
     parent = data.pop("extends", None)
     if not isinstance(parent, str | None):

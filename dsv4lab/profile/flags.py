@@ -23,6 +23,7 @@ FLAG_PARSERS: dict[str, Callable[[object], int | float]] = {
     **{f"{way}-parallel-size": values.positive for way in ("tensor", "pipeline", "data")},
 }
 SWITCHES = re.compile(r"(enable|disable|enforce|trust)-.*|async-scheduling")
+SECRET_FLAGS = ("api-key", "hf-token")  # refused, since each has a variable of its own
 TEXT_FLAGS = ("revision", "code-revision", "tokenizer-revision")
 WITH_UNIT = r"\d{1,20}(?:\.\d{1,20})?[kmgt]|\d{1,20}[KMGT]"
 
@@ -51,7 +52,7 @@ def checked(name: str, value: Any) -> Any:
     """The checked and typed value of an engine's flag."""
     if key := KEYS["managed_flags"].get(name):
         raise ValueError(f"set {key} instead of the flag '{name}'")
-    if name in ("api-key", "hf-token"):
+    if name in SECRET_FLAGS:
         raise ValueError(f"'{name}' would be stored. Export VLLM_API_KEY or HF_TOKEN")
     automatic = name == "max-model-len" and str(value) in ("auto", "-1")
     if name in FLAG_PARSERS and not automatic:
@@ -89,10 +90,15 @@ def _key_in(mapping: Json, key: str) -> str:
     return next((twin for twin in twins if twin in mapping), key)
 
 
+def _mapping(value: Any) -> Json:
+    """A mapping, also from JSON text. Empty if it is something else."""
+    return section(decoded(value) if isinstance(value, str) else value)
+
+
 def at(data: Any, dotted_key: str) -> Any:
     """The value at a dotted key, also inside JSON text. None if there is none."""
     for key in dotted_key.split("."):
-        inside = section(decoded(data) if isinstance(data, str) else data)
+        inside = _mapping(data)
         data = inside.get(_key_in(inside, key))
     return data
 
@@ -141,12 +147,7 @@ def speculation(flags: Json) -> Json:
 
     A stored run may also have dotted flags.
     """
-    given = flags.get("speculative-config")
-    try:
-        whole = json.loads(given) if isinstance(given, str) else given
-    except ValueError:  # vLLM refuses to start, and says why
-        whole = None
-    config = dict(whole) if isinstance(whole, dict) else {}
+    config = dict(_mapping(flags.get("speculative-config")))
     for name, value in flags.items():
         if name.startswith("speculative-config."):
             config[name.partition(".")[2]] = value

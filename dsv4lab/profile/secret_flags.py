@@ -12,10 +12,10 @@ from typing import Any
 from dsv4lab import credentials, files, privacy
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
+from dsv4lab.profile.flags import SECRET_FLAGS
 
 PREFIX = "DSV4LAB_SECRET_"
 VARIABLE = re.compile(rf"\$\{{({PREFIX}\w+)\}}")
-REFUSED = ("api-key", "hf-token")  # these have variables of their own, and flags.py says which
 
 
 def lifted(data: Any, key: str = "") -> Any:
@@ -28,7 +28,7 @@ def lifted(data: Any, key: str = "") -> Any:
     if f".{key}".endswith(f".engine.env.{name}") and data is not None:
         if privacy.is_secret(name) or privacy.mask_variables({name: str(data)})[name] != str(data):
             raise BadInput(f"{key} would be stored. Export it instead; the engine gets it.")
-    elif ".flags." in key and name not in REFUSED and type(data) is not bool and data:
+    elif ".flags." in key and name not in SECRET_FLAGS and type(data) is not bool and data:
         text = str(data)
         whole = credentials.names_one(name, text) and (isinstance(data, str) or "passw" in name)
         for start, end in reversed(privacy.merged([(0, len(text))] if whole else _found(text))):

@@ -15,7 +15,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.files import Json, expand, section
 from dsv4lab.patches import pack
 from dsv4lab.privacy import Scrubber
-from dsv4lab.profile import change, secret_flags, values
+from dsv4lab.profile import change, holders, secret_flags, values
 from dsv4lab.report import published, site, summary, wheel
 from dsv4lab.report.choice import Choice
 from dsv4lab.results import Results
@@ -48,10 +48,6 @@ def _scrubbed(path: Path, scrub: Scrubber) -> bytes:
         except ValueError:
             continue  # torn by a kill
     return "".join(lines).encode()
-
-
-def _patched(run: Run) -> list[files.Json]:
-    return Results(run, "patches").fact("files") or provenance.kept_overlay(run)
 
 
 def _portable(run: Run) -> Json:
@@ -93,24 +89,20 @@ def _copy(path: Path, target: Path, is_pack: bool) -> None:
 
 def _copy_named(settings: Json, out: Path) -> Iterator[str]:
     """Copy the files that the settings name, and point at the copies. Yields what is missing."""
-    cases = [section(case, "set") for case in section(settings, "negative_cases").values()]
-    places: dict[str, str] = {}
-    for changes in (settings, *section(settings, "topk_sweep", "arms").values(), *cases):
-        for dotted in COPIED:
-            name, key = dotted.split(".")
-            holder, at = (changes, dotted) if dotted in changes else (section(changes, name), key)
-            is_list = dotted in values.KEYS["path_lists"]
-            given: Any = (
-                (values.paths(holder[at]) if is_list else [holder[at]]) if holder.get(at) else []
-            )
-            for path in (Path(each) for each in given if each not in places):
-                places[str(path)] = place = f"files/{name}-{len(places) + 1}/{path.name}"
+    places: dict[Path, str] = {}
+    for dotted in COPIED:
+        name, is_list = dotted.partition(".")[0], dotted in values.KEYS["path_lists"]
+        for holder, key in holders(settings, dotted):
+            given: Any = values.paths(holder[key]) if is_list else [holder[key]]
+            paths = [Path(each) for each in given if each]
+            for path in (path for path in paths if path not in places):
+                places[path] = place = f"files/{name}-{len(places) + 1}/{path.name}"
                 try:
                     _copy(path, out / place, dotted == "patches.pack")
                 except (OSError, BadInput) as error:
                     yield f"`{dotted}` could not be copied, and belongs in `{place}`. {error}"
-            if copies := [places[str(Path(each))] for each in given]:
-                holder[at] = copies if is_list else copies[0]
+            if copies := [places[path] for path in paths]:
+                holder[key] = copies if is_list else copies[0]
 
 
 def _copy_notebooks(run: Run, out: Path, scrub: Scrubber) -> Iterator[str]:
@@ -131,7 +123,11 @@ def _scripts(run: Run, scrub: Scrubber, **given: object) -> dict[str, str]:
     loader = jinja2.FileSystemLoader(SCRIPTS)
     templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     templates.filters["quote"] = quote
-    given |= {"run": scrub(run.name), "engine": profile.engine, "patched": _patched(run)}
+    given |= {
+        "run": scrub(run.name),
+        "engine": profile.engine,
+        "patched": summary.patched_files(run),
+    }
     given |= {"own_tables": profile.patches.gemm_tables, "info": run.read()}
     given["env"] = privacy.mask_variables(profile.engine.env)
     given["overrides"] = json.dumps(profile.model.overrides)
@@ -142,14 +138,13 @@ def _scripts(run: Run, scrub: Scrubber, **given: object) -> dict[str, str]:
 
 def _stages(run: Run) -> list[str]:
     """The words that choose the run's stages, with those that fetch and patch on a new machine."""
-    names = (summary.only(run) or [""])[-1].split(",")
-    names = [name for name in names if name and experiments.find(name).source()]
+    names = [name for name in summary.only(run) if experiments.find(name).source()]
     first = [name for name, stage in experiments.every().items() if stage.prepares]
     return ["--only", ",".join(dict.fromkeys([*first, *names]))] if names else []
 
 
 def _fill(run: Run, out: Path) -> list[str]:
-    scrub = Scrubber(run.path, run.profile.model.id)
+    scrub = run.scrubber()
     copy = Run(out / "runs" / scrub(run.name))
     for path in sorted(run.path.rglob("[!.]*")):
         is_trace = path.is_relative_to(run.path / "traces")  # large, and cannot be scrubbed
@@ -162,7 +157,7 @@ def _fill(run: Run, out: Path) -> list[str]:
     for figure in copy.path.glob("stages/*/figure-*"):
         name = f"{figure.parent.name}-{figure.name.removeprefix('figure-')}"
         shutil.copyfile(figure, out / "figures" / name)
-    for file in _patched(run):
+    for file in summary.patched_files(run):
         files.write(out / "patches" / f"{file['path'].replace('/', '--')}.diff", file["diff"])
     report, none = copy.path / "env_report.txt", "The run did not record its environment.\n"
     files.write(out / "env_report.txt", report.read_bytes() if report.exists() else none)

@@ -11,7 +11,7 @@ from dsv4lab.errors import BadInput, suggest
 from dsv4lab.files import expand
 from dsv4lab.report import published, summary
 from dsv4lab.report.forms import Form, Names, read_form
-from dsv4lab.runs import Run, every_run, find_run, run_folder, scan
+from dsv4lab.runs import Run, every_run, find_run, run_folder
 
 FILE = "report.yaml"
 Title = str | Annotated[dict[Literal["en", "zh"], str], Field(min_length=1)]
@@ -35,7 +35,7 @@ class Choice(Form):
     def candidates(self) -> list[Run]:
         """Every run, newest first, and then the published ones."""
         added = [published.from_file(workspace.outputs() / expand(p)) for p in self.published]
-        return [*reversed(scan()[0]), *map(published.run, published.names()), *added]
+        return [*reversed(every_run()), *map(published.run, published.names()), *added]
 
     def chosen(self, hide: list[str] | None = None, named: list[Run] | None = None) -> list[Run]:
         """The runs to show. One that holds nothing, as `server up` leaves it, must be named."""
@@ -56,8 +56,8 @@ class Choice(Form):
         path = beside / expand(name)
         if path.suffix.lower() in (".yaml", ".yml"):
             return published.from_file(path)
-        if run_folder(path) or run_folder(name):
-            return find_run(run_folder(path) or name)
+        if folder := run_folder(path) or run_folder(name):
+            return find_run(folder)
         for run in self.candidates() if name.startswith("published-") else ():
             if run.name == name:
                 return run

@@ -23,9 +23,10 @@ from dsv4lab.experiments.stats import (
 )
 from dsv4lab.files import Json
 from dsv4lab.records import UNANSWERED
+from dsv4lab.report import summary
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
-from dsv4lab.server import provenance, weights
+from dsv4lab.server import weights
 
 CHANCE = 0.05  # of any false finding among the pass rates, and likewise among the timings
 # Two runs never share a start of the server, and a restart alone can move a timing this far.
@@ -51,14 +52,12 @@ def _environment(run: Run) -> Json:
     info, report = run.read(), run.path / "env_report.json"
     variables = files.read_json(report)["variables"] if report.exists() else {}
     study = {k: v for k, v in info.get("published", {}).items() if k in ("hardware", "engine")}
-    return (
-        info.get("machine", {}) | study | {f"${name}": value for name, value in variables.items()}
-    )
+    exported = {f"${name}": value for name, value in variables.items()}
+    return info.get("machine", {}) | study | exported
 
 
 def _patches(run: Run) -> Json:
-    patched = Results(run, "patches").fact("files") or provenance.kept_overlay(run)
-    return {file["path"]: f"{file['patches']} ({file['sha256'][:8]})" for file in patched}
+    return {f["path"]: f"{f['patches']} ({f['sha256'][:8]})" for f in summary.patched_files(run)}
 
 
 def _by_stage(run: Run) -> Iterator[tuple[Experiment, list[Any]]]:

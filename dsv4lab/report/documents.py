@@ -1,8 +1,10 @@
 """Notebooks, logs and prompts as fragments of HTML that can run nothing and load nothing."""
 
 import functools
+import itertools
 import json
 import os
+from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
@@ -44,16 +46,23 @@ def _text(text: str, scrub: Scrubber, limit: int = MAX_OUTPUT_CHARS) -> str:
     return f'<pre class="output">{escape(plain)}</pre>' if plain.strip() else ""
 
 
-def _output(output: Json, scrub: Scrubber) -> str:
-    given = output.get("data", {})
-    data = {kind: "".join(given[kind]) for kind in given if kind.startswith(("text", "image"))}
-    if output["output_type"] == "error":
-        return _text(f"{output['ename']}: {output['evalue']}", scrub)
-    if "image/png" in data:
-        return f'<img alt="figure" src="data:image/png;base64,{escape(data["image/png"].strip())}">'
+def outputs(cell: Json) -> Iterator[Json]:
+    """A cell's outputs, each by its MIME type or as "error". Lines printed in a row are one."""
+    for printed, group in itertools.groupby(cell.get("outputs", ()), lambda each: "text" in each):
+        if printed:
+            yield {"text/plain": "".join("".join(each["text"]) for each in group)}
+            continue
+        for each in group:
+            error = {"error": f"{each['ename']}: {each['evalue']}"} if "ename" in each else {}
+            yield each.get("data", error)
+
+
+def _output(data: Json, scrub: Scrubber) -> str:
+    if png := "".join(data.get("image/png", "")).strip():
+        return f'<img alt="figure" src="data:image/png;base64,{escape(png)}">'
     if "text/html" in data:
-        return f'<div class="scroll">{_clean(scrub(data["text/html"]))}</div>'
-    return _text(data.get("text/plain", ""), scrub)
+        return f'<div class="scroll">{_clean(scrub("".join(data["text/html"])))}</div>'
+    return _text(data.get("error") or "".join(data.get("text/plain", "")), scrub)
 
 
 def notebook(path: Path, scrub: Scrubber) -> str:
@@ -64,14 +73,7 @@ def notebook(path: Path, scrub: Scrubber) -> str:
     parts = []
     for cell in cells:
         parts.append(_source(cell["cell_type"], scrub("".join(cell["source"]))))
-        printed = ""
-        for output in cell.get("outputs", ()):
-            if output["output_type"] == "stream":
-                printed += "".join(output["text"])
-            else:
-                parts += [_text(printed, scrub), _output(output, scrub)]
-                printed = ""
-        parts.append(_text(printed, scrub))
+        parts += [_output(data, scrub) for data in outputs(cell)]
     return "".join(parts)
 
 

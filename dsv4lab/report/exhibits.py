@@ -1,6 +1,5 @@
 """A stage's tables, figures and trials, as the report shows them."""
 
-import contextlib
 from typing import Any
 
 from dsv4lab import experiments, profile
@@ -26,11 +25,7 @@ REQUEST_COLUMNS = ("kind", "target_tokens", "case", "outcome", "seconds", "ttft_
 
 def of(run: Run, stage: Json) -> list[Json]:
     """The exhibits with their content. A stage that did not end shows its stored requests first."""
-    results, found = Results(run, stage["name"]), list[Json]()
-    for entry in stage["exhibits"]:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # the page says that it is damaged
-            if not results.lost(entry):
-                found.append(results.content(entry))
+    found = Results(run, stage["name"]).intact(stage["exhibits"])
     supporting = stage["leads"] is not None
     for each in (each for each in found if each["kind"] in ("table", "text") and supporting):
         each["folded"] = each["file"] not in stage["leads"]
@@ -67,19 +62,18 @@ def _stored(run: Run, stage: str) -> list[Json]:
     rows = [
         {n: r.get(n) for n in names} | {"answer": clip(r.get("answer") or "", 200)} for r in others
     ]
-    return found + _table(
-        "table", "stored", say("Requests that were stored"), rows, folded=bool(found)
-    )
+    title = say("Requests that were stored")
+    return found + _table("table", "stored", title, rows, folded=bool(found))
 
 
 def beside(run: Run, stage: Json, studies: list[str]) -> list[Json]:
     """A published figure to show beside the run's own, never without how the two differ."""
     name = stage["name"]
     pair = experiments.every(name)[name].beside
-    drawn = pair and next(
-        (e for e in stage["exhibits"] if e["file"] == f"figure-{pair.figure}"), None
-    )
-    if not (pair and drawn) or f"published-{pair.study}" not in studies or stage.get("damaged"):
+    if not pair or "published" in run.read() or f"published-{pair.study}" not in studies:
+        return []
+    file = f"figure-{pair.figure}"
+    if stage.get("damaged") or all(entry["file"] != file for entry in stage["exhibits"]):
         return []
     ours = summary.facts(run, [name], name)
     theirs = summary.facts(published.run(pair.study), [])
@@ -87,10 +81,9 @@ def beside(run: Run, stage: Json, studies: list[str]) -> list[Json]:
         {"what": own["what"], "measured": own["value"], "published": other["value"]}
         for own, other in zip(ours, theirs, strict=False)
     ]
-    title, figure = say("Beside the published study").to_json(), f"{name}/{drawn['file']}"
-    entry = {"kind": "table", "file": "table-contrast", "title": title, "folded": True}
-    images = {"measured": figure, "published": f"../published-{pair.study}/{figure}"}
-    return [] if "published" in run.read() else [entry | {"rows": rows, "pair": images}]
+    images = {"measured": f"{name}/{file}", "published": f"../published-{pair.study}/{name}/{file}"}
+    title = say("Beside the published study")
+    return _table("table", "contrast", title, rows, folded=True, pair=images)
 
 
 def laid_out(run: Run, stage: str, exhibit: Json) -> Json:
@@ -128,24 +121,18 @@ def _asked(run: Run, record: Any) -> Json:
     if not set(ASKED_WITH) <= record.keys():  # a published one
         return {}
     settings = {f"model.overrides.{key}": v for key, v in run.profile.model.overrides.items()}
-    settings |= (
-        {run.profile.topk_sweep.key: values.infer(values.Bare(record["value"]))}
-        if "value" in record
-        else {}
-    )
+    swept = run.profile.topk_sweep.key
+    if "value" in record:
+        settings[swept] = values.infer(values.Bare(record["value"]))
     settings |= provenance.settings_of(run, [record])[0]
-    if f"model.overrides.{run.profile.topk_sweep.key}" in settings and "value" in record:
-        del settings[f"model.overrides.{run.profile.topk_sweep.key}"]
+    if "value" in record:  # the swept key is listed once
+        settings.pop(f"model.overrides.{swept}", None)
     settings |= {f"needle.{name}": record[name] for name in ASKED_WITH}
-    place = {
-        "tokens": record["target_tokens"],
-        **{k: record[k] for k in ("seed", "depth", "repeat")},
-    }
+    place = {name: record[name] for name in ("seed", "depth", "repeat")}
+    place["tokens"] = record["target_tokens"]
     task = prompts.draw_task(record["task"], record["language"], record["style"], **place)
-    kept = record.get("prompt_file") and run.path / "prompts" / record["prompt_file"]
-    is_kept = (
-        kept and kept.parent == run.path / "prompts" and kept.is_file() and not kept.is_symlink()
-    )
+    kept = run.path / "prompts" / (record.get("prompt_file") or "")
+    is_kept = kept.parent == run.path / "prompts" and kept.is_file() and not kept.is_symlink()
     return {
         "settings": [f"{key}={profile.written(value)}" for key, value in settings.items()],
         "sentence": record.get("sentence") or "".join(task.needles).strip(),

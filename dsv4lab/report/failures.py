@@ -32,10 +32,8 @@ def log_of(run: Run, record: Any) -> str | None:
 def logs(run: Run, records: list[Any], stopped: bool) -> Iterator[str]:
     """The logs of a stage's provoked failures, and if it `stopped`, that of its last request."""
     last = [record for record in records if "start" in record][-1:] if stopped else []
-    named = (
-        log_of(run, record) for record in records if record["kind"] == "case" or record in last
-    )
-    return filter(None, named)
+    shown = [record for record in records if record["kind"] == "case" or record in last]
+    return filter(None, (log_of(run, record) for record in shown))
 
 
 def _shown(run: Run, stage: str, record: Any, what: Any, found: Json, times: int = 1) -> Json:

@@ -48,11 +48,8 @@ def _block(site: Path, page: str, within: set[str]) -> str:
         path, _, anchor = map(unquote, value.partition("#"))
         path = posixpath.normpath(posixpath.join(posixpath.dirname(page), path)) if path else page
         if path.endswith(".html"):
-            return (
-                f"#{quote(f'{path}:{anchor}' if anchor else path, '/:')}"
-                if path in within
-                else None
-            )
+            target = f"{path}:{anchor}" if anchor else path
+            return f"#{quote(target, '/:')}" if path in within else None
         is_ours = not path.startswith(("..", "/")) and (site / path).is_file()
         return data_url(path, (site / path).read_bytes()) if is_ours else None
 
@@ -66,9 +63,8 @@ def _block(site: Path, page: str, within: set[str]) -> str:
 def of(site: Path, runs: list[str]) -> str:
     """The site's front pages, and as many of these runs as the limit allows, in their order."""
     held = [list(pages.PAGES.values())]
-    held += [
-        sorted(f"runs/{run}/{p.name}" for p in (site / "runs" / run).glob("*.html")) for run in runs
-    ]
+    for run in runs:
+        held.append(sorted(f"runs/{run}/{p.name}" for p in (site / "runs" / run).glob("*.html")))
     within, blocks = {page for group in held for page in group}, dict[str, str]()
     for group in held:
         more = {page: _block(site, page, within) for page in group}
@@ -77,6 +73,5 @@ def of(site: Path, runs: list[str]) -> str:
         blocks |= more
     if is_cut := len(blocks) < len(within):
         blocks |= {page: _block(site, page, set(blocks)) for page in held[0]}
-    return pages.render(
-        "en", "onefile.html", blocks=Markup("\n".join(blocks.values())), is_cut=is_cut
-    )
+    body = Markup("\n".join(blocks.values()))
+    return pages.render("en", "onefile.html", blocks=body, is_cut=is_cut)

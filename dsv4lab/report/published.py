@@ -15,7 +15,7 @@ from dsv4lab.conclusion import Conclusion, as_sentence
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.files import Json
 from dsv4lab.lab import Lab
-from dsv4lab.profile import from_json, values
+from dsv4lab.profile import from_json
 from dsv4lab.profile.fields import Count, Depth, Loose, Positive, Tokens
 from dsv4lab.report.forms import Form, Names, read_form
 from dsv4lab.runs import FORMAT, Run, RunInfo
@@ -93,9 +93,7 @@ class Study(Form):
     other_results: dict[str, str] | None = None
     bfcl: Bfcl | None = None
     negative_cases: list[Case] | None = None
-    tables: dict[str, list[dict[str, Annotated[Loose, BeforeValidator(values.infer)]]]] | None = (
-        None
-    )
+    tables: dict[str, list[dict[str, Loose]]] | None = None
 
 
 def names() -> list[str]:
@@ -106,14 +104,9 @@ def _read(path: Path) -> Json:
     return read_form(Study, path).model_dump(mode="json", exclude_none=True)
 
 
-def load(name: str) -> Json:
-    if name not in names():
-        raise BadInput(f"No published study '{name}'.{suggest(name, names())}")
-    return _shipped(name)
-
-
 @functools.cache
-def _shipped(name: str) -> Json:
+def load(name: str) -> Json:
+    """The file of a study that ships."""
     return _read(FOLDER / f"{name}.yaml")
 
 

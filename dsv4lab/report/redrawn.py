@@ -13,8 +13,6 @@ from dsv4lab.experiments import load, needle, stats, tool_calls
 from dsv4lab.experiments.sweep import exhibits
 from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.files import Json
-from dsv4lab.language import phrase, translate
-from dsv4lab.privacy import Scrubber
 from dsv4lab.results import Results
 from dsv4lab.server import provenance
 
@@ -48,9 +46,9 @@ FIGURES: dict[str, Callable[[Results], Figure | None]] = {
 
 def in_chinese(results: Results, entry: Json) -> dict[str, bytes]:
     """The figure's PNG and SVG. Empty if it cannot be drawn again."""
-    draw, scrub = FIGURES.get(f"{results.stage}/{entry['file']}"), Scrubber(results.run.path)
+    run, draw = results.run, FIGURES.get(f"{results.stage}/{entry['file']}")
     with contextlib.suppress(LabError, LookupError, TypeError, ValueError):
         if draw and (figure := draw(results)):
-            caption = scrub(translate("zh", provenance.source(results.run, results.stage)))
-            return pictures.save(figure, caption, ("png", "svg"), lambda text: phrase(scrub(text)))
+            source = provenance.source(run, results.stage)
+            return pictures.captioned(figure, source, "zh", run.scrubber())
     return {}

@@ -70,7 +70,7 @@ def build(
 
 def _run_pages(run: Run, title: Title | None, studies: list[str], out: Path, draft: Path) -> Json:
     """The run's summary. Its pages are written into the draft, unless the site has them."""
-    scrub = Scrubber(run.path, run.profile.model.id)
+    scrub = run.scrubber()
     name, info = scrub(run.name), run.read()
     # The report's own stage changes while the site is built.
     info["stages"].pop(REPORT, None)
@@ -83,8 +83,7 @@ def _run_pages(run: Run, title: Title | None, studies: list[str], out: Path, dra
     with contextlib.suppress(BadInput):
         if (kept := files.read_json(out / "runs" / name / STAMP)).get("stamp") == stamp:
             return dict(kept["summary"])
-    told: Json = scrub.data(summary.of(run))
-    told |= {"title": title if isinstance(title, dict) else {"en": title}} if title else {}
+    told = summary.of(run, title)
     try:
         pages.write_run(run, told, draft / "runs" / name, scrub, studies)
     except BaseException:
@@ -129,9 +128,7 @@ def _front_pages(
 
 
 def _move_in(draft: Path, out: Path, names: set[str]) -> None:
-    stale = [
-        stamp.parent for stamp in out.glob(f"runs/*/{STAMP}") if stamp.parent.name not in names
-    ]
+    stale = [file.parent for file in out.glob(f"runs/*/{STAMP}") if file.parent.name not in names]
     stale += [out / path.relative_to(draft) for path in draft.glob("runs/*")]
     for folder in (*stale, *(out / "images" / code for code in pages.PAGES)):
         shutil.rmtree(folder, ignore_errors=True)

@@ -3,7 +3,8 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from dsv4lab import experiments, files, workspace
 from dsv4lab import profile as profiles
@@ -113,11 +114,10 @@ def facts(run: Run, stages: list[str], one: str | None = None) -> list[Json]:
     found, study = provenance.facts(run, one), run.read().get("published")
     rows = {"model": provenance.model_named(found)}
     rows |= {name: as_sentence(found[name]) for name in ("hardware", "engine")}
-    asked = dict.fromkeys(filter(None, (_workload(run, name) for name in stages)))
-    if study or asked:
-        rows["workload"] = (
-            as_sentence(study["workload"]) if study else joined(asked, "{first}; {second}")
-        )
+    if study:
+        rows["workload"] = as_sentence(study["workload"])
+    elif asked := dict.fromkeys(filter(None, (_workload(run, name) for name in stages))):
+        rows["workload"] = joined(asked, "{first}; {second}")
     return stored_rows({"what": say(name), "value": value} for name, value in rows.items())
 
 
@@ -128,8 +128,8 @@ def _workload(run: Run, stage: str) -> Sentence | None:
     return say("{stage}: {line}", stage=say(experiment.title), line=said) if said else None
 
 
-def of(run: Run) -> Json:
-    """Everything but the exhibits' content."""
+def of(run: Run, title: str | Mapping[Any, str] | None = None) -> Json:
+    """Everything but the exhibits' content, scrubbed. An author's own `title` stays as it is."""
     info, met = run.read(), failures.of(run)
     study, named = info.get("published"), [*info["stages"], *run.profile.experiments]
     stages = [
@@ -148,7 +148,7 @@ def of(run: Run) -> Json:
             headlines.setdefault(topic, []).append(line)
     server = files.digest(run.profile.name, run.profile.server_settings(), str(run.profile.patches))
     whole = status(run) == "passed" and not (info.get("only") or provenance.is_recast(run))
-    return {
+    told = {
         "name": run.name,
         "title": study["title"] if study else run.profile.name,
         "about": run.profile.about if whole else None,  # it describes all that the profile does
@@ -178,6 +178,8 @@ def of(run: Run) -> Json:
         "bottlenecks": [line.to_json() for line in _bottlenecks(run)],
         "command": None if study else command(run),
     }
+    own = {"title": {"en": title} if isinstance(title, str) else title} if title else {}
+    return dict(run.scrubber().data(told)) | own
 
 
 def _settings(run: Run, stage: Json) -> object:
@@ -205,13 +207,17 @@ def parameters(run: Run) -> Json:
     return {k: v for s in run.read()["stages"].values() for k, v in s.get("parameters", {}).items()}
 
 
+def patched_files(run: Run) -> list[Json]:
+    """The files that the run's patches changed, each with its diff and checksum."""
+    return Results(run, "patches").fact("files") or provenance.kept_overlay(run)
+
+
 def only(run: Run) -> list[str]:
-    """The words that limit `dsv4lab run` to this run's stages. None for a whole batch."""
+    """The stages that the run was limited to. Empty for a whole batch."""
     info = run.read()
     ran = [name for name, state in info["stages"].items() if state["status"] != "skipped"]
     chosen = {*info.get("only", ()), *ran} if info.get("only") or "batch" not in info else set()
-    names = [name for name in experiments.every(*chosen) if name in chosen]
-    return ["--only", ",".join(names)] if names else []
+    return [name for name in experiments.every(*chosen) if name in chosen]
 
 
 def _from_shipped(run: Run) -> tuple[str, Json] | None:
@@ -246,7 +252,8 @@ def command(run: Run) -> str:
         release = str(machine.get("vllm")).partition("+")[0]
         words = ["scripts/rehearse.sh", name, "--vllm", release]
         settings.pop("engine.python", None)
-    words += only(run)
+    if stages := only(run):
+        words += ["--only", ",".join(stages)]
     for key, value in settings.items():
         words += ["--set", f"{key}={profiles.written(value)}"]
     return shlex.join(words)

@@ -27,9 +27,8 @@ def _contents() -> dict[str, bytes]:
     beside += [f"notebooks/{stage.notebook}" for stage in experiments.every().values()]
     for name in beside:
         if (path := workspace.shipped(name)).is_file():
-            text = (
-                cleaned(path, scrub) if path.suffix == ".ipynb" else scrub(path.read_text("utf-8"))
-            )
+            is_notebook = path.suffix == ".ipynb"
+            text = cleaned(path, scrub) if is_notebook else scrub(path.read_text("utf-8"))
             found[f"dsv4lab_shipped/{name}"] = text.encode()
     return found
 

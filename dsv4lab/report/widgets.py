@@ -1,7 +1,6 @@
 """Controls for a notebook. Each shows a widget, or in a batch a static picture or table."""
 
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -9,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 
 import ipywidgets as w
 from packaging.version import Version
 
-from dsv4lab import display, pictures, privacy
+from dsv4lab import display, pictures, privacy, processes
 from dsv4lab import profile as profiles
 from dsv4lab.client.prompts import KEYS_PER_TASK
 from dsv4lab.conclusion import tokens_label
@@ -54,7 +54,7 @@ class Job:
     """One dsv4lab command at a time, in a process of its own so that cancelling is a Ctrl-C."""
 
     lines: list[str] = field(default_factory=list)
-    process: subprocess.Popen[str] | None = None
+    process: Popen[str] | None = None
     cancelled: bool = False
 
     @property
@@ -65,15 +65,9 @@ class Job:
         if self.running:
             return
         self.lines, self.cancelled = [], False
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "dsv4lab", *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            start_new_session=True,  # interrupting the kernel is meant for a cell, not for this
-        )
+        argv = [sys.executable, "-m", "dsv4lab", *map(str, arguments)]
+        # Its own session spares it when the kernel is interrupted, which is meant for a cell.
+        self.process = processes.start(argv, stdout=PIPE, stderr=STDOUT, errors="replace")
         threading.Thread(target=self._follow, args=(self.process,), daemon=True).start()
 
     def cancel(self) -> None:
@@ -81,7 +75,7 @@ class Job:
             self.cancelled = True
             self.process.send_signal(signal.SIGTERM)
 
-    def _follow(self, process: subprocess.Popen[str]) -> None:
+    def _follow(self, process: Popen[str]) -> None:
         with process:
             for line in process.stdout or ():
                 self.lines.append(line.rstrip())
@@ -223,9 +217,11 @@ def _stage(run: Run, name: str) -> list[w.Widget]:
     lines = display.conclusion_lines(stored["conclusion"]) if stored["conclusion"] else []
     if state.get("stale") or not lines:
         lines.insert(0, state["reason"] or "")
+    if damaged := stored.get("damaged"):
+        lines.append(f"A stored file is damaged: {damaged}")
     head = [provenance.source(run), f"{name}: {state['status']}"]
     shown = [w.HTML(_pre("\n".join([*head, *lines])))]
-    for entry in map(results.content, stored["exhibits"]):
+    for entry in results.intact(stored["exhibits"]):
         if entry["kind"] == "figure":
             layout = {"max_width": "100%", "align_self": "flex-start"}
             shown.append(w.Image(value=results.path(entry, "png").read_bytes(), layout=layout))

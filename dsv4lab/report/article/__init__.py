@@ -11,7 +11,6 @@ from pydantic import Field
 from dsv4lab import files, privacy
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput
-from dsv4lab.language import translate
 from dsv4lab.report import onefile
 from dsv4lab.report.article import markup, notebook
 from dsv4lab.report.article.names import Placer, Source, escaped
@@ -59,15 +58,14 @@ def _credits(placer: Placer) -> str:
     """The closing list of the runs, so that no number stands without its origin."""
     lines = []
     for source in placer.sources.values():
-        told = source.told
-        said = [told["source"], *filter(None, [told["caveat"]])]
+        told, said = source.told, source.origin
         if not told["published"]:
             said.append(say("Run {run}, {status}.", run=told["name"], status=say(told["status"])))
         text = "Its results for “{stage}” are from an earlier attempt."
         said += [say(text, stage=say(stage)) for stage in sorted(source.earlier)]
-        words = " ".join(translate(placer.code, each) for each in said)
-        lines.append(f"- **{escaped(translate(placer.code, told['title']))}** · {escaped(words)}")
-    heading = translate(placer.code, say("Where the data comes from"))
+        words = " ".join(map(placer.text, said))
+        lines.append(f"- **{escaped(placer.text(told['title']))}** · {escaped(words)}")
+    heading = placer.text(say("Where the data comes from"))
     return "\n".join(["", "", f"## {heading}", "", *lines]) if lines else ""
 
 

@@ -10,7 +10,6 @@ import yaml
 from dsv4lab import experiments
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput
-from dsv4lab.language import translate
 from dsv4lab.report.article.names import Placer, Source
 from dsv4lab.report.summary import OUTLINE
 from dsv4lab.runs import Run, run_folder
@@ -53,17 +52,14 @@ def _exists(placer: Placer, name: str) -> bool:
 
 def write(runs: list[Run], code: str, path: Path) -> str:
     """The text of a draft that is to lie at `path`."""
-
-    def t(said: object) -> str:
-        return translate(code, said)
-
     sources: dict[str, Source] = {}
     for run in runs:
         alias = alias_of(run)
         sources[f"{alias}{len(sources) + 1}" if alias in sources else alias] = Source(run)
     named = {alias: _reference(source.run, path.parent) for alias, source in sources.items()}
     head = yaml.safe_dump({"language": code, "runs": named}, sort_keys=False, allow_unicode=True)
-    placer, hint = Placer(sources, code), say("Give your own title, and say why you did this.")
+    placer = Placer(sources, code)
+    t, hint = placer.text, say("Give your own title, and say why you did this.")
     parts = [f"---\n{head}---", f"# {t(say('Notes on serving DeepSeek-V4-Flash with vLLM'))}"]
     parts.append(f"<!-- {t(hint)} {t(say('`dsv4lab names RUN` lists what you can place.'))} -->")
     for alias, source in sources.items():

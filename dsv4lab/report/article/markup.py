@@ -43,9 +43,8 @@ def _parser() -> Any:
 
 def _stretches(text: str) -> Iterator[tuple[int, str, bool]]:
     """Each stretch of the text, with the count of lines before it, and whether it is code."""
-    blocks = [
-        t.map for t in _parser().disable("inline").parse(text) if t.type in ("fence", "code_block")
-    ]
+    tokens = _parser().disable("inline").parse(text)
+    blocks = [token.map for token in tokens if token.type in ("fence", "code_block")]
     lines = re.findall(r"[^\n]*\n|[^\n]+", text)
     edges = itertools.pairwise([0, *itertools.chain(*blocks), len(lines)])
     for index, (first, last) in enumerate(edges):
@@ -108,6 +107,9 @@ def filled_in(text: str, path: Path, placer: Placer) -> str:
             return found[0] if is_html else html.escape(found[0])
         return _placed(found, placer)
 
+    def spaced(bold: re.Match[str]) -> str:
+        return f"{bold[0]} " if bold["mark"] and bold["tight"] == "" else bold[0]
+
     def tried(piece: Piece, lines_before: int) -> Piece:
         def attempt(found: re.Match[str]) -> str:
             try:
@@ -125,10 +127,7 @@ def filled_in(text: str, path: Path, placer: Placer) -> str:
         if is_code:
             parts.append(IN_CODE.sub(tried(in_code, first), stretch))
         else:
-            spaced = BOLD.sub(
-                lambda b: f"{b[0]} " if b["mark"] and b["tight"] == "" else b[0], stretch
-            )
-            parts.append(PIECES.sub(tried(in_prose, first), spaced))
+            parts.append(PIECES.sub(tried(in_prose, first), BOLD.sub(spaced, stretch)))
     if mistakes:
         raise BadInput("\n".join(mistakes))
     return "".join(parts).strip()
@@ -145,7 +144,6 @@ def as_html(markdown: str) -> str:
     allowed = nh3.ALLOWED_ATTRIBUTES | {"a": {"href", "id", "title"}, "details": {"open"}}
     text = nh3.clean(_parser().render(markdown), attributes=allowed, link_rel=None)
     text = re.sub(r"<h([1-6])>(.*?)(?=</h\1>)", heading, text)
-    text = re.sub("<table[^>]*>", r'<div class="scroll">\g<0>', text).replace(
-        "</table>", "</table></div>"
-    )
+    text = re.sub("<table[^>]*>", r'<div class="scroll">\g<0>', text)
+    text = text.replace("</table>", "</table></div>")
     return re.sub(r"<p>(<img [^<>]*>)</p>", r'<div class="picture" tabindex="0">\1</div>', text)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from dsv4lab import display, privacy
+from dsv4lab import display
 from dsv4lab.conclusion import fill, percent, say, tokens_label
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.files import Json
@@ -21,6 +21,7 @@ PLACED = re.compile(
     r"(?P<path>[^\[|]+?)\s*(?:\[(?P<where>[^\]]*)\]\s*(?:\.(?P<columns>[^|]+?))?)?\s*(?:\|(?P<extra>.*))?",
     re.DOTALL,
 )
+BETWEEN_TESTS = re.compile("[,，](?=[^,，]*=)")
 NUMBER_FORMAT = re.compile(r"\+?,?(\.\d)?[fg%d]?")
 MARKUP = re.compile(r"[\\`*\[\]<>|~$&#!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
 
@@ -52,14 +53,13 @@ class Source:
     earlier: set[str] = field(default_factory=set)  # placed stages whose last attempt failed
 
     @cached_property
-    def scrub(self) -> privacy.Scrubber:
-        return privacy.Scrubber(self.run.path, self.run.profile.model.id)
-
-    @cached_property
     def told(self) -> Json:
-        told: Json = self.scrub.data(summary.of(self.run))
-        title = {"en": self.title} if isinstance(self.title, str) else self.title
-        return told | ({"title": title} if title else {})
+        return summary.of(self.run, self.title)
+
+    @property
+    def origin(self) -> list[Any]:
+        """The sentences that say where its figures are from."""
+        return [self.told["source"], *filter(None, [self.told["caveat"]])]
 
     @cached_property
     def items(self) -> dict[str, Item]:
@@ -68,12 +68,9 @@ class Source:
         for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
             found |= {f"{stage['name']}{name}": item for name, item in self._of(stage).items()}
         found |= {row["what"]["text"]: Item("value", row["value"]) for row in told["facts"]}
-        found |= {
-            name: Item("sentences", [told[name]])
-            for name in ("title", "status", "about")
-            if told[name]
-        }
-        found["source"] = Item("sentences", [told["source"], *filter(None, [told["caveat"]])])
+        for name in filter(told.get, ("title", "status", "about")):
+            found[name] = Item("sentences", [told[name]])
+        found["source"] = Item("sentences", self.origin)
         found |= {f"notes.{topic}": Item("list", lines) for topic, lines in told["notes"].items()}
         found["finding"] = Item("sentences", told["finding"], apart=not told["stopped"])
         found["facts"] = Item("table", {"title": "What was run", "rows": told["facts"]})
@@ -94,7 +91,7 @@ class Source:
         for name, (first, *others) in values.items():
             if all(other.content == first.content for other in others):  # or it would mislead
                 found[f".{name}"] = first
-        for each in self.scrub.data(exhibits.of(self.run, stage)):
+        for each in self.run.scrubber().data(exhibits.of(self.run, stage)):
             item = Item(each["kind"].replace("trials", "table"), each, stage)
             short = f".{each['file'].partition('-')[2]}"
             if short in found and found[short].kind == "value":
@@ -136,6 +133,10 @@ class Placer:
     counts: dict[str, int] = field(default_factory=dict)  # of figures, and of tables
     origins: dict[str, int] = field(default_factory=dict)  # the first table from each source
 
+    def text(self, said: Any) -> str:
+        """A sentence or a phrase in the article's language."""
+        return translate(self.code, said)
+
     def place(self, text: str, alone: bool, raw: bool = False) -> str:
         """What stands for {{ text }}. `alone` on its line it may be a block. `raw` is for code."""
         if not (asked := PLACED.fullmatch(text.strip().replace("\\|", "|").replace("｜", "|"))):
@@ -166,16 +167,13 @@ class Placer:
             if item.kind == "table" and name.startswith(f"{known}."):
                 return alias, source, item, name[len(known) + 1 :]
         hint = suggest(path, (f"{alias}.{known}" for known in source.items), cutoff=0)
-        raise BadInput(
-            f"There is no such name.{hint} `dsv4lab names {source.run.name}` lists them."
-        )
+        listed = f"`dsv4lab names {source.run.name}` lists them."
+        raise BadInput(f"There is no such name.{hint} {listed}")
 
     def _narrowed(self, item: Item, where: str | None, wanted: str) -> Item:
         """The rows and columns that were asked for. One cell is a value."""
         rows, known = item.content["rows"], columns(item.content["rows"])
-        tests = (
-            [test.partition("=") for test in re.split("[,，](?=[^,，]*=)", where)] if where else []
-        )
+        tests = [test.partition("=") for test in BETWEEN_TESTS.split(where)] if where else []
         names = [name.strip() for name in re.split("[,，]", wanted)] if wanted else known
         for name in (*names, *(test[0].strip() for test in tests)):
             if name not in known:
@@ -187,21 +185,11 @@ class Placer:
                 hint = f" It has: {', '.join(list(dict.fromkeys(own[0] for own in held))[:12])}."
                 raise BadInput(f"No row has {name}={value}.{hint}")
         if wanted and len(rows) == len(names) == 1:
-            if (value := rows[0].get(names[0])) is None:
-                raise BadInput("That cell is empty.")
-            is_share = names[0] in display.SHARES and isinstance(value, int | float)
-            worded = {code: pages.cell(code, names[0], value) for code in pages.PAGES}
-            return Item(
-                "value",
-                Share(value) if is_share else value if type(value) in (int, float) else worded,
-            )
-        if len(rows) > MAX_ROWS:
-            raise BadInput(
-                f"{len(rows):,} rows is over the limit of {MAX_ROWS}. Choose some with []."
-            )
-        names = [
-            name for name in names if wanted or any(row.get(name) not in (None, "") for row in rows)
-        ]
+            return Item("value", _cell(names[0], rows[0].get(names[0])))
+        if (count := len(rows)) > MAX_ROWS:
+            raise BadInput(f"{count:,} rows is over the limit of {MAX_ROWS}. Choose some with [].")
+        if not wanted:
+            names = [name for name in names if any(row.get(name) not in (None, "") for row in rows)]
         return item._replace(content=item.content | {"rows": rows, "columns": names})
 
     def words(self, item: Item, spec: str = "") -> str:
@@ -211,32 +199,30 @@ class Placer:
                 raise BadInput(f"After | a number takes a format such as .1f or .0%, not '{spec}'.")
             return fill(f"{{value:{spec.replace('d', '.0f')}}}", {"value": value})
         if item.kind == "sentences":
-            return ("" if self.code == "zh" else " ").join(translate(self.code, s) for s in value)
+            return ("" if self.code == "zh" else " ").join(self.text(s) for s in value)
         if isinstance(value, dict):
-            return translate(self.code, value)
+            return self.text(value)
         return percent(value) if isinstance(value, Share) else display.cell_text("", value)
 
     def _block(self, alias: str, source: Source, item: Item, title: str) -> str:
         content = item.content
         if item.kind in ("list", "sentences"):
-            lines = [escaped(translate(self.code, line)) for line in content]
+            lines = [escaped(self.text(line)) for line in content]
             listed = "\n".join(f"- {line}" for line in lines) if lines[1:] else "".join(lines)
-            return f"{translate(self.code, item.note)}\n\n{listed}" if item.note else listed
+            return f"{self.text(item.note)}\n\n{listed}" if item.note else listed
         if item.kind == "failures":
             parts = [self._failure(source, failure) for failure in content]
-            return "\n\n".join(parts) or translate(
-                self.code, say("No unplanned failure was recorded.")
-            )
+            return "\n\n".join(parts) or self.text(say("No unplanned failure was recorded."))
         if item.kind == "text":
             return fenced(content["text"])
         number = self.counts[item.kind] = self.counts.get(item.kind, 0) + 1
-        title = title or translate(self.code, content["title"])
+        title = title or self.text(content["title"])
         text = "Figure {number}. {title}" if item.kind == "figure" else "Table {number}. {title}"
-        caption = translate(self.code, say(text, number=number, title=title))
+        caption = self.text(say(text, number=number, title=title))
         if item.kind == "table":
-            origin = translate(self.code, (item.stage or source.told)["source"])
+            origin = self.text((item.stage or source.told)["source"])
             if (first := self.origins.setdefault(origin, number)) < number:
-                origin = translate(self.code, say("Source: as for Table {number}.", number=first))
+                origin = self.text(say("Source: as for Table {number}.", number=first))
             return f"**{escaped(caption)}**\n\n{self._table(content)}\n\n*{escaped(origin)}*"
         assert item.stage
         stem = re.sub(r"[^\w-]", "-", f"{alias}-{item.stage['name']}-{content['file'][7:]}")
@@ -254,13 +240,21 @@ class Placer:
 
     def _failure(self, source: Source, failure: Json) -> str:
         stage = next(s["title"] for s in source.told["stages"] if s["name"] == failure["stage"])
-        said = [translate(self.code, each) for each in (stage, failure["cause"], failure["what"])]
+        said = [self.text(each) for each in (stage, failure["cause"], failure["what"])]
         parts = ["**{}** · {} {}".format(*map(escaped, said))]
         parts += [fenced("\n".join(failure["lines"]))] if failure["lines"] else []
-        fix = say("Fix: {what}", what=failure["fix"])
-        return "\n\n".join(
-            [*parts, escaped(translate(self.code, fix))] if failure["fix"] else parts
-        )
+        if failure["fix"]:
+            parts.append(escaped(self.text(say("Fix: {what}", what=failure["fix"]))))
+        return "\n\n".join(parts)
+
+
+def _cell(column: str, value: Any) -> Any:
+    """One cell as a value: a number, or its words in each language."""
+    if value is None:
+        raise BadInput("That cell is empty.")
+    if type(value) in (int, float):
+        return Share(value) if column in display.SHARES else value
+    return {code: pages.cell(code, column, value) for code in pages.PAGES}
 
 
 def _spellings(column: str, value: Any) -> list[str]:

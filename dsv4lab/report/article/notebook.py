@@ -1,7 +1,6 @@
 """A notebook as an article's Markdown: its prose, its code and its stored outputs."""
 
 import base64
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,8 +10,12 @@ from dsv4lab import files
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.privacy import Scrubber
+from dsv4lab.report import documents
 from dsv4lab.report.article.names import fenced
 from dsv4lab.server.logs import uncoloured
+
+# HTML on one line, with no braces or backticks, passes through Markdown as it is.
+INERT = str.maketrans({"\n": "&#10;", "{": "&#123;", "`": "&#96;"})
 
 
 def _picture(data: Json, images: dict[str, bytes]) -> str | None:
@@ -24,23 +27,15 @@ def _picture(data: Json, images: dict[str, bytes]) -> str | None:
 
 
 def _outputs(cell: Json, images: dict[str, bytes], scrub: Scrubber) -> Iterator[str]:
-    for printed, outputs in itertools.groupby(cell.get("outputs", ()), lambda each: "text" in each):
-        if printed:
-            lines = [line for output in outputs for line in output["text"]]
-            outputs = iter([{"data": {"text/plain": lines}}])
-        for data in (output.get("data", {}) for output in outputs):
-            if drawn := _picture(data, images):
-                yield f"![]({drawn})"
-            elif "text/html" in data:  # on one line and with no braces, so that it stays as it is
-                tags = nh3.ALLOWED_TAGS - {"img", "a"}
-                html = nh3.clean(scrub("".join(data["text/html"])), tags, attributes={})
-                yield (
-                    f"<div>{html}</div>".replace("\n", "&#10;")
-                    .replace("{", "&#123;")
-                    .replace("`", "&#96;")
-                )
-            elif said := scrub(uncoloured("".join(data.get("text/plain", "")))).strip():
-                yield fenced(said)
+    for data in documents.outputs(cell):
+        if drawn := _picture(data, images):
+            yield f"![]({drawn})"
+        elif "text/html" in data:
+            tags = nh3.ALLOWED_TAGS - {"img", "a"}
+            html = nh3.clean(scrub("".join(data["text/html"])), tags, attributes={})
+            yield f"<div>{html.translate(INERT)}</div>"
+        elif said := scrub(uncoloured("".join(data.get("text/plain", "")))).strip():
+            yield fenced(said)
 
 
 def as_markdown(path: Path, images: dict[str, bytes]) -> str:

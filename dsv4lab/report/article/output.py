@@ -28,9 +28,8 @@ def write(paths: list[Path], out: Path) -> dict[str, list[Path]]:
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
         for each, single, text in zip(articles, singles, texts, strict=True):
-            page = pages.render(
-                each.language, "article.html", article=each, prose=Markup(each.html())
-            )
+            prose = Markup(each.html())
+            page = pages.render(each.language, "article.html", article=each, prose=prose)
             files.write(draft / single, page)
             files.write(draft / text, each.markdown)
             for name, content in each.images.items():
