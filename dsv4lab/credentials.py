@@ -1,5 +1,6 @@
 """Finds credentials in text: by their shape, by their place in a URL, or by their name."""
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -81,6 +82,7 @@ LOGIN = re.compile(
 LONG_WORD = re.compile(r"(?<![\w+/=-])(?!_Z)[\w-]{24,512}(?![\w+/])", re.ASCII)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_secret(name: str) -> bool:
     """Whether a variable or a setting of this name would hold a secret."""
     return bool(SECRET_NAME.search(name))

@@ -91,7 +91,7 @@ def mask(value: T, known: list[str] | None = None, said: Collection[str] = ()) -
 
     @functools.cache  # most of a table's texts come again and again
     def masked(text: str, name: str) -> str:
-        if _is_secret_name(name) and credentials.names_one(name, text):
+        if _is_credential(name, text):
             return MASK
         spans = places(text, values, name not in said) if len(text) >= SHORTEST_SECRET else []
         return _covered(text, spans) if spans else text
@@ -99,7 +99,8 @@ def mask(value: T, known: list[str] | None = None, said: Collection[str] = ()) -
     return cast(T, files.map_named_text(value, masked, keep=PICTURES))
 
 
-_is_secret_name = functools.lru_cache(maxsize=1024)(is_secret)
+def _is_credential(name: str, value: str) -> bool:
+    return is_secret(name) and credentials.names_one(name, value)
 
 
 def mask_variables(variables: dict[str, str]) -> dict[str, str]:
@@ -210,7 +211,8 @@ def suspects(
 
 def _readable(path: Path) -> str:
     """What a reader could find in a file, without the encoding that its format adds."""
-    text = path.read_bytes().decode(errors="replace")
+    data = path.read_bytes()
+    text = data.decode(files.encoding_of(data), "replace")
     if path.suffix == ".svg":  # Matplotlib draws each text, and repeats it in a comment
         text = re.sub(r"<(?:path|use|g) [^>]*>", "", text)
     if path.suffix in (".html", ".svg"):
@@ -218,9 +220,15 @@ def _readable(path: Path) -> str:
     if path.suffix not in (".json", ".jsonl", ".ipynb"):
         return text
     texts: list[str] = []
+
+    def take(value: str, name: str) -> None:
+        texts.append(f'"{name}": "{value}"' if _is_credential(name, value) else value)
+
     for document in text.split("\n") if path.suffix == ".jsonl" else [text]:
-        with contextlib.suppress(ValueError):
-            files.map_text(json.loads(document), texts.append, keep=PICTURES)
+        try:
+            files.map_named_text(json.loads(document), take, keep=PICTURES)
+        except ValueError:
+            texts.append(document)
     return "\n\0".join(dict.fromkeys(texts))
 
 

@@ -274,3 +274,21 @@ def test_nothing_is_written_while_something_looks_like_a_credential(serve, tmp_p
     assert not (tmp_path / "bundle").exists() and not (tmp_path / "article").exists()
     files.write(tmp_path / "outputs" / "report.yaml", f"allow: {key}")
     assert cli("article", tmp_path / "a.md").returncode == cli("bundle", "endpoint").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("cases.json", '{"arguments": {"password": "hunter22"}}', "utf-8"),
+        ("cases.json", '{"prompt": "Log in with password=hunter22"}', "utf-8-sig"),
+        ("cases.json", '# mine\n{"prompt": "Log in with password=hunter22"}', "utf-8"),
+        ("filler.txt", "Log in with password=hunter22", "utf-16"),
+    ],
+    ids=range(4),  # a test's id is put in a variable, where its password would become known
+)
+def test_a_copied_file_is_scanned_however_it_was_saved(name, text, encoding, tmp_path):
+    files.write(tmp_path / "bundle" / name, text.encode(encoding))
+    with pytest.raises(Failed, match=f"{name}, line") as refused:
+        privacy.require_clean(tmp_path / "bundle", "The bundle")
+    assert "hunter22" not in str(refused.value)
+    privacy.require_clean(tmp_path / "bundle", "The bundle", allowed=["hunter22"])
