@@ -124,12 +124,14 @@ def choose(profile: Profile, again: bool = False) -> Trial:
     if trial:
         print(f"Going by the trial of {trial.created[:10]}. `dsv4lab kernels --again` repeats it.")
     trial = trial or Trial(stack=stack, created=datetime.now(UTC).isoformat(), rows=[])
-    trial.save()
+    fast.folder().mkdir(parents=True, exist_ok=True)
     while left := [job for job in jobs if (job["kernel"], job["tokens"]) not in trial.tried()]:
         patching.build(profile)
         with processes.ticking("trying the kernels"):
             _attempt(profile, left, trial)
     if trial.tiles() and not trial.canary:
+        trial.canary = None
+        trial.save()
         verdict = _ask_the_canary(profile, trial)
         trial.canary, trial.canary_said = verdict.passed, " ".join(verdict.lines[:4])
         trial.save()

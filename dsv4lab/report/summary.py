@@ -12,7 +12,7 @@ from dsv4lab.conclusion import Sentence, as_sentence, clip, joined, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import REPORT, Experiment
 from dsv4lab.files import Json
-from dsv4lab.patches import catalogue
+from dsv4lab.patches import catalogue, fast
 from dsv4lab.profile.flags import speculation
 from dsv4lab.report import failures
 from dsv4lab.results import Results, stored_rows
@@ -192,7 +192,8 @@ def _bottlenecks(run: Run) -> Iterator[Sentence]:
     if Results(run, "profiling").read()["conclusion"] or not served:
         return
     flags, known = run.profile.engine.flags, catalogue.patches()
-    for id in Results(run, "patches").fact("built") or ():
+    built = Results(run, "patches").fact("built") or ()
+    for id in () if fast.ID in built else built:  # the kernels take the place of most fallbacks
         if id in known and (kernel := known[id].slows):
             yield say("The patch {id} runs this in plain torch: {kernel}.", id=id, kernel=kernel)
     if flags.get("enforce-eager"):

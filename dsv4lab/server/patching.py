@@ -118,7 +118,7 @@ def stack(survey: Survey, engine: Engine) -> Json:
 def _add_kernels(survey: Survey, name: str, engine: Engine | None) -> None:
     """They come last, since each was timed against what the other patches leave."""
     trial = fast.read(name)
-    if not (trial and engine and trial.stack == stack(survey, engine)):
+    if not (trial and engine) or trial.canary is False or trial.stack != stack(survey, engine):
         survey.unfit_trial = name
         return
     for path, content in fast.Site(survey.install, survey.files).switched(trial).items():

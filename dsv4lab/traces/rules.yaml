@@ -72,5 +72,5 @@
 
 # Generic kernels whose frames say nothing, by name
 - {path: norm_rope, kernel: 'rms_?norm|layer_?norm|rotary|(?<![a-z])rope|insert_k'}
-- {path: gemm, kernel: 'gemm|gemv|^Cijk_|nvjet|cutlass|wvSplitK|LLMM1|matmul|group_(scaled|fp8)_quant|aten::(add|b)?mm$|aten::linear|onednn_mm'}
+- {path: gemm, kernel: 'gemm|gemv|^Cijk_|nvjet|cutlass|wvSplitK|LLMM1|matmul|dequantise_blocks|group_(scaled|fp8)_quant|aten::(add|b)?mm$|aten::linear|onednn_mm'}
 - {path: copy, kernel: 'aten::(copy_|cat)$'}

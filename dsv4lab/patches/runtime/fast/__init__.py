@@ -35,12 +35,13 @@ def instead(current: Function, name: str, tiles: dict[int, Tile | None]) -> Func
     def tile_for(tokens: int) -> Tile | None:
         return tiles[min(tiles, key=lambda size: abs(math.log(size / tokens)))] if tokens else None
 
+    @functools.wraps(current, updated=())
     def chosen(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():  # what torch.compile traces, it fuses by itself
             first = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
             tile = tile_for(len(first))
             if tile and (result := fast(tile, *args, **kwargs)) is not NotImplemented:
                 return result
-        return current(*args, **kwargs)
+        return chosen.__wrapped__(*args, **kwargs)
 
     return chosen

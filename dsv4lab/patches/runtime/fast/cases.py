@@ -18,6 +18,7 @@ from .. import mhc as torch_mhc
 from . import Function, adapters
 
 DIM, INDEX_DIM, WINDOW, RATIO, PER_PAGE, ROUTED, EPS = 512, 128, 128, 4, 64, 6, 1e-6
+FAR_BYTES = 7 << 29  # that a rough cache spans, with gaps between its pages
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
@@ -74,7 +75,7 @@ def _without_minus_zero(codes: Tensor) -> Tensor:
 def _pages(shape: Shape, entries: int, entry_bytes: int) -> Tensor:
     """A cache full of NaN. vLLM gives page 0 to no request."""
     count, size = 2 + entries // PER_PAGE, PER_PAGE * entry_bytes
-    stride = (2**31 // (count - 1) // 576 + 1 if shape.rough else -(-size // 576)) * 576
+    stride = (FAR_BYTES // (count - 1) // 576 if shape.rough else -(-size // 576)) * 576
     flat = torch.empty((count - 1) * stride + size, dtype=torch.uint8)
     return flat.as_strided((count, PER_PAGE, entry_bytes), (stride, entry_bytes, 1)).fill_(0xFF)
 

@@ -42,4 +42,8 @@ def in_torch(module: Any) -> None:
             total.index_add_(0, rows, result * topk_weights[rows, places, None])
         output.copy_(total)
 
-    module.UnfusedOAITritonExperts.apply = apply
+    experts = module.UnfusedOAITritonExperts
+    if hasattr(experts.apply, "__wrapped__"):  # the workbench's kernel stays in front
+        experts.apply.__wrapped__ = apply
+    else:
+        experts.apply = apply

@@ -1,0 +1,36 @@
+"""In an emulated vLLM with every kernel on, each replaced function runs ours, and is right."""
+
+import json
+import os
+from unittest import mock
+
+import kernel_rig
+from runtime.fast import trial
+from triton.runtime.interpreter import InterpretedFunction
+
+HOOKS = json.loads(os.environ["HOOKS"])
+
+
+def launched(function, name, shape):
+    """Its distance from the reference, and the modules of the Triton kernels that it ran."""
+    run = InterpretedFunction.run
+    with mock.patch.object(InterpretedFunction, "run", autospec=True, side_effect=run) as seen:
+        error = trial.error_of(function, name, shape)
+    return error, {call.args[0].fn.__module__.rpartition(".")[0] for call in seen.call_args_list}
+
+
+def in_its_place(name):
+    file, target, launcher, _ = HOOKS[name]
+    with trial.as_in_a_worker() as fnuz:
+        adapted = launcher.startswith("adapters.")
+        switched = trial.find(f"vllm.{file.removesuffix('.py').replace('/', '.')}", target)
+        error, modules = launched(switched, name, kernel_rig.small(adapted=adapted, fnuz=fnuz))
+        assert fnuz and error < trial.TOLERANCE and modules == {"vllm._dsv4lab.fast"}
+        with mock.patch("torch.compiler.is_compiling", lambda: True):  # which leaves ours out
+            stock = launched(switched, name, kernel_rig.small(adapted=adapted, fnuz=fnuz))
+        assert stock[0] < trial.TOLERANCE and "vllm._dsv4lab.fast" not in stock[1]
+
+
+kernel_rig.for_each_kernel(globals(), in_its_place)
+for name in kernel_rig.KERNELS.keys() - HOOKS.keys():
+    del globals()[f"scenario_{name}"]
