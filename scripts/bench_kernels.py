@@ -4,7 +4,7 @@
 
 `layers` times each kernel beside torch and vLLM 0.26.0. `canary` rehearses dsw: it tries the
 kernels on 0.20.1, asks the canary eagerly and with graphs, and profiles an 8K prefill on both.
-Leave the GPU to it. It takes about 20 minutes, and 15 GB of disk.
+Leave the GPU to it. It takes about 15 minutes, and 15 GB of disk.
 """
 
 import argparse
@@ -95,17 +95,18 @@ def canary(args: argparse.Namespace) -> dict[str, bool]:
         print(f"{label}: {trace['busy_ms']:.1f} ms ({paths})", flush=True)
         return float(trace["busy_ms"])
 
-    passed = rehearse(OLD, "--kernels")
-    met = {f"The canary passes with the kernels on {OLD}, eager": passed and bool(runs.every_run())}
-    graphs = rehearse(OLD, "--only=canary", "engine.flags.enforce-eager=null")
-    with_them = bool(runs.every_run()[-1].profile.patches.kernels)
-    met[f"The canary passes with the kernels on {OLD}, with graphs"] = graphs and with_them
+    def passes(*arguments: str) -> bool:
+        """Whether the canary was asked with the kernels on, and passed."""
+        before, ended_well = runs.every_run(), rehearse(OLD, *arguments)
+        new = [run for run in runs.every_run() if run not in before]
+        return ended_well and bool(new and new[-1].profile.patches.kernels)
+
+    met = {f"The canary passes with the kernels on {OLD}, eager": passes("--kernels")}
     ours = prefill_ms(OLD, f"{OLD} with the kernels")
     theirs = prefill_ms(NEW, f"{NEW} without", f"patches.skip={fast.ID}")
-    prefill_ms(OLD, f"{OLD} without", f"patches.skip={fast.ID}")
-    return met | {
-        f"An 8K prefill takes {ours:.0f} ms, against {theirs:.0f} on {NEW}": ours < theirs
-    }
+    met[f"An 8K prefill takes {ours:.0f} ms, against {theirs:.0f} on {NEW}"] = ours < theirs
+    graphs = passes("--only=canary", "engine.flags.enforce-eager=null")
+    return met | {f"The canary passes with the kernels on {OLD}, with graphs": graphs}
 
 
 def main() -> None:

@@ -75,6 +75,7 @@ def test_a_kernel_is_on_only_at_the_sizes_where_it_won_and_only_on_this_stack(
     assert "_dsv4lab_fast" not in copy.read_text()
     copy.write_text(copy.read_text().replace("...", "return x"))
     assert not in_use(gpu, *sets(f"patches.files={tmp_path / 'mine'}"))
+    assert not in_use(gpu, *sets("engine.flags.tensor-parallel-size=2"))
     files.write(tmp_path / "agent", AGENT.format("MI308X"))
     assert not in_use(gpu)
     said = cli("patch", "status", gpu, *sets(f"patches.kernels={found['trial']}")).stdout

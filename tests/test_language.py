@@ -11,7 +11,7 @@ from helpers import ROOT
 from dsv4lab import experiments, language, traces
 from dsv4lab.client import form
 from dsv4lab.conclusion import say
-from dsv4lab.experiments import audit, canary, gemms, stats, tuning
+from dsv4lab.experiments import audit, canary, fast_kernels, gemms, stats, tuning
 from dsv4lab.experiments.sweep import analysis
 from dsv4lab.report import summary
 from dsv4lab.server.diagnosis import KINDS
@@ -40,6 +40,7 @@ def templates():
     found |= {*canary.TEXT.values(), *analysis.TEXT.values(), *audit.TEXT.values()}
     found |= {*tuning.TEXT.values(), *gemms.TEXT.values(), *traces.TEXT.values()}
     found |= {*traces.Rules().advice.values(), gemms.WITH, gemms.WITHOUT}
+    found |= {*fast_kernels.STATUSES.values(), *fast_kernels.WARNINGS.values(), "Kernels"}
     found |= {form.EMPTY, form.LOOP, form.ECHO, form.STRAY, *form.LEAKS, audit.probes.FOREIGN}
     found |= {stats.WORSE, stats.BETTER, stats.CHANGED, stats.UNLIKE, "truncated", "garbled"}
     found |= {stage.get("about", "") for stage in summary.OUTLINE["stages"].values()}

@@ -26,6 +26,14 @@ from dsv4lab.server import engines, launch, logs, patching
 MARK = "dsv4lab trial: "  # begins each line that the trial writes for us
 SILENCE_S = 1800  # for one kernel at one size. AITER may first compile its own
 MODULE = "dsv4lab_runtime"
+STATUSES = {
+    "on": "switched on",
+    "slower": "not faster",
+    "wrong": "not right",
+    "crashed": "crashed",
+    "unlike": "vLLM differs",
+    "failed": "not tried",
+}
 WARNINGS = {
     "wrong": "{kernel} differs from its reference on this GPU, and is off.",
     "crashed": "{kernel} ended the trial's process, and is off: {reason}",
@@ -48,10 +56,10 @@ def obstacle(profile: Profile) -> str | None:
     return None
 
 
-def _jobs(profile: Profile) -> list[Json]:
-    survey = patching.require(profile)
+def _jobs(profile: Profile, ranks: int) -> list[Json]:
+    survey, common = patching.require(profile), {"ranks": ranks, "mark": MARK}
     return [
-        {"kernel": name, "tokens": tokens, "tiles": fast.KERNELS[name]["tiles"], "mark": MARK}
+        {"kernel": name, "tokens": tokens, "tiles": fast.KERNELS[name]["tiles"], **common}
         | {"module": hook.path.removesuffix(".py").replace("/", "."), **hook._asdict()}
         for name, hook in fast.Site(survey.install, survey.files).hooks().items()
         for tokens in fast.KERNELS[name]["sizes"]
@@ -71,7 +79,7 @@ def _attempt(profile: Profile, jobs: list[Json], trial: Trial) -> None:
         )
         trial.save()
         times = f", {row.ms:.3f} ms against {row.current_ms:.3f}" if row.ms else ""
-        print(f"  {row.kernel}, {row.tokens} tokens: {row.status}{times}")
+        print(f"  {row.kernel}, {row.tokens} tokens: {STATUSES[row.status]}{times}")
 
     with tempfile.TemporaryDirectory() as scratch, log.open("ab") as output, log.open("rb") as said:
         shutil.copytree(RUNTIME, Path(scratch, MODULE))
@@ -119,7 +127,8 @@ def _ask_the_canary(profile: Profile, trial: Trial) -> Conclusion:
 def choose(profile: Profile, again: bool = False) -> Trial:
     """Try each kernel, and then the canary. It goes on with the stored trial, unless `again`."""
     profile = profiles.change(profile, {"patches.kernels": None})
-    stack, jobs = patching.stack(patching.require(profile), profile.engine), _jobs(profile)
+    stack = patching.stack(patching.require(profile), profile.engine)
+    jobs = _jobs(profile, stack["ranks"])
     trial = None if again else fast.latest(stack)
     if trial:
         print(f"Going by the trial of {trial.created[:10]}. `dsv4lab kernels --again` repeats it.")
@@ -155,10 +164,11 @@ def table(trial: Trial | None) -> Frame:
     """A row for each kernel and size."""
     rows = [row.model_dump() for row in (trial.rows if trial else ())]
     for row in rows:
+        row["status"], row["distance"] = say(STATUSES[row["status"]]), row["error"]
         row["speedup"] = row["ms"] and row["current_ms"] / row["ms"]
         row["tile"] = ", ".join(f"{name} {size}" for name, size in (row["tile"] or {}).items())
     return to_frame(
-        rows, "kernel", "tokens", "status", "current_ms", "ms", "speedup", "error", "tile"
+        rows, "kernel", "tokens", "status", "current_ms", "ms", "speedup", "distance", "tile"
     )
 
 
@@ -176,7 +186,7 @@ def conclude(trial: Trial) -> Conclusion:
         ]
     else:
         text = "The canary fails with the kernels, so all stay off. See if it passes without them."
-        lines = [say(text), say("{line}", line=trial.canary_said)]
+        lines = [say(text), say("{text}", text=trial.canary_said)]
     troubled = {(row.kernel, row.status): row for row in trial.rows if row.status in WARNINGS}
     warnings = [
         say(WARNINGS[status], kernel=kernel, reason=clip(row.reason or "", 300))

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pydantic
 
@@ -44,7 +44,7 @@ class Row(pydantic.BaseModel):
 
     kernel: str
     tokens: pydantic.PositiveInt
-    status: str
+    status: Literal["on", "slower", "wrong", "crashed", "unlike", "failed"]
     current_ms: float | None = None
     ms: float | None = None
     error: float | None = None

@@ -111,6 +111,7 @@ def stack(survey: Survey, engine: Engine) -> Json:
         "architecture": survey.gpu,
         "compute_units": card.compute_units,
         **{name: packages.get(name) for name in ("vllm", "torch", "triton", "aiter", "emulated")},
+        "ranks": engine.flags.get("tensor-parallel-size", 1),
         "code": fast.Site(survey.install, survey.files).code(),
     }
 

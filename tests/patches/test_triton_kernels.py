@@ -16,6 +16,7 @@ ONLY_IN_0_20 = {"mhc_head", "norms", "topk", "output_projection", "compressor_ge
 ABSENT = {"0.20.1": set(), "0.26.0": ONLY_IN_0_20, "0.35.0": ONLY_IN_0_20 | {"indexer_decode"}}
 OF_THE_TRIAL = [
     "rows_longer_than_a_tile",
+    "one_rank_of_several",
     "the_rough_case_is_rough",
     "the_earliest_of_equal_scores_is_taken",
     "a_token_of_nan_is_routed_to_distinct_experts",

@@ -40,6 +40,13 @@ def scenario_rows_longer_than_a_tile():
     )
 
 
+def scenario_one_rank_of_several():
+    shape = replace(small(rough=True), heads=32, inner=1024, ranks=4)
+    assert trial.build("sparse_prefill", shape).kwargs["q"].shape[1] == 8
+    for name in ("sparse_prefill", "sparse_decode", "insert", "output_projection", "experts"):
+        assert trial.error_of(ours(name, KERNELS[name]["tiles"][0]), name, shape) < ROUNDING, name
+
+
 def scenario_the_rough_case_is_rough():
     named = trial.build("sparse_decode", small(rough=True)).kwargs
     lengths, slots, cache = named["topk_length"], named["indices"][:, 0], named["k_cache"]

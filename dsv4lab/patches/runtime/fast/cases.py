@@ -30,6 +30,8 @@ class Shape:
     rough: bool = False
     adapted: bool = False  # with the arguments of vLLM's own function, and not the reference's
     fnuz: bool = False  # the GPU's own FP8 type
+    ranks: int = 1  # of tensor parallelism, which share attention's heads and the experts' width
+    padded: bool = False  # vLLM 0.20 pads a rank's heads to all of them
     context: int = 8192
     topk: int = 512
     heads: int = 64
@@ -109,7 +111,8 @@ def _spoil(shape: Shape, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _queries(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
     """The queries, their sinks, and the result. A padding head's sink is minus infinity."""
-    q, sink = _random(shape.tokens, shape.heads, DIM) * 2, torch.randn(shape.heads) + 6
+    heads = shape.heads if shape.padded else shape.heads // shape.ranks
+    q, sink = _random(shape.tokens, heads, DIM) * 2, torch.randn(heads) + 6
     sink[-1] = -torch.inf if shape.rough else 0
     return q, sink, torch.full_like(q, torch.nan)
 
@@ -191,7 +194,8 @@ def norms(shape: Shape) -> Case:
 
 def insert(shape: Shape) -> Case:
     """The whole cache is compared, so a write to another entry shows."""
-    q, kv = _random(shape.tokens, shape.heads, DIM) * 3, _random(shape.tokens, DIM)
+    heads = shape.heads // shape.ranks
+    q, kv = _random(shape.tokens, heads, DIM) * 3, _random(shape.tokens, DIM)
     cache = _pages(shape, shape.tokens, mla_cache.BODY + mla_cache.TAIL)
     every = torch.arange(PER_PAGE, len(cache) * PER_PAGE)
     mla_cache.write(cache, PER_PAGE, every, _random(len(every), DIM))
@@ -203,7 +207,7 @@ def insert(shape: Shape) -> Case:
         _recode(cache, 1)
     angles = torch.rand(shape.context + 1, 32) * 7
     args = q, kv, cache.view(len(cache), -1), slots, shape.lengths(decoding=False)
-    settings = torch.cat([angles.cos(), angles.sin()], 1), *[shape.heads] * shape.adapted, EPS
+    settings = torch.cat([angles.cos(), angles.sin()], 1), *[heads] * shape.adapted, EPS
 
     def read(result: Tensor) -> list[Tensor]:
         if fnuz:
@@ -288,7 +292,7 @@ def topk(shape: Shape) -> Case:
 
 def output_projection(shape: Shape) -> Case:
     """The activations are OCP on every GPU, and lie by group, as vLLM's kernel leaves them."""
-    groups, rank = shape.heads // 8, shape.hidden // 4
+    groups, rank = shape.heads // shape.ranks // 8, shape.hidden // 4
     x, _ = _fp8(Shape(0), groups, shape.tokens, 8 * DIM)
     activations = (
         x.transpose(0, 1),
@@ -372,14 +376,15 @@ def experts(shape: Shape) -> Case:
         codes = torch.randint(256, (shape.experts, rows, depth // 2), dtype=torch.uint8)
         return codes, torch.randint(120, 124, (shape.experts, rows, depth // 32), dtype=torch.uint8)
 
-    up, down = weights(2 * shape.inner, shape.hidden), weights(shape.hidden, shape.inner)
+    inner = shape.inner // shape.ranks
+    up, down = weights(2 * inner, shape.hidden), weights(shape.hidden, inner)
     x, liking = _random(shape.tokens, shape.hidden), torch.rand(shape.tokens, shape.experts)
     liking[:, -1] += shape.rough
     routing = torch.rand(shape.tokens, ROUTED), liking.topk(ROUTED).indices.int()
     if shape.rough:
         routing[1][1::4] = -1
     pairs, out, limit = shape.tokens * ROUTED, torch.full_like(x, torch.nan), 10.0
-    scratch = _random(pairs, shape.inner), _random(pairs, max(2 * shape.inner, shape.hidden))
+    scratch = _random(pairs, inner), _random(pairs, max(2 * inner, shape.hidden))
     args: Sequence[Any] = x, up, down, routing, limit, scratch, out
     if shape.adapted:
         owner, w1, w2, silu = _vllms_experts(up, down, limit)

@@ -154,14 +154,12 @@ def as_in_a_worker() -> Iterator[bool]:
 def main() -> None:
     with as_in_a_worker() as fnuz:
         for job in json.loads(Path(sys.argv[1]).read_text()):
-            name, shape = (
-                job["kernel"],
-                Shape(job["tokens"], adapted=job["launcher"].startswith("adapters."), fnuz=fnuz),
-            )
+            adapted = job["launcher"].startswith("adapters.")
+            shape = Shape(job["tokens"], False, adapted, fnuz, job["ranks"], padded=not adapted)
             print(f"{job['mark']}null", flush=True)  # if the process now dies, this job did it
             try:
                 current = find(job["module"], job["target"])
-                row = judge(name, launcher(job["launcher"]), current, job["tiles"], shape)
+                row = judge(job["kernel"], launcher(job["launcher"]), current, job["tiles"], shape)
             except Exception as error:
                 row = {"status": "failed", "reason": f"{type(error).__name__}: {error}"}
             torch.cuda.synchronize()
