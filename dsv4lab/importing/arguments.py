@@ -10,7 +10,7 @@ import yaml
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.importing.reading import TABLES, UNKNOWN, Reading, said, unknown, why_unknown
-from dsv4lab.profile import flags, secret_flags, values
+from dsv4lab.profile import flags, values
 from dsv4lab.profile.flags import SWITCHES
 
 Group = tuple[str, list[str]]  # a flag as typed, and its values. Words of no flag have no name
@@ -90,7 +90,7 @@ def read(groups: list[Group], reading: Reading) -> Json:
         base = re.sub("^(no-)+", "", name)
         if not flag:
             loose += taken
-        elif name in secret_flags.REFUSED:
+        elif name in flags.SECRET_FLAGS:
             reading.remember(name, *taken)
             reading.leave(f"--{name}", said("key"))
         elif (why := why_unknown(flag + "".join(taken))) and name != "model":
