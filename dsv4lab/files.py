@@ -11,13 +11,14 @@ import re
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from dsv4lab.errors import BadInput, Failed
 
 Json = dict[str, Any]
+T = TypeVar("T")
 JSON_LIMIT_BYTES = 64 << 20
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
@@ -83,6 +84,17 @@ def read_json(path: Path) -> Json:
     if not isinstance(value, dict):
         raise BadInput(f"{path} must hold a JSON object.")
     return value
+
+
+def read_as(validate: Callable[[Json], T], path: Path, complaint: str) -> T:
+    """A JSON file that pydantic has checked. `complaint` follows its path in an error."""
+    from pydantic import ValidationError
+
+    try:
+        return validate(read_json(path))
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise BadInput(f"{path} {complaint}: see '{key}'.") from None
 
 
 @contextlib.contextmanager

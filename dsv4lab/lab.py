@@ -1,9 +1,11 @@
 """The one object of a notebook: it asks a server, stores the answers, and keeps what is shown."""
 
+import contextlib
 import copy
 import json
+import shlex
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, Self, cast
@@ -294,3 +296,16 @@ class Lab:
             self.backend.leave()
         if not conclusion.passed:
             raise Failed(" ".join(conclusion.lines))
+
+
+@contextlib.contextmanager
+def for_command(settings: Profile, stage: str, words: list[str], **facts: object) -> Iterator[Lab]:
+    """A lab on a new run of one stage, which the report shows like any other."""
+    run = Run.create(settings, command=shlex.join(["dsv4lab", *words]), **facts)
+    lab = Lab(run, settings, stage)
+    lab.results.begin()
+    try:
+        yield lab
+    except BaseException as error:
+        lab.results.fail(error)
+        raise

@@ -58,7 +58,7 @@ def test_a_kernel_is_on_only_at_the_sizes_where_it_won_and_only_on_this_stack(
 ):
     assert not in_use(gpu)
     monkeypatch.setenv("FAKE_TRIAL", '{"compressor_gemm@8": "slower", "router@256": "wrong"}')
-    code, found = cli_json("kernels", gpu)
+    code, found = cli_json("fast-kernels", gpu)
     assert (code, found["on"], found["canary"]) == (0, ["compressor_gemm"], True)
     assert found["warnings"] == ["router differs from its reference on this GPU, and is off."]
     (asked,) = every_run()
@@ -67,7 +67,7 @@ def test_a_kernel_is_on_only_at_the_sizes_where_it_won_and_only_on_this_stack(
     assert "{8: None, 256: {'TOKENS': 128" in survey.files[GEMM.path].decode()
     assert ROUTER.path not in survey.files and patching.is_built(survey) and spawned() == []
     assert in_use(gpu) and not in_use(gpu, *sets("patches.skip=fast_kernels"))
-    assert "1 of 2 kernels are right and faster on MI300X" in cli("kernels", gpu).stdout
+    assert "1 of 2 kernels are right and faster on MI300X" in cli("fast-kernels", gpu).stdout
     assert len(tried(tmp_path)) == 6 and len(every_run()) == 1  # nothing was asked again
 
     cli("patch", "edit", GEMM.file, gpu, "--out", tmp_path / "mine")
@@ -83,8 +83,8 @@ def test_a_kernel_is_on_only_at_the_sizes_where_it_won_and_only_on_this_stack(
 
 
 def test_a_failed_canary_leaves_every_kernel_off(gpu):
-    assert cli("kernels", gpu).returncode == 0 and in_use(gpu)
-    done = cli("kernels", gpu, "--again", *sets("engine.env.FAKE_CANARY=decode"))
+    assert cli("fast-kernels", gpu).returncode == 0 and in_use(gpu)
+    done = cli("fast-kernels", gpu, "--again", *sets("engine.env.FAKE_CANARY=decode"))
     assert done.returncode == 1 and "all stay off" in done.stdout and "decoding" in done.stdout
     failed = every_run()[-1].profile.patches.kernels
     assert not in_use(gpu) and not in_use(gpu, *sets(f"patches.kernels={failed}"))
@@ -107,14 +107,14 @@ def test_an_interrupted_trial_goes_on_and_is_not_used_before_its_end(gpu, tmp_pa
     trial = fast_kernels.choose(fitting.load(gpu))
     trial.model_copy(update={"rows": trial.rows[:4], "canary": None}).save()
     assert not in_use(gpu)
-    assert cli("kernels", gpu).returncode == 0 and in_use(gpu)
+    assert cli("fast-kernels", gpu).returncode == 0 and in_use(gpu)
     assert tried(tmp_path)[6:] == ["router 256", "router 8192"]
 
 
 def test_a_trial_that_cannot_start_says_why_and_keeps_the_earlier_one(gpu, monkeypatch):
-    cli("kernels", gpu)
+    cli("fast-kernels", gpu)
     monkeypatch.setenv("FAKE_TRIAL", '{"start": 1}')
-    done = cli("kernels", gpu, "--again")
+    done = cli("fast-kernels", gpu, "--again")
     assert done.returncode == 1 and "libamdhip64" in done.stderr and in_use(gpu)
 
 
@@ -133,7 +133,7 @@ def test_a_damaged_or_missing_trial_is_named(gpu):
     ("name", "reason"), [("mini", "for vLLM"), ("cpu", "AMD GPU"), ("endpoint", "someone else")]
 )
 def test_a_profile_with_no_place_for_the_kernels_is_refused(name, reason):
-    done = cli("kernels", name)
+    done = cli("fast-kernels", name)
     assert done.returncode == 2 and reason in done.stderr
 
 

@@ -1,7 +1,6 @@
 """Commands that run one experiment without its notebook, and store it as a run."""
 
 import contextlib
-import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,10 +21,9 @@ from dsv4lab.experiments import load, rates, stats
 from dsv4lab.experiments import needle as needles
 from dsv4lab.files import Json, expand
 from dsv4lab.frames import to_rows
-from dsv4lab.lab import Lab
+from dsv4lab.lab import Lab, for_command
 from dsv4lab.profile import Profile
 from dsv4lab.profile.schema import MAX_REQUESTS
-from dsv4lab.runs import Run
 from dsv4lab.server import engines, fitting
 
 app = typer.Typer()
@@ -38,16 +36,9 @@ Style = Annotated[str, Option(help="chat or completion.")]
 
 @contextlib.contextmanager
 def _lab(loaded: Profile, stage: str, **facts: object) -> Iterator[Lab]:
-    """A lab on a new run of one stage, which the report shows like any other."""
-    run = Run.create(loaded, command=shlex.join(["dsv4lab", *sys.argv[1:]]), **facts)
-    lab = Lab(run, loaded, stage)
-    lab.results.begin()
-    try:
+    with for_command(loaded, stage, sys.argv[1:], **facts) as lab:
         yield lab
-    except BaseException as error:
-        lab.results.fail(error)
-        raise
-    print(f"Stored in {run.path}")
+    print(f"Stored in {lab.run.path}")
 
 
 def _conclude(lab: Lab, conclusion: Conclusion) -> Json:
@@ -191,6 +182,8 @@ def bench(
             own["streams"] = 8 if streams is None else streams
         elif streams:
             print("Warning: requests at a rate are never held back, so --streams does nothing.")
+        if search and requests and rate is None:
+            print("Warning: a search goes by --duration, so --requests does nothing.")
         loaded = profile.change(_external("bench", url, model, timeout, thinking), {"load": own})
         connect(url, model, timeout_s=loaded.requests.timeout_s)
         with _lab(loaded, "load") as lab:

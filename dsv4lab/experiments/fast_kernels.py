@@ -4,7 +4,6 @@ The work on the GPU is patches/runtime/fast/trial.py, which runs in the engine's
 """
 
 import json
-import shlex
 import shutil
 import subprocess
 import tempfile
@@ -18,11 +17,12 @@ from dsv4lab.conclusion import Conclusion, clip, say
 from dsv4lab.errors import Failed
 from dsv4lab.experiments import Json, Lab, Profile, canary, not_ours
 from dsv4lab.frames import Frame, to_frame
+from dsv4lab.lab import for_command
 from dsv4lab.patches import RUNTIME, catalogue, fast
 from dsv4lab.patches.fast import Row, Trial
-from dsv4lab.runs import Run
 from dsv4lab.server import engines, launch, logs, patching
 
+COMMAND = "fast-kernels"
 MARK = "dsv4lab trial: "  # begins each line that the trial writes for us
 SILENCE_S = 1800  # for one kernel at one size. AITER may first compile its own
 MODULE = "dsv4lab_runtime"
@@ -111,16 +111,10 @@ def _attempt(profile: Profile, jobs: list[Json], trial: Trial) -> None:
 def _ask_the_canary(profile: Profile, trial: Trial) -> Conclusion:
     """Ask it in a run of its own, since it is another model on other patches."""
     switched = profiles.change(profile, {"patches.kernels": trial.name, "canary.enabled": True})
-    command = shlex.join(["dsv4lab", "kernels", profile.name])
-    lab = Lab(Run.create(switched, command=command, only=["canary"]), switched, "canary")
-    print(f"Asking the canary with the kernels on: {lab.run.path}")
-    lab.results.begin()
-    try:
+    with for_command(switched, "canary", [COMMAND, profile.name], only=["canary"]) as lab:
+        print(f"Asking the canary with the kernels on: {lab.run.path}")
         canary.show(lab, result := canary.examine(lab))
-    except BaseException as error:
-        lab.results.fail(error)
-        raise
-    lab.results.conclude(verdict := canary.conclude(result))
+        lab.results.conclude(verdict := canary.conclude(result))
     return verdict
 
 
@@ -131,7 +125,7 @@ def choose(profile: Profile, again: bool = False) -> Trial:
     jobs = _jobs(profile, stack["ranks"])
     trial = None if again else fast.latest(stack)
     if trial:
-        print(f"Going by the trial of {trial.created[:10]}. `dsv4lab kernels --again` repeats it.")
+        print(f"Using the trial of {trial.created[:10]}. To repeat it: dsv4lab {COMMAND} --again")
     trial = trial or Trial(stack=stack, created=datetime.now(UTC).isoformat(), rows=[])
     fast.folder().mkdir(parents=True, exist_ok=True)
     while left := [job for job in jobs if (job["kernel"], job["tokens"]) not in trial.tried()]:

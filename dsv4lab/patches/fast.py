@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 import pydantic
 
 from dsv4lab import files, workspace
-from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.patches import RUNTIME, Install, Source, Unrecognised
 from dsv4lab.patches.catalogue import calls, nodes
@@ -93,11 +92,7 @@ def folder() -> Path:
 def read(name: str) -> Trial | None:
     if not (path := folder() / f"{name}.json").is_file():
         return None
-    try:
-        return Trial.model_validate(files.read_json(path))
-    except pydantic.ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise BadInput(f"{path} is not a trial of the kernels: see '{key}'. Delete it.") from None
+    return files.read_as(Trial.model_validate, path, "is not a trial of the kernels, so delete it")
 
 
 def latest(stack: Json) -> Trial | None:

@@ -252,7 +252,7 @@ def remarks(survey: Survey) -> list[Sentence]:
     supplied = dict.fromkeys([*survey.pack.warnings, *survey.tables.warnings])
     text = (
         "The kernels are off: the trial {name} is missing, failed the canary, or was of another "
-        "GPU, software or patches. Run `dsv4lab kernels PROFILE`."
+        "GPU, software or patches. Run `dsv4lab fast-kernels PROFILE`."
     )
     unfit = [say(text, name=survey.unfit_trial)] if survey.unfit_trial else []
     return [*unseen, *undone, *copied, *supplied, *survey.own.warnings, *unfit]

@@ -26,25 +26,25 @@
   kernel: mhc|hc_head|hc_prenorm|sinkhorn
   advice: >-
     On ROCm, mHC may run in torch: up to vLLM 0.23 through the patch mhc_fallback. Try
-    fast_kernels (`dsv4lab kernels`), or a later vLLM and AITER, which have fused kernels too.
+    fast_kernels (`dsv4lab fast-kernels`), or a later vLLM and AITER, which have fused kernels too.
 - path: sparse_mla
   kernel: >-
     sparse_attn_(prefill|decode|fwd)|sparse_mla|mla_sparse|flash_?mla|dequantize_and_gather_k|swa_indices|topk_ragged|to_ragged|global_topk|topk_lens|c128a
   advice: >-
     On ROCm, vLLM 0.20 runs it in torch (the patches sparse_prefill_fallback and
-    sparse_decode_fallback), so try fast_kernels (`dsv4lab kernels`), or upgrade. From 0.22, those
+    sparse_decode_fallback), so try fast_kernels (`dsv4lab fast-kernels`), or upgrade. From 0.22, those
     or a pack's sparse_prefill_tile can speed up prefill. A lower index_topk is less work, if the needles still pass.
 - path: indexer
   kernel: indexer|mqa_logits|top_?k_?per_?row|persistent_topk|prefill_topk
   advice: >-
     On ROCm, vLLM 0.20 scores and selects in torch (the patches indexer_cache_assert and
-    topk_fallback), so try fast_kernels (`dsv4lab kernels`), or upgrade to 0.22 or later.
+    topk_fallback), so try fast_kernels (`dsv4lab fast-kernels`), or upgrade to 0.22 or later.
     The patch deterministic_topk adds a sort for each layer.
 - path: moe
   kernel: >-
     (?<![a-z])f?moe(?![a-z])|MoeSorting|matmul_ogs|finalize_matmul|_routing|bitmatrix|_topk_forward|topk_?(softmax|softplus|gating)|grouped_topk
   advice: >-
-    Try fast_kernels (`dsv4lab kernels`), or another moe-backend. On gfx942, triton
+    Try fast_kernels (`dsv4lab fast-kernels`), or another moe-backend. On gfx942, triton
     needs a pack's fused_silu_routing, and its
     ogs_tile_geometry helps when each expert gets few tokens.
 - path: attention
@@ -68,7 +68,7 @@
   frame: 'qnorm_rope|layernorm\.py|rms_?norm|rotary_embedding|/rope\.py'
   advice: >-
     On ROCm, vLLM up to 0.23 runs these in torch (the patch qnorm_rope_insert_fallback or
-    mla_cache_format). Later releases fuse them, and so does fast_kernels (`dsv4lab kernels`).
+    mla_cache_format). Later releases fuse them, and so does fast_kernels (`dsv4lab fast-kernels`).
 - {path: sparse_mla, frame: '_forward_(prefill|decode)$|sparse_attn_(prefill|decode)|sparse_swa|mla_sparse|sparse_mla'}
 - {path: attention, frame: 'unified_attention|unified_kv_cache|radix_attention|attention/backends/'}
 

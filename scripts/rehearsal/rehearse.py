@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), help="By default, cuda if there is one."
     )
-    parser.add_argument("--kernels", action="store_true", help="Run `dsv4lab kernels` instead.")
+    parser.add_argument("--kernels", action="store_true", help="Run `dsv4lab fast-kernels`.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     for option in ("--only", "--out"):  # named here so that their values are not taken for PROFILE
         parser.add_argument(option, action="append", default=[], help=argparse.SUPPRESS)
@@ -119,7 +119,7 @@ def main() -> None:
         settings = args.set if stored else settings_for(args)
     except LabError as error:
         parser.exit(error.exit_status, f"{error}\n")
-    command = "kernels" if args.kernels else "run"
+    command = "fast-kernels" if args.kernels else "run"
     run = [sys.executable, "-m", "dsv4lab", command, *filter(None, [args.profile]), *rest]
     sys.stdout.flush()
     os.execv(sys.executable, [*run, *(f"--set={setting}" for setting in settings)])

@@ -133,11 +133,8 @@ def load(name: str | Path) -> Fingerprint:
         path = find_run(name).path / FILE
         if not path.exists():
             raise BadInput(f"The run {name} has no fingerprint. Run the accuracy notebook on it.")
-    try:
-        return Fingerprint.model_validate(files.read_json(path))
-    except pydantic.ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"]))
-    raise BadInput(f"{path} is no fingerprint that this release can read: see '{where}'.")
+    complaint = "is no fingerprint that this release can read"
+    return files.read_as(Fingerprint.model_validate, path, complaint)
 
 
 def _gaps(first: Trace, second: Trace) -> dict[str, list[float]]:

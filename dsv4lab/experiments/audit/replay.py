@@ -9,7 +9,7 @@ from pydantic import Field
 
 from dsv4lab import files, privacy
 from dsv4lab.conclusion import Conclusion, Sentence, say
-from dsv4lab.experiments import BadInput, Lab, stats
+from dsv4lab.experiments import Lab, stats
 from dsv4lab.experiments.audit import decoding
 from dsv4lab.experiments.audit.probes import TEXT, NoAnswer, Request, send_together
 from dsv4lab.experiments.audit.state import Finding, evidence, is_certain, is_right
@@ -37,11 +37,7 @@ def save(lab: Lab, finding: Finding) -> Path:
 
 
 def load(path: Path) -> Replay:
-    try:
-        return Replay.model_validate(files.read_json(path))
-    except pydantic.ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise BadInput(f"{path} is not a request that an audit stored: see '{where}'.") from None
+    return files.read_as(Replay.model_validate, path, "is not a request that an audit stored")
 
 
 def _round(lab: Lab, requests: list[Request], streamed: bool) -> list[AuditRecord]:

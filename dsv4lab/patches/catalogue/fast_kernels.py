@@ -4,7 +4,7 @@ from dsv4lab.patches import About, Context, Finding, Source
 
 
 def check(source: Source, context: Context) -> Finding:
-    return Finding("optional", "For speed only. `dsv4lab kernels PROFILE` tries them on your GPU.")
+    return Finding("optional", "For speed only. `dsv4lab fast-kernels` tries them on your GPU.")
 
 
 ABOUT = About(

@@ -38,8 +38,7 @@ def edit(source: Source) -> None:
 
 ABOUT = Backport(
     symptom="The first decode step fails with 'vllm._flashmla_C is not available'.",
-    risk="Its time grows with index_topk and max-model-len. It is written so that a graph can "
-    "capture it, which has not been tried.",
+    risk="Its time grows with index_topk and max-model-len.",
     evidence="Behaviour tested, on a CPU: vLLM's whole attention layer, of each of the three "
     "kinds, against transformers. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER, BUILDER),

@@ -14,7 +14,7 @@ from dsv4lab.server import fitting
 app = typer.Typer()
 
 
-@app.command()
+@app.command(fast_kernels.COMMAND)
 def kernels(
     name: ProfileName,
     again: Annotated[bool, typer.Option("--again", help="Though a trial is stored.")] = False,
