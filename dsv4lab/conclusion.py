@@ -52,6 +52,12 @@ def say(template: str, **values: str | float) -> Sentence:
     return sentence
 
 
+def from_json(stored: Json) -> Sentence:
+    """A stored sentence as it was said."""
+    values = {k: from_json(v) if isinstance(v, dict) else v for k, v in stored["values"].items()}
+    return say(stored["template"], **values)
+
+
 def as_sentence(text: str) -> Sentence:
     """Any text as a sentence. It is a value, since a template is published unscrubbed."""
     return text if isinstance(text, Sentence) else say("{text}", text=text)

@@ -3,14 +3,16 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
 import sys
 
 import pytest
 import yaml
-from helpers import FAKES, cli, cli_json, sets, spawned
+from helpers import BIN, FAKES, cli, cli_json, sets, spawned, wait_for
 
 from dsv4lab import files, language
-from dsv4lab.errors import BadInput
+from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import fast_kernels
 from dsv4lab.patches import fast, status
 from dsv4lab.results import Results
@@ -60,7 +62,8 @@ def test_a_kernel_is_on_only_at_the_sizes_where_it_won_and_only_on_this_stack(
     monkeypatch.setenv("FAKE_TRIAL", '{"compressor_gemm@8": "slower", "router@256": "wrong"}')
     code, found = cli_json("fast-kernels", gpu)
     assert (code, found["on"], found["canary"]) == (0, ["compressor_gemm"], True)
-    assert found["warnings"] == ["router differs from its reference on this GPU, and is off."]
+    assert found["warnings"][-1] == "router differs from its reference on this GPU, and is off."
+    assert found["warnings"][0].startswith("Canary: Not covered: the real widths")
     (asked,) = every_run()
     assert asked.profile.patches.kernels == found["trial"] and asked.records.of("canary")
     survey = patching.plan(fitting.load(gpu))
@@ -75,6 +78,7 @@ def test_a_kernel_is_on_only_at_the_sizes_where_it_won_and_only_on_this_stack(
     assert "_dsv4lab_fast" not in copy.read_text()
     copy.write_text(copy.read_text().replace("...", "return x"))
     assert not in_use(gpu, *sets(f"patches.files={tmp_path / 'mine'}"))
+    assert not in_use(gpu, *sets("engine.env.VLLM_ROCM_USE_AITER=1"))
     assert not in_use(gpu, *sets("engine.flags.tensor-parallel-size=2"))
     files.write(tmp_path / "agent", AGENT.format("MI308X"))
     assert not in_use(gpu)
@@ -86,6 +90,7 @@ def test_a_failed_canary_leaves_every_kernel_off(gpu):
     assert cli("fast-kernels", gpu).returncode == 0 and in_use(gpu)
     done = cli("fast-kernels", gpu, "--again", *sets("engine.env.FAKE_CANARY=decode"))
     assert done.returncode == 1 and "all stay off" in done.stdout and "decoding" in done.stdout
+    assert "fast_kernels" in done.stdout and "template" not in done.stdout
     failed = every_run()[-1].profile.patches.kernels
     assert not in_use(gpu) and not in_use(gpu, *sets(f"patches.kernels={failed}"))
 
@@ -107,8 +112,42 @@ def test_an_interrupted_trial_goes_on_and_is_not_used_before_its_end(gpu, tmp_pa
     trial = fast_kernels.choose(fitting.load(gpu))
     trial.model_copy(update={"rows": trial.rows[:4], "canary": None}).save()
     assert not in_use(gpu)
+    named = cli("patch", "status", gpu, *sets(f"patches.kernels={trial.name}"))
+    assert "have not passed the canary yet" in named.stdout
     assert cli("fast-kernels", gpu).returncode == 0 and in_use(gpu)
     assert tried(tmp_path)[6:] == ["router 256", "router 8192"]
+
+
+@pytest.mark.parametrize(("fate", "on"), [("unlike", False), ("wrong", False), ("failed", True)])
+def test_what_one_size_says_of_the_others(fate, on):
+    rows = [
+        fast.Row(kernel="router", tokens=n, status=s, tile={}) for n, s in ((8, "on"), (9, fate))
+    ]
+    assert fast.Trial(stack={}, created="", rows=rows).tiles() == (
+        {"router": {8: {}, 9: None}} if on else {}
+    )
+
+
+def test_ctrl_c_keeps_the_rows_and_leaves_no_key_in_the_log(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_TRIAL", '{"router@8": "hang"}')
+    monkeypatch.setenv("HF_TOKEN", token := "hf_" + "aB3" * 12)
+    with subprocess.Popen(
+        [BIN / "dsv4lab", "fast-kernels", gpu], stdout=subprocess.PIPE
+    ) as process:
+        wait_for(lambda: any(token in log.read_text() for log in fast.folder().glob("*.log")))
+        wait_for(
+            lambda: any(p.read_text().count('"on"') == 3 for p in fast.folder().glob("*.json"))
+        )
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    assert not any(token in path.read_text() for path in fast.folder().iterdir())
+    wait_for(lambda: spawned() == [])
+
+
+def test_a_busy_gpu_is_refused(gpu, monkeypatch):
+    monkeypatch.setattr(fast_kernels.engines, "gpu_memory", lambda engine: [(170 << 30, 192 << 30)])
+    with pytest.raises(Failed, match="GPU to itself"):
+        fast_kernels.choose(fitting.load(gpu))
 
 
 def test_a_trial_that_cannot_start_says_why_and_keeps_the_earlier_one(gpu, monkeypatch):

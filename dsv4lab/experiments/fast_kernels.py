@@ -3,17 +3,23 @@
 The work on the GPU is patches/runtime/fast/trial.py, which runs in the engine's interpreter.
 """
 
+import contextlib
 import json
+import os
 import shutil
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
 
 from dsv4lab import files, privacy, processes, workspace
 from dsv4lab import profile as profiles
-from dsv4lab.conclusion import Conclusion, clip, say
+from dsv4lab.conclusion import Conclusion, as_sentence, bytes_label, clip, from_json, say
 from dsv4lab.errors import Failed
 from dsv4lab.experiments import Json, Lab, Profile, canary, not_ours
 from dsv4lab.frames import Frame, to_frame
@@ -26,6 +32,7 @@ COMMAND = "fast-kernels"
 MARK = "dsv4lab trial: "  # begins each line that the trial writes for us
 SILENCE_S = 1800  # for one kernel at one size. AITER may first compile its own
 MODULE = "dsv4lab_runtime"
+COLUMNS = ("kernel", "tokens", "status", "current_ms", "ms", "speedup", "distance", "tile")
 STATUSES = {
     "on": "switched on",
     "slower": "not faster",
@@ -38,7 +45,7 @@ WARNINGS = {
     "wrong": "{kernel} differs from its reference on this GPU, and is off.",
     "crashed": "{kernel} ended the trial's process, and is off: {reason}",
     "unlike": "vLLM's own code for {kernel} differs from the reference, so the kernel is off.",
-    "failed": "{kernel} could not be tried, and is off: {reason}",
+    "failed": "{kernel} could not be tried at {tokens} tokens, and is off there: {reason}",
 }
 
 
@@ -66,6 +73,17 @@ def _jobs(profile: Profile, ranks: int) -> list[Json]:
     ]
 
 
+@contextlib.contextmanager
+def _logged(log: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    """The log's end, to write and to read. However the block ends, the log is then masked."""
+    try:
+        with log.open("ab") as output, log.open("rb") as said:
+            said.seek(0, os.SEEK_END)
+            yield output, said
+    finally:
+        files.write(log, privacy.mask(logs.decoded(log.read_bytes())))
+
+
 def _attempt(profile: Profile, jobs: list[Json], trial: Trial) -> None:
     """Run the jobs in one process, and store each row. A job that ends the process gets one too."""
     python, log = engines.require(profile.engine), fast.folder() / f"{trial.name}.log"
@@ -74,48 +92,59 @@ def _attempt(profile: Profile, jobs: list[Json], trial: Trial) -> None:
     left, begun, heard = iter(jobs), None, time.monotonic()
 
     def keep(job: Json, found: Json) -> None:
-        trial.rows.append(
-            row := Row(kernel=job["kernel"], tokens=job["tokens"], **privacy.mask(found))
-        )
+        row = Row(kernel=job["kernel"], tokens=job["tokens"], **privacy.mask(found))
+        trial.rows.append(row)
         trial.save()
         times = f", {row.ms:.3f} ms against {row.current_ms:.3f}" if row.ms else ""
         print(f"  {row.kernel}, {row.tokens} tokens: {STATUSES[row.status]}{times}")
 
-    with tempfile.TemporaryDirectory() as scratch, log.open("ab") as output, log.open("rb") as said:
+    with tempfile.TemporaryDirectory() as scratch, _logged(log) as (output, said):
         shutil.copytree(RUNTIME, Path(scratch, MODULE))
         files.write_json(Path(scratch, "jobs.json"), jobs)
         argv = [python, "-m", f"{MODULE}.fast.trial", "jobs.json"]
         options: Json = {"env": launch.Command(argv, env).full_env(), "cwd": scratch}
-        said.seek(0, 2)
         with processes.tied(argv, stdout=output, stderr=subprocess.STDOUT, **options) as process:
             pending, running = b"", True
             while running and time.monotonic() - heard < SILENCE_S:
                 time.sleep(0.2)
                 running = process.poll() is None
                 *lines, pending = (pending + said.read()).split(b"\n")
-                for found in (logs.decoded(line).partition(MARK)[2] for line in lines):
-                    if found and begun:
+                for found in filter(None, (logs.decoded(x).partition(MARK)[2] for x in lines)):
+                    if begun:
                         keep(begun, json.loads(found))
-                    if found:
-                        begun, heard = None if begun else next(left), time.monotonic()
-    files.write(log, privacy.mask(logs.decoded(log.read_bytes())))
+                    begun, heard = None if begun else next(left), time.monotonic()
     last = "\n".join(logs.excerpt(log, 6))
     if begun:
-        keep(
-            begun, {"status": "crashed", "reason": "it hung" if running else clip(last[-300:], 300)}
-        )
+        reason = "it hung" if running else last.rpartition(f"{MARK}null")[2].strip()
+        keep(begun, {"status": "crashed", "reason": clip(reason, 300)})
     elif next(left, None) == jobs[0]:
         raise Failed(f"The trial of the kernels did not start:\n{last}\nThe whole log: {log}")
 
 
-def _ask_the_canary(profile: Profile, trial: Trial) -> Conclusion:
+def _require_idle_gpu(profile: Profile) -> None:
+    """Other work would take its memory, and spoil its times."""
+    for used, total in engines.gpu_memory(profile.engine):
+        if used > total / 4:
+            cure = "Stop what holds it, such as a server: dsv4lab server down"
+            raise Failed(
+                f"The trial needs the GPU to itself, and {bytes_label(used)} are in use. {cure}"
+            )
+
+
+def _ask_the_canary(profile: Profile, trial: Trial) -> None:
     """Ask it in a run of its own, since it is another model on other patches."""
+    trial.canary = None  # or a trial that has failed it would not be built
+    trial.save()
     switched = profiles.change(profile, {"patches.kernels": trial.name, "canary.enabled": True})
     with for_command(switched, "canary", [COMMAND, profile.name], only=["canary"]) as lab:
+        if fast.ID not in patching.require(canary.serving(lab).profile).built:
+            raise Failed("The patches or the software changed during the trial. Run it again.")
         print(f"Asking the canary with the kernels on: {lab.run.path}")
         canary.show(lab, result := canary.examine(lab))
         lab.results.conclude(verdict := canary.conclude(result))
-    return verdict
+    said = verdict.warnings if verdict.passed else verdict.lines
+    trial.canary, trial.canary_said = verdict.passed, [as_sentence(s).to_json() for s in said]
+    trial.save()
 
 
 def choose(profile: Profile, again: bool = False) -> Trial:
@@ -123,31 +152,25 @@ def choose(profile: Profile, again: bool = False) -> Trial:
     profile = profiles.change(profile, {"patches.kernels": None})
     stack = patching.stack(patching.require(profile), profile.engine)
     jobs = _jobs(profile, stack["ranks"])
-    trial = None if again else fast.latest(stack)
-    if trial:
-        print(f"Using the trial of {trial.created[:10]}. To repeat it: dsv4lab {COMMAND} --again")
-    trial = trial or Trial(stack=stack, created=datetime.now(UTC).isoformat(), rows=[])
-    fast.folder().mkdir(parents=True, exist_ok=True)
-    while left := [job for job in jobs if (job["kernel"], job["tokens"]) not in trial.tried()]:
-        patching.build(profile)
-        with processes.ticking("trying the kernels"):
-            _attempt(profile, left, trial)
-    if trial.tiles() and not trial.canary:
-        trial.canary = None
-        trial.save()
-        verdict = _ask_the_canary(profile, trial)
-        trial.canary, trial.canary_said = verdict.passed, " ".join(verdict.lines[:4])
-        trial.save()
+    with files.writing(fast.folder()), FileLock(fast.folder() / ".lock"):
+        if trial := None if again else fast.latest(stack):
+            print(f"Using the trial of {trial.created[:10]}. For a new one: {COMMAND} --again")
+        trial = trial or Trial(stack=stack, created=datetime.now(UTC).isoformat(), rows=[])
+        while left := [job for job in jobs if (job["kernel"], job["tokens"]) not in trial.tried()]:
+            if not trial.rows:  # after a crash, its memory may take a moment to come back
+                _require_idle_gpu(profile)
+            patching.build(profile)
+            with processes.ticking("trying the kernels"):
+                _attempt(profile, left, trial)
+        if trial.tiles() and not trial.canary:
+            _ask_the_canary(profile, trial)
     return trial
 
 
 def examine(lab: Lab) -> Trial | None:
     """Like `choose`, for a notebook. It stops the lab's server, to have the GPU to itself."""
-    if (
-        reason := obstacle(lab.profile)
-        if lab.profile.profiling.kernels
-        else "profiling.kernels is off."
-    ):
+    reason = obstacle(lab.profile) if lab.profile.profiling.kernels else "That is switched off."
+    if reason:
         print(f"The kernels are not tried. {reason}")
         return None
     lab.release()
@@ -161,34 +184,36 @@ def table(trial: Trial | None) -> Frame:
         row["status"], row["distance"] = say(STATUSES[row["status"]]), row["error"]
         row["speedup"] = row["ms"] and row["current_ms"] / row["ms"]
         row["tile"] = ", ".join(f"{name} {size}" for name, size in (row["tile"] or {}).items())
-    return to_frame(
-        rows, "kernel", "tokens", "status", "current_ms", "ms", "speedup", "distance", "tile"
-    )
+    return to_frame(rows, *COLUMNS)
 
 
 def conclude(trial: Trial) -> Conclusion:
     """Say which kernels are on from now. It fails only if the canary did."""
     on, tried = trial.tiles(), {row.kernel for row in trial.rows}
     counts: Json = {"count": len(on), "tried": len(tried), "gpu": trial.stack["gpu"]}
+    of_canary = list(map(from_json, trial.canary_said))
+    found = Conclusion([], passed=trial.canary is not False)
     if not on:
-        lines = [say("None of {tried} kernels was right and faster on {gpu}.", **counts)]
+        found.lines.append(say("None of {tried} kernels was right and faster on {gpu}.", **counts))
     elif trial.canary:
         text = "{count} of {tried} kernels are right and faster on {gpu}, and the canary passes."
-        lines = [
-            say(text, **counts),
-            say("New runs use them, unless patches.skip has fast_kernels."),
-        ]
+        found.lines.append(say(text, **counts))
+        found.lines.append(say("New runs use them, unless patches.skip has fast_kernels."))
+        found.warnings += [say("{arm}: {line}", arm=say("Canary"), line=gap) for gap in of_canary]
     else:
         text = "The canary fails with the kernels, so all stay off. See if it passes without them."
-        lines = [say(text), say("{text}", text=trial.canary_said)]
-    troubled = {(row.kernel, row.status): row for row in trial.rows if row.status in WARNINGS}
-    warnings = [
-        say(WARNINGS[status], kernel=kernel, reason=clip(row.reason or "", 300))
-        for (kernel, status), row in troubled.items()
-    ]
+        found.lines += [say(text), *of_canary[1:]]
+    for row in {(r.kernel, r.status): r for r in trial.rows if r.status in WARNINGS}.values():
+        text, reason = WARNINGS[row.status], clip(row.reason or "", 300)
+        found.warnings.append(say(text, kernel=row.kernel, tokens=row.tokens, reason=reason))
     if trial.stack["emulated"]:
-        warnings.append(say("The GPU was emulated, so these times say nothing of an AMD GPU."))
-    facts = {"trial": trial.name, "on": list(on) if trial.canary else [], "canary": trial.canary}
-    return Conclusion(
-        lines, warnings, trial.canary is not False, [], [("Kernels", lines[0])], facts=facts
-    )
+        found.warnings.append(
+            say("The GPU was emulated, so these times say nothing of an AMD GPU.")
+        )
+    found.headlines.append(("Kernels", found.lines[0]))
+    found.facts = {
+        "trial": trial.name,
+        "on": list(on) if trial.canary else [],
+        "canary": trial.canary,
+    }
+    return found

@@ -46,7 +46,7 @@ class Row(pydantic.BaseModel):
     status: Literal["on", "slower", "wrong", "crashed", "unlike", "failed"]
     current_ms: float | None = None
     ms: float | None = None
-    error: float | None = None
+    error: float | None = None  # also None for NaN, or for whole numbers that differ
     tile: dict[str, int] | None = None
     reason: str | None = None
 
@@ -58,7 +58,7 @@ class Trial(pydantic.BaseModel):
     created: str
     rows: list[Row]
     canary: bool | None = None  # whether it passed with the kernels on
-    canary_said: str = ""
+    canary_said: list[Json] = []  # why it failed, or else what it did not cover
 
     def tried(self) -> set[tuple[str, int]]:
         return {(row.kernel, row.tokens) for row in self.rows}
@@ -70,7 +70,7 @@ class Trial(pydantic.BaseModel):
     def tiles(self) -> dict[str, dict[int, dict[str, int] | None]]:
         """The tile for each size, of the kernels that are on at any. One wrong size is too many."""
         on = {row.kernel for row in self.rows if row.status == "on"}
-        on -= {row.kernel for row in self.rows if row.status in ("wrong", "crashed")}
+        on -= {row.kernel for row in self.rows if row.status in ("wrong", "crashed", "unlike")}
         return {
             name: {
                 r.tokens: r.tile if r.status == "on" else None

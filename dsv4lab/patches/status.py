@@ -43,7 +43,7 @@ class Survey:
     built: dict[str, str] = field(default_factory=dict)  # by id: "ours", "pack" or "table"
     undone: list[str] = field(default_factory=list)  # our patches that the user's files lack
     copied: list[str] = field(default_factory=list)  # skipped patches that their copies may hold
-    unfit_trial: str | None = None  # the name in patches.kernels, if it does not hold here
+    kernel_warnings: list[Sentence] = field(default_factory=list)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -250,12 +250,7 @@ def remarks(survey: Survey) -> list[Sentence]:
     copied = [say(text, id=id) for id in survey.copied]
     unseen = [UNSEEN] if survey.install.unseen else []
     supplied = dict.fromkeys([*survey.pack.warnings, *survey.tables.warnings])
-    text = (
-        "The kernels are off: the trial {name} is missing, failed the canary, or was of another "
-        "GPU, software or patches. Run `dsv4lab fast-kernels PROFILE`."
-    )
-    unfit = [say(text, name=survey.unfit_trial)] if survey.unfit_trial else []
-    return [*unseen, *undone, *copied, *supplied, *survey.own.warnings, *unfit]
+    return [*unseen, *undone, *copied, *supplied, *survey.own.warnings, *survey.kernel_warnings]
 
 
 def warnings(survey: Survey) -> list[Sentence]:

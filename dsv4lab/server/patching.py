@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from dsv4lab import files, overlay, patches, processes, workspace
+from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.patches import Install, catalogue, fast, own, pack, status, tables
@@ -111,6 +112,7 @@ def stack(survey: Survey, engine: Engine) -> Json:
         "architecture": survey.gpu,
         "compute_units": card.compute_units,
         **{name: packages.get(name) for name in ("vllm", "torch", "triton", "aiter", "emulated")},
+        "variables": {k: v for k, v in engines.variables(engine).items() if "VLLM_ROCM_" in k},
         "ranks": engine.flags.get("tensor-parallel-size", 1),
         "code": fast.Site(survey.install, survey.files).code(),
     }
@@ -120,8 +122,15 @@ def _add_kernels(survey: Survey, name: str, engine: Engine | None) -> None:
     """They come last, since each was timed against what the other patches leave."""
     trial = fast.read(name)
     if not (trial and engine) or trial.canary is False or trial.stack != stack(survey, engine):
-        survey.unfit_trial = name
+        text = (
+            "The kernels are off: the trial {name} is missing, failed the canary, or was of "
+            "another GPU, software or patches."
+        )
+        survey.kernel_warnings.append(say(text, name=name))
         return
+    if not trial.canary:
+        text = "The kernels of the trial {name} are on, and have not passed the canary yet."
+        survey.kernel_warnings.append(say(text, name=name))
     for path, content in fast.Site(survey.install, survey.files).switched(trial).items():
         survey.files[path], survey.built[fast.ID] = content, "ours"
         survey.changed_by.setdefault(path, []).append(fast.ID)
@@ -133,8 +142,12 @@ def with_kernels(profile: Profile) -> Profile:
     with contextlib.suppress(BadInput):  # the preflight reports it
         wanted = not settings.kernels and fast.ID not in catalogue.skipped(settings.skip)
         survey = plan(profile) if wanted and fast.folder().is_dir() else None
-    trial = fast.latest(stack(survey, profile.engine)) if survey and survey.gpu else None
-    return change(profile, {"patches.kernels": trial.name}) if trial and trial.canary else profile
+    if not (survey and survey.gpu) or engines.in_container(profile.engine):
+        return profile
+    if (trial := fast.latest(stack(survey, profile.engine))) and trial.canary:
+        return change(profile, {"patches.kernels": trial.name})
+    print("The fast kernels are off: no trial has passed with this GPU, software and patches.")
+    return profile
 
 
 def require(profile: Profile) -> Survey:

@@ -17,6 +17,7 @@ for job in json.loads(Path(sys.argv[-1]).read_text()):
     if fate == "crash":
         sys.exit(f"Memory access fault by GPU node-1. {os.environ.get('HF_TOKEN', '')}")
     if fate == "hang":
+        print(os.environ["HF_TOKEN"], flush=True)
         time.sleep(600)
     row = {"status": fate, "current_ms": 2.0, "ms": 0.5, "error": 0.003, "tile": job["tiles"][0]}
     print(job["mark"] + json.dumps(row), flush=True)

@@ -17,6 +17,9 @@ ABSENT = {"0.20.1": set(), "0.26.0": ONLY_IN_0_20, "0.35.0": ONLY_IN_0_20 | {"in
 OF_THE_TRIAL = [
     "rows_longer_than_a_tile",
     "one_rank_of_several",
+    "a_layer_with_a_window_alone",
+    "an_index_beyond_the_cache_is_passed_over",
+    "a_cached_nan_counts_as_zero",
     "the_rough_case_is_rough",
     "the_earliest_of_equal_scores_is_taken",
     "a_token_of_nan_is_routed_to_distinct_experts",

@@ -10,7 +10,7 @@ from dsv4lab.client import tool_files
 from dsv4lab.conclusion import lengths_label
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.files import Json
-from dsv4lab.patches import catalogue
+from dsv4lab.patches import catalogue, fast
 from dsv4lab.profile import Profile, change, values
 from dsv4lab.profile.flags import spelt
 from dsv4lab.profile.values import KEYS
@@ -72,7 +72,8 @@ def _patch_names(profile: Profile) -> Problems:
     for id in profile.patches.enable:
         if not catalogue.patches()[id].edit:
             message = f"patches.enable names {id}, which has no edit here, so that does nothing."
-            yield warning("patch", f"{message} Only an overlay pack (patches.pack) can supply it.")
+            source = "`dsv4lab fast-kernels`" if id == fast.ID else "an overlay pack (patches.pack)"
+            yield warning("patch", f"{message} Only {source} can supply it.")
 
 
 def expected_kinds(profile: Profile) -> list[Problem]:

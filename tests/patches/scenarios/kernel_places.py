@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from unittest import mock
 
 import kernel_rig
@@ -26,6 +27,15 @@ def in_its_place(name):
         switched = trial.find(f"vllm.{file.removesuffix('.py').replace('/', '.')}", target)
         error, modules = launched(switched, name, kernel_rig.small(adapted=adapted, fnuz=fnuz))
         assert fnuz and error < trial.TOLERANCE and modules == {"vllm._dsv4lab.fast"}
+        rough = kernel_rig.small(rough=True, adapted=adapted, fnuz=fnuz)
+        assert trial.error_of(switched, name, rough) < trial.TOLERANCE
+        if name == "sparse_decode" and adapted:  # it rotates no row back, and says so
+            assert trial.build(name, rough).call(switched) == 0
+            assert trial.error_of(switched, name, replace(rough, topk=0)) < trial.TOLERANCE
+        if name == "insert" and adapted:
+            *first, heads, eps, per_page = trial.build(name, rough).args
+            padded = switched(*first, heads + 3, eps, per_page)
+            assert padded.shape[1] == heads + 3 and not padded[:, heads:].any()
         with mock.patch("torch.compiler.is_compiling", lambda: True):  # which leaves ours out
             stock = launched(switched, name, kernel_rig.small(adapted=adapted, fnuz=fnuz))
         assert stock[0] < trial.TOLERANCE and "vllm._dsv4lab.fast" not in stock[1]

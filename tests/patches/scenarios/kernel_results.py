@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from emulation import interpreter
 from kernel_rig import KERNELS, ours, small
-from runtime import fast, mhc
+from runtime import fast, mhc, mla_cache
 from runtime.fast import fp8, trial
 
 interpreter.install()
@@ -45,6 +45,30 @@ def scenario_one_rank_of_several():
     assert trial.build("sparse_prefill", shape).kwargs["q"].shape[1] == 8
     for name in ("sparse_prefill", "sparse_decode", "insert", "output_projection", "experts"):
         assert trial.error_of(ours(name, KERNELS[name]["tiles"][0]), name, shape) < ROUNDING, name
+
+
+def scenario_a_layer_with_a_window_alone():
+    shape, tile = replace(small(rough=True), topk=0), KERNELS["sparse_decode"]["tiles"][0]
+    assert trial.error_of(ours("sparse_decode", tile), "sparse_decode", shape) < ROUNDING
+
+
+def scenario_an_index_beyond_the_cache_is_passed_over():
+    for name in ("sparse_prefill", "sparse_decode"):
+        beyond, absent = trial.build(name, small()), trial.build(name, small())
+        beyond.kwargs["indices"][0, 0, 0], absent.kwargs["indices"][0, 0, 0] = 2**30, -1
+        beyond.call(ours(name, KERNELS[name]["tiles"][0]))
+        assert (
+            trial.distance(beyond.read(None), absent.read(absent.call(absent.reference))) < ROUNDING
+        )
+
+
+def scenario_a_cached_nan_counts_as_zero():
+    spoilt, zeroed = trial.build("sparse_decode", small()), trial.build("sparse_decode", small())
+    for case, byte in (spoilt, 0xFF), (zeroed, 0):
+        bodies, _ = mla_cache.regions(case.kwargs["k_cache"], 64)
+        bodies[:, ::2, 440:456] = byte  # both plain and rotated values
+    spoilt.call(ours("sparse_decode", KERNELS["sparse_decode"]["tiles"][0]))
+    assert trial.distance(spoilt.read(None), zeroed.read(zeroed.call(zeroed.reference))) < ROUNDING
 
 
 def scenario_the_rough_case_is_rough():
@@ -122,4 +146,4 @@ def scenario_a_call_goes_by_the_nearest_size():
         chosen = fast.instead(lambda *_, **__: 0, "", {8: {"n": 1}, 256: None, 8192: {"n": 2}})
     served = {tokens: chosen(x=torch.empty(tokens)) for tokens in (0, 1, 45, 46, 1448, 1449, 10**6)}
     assert list(served.values()) == [0, 1, 1, 0, 0, 2, 2]
-    assert chosen(torch.empty(8), declines=True) == 0
+    assert chosen(torch.empty(8), declines=True) == 0 == chosen(torch.empty(8), False, "one more")

@@ -30,6 +30,7 @@ def instead(current: Function, name: str, tiles: dict[int, Tile | None]) -> Func
     A call's size is the length of its first tensor, which is its number of tokens.
     """
     fast = launcher(name)
+    parameters = fast.__code__.co_argcount  # another model may pass a compiled operator more
 
     @functools.cache
     def tile_for(tokens: int) -> Tile | None:
@@ -37,7 +38,8 @@ def instead(current: Function, name: str, tiles: dict[int, Tile | None]) -> Func
 
     @functools.wraps(current, updated=())
     def chosen(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():  # what torch.compile traces, it fuses by itself
+        # What torch.compile traces, it fuses by itself.
+        if not torch.compiler.is_compiling() and len(args) < parameters:
             first = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
             tile = tile_for(len(first))
             if tile and (result := fast(tile, *args, **kwargs)) is not NotImplemented:

@@ -1,6 +1,7 @@
 """Sparse attention. All heads share each key, so a program reads it once for many heads.
 
-The softmax runs online, in base 2. The sink enters it as a first key whose value is zero.
+The softmax runs online, in base 2. The sink enters it as a first key whose value is zero. As in
+vLLM's own kernels, an index outside its cache is passed over, and a cached NaN counts as zero.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 from . import Tile, fp8
 
 DIM, PLAIN, GROUP, BODY, TAIL = map(tl.constexpr, (512, 448, 64, 576, 8))  # see ../mla_cache.py
+MOST_PARTS = 512  # of all decoding tokens, roughly. Each part takes 128 KiB until it is merged
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # in place of minus infinity, whose differences are NaN
 
@@ -30,7 +32,7 @@ def _attend(
     return new_best, total * fading + tl.sum(weights, 1), values
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _sparse_attn_prefill(
     q: tl.tensor,
     kv: tl.tensor,
@@ -39,6 +41,7 @@ def _sparse_attn_prefill(
     sink: tl.tensor,
     out: tl.tensor,
     index_stride: tl.tensor,
+    count: tl.tensor,
     scale: tl.tensor,
     ALL_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -54,8 +57,9 @@ def _sparse_attn_prefill(
     for first in range(0, length, KEYS):
         listed = first + tl.arange(0, KEYS)
         rows = tl.load(indices + token * index_stride + listed, listed < length, -1)
-        keys = tl.load(kv + rows[:, None].to(tl.int64) * DIM + columns, rows[:, None] >= 0, 0)
-        best, total, values = _attend(query, keys, rows >= 0, scale, (best, total, values))
+        used = (rows >= 0) & (rows < count)
+        keys = tl.load(kv + rows[:, None].to(tl.int64) * DIM + columns, used[:, None], 0)
+        best, total, values = _attend(query, keys, used, scale, (best, total, values))
     tl.store(out + start + place, values * (1 / total)[:, None], heads[:, None] < ALL_HEADS)
 
 
@@ -64,7 +68,7 @@ def _attend_cache(
     q: tl.tensor, entries: tl.tuple, scale: tl.tensor, state: tl.tuple, KEYS: tl.constexpr
 ) -> tl.tuple:
     """Add this program's share of a token's entries in one cache."""
-    cache, slots, bounds, page_stride, slot_stride, per_page, halving = entries
+    cache, slots, bounds, page_stride, slot_stride, pages, per_page, halving = entries
     token, groups, columns = tl.program_id(0), tl.arange(0, TAIL)[:, None], tl.arange(0, GROUP)
     start, length = token * slot_stride, tl.load(bounds + token)
     if slot_stride == 0:  # the lists lie end to end
@@ -73,13 +77,16 @@ def _attend_cache(
     for first in range(tl.program_id(2) * KEYS, length, tl.num_programs(2) * KEYS):
         listed = first + tl.arange(0, KEYS)
         slot = tl.load(slots + start + listed, listed < length, -1)
+        slot = tl.where(slot // per_page < pages, slot, -1)
         page = cache + (slot // per_page).to(tl.int64)[:, None, None] * page_stride
         entry, used = (slot % per_page)[:, None, None], slot[:, None, None] >= 0
         body, tail = page + entry * BODY, page + per_page * BODY + entry * TAIL
         scales = fp8.power_of_two(tl.load(tail + groups, used, 0)) * halving
-        plain = fp8.read(tl.load(body + groups * GROUP + columns, used, 0), False) * scales
+        plain = fp8.read(tl.load(body + groups * GROUP + columns, used, 0), False)
+        plain = tl.where(tl.abs(plain) * halving > 448, 0, plain) * scales  # OCP's codes of NaN
         rotated = tl.load((body + PLAIN).to(tl.pointer_type(tl.bfloat16)) + columns, used, 0)
-        keys = tl.where(groups < TAIL - 1, plain.to(tl.bfloat16), rotated).reshape(KEYS, DIM)
+        keys = tl.where(groups < TAIL - 1, plain.to(tl.bfloat16), rotated)
+        keys = tl.where(keys == keys, keys, 0).reshape(KEYS, DIM)
         best, total, values = _attend(q, keys, slot >= 0, scale, (best, total, values))
     return best, total, values
 
@@ -139,7 +146,7 @@ class Entries(NamedTuple):
     def packed(self) -> tuple[Any, ...]:
         cache, slots = self.cache, self.slots
         strides = cache.stride(0), slots.stride(0) if slots.dim() > 1 else 0
-        return cache, slots, self.bounds, *strides, cache.shape[1], 0.5 if self.fnuz else 1.0
+        return cache, slots, self.bounds, *strides, *cache.shape[:2], 0.5 if self.fnuz else 1.0
 
 
 def _fit(*tensors: Tensor) -> bool:
@@ -163,8 +170,9 @@ def prefill(
     if not _fit(q, kv, out):
         return NotImplemented
     tokens, heads, _ = q.shape
+    tensors = q, kv, indices, topk_length, attn_sink, out
     _sparse_attn_prefill[tokens, triton.cdiv(heads, tile["HEADS"])](
-        q, kv, indices, topk_length, attn_sink, out, indices.stride(0), sm_scale, heads, **tile
+        *tensors, indices.stride(0), len(kv), sm_scale, heads, **tile
     )
     return out, None, None
 
@@ -176,7 +184,7 @@ def attend(
     if not _fit(q, out):
         return NotImplemented
     tile, tokens, heads = dict(tile), len(q), q.shape[-2]
-    shares = tile.pop("PARTS")
+    shares = min(tile.pop("PARTS"), triton.next_power_of_2(triton.cdiv(MOST_PARTS, tokens)))
     log_weights = q.new_empty(tokens, heads, shares, dtype=torch.float32)
     parts = log_weights.new_empty(tokens, heads, shares, DIM.value)
     window, compressed = lists[0].packed(), lists[1].packed() if lists[1:] else None

@@ -74,12 +74,12 @@ def _without_minus_zero(codes: Tensor) -> Tensor:
     return codes.masked_fill(codes == 0x80, 0)
 
 
-def _pages(shape: Shape, entries: int, entry_bytes: int) -> Tensor:
+def _pages(shape: Shape, entries: int, entry_bytes: int, per_page: int = PER_PAGE) -> Tensor:
     """A cache full of NaN. vLLM gives page 0 to no request."""
-    count, size = 2 + entries // PER_PAGE, PER_PAGE * entry_bytes
+    count, size = 2 + entries // per_page, per_page * entry_bytes
     stride = (FAR_BYTES // (count - 1) // 576 if shape.rough else -(-size // 576)) * 576
     flat = torch.empty((count - 1) * stride + size, dtype=torch.uint8)
-    return flat.as_strided((count, PER_PAGE, entry_bytes), (stride, entry_bytes, 1)).fill_(0xFF)
+    return flat.as_strided((count, per_page, entry_bytes), (stride, entry_bytes, 1)).fill_(0xFF)
 
 
 def _recode(cache: Tensor, exponent_step: int) -> None:
@@ -93,9 +93,8 @@ def _recode(cache: Tensor, exponent_step: int) -> None:
 def _lists(shape: Shape, decoding: bool) -> list[Tensor]:
     """Each token's compressed entries and its window, as rows that end in -1."""
     seen, entries = shape.lengths(decoding)[:, None], shape.context // RATIO
-    scores = torch.rand(shape.tokens, entries).masked_fill(
-        torch.arange(entries) >= seen // RATIO, -1
-    )
+    scores = torch.rand(shape.tokens, entries)
+    scores.masked_fill_(torch.arange(entries) >= seen // RATIO, -1)
     best = scores.topk(min(shape.topk, entries))
     chosen = best.indices.masked_fill(best.values < 0, -1).sort(descending=True).values
     return [chosen.int(), (seen - 1 - torch.arange(WINDOW)).clamp(min=-1).int()]
@@ -131,26 +130,31 @@ def sparse_prefill(shape: Shape) -> Case:
     return Case(sparse_attention.prefill, (), named, lambda _: [out])
 
 
+def _cached(shape: Shape, rows: Tensor, per_page: int) -> tuple[Tensor, ...]:
+    """A cache in which each token has entries of its own, and their lists: dense, then ragged."""
+    cache = _pages(shape, rows.numel(), mla_cache.BODY + mla_cache.TAIL, per_page)
+    slots = per_page + torch.randperm(rows.numel())
+    mla_cache.write(cache, per_page, slots, _random(len(slots), DIM))
+    slots, lengths = _spoil(shape, slots.int().view_as(rows).masked_fill(rows < 0, -1))
+    bounds = functional.pad(lengths.cumsum(0), (1, 0)).int()
+    return cache, slots, lengths, slots[:, 0][rows >= 0], bounds
+
+
 def sparse_decode(shape: Shape) -> Case:
-    """Each request has entries of its own, as in a server."""
-    (q, sink, out), scale = _queries(shape), DIM**-0.5
-    caches, dense, ragged = [], [], []
-    for rows in _lists(shape, decoding=True):
-        caches.append(cache := _pages(shape, rows.numel(), mla_cache.BODY + mla_cache.TAIL))
-        slots = PER_PAGE + torch.randperm(rows.numel())
-        mla_cache.write(cache, PER_PAGE, slots, _random(len(slots), DIM))
-        slots, lengths = _spoil(shape, slots.int().view_as(rows).masked_fill(rows < 0, -1))
-        dense.append((slots, lengths))
-        ragged.append((slots[:, 0][rows >= 0], functional.pad(lengths.cumsum(0), (1, 0)).int()))
+    """A top-k of 0 is a layer with a window alone. The rough pages are those of ratio 128."""
+    (q, sink, out), (chosen, window) = _queries(shape), _lists(shape, decoding=True)
+    near = _cached(shape, window, PER_PAGE)
+    far = _cached(shape, chosen, 2 if shape.rough else PER_PAGE) if shape.topk else (None,) * 5
     if shape.adapted:
         if adapters.window_is_fnuz():
-            _recode(caches[1], 1)
-        args = q, *caches, False, *dense[0], *dense[1], *ragged[1], *ragged[0], sink, scale
-        return Case(sparse_attention.decode, (*args, DIM, 448, 64, out), read=lambda _: [out])
-    named = {"q": q[:, None], "out": out[:, None], "softmax_scale": scale, "attn_sink": sink}
-    named |= {"k_cache": caches[1], "indices": dense[1][0], "topk_length": dense[1][1]}
-    named |= {"extra_k_cache": caches[0], "extra_indices_in_kvcache": dense[0][0]}
-    named |= {"extra_topk_length": dense[0][1]}
+            _recode(near[0], 1)
+        lists = far[0], near[0], not shape.topk, *far[1:3], *near[1:], *far[3:]
+        args = q, *lists, sink, DIM**-0.5, DIM, 448, 64, out
+        return Case(sparse_attention.decode, args, read=lambda _: [out])
+    named = {"q": q[:, None], "out": out[:, None], "softmax_scale": DIM**-0.5, "attn_sink": sink}
+    named |= {"k_cache": near[0], "indices": near[1], "topk_length": near[2]}
+    named |= {"extra_k_cache": far[0], "extra_indices_in_kvcache": far[1]}
+    named |= {"extra_topk_length": far[2]}
     return Case(sparse_attention.decode, (), named, lambda _: [out])
 
 
@@ -217,13 +221,13 @@ def insert(shape: Shape) -> Case:
     return Case(qnorm_rope.insert, (*args, *settings, PER_PAGE), read=read)
 
 
-def _index(shape: Shape, requests: int) -> tuple[Tensor, ...]:
+def _index(shape: Shape, requests: int, queries: int) -> tuple[Tensor, ...]:
     """The queries, their weights, the cache and its tables, and each request's keys and scales."""
     entries, own = -(-shape.context // RATIO // PER_PAGE) * PER_PAGE, shape.adapted and shape.fnuz
     kind = Shape(0, fnuz=own)
-    q, q_scale = _fp8(kind, shape.tokens, shape.heads, INDEX_DIM)
+    q, q_scale = _fp8(kind, queries, shape.heads, INDEX_DIM)
     keys, key_scale = _fp8(kind, requests, entries, INDEX_DIM)
-    weights = (torch.rand(shape.tokens, shape.heads) - 0.2) * q_scale
+    weights = (torch.rand(queries, shape.heads) - 0.2) * q_scale
     scales = (torch.rand(requests, entries) + 0.5) * key_scale
     cache, stored = _pages(shape, requests * entries, INDEX_DIM + 4), keys.view(torch.uint8)
     tables = (len(cache) - 1 - torch.randperm(requests * entries // PER_PAGE)).view(requests, -1)
@@ -245,42 +249,43 @@ def _within(starts: Tensor, ends: Tensor) -> Callable[[Tensor], list[Tensor]]:
 def _ranges(shape: Shape, requests: int, entries: int) -> tuple[Tensor, Tensor]:
     """Each token's first and last key, where the requests' keys lie end to end."""
     starts = torch.arange(shape.tokens) * requests // shape.tokens * entries
-    return starts.int(), (
-        starts + (shape.lengths(decoding=False) // RATIO).clamp(max=entries)
-    ).int()
+    lengths = (shape.lengths(decoding=False) // RATIO).clamp(max=entries)
+    return starts.int(), (starts + lengths).int()
 
 
 def indexer_prefill(shape: Shape) -> Case:
-    requests, entries = (
-        (3, shape.context // RATIO - 5) if shape.rough else (1, shape.context // RATIO)
-    )
-    q, weights, cache, tables, keys, scales = _index(shape, requests)
+    """The rough chunk has three requests that end within a page, and is not the batch's first."""
+    requests, spare = (3, 5) if shape.rough else (1, 0)
+    entries = shape.context // RATIO - spare
+    q, weights, cache, tables, keys, scales = _index(shape, requests, spare + shape.tokens)
     starts, ends = _ranges(shape, requests, entries)
-    chunk = SimpleNamespace(token_start=0, token_end=len(q), total_seq_lens=requests * entries)
+    chunk = SimpleNamespace(token_start=spare, token_end=len(q), total_seq_lens=requests * entries)
     chunk.cu_seq_lens, chunk.block_table = torch.arange(requests + 1).int() * entries, tables
     chunk.cu_seqlen_ks, chunk.cu_seqlen_ke = starts, ends
     gathered = keys[:, :entries].flatten(0, 1), scales[:, :entries].reshape(-1, 1)
-    args = (q, gathered, weights, starts, ends) if shape.adapted else (q, cache, weights, chunk)
+    theirs = q[spare:], gathered, weights[spare:], starts, ends
+    args = theirs if shape.adapted else (q, cache, weights, chunk)
     return Case(indexer_logits.prefill, args, read=_within(starts, ends))
 
 
 def indexer_decode(shape: Shape) -> Case:
-    q, weights, cache, tables, keys, _ = _index(shape, shape.tokens)
-    ends, width = (shape.lengths(decoding=True) // RATIO).int()[:, None], keys.shape[1]
+    """A rough request has three queries, as with speculation."""
+    queries = 3 if shape.rough else 1
+    q, weights, cache, tables, keys, _ = _index(shape, shape.tokens, shape.tokens * queries)
+    seen = shape.lengths(decoding=True)[:, None] - torch.arange(queries).flip(0)
+    ends, width = (seen.clamp(min=0) // RATIO).int(), keys.shape[1]
     rest = (ends, tables, None, width) if shape.adapted else (tables, width, ends)
-    args = q[:, None], cache[:, :, None], weights, *rest
-    return Case(indexer_logits.decode, args, read=_within(0 * ends[:, 0], ends[:, 0]))
+    args = q.unflatten(0, ends.shape), cache[:, :, None], weights, *rest
+    return Case(indexer_logits.decode, args, read=_within(0 * ends.flatten(), ends.flatten()))
 
 
 def topk(shape: Shape) -> Case:
     """Either of two equal scores may be taken, so the scores are compared, and the order."""
-    requests, entries = 3 if shape.rough else 1, shape.context // RATIO
-    logits, (starts, ends) = (
-        torch.randn(shape.tokens, requests * entries),
-        _ranges(shape, requests, entries),
-    )
-    logits = logits.round() if shape.rough else logits
-    out = torch.zeros(shape.tokens, shape.topk, dtype=torch.int32)
+    (requests, spare), entries = (3, 5) if shape.rough else (1, 0), shape.context // RATIO
+    logits = torch.randn(shape.tokens, spare + requests * entries)
+    logits = (logits.round() if shape.rough else logits)[:, spare:]
+    out = torch.zeros(shape.tokens, spare + shape.topk, dtype=torch.int32)[:, spare:]
+    starts, ends = _ranges(shape, requests, entries)
 
     def read(_: None) -> list[Tensor]:
         taken = logits.gather(1, (starts[:, None] + out.clamp(min=0)).long()) + 0.0  # no minus zero

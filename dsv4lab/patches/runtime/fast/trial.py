@@ -163,6 +163,7 @@ def main() -> None:
             except Exception as error:
                 row = {"status": "failed", "reason": f"{type(error).__name__}: {error}"}
             torch.cuda.synchronize()
+            row = {name: value for name, value in row.items() if value != math.inf}
             print(job["mark"] + json.dumps(row), flush=True)
 
 
