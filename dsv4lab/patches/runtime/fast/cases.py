@@ -200,7 +200,7 @@ def insert(shape: Shape) -> Case:
     """The whole cache is compared, so a write to another entry shows."""
     heads = shape.heads // shape.ranks
     q, kv = _random(shape.tokens, heads, DIM) * 3, _random(shape.tokens, DIM)
-    cache = _pages(shape, shape.tokens, mla_cache.BODY + mla_cache.TAIL)
+    cache = _pages(shape, shape.tokens + 4 * PER_PAGE, mla_cache.BODY + mla_cache.TAIL)
     every = torch.arange(PER_PAGE, len(cache) * PER_PAGE)
     mla_cache.write(cache, PER_PAGE, every, _random(len(every), DIM))
     slots, fnuz = every.flip(0)[: shape.tokens], shape.adapted and adapters.window_is_fnuz()
