@@ -26,6 +26,7 @@ from dsv4lab.patches import RUNTIME, fast  # noqa: E402
 from dsv4lab.results import Results  # noqa: E402
 
 OLD, NEW = "0.20.1", "0.26.0"
+STAGES = "download,runtime_tree,patches,profiling"
 PROFILED = ("model.source=canary", "model.overrides.index_topk=512", "profiling.kernels=false")
 # How many times as fast each kernel must be, and as what.
 TARGETS = {
@@ -74,21 +75,15 @@ def layers(args: argparse.Namespace) -> dict[str, bool]:
 def canary(args: argparse.Namespace) -> dict[str, bool]:
     def rehearse(version: str, what: str, *settings: str) -> bool:
         argv = [sys.executable, HERE / "rehearsal" / "rehearse.py", "dsw", what, "--device=cuda"]
-        argv += [
-            "--vllm",
-            release(args, version),
-            *(["--python", args.python] if args.python else []),
-        ]
-        env = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.parent), os.getenv("PYTHONPATH")]))
-        }
+        argv += ["--vllm", release(args, version)]
+        argv += ["--python", args.python] if args.python else []
+        path = filter(None, [str(HERE.parent), os.getenv("PYTHONPATH")])
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
         argv += [f"--set={setting}" for setting in settings]
         return subprocess.run(argv, env=env, stdout=sys.stderr).returncode == 0
 
     def prefill_ms(version: str, label: str, *settings: str) -> float:
-        if not rehearse(
-            version, "--only=download,runtime_tree,patches,profiling", *PROFILED, *settings
-        ):
+        if not rehearse(version, f"--only={STAGES}", *PROFILED, *settings):
             sys.exit(f"Profiling {label} failed.")
         trace = Results(runs.every_run()[-1], "profiling").fact("prefill")
         paths = ", ".join(f"{path['path']} {path['ms']:.1f}" for path in trace["paths"])
