@@ -4,7 +4,7 @@
 
 `layers` times each kernel beside torch and vLLM 0.26.0. `canary` rehearses dsw: it tries the
 kernels on 0.20.1, asks the canary eagerly and with graphs, and profiles an 8K prefill on both.
-Leave the GPU to it. It takes about 15 minutes, and 15 GB of disk.
+Leave the GPU to it. It takes about 20 minutes, and 15 GB of disk.
 """
 
 import argparse
