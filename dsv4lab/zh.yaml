@@ -661,6 +661,7 @@
 "{name}: {line}": "{name}：{line}"
 "{phase}: {path} takes {share:.0%}.": "{phase}：{path} 占 {share:.0%}。"
 "{rate:g} requests a second": "每秒 {rate:g} 个请求"
+"{phase}: {line}": "{phase}：{line}"
 "prefill": "预填充"
 "decode": "解码"
 "Time": "耗时"

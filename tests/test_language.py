@@ -34,6 +34,16 @@ def texts(node):
     return [node.value] if isinstance(node, ast.Constant) and isinstance(node.value, str) else []
 
 
+def assigned(node):
+    """The names that a statement sets, with their values."""
+    if not isinstance(node, ast.Assign):
+        return []
+    target, value = node.targets[0], node.value
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return list(zip(map(ast.unparse, target.elts), value.elts, strict=False))
+    return [(ast.unparse(target), value)]
+
+
 def templates():
     found = {stage.title for stage in experiments.every().values()}
     found |= {part["suspicion"] for part in canary.PARTS.values()}
@@ -59,9 +69,9 @@ def templates():
             called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
             if called == "say" or (called in SHOWN and len(node.args) > 2):
                 found.update(texts(node.args[called != "say"]))
-            assigned = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
-            if assigned in ("text", "said", "what", "gain", "fix", "caveat") and "say(" in source:
-                found.update(texts(node.value))
+            for name, value in assigned(node) if "say(" in source else ():
+                if name in ("text", "said", "what", "gain", "fix", "caveat"):
+                    found.update(texts(value))
     for page in ROOT.glob("dsv4lab/report/templates/*.html"):
         found.update(text for _, text in re.findall(r"""\bt\((["'])(.+?)\1\)""", page.read_text()))
     return found - {"", "{text}"}
