@@ -1,5 +1,6 @@
 """The innermost error of a log, its kind and the advice. Every log here is made up."""
 
+import io
 import json
 import re
 import subprocess
@@ -16,6 +17,7 @@ from dsv4lab.patches import catalogue
 from dsv4lab.server import launch
 from dsv4lab.server.diagnosis import (
     Diagnosis,
+    Unpacked,
     _diagnose,
     after_exit,
     diagnose_request,
@@ -422,6 +424,7 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=20), max_size=30))
 def test_any_jumble_of_lines_gets_a_diagnosis(lines):
-    found = _diagnose(["\n".join(lines)])  # as a file, one of mostly control codes is refused
+    logs = Unpacked(io.BytesIO("\n".join(lines).encode(errors="replace")))
+    found = _diagnose(next(iter(logs), ()))  # diagnose_stream refuses one of mostly control codes
     assert found.kind in kinds.KINDS and bool(found.fix) == (found.kind != "none")
     assert "\x1b" not in str(found)

@@ -22,19 +22,23 @@ triton.runtime.driver.set_active(
 )
 
 
+def check(case, name, tile):
+    built.clear()
+    assert case.call(kernel_rig.ours(name, tile)) is not NotImplemented and built
+    for kernel in built:
+        assert kernel.asm["hsaco"] and GPU in kernel.asm["amdgcn"]
+        assert kernel.metadata.shared <= SHARED_BYTES, (tile, kernel.metadata.shared)
+
+
 def every_tile(name):
     """Few experts, since all of them would take 3 GB. gfx942 also gets the caches beyond 2 GiB."""
     own, experts = GPU == "gfx942", 8 if name == "experts" else 256
     case = trial.build(name, cases.Shape(5, rough=own, fnuz=own, context=512, experts=experts))
     if name == "sparse_decode":  # a layer with a window alone has a kernel of its own
         alone = trial.build(name, cases.Shape(5, context=512, topk=0))
-        alone.call(kernel_rig.ours(name, kernel_rig.KERNELS[name]["tiles"][0]))
+        check(alone, name, kernel_rig.KERNELS[name]["tiles"][0])
     for tile in kernel_rig.KERNELS[name]["tiles"]:
-        built.clear()
-        assert case.call(kernel_rig.ours(name, tile)) is not NotImplemented and built
-        for kernel in built:
-            assert kernel.asm["hsaco"] and GPU in kernel.asm["amdgcn"]
-            assert kernel.metadata.shared <= SHARED_BYTES, (tile, kernel.metadata.shared)
+        check(case, name, tile)
 
 
 kernel_rig.for_each_kernel(globals(), every_tile)
