@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Required, Self, Unpack, cast
 
 from filelock import FileLock
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from dsv4lab import files, privacy, profile, workspace
@@ -150,17 +150,15 @@ class Run:
 
     def read(self) -> RunInfo:
         """run.json, as it is now."""
-        info = files.read_json(self.path / "run.json")
+        return files.read_as(self._checked, self.path / "run.json", "is not a dsv4lab run")
+
+    def _checked(self, info: Json) -> RunInfo:
         if isinstance(info.get("format"), int) and info["format"] > FORMAT:
             raise BadInput(
                 f"The run {self.name} has format {info['format']}, and this dsv4lab reads up to "
                 f"{FORMAT}. Upgrade dsv4lab to open it."
             )
-        try:
-            RUN_INFO.validate_python(info, strict=True)
-        except ValidationError as error:
-            key = ".".join(map(str, error.errors()[0]["loc"]))
-            raise BadInput(f"{self.path / 'run.json'} is not a dsv4lab run: see '{key}'.") from None
+        RUN_INFO.validate_python(info, strict=True)
         return cast(RunInfo, info)
 
     @contextmanager

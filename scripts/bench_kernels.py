@@ -74,12 +74,11 @@ def layers(args: argparse.Namespace) -> dict[str, bool]:
 
 def canary(args: argparse.Namespace) -> dict[str, bool]:
     def rehearse(version: str, what: str, *settings: str) -> bool:
-        argv = [sys.executable, HERE / "rehearsal" / "rehearse.py", "dsw", what, "--device=cuda"]
+        argv = [HERE / "rehearse.sh", "dsw", what, "--device=cuda"]
         argv += ["--vllm", release(args, version)]
         argv += ["--python", args.python] if args.python else []
-        path = filter(None, [str(HERE.parent), os.getenv("PYTHONPATH")])
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
         argv += [f"--set={setting}" for setting in settings]
+        env = os.environ | {"WORKBENCH_PYTHON": sys.executable}
         return subprocess.run(argv, env=env, stdout=sys.stderr).returncode == 0
 
     def prefill_ms(version: str, label: str, *settings: str) -> float:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dsv4lab import pipeline
+from dsv4lab import display, pipeline
 from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import fast_kernels
@@ -34,7 +34,7 @@ def kernels(
         shown = fast_kernels.table(trial).to_string(
             index=False, na_rep="", float_format="{:.3f}".format
         )
-        tell(as_json, "", shown, "", *found.lines, *(f"Warning: {line}" for line in found.warnings))
+        tell(as_json, "", shown, "", *display.conclusion_lines(found.to_json()))
         tell(as_json, f"Stored in {fast.folder() / trial.name}.json")
         answer |= {"ok": found.passed, **found.facts, "warnings": found.warnings}
         answer["rows"] = trial.model_dump(mode="json")["rows"]

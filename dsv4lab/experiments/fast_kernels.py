@@ -67,7 +67,7 @@ def _jobs(profile: Profile, ranks: int) -> list[Json]:
     survey, common = patching.require(profile), {"ranks": ranks, "mark": MARK}
     return [
         {"kernel": name, "tokens": tokens, "tiles": fast.KERNELS[name]["tiles"], **common}
-        | {"module": hook.path.removesuffix(".py").replace("/", "."), **hook._asdict()}
+        | hook._asdict()
         for name, hook in fast.Site(survey.install, survey.files).hooks().items()
         for tokens in fast.KERNELS[name]["sizes"]
     ]

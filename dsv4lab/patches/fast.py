@@ -154,8 +154,8 @@ class Site:
                 before = texts.get(hook.path) or self.source.text(hook.path)
                 switch = SWITCH.format(**hook._asdict(), tiles=tiles[name])
                 texts[hook.path] = f"{before.rstrip()}\n\n{switch}"
-        for path in [RUNTIME / "__init__.py", *(RUNTIME / "fast").glob("*.py")] if texts else ():
-            if path.stem not in FOR_TRIALS:
-                place = f"vllm/_dsv4lab/{path.relative_to(RUNTIME)}"
-                texts[place] = path.read_text(encoding="utf-8")
-        return {path: text.encode() for path, text in texts.items()}
+        if not texts:
+            return {}
+        runtime, modules = Source({}), (path.stem for path in (RUNTIME / "fast").glob("*.py"))
+        runtime.add_runtime(*(f"fast/{module}" for module in modules if module not in FOR_TRIALS))
+        return {path: text.encode() for path, text in (texts | runtime.edited).items()}

@@ -72,7 +72,7 @@ def measure(name: str, kernel: dict, shape: Shape, peak: dict[str, float]) -> di
     times = [trial.milliseconds(tile, case)[0] for tile in tiles]
     row = {"kernel": name, "tokens": shape.tokens, "topk": shape.topk, "ms": min(times)}
     if name in REAL:
-        theirs = trial.find("vllm." + file.removesuffix(".py").replace("/", "."), target)
+        theirs = trial.find(file, target)
         row["vllm_ms"] = trial.milliseconds(theirs, case)[0]
     row["error"] = trial.error_of(tiles[times.index(row["ms"])], name, shape)
     case = trial.build(name, replace(shape, adapted=False))

@@ -24,7 +24,7 @@ def in_its_place(name):
     file, target, launcher, _ = HOOKS[name]
     with trial.as_in_a_worker() as fnuz:
         adapted = launcher.startswith("adapters.")
-        switched = trial.find(f"vllm.{file.removesuffix('.py').replace('/', '.')}", target)
+        switched = trial.find(file, target)
         error, modules = launched(switched, name, kernel_rig.small(adapted=adapted, fnuz=fnuz))
         assert fnuz and error < trial.TOLERANCE and modules == {"vllm._dsv4lab.fast"}
         rough = kernel_rig.small(rough=True, adapted=adapted, fnuz=fnuz)

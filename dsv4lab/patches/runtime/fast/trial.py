@@ -131,9 +131,10 @@ def judge(
     return row | {"status": status, "tile": tile, "error": error, "ms": gpu_ms}
 
 
-def find(module: str, target: str) -> Function:
-    """The function that vLLM would use."""
-    found: Any = functools.reduce(getattr, target.split("."), importlib.import_module(module))
+def find(file: str, target: str) -> Function:
+    """The function that vLLM would use. The file's path starts inside vllm/."""
+    module = importlib.import_module("vllm." + file.removesuffix(".py").replace("/", "."))
+    found: Any = functools.reduce(getattr, target.split("."), module)
     return found  # type: ignore[no-any-return]
 
 
@@ -158,7 +159,7 @@ def main() -> None:
             shape = Shape(job["tokens"], False, adapted, fnuz, job["ranks"], padded=not adapted)
             print(f"{job['mark']}null", flush=True)  # if the process now dies, this job did it
             try:
-                current = find(job["module"], job["target"])
+                current = find(job["file"], job["target"])
                 row = judge(job["kernel"], launcher(job["launcher"]), current, job["tiles"], shape)
             except Exception as error:
                 row = {"status": "failed", "reason": f"{type(error).__name__}: {error}"}
