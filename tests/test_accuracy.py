@@ -202,6 +202,42 @@ def sums(tmp_path):
     return tmp_path / "sums"
 
 
+def own_task(folder, *settings, **texts):
+    for name, text in texts.items():
+        (folder / f"{name}.yaml").write_text(text)
+    loaded = profile.load("endpoint", [f"accuracy.task={folder / 'mine.yaml'}", *settings])
+    return harness.Task(loaded.accuracy)
+
+
+def test_a_task_takes_in_the_files_that_it_includes_and_the_later_one_wins(tmp_path):
+    texts = {"mine": "include: [a.yaml, b.yaml]\ntask: mine", "a": "task: a\nx: a\ny: a\nz: a"}
+    texts |= {"b": "include: c.yaml\nx: b", "c": "x: c\ny: c"}
+    config = own_task(tmp_path, **texts).config
+    assert [config.get(key) for key in ("task", "x", "y", "z")] == ["mine", "b", "c", "a"]
+
+
+def test_a_change_in_an_included_file_makes_another_task(tmp_path):
+    before = own_task(tmp_path, mine="include: a.yaml\ntask: mine", a="doc_to_text: Q").content
+    assert own_task(tmp_path).content == before
+    assert own_task(tmp_path, a="doc_to_text: Question").content != before
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("include: mine.yaml", "mine.yaml is included twice"),
+        ("include: a.yaml", "mine.yaml is included twice"),
+        ("include: gone.yaml", "Cannot read .*gone.yaml"),
+        ("x: " + "[" * 5000, "nested too deeply"),
+        ("test_split: test", "needs a name"),
+    ],
+    ids=["itself", "by way of another", "missing", "deep", "nameless"],
+)
+def test_a_faulty_task_file_is_refused_with_its_cause(tmp_path, sums, text, said):
+    with pytest.raises(BadInput, match=said):
+        own_task(tmp_path, f"accuracy.data_dir={sums}", mine=text, a="include: mine.yaml")
+
+
 def adds(up_to):
     def answer(prompt):
         asked = re.findall(r"has (\d+) cups", prompt)

@@ -11,6 +11,7 @@ import re
 import shlex
 import subprocess
 import time
+from collections import ChainMap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,15 +44,29 @@ def python() -> str:
 
 
 def _read(path: Path) -> Json:
-    """A task's settings, with those that it includes. Tags such as !function stay text."""
+    """The settings in one of a task's files. Tags such as !function stay text."""
     try:
         own = yaml.load(files.read_text(path, 1 << 20), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise BadInput(f"{path} is not YAML: {error}") from None
+    except RecursionError:
+        raise BadInput(f"{path} is nested too deeply to be a task.") from None
     if not isinstance(own, dict):
         raise BadInput(f"{path} is not a task of lm-eval.")
-    included = own.get("include")
-    return (_read(path.parent / included) if isinstance(included, str) else {}) | own
+    return own
+
+
+def _with_includes(first: Path) -> dict[Path, Json]:
+    """A task's file and all that it includes. Where two set a key, the earlier one here wins."""
+    found: dict[Path, Json] = {}
+    left = [first]
+    while left:
+        if (path := Path(os.path.realpath(left.pop()))) in found:
+            raise BadInput(f"{path} is included twice, or includes itself. lm-eval refuses that.")
+        found[path] = _read(path)
+        names = found[path].get("include", [])
+        left += [path.parent / str(n) for n in (names if isinstance(names, list) else [names])]
+    return found
 
 
 def task_file(name: str) -> Path | None:
@@ -105,7 +120,8 @@ class Task:
 
     def __init__(self, settings: Accuracy) -> None:
         self.name, self.file = str(settings.task), task_file(str(settings.task))
-        self.config = _read(self.file) if self.file else {}
+        self.sources = _with_includes(self.file) if self.file else {}
+        self.config: Json = dict(ChainMap(*self.sources.values()))
         is_published = settings.fewshot is None and self.name == PUBLISHED_TASK
         self.shots = PUBLISHED_SHOTS if is_published else settings.fewshot
         self.data: dict[str, list[Path]] = {}
@@ -113,6 +129,8 @@ class Task:
             return
         if not self.file:
             raise BadInput(f"{self.name} is a group, so its data can come from Hugging Face only.")
+        if "task" not in self.config:
+            raise BadInput(f"{self.file} needs a name, such as `task: my_task`.")
         dataset = settings.dataset or ON_MODELSCOPE.get(self.config.get("dataset_path", ""))
         if not (settings.data_dir or dataset):
             raise BadInput(f"Name the data of {self.name} on ModelScope in accuracy.dataset.")
@@ -126,7 +144,7 @@ class Task:
     @property
     def content(self) -> str:
         """A name that changes when the task's own files do."""
-        paths = [*filter(None, [self.file]), *(p for paths in self.data.values() for p in paths)]
+        paths = [*self.sources, *(p for paths in self.data.values() for p in paths)]
         return files.digest(files.checksums(("", path.read_bytes()) for path in paths))
 
     def argument(self, folder: Path) -> str:
