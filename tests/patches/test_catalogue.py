@@ -38,6 +38,7 @@ STATUSES = {
     "causal_verify": (NA, NA, F),
     "draft_noise": (NA, N, F),
     "kv_load_fence": (N, N, F),
+    "window_rope": (N, N, F),
     "ogs_tile_geometry": ("optional",) * 3,
 }
 
