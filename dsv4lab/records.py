@@ -104,6 +104,12 @@ class CanaryRecord(SizedRequest, total=False):
     expected_tokens: int
     key: str
     step_errors: list[float]
+    probe: str  # its token. A needle has a key instead
+    readings: list[float]
+    distance: int  # how many bytes into the KV pool its blocks were to lie
+    pool_offsets: list[int]  # where its first and last block did lie
+    block_bytes: int
+    accepted_drafts: int  # since the server's start
 
 
 class AuditRecord(SizedRequest, total=False):

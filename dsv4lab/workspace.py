@@ -9,7 +9,7 @@ from pathlib import Path
 from dsv4lab.files import expand
 
 PACKAGE = Path(__file__).parent
-PROFILES = ("cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini")  # those that ship
+PROFILES = ("cpu", "cpu-full", "dsw", "dsw-mtp", "endpoint", "mi300x", "mini")  # those that ship
 
 # Set for every engine, hub client and kernel that the workbench starts.
 NO_TELEMETRY = {

@@ -1,4 +1,6 @@
-"""Writes the canary's reference: the miniature's logprobs from transformers, in float32.
+"""Writes the canary's reference, from transformers in float32.
+
+For the needles it is the miniature's logprobs, and for the probes the tiny canary's gauge.
 
 Run it in the `transformers` engine's interpreter, from the repository's root:
 
@@ -23,8 +25,10 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from dsv4lab.experiments.canary import needles
+from dsv4lab import files
+from dsv4lab.experiments.canary import needles, probes
 from dsv4lab.experiments.canary.needles import Needle
+from dsv4lab.experiments.canary.probes import Probe
 from dsv4lab.server import canary, widening
 
 COUNTS = {300: 4, 1000: 4, 2000: 4, 4000: 12}  # needles of each length
@@ -59,7 +63,8 @@ def miniature(topk: int) -> torch.nn.Module:
 
 
 def dequantised(folder: Path, topk: int) -> torch.nn.Module:
-    stored = {k: v for shard in canary.SHARDS for k, v in load_file(folder / shard).items()}
+    shards = folder.glob("*.safetensors")
+    stored = {name: values for shard in shards for name, values in load_file(shard).items()}
     weights = {}
     for name, values in stored.items():
         scale = stored.get(name.removesuffix(".weight") + ".scale")
@@ -78,7 +83,7 @@ def dequantised(folder: Path, topk: int) -> torch.nn.Module:
     return load(weights, config, topk)
 
 
-def logprobs(model: torch.nn.Module, needle: Needle) -> list[dict[str, float]]:
+def logprobs(model: torch.nn.Module, needle: Needle | Probe) -> list[dict[str, float]]:
     """The likeliest tokens at each step of the right answer."""
     ids = TOKENIZER.encode(needle.prompt).ids + [int(token) for token in needle.answer[:-1]]
     cache, parts = None, []
@@ -116,6 +121,19 @@ def write() -> None:
     needles.REFERENCE.write_text('{"needles": [\n' + ",\n".join(lines) + "\n]}\n")
 
 
+def write_gauges() -> None:
+    gauges = {}
+    with tempfile.TemporaryDirectory() as folder:
+        canary.write("canary-tiny", Path(folder))
+        for topk in (needles.OWN_TOPK, needles.LOW_TOPK):
+            model, gauges[topk] = dequantised(Path(folder), topk), {}
+            for probe in probes.chosen(topk, max(COUNTS)):
+                steps = logprobs(model, probe)
+                assert [next(iter(step)) for step in steps] == probe.answer, probe
+                gauges[topk][probe.token] = [round(probes.gauge(step), 3) for step in steps]
+    files.write_json(probes.REFERENCE, gauges)
+
+
 def check(folder: Path, every: int) -> None:
     for topk in (needles.OWN_TOPK, needles.LOW_TOPK):
         model = dequantised(folder, topk)
@@ -125,6 +143,10 @@ def check(folder: Path, every: int) -> None:
             error = fmean(needles.step_errors(needle, topk, tokens, steps))
             place = {"index_topk": topk, "tokens": len(TOKENIZER.encode(needle.prompt).ids)}
             print(json.dumps(place | {"found": tokens == needle.answer, "top5_error": error}))
+        for probe in probes.chosen(topk, 256):
+            steps = logprobs(model, probe)
+            facts = probe.judge(topk, [next(iter(step)) for step in steps], steps)[1]
+            print(json.dumps({"index_topk": topk, "probe": probe.token} | facts))
 
 
 if __name__ == "__main__":
@@ -134,4 +156,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     logging.disable_progress_bar()
     torch.set_grad_enabled(False)
-    check(args.check, args.every) if args.check else write()
+    if args.check:
+        check(args.check, args.every)
+    else:
+        write()
+        write_gauges()

@@ -13,19 +13,22 @@ import pytest
 from helpers import ROOT, cli, cli_json, sets, spawned
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from dsv4lab import language, profile
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import canary
-from dsv4lab.experiments.canary import needles
-from dsv4lab.experiments.canary.needles import TOLERANCE, Check
+from dsv4lab.experiments.canary import needles, probes
+from dsv4lab.experiments.canary.checks import TOLERANCE, NeedleCheck
 from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
 from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
-from dsv4lab.server import engines, fitting, provenance, weights, widening
+from dsv4lab.server import engines, fitting, kv_layout, provenance, weights, widening
 
 TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
+DSPARK = "engine.flags.speculative-config={method: dspark, num_speculative_tokens: 7}"
+GIB = 1 << 30
 
 
 @pytest.fixture
@@ -39,16 +42,29 @@ def examine(lab_for):
     return run
 
 
-def test_the_same_recipe_gives_the_same_bytes(tmp_path):
-    checkpoint.write("canary-tiny", tmp_path)
+@pytest.mark.parametrize(
+    ("id", "digest"),
+    [
+        ("canary-tiny", "20d2db30d78c3189"),
+        ("canary-tiny-mtp", "f96d6b19cb68d945"),
+        ("canary-tiny-dspark", "d35eaf9e910b4956"),
+    ],
+)
+def test_the_same_recipe_gives_the_same_bytes(tmp_path, id, digest):
+    checkpoint.write(id, tmp_path)
     assert weights.verify(tmp_path) == []
-    content = b"".join((tmp_path / shard).read_bytes() for shard in checkpoint.SHARDS)
-    assert (checkpoint.RECIPE, hashlib.sha256(content).hexdigest()[:16]) == (
-        "recipe-1",
-        "58ec7da4d1d976a0",
-    )
-    assert len(content) == pytest.approx(sum(checkpoint.file_sizes("canary-tiny").values()), 0.05)
-    assert list(checkpoint.SIZES) == CANARY_IDS
+    content = b"".join((tmp_path / shard).read_bytes() for shard in checkpoint.shards(id))
+    assert (checkpoint.RECIPE, hashlib.sha256(content).hexdigest()[:16]) == ("recipe-2", digest)
+    assert len(content) == pytest.approx(sum(checkpoint.file_sizes(id).values()), 0.1)
+    assert {checkpoint.split(id)[0] for id in CANARY_IDS} == set(checkpoint.SHAPES)
+
+
+@pytest.mark.parametrize("release", ["0.20.1", "0.26.0", "0.28.0", "0.36.0"])
+def test_the_deep_canary_has_the_real_models_cache_layout(release):
+    rule = kv_layout.rule_of(Version(release))
+    deep = kv_layout.deepseek_v4(checkpoint.config("canary-deep"), rule, drafting=False)
+    assert deep == kv_layout.deepseek_v4(kv_layout.DATA["flash"], rule, drafting=False)
+    assert release != "0.28.0" or deep.block_bytes == 1_002_240  # vllm-project/vllm#52109
 
 
 @pytest.mark.slow
@@ -63,7 +79,11 @@ def test_in_transformers_the_canary_computes_what_the_reference_holds():
         capture_output=True,
         text=True,
     )
-    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    rows = [row for row in lines if "probe" not in row]
+    probed = [row for row in lines if "probe" in row]
+    assert {row["probe"] for row in probed} == set(probes.KINDS)
+    assert all(row["readings"] == pytest.approx([1] * 4, abs=0.01) for row in probed), probed
     assert [row["tokens"] for row in rows] == [n.prompt_tokens for n in needles.every()[::7]] * 2
     assert all(row["found"] and 0 < row["top5_error"] < TOLERANCE for row in rows), rows
     assert np.mean([row["top5_error"] for row in rows]) < 0.1
@@ -96,18 +116,50 @@ def test_logprobs_that_are_missing_or_no_numbers_count_as_far_off(step):
     assert needles.step_errors(needle, 512, needle.answer, [step]) == [needles.LARGEST_ERROR]
 
 
+def gauged(probe, shares):
+    """The likeliest tokens of a server whose gauge reads these shares of the right logit."""
+    others = {probe.answer[0]: -0.1, "5": -16.1, "6": -16.1, "7": -16.1}
+    gauge = str(checkpoint.token_id("<gauge>"))
+    logits = [share * logit for share, logit in zip(shares, probe.expected, strict=False)]
+    return [others | {gauge: logit - 16.1} for logit in logits]
+
+
+@given(st.sampled_from(probes.every()), st.lists(st.floats(0, 4), min_size=4, max_size=4))
+def test_a_probe_is_right_only_if_every_reading_is(probe, shares):
+    right, facts = probe.judge(probe.topk, probe.answer, gauged(probe, shares))
+    assert facts["readings"] == pytest.approx(shares, abs=1e-3)
+    assert right == all(abs(reading - 1) <= 0.20001 for reading in facts["readings"])
+
+
+def test_a_probe_with_a_short_wrong_or_unreadable_answer_is_not_right():
+    probe = probes.every()[0]
+    sound = gauged(probe, [1] * 4)
+    assert probe.judge(512, probe.answer, sound)[0]
+    assert not probe.judge(512, probe.answer[:3], sound[:3])[0]
+    assert not probe.judge(512, probe.answer, sound[:3])[0]
+    assert not probe.judge(512, [*probe.answer[:3], "5"], sound)[0]
+    for broken in ({}, dict.fromkeys(sound[0], float("nan")), dict.fromkeys(sound[0], -9999.0)):
+        assert not probe.judge(512, probe.answer, [*sound[:3], broken])[0]
+
+
 def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
-    drafting = "engine.flags.speculative-config={method: dspark, num_speculative_tokens: 7}"
-    result, summary = examine(drafting, "model.overrides.index_topk=4096")
-    assert (summary["ok"], summary["needles"]) == (True, {"found": 32, "asked": 32})
+    result, summary = examine(DSPARK, "model.overrides.index_topk=4096", "engine.flags.revision=a")
+    assert (summary["ok"], summary["needles"]) == (True, {"found": 48, "asked": 48})
+    assert (summary["probes"], summary["reached_bytes"]) == ({"right": 21, "asked": 21}, 8 * GIB)
     assert summary["top5_error"] == pytest.approx(0.04)
-    assert "speculative-config, config.json's index_topk" in summary["not_covered"][0]
-    assert "the real widths" in summary["not_covered"][1] and len(summary["not_covered"]) == 2
+    left_out, widths, layout = summary["not_covered"]
+    assert "revision, config.json's index_topk" in left_out
+    assert "the real widths" in widths and "the real cache layout" in layout
     starts = result.lab.run.records.of("launch")
-    assert [start["settings"]["model.overrides.index_topk"] for start in starts] == [512, 16]
-    assert "cannot see" in canary.conclude(result).lines[1]
-    columns = {*canary.table(result), *canary.listing(result)}
-    assert columns - set(language.chinese()) == {"index_topk"}
+    settings = [start["settings"] for start in starts]
+    assert [each["model.overrides.index_topk"] for each in settings] == [512, 16, 512, 512]
+    assert ["speculative-config" not in str(each) for each in settings] == [0, 0, 0, 1]
+    assert settings[-1]["model.id"] == "canary-tiny-dspark"
+    said = " ".join(canary.conclude(result).lines)
+    assert "beyond 8 GiB" in said and "With speculation the answers are the same" in said
+    tables = [canary.table(result), canary.readings(result), canary.listing(result)]
+    assert {name for table in tables for name in table} - set(language.chinese()) == {"index_topk"}
+    assert {name.template for name in tables[0].check} <= set(language.chinese())
     again = canary.examine(result.lab)
     assert again.records == result.records and result.lab.run.records.of("launch") == starts
 
@@ -123,6 +175,19 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
         ("cached", "cached", "prefix cache", "enable-prefix-caching=false"),
         ("together", "together", "batching", "max-num-seqs=1"),
         ("low", "low top-k", "indexer", "at a low index_topk"),
+        ("routed_clamp", "alone", "clamp", "routed experts' SwiGLU clamp read 0.50, 0.50"),
+        ("window_sink decode", "alone", "sink", "of a window layer read 1.02, 0.50"),
+        ("window_rope", "alone", "rope", "which layers get YaRN"),
+        ("indexer", "alone", "indexer keys", "the scales of the indexer's keys"),
+        ("placed", "near", "cache layout", "in the first blocks"),
+        ("past2", "far", "far blocks", "in blocks beyond 2 GiB"),
+        ("past4 indexer decode", "far", "far blocks", "in blocks beyond 4 GiB"),
+        ("drafting", "speculation", "speculation", "engine.flags.speculative-config=null"),
+        ("drafting causal", "speculation", "speculation", "the probe of causal attention"),
+        ("unplaced", "near", None, "was not examined up to 8 GiB"),
+        ("stuck", "far", None, "was not examined up to 8 GiB"),
+        ("undrafted", "speculation", None, "no accepted draft"),
+        ("past2 crash", "server", None, "has exited"),
         ("silent", "logprobs", None, "gave no logprobs"),
         ("tokenizer", "tokens", "tokenizer", "was read as 301"),
         ("long crash", "server", None, "has exited"),
@@ -132,10 +197,12 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
 )
 @pytest.mark.slow
 def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advice):
-    result, summary = examine(f"engine.env.FAKE_CANARY={fault}")
+    result, summary = examine(f"engine.env.FAKE_CANARY={fault}", DSPARK)
     first = summary["findings"][0]
     assert (summary["ok"], first["check"], first["part"]) == (False, check, part)
     assert advice in first["message"] and not canary.conclude(result).passed
+    reached = 8 * GIB if check == "speculation" else 2 * GIB if "past4" in fault else 0
+    assert summary["reached_bytes"] == reached
 
 
 @pytest.mark.parametrize(
@@ -146,6 +213,8 @@ def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advi
         ("engine.flags.max-model-len=2K", "beyond 2,048"),
         ("engine.flags.max-num-seqs=1", "in one batch"),
         ("canary.low_topk=false", "which was not started"),
+        ("canary.distances=[]", "far into the KV pool"),
+        ("engine.flags.speculative-config={method: eagle3, model: x}", "speculative-config"),
     ],
 )
 @pytest.mark.slow
@@ -158,7 +227,7 @@ def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
 def test_one_wrong_request_among_twelve_fails(wrong):
     def check(*errors):
         right = {"outcome": "pass", "target_tokens": 4096}
-        return Check("together", True, [right | {"step_errors": e} for e in errors])
+        return NeedleCheck("together", True, [right | {"step_errors": e} for e in errors])
 
     sound = [[0.05] * 9] * 11
     assert check(*sound).passed and check(*sound, wrong).mean_error < TOLERANCE
@@ -214,20 +283,21 @@ def test_only_the_canarys_own_figures_bear_its_name(lab_for):
     assert "canary-small / weights" in provenance.source(run)
 
 
-def test_the_report_repeats_a_run_whose_speculation_was_left_out():
+def test_the_report_repeats_a_run_on_the_canary_and_its_drafter():
     run = Run.create(fitting.load("mi300x", "model.source=canary canary.size=small"))
     settings = shlex.split(command(run))[4::2]
-    assert "engine.flags.speculative-config=null" in settings
     assert fitting.load("mi300x", settings) == run.profile
-    assert run.profile.model.id == "canary-small"
+    assert run.profile.model.id == "canary-small-dspark"
 
 
 def test_as_a_model_it_keeps_out_of_the_real_weights_and_within_what_it_can_do(monkeypatch):
     monkeypatch.setenv("MODEL_DIR", "/data/real")
     loaded = fitting.load("mi300x", "model.source=canary topk_sweep.lengths=32K")
-    assert (loaded.model.id, loaded.model.dir, loaded.model.stand_in) == ("canary-full", None, True)
-    assert "speculative-config" not in loaded.engine.flags
-    assert not any("DSpark" in text for text in loaded.engine.milestones)
+    assert (loaded.model.dir, loaded.model.stand_in) == (None, True)
+    assert "speculative-config" in loaded.engine.flags
+    plain = fitting.load("mi300x", "model.source=canary engine.flags.speculative-config=null")
+    assert (loaded.model.id, plain.model.id) == ("canary-full-dspark", "canary-full")
+    assert not any("DSpark" in text for text in plain.engine.milestones)
     assert (loaded.needle.lengths, loaded.topk_sweep.lengths) == ([8192], [32768])
     with pytest.raises(BadInput, match="one of canary-full, canary-small, canary-tiny"):
         profile.load("dsw", "model.source=canary model.id=canary-huge")

@@ -47,6 +47,7 @@ def assigned(node):
 def templates():
     found = {stage.title for stage in experiments.every().values()}
     found |= {part["suspicion"] for part in canary.PARTS.values()}
+    found |= {kind["about"] for kind in canary.probes.KINDS.values()}
     found |= {*canary.TEXT.values(), *analysis.TEXT.values(), *audit.TEXT.values()}
     found |= {*tuning.TEXT.values(), *gemms.TEXT.values(), *traces.TEXT.values()}
     found |= {*traces.Rules().advice.values(), gemms.WITH, gemms.WITHOUT}

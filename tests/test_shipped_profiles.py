@@ -9,7 +9,7 @@ import json
 import pytest
 from helpers import cli, sets, spare_port, spawned
 
-from dsv4lab import experiments, profile
+from dsv4lab import experiments, profile, workspace
 from dsv4lab.runs import every_run
 from dsv4lab.server import fitting
 
@@ -53,7 +53,8 @@ def ran_whole(tmp_path, name, *arguments):
 
 
 def test_no_shipped_profile_is_forgotten():
-    assert profile.names() == ["cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini"]
+    shipped = ["cpu", "cpu-full", "dsw", "dsw-mtp", "endpoint", "mi300x", "mini"]
+    assert profile.names() == list(workspace.PROFILES) == shipped
 
 
 @pytest.mark.slow
@@ -61,6 +62,15 @@ def test_dsw(on_the_fake, tmp_path):
     passed = ran_whole(tmp_path, "dsw", *sets(*on_the_fake, "topk_sweep.confirm_restarts=0"))
     assert passed[:3] == ["environment", "canary", "download"] and len(passed) == 11
     assert every_run()[0].profile.engine.flags["moe-backend"] == "triton_unfused"
+
+
+@pytest.mark.slow
+def test_dsw_mtp_compares_answers_with_and_without_its_drafter(on_the_fake, tmp_path):
+    (tmp_path / "weights" / "config.json").write_text(json.dumps({"index_topk": 1 << 20}))
+    done = cli("run", "dsw-mtp", "--only", "canary,tool_calls", *sets(*on_the_fake))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "With speculation the answers are the same" in done.stdout
+    assert "With and without speculation" in done.stdout
 
 
 @pytest.mark.slow

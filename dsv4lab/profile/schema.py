@@ -43,7 +43,9 @@ MAX_GRID_TRIALS = 100_000
 MAX_REQUESTS = 100_000  # of one level of load
 MAX_POINTS = 256
 CanarySize = Literal["full", "small", "tiny"]
-CANARY_IDS = [f"canary-{size}" for size in get_args(CanarySize)]
+CANARY_SHAPES = [f"canary-{size}" for size in (*get_args(CanarySize), "deep")]
+CANARY_IDS = [shape + drafter for drafter in ("", "-mtp", "-dspark") for shape in CANARY_SHAPES]
+Distance = Annotated[int, BeforeValidator(values.size), Field(ge=1 << 20, le=1 << 40)]
 
 
 class Section(pydantic.BaseModel):
@@ -112,7 +114,7 @@ class Model(Section):
         if self.source == "miniature" and self.id not in ("mini-sound", "mini-weak"):
             raise ValueError("the miniature's id is mini-sound or mini-weak")
         if self.source == "canary" and self.id not in CANARY_IDS:
-            raise ValueError(f"the canary's id is one of {', '.join(CANARY_IDS)}")
+            raise ValueError(f"the canary's id is one of {', '.join(CANARY_SHAPES)}")
         hub = self.source in ("modelscope", "huggingface")
         if hub and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.id or ""):
             raise ValueError(f"{self.source} needs an id such as deepseek-ai/DeepSeek-V4-Flash")
@@ -166,6 +168,11 @@ class Canary(Section):
     longest: Annotated[Tokens, Field(ge=320)] = 4096
     needles: Positive = 12
     low_topk: bool = True
+    distances: Annotated[list[Distance], Listed, Sorted, Field(max_length=8)] = [
+        2 << 30,
+        4 << 30,
+        8 << 30,
+    ]
 
 
 class Patches(Section):

@@ -7,6 +7,7 @@ from packaging.version import Version
 from dsv4lab import profile as profiles
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile, Settings
+from dsv4lab.profile.flags import speculation
 from dsv4lab.profile.schema import Model
 from dsv4lab.server import canary, patching
 
@@ -19,6 +20,7 @@ def load(name: str | Path, settings: Settings = None, version: Version | None = 
     fitted = to_release(loaded, version)
     if fitted.model.source == "canary":
         fitted = profiles.change(profiles.change(fitted, _canary_limits(fitted)), settings)
+        fitted = profiles.change(fitted, {"model.id": _with_drafter(str(fitted.model.id), fitted)})
     fitted = patching.with_kernels(fitted)
     changed = profiles.differences(loaded, fitted)
     said = [f"{k}={profiles.written(new)}" for k, (_, new) in changed.items() if k != "releases"]
@@ -41,16 +43,49 @@ def canary_model(profile: Profile) -> Model:
     return Model(source="canary", id=f"canary-{profile.canary.size}")
 
 
+def deep_canary_model(profile: Profile) -> Model:
+    """The canary with the real model's layers and the profile's drafter. A CPU keeps to four."""
+    shape = "canary-tiny" if profile.canary.size == "tiny" else canary.DEEP
+    return Model(source="canary", id=_with_drafter(shape, profile))
+
+
+def _drafter(profile: Profile) -> str | None:
+    """Which of the canary's drafters the profile's speculation needs."""
+    drafting = speculation(profile.engine.flags)
+    method = str(drafting.get("method"))
+    named = [name for name in canary.DRAFTER_LAYERS if method.endswith(name)]
+    return named[0] if named and not drafting.get("model") else None
+
+
+def _with_drafter(id: str, profile: Profile) -> str:
+    drafter = _drafter(profile)
+    return f"{canary.split(id)[0]}-{drafter}" if drafter else id
+
+
+def canary_can_speculate(profile: Profile) -> bool:
+    """Whether the profile speculates, with no weights or with a drafter that the canary has."""
+    method = str(speculation(profile.engine.flags).get("method"))
+    return method.startswith(("ngram", "suffix")) or bool(_drafter(profile))
+
+
+def speculation_flags(profile: Profile) -> list[str]:
+    return [flag for flag in profile.engine.flags if flag.startswith("speculative-config")]
+
+
 def left_out(profile: Profile) -> list[str]:
     """The profile's flags that the canary cannot honour."""
-    return [flag for flag in profile.engine.flags if flag.partition(".")[0] in canary.UNFIT_FLAGS]
+    unfit = [flag for flag in profile.engine.flags if flag.partition(".")[0] in canary.UNFIT_FLAGS]
+    return unfit if canary_can_speculate(profile) else speculation_flags(profile) + unfit
 
 
 def canary_engine(profile: Profile) -> Json:
     """The changes that let the profile's engine serve the canary."""
     flags = dict.fromkeys(left_out(profile))
-    milestones = [text for text in profile.engine.milestones if "draft" not in text.lower()]
-    return {"engine.milestones": milestones} | ({"engine.flags": flags} if flags else {})
+    changes: Json = {"engine.flags": flags} if flags else {}
+    if not _drafter(profile):
+        milestones = profile.engine.milestones
+        changes["engine.milestones"] = [text for text in milestones if "draft" not in text.lower()]
+    return changes
 
 
 def _canary_limits(profile: Profile) -> Json:

@@ -2,6 +2,7 @@
 
 Every wide channel is a copy of one narrow channel, times a seeded gain. The squared gains of a
 channel's copies add up to wide / narrow, so every RMS norm, and with it the model, stays the same.
+Channels with a gain of 0 are left to circuits.py.
 """
 
 import math
@@ -14,6 +15,7 @@ from numpy.random import RandomState  # unlike Generator, it draws the same in e
 from numpy.typing import NDArray
 
 from dsv4lab.files import Json
+from dsv4lab.server.circuits import RESERVED, Circuits
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -23,6 +25,8 @@ HIDDEN, HEAD, RANK, INNER, ROTARY, HEADS, EXPERTS, STREAMS = 128, 64, 64, 128, 1
 PAD_TOKEN = 2
 COPIES = 3  # six experts of the canary stand for two of the miniature
 FP8_BLOCK, FP8_MAX, FP4_BLOCK, FP4_MAX = 128, 448, 32, 6
+IN_FP8 = (".wq_a", ".wq_b", ".attn.wkv", ".wo_a", ".wo_b", ".w1", ".w2", ".w3")
+CLOSED = -30.0  # the logit of a hyper-connection's gate that lets nothing through
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,9 @@ def _gains(rng: RandomState, count: int) -> Array:
 
 
 def _spread(rng: RandomState, narrow: int, wide: int) -> Channels:
-    return Channels.scaled(rng.permutation(wide) % narrow, _gains(rng, wide), narrow)
+    source = np.pad(rng.permutation(wide - RESERVED) % narrow, (0, RESERVED))
+    gain = np.pad(_gains(rng, wide - RESERVED), (0, RESERVED))
+    return Channels.scaled(source, gain, narrow)
 
 
 def rotary_speeds(config: Json, compressed: bool) -> tuple[Array, Array]:
@@ -102,15 +108,27 @@ def mxfp4(name: str, matrix: Array) -> Tensors:
     return _with_scales(name, (codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int8), exponents)
 
 
-def _bf16(values: Array) -> Array:
+def bf16(values: Array) -> Array:
     return values.astype(ml_dtypes.bfloat16)
+
+
+def _stored(name: str, values: Array) -> Tensors:
+    """A tensor in the format that the real checkpoint has for its name."""
+    module, _, kind = name.rpartition(".")
+    if kind != "weight":
+        return {name: values}
+    if ".experts." in name:
+        return mxfp4(module, values)
+    if module.endswith(IN_FP8):
+        return fp8(module, values)
+    return {name: bf16(values)}
 
 
 class Widening:
     """Makes the canary's tensors from the miniature's (`narrow`), in the shapes of `config`."""
 
-    def __init__(self, narrow: Tensors, config: Json) -> None:
-        self.narrow, self.config = narrow, config
+    def __init__(self, narrow: Tensors, config: Json, circuits: Circuits) -> None:
+        self.narrow, self.config, self.circuits = narrow, config, circuits
         self.hidden = _spread(RandomState(0), HIDDEN, config["hidden_size"])
         known = len(narrow["embed_tokens.weight"])
         self.tokens = np.arange(config["vocab_size"])
@@ -119,22 +137,43 @@ class Widening:
     def ends(self) -> Tensors:
         """The tensors before the first layer and after the last."""
         narrow, hidden = self.narrow, self.hidden
-        return {
-            "embed.weight": _bf16(hidden.write(narrow["embed_tokens.weight"][self.tokens].T).T),
-            "head.weight": _bf16(hidden.read(narrow["head.weight"][self.tokens])),
-            "norm.weight": _bf16(hidden.copy(narrow["norm.weight"])),
-            **self._connection("hc_head.hc", "hc_head"),
+        tensors = {
+            "embed.weight": hidden.write(narrow["embed_tokens.weight"][self.tokens].T).T,
+            "head.weight": hidden.read(narrow["head.weight"][self.tokens]),
+            "norm.weight": hidden.copy(narrow["norm.weight"]),
         }
+        return self._finished(tensors | self._connection("hc_head.hc", "hc_head"))
 
-    def layer(self, number: int) -> Tensors:
-        at, rng = f"layers.{number}", RandomState(1 + number)
-        tensors = self._attention(f"{at}.attn", self.config["compress_ratios"][number], rng)
-        tensors |= self._experts(f"{at}.ffn", rng)
+    def layer(self, number: int, seed: int) -> Tensors:
+        """One of the miniature's layers. The names of its tensors start inside the layer."""
+        at, rng = f"layers.{number}", RandomState(seed)
+        tensors = self._attention(f"{at}.attn", rng)
         for part in ("attn", "ffn"):
             norm, connection = f"{at}.{part}_norm.weight", f"{at}.hc_{part}"
-            tensors[norm] = _bf16(self.hidden.copy(self.narrow[norm]))
+            tensors[norm] = self.hidden.copy(self.narrow[norm])
             tensors |= self._connection(connection, connection)
+        tensors = self._finished(tensors) | self._experts(f"{at}.ffn", rng)
+        return {name.removeprefix(f"{at}."): values for name, values in tensors.items()}
+
+    def idle_layer(self, number: int) -> Tensors:
+        """A layer that works and fills its caches, but whose hyper-connections drop the result.
+
+        It has a seed of its own, so what it caches is unlike what the miniature's layer needs.
+        """
+        tensors = self.layer(number, seed=100 + number)
+        gates_in, gates_out = np.zeros(STREAMS), np.full(STREAMS, CLOSED)
+        mixing = CLOSED * (1 - np.eye(STREAMS))
+        base = np.concatenate([gates_in, gates_out, mixing.ravel()]).astype(np.float32)
+        for part in ("attn", "ffn"):
+            tensors[f"hc_{part}_fn"] = np.zeros_like(tensors[f"hc_{part}_fn"])
+            tensors[f"hc_{part}_base"] = base
         return tensors
+
+    def _finished(self, tensors: Tensors) -> Tensors:
+        finished: Tensors = {}
+        for name, values in tensors.items():
+            finished |= _stored(name, self.circuits.wire(name, values))
+        return finished
 
     def _connection(self, old: str, new: str) -> Tensors:
         mixing = self.narrow[f"{old}_fn"]
@@ -152,12 +191,13 @@ class Widening:
         source[used], gain[used] = np.arange(narrow - ROTARY, narrow), 1
         return Channels.scaled(source, gain, narrow)
 
-    def _attention(self, at: str, ratio: int, rng: RandomState) -> Tensors:
+    def _attention(self, at: str, rng: RandomState) -> Tensors:
         config, narrow, hidden = self.config, self.narrow, self.hidden
+        compressed = f"{at}.compressor.ape" in narrow
         count, groups = config["num_attention_heads"], config["o_groups"]
         each = count // groups
         query = _spread(rng, RANK, config["q_lora_rank"])
-        key = self._head(rng, HEAD, config["head_dim"], ratio > 0)
+        key = self._head(rng, HEAD, config["head_dim"], compressed)
         key_gain = math.sqrt(HEAD / config["head_dim"])  # keeps the scores as they were
         # The miniature has two groups of two heads.
         heads = np.arange(count) // each % 2 * 2 + np.arange(count) % 2
@@ -172,16 +212,16 @@ class Widening:
             down.append(output.write(from_heads) / (key_gain * each / 2))
             up.append(output.read(np.hsplit(narrow[f"{at}.wo_b.weight"], 2)[group % 2]))
         tensors = {
-            **fp8(f"{at}.wq_a", hidden.read(query.write(narrow[f"{at}.wq_a.weight"]))),
-            **fp8(f"{at}.wq_b", query.read(queries)),
-            **fp8(f"{at}.wkv", hidden.read(key.write(narrow[f"{at}.wkv.weight"]))),
-            **fp8(f"{at}.wo_a", np.vstack(down)),
-            **fp8(f"{at}.wo_b", hidden.write(np.hstack(up)) / (groups / 2)),
-            f"{at}.q_norm.weight": _bf16(query.copy(narrow[f"{at}.q_norm.weight"])),
-            f"{at}.kv_norm.weight": _bf16(key.copy(narrow[f"{at}.norm.weight"]) * key_gain),
+            f"{at}.wq_a.weight": hidden.read(query.write(narrow[f"{at}.wq_a.weight"])),
+            f"{at}.wq_b.weight": query.read(queries),
+            f"{at}.wkv.weight": hidden.read(key.write(narrow[f"{at}.wkv.weight"])),
+            f"{at}.wo_a.weight": np.vstack(down),
+            f"{at}.wo_b.weight": hidden.write(np.hstack(up)) / (groups / 2),
+            f"{at}.q_norm.weight": query.copy(narrow[f"{at}.q_norm.weight"]),
+            f"{at}.kv_norm.weight": key.copy(narrow[f"{at}.norm.weight"]) * key_gain,
             f"{at}.attn_sink": narrow[f"{at}.attn_sink"][heads],
         }
-        if ratio:
+        if compressed:
             tensors |= self._compressor(f"{at}.compressor", key, key_gain)
         if f"{at}.indexer.wq_b.weight" in narrow:
             tensors |= self._indexer(f"{at}.indexer", query, rng)
@@ -195,10 +235,10 @@ class Widening:
         values = np.vstack([key.write(half) for half in halves(narrow[f"{at}.wkv.weight"])])
         gates = np.vstack([key.copy(half) for half in halves(narrow[f"{at}.wgate.weight"])])
         return {
-            f"{at}.wkv.weight": _bf16(read(values)),
-            f"{at}.wgate.weight": _bf16(read(gates)),
+            f"{at}.wkv.weight": read(values),
+            f"{at}.wgate.weight": read(gates),
             f"{at}.ape": np.vstack([key.copy(half) for half in halves(narrow[f"{at}.ape"].T)]).T,
-            f"{at}.norm.weight": _bf16(key.copy(narrow[f"{at}.norm.weight"]) * gain),
+            f"{at}.norm.weight": key.copy(narrow[f"{at}.norm.weight"]) * gain,
         }
 
     def _indexer(self, at: str, query: Channels, rng: RandomState) -> Tensors:
@@ -210,21 +250,22 @@ class Widening:
         shares = np.tile(self.narrow[f"{at}.weights_proj.weight"], (count // HEADS, 1))
         return {
             **self._compressor(f"{at}.compressor", key, 1),
-            **fp8(f"{at}.wq_b", query.read(queries)),
-            f"{at}.weights_proj.weight": _bf16(self.hidden.read(shares) / gains[:, None]),
+            f"{at}.wq_b.weight": query.read(queries),
+            f"{at}.weights_proj.weight": self.hidden.read(shares) / gains[:, None],
         }
 
     def _expert(self, at: str, rng: RandomState) -> Tensors:
-        wide, hidden = self.config["moe_intermediate_size"], self.hidden
+        wide, hidden = self.config["moe_intermediate_size"] - RESERVED, self.hidden
         source = rng.permutation(wide) % INNER
         inner = Channels.scaled(source, rng.choice([-1.0, 1.0], wide), INNER)  # the clamp needs ±1
         share = np.asarray(rng.uniform(0.5, 1.5, wide))  # so that each copy is rounded differently
         share *= wide / INNER / np.bincount(source, share)[source]
         gate, down, up = (self.narrow[f"{at}.{name}.weight"] for name in ("w1", "w2", "w3"))
+        more_rows, more_columns = ((0, RESERVED), (0, 0)), ((0, 0), (0, RESERVED))
         return {
-            "w1": inner.copy(hidden.read(gate)),
-            "w2": hidden.write(inner.read(down) * share.astype(np.float32)),
-            "w3": inner.write(hidden.read(up)),
+            "w1": np.pad(inner.copy(hidden.read(gate)), more_rows),
+            "w2": np.pad(hidden.write(inner.read(down) * share.astype(np.float32)), more_columns),
+            "w3": np.pad(inner.write(hidden.read(up)), more_rows),
         }
 
     def _experts(self, at: str, rng: RandomState) -> Tensors:
@@ -234,14 +275,16 @@ class Widening:
         order = rng.permutation(count)  # expert order[n] is variant n % 12, of expert n % 4
         tensors: Tensors = {}
         for name, matrix in self._expert(f"{at}.shared_experts", rng).items():
-            tensors |= fp8(f"{at}.shared_experts.{name}", matrix)
+            tensors |= self._finished({f"{at}.shared_experts.{name}.weight": matrix})
         for variant in range(distinct):
             alike = order[variant::distinct]
             for name, matrix in self._expert(f"{at}.experts.{variant % EXPERTS}", rng).items():
-                for part, values in mxfp4(name, matrix).items():
+                stored = self._finished({f"{at}.experts.{name}.weight": matrix})
+                for whole_name, values in stored.items():
+                    part = whole_name.removeprefix(f"{at}.experts.")
                     tensors |= {f"{at}.experts.{e}.{part}": values for e in alike}
         kinds = order.argsort() % EXPERTS
-        tensors[f"{at}.gate.weight"] = _bf16(self.hidden.read(narrow[f"{at}.gate.weight"][kinds]))
+        tensors[f"{at}.gate.weight"] = bf16(self.hidden.read(narrow[f"{at}.gate.weight"][kinds]))
         if f"{at}.gate.tid2eid" in narrow:  # the hash layer uses every expert
             table = narrow[f"{at}.gate.tid2eid"][self.tokens]
             copies = rng.rand(*table.shape, count // EXPERTS).argsort()[..., :COPIES]

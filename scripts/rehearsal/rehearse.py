@@ -14,23 +14,24 @@ import sys
 
 import engine
 
+from dsv4lab import processes
 from dsv4lab.errors import BadInput, LabError
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile
-from dsv4lab.server import environment, fitting, kv, patching
+from dsv4lab.server import environment, fitting, kv
 from dsv4lab.server.kv import NoRule
 
 # The canary has 4 layers for the real model's 43, so any GPU would hold any KV cache for it. This
 # pool is as tight as the real one: a full-length request fits, and twice that does not.
 POOL_TO_NEED = 1.5
 SPARE_POOL_BYTES = 1 << 30
-FAULTS_RELEASE = "0.20.1"  # on another, the code that a fault replaces may never run
+CAN_PLANT = "import sys; from emulation import faults; faults.require(sys.argv[1])"
 SHORT = [320]  # beyond the window of 128 tokens, and beyond one block of the prefix cache
 # Triton's interpreter takes seconds for ten tokens, so a CPU gets the least of everything.
 ON_A_CPU: Json = {
     "engine.flags": {"max-model-len": 4352, "max-num-batched-tokens": 512, "enforce-eager": True},
     "engine": {"start_timeout_s": "1h", "health_timeout_s": "20min", "milestones": []},
-    "canary": {"size": "tiny", "longest": SHORT[0], "needles": 2},
+    "canary": {"size": "tiny", "longest": SHORT[0], "needles": 2, "distances": []},
     "gates": {"repeats": 1, "warmup_tokens": 128},
     "needle": {"lengths": SHORT, "depths": [0], "max_tokens": 16},
     "audit": {"enabled": False},
@@ -90,9 +91,11 @@ def settings_for(args: argparse.Namespace) -> list[str]:
         }
     )
     emulated = fitted(args.profile, ours + theirs)
-    found = patching.installed(emulated) if emulated.engine.env.get("REHEARSAL_FAULT") else None
-    if found and found.version.base_version != FAULTS_RELEASE:
-        raise BadInput(f"Faults can be planted in vLLM {FAULTS_RELEASE} only, not {found.version}.")
+    fault = emulated.engine.env.get("REHEARSAL_FAULT")
+    if fault:
+        problem = processes.run([str(wrapper), "-c", CAN_PLANT, fault], 600).problem
+        if problem:
+            raise BadInput(problem)
     model = fitting.canary_model(emulated)
     ours += words({"model": {"source": model.source, "id": model.id}})
     return ours + words(scaled(fitted(args.profile, ours + theirs))) + theirs

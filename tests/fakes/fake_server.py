@@ -74,6 +74,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"error": "Unauthorized"})
         if self.path == "/health":
             return self.reply(200, {})
+        if self.path == "/metrics" and self.server.canary:
+            self.begin(200, "text/plain")
+            return self.wfile.write(self.server.canary.metrics().encode())
         if self.path != "/v1/models":
             return self.reply(404, {"detail": "Not Found"})
         card = {"id": self.server.model, "max_model_len": self.server.limit}
@@ -92,7 +95,7 @@ class Handler(BaseHTTPRequestHandler):
         prompt = body.get("prompt") or "".join(m["content"] or "" for m in body["messages"])
         whole_prompt = str(prompt)
         prompt = prompt if isinstance(prompt, str) else " x" * len(prompt)  # token ids
-        if server.canary and prompt in server.canary.needles and body.get("logprobs"):
+        if server.canary and prompt in server.canary.prompts and body.get("logprobs"):
             return self.reply(200, server.canary(body))
         tokens = server.count(prompt) + TEMPLATE_TOKENS * ("messages" in body)
         tokens += 10 * len(body.get("tools", ())) * server.sees_tools

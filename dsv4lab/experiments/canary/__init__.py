@@ -4,23 +4,36 @@ This module reads its answers: which part is suspect, what to try, and what was 
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dsv4lab import display, files
+from dsv4lab import files
 from dsv4lab.client.reply import hit_cache
-from dsv4lab.conclusion import Conclusion, Sentence, clip, lengths_label, say, tokens_label
-from dsv4lab.experiments import Experiment, Figure, Json, Lab, Profile, not_ours, stats
-from dsv4lab.experiments.canary import needles
-from dsv4lab.experiments.canary.needles import ALONE, CACHED, LOW, LOW_TOPK, TOGETHER, Check, Result
-from dsv4lab.frames import Frame, to_frame
+from dsv4lab.conclusion import Conclusion, Sentence, clip, lengths_label, say
+from dsv4lab.experiments import Experiment, Json, Profile, not_ours, stats
+from dsv4lab.experiments.canary import checks, exhibits, probes, starts
+from dsv4lab.experiments.canary.asking import ALONE, CACHED, DRAFTED, FAR, LOW, NEAR, TOGETHER
+from dsv4lab.experiments.canary.checks import Check, NeedleCheck, ProbeCheck
+from dsv4lab.experiments.canary.exhibits import gib_label
+from dsv4lab.experiments.canary.needles import LOW_TOPK
+from dsv4lab.experiments.canary.starts import Result
 from dsv4lab.records import CanaryRecord
 from dsv4lab.server import engines, fitting, patching
 
-examine, serving = needles.examine, needles.serving
+examine, serving = starts.examine, starts.serving
+show, table, readings, listing = exhibits.show, exhibits.table, exhibits.readings, exhibits.listing
 # vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
 PADDED_ROW_TOKENS = 1024
 PARTS = files.data_beside(__file__, "parts.yaml")
 TEXT = files.data_beside(__file__, "sentences.yaml")
+# Each of these ways of asking adds one thing to those before it.
+ADDED_PARTS = {
+    CACHED: "prefix cache",
+    TOGETHER: "batching",
+    LOW: "indexer",
+    NEAR: "cache layout",
+    FAR: "far blocks",
+    DRAFTED: "speculation",
+}
 
 
 class Finding(NamedTuple):
@@ -31,78 +44,22 @@ class Finding(NamedTuple):
     part: str | None = None
 
 
-def table(result: Result) -> Frame:
-    """A row for each way of asking."""
-    return to_frame(
-        {
-            "check": say(check.name),
-            "lengths": lengths_label(check.lengths),
-            "index_topk": check.records[0]["index_topk"],
-            "keys_found": check.found,
-            "keys_asked": len(check.records),
-            "prefill_error": check.prefill_error,
-            "decode_error": check.decode_error,
-            "status": "passed" if check.passed else "failed",
-        }
-        for check in needles.grouped(result.records)
-    )
-
-
-def listing(result: Result) -> Frame:
-    """A row for each needle."""
-    rows = [
-        {**r, "check": say(r["check"]), "expected": r["key"], "top5_error": needles.top5_error([r])}
-        for r in result.records
-    ]
-    names = ("index_topk", "prompt_tokens", "cached_tokens", "answer", "outcome", "error")
-    return to_frame(rows, "check", "expected", *names, "top5_error")
-
-
-@display.drawing
-def errors_figure(records: list[CanaryRecord]) -> Figure | None:
-    """Draw how far each answer lies from the reference."""
-    if not (judged := [record for record in records if record["step_errors"]]):
-        return None
-    lengths = sorted({record["target_tokens"] for record in judged})
-    ways = list(dict.fromkeys(record["check"] for record in judged))
-    figure, (axes,) = display.panels(1, 7)
-
-    def draw(chosen: list[CanaryRecord], **look: Any) -> None:
-        shifts = {way: 0.15 * (index - (len(ways) - 1) / 2) for index, way in enumerate(ways)}
-        places = [lengths.index(r["target_tokens"]) + shifts[r["check"]] for r in chosen]
-        axes.plot(places, [max(needles.top5_error([r]) or 0, 0.01) for r in chosen], ls="", **look)
-
-    for index, way in enumerate(ways):
-        own = [record for record in judged if record["check"] == way]
-        draw(own, label=way, alpha=0.7, **display.line_style(index))
-    if missed := [record for record in judged if record["outcome"] != "pass"]:
-        draw(missed, label="key missed", marker="x", color="black", markersize=9)
-    axes.axhline(needles.TOLERANCE, color=display.RED, ls="--", label="limit of a check's mean")
-    axes.set(xlabel="Prompt tokens", ylabel="Top-5 logprob error", yscale="log", ylim=(0.008, 15))
-    axes.set_xticks(range(len(lengths)), map(tokens_label, lengths))
-    axes.set_xlim(-0.5, len(lengths) - 0.5)
-    axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
-    return figure
-
-
-def show(lab: Lab, result: Result) -> None:
-    """Show the errors and the checks, and keep them for the report."""
-    lab.figure("errors", "Distance from the reference", errors_figure(result.records))
-    lab.table("checks", "Checks", table(result))
-    lab.table("needles", "Every needle", listing(result), folded=True)
-
-
 def _suspect(first: Check, every: list[Check]) -> str | None:
     """The part to suspect, from the simplest check that failed. None if no part stands out."""
-    if first.name in (CACHED, TOGETHER):
-        return "prefix cache" if first.name == CACHED else "batching"
+    if first.name in ADDED_PARTS:
+        return ADDED_PARTS[first.name]
+    if isinstance(first, ProbeCheck):
+        return str(probes.KINDS[first.token]["part"])
     if not first.selects:
         return "decode" if first.starts_well else "prefill"
-    if first.name == LOW:
-        return "indexer"
-    if not any(check.passed for check in every if check.name == ALONE):
+    alone = [check for check in every if check.name == ALONE and isinstance(check, NeedleCheck)]
+    if not any(check.passed for check in alone):
         return None
     return "indexer in decode" if first.starts_well else "indexer"
+
+
+def _typed(value: object) -> str:
+    return "null" if value is None else str(value).lower()
 
 
 def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
@@ -116,7 +73,7 @@ def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
     length = profile.engine.max_model_len or 0
     if name == "batching" and length % PADDED_ROW_TOKENS:
         changes = {"max-model-len": length + -length % PADDED_ROW_TOKENS} | changes
-    settings = [f"engine.flags.{flag}={str(value).lower()}" for flag, value in changes.items()]
+    settings = [f"engine.flags.{flag}={_typed(value)}" for flag, value in changes.items()]
     yield say(part["suspicion"])
     lists = {"needed": needed, "review": review, "built": built, "settings": settings}
     for lead, names in lists.items():
@@ -125,7 +82,13 @@ def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
 
 
 def _wrong(check: Check) -> Sentence:
-    facts: Json = {"check": say(TEXT[check.name]), "lengths": lengths_label(check.lengths)}
+    distance = {"distance": gib_label(check.records[0]["distance"])} if check.name == FAR else {}
+    way = say(TEXT[check.name], **distance)
+    if isinstance(check, ProbeCheck):
+        about = say(probes.KINDS[check.token]["about"])
+        values = ", ".join(f"{reading:.2f}" for reading in check.records[0]["readings"])
+        return say(TEXT["misreading"], check=way, probe=about, readings=values)
+    facts: Json = {"check": way, "lengths": lengths_label(check.lengths)}
     facts.update(found=check.found, asked=len(check.records))
     facts.update(error=check.mean_error, first=check.prefill_error or 0.0, worst=check.worst_error)
     return say(TEXT["wrong"], **facts)
@@ -150,17 +113,32 @@ def findings(result: Result) -> Iterator[Finding]:
         line = say(TEXT["misread"], expected=expected, served=served)
         yield Finding("tokens", [line], "tokenizer")
         return
-    every = needles.grouped(answered)
-    if failed := [check for check in every if not check.passed]:
-        part = _suspect(failed[0], every)
-        advice = _advice(part, serving(result.lab).profile) if part else ()
-        yield Finding(failed[0].name, [_wrong(failed[0]), say(TEXT["rounding"]), *advice], part)
-        yield from (Finding(check.name, [_wrong(check)]) for check in failed[1:])
+    yield from _failed_checks(result, answered)
+    if misplaced := checks.misplaced(answered):
+        farthest = gib_label(max(result.lab.profile.canary.distances))
+        yield Finding(misplaced[0]["check"], [say(TEXT["misplaced"], distance=farthest)])
+    if checks.lacks_drafts(answered):
+        yield Finding(DRAFTED, [say(TEXT["no_drafts"])])
+
+
+def _failed_checks(result: Result, answered: list[CanaryRecord]) -> Iterator[Finding]:
+    every = checks.grouped(answered)
+    failed = [check for check in every if not check.passed]
+    if not failed:
+        return
+    first, part = failed[0], _suspect(failed[0], every)
+    lines = [_wrong(first)]
+    if isinstance(first, NeedleCheck):
+        lines.append(say(TEXT["rounding"]))
+    if part:
+        lines += _advice(part, result.lab.profile)
+    yield Finding(first.name, lines, part)
+    yield from (Finding(check.name, [_wrong(check)]) for check in failed[1:])
 
 
 def not_covered(result: Result) -> Iterator[Sentence]:
     """List what the verdict does not cover, because it was left out or could not be tried."""
-    profile, every = result.lab.profile, needles.grouped(result.records)
+    profile, every = result.lab.profile, checks.grouped(result.records)
     names = {check.name for check in every}
     overrides = [f"config.json's {key}" for key in profile.model.overrides]
     if left_out := ", ".join([*fitting.left_out(profile), *overrides]):
@@ -169,8 +147,10 @@ def not_covered(result: Result) -> Iterator[Sentence]:
         return
     if (size := profile.canary.size) != "full":
         yield say("Not covered: the real widths, since canary.size is {size}.", size=size)
-    if not any(check.selects for check in every if check.name == ALONE):
+    if not any(isinstance(c, NeedleCheck) and c.selects for c in every if c.name == ALONE):
         yield say("Not covered: prompts beyond 2,048 tokens.")
+    if not any(record.get("probe") == probes.INDEXER for record in result.records):
+        yield say("Not covered: the scales of the indexer's keys.")
     if not any(hit_cache(r) for r in result.records if r["check"] == CACHED):
         yield say("Not covered: the prefix cache, which served no prompt.")
     if TOGETHER not in names or profile.engine.flags.get("max-num-seqs") == 1:
@@ -180,24 +160,54 @@ def not_covered(result: Result) -> Iterator[Sentence]:
         yield say(text, topk=LOW_TOPK, kind=refused["diagnosis"]["kind"], what=refused["what"])
     elif LOW not in names:
         yield say("Not covered: index_topk {topk}, which was not started.", topk=LOW_TOPK)
+    if FAR not in names:
+        yield say("Not covered: blocks that lie far into the KV pool.")
+    elif size == "tiny":
+        yield say("Not covered: the real cache layout, since canary.size is tiny.")
+    if fitting.canary_can_speculate(profile) and DRAFTED not in names:
+        yield say("Not covered: speculation, which was not started.")
+
+
+def _reached_bytes(records: list[CanaryRecord]) -> int:
+    """The last distance at which the blocks did lie, with every check passed up to there."""
+    far = [record for record in records if record["check"] == FAR]
+    wrong = [check.records[0] for check in checks.grouped(far) if not check.passed]
+    unconfirmed = {record["distance"] for record in wrong + checks.misplaced(far)}
+    return max({record["distance"] for record in far} - unconfirmed, default=0)
 
 
 def conclude(result: Result) -> Conclusion:
     """Give the verdict. Its facts are what `dsv4lab canary --json` prints."""
+    records, needled = result.records, checks.of_needles(result.records)
     found, gaps = list(findings(result)), list(not_covered(result))
-    counts = {"found": stats.Cell(result.records).passed, "asked": len(result.records)}
-    error = needles.top5_error(result.records)
+    counts = {"found": stats.Cell(needled).passed, "asked": len(needled)}
+    probed = [record for record in records if "probe" in record]
+    probe_counts = {"right": stats.Cell(probed).passed, "asked": len(probed)}
+    error, reached = checks.top5_error(records), _reached_bytes(records)
     if found:
         lines = [say("The canary fails."), *(line for each in found for line in each.lines)]
         if result.lab.profile.canary.required and "command" not in result.lab.run.read():
             lines.append(say("To go on all the same, pass --force."))
     else:
-        lines = [say(TEXT["passes"], error=error or 0.0, **counts), say(TEXT["unseen"])]
+        lines = [say(TEXT["passes"], error=error or 0.0, **counts)]
+        lines.append(say(TEXT["probes_pass"], **probe_counts))
+        if reached:
+            lines.append(say(TEXT["reached"], distance=gib_label(reached)))
+        if any(record["check"] == DRAFTED for record in records):
+            lines.append(say(TEXT["same_with_drafts"]))
+        lines.append(say(TEXT["unseen"]))
     python = engines.find(result.lab.profile.engine)
     if emulated := python and engines.describe(python).get("emulated"):
         lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=emulated))
     listed = [{"check": f.check, "part": f.part, "message": " ".join(f.lines)} for f in found]
-    facts = {"needles": counts, "top5_error": error, "findings": listed, "not_covered": gaps}
+    facts = {
+        "needles": counts,
+        "top5_error": error,
+        "probes": probe_counts,
+        "reached_bytes": reached,
+        "findings": listed,
+        "not_covered": gaps,
+    }
     badge = {"name": "canary", "status": "failed" if found else "passed"}
     return Conclusion(lines, gaps, not found, [badge], facts=facts)
 

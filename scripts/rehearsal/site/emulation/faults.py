@@ -1,4 +1,4 @@
-"""Faults to plant in patched vLLM 0.20.1, which show what the canary can see.
+"""Faults to plant in patched vLLM, which show what the canary can see.
 
 Name one with `--set engine.env.REHEARSAL_FAULT=NAME`.
 """
@@ -7,22 +7,34 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from importlib.metadata import version
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from emulation import EXPERTS, after
 
-FAULTS: dict[str, tuple[str, str, Callable]] = {}
+SPARSE_OPS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
+WINDOW_BACKEND = "vllm.v1.attention.backends.mla.sparse_swa"
 
 
-def fault(module: str, function: str) -> Callable:
+class Fault(NamedTuple):
+    module: str
+    function: str
+    faulty: Callable
+    release: str
+
+
+FAULTS: dict[str, Fault] = {}
+
+
+def fault(module: str, function: str, release: str = "0.20.1") -> Callable:
     """The fault runs in place of a function, which it gets as its first argument."""
 
     def register(faulty: Callable) -> None:
         whole = module if "." in module else f"vllm._dsv4lab.{module}"
-        FAULTS[faulty.__name__] = whole, function, faulty
+        FAULTS[faulty.__name__] = Fault(whole, function, faulty, release)
 
     return register
 
@@ -87,11 +99,72 @@ def gate_and_up_swapped(activate: Callable, out: Tensor, x: Tensor, limit: float
     activate(out, x.roll(x.shape[1] // 2, 1), limit)
 
 
-def plant(name: str) -> None:
+@fault(EXPERTS, "swiglu_limit_func")
+def no_swiglu_clamp(activate: Callable, out: Tensor, x: Tensor, limit: float) -> None:
+    activate(out, x, torch.inf)
+
+
+@fault("sparse_attention", "_attend")
+def no_attention_sink(attend: Callable, *arguments: Any) -> Tensor:
+    return attend(*arguments[:-1], torch.full_like(arguments[-1], -torch.inf))
+
+
+@fault("indexer_logits", "_keys")
+def indexer_keys_unscaled(read: Callable, cache: Tensor, pages: Tensor, dim: int) -> Tensor:
+    """Each key is taken as its FP8 bytes, without its own scale."""
+    entries = cache.shape[1]
+    data = cache.view(len(cache), -1)[pages.long()]
+    return data[..., : entries * dim].view(torch.float8_e4m3fn).float().unflatten(-1, (-1, dim))
+
+
+@fault("vllm.model_executor.models.deepseek_v4", "get_rope")
+def yarn_on_window_layers(get_rope: Callable, *arguments: Any, **options: Any) -> Any:
+    yarn = {"factor": 16, "original_max_position_embeddings": 65536}
+    options["rope_parameters"] = options["rope_parameters"] | yarn
+    return get_rope(*arguments, **options)
+
+
+@fault(SPARSE_OPS, "rocm_fp8_paged_mqa_logits", "0.28.0")
+def offsets_of_32_bits(score: Callable, *arguments: Any, **options: Any) -> Tensor:
+    """In decoding, the indexer reads zeros for each page that lies beyond 2 GiB."""
+    cache, tables = arguments[1], arguments[4]
+    logits = score(*arguments, **options)
+    far_pages = tables.long() * cache.stride(0) >= 1 << 31
+    far = far_pages.repeat_interleave(cache.shape[1], 1)[:, : logits.shape[1]]
+    far = far.repeat_interleave(len(logits) // len(far), 0)
+    logits[:, : far.shape[1]].masked_fill_(far, 0)
+    return logits
+
+
+@fault(WINDOW_BACKEND, "DeepseekSparseSWAMetadataBuilder.build", "0.28.0")
+def verification_not_causal(build: Callable, *arguments: Any, **options: Any) -> Any:
+    """Each token of a verification gets the window of the last draft, so it sees later tokens."""
+    built = build(*arguments, **options)
+    count = built.num_decode_tokens
+    if count:
+        requests = built.token_to_req_indices[:count].long()
+        last = (built.query_start_loc[requests + 1].long() - 1).clamp(0, count - 1)
+        built.decode_swa_indices.copy_(built.decode_swa_indices[last])
+        built.decode_swa_lens.copy_(built.decode_swa_lens[last])
+    return built
+
+
+def require(name: str) -> Fault:
+    """A fault that can be planted here. On another release, its code may never run."""
     if name not in FAULTS:
         raise SystemExit(f"REHEARSAL_FAULT is one of {', '.join(FAULTS)}, not {name!r}.")
-    module, function, faulty = FAULTS[name]
+    wanted, found = FAULTS[name].release, version("vllm").partition("+")[0]
+    if found != wanted:
+        raise SystemExit(f"The fault {name} can be planted in vLLM {wanted} only, not {found}.")
+    return FAULTS[name]
 
-    @after(module)
+
+def plant(name: str) -> None:
+    planted = require(name)
+
+    @after(planted.module)
     def replace(imported: Any) -> None:
-        setattr(imported, function, functools.partial(faulty, getattr(imported, function)))
+        *parents, function = planted.function.split(".")
+        owner = functools.reduce(getattr, parents, imported)
+        sound = getattr(owner, function)
+        setattr(owner, function, lambda *args, **options: planted.faulty(sound, *args, **options))

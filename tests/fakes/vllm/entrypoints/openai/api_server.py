@@ -22,6 +22,7 @@ for name in (
     "max-model-len",
     "max-num-seqs",
     "profiler-config",
+    "kv-cache-memory-bytes",
 ):
     parser.add_argument(f"--{name}")
 args = parser.parse_known_args()[0]
@@ -98,7 +99,8 @@ if args.profiler_config:
 if config.get("expert_dtype"):
     from fake_canary import Canary
 
-    server.canary = Canary(config["index_topk"], os.environ.get("FAKE_CANARY", ""))
+    pool_bytes, drafting = int(args.kv_cache_memory_bytes or 0), "--speculative-config" in sys.argv
+    server.canary = Canary(config, os.environ.get("FAKE_CANARY", ""), pool_bytes, drafting)
 # In the order of vLLM's own log, where the drafter loads before the model's loading is summed up.
 if "--speculative-config" in sys.argv:
     print("DSpark draft model loaded: 9 params")

@@ -1,0 +1,91 @@
+"""Puts one needle or probe to the canary's server, and notes the conditions that really held."""
+
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from dsv4lab import files
+from dsv4lab.client import traffic
+from dsv4lab.experiments import Endpoint, Json, Lab
+from dsv4lab.experiments.canary.needles import COMPARED, OWN_TOPK, Needle
+from dsv4lab.experiments.canary.probes import Probe
+from dsv4lab.records import CanaryRecord
+from dsv4lab.server import registry
+
+ALONE, CACHED, TOGETHER, LOW = "alone", "cached", "together", "low top-k"
+NEAR, FAR, DRAFTED = "near", "far", "speculation"
+ID = "token_id:"  # how the server writes a token as its id
+PLACED = r"dsv4lab placed {salt} in blocks (\d+) to (\d+) of (\d+)"  # by the patch block_placement
+MARGIN = 1.01  # on a distance, since a pool holds a whole number of blocks
+LOG_DELAY_S = 2  # a container's log can come a moment after its reply
+
+
+@dataclass(frozen=True)
+class Way:
+    """A way of asking. With a `distance`, the blocks go that many bytes into the KV pool."""
+
+    check: str
+    topk: int = OWN_TOPK
+    distance: int | None = None
+
+    def question(self, item: Needle | Probe) -> Json:
+        place = {} if self.distance is None else {"distance": self.distance}
+        return {"check": self.check, "index_topk": self.topk, **item.question(self.topk), **place}
+
+
+def ask(lab: Lab, way: Way, item: Needle | Probe, singly: bool = True) -> CanaryRecord:
+    question = way.question(item)
+    pool_bytes = lab.profile.engine.flags.get("kv-cache-memory-bytes", 0)
+
+    def request(endpoint: Endpoint) -> Json:
+        # Only ALONE and CACHED share the prefix cache.
+        salt = f"{endpoint.start}-{lab.run.seed}-{ALONE if way.check == CACHED else way.check}"
+        if way.distance is not None:
+            salt += f"-{files.digest(question)}-from-{way.distance * MARGIN / pool_bytes:.6f}"
+        options = {"return_tokens_as_token_ids": True, "add_special_tokens": False}
+        body = options | {"cache_salt": salt}
+        limit = len(item.answer)
+        reply = endpoint.ask(item.prompt, limit, "completion", logprobs=COMPARED, extra_body=body)
+        right, facts = item.judge(way.topk, *_steps(reply.logprobs or {}))
+        if way.distance is not None and not reply.failure:
+            facts |= _place(endpoint, salt, pool_bytes)
+        if way.check == DRAFTED and singly:
+            counted = traffic.parse_metrics(endpoint.metrics())
+            facts["accepted_drafts"] = int(counted.get("spec_decode_num_accepted_tokens", 0))
+        return reply.record("pass" if right else "wrong") | facts
+
+    return cast(CanaryRecord, lab.measure("canary", question, request, line=_line, recover=singly))
+
+
+def _steps(logprobs: Json) -> tuple[list[str], list[Json]]:
+    """The ids of a reply's tokens, and the logprobs of the likeliest ids at each."""
+    tokens = [str(token).removeprefix(ID) for token in logprobs.get("tokens") or ()]
+    steps = [step or {} for step in logprobs.get("top_logprobs") or ()]
+    top = [{token.removeprefix(ID): p for token, p in step.items()} for step in steps]
+    return tokens, top
+
+
+def _place(endpoint: Endpoint, salt: str, pool_bytes: int) -> Json:
+    """Where the server's log says that a request's blocks lay. Empty if it does not say."""
+    logs = [Path(server.log) for server in registry.known() if server.mark == endpoint.start]
+    pattern = re.compile(PLACED.format(salt=re.escape(salt)).encode())
+    deadline = time.monotonic() + LOG_DELAY_S
+    while time.monotonic() < deadline:
+        found = [list(map(int, line)) for log in logs for line in pattern.findall(log.read_bytes())]
+        if found:
+            lowest, highest, blocks = zip(*found, strict=True)
+            block_bytes = pool_bytes // blocks[0]
+            offsets = [min(lowest) * block_bytes, max(highest) * block_bytes]
+            return {"pool_offsets": offsets, "block_bytes": block_bytes}
+        time.sleep(0.1)
+    return {}
+
+
+def _line(record: CanaryRecord) -> str | None:
+    if record["outcome"] == "pass":
+        return None
+    if "probe" in record:
+        return f"  {record['check']}: {record['probe']} -> {record['error'] or record['readings']}"
+    return f"  {record['check']}: {record['key']} -> {record['error'] or record['answer']!r}"

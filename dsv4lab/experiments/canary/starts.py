@@ -1,0 +1,178 @@
+"""The canary's servers, and what each is asked. The next one starts only if all is well so far."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from dsv4lab.experiments import BadInput, Json, Lab, Profile
+from dsv4lab.experiments.canary import checks, needles, probes
+from dsv4lab.experiments.canary.asking import (
+    ALONE,
+    CACHED,
+    DRAFTED,
+    FAR,
+    LOW,
+    MARGIN,
+    NEAR,
+    TOGETHER,
+    Way,
+    ask,
+)
+from dsv4lab.experiments.canary.needles import LOW_TOPK, OWN_TOPK, Needle
+from dsv4lab.experiments.canary.probes import Probe
+from dsv4lab.experiments.sweep.series import coverage
+from dsv4lab.patches import catalogue
+from dsv4lab.records import CanaryRecord, Failure
+from dsv4lab.server import engines, fitting, kv, lifecycle, patching, weights
+from dsv4lab.server.launch import ServerFailed
+
+PLACEMENT = "block_placement"
+FAR_NEEDLES = 2  # at each distance. A token takes ten times as long with 43 layers
+ROOM_BYTES = 2 << 30  # beyond the last distance. The longest needle takes 1.7 GB
+
+
+@dataclass
+class Result:
+    lab: Lab  # with the profile's own settings
+    records: list[CanaryRecord] = field(default_factory=list)
+    failure: Failure | None = None  # of a server that did not start, or was lost
+    low_topk_refused: Failure | None = None  # of the start at the low top-k
+
+    @property
+    def all_is_well(self) -> bool:
+        passed = all(check.passed for check in checks.grouped(self.records))
+        return passed and not checks.misplaced(self.records)
+
+
+def serving(lab: Lab, topk: int = OWN_TOPK) -> Lab:
+    """A lab that serves the canary with the profile's engine, patches, environment and flags."""
+    changes = _changes(lab.profile, fitting.canary_model(lab.profile).id, topk)
+    # Some kernels refuse so low a value, which says nothing against the profile's own.
+    return _without_speculation(lab.at(changes, planned=topk == LOW_TOPK))
+
+
+def _deep(lab: Lab, topk: int) -> Lab:
+    """The same with the real model's layers, and the drafter that the profile asks for."""
+    deep = lab.at(_changes(lab.profile, fitting.deep_canary_model(lab.profile).id, topk))
+    flags = {
+        "kv-cache-memory-bytes": _pool_bytes(deep.profile),
+        "num-gpu-blocks-override": None,
+        "disable-log-stats": None,  # /metrics says whether drafts were accepted
+    }
+    return deep.at({"engine.flags": flags})
+
+
+def _without_speculation(lab: Lab) -> Lab:
+    flags = dict.fromkeys(fitting.speculation_flags(lab.profile))
+    return lab.at({"engine.flags": flags}, planned=lab.backend.planned) if flags else lab
+
+
+def _changes(profile: Profile, model: str | None, topk: int) -> Json:
+    changes = fitting.canary_engine(profile) | {
+        "model": {"source": "canary", "id": model, "overrides": {}},
+        "model.overrides.index_topk": topk,
+        "engine.flags.enable-prompt-tokens-details": True,  # tells a cached answer from a cold one
+        "engine.max_restarts": 0,  # a crash is a finding
+        "topk_sweep.values": [],
+        "negative_cases": {},
+    }
+    if profile.canary.distances:  # on every start, so that all share one overlay
+        skipped = catalogue.skipped(profile.patches.skip)
+        changes["patches.enable"] = sorted({*profile.patches.enable, PLACEMENT})
+        changes["patches.skip"] = [id for id in skipped if id != PLACEMENT]
+    return changes
+
+
+def _pool_bytes(profile: Profile) -> int:
+    """A KV pool that reaches the last distance, and passes vLLM's own check at the start."""
+    sizes = [int(max(profile.canary.distances, default=0) * MARGIN) + ROOM_BYTES]
+    with contextlib.suppress(kv.NoRule):
+        plan = kv.budget_of(profile).plan
+        needed = plan.needed_bytes(profile.canary.longest if plan.auto else None)
+        sizes.append(int(needed * MARGIN) + plan.layout.block_bytes)
+    return max(sizes)
+
+
+def examine(lab: Lab) -> Result:
+    """Serve the canary, and ask its needles and probes in each way."""
+    settings, result = lab.profile.canary, Result(lab)
+    longest = min(settings.longest, lab.profile.engine.max_model_len or settings.longest)
+    asked = needles.chosen(longest, settings.needles)
+    if not asked:
+        raise BadInput(f"No needle of the canary fits in max-model-len {longest}.")
+    # With no long needle, only a low top-k makes the indexer drop entries.
+    topk = OWN_TOPK if coverage(OWN_TOPK, asked[-1].length) < 1 else LOW_TOPK
+    try:
+        _as_the_profile_is(result, asked, probes.chosen(OWN_TOPK, longest))
+        if settings.low_topk and result.all_is_well:
+            _at_low_topk(result, asked)
+        if settings.distances and result.all_is_well:
+            _in_far_blocks(result, [*asked[-FAR_NEEDLES:], Probe(probes.INDEXER, topk)], topk)
+        if fitting.canary_can_speculate(lab.profile) and result.all_is_well:
+            _with_speculation(result, asked, probes.chosen(topk, longest), topk)
+    except ServerFailed as error:
+        result.failure = lifecycle.capture(error)
+    finally:
+        lab.release()
+    return result
+
+
+def _as_the_profile_is(result: Result, asked: list[Needle], probed: list[Probe]) -> None:
+    lab = _prepared(serving(result.lab))
+    for needle in asked:
+        for check in (ALONE, CACHED):
+            result.records.append(ask(lab, Way(check), needle))
+    for probe in probed:
+        result.records.append(ask(lab, Way(ALONE), probe))
+    if len(asked) > 1:
+        _together(result, lab, Way(TOGETHER), asked)
+
+
+def _at_low_topk(result: Result, asked: list[Needle]) -> None:
+    lab, way, before = serving(result.lab, LOW_TOPK), Way(LOW, LOW_TOPK), len(result.records)
+    try:
+        _together(result, lab, way, asked)
+        result.records.append(ask(lab, way, Probe(probes.INDEXER, LOW_TOPK)))
+    except ServerFailed as error:
+        if len(result.records) > before:
+            raise
+        result.low_topk_refused = lifecycle.capture(error)
+
+
+def _in_far_blocks(result: Result, items: list[Needle | Probe], topk: int) -> None:
+    """First in the pool's lowest blocks, so that a failure further on is due to the distance."""
+    lab = _prepared(_without_speculation(_deep(result.lab, topk)))
+    for distance in (0, *lab.profile.canary.distances):
+        way = Way(FAR if distance else NEAR, topk, distance)
+        for item in items:
+            result.records.append(ask(lab, way, item))
+        if not result.all_is_well:
+            return
+
+
+def _with_speculation(result: Result, asked: list[Needle], probed: list[Probe], topk: int) -> None:
+    lab, way = _prepared(_deep(result.lab, topk)), Way(DRAFTED, topk)
+    for probe in probed:
+        result.records.append(ask(lab, way, probe))
+    _together(result, lab, way, asked)
+
+
+def _prepared(lab: Lab) -> Lab:
+    """Build the patches and make the weights. The stages for this come after the canary."""
+    if not engines.in_container(lab.profile.engine):
+        patching.require(lab.profile)
+        lab.backend.build_patches()
+    weights.fetch(lab.profile.model)
+    return lab
+
+
+def _together(result: Result, lab: Lab, way: Way, asked: list[Needle]) -> None:
+    """Ask all at once. If some get no answer, the server is looked at after all have ended."""
+    if not all(lab.stored("canary", way.question(needle)) for needle in asked):
+        lab.backend.endpoint()  # starts the server before any thread needs it
+    with ThreadPoolExecutor(len(asked)) as pool:
+        records = list(pool.map(lambda needle: ask(lab, way, needle, singly=False), asked))
+    result.records += records
+    failed = [record for record in records if record["error"]]
+    if failed:
+        lab.backend.recover(failed[0])
