@@ -44,6 +44,8 @@ releases:
     flags: {moe-backend: triton_unfused}
   - since: 0.26 # two batches are in flight, so half the budget needs the study's KV cache
     flags: {max-num-batched-tokens: 8K}
+  - since: 0.33 # AITER's faster experts can now route this model, and auto does not take them
+    flags: {moe-backend: aiter_triton_mxfp4_bf16}
 
 canary:
   enabled: true

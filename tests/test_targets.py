@@ -46,6 +46,8 @@ def test_a_flag_of_ones_own_wins_over_an_inherited_releases(tmp_path):
     assert flags("dsw", version="0.20.1") == ("triton", 16384)
     assert flags("dsw", version="0.21.0rc1") == ("triton_unfused", 16384)
     assert flags("dsw") == ("triton_unfused", 8192)
+    assert flags("dsw", version="0.32.0") == ("triton_unfused", 8192)
+    assert flags("dsw", version="0.33.0") == ("aiter_triton_mxfp4_bf16", 8192)
     assert flags("dsw", "engine.flags.max_num_batched_tokens=16K") == ("triton_unfused", 16384)
     (tmp_path / "mine.yaml").write_text("extends: dsw\nengine: {flags: {moe-backend: aiter}}")
     assert flags(tmp_path / "mine.yaml") == ("aiter", 8192)

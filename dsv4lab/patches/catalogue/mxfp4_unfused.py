@@ -40,10 +40,10 @@ def check(source: Source, context: Context) -> Finding:
     choices = {choice.value for choice in _choices(source)}
     if CHOICE in choices and backend == CHOICE:
         return Finding("not_applicable", f"The profile already passes --moe-backend {CHOICE}.")
-    if CHOICE in choices:
-        return Finding("use_flag", ADVICE_FOR_TRITON if backend == "triton" else ADVICE)
     if backend not in ("auto", "triton", CHOICE):
         return Finding("not_applicable", f"The profile asks for the {backend} experts.")
+    if CHOICE in choices:
+        return Finding("use_flag", ADVICE_FOR_TRITON if backend == "triton" else ADVICE)
     if "triton" not in choices:
         raise Unrecognised("MoEBackend does not list triton")
     shared.recognise(source, shared.Known(MXFP4_ORACLE, SELECT, CHOOSES))
