@@ -39,6 +39,12 @@ def every_tile(name):
         check(alone, name, kernel_rig.KERNELS[name]["tiles"][0])
     for tile in kernel_rig.KERNELS[name]["tiles"]:
         check(case, name, tile)
+    if name == "experts" and own:  # with triton_kernels 3.8, the exponents lie column by column
+        x, up, down, *rest = case.args
+        by_column = [(codes, exponents.mT.contiguous().mT) for codes, exponents in (up, down)]
+        case.args = [x, *by_column, *rest]
+        for tile in kernel_rig.KERNELS[name]["tiles"]:
+            check(case, name, tile)
 
 
 kernel_rig.for_each_kernel(globals(), every_tile)

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import Tile, attention, experts, indexer, mhc, qnorm_rope
+from . import Function, Tile, attention, experts, indexer, mhc, qnorm_rope
 from .attention import Entries
 
 
@@ -164,13 +165,23 @@ def indexer_decode(
     return indexer.decode(tile, q_fp8, *paged, shuffled=kv_cache_fp8.shape[1] > 1)
 
 
+@functools.cache
+def _scale_reader() -> Function:
+    """`triton_kernels` 3.8 renamed the scales' field. A vLLM that supports it has a helper."""
+    from vllm.model_executor.layers.quantization.utils import mxfp4_utils
+
+    return getattr(mxfp4_utils, "weight_mx_scale", operator.attrgetter("weight_scale"))
+
+
 def _rows(weights: Any, precision: Any) -> tuple[Tensor, Tensor] | None:
     """The codes and exponents, one row for each output. None if vLLM has rearranged them."""
-    stored = weights.storage, precision.weight_scale.storage
+    stored = weights.storage, _scale_reader()(precision).storage
     if any(type(each.layout).__name__ != "StridedLayout" for each in stored):
         return None
     codes, exponents = (each.data.mT for each in stored)
-    return (codes, exponents) if codes.is_contiguous() and exponents.is_contiguous() else None
+    # With triton_kernels 3.8, vLLM stores the exponents column by column.
+    dense = exponents.is_contiguous() or exponents.mT.is_contiguous()
+    return (codes, exponents) if codes.is_contiguous() and dense else None
 
 
 def unfused_experts(

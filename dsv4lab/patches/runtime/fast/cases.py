@@ -357,6 +357,21 @@ def _experts_in_torch(
     out.copy_(total)
 
 
+def _precision_config(scales: Any, flex: Any) -> Any:
+    """A weight's scales as `triton_kernels` takes them. vLLM must have imported that package."""
+    from vllm.model_executor.layers.quantization.utils import mxfp4_utils
+
+    if hasattr(mxfp4_utils, "mx_scale_kwargs"):  # this vLLM also supports triton_kernels 3.8
+        from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import FlexCtx, PrecisionConfig
+
+        fields = mxfp4_utils.mx_scale_kwargs(scales)
+    else:
+        from triton_kernels.matmul_ogs import FlexCtx, PrecisionConfig
+
+        fields = {"weight_scale": scales}
+    return PrecisionConfig(**fields, flex_ctx=FlexCtx(rhs_data=flex))
+
+
 def _vllms_experts(up: Any, down: Any, limit: float) -> tuple[Any, ...]:
     """vLLM's experts, both weights as it lays them out on this GPU, and its name for SiLU."""
     from vllm.model_executor.layers.fused_moe.experts import gpt_oss_triton_kernels_moe as moe
@@ -366,9 +381,7 @@ def _vllms_experts(up: Any, down: Any, limit: float) -> tuple[Any, ...]:
     config = SimpleNamespace(w1_bias=None, w2_bias=None, gemm1_clamp_limit=limit)
     for name, weights in ("w1_precision", up), ("w2_precision", down):
         matrix, flex, scales = _swizzle_mxfp4(*weights)
-        from triton_kernels.matmul_ogs import FlexCtx, PrecisionConfig  # vLLM has now found it
-
-        setattr(config, name, PrecisionConfig(weight_scale=scales, flex_ctx=FlexCtx(rhs_data=flex)))
+        setattr(config, name, _precision_config(scales, flex))
         matrices.append(matrix)
     vars(owner).update(quant_config=config, _lora_context=None)
     return owner, *matrices, moe.MoEActivation.SILU

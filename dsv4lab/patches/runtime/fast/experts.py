@@ -61,6 +61,8 @@ def _moe_product(
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     ALL_DEPTH: tl.constexpr,
+    EXPONENT_ROW_STRIDE: tl.constexpr,
+    EXPONENT_GROUP_STRIDE: tl.constexpr,
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -82,11 +84,14 @@ def _moe_product(
     rows = expert.to(tl.int64) * WIDTH + columns[:, None]
     x += pairs // PAIRS_A_ROW * ALL_DEPTH + tl.arange(0, DEPTH)[:, None]
     codes += rows * (ALL_DEPTH // 2) + tl.arange(0, DEPTH // 2)
-    exponents += rows * (ALL_DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP)
+    exponents += expert.to(tl.int64) * WIDTH * (ALL_DEPTH // GROUP)
+    exponents += columns[:, None] * EXPONENT_ROW_STRIDE
+    exponents += tl.arange(0, DEPTH // GROUP) * EXPONENT_GROUP_STRIDE
     total = tl.zeros([COLUMNS, PAIRS], tl.float32)
     for step in range(ALL_DEPTH // DEPTH):
-        packed = tl.load(codes + step * (DEPTH // 2)), tl.load(exponents + step * (DEPTH // GROUP))
-        total = tl.dot(_unpack(*packed), tl.load(x + step * DEPTH), total)
+        step_codes = tl.load(codes + step * (DEPTH // 2))
+        step_exponents = tl.load(exponents + step * (DEPTH // GROUP) * EXPONENT_GROUP_STRIDE)
+        total = tl.dot(_unpack(step_codes, step_exponents), tl.load(x + step * DEPTH), total)
     total *= 2.0**HEADROOM
     if limit is not None:
         halves = total.to(tl.bfloat16).reshape(COLUMNS // 16, 2, 8, PAIRS).permute(0, 2, 3, 1)
@@ -117,6 +122,18 @@ def _moe_sum(
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
+def _layout(exponents: Tensor) -> dict[str, int]:
+    """A weight's sizes and strides, as `_moe_product` names them."""
+    experts, width, groups = exponents.shape
+    return {
+        "EXPERTS": experts,
+        "WIDTH": width,
+        "ALL_DEPTH": groups * GROUP.value,
+        "EXPONENT_ROW_STRIDE": exponents.stride(1),
+        "EXPONENT_GROUP_STRIDE": exponents.stride(2),
+    }
+
+
 def products(
     tile: Tile,
     x: Tensor,
@@ -129,6 +146,7 @@ def products(
 ) -> Any:
     """`up` and `down` are codes and exponents, with a row for each output.
 
+    The codes are contiguous. An expert's exponents may be stored row by row or column by column.
     `scratch` holds each pair's inner and final values. `out` may share the first one's memory.
     """
     (tokens, hidden), (experts, width, _), columns = x.shape, up[0].shape, tile["COLUMNS"]
@@ -139,11 +157,13 @@ def products(
     order, counts = (ids.new_empty(size, dtype=torch.int32) for size in (pairs, experts))
     _moe_sort[(experts,)](ids, order, counts, pairs, 2048)
     blocks = min(pairs, pairs // tile["PAIRS"] + experts)
+    up_layout = _layout(up[1]) | tile
     _moe_product[width // columns, blocks](
-        x.contiguous(), *up, order, counts, inner, float(limit), k, experts, width, hidden, **tile
+        x.contiguous(), *up, order, counts, inner, float(limit), PAIRS_A_ROW=k, **up_layout
     )
+    down_layout = _layout(down[1]) | tile
     _moe_product[hidden // columns, blocks](
-        inner, *down, order, counts, parts, None, 1, experts, hidden, width // 2, **tile
+        inner, *down, order, counts, parts, None, PAIRS_A_ROW=1, **down_layout
     )
     _moe_sum[tokens, triton.cdiv(hidden, 1024)](parts, weights, ids, out, k, hidden, 1024)
     return None
