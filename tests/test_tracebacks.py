@@ -377,7 +377,7 @@ def test_the_rules_name_only_what_exists():
     roles = [*kinds.KINDS, *scanning.MARKS, *scanning.FACTS, *scanning.PHASES]
     assert len(roles) == len(set(roles))
     facts = {*roles, *kinds.TRAITS, *tracebacks.NATIVE}
-    facts |= {"vanished", "terminated", "exited", "still_starting"}
+    facts |= {"vanished", "terminated", "exited", "still_starting", "stale"}
     for kind in kinds.KINDS.values():
         for conditions, _ in kind.sentences:
             assert set(re.split(r"(?:^|, )(?:not )?", conditions)) - {""} <= facts

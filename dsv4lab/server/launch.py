@@ -18,7 +18,7 @@ from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed, Stopped
 from dsv4lab.profile import Profile, secret_flags
 from dsv4lab.runs import Run
-from dsv4lab.server import deploy, engines, logs, offload, patching, registry, weights
+from dsv4lab.server import build_locks, deploy, engines, logs, offload, patching, registry, weights
 from dsv4lab.server.diagnosis import Diagnosis, after_exit, diagnose_file
 from dsv4lab.server.registry import RunningServer, User
 
@@ -126,7 +126,9 @@ def obtain(
     with registry.locked() as servers:
         server = _reusable(servers, profile, None if fresh else wanted, run)
         if server is None:
+            _clear_stale_locks(profile)  # preparing imports AITER, which may build
             prepare()
+            _clear_stale_locks(profile)  # the overlay may now link to an installed AITER's lock
             server, process = _spawn(profile, launch, wanted, run)
         server.users += [user for user in users if user not in server.users]
         server.keep = server.keep or keep
@@ -140,6 +142,15 @@ def obtain(
             raise
         server.mask_log()
     return server, process is not None
+
+
+def _clear_stale_locks(profile: Profile) -> None:
+    """Clear the locks of AITER's builds in the overlay. Those in other folders are the user's."""
+    if engines.in_container(profile.engine):
+        return
+    planned = patching.plan(profile)
+    if planned and planned.files:
+        build_locks.clear(patching.location(planned) / "aiter" / "jit")
 
 
 def _reusable(
@@ -214,6 +225,7 @@ def _await_ready(
     started = last_shown = time.monotonic()
     log = Path(server.log)
     progress = logs.follow(log)
+    locks = build_locks.Watch(log)
     while not _lists_models(server.url) or server.was_stopped:
         now, alive = time.monotonic(), server.alive
         if server.was_stopped:  # asked after `alive`, since the marker comes before the end
@@ -229,6 +241,10 @@ def _await_ready(
             if found.kind == "none":
                 found = found.as_kind("unknown", "still_starting")
             raise ServerFailed(what, found, server.log)
+        stale_lock = None if server.cleanup else locks.stuck_on()  # a container has its own files
+        if stale_lock:
+            what = f"The engine waits for a lock that no build holds. Delete {stale_lock}."
+            raise ServerFailed(what, diagnose_file(log).as_kind("build_lock", "stale"), server.log)
         news, last_line = next(progress)
         news = news if verbose else []
         if not news and now - last_shown > processes.QUIET_S:

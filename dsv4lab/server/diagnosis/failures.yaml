@@ -278,6 +278,18 @@ kinds:
       moe_backend=...is not supported for
     rank: 0
 
+  build_lock:
+    cause: AITER waits for the lock of a build.
+    fix:
+      - not stale: >-
+          If a compiler such as hipcc is still running, let it finish, and raise
+          engine.start_timeout_s.
+      - >-
+        A build that is cut off leaves its lock behind. If no build is running, delete the file that
+        the line "waiting for baton release" names, and start again.
+    patterns: |
+      waiting for baton release
+
   kernel_shared_memory:
     cause: A kernel needs more on-chip memory than the GPU has.
     fix:

@@ -68,6 +68,11 @@ marks:
   refusal: |
     maximum context length is
     is longer than the maximum model length
+  # AITER has a module, so a wait for the lock of its build is over.
+  built: |
+    finish build [
+    import [module_
+    broke stale lock at
   # The figures of a start-up.
   milestone: |
     Model loading took {weights_gib} G

@@ -28,7 +28,8 @@ LOOK_AHEAD = 3000  # characters of the next block, so that a message across the 
 TAIL_BLOCKS = 24  # these are always read closely
 CLOSE_READINGS = 50  # for each pattern before that, since a log can repeat one without end
 READ_ON = 4  # blocks after a close reading, which hold the rest of a traceback
-REPEATED = ("milestone", "ready", "wrapper", "stopping")  # of others, one a block is enough
+# Of the other roles, one line a block is enough.
+REPEATED = ("milestone", "ready", "wrapper", "stopping", "build_lock", "built")
 LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 
 _FILE = files.data_beside(__file__, "landmarks.yaml")

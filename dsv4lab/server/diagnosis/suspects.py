@@ -83,6 +83,19 @@ class Stretch:
         cut_short = "traceback" in self.marks and not (self.before or "survived" in self.marks)
         return bool(self.errors or cut_short) and not (self.serving or "refusal" in self.marks)
 
+    @property
+    def is_explained_by_a_wait(self) -> bool:
+        """Whether it ends in a launch that stands still or was interrupted, or in a timeout.
+
+        Healthy workers wait for each other's builds too, so a wait alone is no failure.
+        """
+        if not self.failed:
+            return not self.serving
+        cause = self.cause()
+        if cause is None:
+            return self.death is None
+        return cause.rank > 1
+
     def cause(self) -> Suspect | None:
         message = min(self.messages.values(), key=lambda s: (s.rank, s.order), default=None)
         error = next(iter(self.errors), None)
@@ -116,6 +129,7 @@ def read(blocks: Iterable[str], serving: bool = False) -> Reading:
     found, stretch = Reading(), Stretch(serving)
     alarm: Suspect | None = None  # the first error that no healthy log has
     slip: Suspect | None = None  # the first bug that failed a request, and left the server up
+    waiting: Suspect | None = None  # a wait for AITER's lock, with no progress after it
     for order, event in enumerate(scanning.scan(blocks)):
         if isinstance(event, Raised):
             seen = Suspect(order, found.phase, error=event)
@@ -131,15 +145,23 @@ def read(blocks: Iterable[str], serving: bool = False) -> Reading:
             found.figures |= event.figures
         elif event.role in FACTS:
             found.facts.add(event.role)
+        elif event.role == "build_lock":
+            waiting = Suspect(order, found.phase, event)
+        elif event.role == "built":
+            waiting = None
         elif event.role in PHASES:
             found.phase = event.role
+            waiting = None
         elif event.role == "ready":
+            waiting = None
             found.failure = stretch if stretch.death else found.failure
             found.phase, stretch = "serving", Stretch(serving=True, warnings=stretch.warnings)
         else:
             stretch.note(Suspect(order, found.phase, event))
     if stretch.failed:
         found.failure = stretch
+    if waiting and stretch.is_explained_by_a_wait:
+        found.failure = Stretch(messages={waiting.kind: waiting})
     explained = found.failure and (found.failure.messages or found.failure.errors)
     if alarm and not explained:
         found.failure = Stretch(before=[alarm])
