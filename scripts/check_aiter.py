@@ -15,13 +15,13 @@ import tempfile
 from pathlib import Path
 
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments.gemms import shapes
+from dsv4lab.experiments.gemms import clock, shapes
 from dsv4lab.experiments.gemms.tuner import Aiter
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Shape
 
 STAND_INS = r"""
-import importlib.machinery, importlib.util, logging, os, re, runpy, sys
+import importlib.machinery, importlib.util, logging, os, re, runpy, sys, time
 from unittest.mock import MagicMock
 
 class Finder:
@@ -50,7 +50,10 @@ def run(self, args, *rest):
     def tune(batch, done, args):
         results = []
         for keys in batch[self.keys].itertuples(index=False, name=None):
-            info = (keys, 1, 0, "kernel", *(["ck"] if "libtype" in args else ()))
+            if keys[-2] == 19:  # it hangs, until AITER's watchdog gives it up
+                time.sleep(args.timeout)
+                continue
+            info = (keys, 1, 0, "kernel", *([args.libtype] if "libtype" in args else ()))
             info += (args.preshuffle,) if "preshuffle" in args else ()
             results.append((info, -1 if keys[-2] == 13 else 9.5, 0.0))
         return results
@@ -63,22 +66,31 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def tuned(checkout: Path, scratch: Path) -> int:
-    """Tune four shapes of each kind, of which two have no kernel. Returns the rows that came."""
+def tuned(checkout: Path, scratch: Path) -> tuple[int, str]:
+    """Tune five shapes of each kind, of which two have no kernel and one hangs.
+
+    Returns the count of rows that came, and the libtype that each kind was tuned with.
+    """
     (scratch / "stand_ins.py").write_text(STAND_INS)
     python = scratch / "python"
     python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{scratch}/stand_ins.py" "$@"\n')
     python.chmod(0o755)
     aiter = Aiter(checkout / "aiter", str(python), {**os.environ, "PACKAGE": f"{checkout}/aiter"})
+    clock.SHAPE_TIMEOUT_S = 6  # which also covers the tuner's start after a shape has hung
     found: dict[Shape, tables.Row | None] = {}
     for kind in tables.NAMES:
-        asked = [Shape(kind, m, n, 128) for m, n in ((64, 512), (2, 13), (1, 256), (1, 13))]
-        aiter.tune(asked, 0.05, 300, scratch / "log", found.__setitem__)
-        assert [bool(found[shape]) for shape in asked] == [True, False, True, False], found
+        sizes = (64, 512), (2, 13), (1, 19), (1, 256), (1, 13)
+        asked = [Shape(kind, m, n, 128) for m, n in sizes]
+        hung = asked[2]
+        limits = clock.Clock(budget_s=300, build_timeout_s=300)
+        assert aiter.tune(asked, 0.05, limits, scratch / "log", found.__setitem__) == [hung]
+        has_row = [bool(found[shape]) for shape in asked if shape in found]
+        assert has_row == [True, False, True, False], found
     rows = [row for row in found.values() if row]
     assert all(float(row["us"]) == 9.5 and float(row["errRatio"]) == 0 for row in rows), rows
     tables.check(rows, "Its table", "gfx942", 304)
-    return len(rows)
+    libtypes = [row.get("libtype", "none") for row in (rows[0], rows[-1])]
+    return len(rows), ", ".join(libtypes)
 
 
 def shipped(checkout: Path) -> tuple[int, int]:
@@ -111,11 +123,10 @@ def logged(checkout: Path, scratch: Path) -> bool:
 if __name__ == "__main__":
     if not sys.argv[1:] or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
-    print(
-        "| AITER | Rows tuned | Tables read | Their rows | Log line read |\n|---|---|---|---|---|"
-    )
+    print("| AITER | Rows tuned | Libtypes | Tables read | Their rows | Log line read |")
+    print("|---|---|---|---|---|---|")
     for name in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as folder:
             place, work = Path(name).resolve(), Path(folder)
-            cells = (place.name, tuned(place, work), *shipped(place), logged(place, work))
+            cells = (place.name, *tuned(place, work), *shipped(place), logged(place, work))
             print("|", " | ".join(map(str, cells)), "|", flush=True)

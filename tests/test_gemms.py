@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dsv4lab import files, processes, profile, traces
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import gemms
-from dsv4lab.experiments.gemms import shapes, tuner
+from dsv4lab.experiments.gemms import clock, shapes, tuner
 from dsv4lab.frames import to_rows
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Shape
@@ -133,11 +133,9 @@ def test_the_tuner_goes_on_from_where_it_was_stopped(
     if fault == "crash":
         with pytest.raises(Failed, match="invalid device function"):
             gemms.tune(lab, missing)
-    else:  # the time is up once a row is stored
-        clock = lambda: 10**6 * len(lab.run.records.of("gemm"))  # noqa: E731
-        monkeypatch.setattr(tuner, "time", type("", (), {"monotonic": clock, "sleep": float}))
-        assert list(gemms.tune(lab, missing).result) == ["tuned", *["out of time"] * 3]
-        monkeypatch.setattr(tuner, "time", gemms.time)
+    else:
+        hurried = lab.at({"gemms.budget_s": 0.1})
+        assert list(gemms.tune(hurried, missing).result) == ["tuned", *["out of time"] * 3]
     wait_for(lambda: not spawned())
     monkeypatch.delenv("FAKE_TUNER")
     for _ in range(2):
@@ -146,6 +144,64 @@ def test_the_tuner_goes_on_from_where_it_was_stopped(
     assert [len(call.split()) for call in (tmp_path / "tuned").read_text().splitlines()] == [4, 3]
     (path,) = gemms.write(lab, tuned)
     assert [row["N"] for row in tables.parse(Path(path).read_text(), "")] == ["512", "64", "256"]
+
+
+def of_both_kinds():
+    return [Shape(preshuffled, 1, 64, 128)._asdict() for preshuffled in (False, True)]
+
+
+def test_only_the_preshuffled_kind_is_tuned_with_the_assembly_kernels(lab_for, with_aiter):
+    tuned = gemms.tune(lab_for(*with_aiter, stage="gemms"), of_both_kinds())
+    assert list(gemms.listing(tuned).preshuffled) == [False, True]
+    assert [row["libtype"] for row in tuned.row] == ["ck", "asm"]
+
+
+def test_a_tuner_without_assembly_kernels_is_not_asked_for_all(tmp_path):
+    source = (FAKES / "fake_tuner.py").read_text()
+    files.write(tmp_path / tuner.SCRIPT, source.replace('"asm"', '"other"'))
+    argv = tuner.Aiter(tmp_path / "aiter", "python", {}).command(True, 0.05, 60)
+    assert argv[argv.index("--libtype") + 1] == "both"
+
+
+def test_a_build_that_is_longer_than_the_budget_and_a_shapes_limit_still_gives_rows(
+    lab_for, with_aiter, monkeypatch
+):
+    monkeypatch.setenv("FAKE_BUILD_S", "1")
+    monkeypatch.setattr(clock, "SHAPE_TIMEOUT_S", 0.5)
+    lab = lab_for(*with_aiter, "gemms.budget_s=0.2", stage="gemms")
+    assert list(gemms.tune(lab, of_both_kinds()).result) == ["tuned", "tuned"]
+
+
+def test_a_build_that_never_ends_is_stopped(lab_for, with_aiter, monkeypatch):
+    monkeypatch.setenv("FAKE_BUILD_S", "3600")
+    lab = lab_for(*with_aiter, "gemms.build_timeout_s=3", stage="gemms")
+    with pytest.raises(Failed, match=r"its build within 3 s.*gemms\.build_timeout_s"):
+        gemms.tune(lab, wanted(64))
+    assert not lab.run.records.of("gemm")
+    assert wait_for(lambda: not spawned())
+
+
+@pytest.mark.parametrize(
+    ("widths", "results"),
+    [
+        ((64, 13, 19, 256), ["tuned", "no kernel", "timed out", "tuned"]),
+        ((19, 256), ["timed out", "tuned"]),
+    ],
+)
+def test_a_shape_that_hangs_is_passed_over_and_retried_by_the_next_run(
+    lab_for, with_aiter, tmp_path, monkeypatch, widths, results
+):
+    monkeypatch.setenv("FAKE_HUNG_N", "19")
+    monkeypatch.setattr(clock, "SHAPE_TIMEOUT_S", 3)
+    lab = lab_for(*with_aiter, "gemms.build_timeout_s=3", stage="gemms")
+    missing = wanted(*widths)
+    tuned = gemms.tune(lab, missing)
+    assert list(tuned.result) == results
+    assert "the tuner hung: 1" in gemms.conclude(lab, missing, tuned, None).warnings[-1]
+
+    monkeypatch.delenv("FAKE_HUNG_N")
+    assert gemms.tune(lab, missing).result[widths.index(19)] == "tuned"
+    assert (tmp_path / "tuned").read_text().splitlines()[-1] == "1,19,128"
 
 
 def test_rows_for_another_gpu_than_the_profiles_are_refused(lab_for, with_aiter, monkeypatch):

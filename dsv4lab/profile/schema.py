@@ -360,6 +360,7 @@ class Gemms(Section):
     enabled: bool = False
     shapes: Annotated[Positive, Field(le=1000)] = 32
     budget_s: Neutral[Seconds] = 3600
+    build_timeout_s: Neutral[Seconds] = 7200
     err_ratio: Share = 0.05
     streams: Streams = 1
     logs: Neutral[Files] = []

@@ -8,6 +8,7 @@ from dsv4lab.conclusion import Conclusion, clip, say
 from dsv4lab.errors import Failed
 from dsv4lab.experiments import Experiment, Json, Lab, Profile, not_ours, profiling, tuning
 from dsv4lab.experiments.gemms import shapes as missing
+from dsv4lab.experiments.gemms.clock import Clock
 from dsv4lab.experiments.gemms.tuner import Aiter
 from dsv4lab.experiments.tuning import Point, Result, visits
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
@@ -61,7 +62,7 @@ def collect(lab: Lab) -> Frame:
 
     settings, survey = lab.profile.gemms, patching.require(lab.profile)
     known = {kind: _rows_in_force(lab, kind) for kind in tables.NAMES}
-    _aiter(lab).command(False, Path(), Path(), 0)  # a missing tuner is reported before a launch
+    _aiter(lab).script(preshuffled=False)  # a missing tuner is reported before a launch
     paths = [lab.run.path / record["trace"] for record in profiling.captured(lab.run).values()]
     traced = [traces.read(path) for path in (*paths, *map(Path, settings.traces))]
     given = {**_aiter(lab).env, **survey.variables}
@@ -93,24 +94,29 @@ def tune(lab: Lab, shapes: Rows) -> Frame:
         said = f"{row['us']} us" if row else "no kernel"
         print(f"  M={shape.m} N={shape.n} K={shape.k}: {said}")
 
-    deadline = time.monotonic() + settings.budget_s
+    budget_left_s = settings.budget_s
+    timed_out: list[Shape] = []
     while left:
         lab.release()  # the tuner needs the GPU to itself
         alike = [shape for shape in left if shape.preshuffled == left[0].preshuffled]
-        budget_s = (deadline - time.monotonic()) * len(alike) / len(left)
+        clock = Clock(budget_left_s * len(alike) / len(left), settings.build_timeout_s)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-tuner-{tables.NAMES[left[0].preshuffled]}.log"
         log = lab.run.path / "logs" / name
         print(
             f"Shapes to tune: {len(alike)}. The tuner builds for some minutes first. Its log: {log}"
         )
-        aiter.tune(alike, settings.err_ratio, budget_s, log, keep)
+        timed_out += aiter.tune(alike, settings.err_ratio, clock, log, keep)
+        budget_left_s -= min(clock.spent_s, clock.budget_s)
         left = [shape for shape in left if shape not in alike]
     rows = []
     for shape in chosen:
         stored = lab.run.records.with_id(ids[shape])
         row = stored[-1]["row"] if stored else None
         fit = row and 0 < float(row["us"]) < 1e9 and float(row["errRatio"]) <= settings.err_ratio
-        result = "tuned" if fit else "no kernel" if stored else "out of time"
+        if stored:
+            result = "tuned" if fit else "no kernel"
+        else:
+            result = "timed out" if shape in timed_out else "out of time"
         rows.append(shape._asdict() | {"result": result, "row": row if fit else None})
     return to_frame(rows)
 
@@ -170,6 +176,8 @@ def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conc
         found.warnings.append(say(TEXT["out_of_time"], count=count))
     if count := results.count("no kernel"):
         found.warnings.append(say(TEXT["no_kernel"], count=count))
+    if "timed out" in results:
+        found.warnings.append(say(TEXT["timed_out"], count=results.count("timed out")))
     (lab.run.path / "gemms.yaml").unlink(missing_ok=True)
     if not result:
         return found

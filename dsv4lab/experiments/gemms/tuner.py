@@ -1,23 +1,26 @@
-"""AITER's own tuner and tables: where they are, how it is called, and its rows as they come."""
+"""AITER's own tuner and tables: where they are, and how the tuner is run."""
 
 import contextlib
+import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from dsv4lab import files, processes, workspace
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed
+from dsv4lab.experiments.gemms.clock import Clock
+from dsv4lab.experiments.gemms.progress import Keep, Progress
 from dsv4lab.patches import tables
-from dsv4lab.patches.tables import Row, Shape
-from dsv4lab.server import logs
+from dsv4lab.patches.tables import Shape
+from dsv4lab.server import build_locks, logs
 
 SCRIPT = "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py"
 # Until AITER 0.1.10 the preshuffled kind has a script of its own.
 OLD_SCRIPT = "csrc/ck_gemm_a8w8_blockscale_bpreshuffle/gemm_a8w8_blockscale_bpreshuffle_tune.py"
-FINISHED = "Tuning Finished"
+READABLE_LOG = {"PYTHONUNBUFFERED": "1", "AITER_LOG_LEVEL": "INFO"}  # its progress is read there
 
 
 @dataclass(frozen=True)
@@ -37,74 +40,127 @@ class Aiter:
             paths = [configs / f"{name}.csv", *sorted(configs.glob(f"model_configs/*{name}*.csv"))]
         return [path for path in paths if path.is_file()]
 
-    def command(self, preshuffled: bool, shapes: Path, out: Path, err_ratio: float) -> list[str]:
-        """The call that tunes these shapes in order, on one GPU, and writes after each."""
+    def script(self, preshuffled: bool) -> Path:
+        """The tuner of this kind of GEMM."""
         beside = self.package.parent
         homes = [Path(self.env.get("AITER_META_DIR") or beside / "aiter_meta"), beside]
-        if not (home := next((each for each in homes if (each / SCRIPT).is_file()), None)):
+        home = next((each for each in homes if (each / SCRIPT).is_file()), None)
+        if not home:
             cure = "Name the folder that holds csrc/ in engine.env.AITER_META_DIR."
             raise Failed(f"AITER's tuner, {SCRIPT}, is not beside {self.package}. {cure}")
-        script, kind = home / SCRIPT, ["--preshuffle"] if preshuffled else []
-        if preshuffled and '"--preshuffle"' not in script.read_text(encoding="utf-8"):
-            script, kind = home / OLD_SCRIPT, []
-        if '"--libtype"' in script.read_text(encoding="utf-8"):
-            kind += ["--libtype", "both"]
-        options = ["--errRatio", str(err_ratio), "--mp", "1", "--batch", "1"]
-        return [self.python, str(script), "-i", str(shapes), "-o", str(out), *kind, *options]
+        if preshuffled and '"--preshuffle"' not in (home / SCRIPT).read_text(encoding="utf-8"):
+            return home / OLD_SCRIPT
+        return home / SCRIPT
+
+    def command(self, preshuffled: bool, err_ratio: float, watchdog_s: int) -> list[str]:
+        """The call that tunes shapes in order, on one GPU, and writes its table after each."""
+        script = self.script(preshuffled)
+        source = script.read_text(encoding="utf-8")
+        argv = [self.python, str(script), "--errRatio", str(err_ratio), "--mp", "1", "--batch", "1"]
+        argv += ["--timeout", str(watchdog_s)]
+        if preshuffled and '"--preshuffle"' in source:
+            argv.append("--preshuffle")
+        if '"--libtype"' in source:
+            # `both` is CK and CK-tile. From 0.1.13, `all` adds the assembly kernels, which only the
+            # preshuffled product can call. Before that, `all` mixed the two kinds of GEMM.
+            has_assembly = preshuffled and '"asm"' in source
+            argv += ["--libtype", "all" if has_assembly else "both"]
+        return argv
 
     def _builds(self) -> Path:
         """Where the tuner builds: in the cache, and not in the installed package."""
         name = files.digest(self.package, self.package.stat().st_mtime)
-        folder = workspace.cache() / "aiter" / name
-        # A build that was stopped leaves its locks, which an older AITER would wait for.
-        for lock in (*folder.glob("build/lock_*"), *folder.glob("build/*/build/lock")):
-            lock.unlink(missing_ok=True)
-        return folder
+        return workspace.cache() / "aiter" / name
 
     def tune(
-        self,
-        shapes: list[Shape],
-        err_ratio: float,
-        budget_s: float,
-        log: Path,
-        keep: Callable[[Shape, Row | None], object],
-    ) -> None:
-        """Tune shapes of one kind until the time is up. `keep` gets each, with its row or None."""
-        began, left = time.monotonic(), list(shapes)
-        env = {"AITER_JIT_DIR": str(self._builds()), **self.env, "PYTHONUNBUFFERED": "1"}
+        self, shapes: list[Shape], err_ratio: float, clock: Clock, log: Path, keep: Keep
+    ) -> list[Shape]:
+        """Tune shapes of one kind until the time is up. Returns those that timed out.
+
+        `keep` gets each shape that ended, with its row, or with None if it has no kernel.
+        """
+        argv = self.command(shapes[0].preshuffled, err_ratio, clock.watchdog_s)
         log.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory() as scratch, log.open("wb") as output:
-            asked, out = Path(scratch, "untuned.csv"), Path(scratch, "tuned.csv")
-            files.write(asked, "M,N,K\n" + "".join(f"{m},{n},{k}\n" for _, m, n, k in shapes))
-            argv = self.command(shapes[0].preshuffled, asked, out, err_ratio)
+        log.touch()
+        left = list(shapes)
+        timed_out = []
+        while left and not clock.out_of_time:
+            with tempfile.TemporaryDirectory() as scratch:
+                asked = Path(scratch, "untuned.csv")
+                table = Path(scratch, "tuned.csv")
+                files.write(asked, "M,N,K\n" + "".join(f"{m},{n},{k}\n" for _, m, n, k in left))
+                progress = Progress(left, table, log, keep)
+                call = [*argv, "-i", str(asked), "-o", str(table)]
+                status = self._run(call, scratch, log, clock, progress)
+            if status is not None:
+                _settle_after_exit(progress, status, log)
+                break
+            if clock.at_first_shape and progress.is_building():
+                raise _endless_build(clock, log)
+            progress.keep_without_rows(progress.num_ended())
+            left = left[progress.num_kept :]
+            if left and clock.shape_timed_out:
+                timed_out.append(left.pop(0))
+                clock.next_shape()
+        return timed_out
 
-            def collect() -> None:
-                """It works in order, so a shape that it passed over has no kernel."""
-                text = out.read_text(encoding="utf-8") if out.exists() else ""
-                whole = filter(tables.is_whole, tables.parse(text.rpartition("\n")[0], str(out)))
-                rows = {tables.shape_of(row): row for row in whole}
-                while left and any(shape[1:] in rows for shape in left):
-                    keep(left[0], rows.get(left[0][1:]))
-                    left.pop(0)
+    def _run(
+        self, argv: list[str], cwd: str, log: Path, clock: Clock, progress: Progress
+    ) -> int | None:
+        """Run the tuner once. Returns its exit status, or None if the clock stopped it."""
+        build_locks.clear(self._builds())
+        env = {"AITER_JIT_DIR": str(self._builds()), **self.env, **READABLE_LOG}
 
-            def note() -> str:
-                done = f"{len(shapes) - len(left)} of {len(shapes)} shapes"
-                return f"{done}, within {seconds_label(budget_s)}"
+        def note() -> str:
+            if clock.at_first_shape:
+                return (
+                    f"the build and the first shape, within {seconds_label(clock.build_timeout_s)}"
+                )
+            done = f"{progress.num_kept} of {len(progress.shapes)} shapes"
+            return f"{done}, within {seconds_label(clock.budget_s)}"
 
-            options: files.Json = {"env": env, "cwd": scratch, "stdout": output, "stderr": output}
-            try:
-                with processes.tied(argv, **options) as process, processes.ticking("tuning", note):
-                    while process.poll() is None and time.monotonic() - began < budget_s:
-                        time.sleep(0.2)
-                        collect()
-                    status = process.poll()
-            finally:
-                with contextlib.suppress(OSError):
-                    collect()
-        if status is not None and left:
-            if FINISHED not in log.read_text(errors="replace"):
-                last = "\n".join(logs.excerpt(log, 6))
-                what = f"AITER's tuner ended with status {status}. Its finished shapes are stored."
-                raise Failed(f"{what}\n{last}\nThe whole log: {log}")
-            for shape in left:
-                keep(shape, None)
+        try:
+            with (
+                log.open("ab") as output,
+                processes.tied(argv, env=env, cwd=cwd, stdout=output, stderr=output) as process,
+                processes.ticking("tuning", note),
+            ):
+                return _follow(process, clock, progress)
+        finally:
+            with contextlib.suppress(OSError):
+                progress.keep_rows()
+
+
+def _follow(process: subprocess.Popen[bytes], clock: Clock, progress: Progress) -> int | None:
+    """Store rows as they come, until the tuner exits or a limit is reached."""
+    num_ended = 0
+    while process.poll() is None and not (clock.out_of_time or clock.shape_timed_out):
+        time.sleep(0.2)
+        progress.keep_rows()
+        ended_before = num_ended
+        num_ended = progress.num_ended()
+        if num_ended > ended_before:
+            clock.next_shape()
+    return process.poll()
+
+
+def _last_words(log: Path) -> str:
+    return "\n".join([*logs.excerpt(log, 6), f"The whole log: {log}"])
+
+
+def _settle_after_exit(progress: Progress, status: int, log: Path) -> None:
+    """A tuner that went through every shape found no kernel for those that have no row."""
+    num_shapes = len(progress.shapes)
+    if progress.num_kept < num_shapes and not progress.is_finished():
+        what = f"AITER's tuner ended with status {status}. Its finished shapes are stored."
+        raise Failed(f"{what}\n{_last_words(log)}")
+    progress.keep_without_rows(num_shapes)
+
+
+def _endless_build(clock: Clock, log: Path) -> Failed:
+    what = f"AITER's tuner did not finish its build within {clock.build_timeout_s:g} s."
+    cure = (
+        "If it was compiling, raise gemms.build_timeout_s. If it was waiting for a baton that no "
+        "build holds, delete the file that the log names."
+    )
+    return Failed(f"{what} {cure}\n{_last_words(log)}")
