@@ -43,7 +43,8 @@ def release(args: argparse.Namespace, version: str) -> str:
 
 
 def layers(args: argparse.Namespace) -> dict[str, bool]:
-    python = engine.prepare("cuda", args.python, release(args, NEW))
+    kernels = Path(release(args, OLD)) if args.wheels else None
+    python = engine.prepare("cuda", args.python, release(args, NEW), triton_kernels=kernels).python
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(RUNTIME, Path(scratch, "runtime"))
         script = shutil.copy(HERE / "rehearsal" / "time_kernels.py", scratch)
@@ -77,6 +78,8 @@ def canary(args: argparse.Namespace) -> dict[str, bool]:
         argv = [HERE / "rehearse.sh", "dsw", what, "--device=cuda"]
         argv += ["--vllm", release(args, version)]
         argv += ["--python", args.python] if args.python else []
+        if args.wheels:  # the wheel of OLD has the triton_kernels of both releases' images
+            argv += ["--triton-kernels", release(args, OLD)]
         argv += [f"--set={setting}" for setting in settings]
         env = os.environ | {"WORKBENCH_PYTHON": sys.executable}
         return subprocess.run(argv, env=env, stdout=sys.stderr).returncode == 0

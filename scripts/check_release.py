@@ -75,7 +75,8 @@ def v4(ratios: list[int], drafts: int = 0) -> Json:
 
 def shipped_flags(name: str, version: Version, changes: Json | None = None) -> Json:
     loaded = fitting.to_release(profile.shipped(name), version)
-    return profile.change(loaded, {"engine.flags": changes} if changes else None).engine.flags
+    flags = profile.change(loaded, {"engine.flags": changes} if changes else None).engine.flags
+    return flags | engine.experts_flag(flags)
 
 
 def launches(version: Version, has_dspark: bool) -> Iterator[Launch]:
@@ -187,7 +188,7 @@ def check_plans(result: Result, every: list[Launch], outcomes: list[list[Json] |
 
 
 def check(name: str, aiter: Path | None, count: int) -> Result:
-    python = str(engine.prepare("cpu", None, name))
+    python = str(engine.prepare("cpu", None, name).python)
     install = patching.installed(profile.change(profile.shipped("dsw"), {"engine.python": python}))
     assert install, python
     # The rehearsal's AITER is a stand-in, so it is not judged.

@@ -10,10 +10,15 @@ import contextlib
 import io
 import json
 import os
+import secrets
 import sys
+from pathlib import Path
 
+import differences
 import engine
+import reach
 
+from dsv4lab import cli
 from dsv4lab.errors import BadInput, LabError
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile
@@ -71,6 +76,11 @@ def scaled(profile: Profile) -> Json:
     return {"engine.flags": flags} | ({"engine.milestones": []} if profile.stack.image else {})
 
 
+def experts_setting(profile: Profile) -> Json:
+    flags = engine.experts_flag(profile.engine.flags)
+    return {f"engine.flags.{name}": value for name, value in flags.items()}
+
+
 def settings_for(args: argparse.Namespace) -> list[str]:
     """The rehearsal's settings, and then the user's, which win."""
     given = fitted(args.profile, args.set)
@@ -80,11 +90,12 @@ def settings_for(args: argparse.Namespace) -> list[str]:
     device = args.device or ("cuda" if nvidia else "cpu")
     theirs = [setting for setting in args.set if not setting.startswith("engine.python=")]
     python = args.python or (given.engine.python if theirs != args.set else None)
-    wrapper = engine.prepare(device, python, args.vllm)
+    stack = engine.prepare(device, python, args.vllm, args.triton, args.triton_kernels)
+    print(differences.announcement(stack), file=sys.stderr)
     ours = words(ON_A_CPU if device == "cpu" else {})
     ours += words(
         {
-            "engine": {"python": str(wrapper), "launcher": "native", "port": None},
+            "engine": {"python": str(stack.python), "launcher": "native", "port": None},
             "patches.gpu": "gfx942",
             "canary.enabled": True,
         }
@@ -95,7 +106,23 @@ def settings_for(args: argparse.Namespace) -> list[str]:
         raise BadInput(f"Faults can be planted in vLLM {FAULTS_RELEASE} only, not {found.version}.")
     model = fitting.canary_model(emulated)
     ours += words({"model": {"source": model.source, "id": model.id}})
+    theirs += words(experts_setting(emulated))  # after theirs, which may say "auto"
     return ours + words(scaled(fitted(args.profile, ours + theirs))) + theirs
+
+
+def run_workbench(arguments: list[str]) -> None:
+    """Runs a command of dsv4lab. However it ends, says which patches its servers reached."""
+    rehearsal = secrets.token_hex(8)
+    os.environ["REHEARSAL_ID"] = rehearsal  # several rehearsals may share a folder of outputs
+    sys.argv = ["dsv4lab", *arguments]
+    try:
+        cli.main()
+    finally:
+        for run in reach.runs_of(rehearsal):
+            try:
+                print(reach.report(run), file=sys.stderr)
+            except LabError as error:
+                print(f"It is not known which patches ran in {run.name}: {error}", file=sys.stderr)
 
 
 def main() -> None:
@@ -103,6 +130,12 @@ def main() -> None:
     parser.add_argument("profile", metavar="PROFILE", nargs="?", help="It comes first.")
     parser.add_argument("--vllm", help=f"A release, or a folder. Default: {engine.DEFAULT_RELEASE}")
     parser.add_argument("--python", help="An interpreter with torch, Triton and what vLLM needs.")
+    parser.add_argument("--triton", type=Path, help="A folder with Triton's wheel, unpacked.")
+    parser.add_argument(
+        "--triton-kernels",
+        type=Path,
+        help="A folder that holds triton_kernels/, or a vLLM with it.",
+    )
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), help="By default, cuda if there is one."
     )
@@ -120,9 +153,8 @@ def main() -> None:
     except LabError as error:
         parser.exit(error.exit_status, f"{error}\n")
     command = "fast-kernels" if args.kernels else "run"
-    run = [sys.executable, "-m", "dsv4lab", command, *filter(None, [args.profile]), *rest]
-    sys.stdout.flush()
-    os.execv(sys.executable, [*run, *(f"--set={setting}" for setting in settings)])
+    arguments = [command, *filter(None, [args.profile]), *rest]
+    run_workbench(arguments + [f"--set={setting}" for setting in settings])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from aiter import _shapes
+
 GROUP, FNUZ_MAX = 128, 224
 QuantType = enum.Enum("QuantType", "No per_Tensor per_Token per_1x32 per_1x128 per_128x128")
 dtypes = SimpleNamespace(fp8=torch.float8_e4m3fnuz, bf16=torch.bfloat16, fp32=torch.float32)
@@ -17,6 +19,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _quantise(x: Tensor, quant_dtype: torch.dtype, **options: object) -> tuple[Tensor, Tensor]:
+    _shapes.quantiser(x)
     groups = x.float().unflatten(-1, (-1, GROUP))
     scales = groups.abs().amax(-1).clamp(min=1e-10) / FNUZ_MAX
     return (groups / scales[..., None]).flatten(-2).to(quant_dtype), scales
@@ -30,8 +33,7 @@ def get_hip_quant(kind: QuantType) -> Callable[..., tuple[Tensor, Tensor]]:
 def gemm_a8w8_blockscale(
     a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    assert a.dtype == b.dtype == dtypes.fp8, (a.dtype, b.dtype)
-    assert a_scales.dtype == b_scales.dtype == torch.float32, (a_scales.dtype, b_scales.dtype)
+    _shapes.block_product(a, b, a_scales, b_scales, dtype)
     b_scales = b_scales.repeat_interleave(GROUP, 0)[: len(b)]
     a, b = (
         (values.float().unflatten(1, (-1, GROUP)) * scales[..., None]).flatten(1)
@@ -40,4 +42,9 @@ def gemm_a8w8_blockscale(
     return a.to(dtype) @ b.to(dtype).T if a.is_cuda else (a @ b.T).to(dtype)
 
 
-gemm_a8w8_blockscale_bpreshuffle = gemm_a8w8_blockscale  # ops/shuffle.py leaves weights in order
+def gemm_a8w8_blockscale_bpreshuffle(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """ops/shuffle.py leaves the weights in their order."""
+    _shapes.shuffled(b, (16, 16))
+    return gemm_a8w8_blockscale(a, b, a_scales, b_scales, dtype)

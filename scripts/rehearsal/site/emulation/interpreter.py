@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import FunctionRewriter, InterpreterBuilder, TensorHandle
 
 # Each float type in torch, and the integer type of its width in NumPy and in torch.
 FLOATS = {
@@ -21,6 +22,8 @@ FLOATS = {
 }
 _binary_op, _patch_tensor = InterpreterBuilder.binary_op, interpreter._patch_lang_tensor
 _patch_core = interpreter._patch_lang_core
+_rewrite = FunctionRewriter.rewrite_ast
+_sort = tl.sort
 
 
 def convert(data: np.ndarray, source: tl.dtype, target: tl.dtype, rounding: object = None) -> Any:
@@ -64,7 +67,26 @@ def patch_core(language: Any, scope: Any) -> None:
     )
 
 
+def sort(x: tl.tensor, dim: object = None, descending: object = False) -> tl.tensor:
+    """Triton's own sorting network takes the interpreter seconds for 256 integers."""
+    if not x.dtype.is_int():
+        return _sort(x, dim, descending)
+    ordered = np.sort(x.handle.data)  # Triton sorts along the last axis alone
+    if descending:
+        ordered = np.flip(ordered, -1).copy()
+    return tl.tensor(TensorHandle(ordered, x.handle.dtype), x.type)
+
+
+def rewrite(rewriter: FunctionRewriter) -> Callable:
+    """The interpreter compiles a kernel anew, and loses the names of the function around it."""
+    for name, value in inspect.getclosurevars(rewriter.fn).nonlocals.items():
+        rewriter.fn.__globals__.setdefault(name, value)
+    return _rewrite(rewriter)
+
+
 def install() -> None:
+    FunctionRewriter.rewrite_ast = rewrite
+    tl.sort = sort
     interpreter._patch_lang_core = patch_core
     interpreter._convert_float, interpreter._patch_lang_tensor = convert, patch_tensor
     InterpreterBuilder.create_dot, InterpreterBuilder.binary_op = dot, binary_op

@@ -150,4 +150,4 @@ def install() -> None:
     after("vllm.v1.attention.ops.rocm_aiter_mla_sparse")(_pass_for_gpu_tensors)
     after("vllm.v1.sample.ops.topk_topp_sampler")(_sample_in_torch)
     after("vllm.v1.worker.gpu_worker")(_worker)
-    after(EXPERTS)(experts.in_torch)  # the interpreter has no scaled dot product
+    after(EXPERTS)(experts.in_torch)

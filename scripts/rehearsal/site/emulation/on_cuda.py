@@ -5,13 +5,15 @@ An FNUZ byte is the OCP byte of twice the value, except for three codes.
 
 from __future__ import annotations
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction
 
-from emulation import EXPERTS, after, experts, release
+from emulation import after
 
 SPECIAL_CODES = {0x7F: 240.0, 0xFF: -240.0, 0x80: float("nan")}
 AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
@@ -66,8 +68,8 @@ def _expert_tiles_for_nvidia(utils: Any) -> None:
     swizzle = utils._swizzle_mxfp4
 
     def unsplit(*arguments: Any, **options: Any) -> Any:
-        from triton_kernels.matmul_ogs_details import opt_flags
-
+        product = "matmul_ogs" if find_spec("triton_kernels.matmul_ogs") else "matmul"  # from 3.8
+        opt_flags = import_module(f"triton_kernels.{product}_details.opt_flags")
         opt_flags.update_opt_flags_constraints({"split_k": 1, "is_persistent": False})
         return swizzle(*arguments, **options)
 
@@ -81,6 +83,3 @@ def install() -> None:
     TritonSemantic.cast, TritonSemantic.dot, JITFunction.run = cast, dot, run
     after("vllm.platforms.rocm")(_one_gpu)
     after("vllm.model_executor.layers.quantization.utils.mxfp4_utils")(_expert_tiles_for_nvidia)
-    # These wheels hold a triton_kernels that cannot route to 6 experts. A ROCm image has its own.
-    if (0, 22) <= release() <= (0, 25):
-        after(EXPERTS)(experts.in_torch)

@@ -38,6 +38,9 @@ NEVER_RUN = {
 }
 # An entry of the window's cache: FP8 values in groups, then rotated values, and scales apart.
 PLAIN, GROUP, BODY_BYTES, SCALE_BYTES, FNUZ_MAX = 448, 64, 576, 8, 224
+# What the compiled operators are built for, from csrc/ in vLLM 0.28.0.
+HEADS = (8, 16, 32, 64, 128)
+EXPERT_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 576)
 _stand_ins: list[tuple[str, str, tuple[int, int], Callable]] = []
 
 
@@ -142,6 +145,8 @@ def top_k_per_row_decode(
     since=(0, 21),
 )
 def topk_softplus_sqrt(weights: Tensor, ids: Tensor, places: Tensor, logits: Tensor, *more) -> None:
+    if logits.shape[1] not in EXPERT_COUNTS:
+        raise RuntimeError(f"vLLM's router is not compiled for {logits.shape[1]} experts.")
     scale, bias, tokens, table = more[1:5]
     scores = functional.softplus(logits.float()).sqrt()
     ids.copy_((scores + bias).topk(ids.shape[1]).indices if table is None else table[tokens.long()])
@@ -193,6 +198,8 @@ def fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert(
     entries: int,
 ) -> Tensor:
     """On gfx942 the compiled operator writes the window's cache as FNUZ."""
+    if heads not in HEADS and DEVICE != "cpu":  # a CPU has fewer, to save time
+        raise RuntimeError(f"vLLM's insert is compiled for {HEADS} heads, not {heads}.")
     keys = _rotate(kv[: len(slots)].float(), cos_sin[positions[: len(slots)]])
     groups = keys[:, :PLAIN].float().unflatten(1, (-1, GROUP))
     exponents = (groups.abs().amax(2).clamp(min=1e-4) / FNUZ_MAX).log2().ceil()

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from aiter import GROUP, _quantise, rms_norm
+from aiter import GROUP, _quantise, _shapes, rms_norm
 
 
 def fused_qk_rmsnorm_group_quant(
@@ -20,6 +20,8 @@ def fused_qk_rmsnorm_group_quant(
     transpose_scale: bool,
 ) -> None:
     assert group_size == GROUP, group_size
+    _shapes.fused_norm(q, q_weight)
+    _shapes.fused_norm(k, k_weight)
     values, scales = _quantise(rms_norm(q.float(), q_weight, q_epsilon), q_out_quantized.dtype)
     q_out_quantized.copy_(values)
     q_out_scale.copy_(scales)

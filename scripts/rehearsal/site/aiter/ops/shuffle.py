@@ -2,6 +2,9 @@
 
 from torch import Tensor
 
+from aiter import _shapes
+
 
 def shuffle_weight(weights: Tensor, layout: tuple[int, int]) -> Tensor:
+    _shapes.shuffled(weights, layout)
     return weights
