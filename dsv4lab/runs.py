@@ -67,6 +67,7 @@ class RunInfo(TypedDict, total=False):
     served_by: Json  # where that server was one of ours
     workbench: str
     kv_memory: list[Json]
+    defects: list[Json]  # sentences: what was known to change the answers of its server
     unplanned: list[list[str]]
     published: dict[str, str]
     notes: dict[str, list[str]]

@@ -147,7 +147,7 @@ def ask(python: str, env: dict[str, str], every: list[Launch], folder: Path) -> 
 def check_patches(result: Result, survey: status.Survey) -> None:
     for id, finding in survey.findings.items():
         in_aiter = "aiter" not in survey.install.roots and catalogue.patches()[id].in_aiter
-        unread = in_aiter and finding.status == "review"
+        unread = in_aiter and (finding.status == "review" or finding.edit)
         result.statuses[id] = "AITER" if unread else SHORT.get(finding.status, finding.status)
         unbuilt = finding.status == "needed" and catalogue.patches()[id].edit
         if result.statuses[id] == "review" or (unbuilt and id not in survey.built):

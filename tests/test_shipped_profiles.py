@@ -81,9 +81,13 @@ def test_mi300x(on_the_fake, tmp_path):
 @pytest.mark.slow
 def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
     fewer = ("tool_calls.bfcl_cases=0", "tool_calls.suites=two_turn", "load.streams=2")
-    fewer += ("audit.enabled=false",)
+    fewer += (
+        "audit.enabled=false",
+        "engine.ignore_preflight=true",
+    )  # the image's source is not here
     passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, *compose, *fewer))
     assert set(experiments.every()) - set(passed) == BY_NAME | {"patches", "audit"}
+    assert "KNOWN WRONG ANSWERS" in (tmp_path / "outputs/site/index.html").read_text()
 
 
 @pytest.mark.slow

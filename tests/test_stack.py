@@ -49,7 +49,12 @@ def test_compose_accepts_the_stack_with_a_packs_files_read_only(tmp_path, monkey
     monkeypatch.setenv("VLLM_API_KEY", "very-private")
     pack = write_pack(tmp_path / "pack")
     services = written(
-        tmp_path / "out", "--set", f"patches.pack={pack}", "--set", "model.served_name=$HOME"
+        tmp_path / "out",
+        "--force",
+        "--set",
+        f"patches.pack={pack}",
+        "--set",
+        "model.served_name=$HOME",
     )
     inference = services["inference"]
     assert all("@sha256:" in service["image"] for service in services.values())
@@ -66,6 +71,15 @@ def test_compose_accepts_the_stack_with_a_packs_files_read_only(tmp_path, monkey
         "$HOME",
     )
     assert "very-private" not in (tmp_path / "out" / "compose.yaml").read_text()
+
+
+def test_a_stack_with_a_known_defect_is_written_only_by_force(tmp_path):
+    where = ("--out", tmp_path / "out", "--domain", "llm.example.org", "--allow", "203.0.113.0/24")
+    refused = cli("stack", "mi300x", *where)
+    assert refused.returncode == 1 and not (tmp_path / "out").exists()
+    assert all(word in refused.stderr for word in ("window_rope", "patches.vllm_dir", "--force"))
+    forced = cli("stack", "mi300x", *where, "--force")
+    assert forced.returncode == 0 and "Warning: KNOWN WRONG ANSWERS" in forced.stdout
 
 
 def test_our_own_patches_are_mounted_only_for_the_images_version(tmp_path):
@@ -220,10 +234,10 @@ def test_under_compose_the_image_and_the_gpu_are_still_judged(compose, tmp_path,
     assert "Pass --moe-backend triton_unfused" in errors()
     assert "moe-backend" not in errors("engine.flags.moe-backend=triton_unfused")
     monkeypatch.setattr(engines, "gpus", lambda python: [Gpu("MI308X", "gfx942", 80)])
-    assert "tuned for 304 compute units, and this GPU has 80" in errors(pack)
+    assert "compute units" not in errors(pack) and "patches.vllm_dir" in errors(pack)
     code, answer = cli_json("patch", "status", "mi300x", *sets(*compose, pack))
     assert (code, answer["vllm"][:9]) == (0, "0.26.1rc1")
-    assert {row["id"]: row["built"] for row in answer["patches"]}["bitmatrix_mask"] == "pack"
+    assert {row["id"]: row["built"] for row in answer["patches"]}["fused_silu_routing"] == "pack"
     differing = cli_json("env", "mi300x", *sets(*compose))[1]["differences"]
     assert not {"vLLM", "AITER"} & {row["what"] for row in differing}
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Look at a vLLM, and build the patches that it needs.", no_args_is_help=True)
 ASSUMED_GPU = "gfx942"
+SOURCES = {"pack": " (from the pack)", "table": " (from your table)", "yours": " (from your files)"}
 Vllm = Annotated[Path | None, Option(help="A folder with vllm/ and its dist-info.")]
 Gpu = Annotated[str | None, Option(help="An architecture such as gfx942. By default, detected.")]
 Units = Annotated[int | None, Option("--compute-units", help="By default, detected.")]
@@ -148,17 +149,17 @@ def _answer(planned: "Survey", as_json: bool) -> Json:
     rows, version = status.described(planned), str(planned.install.version)
     tell(as_json, f"vLLM {version} on {planned.gpu or 'a machine with no AMD GPU'}")
     for row in rows:
-        source = {"pack": " (from the pack)", "table": " (from your table)"}.get(row["built"], "")
+        source = SOURCES.get(row["built"], "")
+        if row["id"] in planned.broken or (row["status"] == "needed" and not row["built"]):
+            source = " (NOT BUILT)"
         detail = textwrap.fill(f"{row['reason']} Evidence: {row['evidence']}", 96)
         tell(as_json, f"{row['status']:15} {row['id']}{source}", textwrap.indent(detail, "    "))
     for path, names in planned.changed_by.items():
         if theirs := [name for name in names if name in planned.own.names]:
             tell(as_json, f"{'yours':15} {path}: {', '.join(theirs)}")
-    warnings = (
-        status.warnings(planned)
-        if planned.install.unseen
-        else [*status.remarks(planned), *status.in_doubt(planned)]
-    )
+    lesser = status.lesser_warnings if planned.install.unseen else status.remarks
+    warnings = [*lesser(planned), *status.alarms(planned)]  # the last line is the one that is seen
     tell(as_json, status.UNTRIED, *(f"Warning: {line}" for line in warnings))
+    defects = [defect.sentence for defect in status.known_defects(planned)]
     facts = {"vllm": version, "gpu": planned.gpu}
-    return facts | {"patches": rows, "warnings": status.warnings(planned)}
+    return facts | {"patches": rows, "warnings": status.warnings(planned), "defects": defects}

@@ -30,11 +30,13 @@ def up(
     name: ProfileName = "cpu",
     settings: Set = None,
     prepare: Annotated[bool, Option("--prepare", help="Download and patch first.")] = False,
+    force: Annotated[bool, Option("--force", help="Ignore the preflight.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Start the server, or reuse the one that matches, and leave it running."""
     with answering(as_json) as answer:
-        loaded = fitting.load(name, settings)
+        forced = ["engine.ignore_preflight=true"] if force else []
+        loaded = fitting.load(name, [*(settings or ()), *forced])
         pipeline.validate([loaded])
         engines.ensure(loaded.engine)
         if prepare and loaded.launches:

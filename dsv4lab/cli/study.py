@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from dsv4lab import experiments, notebook, pipeline, profile, workspace
 from dsv4lab.cli.common import Outputs, ProfileName, Set, use_outputs
-from dsv4lab.errors import BadInput
+from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import expand
 from dsv4lab.report import site
 from dsv4lab.server import deploy, engines, fitting, patching, weights
@@ -87,14 +87,17 @@ def stack(
     allow: Annotated[list[str], Option(metavar="CIDR", help="Who may connect.")],
     allow_everyone: Annotated[bool, Option("--allow-everyone", help="Accept any list.")] = False,
     settings: Set = None,
+    force: Annotated[bool, Option("--force", help="Even with known wrong answers.")] = False,
 ) -> None:
     """Write a Docker Compose deployment of the profile, behind Caddy."""
     caddyfile = deploy.caddyfile(domain, allow, allow_everyone)
     image = patching.in_image(profile.load(name, settings))
     loaded = fitting.load(name, settings, image.version if image else None)
     made = deploy.make(loaded, domain, caddyfile)
+    if made.defects and not (force or loaded.engine.ignore_preflight):
+        raise Failed("\n".join([*made.defects, "To write the stack all the same, pass --force."]))
     deploy.write(made, expand(out))
-    for warning in made.warnings:
+    for warning in [*made.defects, *made.warnings]:
         print(f"Warning: {warning}")
     print(f"Written to {out}. There, run: sha256sum -c SHA256SUMS && docker compose up -d")
 

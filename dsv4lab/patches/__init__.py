@@ -8,7 +8,7 @@ import functools
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Literal
@@ -127,6 +127,7 @@ Status = Literal["needed", "fixed_upstream", "use_flag", "not_applicable", "opti
 class Finding:
     status: Status
     reason: str
+    edit: Callable[[Source], None] | None = None  # a cure that takes the place of the usual edit
 
 
 # What a check says of source that this patch has already been applied to.
@@ -140,6 +141,7 @@ class Context:
     version: Version
     gpu: str | None  # an AMD architecture such as gfx942
     flags: Json | None = None  # as a profile holds them; None stands for any flags
+    variables: Mapping[str, str] = field(default_factory=dict)  # those of AITER that are set
 
     def launched_with(self, test: Callable[[Json], object]) -> bool:
         return self.flags is None or bool(test(self.flags))
@@ -158,6 +160,7 @@ class About:
     slows: str | None = None  # the kernel that it replaces with slower code
     rocm_only: bool = True
     affects_answers: bool = True  # False where the defect can only slow the engine, or stop it
+    known_in: str | None = None  # the versions whose images have the defect, such as ">=0.21,<0.24"
 
 
 @dataclass(frozen=True)

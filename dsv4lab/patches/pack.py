@@ -11,7 +11,8 @@ from dsv4lab import files, privacy
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
-from dsv4lab.patches import Install, parse_version, tables
+from dsv4lab.patches import Install, defects, parse_version, tables
+from dsv4lab.patches.defects import Defect
 from dsv4lab.profile import flags, values
 from dsv4lab.profile.schema import Engine
 
@@ -30,6 +31,9 @@ class Pack:
     warnings: list[Sentence] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)  # its other variables, which are not applied
     flags: dict[str, str] = field(default_factory=dict)  # likewise; a switch has no text
+    mends: list[str] = field(default_factory=list)  # patches that its files are known to hold
+    defects: dict[str, Defect] = field(default_factory=dict)  # by path, those that it is known for
+    doubts: dict[str, Sentence] = field(default_factory=dict)  # by path, those that it may have
 
 
 def read(
@@ -44,6 +48,7 @@ def read(
     variables, mounts = _variables(service), list(_mounts(service))
     named = {path: name for name, path in variables.items()}
     pack, scripts = Pack(flags=_flags(service)), []
+    unfit_tables = []
     for source, target in mounts:
         inside = IN_PACKAGES.fullmatch(target)
         if not inside and not target.endswith(".csv"):
@@ -59,7 +64,12 @@ def read(
             raise BadInput(f"The pack mounts {source}, which its SHA256SUMS does not list.")
         if path.endswith(".csv"):
             what, text = f"The pack's table {source}", content.decode("utf-8-sig", "replace")
-            pack.warnings += tables.check(tables.parse(text, what), what, gpu, units)
+            rows = tables.parse(text, what)
+            if unfit := _for_another_gpu(rows, source, gpu, units):
+                pack.warnings.append(unfit)
+                unfit_tables.append(target)
+                continue
+            pack.warnings += tables.check(rows, what, gpu, units)
         if inside and not install.unseen and not install.root(package):
             text = "The pack's {file} is left out, because {package} is not installed."
             pack.warnings.append(say(text, file=source, package=package))
@@ -67,7 +77,7 @@ def read(
         pack.files[path] = content
         if target in named:
             pack.variables[named[target]] = path
-    if not pack.files:
+    if not pack.files and not unfit_tables:
         raise BadInput(f"The compose file of {folder} mounts no file of an installed package.")
     if scripts:
         text = "The pack's own start-up is not run, so what these change is not applied: {names}."
@@ -78,9 +88,25 @@ def read(
     if spare := [path for path in spare if path not in mounted]:
         text = "The pack's compose file does not mount these, so they are not applied: {names}."
         pack.warnings.append(say(text, names=", ".join(path.name for path in spare)))
-    pack.env = {k: v for k, v in variables.items() if k not in pack.variables}
-    pack.warnings = list(dict.fromkeys([*_known_defects(pack.files), *pack.warnings]))
+    tables_named = {*pack.variables, *(named.get(target) for target in unfit_tables)}
+    pack.env = {k: v for k, v in variables.items() if k not in tables_named}
+    pack.warnings = list(dict.fromkeys(pack.warnings))
+    _recognise(pack)
     return pack
+
+
+def _for_another_gpu(
+    rows: list[tables.Row], file: str, gpu: str | None, units: int | None
+) -> Sentence | None:
+    """The warning for a sound table that has no row for this GPU."""
+    tuned = sorted({row["cu_num"] for row in rows if row.get("cu_num")})
+    if not tuned or tables.for_gpu(rows, gpu, units):
+        return None
+    text = (
+        "The pack's table {file} is left out: it is tuned for another GPU, with {units} compute "
+        "units. That costs only speed. Notebook 09d tunes tables for this GPU."
+    )
+    return say(text, file=PurePosixPath(file).name, units=", ".join(tuned))
 
 
 def unlike(pack: Pack, engine: Engine) -> list[Sentence]:
@@ -198,20 +224,21 @@ def _mounts(service: Json) -> Iterator[tuple[str, str]]:
             yield parts[0], parts[1]
 
 
-def _known_defects(supplied: dict[str, bytes]) -> Iterator[Sentence]:
+def _recognise(pack: Pack) -> None:
+    """Note what pack.yaml knows of the pack's files, by their checksums."""
+    digests = {path: hashlib.sha256(content).hexdigest() for path, content in pack.files.items()}
+    for id, known in KNOWN["mends"].items():
+        if all(digests.get(path, "").startswith(start) for path, start in known.items()):
+            pack.mends.append(id)
     for path, known in KNOWN["defects"].items():
-        found = hashlib.sha256(supplied.get(path, b"")).hexdigest()
-        if path not in supplied or found.startswith(known["mended"]):
+        if path not in digests or digests[path].startswith(known["mended"]):
             continue
-        if found.startswith(known["first"]):
-            text = (
-                "The pack's {file} is its first release: {defect}. "
-                "Commit {commit} of {fork} mends it."
-            )
-        else:
-            text = (
-                "Check that the pack's {file} has commit {commit} of {fork}. "
-                "In the first release {defect}."
-            )
-        name, defect = PurePosixPath(path).name, say(known["defect"])
-        yield say(text, file=name, defect=defect, commit=known["commit"], fork=KNOWN["fork"])
+        name, commit, fork = PurePosixPath(path).name, known["commit"], KNOWN["fork"]
+        if digests[path].startswith(known["first"]):
+            pack.defects[path] = defects.in_pack(name, known["defect"], commit, fork)
+        text = (
+            "ANSWERS MAY BE WRONG: check that the pack's {file} has commit {commit} of {fork}. "
+            "In the first release {defect}."
+        )
+        defect = say(known["defect"])
+        pack.doubts[path] = say(text, file=name, defect=defect, commit=commit, fork=fork)

@@ -8,6 +8,17 @@ images:
 
 fork: github.com/Vercantez/deepseek-v4-flash-mi300x
 
+# The pack's fixes that our checks do not recognise, as they are written in another way than ours.
+# For each patch: its files, and the start of each file's SHA-256.
+mends:
+  deterministic_topk:
+    vllm/v1/attention/ops/rocm_aiter_mla_sparse.py: 9bce3d3c64ae28a8
+  draft_noise:
+    vllm/v1/worker/gpu/spec_decode/dspark/speculator.py: 3f36d1eef4e0fc7c
+    vllm/v1/worker/gpu/spec_decode/utils.py: 6c20b989a10bf613
+  indexer_fnuz_writer:
+    vllm/models/deepseek_v4/common/ops/fused_compress_quant_cache.py: 37aae1f2b05c734d
+
 # The defects of the pack's first release, by the file that is replaced.
 #
 #   first    the start of that file's SHA-256 in the first release

@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -12,7 +12,19 @@ from dsv4lab import files, overlay
 from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
-from dsv4lab.patches import Context, Finding, Install, Patch, Source, Unrecognised, catalogue, own
+from dsv4lab.patches import (
+    Context,
+    Finding,
+    Install,
+    Patch,
+    Source,
+    Unrecognised,
+    catalogue,
+    defects,
+    judging,
+    own,
+)
+from dsv4lab.patches.defects import Defect
 from dsv4lab.patches.own import Own
 from dsv4lab.patches.pack import Pack
 from dsv4lab.patches.tables import BUILT, Tables
@@ -24,10 +36,11 @@ ORDER = ("needed", "review", "use_flag", "optional", "fixed_upstream", "not_appl
 COLUMNS = ("id", "status", "built", "reason", "evidence")
 UNTRIED = say("None of these patches has run on an AMD GPU.")
 UNSEEN = say(
-    "The image's source was not read, so none of the workbench's own patches is mounted. "
+    "The image's source was not read, so the workbench cannot patch it. "
     "Copy its packages out, and name the folder in patches.vllm_dir."
 )
-IN_IMAGE = Finding("review", "The source is in the image, and was not read.")
+CALL_FOR_A_CHANGE = ("needed", "optional", "review", "use_flag")
+Added = dict[tuple[str, str], set[str]]  # the lines that each patch gave each file
 
 
 @dataclass
@@ -40,8 +53,10 @@ class Survey:
     findings: dict[str, Finding] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)  # what the overlay holds for real
     changed_by: dict[str, list[str]] = field(default_factory=dict)  # by path
-    built: dict[str, str] = field(default_factory=dict)  # by id: "ours", "pack" or "table"
+    built: dict[str, str] = field(default_factory=dict)  # by id: "ours", "pack", "table" or "yours"
+    skipped: list[str] = field(default_factory=list)
     undone: list[str] = field(default_factory=list)  # our patches that the user's files lack
+    broken: list[str] = field(default_factory=list)  # whose defect the user's files bring in
     copied: list[str] = field(default_factory=list)  # skipped patches that their copies may hold
     kernel_warnings: list[Sentence] = field(default_factory=list)
 
@@ -49,23 +64,6 @@ class Survey:
     def variables(self) -> dict[str, str]:
         """The engine's variables that each name a file of the overlay."""
         return self.pack.variables | self.tables.variables
-
-
-def _check(patch: Patch, stock: Source, context: Context) -> Finding:
-    if patch.rocm_only and not context.gpu:
-        return Finding("not_applicable", "There is no AMD GPU.")
-    try:
-        finding = patch.check(stock, context)
-    except Unrecognised as error:
-        return _review(error)
-    if finding.status == "needed" and patch.upgrade:
-        advice = f"Upgrading to {patch.upgrade} is the better cure."
-        return Finding("needed", f"{advice} {finding.reason}")
-    return finding
-
-
-def _review(error: Unrecognised) -> Finding:
-    return Finding("review", f"The source is not recognised, and is left alone: {error}.")
 
 
 @files.without_collection()
@@ -79,58 +77,124 @@ def survey(
     pack: Pack | None = None,
     theirs: Own | None = None,
     tables: Tables | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> Survey:
     """Check every patch, and apply in memory those that are needed, or optional and enabled.
 
-    Each file of an overlay pack takes the place of our own patches to that file. The
-    user's own changes, `theirs`, come last.
+    The files of an overlay pack come first, and are judged and patched like installed ones. The
+    user's own changes, `theirs`, come last, and what they leave is judged again.
     """
     result = Survey(install, gpu, pack or Pack(), theirs or Own(), tables or Tables())
-    supplied, skip = result.pack.files, catalogue.skipped(skip)
+    result.skipped = catalogue.skipped(skip)
     catalogue.require(enable)
-    added: dict[tuple[str, str], set[str]] = {}  # the lines that each patch gave each file
-    context = Context(install.version, gpu, flags)
-    stock, working = Source(install.roots), Source(install.roots)
-    for id, patch in catalogue.patches().items():
-        finding = _check(patch, stock, context)
-        if install.unseen and finding.status == "review":
-            finding = IN_IMAGE
-        result.findings[id] = finding
-        wanted = finding.status == "needed" or (finding.status == "optional" and id in enable)
-        before = dict(working.edited)
-        if wanted and patch.edit and id not in skip:
-            try:
-                patch.edit(working)
-            except Unrecognised as error:
-                result.findings[id], working.edited = _review(error), before
-        touched = [path for path, text in working.edited.items() if before.get(path) != text]
-        patterns = touched or patch.files or ["*.csv"]
-        if wanted and patch.edit and id in skip and _any_matches(result.own.copies, patterns):
-            result.copied.append(id)
-        if _any_matches(supplied, patterns):
-            working.edited = before
-            if finding.status in ("needed", "optional", "review", "use_flag"):
-                result.built[id] = "pack"
-        elif touched:
-            result.built[id] = "ours"
-            for path in touched:
-                result.changed_by.setdefault(path, []).append(id)
-                old = before.get(path) or (stock.text(path) if stock.exists(path) else "")
-                added[id, path] = _code(working.edited[path]) - _code(old)
-    result.files = {path: text.encode() for path, text in working.edited.items()} | supplied
-    result.changed_by |= {path: ["pack"] for path in supplied}
+    context = Context(install.version, gpu, flags, variables or {})
+    added = _add_patches(result, context, set(enable))
     for path, content in result.tables.files.items():
         result.files[path], result.changed_by[path] = content, ["gemm_tuning_tables"]
         result.built["gemm_tuning_tables"] = "table"
-    ours = dict(result.files)
-    own.apply(result.own, install, result.files, result.changed_by)
-    for (id, path), lines in added.items():
-        if result.files[path] != ours[path]:
-            kept, given = (lines & _code(found[path].decode()) for found in (result.files, ours))
-            if kept != given:
-                result.undone.append(id)
-                result.changed_by[path].remove(id)
+    _add_own(result, context, added)
     return result
+
+
+def _overlaid(install: Install, contents: Mapping[str, bytes]) -> Source:
+    """The installed source, with these files in the place of its own."""
+    source = Source(install.roots)
+    for path, content in contents.items():
+        if path.endswith(".py"):
+            source.edited[path] = content.decode("utf-8-sig", "replace")
+    return source
+
+
+def _judge(survey: Survey, patch: Patch, packed: Source, context: Context) -> tuple[Finding, bool]:
+    """The finding, and whether the pack's files are the cure. `packed` is the source with them."""
+    install = survey.install
+    if not _any_matches(survey.pack.files, patch.files or ["*.csv"]):
+        return judging.of_install(patch, install, packed, context), False
+    if patch.id not in survey.pack.mends:
+        found = judging.of_source(patch, packed, context)
+        if found.status == "needed" or (found.status == "review" and patch.affects_answers):
+            return replace(found, reason=f"With the pack's files: {found.reason}"), False
+        if found.status == "optional" and patch.edit:
+            return found, False
+    stock = judging.of_install(patch, install, Source(install.roots), context)
+    return stock, stock.status in CALL_FOR_A_CHANGE
+
+
+def _edit(patch: Patch, finding: Finding, working: Source) -> Finding:
+    """Apply a patch whole, or not at all. A wrong answer that it cannot cure stays `needed`."""
+    before, edit = dict(working.edited), finding.edit or patch.edit
+    try:
+        if edit:
+            edit(working)
+    except Unrecognised as error:
+        working.edited = before
+        if finding.status == "needed" and patch.affects_answers:
+            return Finding("needed", f"{finding.reason} The edit does not apply: {error}.")
+        return judging.not_recognised(error)
+    return finding
+
+
+def _add_patches(survey: Survey, context: Context, enabled: set[str]) -> Added:
+    """Fill the survey with the pack's files, and our patches on top of them."""
+    packed = _overlaid(survey.install, survey.pack.files)
+    working = _overlaid(survey.install, survey.pack.files)
+    survey.files = dict(survey.pack.files)
+    survey.changed_by = {path: ["pack"] for path in survey.pack.files}
+    added: Added = {}
+    for id, patch in catalogue.patches().items():
+        finding, by_pack = _judge(survey, patch, packed, context)
+        survey.findings[id] = finding
+        wanted = finding.status == "needed" or (finding.status == "optional" and id in enabled)
+        if by_pack:
+            survey.built[id] = "pack"
+        if by_pack or not wanted or finding == judging.KNOWN_IN_IMAGE:
+            continue
+        if id in survey.skipped:
+            if patch.edit and _any_matches(survey.own.copies, patch.files):
+                survey.copied.append(id)
+            continue
+        before = dict(working.edited)
+        survey.findings[id] = _edit(patch, finding, working)
+        for path, text in working.edited.items():
+            if before.get(path) != text:
+                survey.built[id] = "ours"
+                survey.files[path] = text.encode()
+                survey.changed_by.setdefault(path, []).append(id)
+                old = before.get(path) or (packed.text(path) if packed.exists(path) else "")
+                added[id, path] = _code(text) - _code(old)
+    return added
+
+
+def _add_own(survey: Survey, context: Context, added: Added) -> None:
+    """Apply the user's changes, and find the fixes that they undo or supply."""
+    ours = dict(survey.files)
+    own.apply(survey.own, survey.install, survey.files, survey.changed_by)
+    changed = [path for path, content in survey.files.items() if content != ours.get(path)]
+    if not changed:
+        return
+    for (id, path), lines in added.items():
+        kept = lines & _code(survey.files[path].decode())
+        if kept != lines & _code(ours[path].decode()):
+            survey.undone.append(id)
+            survey.changed_by[path].remove(id)
+    before, after = _overlaid(survey.install, ours), _overlaid(survey.install, survey.files)
+    for id, patch in catalogue.patches().items():
+        if not patch.affects_answers:
+            continue
+        was, now = (judging.of_source(patch, source, context) for source in (before, after))
+        lacking = survey.findings[id].status in ("needed", "review") and id not in survey.built
+        if now.status == was.status:
+            continue
+        if now.status == "needed":
+            survey.broken.append(id)
+        elif now.status == "review":
+            survey.findings[id] = replace(now, reason=f"With your patches.files: {now.reason}")
+            if survey.built.get(id) == "ours":
+                survey.undone.append(id)
+            else:
+                survey.built.pop(id, None)
+        elif lacking:
+            survey.built[id] = "yours"
 
 
 def _any_matches(paths: Iterable[str], patterns: Sequence[str]) -> bool:
@@ -226,17 +290,49 @@ def checksums(survey: Survey, changed: list[Json]) -> list[Json]:
     ]
 
 
+def _unbuilt(survey: Survey, status: str) -> list[str]:
+    """The patches of this status that affect answers, and that the overlay does not hold."""
+    ids = [id for id, finding in survey.findings.items() if finding.status == status]
+    return [id for id in ids if id not in survey.built and catalogue.patches()[id].affects_answers]
+
+
+def known_defects(survey: Survey) -> list[Defect]:
+    """What is known to change this engine's answers, with the overlay as it is planned."""
+    needed = [id for id in _unbuilt(survey, "needed") if id not in survey.broken]
+    unread = [id for id in needed if survey.findings[id] == judging.KNOWN_IN_IMAGE]
+    skipped = [id for id in needed if id in survey.skipped and id not in unread]
+    found = [defects.in_image(unread)] if unread else []
+    if skipped:
+        found.append(defects.skipped(skipped))
+    if survey.broken:
+        found.append(defects.undone(survey.broken))
+    for id in needed:
+        if id not in (*unread, *skipped):
+            found.append(defects.not_built(id, survey.findings[id]))
+    for path, defect in survey.pack.defects.items():
+        if not set(survey.changed_by[path]) & set(survey.own.names):  # or it may be mended
+            found.append(defect)
+    return found
+
+
 def in_doubt(survey: Survey) -> list[Sentence]:
-    """The warning that comes first, if it is not known whether this vLLM answers rightly."""
-    unread = [
-        id for id, f in survey.findings.items() if f.status == "review" and id not in survey.built
-    ]
-    doubted = [id for id in [*unread, *survey.undone] if catalogue.patches()[id].affects_answers]
+    """The warnings that it is not known whether this vLLM answers rightly."""
+    undone = [id for id in survey.undone if catalogue.patches()[id].affects_answers]
+    doubted = [id for id in [*_unbuilt(survey, "review"), *undone] if id not in survey.broken]
     text = (
         "ANSWERS MAY BE WRONG: it is not known whether this vLLM has the fixes {ids}. "
         "Run `dsv4lab canary PROFILE` before you trust it, and then the audit."
     )
-    return [say(text, ids=", ".join(dict.fromkeys(doubted)))] if doubted else []
+    found = [say(text, ids=", ".join(dict.fromkeys(doubted)))] if doubted else []
+    for path, doubt in survey.pack.doubts.items():
+        if survey.pack.defects.get(path) not in known_defects(survey):
+            found.append(doubt)
+    return found
+
+
+def alarms(survey: Survey) -> list[Sentence]:
+    """What comes before every other warning: answers are known to be wrong, or may be."""
+    return [*(defect.sentence for defect in known_defects(survey)), *in_doubt(survey)]
 
 
 def remarks(survey: Survey) -> list[Sentence]:
@@ -253,18 +349,23 @@ def remarks(survey: Survey) -> list[Sentence]:
     return [*unseen, *undone, *copied, *supplied, *survey.own.warnings, *survey.kernel_warnings]
 
 
-def warnings(survey: Survey) -> list[Sentence]:
-    found = in_doubt(survey)
+def lesser_warnings(survey: Survey) -> list[Sentence]:
+    """Every warning but the alarms."""
+    found = []
     for row in rows(survey):
         if row["built"] or (survey.install.unseen and row["status"] == "review"):
             continue
-        if row["status"] == "needed":
-            text = "The patch {id} is needed, and is skipped or comes only from a pack: {reason}"
+        if row["status"] == "needed" and not catalogue.patches()[row["id"]].affects_answers:
+            text = "The patch {id} is needed, and is not built: {reason}"
             found.append(say(text, id=row["id"], reason=row["reason"]))
         elif row["status"] in ("review", "use_flag"):
             text = "{id} ({status}): {reason}"
             found.append(say(text, id=row["id"], status=row["status"], reason=row["reason"]))
     return found + remarks(survey)
+
+
+def warnings(survey: Survey) -> list[Sentence]:
+    return [*alarms(survey), *lesser_warnings(survey)]
 
 
 def conclude(survey: Survey) -> Conclusion:
@@ -281,10 +382,10 @@ def conclude(survey: Survey) -> Conclusion:
     if survey.gpu:
         lines.append(UNTRIED)
     facts: Json = {"built": [id for id, by in survey.built.items() if by == "ours"]}
-    doubt = in_doubt(survey)
-    rest, on_the_card = warnings(survey)[len(doubt) :], [("Patches", line) for line in doubt]
     facts["files"] = stored_files(survey)
-    return Conclusion([*doubt, *lines], rest, headlines=on_the_card, facts=facts)
+    first = alarms(survey)
+    on_the_card = [("Patches", line) for line in first]
+    return Conclusion([*first, *lines], lesser_warnings(survey), headlines=on_the_card, facts=facts)
 
 
 def stored_files(survey: Survey) -> list[Json]:

@@ -143,8 +143,10 @@ def of(run: Run, title: str | Mapping[Any, str] | None = None) -> Json:
     lead = next(iter(stopped + found), None)
     concluded = [s["conclusion"] for s in stages if s["conclusion"] and not s.get("stale")]
     headlines: dict[str, list[Json]] = {}
-    for topic, line in (pair for each in concluded for pair in each["headlines"]):
-        if not (lead and line in lead["finding"]):
+    said = [("Patches", line) for line in info.get("defects", ())]
+    said += [(topic, line) for each in concluded for topic, line in each["headlines"]]
+    for topic, line in said:
+        if not (lead and line in lead["finding"]) and line not in headlines.get(topic, ()):
             headlines.setdefault(topic, []).append(line)
     server = files.digest(run.profile.name, run.profile.server_settings(), str(run.profile.patches))
     whole = status(run) == "passed" and not (info.get("only") or provenance.is_recast(run))

@@ -29,12 +29,20 @@ FILES = Path(__file__).with_name("deploy_files")
 DOLLAR = re.compile(rf"\$(?!\{{{secret_flags.PREFIX})")  # Compose fills in only a flag's secret
 START_UP = ("entrypoint.sh", "clear_offload.py", "readiness.py", "readiness.json")
 WRITTEN = {"aiter-cache": "/root/.aiter", "crash-dumps": CRASH_DUMPS}
+GPU_NOT_KNOWN = (
+    "ANSWERS MAY BE WRONG on an AMD GPU: none was found here, so no fix for one is mounted. "
+    "Name it in patches.gpu."
+)
+VERSION_NOT_KNOWN = (
+    "ANSWERS MAY BE WRONG: the image's vLLM version is not known, and so neither are its defects."
+)
 
 
 @dataclass
 class Stack:
     files: dict[str, bytes] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    defects: list[str] = field(default_factory=list)  # known to change its answers
 
 
 def _mount(source: object, target: str, read_only: bool = True) -> Json:
@@ -57,7 +65,12 @@ def _patches(profile: Profile, stack: Stack) -> tuple[dict[str, bytes], dict[str
         planned = patching.survey_of(image, settings, None, profile.engine)
     if not planned and (settings.pack or settings.files or settings.gemm_tables):
         raise BadInput("The image's vLLM version is not known. State it with patches.pack_version.")
-    stack.warnings += status.warnings(planned) if planned else [status.UNSEEN]
+    if planned:
+        stack.defects += [defect.sentence for defect in status.known_defects(planned)]
+        stack.warnings += [] if planned.gpu else [GPU_NOT_KNOWN]
+        stack.warnings += [*status.in_doubt(planned), *status.lesser_warnings(planned)]
+    else:
+        stack.warnings += [VERSION_NOT_KNOWN, status.UNSEEN]
     if settings.gemm_tables and "AITER_REBUILD" not in profile.engine.env:
         doubt = "Kernels that the image has built already do not know the rows of gemm_tables."
         stack.warnings.append(f"{doubt} If AITER lacks a kernel, set engine.env.AITER_REBUILD=1.")

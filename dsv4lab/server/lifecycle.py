@@ -89,7 +89,19 @@ class Server:
             # The run is tied to its weights only now, so that damaged ones can be mended within it.
             with self.run.editing() as info:
                 info.setdefault("content", {})[identity.settings] = identity.content
+            self._note_defects()
         return self._endpoint
+
+    def _note_defects(self) -> None:
+        """Keep for the report the known defects that the run's results were measured with."""
+        if self.planned or self.engine_label:  # a provoked failure and an arm have their own labels
+            return
+        for defect in patching.known_defects(self.profile):
+            said = defect.sentence.to_json()
+            if said not in self.run.read().get("defects", ()):
+                print(defect.sentence)
+                with self.run.editing() as info:
+                    info.setdefault("defects", []).append(said)
 
     def start(self, fresh: bool = False) -> RunningServer:
         """The running server that matches the profile, or a new one."""
@@ -123,9 +135,15 @@ class Server:
             stop = f"dsv4lab server down {server.profile}"
             print(f"The server stays up at {server.url}. To stop it: {stop}")
 
+    @property
+    def compares_patches(self) -> bool:
+        """Whether it skips or edits other patches than its run. Its results are labelled so."""
+        return bool({"patches.skip", "patches.files"} & self.differences.keys())
+
     def preflight(self) -> None:
-        """Raise if the launch is certain to fail."""
-        if errors := preflight.blocking(self.profile, preflight.check(self.profile)):
+        """Raise if the launch is certain to fail, or is known to give wrong answers."""
+        problems = preflight.check(self.profile)
+        if errors := preflight.blocking(self.profile, problems, self.compares_patches):
             fix = f"{KINDS[errors[0].kind].fix} {preflight.OVERRIDE}".lstrip()
             messages = [error.message for error in errors]
             found = Diagnosis(errors[0].kind, {}, messages, fix)

@@ -12,6 +12,7 @@ from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.files import Json
 from dsv4lab.patches import Install, catalogue, fast, own, pack, status, tables
+from dsv4lab.patches.defects import Defect
 from dsv4lab.patches.status import Survey
 from dsv4lab.profile import change
 from dsv4lab.profile.schema import Engine, Patches, Profile
@@ -60,7 +61,7 @@ def plan(profile: Profile) -> Survey | None:
     if not (found := installed(profile)):
         return None
     python, engine = engines.find(profile.engine), profile.engine
-    settings = profile.patches.model_dump(), engine.flags, engine.env
+    settings = profile.patches.model_dump(), engine.flags, engine.env, _aiters_variables(engine)
     named = [file for file, _ in own.listed(profile.patches.files)]
     named += map(Path, profile.patches.gemm_tables)
     edited = [(file, file.stat().st_mtime_ns) for file in named if file.exists()]
@@ -68,6 +69,11 @@ def plan(profile: Profile) -> Survey | None:
     if key not in _plans:
         _plans[key] = survey_of(found, profile.patches, python, engine)
     return _plans[key]
+
+
+def _aiters_variables(engine: Engine | None) -> dict[str, str]:
+    every = engines.variables(engine) if engine else os.environ
+    return {name: value for name, value in every.items() if name.startswith("AITER_")}
 
 
 def amd_gpu(python: str | None, engine: Engine | None = None) -> Gpu | None:
@@ -96,6 +102,7 @@ def survey_of(
         supplied.warnings += pack.unlike(supplied, engine) if engine else []
     theirs, tuned = own.read(settings.files, found), tables.read(settings.gemm_tables, gpu, units)
     chosen = settings.model_dump(include={"enable", "skip"})
+    chosen["variables"] = _aiters_variables(engine)
     survey = status.survey(found, gpu, flags, pack=supplied, theirs=theirs, tables=tuned, **chosen)
     if settings.kernels and fast.ID not in catalogue.skipped(settings.skip):
         _add_kernels(survey, settings.kernels, engine)
@@ -148,6 +155,12 @@ def with_kernels(profile: Profile) -> Profile:
         return change(profile, {"patches.kernels": trial.name})
     print("The fast kernels are off: no trial has passed with this GPU, software and patches.")
     return profile
+
+
+def known_defects(profile: Profile) -> list[Defect]:
+    """What is known to change the answers of the engine that the profile launches."""
+    planned = plan(profile) if profile.launches else None
+    return status.known_defects(planned) if planned else []
 
 
 def require(profile: Profile) -> Survey:

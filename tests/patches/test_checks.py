@@ -20,12 +20,6 @@ DECODE = """
 def deepgemm_fp8_paged_mqa_logits_stage1(cache, ChunkQ=64, ChunkK: int = 256, waves=2):
     return ChunkQ, ChunkK, waves
 """
-PAGED = """
-def _gluon_deepgemm_fp8_paged_mqa_logits_preshuffle(KV_buffer, scale_buffer, weights, page):
-    gates = amd.buffer_load(ptr=weights, offsets=0)
-    keys = gl.load(KV_buffer + page.to(gl.int64))
-    return gates, keys, {scales}
-"""
 DSPARK = {"method": "dspark", "draft_sample_method": "probabilistic"}
 
 
@@ -67,6 +61,8 @@ def with_aiter(version, folder, files):
         *((id, "0.26.0") for id in ("indexer_fnuz_writer", "draft_noise", "kv_load_fence")),
         *((id, "0.35.0") for id in ("bitmatrix_mask", "deterministic_topk")),
         ("indexer_fnuz_writer", "0.35.0"),
+        *(("window_rope", version) for version in ("0.20.1", "0.22.1", "0.26.0")),
+        ("draft_lengths", "0.26.0"),
         *((id, "0.22.1") for id in ("mhc_fallback", "mla_cache_format", "indexer_fnuz_writer")),
     ],
 )
@@ -96,6 +92,9 @@ def test_a_patch_knows_its_own_work(id, version):
         ("kv_load_fence", "0.35.0", "stream.wait_stream(", "stream.follow("),
         ("causal_verify", "0.26.0", "B = q.shape[0]", "B = mla_verify(attn_metadata)"),
         ("aiter_64bit_offsets", "0.26.0", "deepgemm_fp8_paged", "other_paged"),
+        ("window_rope", "0.26.0", "= config.rope_parameters", "= parameters_of(compress_ratio)"),
+        ("window_rope", "0.26.0", "if compress_ratio > 1", "if is_compressed"),
+        ("draft_lengths", "0.26.0", "  context_lens,", "  context_lens[:, -1],"),
         ("sparse_prefill_tile", "0.26.0", "block_h = 16", "block_h = choose()"),
         ("fused_silu_routing", "0.26.0", "== MoEActivation.SWIGLUOAI", "in KNOWN"),
         ("ogs_tile_geometry", "0.26.0", "make_default_opt_flags_amd", "make_flags"),
@@ -153,15 +152,18 @@ def test_unrelated_edits_nearby_change_no_status(version, tmp_path):
     assert after.findings == before.findings and after.changed_by == before.changed_by
 
 
-def test_a_review_that_can_affect_answers_points_to_the_canary():
-    def doubts(version):
-        found = status.survey(patches.install_at(wheels.vllm(version)), "gfx942")
+def test_a_review_that_can_affect_answers_points_to_the_canary(tmp_path):
+    def doubts(install):
+        found = status.survey(install, "gfx942")
         reviewed = [id for id, finding in found.findings.items() if finding.status == "review"]
         return reviewed, status.conclude(found).lines[0]
 
-    reviewed, first = doubts("0.26.0")  # for want of AITER's source
-    assert reviewed == ["aiter_64bit_offsets"] and "MAY BE WRONG" in first and "canary" in first
-    reviewed, first = doubts("0.20.1")
+    found = patches.install_at(wheels.vllm("0.26.0"))
+    rewritten = {"vllm/models/deepseek_v4/common/rope.py": b"rewritten = True\n"}
+    overlay.build(tmp_path, overlay.listing(found.roots["vllm"], "vllm/"), rewritten)
+    reviewed, first = doubts(replace(found, roots={"vllm": tmp_path / "vllm"}))
+    assert reviewed == ["window_rope"] and "MAY BE WRONG" in first and "canary" in first
+    reviewed, first = doubts(patches.install_at(wheels.vllm("0.20.1")))  # it lacks AITER's source
     assert reviewed == ["mqa_tile_size"] and "MAY BE WRONG" not in first
 
 
@@ -174,6 +176,10 @@ def test_a_review_that_can_affect_answers_points_to_the_canary():
         ("kv_load_fence", {"kv-offloading-size": 96}, True),
         ("kv_load_fence", {"kv-transfer-config": {"kv_connector": "OffloadingConnector"}}, True),
         ("kv_load_fence", {"kv-offloading-size": None}, False),
+        ("draft_lengths", {"speculative-config": {"method": "mtp"}}, True),
+        ("draft_lengths", {"speculative-config.num-speculative-tokens": 1}, True),
+        ("draft_lengths", {"speculative-config": {"num_speculative_tokens": 7}}, False),
+        ("draft_lengths", {}, False),
         ("draft_noise", {"speculative-config": DSPARK}, True),
         ("draft_noise", {"speculative-config": '{"draft_sample_method": "probabilistic"}'}, True),
         ("draft_noise", {"speculative-config.draft-sample-method": "probabilistic"}, True),
@@ -183,7 +189,7 @@ def test_a_review_that_can_affect_answers_points_to_the_canary():
     ],
 )
 def test_flags_decide(id, flags, needed):
-    release = stock("0.26.0" if id == "draft_noise" else "0.20.1", flags)
+    release = stock("0.26.0" if id.startswith("draft_") else "0.20.1", flags)
     assert check(id, release).status == ("needed" if needed else "not_applicable")
 
 
@@ -229,15 +235,3 @@ def test_aiter_that_chooses_tiles_in_another_way_is_left_alone(tile, tmp_path):
     files = {"fp8_mqa_logits.py": PREFILL.replace("128", tile), "pa_mqa_logits.py": DECODE}
     with pytest.raises(Unrecognised):
         check("mqa_tile_size", with_aiter("0.20.1", tmp_path, files))
-
-
-@pytest.mark.parametrize(
-    ("scales", "found"),
-    [
-        ("amd.buffer_load(ptr=scale_buffer, offsets=page)", "needed"),
-        ("gl.load(scale_buffer + page.to(gl.int64))", "fixed_upstream"),
-    ],
-)
-def test_one_narrow_load_of_the_cache_is_enough(scales, found, tmp_path):
-    files = {"gluon/pa_mqa_logits.py": PAGED.format(scales=scales)}
-    assert check("aiter_64bit_offsets", with_aiter("0.26.0", tmp_path, files)).status == found

@@ -174,7 +174,12 @@ def test_a_copy_has_our_patches_and_is_tied_to_its_release(tmp_path):
     arguments = ("--vllm", wheels.vllm("0.28.0"), "--out", tmp_path / "mine")
     code, made = cli_json("patch", "edit", "ops/rocm_aiter_mla_sparse.py", *arguments)
     copy = tmp_path / "mine" / SPARSE_OPS
-    assert (code, made["file"], made["patches"]) == (0, str(copy), ["deterministic_topk"])
+    assert (code, made["file"], made["patches"]) == (
+        0,
+        str(copy),
+        surveyed().changed_by[SPARSE_OPS],
+    )
+    assert "deterministic_topk" in made["patches"]
     assert surveyed(tmp_path / "mine").files == surveyed().files
     copy.write_text(copy.read_text().replace("block_h = 16", "block_h = 64"))
     written(tmp_path / "mine" / ".ipynb_checkpoints" / SPARSE_OPS, "stale")
@@ -196,7 +201,7 @@ def test_skipping_a_patch_that_a_copy_may_hold_is_warned_of(tmp_path):
 def test_a_copy_of_the_stock_file_warns_that_it_undoes_our_patch(tmp_path):
     found = surveyed(written(tmp_path / SPARSE_OPS, stock(SPARSE_OPS)))
     first, *rest = status.warnings(found)
-    assert "deterministic_topk" in first and "canary" in first
+    assert "deterministic_topk" in first and "KNOWN WRONG ANSWERS" in first
     assert any("lack lines of the patch deterministic_topk" in line for line in rest)
 
 

@@ -7,7 +7,8 @@ from packaging.version import Version
 
 from dsv4lab import files, patches, profile
 from dsv4lab.errors import BadInput
-from dsv4lab.patches import pack, status
+from dsv4lab.patches import Source, pack, status
+from dsv4lab.patches.catalogue import SPARSE_OPS
 from dsv4lab.server import patching
 
 SITE = "/usr/local/lib/python3.12/dist-packages"
@@ -25,7 +26,9 @@ def nightly(tmp_path):
     return patches.Install(Version(NIGHTLY), roots)
 
 
-def write_pack(folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=(), **service_keys):
+def write_pack(
+    folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=(), moe="moe = 1\n", **service_keys
+):
     volumes = [
         "./cache:/root/.aiter",
         f"./patches/moe.py:{SITE}/{MOE}:ro",
@@ -37,7 +40,7 @@ def write_pack(folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=(), **servi
     service |= service_keys
     contents = {
         "patches/spare.py": "spare = 1\n",
-        "patches/moe.py": "moe = 1\n",
+        "patches/moe.py": moe,
         "patches/mqa.py": "mqa = 1\n",
         "tuning/gemm.csv": TABLE,
     }
@@ -50,16 +53,57 @@ def write_pack(folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=(), **servi
     return folder
 
 
-def test_a_packs_file_replaces_our_patch_to_it(nightly, tmp_path):
-    supplied = pack.read(write_pack(tmp_path / "pack"), nightly, "gfx942", 304)
-    planned = status.survey(nightly, "gfx942", pack=supplied)
+def planned_with(nightly, folder, units=304, **contents):
+    supplied = pack.read(write_pack(folder, **contents), nightly, "gfx942", units)
+    return status.survey(nightly, "gfx942", pack=supplied)
+
+
+def test_a_packs_file_that_has_the_fix_replaces_our_patch_to_it(nightly, tmp_path):
+    mended = status.survey(nightly, "gfx942").files[MOE].decode() + "# of the pack\n"
+    planned = planned_with(nightly, tmp_path / "pack", moe=mended)
     out = status.build(planned, tmp_path / "out").path
-    assert [(out / path).read_text() for path in (MOE, AITER)] == ["moe = 1\n", "mqa = 1\n"]
+    assert [(out / path).read_text() for path in (MOE, AITER)] == [mended, "mqa = 1\n"]
     assert (out / "aiter" / "__init__.py").is_symlink()
     by = [planned.built[id] for id in ("bitmatrix_mask", "gemm_tuning_tables", "kv_load_fence")]
     assert by == ["pack", "pack", "ours"]
     assert patching.variables(planned, {}, out)["TABLE"] == str(out / "tuning" / "gemm.csv")
-    assert ["swiglu_limit" in supplied.warnings[0], "2 GiB" in supplied.warnings[1]] == [True, True]
+    assert status.known_defects(planned) == []
+    silu, offsets = status.in_doubt(planned)  # neither file is one whose checksum is known
+    assert "swiglu_limit" in silu and "2 GiB" in offsets and "MAY BE WRONG" in silu
+
+
+def test_a_packs_file_that_still_has_the_defect_gets_our_edit_on_top(nightly, tmp_path):
+    planned = planned_with(
+        nightly, tmp_path / "pack", moe=Source(nightly.roots).text(MOE) + "# of the pack\n"
+    )
+    ours = status.survey(nightly, "gfx942").files[MOE]
+    assert planned.files[MOE] == ours + b"# of the pack\n"
+    assert planned.changed_by[MOE] == ["pack", "bitmatrix_mask"]
+    assert b"wide_indexer.scores" in planned.files[SPARSE_OPS]  # its AITER kernel is not known
+
+
+def test_a_packs_file_that_is_not_recognised_is_not_taken_for_the_fix(nightly, tmp_path):
+    planned = planned_with(nightly, tmp_path / "pack")
+    assert "bitmatrix_mask" not in planned.built and "bitmatrix_mask" in status.alarms(planned)[0]
+
+
+def test_files_that_are_known_by_their_checksums(nightly, tmp_path, monkeypatch):
+    digest = hashlib.sha256(b"moe = 1\n").hexdigest()[:16]
+    monkeypatch.setitem(pack.KNOWN["mends"], "bitmatrix_mask", {MOE: digest})
+    monkeypatch.setitem(pack.KNOWN["defects"][MOE], "first", digest)
+    planned = planned_with(nightly, tmp_path / "pack")
+    (defect,) = status.known_defects(planned)
+    assert "swiglu_limit" in defect.sentence and "commit 6391290" in defect.sentence
+    assert planned.built["bitmatrix_mask"] == "pack" and not defect.chosen
+    assert not any("swiglu_limit" in doubt for doubt in status.in_doubt(planned))
+
+
+def test_on_other_compute_units_a_pack_loses_only_its_tables(nightly, tmp_path):
+    whole, less = (planned_with(nightly, tmp_path / "pack", units) for units in (304, 80))
+    assert whole.files.keys() - less.files.keys() == {"tuning/gemm.csv"}
+    assert less.variables == less.pack.env == {} and "gemm_tuning_tables" not in less.built
+    (said,) = set(status.warnings(less)) - set(status.warnings(whole))
+    assert "gemm.csv is left out" in said and "304 compute units" in said
 
 
 def test_whatever_is_not_applied_is_named(nightly, tmp_path):
@@ -98,23 +142,22 @@ def test_an_aiter_from_source_keeps_its_kernels_sources_beside_it(nightly, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("changes", "units", "message"),
+    ("changes", "message"),
     [
-        ({"image": "vllm/vllm-openai-rocm:v0.20.1"}, 304, "made for vLLM 0.20.1"),
-        ({"image": "some/image@sha256:00"}, 304, "version is not known"),
-        ({}, 80, "tuned for 304 compute units, and this GPU has 80"),
-        ({"more": [f"../outside.py:{SITE}/vllm/a.py"]}, 304, "leaves the pack"),
-        ({"more": [f"./link.py:{SITE}/vllm/a.py"]}, 304, "leaves the pack"),
-        ({"more": [f"./patches/moe.py:{SITE}/vllm/../../a.py"]}, 304, "not inside a package"),
-        ({"more": [f"./patches/moe.py:{SITE}/sitecustomize.py"]}, 304, "not inside a package"),
-        ({"more": [f"./patches/new.py:{SITE}/vllm/a.py"]}, 304, "does not list"),
+        ({"image": "vllm/vllm-openai-rocm:v0.20.1"}, "made for vLLM 0.20.1"),
+        ({"image": "some/image@sha256:00"}, "version is not known"),
+        ({"more": [f"../outside.py:{SITE}/vllm/a.py"]}, "leaves the pack"),
+        ({"more": [f"./link.py:{SITE}/vllm/a.py"]}, "leaves the pack"),
+        ({"more": [f"./patches/moe.py:{SITE}/vllm/../../a.py"]}, "not inside a package"),
+        ({"more": [f"./patches/moe.py:{SITE}/sitecustomize.py"]}, "not inside a package"),
+        ({"more": [f"./patches/new.py:{SITE}/vllm/a.py"]}, "does not list"),
     ],
 )
-def test_a_pack_that_does_not_fit_is_refused(nightly, tmp_path, changes, units, message):
+def test_a_pack_that_does_not_fit_is_refused(nightly, tmp_path, changes, message):
     folder = write_pack(tmp_path / "pack", **changes)
     (folder / "link.py").symlink_to(tmp_path / "outside.py")
     with pytest.raises(BadInput, match=message):
-        pack.read(folder, nightly, "gfx942", units)
+        pack.read(folder, nightly, "gfx942", 304)
 
 
 def test_an_edited_file_fails_its_checksum(nightly, tmp_path):

@@ -98,7 +98,8 @@ def plan(lab: Lab) -> list[Point]:
 
 
 def _check(point: Point) -> None:
-    errors = preflight.blocking(point.lab.profile, preflight.check(point.lab.profile))
+    problems = preflight.check(point.lab.profile)
+    errors = preflight.blocking(point.lab.profile, problems, point.lab.backend.compares_patches)
     if certain := [error for error in errors if error.kind != MENDED_BY_A_LAUNCH]:
         point.fault, point.ruled_out = f"{certain[0].kind}: {certain[0].message}", True
 

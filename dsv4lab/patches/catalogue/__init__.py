@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.patches import RUNTIME as RUNTIME_FOLDER
-from dsv4lab.patches import About, Definition, Finding, Patch, Source, Unrecognised
+from dsv4lab.patches import About, Context, Definition, Finding, Patch, Source, Unrecognised
 
 N = TypeVar("N", bound=ast.AST)
 
@@ -76,9 +76,13 @@ class Known:
 
     def add_import(self, source: Source, module: str) -> None:
         """Import a runtime module inside the function, out of the way of other patches."""
+        self.prepend(source, f"from {RUNTIME} import {module}")
+
+    def prepend(self, source: Source, code: str) -> None:
+        """Add statements at the start of the function, after its docstring."""
         function = self.find(source)
         first = function.body[0 if ast.get_docstring(function) is None else 1]
-        source.insert(self.path, first, f"from {RUNTIME} import {module}")
+        source.insert(self.path, first, code)
 
     def redirect(self, source: Source, function: str, replacement: str) -> None:
         """Call `replacement`, named as module.function, where it calls `function`."""
@@ -89,6 +93,7 @@ class Known:
 
 
 INDEXER = Known(SPARSE_OPS, "rocm_aiter_sparse_attn_indexer")
+PAGED_SCORES = Known(SPARSE_OPS, "rocm_fp8_paged_mqa_logits")  # the indexer's scores in decode
 NATIVE = Known(SPARSE_OPS, f"{INDEXER.name}_native")  # in vLLM 0.21, this does the indexer's work
 IN_TORCH = "_topk_indices_torch"  # and this its top-k
 STEP = Known(LAYER, f"{WRAPPER}.attention_impl")
@@ -150,6 +155,27 @@ def takes(source: Source, known: Known, function: str, replacement: str) -> None
     unwanted = len(call.args) > len(accepted.args) or (given - wanted and not accepted.kwarg)
     if unwanted or wanted - given:
         raise Unrecognised(f"{known.name} passes other arguments to {function} than it used to")
+
+
+def has_parameters(source: Source, known: Known, *wanted: str) -> None:
+    """Raise Unrecognised unless the function has parameters of these names."""
+    signature = nodes(known.find(source), ast.arguments)[0]
+    if missing := set(wanted) - {argument.arg for argument in nodes(signature, ast.arg)}:
+        raise Unrecognised(f"{known.name} has no parameter {min(missing)}")
+
+
+def without_aiters_scores(source: Source, context: Context) -> Finding | None:
+    """The finding for a vLLM whose indexer does not decode with AITER's paged Gluon kernel."""
+    if context.gpu not in ("gfx942", "gfx950"):
+        return Finding("not_applicable", "vLLM uses this kernel on gfx942 and gfx950.")
+    used = names(PAGED_SCORES.find(source))
+    if {"_indexer_k_is_c4a_block_flat", "rocm_fp8_paged_mqa_logits_triton"} <= used:
+        return Finding("not_applicable", "vLLM has its own kernel for this model's indexer.")
+    if "deepgemm_fp8_paged_mqa_logits" in used:
+        return None
+    if "deepgemm_fp8_paged_mqa_logits_stage1" not in used:
+        raise Unrecognised("the indexer's decode kernel is not known")
+    return Finding("not_applicable", "This version calls another of AITER's kernels.")
 
 
 def rocm_path(source: Source, *functions: str) -> Finding | None:

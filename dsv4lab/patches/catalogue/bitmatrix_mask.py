@@ -52,4 +52,5 @@ ABOUT = About(
     evidence="Behaviour tested, in Triton's interpreter and on an H200. Compiles for gfx942. "
     "Passed the canary in emulation, on vLLM 0.20.1, 0.26.0, 0.28.0 and 0.30.0.",
     files=(TRITON_EXPERTS,),
+    known_in=">=0.20,<0.37",
 )

@@ -80,4 +80,5 @@ ABOUT = Backport(
     "emulation, on vLLM 0.20.1.",
     files=(PLATFORM, GEMM.path, LAYER, *LAUNCHERS),
     slows="the compressor's bfloat16 GEMM",
+    affects_answers=False,
 )

@@ -62,4 +62,5 @@ ABOUT = About(
     risk="A given seed yields other text than before.",
     evidence="Behaviour tested, with vLLM's sampler, in Triton's interpreter and on an H200.",
     files=(FILE, "vllm/v1/worker/gpu/spec_decode/utils.py"),
+    known_in=">=0.26,<0.29",
 )

@@ -40,4 +40,5 @@ ABOUT = Backport(
     evidence="Behaviour tested, on a CPU and in Triton's interpreter. Passed the canary in "
     "emulation, on vLLM 0.20.1 and 0.22.1.",
     files=(FILE,),
+    affects_answers=False,
 )

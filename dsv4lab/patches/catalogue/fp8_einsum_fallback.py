@@ -36,4 +36,5 @@ ABOUT = Backport(
     "rows, and e8m0 and float32 scales. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER,),
     slows="the FP8 einsum of the output projection",
+    affects_answers=False,
 )

@@ -118,4 +118,5 @@ ABOUT = Backport(
     "own cache writer in Triton's interpreter. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(FILE, SPARSE_OPS),
     slows="the indexer's MQA logits",
+    known_in="==0.20.*",
 )

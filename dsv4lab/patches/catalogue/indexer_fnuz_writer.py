@@ -89,4 +89,5 @@ ABOUT = About(
     "H200. Compiles for gfx942. Passed the canary in emulation, on vLLM 0.22.1, 0.26.0, "
     "0.28.0 and 0.30.0, and with short needles on 0.35.0 and 0.36.0.",
     files=(f"{shared.MODEL}/common/ops/fused_compress_quant_cache.py", shared.WRITERS),
+    known_in=">=0.21,<0.37",
 )

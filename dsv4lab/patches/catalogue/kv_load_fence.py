@@ -58,4 +58,5 @@ ABOUT = About(
     evidence="Behaviour tested, with simulated streams on a CPU and real ones on an H200. In "
     "emulation on vLLM 0.26.0, a needle was found in a prefix loaded from the CPU tier.",
     files=FILES,
+    known_in=">=0.20,<0.28",
 )

@@ -84,4 +84,5 @@ ABOUT = Backport(
     "Passed the canary in emulation, on vLLM 0.20.1 and 0.22.1.",
     files=(FILE,),
     slows="the fused hyper-connection (mHC) kernels",
+    known_in=">=0.20,<0.24",
 )

@@ -64,4 +64,5 @@ ABOUT = Backport(
     evidence="Passed the canary in emulation, on vLLM 0.22.1.",
     files=(SPARSE_OPS, ATTENTION, LAYER),
     slows="the fused norms, RoPE and cache insert",
+    known_in=">=0.21,<0.24",
 )

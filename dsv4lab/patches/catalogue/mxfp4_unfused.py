@@ -13,7 +13,8 @@ CHOOSES = "runner_backend = config.moe_backend\nmap_mxfp4_backend(runner_backend
 ADVICE = f"No patch is needed: --moe-backend {CHOICE} selects the unfused experts."
 ADVICE_FOR_TRITON = (
     f"Pass --moe-backend {CHOICE}: plain triton rejects this model's SiLU, "
-    "unless an overlay pack supplies fused SiLU."
+    "unless an overlay pack supplies fused SiLU. "
+    f"In a profile, that is engine.flags.moe-backend={CHOICE}."
 )
 ROUTE = f"""
 # The fused Triton experts have only gpt-oss's activation, and auto lists nothing for ROCm.
@@ -64,4 +65,5 @@ ABOUT = Backport(
     evidence="Behaviour tested, on a CPU: the choice of backend. Passed the canary in emulation, "
     "on vLLM 0.20.1.",
     files=(CONFIG, MXFP4_ORACLE),
+    affects_answers=False,
 )

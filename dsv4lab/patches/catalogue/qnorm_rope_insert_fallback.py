@@ -35,4 +35,5 @@ ABOUT = Backport(
     "own kernel in Triton's interpreter. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER,),
     slows="the fused norms, RoPE and cache insert",
+    affects_answers=False,
 )

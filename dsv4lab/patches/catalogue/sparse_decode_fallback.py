@@ -43,4 +43,5 @@ ABOUT = Backport(
     "kinds, against transformers. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER, BUILDER),
     slows="sparse attention in decode",
+    affects_answers=False,
 )

@@ -29,4 +29,5 @@ ABOUT = Backport(
     "kinds, against transformers. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(LAYER,),
     slows="sparse attention in prefill",
+    affects_answers=False,
 )

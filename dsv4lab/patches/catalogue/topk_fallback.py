@@ -67,4 +67,5 @@ ABOUT = Backport(
     "4096, and against transformers' scores. Passed the canary in emulation, on vLLM 0.20.1.",
     files=(SPARSE_OPS,),
     slows="the indexer's top-k",
+    known_in=">=0.20,<0.22",
 )

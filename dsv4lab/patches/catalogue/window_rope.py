@@ -75,8 +75,9 @@ def edit(source: Source) -> None:
 
 ABOUT = About(
     symptom="Answers drift from the model's: its first layers turn their slow channels too little.",
-    applies="vLLM 0.20 to 0.28, on any AMD GPU.",
+    applies="vLLM 0.20 to 0.29, on any AMD GPU.",
     risk="Low. The compressed layers keep their YaRN.",
     evidence="Behaviour tested, on a CPU: vLLM's own tables of angles, against the formulas.",
     files=FILES,
+    known_in=">=0.20,<0.30",
 )

@@ -599,6 +599,12 @@ kinds:
   patches_not_built:
     cause: A patch that is needed is not built, or does not import.
 
+  known_defect:
+    cause: This engine has a known defect that changes answers, and no fix for it is built.
+
+  fix_left_out:
+    cause: The profile leaves out a fix for a defect that changes answers.
+
   worker_lost:
     cause: A Ray worker died while it measured a point of a sweep.
     fix: Look at that node.

@@ -35,9 +35,14 @@ def check(profile: Profile, *, launch: bool = True) -> list[Problem]:
     return sorted(dict.fromkeys(problems), key=lambda problem: problem.level != "error")
 
 
-def blocking(profile: Profile, problems: list[Problem]) -> list[Problem]:
-    """The errors that stop a launch. engine.ignore_preflight lifts all but two kinds."""
+def blocking(profile: Profile, problems: list[Problem], compared: bool = False) -> list[Problem]:
+    """The errors that stop a launch. engine.ignore_preflight lifts all but two kinds.
+
+    A server that is `compared` with its run's own, as a stock arm is, may leave fixes out.
+    """
     errors = [problem for problem in problems if problem.level == "error"]
+    if compared:
+        errors = [problem for problem in errors if problem.kind != engine.FIX_LEFT_OUT]
     if profile.engine.ignore_preflight:  # an open server has an opt-out of its own
         return [problem for problem in errors if problem.kind in ("open_server", "no_url")]
     return errors

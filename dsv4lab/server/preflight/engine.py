@@ -18,6 +18,7 @@ FRONT_END = [f"vllm/entrypoints/{place}/cli_args.py" for place in ("common", "la
 PARSER = "vllm/utils/argparse_utils.py"
 FAST_TOPKS = (512, 1024, 2048)
 LARGEST_GENERIC_TOPK = 8192  # the generic kernel takes 8 bytes of 64 KiB on-chip memory for each
+KNOWN_DEFECT, FIX_LEFT_OUT = "known_defect", "fix_left_out"  # the second is the user's own doing
 
 
 def _interpreter(profile: Profile) -> Problems:
@@ -98,16 +99,34 @@ def _patches(profile: Profile) -> Problems:
     fused = profile.engine.flags.get("moe-backend") == "triton"
     if fused and experts.status == "use_flag" and "mxfp4_unfused" not in planned.built:
         yield error("moe_backend", experts.reason)
-    yield from (warning("patch", str(said)) for said in status.warnings(planned))
+    for said in [*status.in_doubt(planned), *status.lesser_warnings(planned)]:
+        yield warning("patch", str(said))
+
+
+def _defects(profile: Profile) -> Problems:
+    """A known wrong answer stops a launch. The canary is let through, to show that answer."""
+    for defect in patching.known_defects(profile):
+        kind = FIX_LEFT_OUT if defect.chosen else KNOWN_DEFECT
+        yield error_if(profile.model.source != "canary", kind, str(defect.sentence))
 
 
 def _arms(profile: Profile) -> Problems:
     """Try each arm's own patches now, and not when the sweep reaches it."""
+    own = profile.patches
     for name, changes in profile.topk_sweep.arms.items():
         try:
-            patching.plan(change(profile, changes))
+            arm = change(profile, changes)
+            found = patching.known_defects(arm)
         except BadInput as mistake:
             yield error("settings", f"topk_sweep.arms.{name}: {mistake}")
+            continue
+        compared = (arm.patches.skip, arm.patches.files) != (own.skip, own.files)
+        exempt = arm.model.source == "canary" or arm.engine.ignore_preflight
+        for defect in found:
+            if defect not in patching.known_defects(profile):
+                allowed = exempt or (compared and defect.chosen)
+                message = f"topk_sweep.arms.{name}: {defect.sentence}"
+                yield error_if(not allowed, KNOWN_DEFECT, message)
 
 
 def _rocm_switches(profile: Profile) -> Problems:
@@ -153,4 +172,14 @@ def _index_topk(profile: Profile) -> Problems:
             yield error_if(value == own, "index_topk", f"{said} will be refused: {why}.")
 
 
-CHECKS = (_interpreter, _version, _flags, _variables, _patches, _index_topk, _arms, _rocm_switches)
+CHECKS = (
+    _defects,
+    _interpreter,
+    _version,
+    _flags,
+    _variables,
+    _patches,
+    _index_topk,
+    _arms,
+    _rocm_switches,
+)

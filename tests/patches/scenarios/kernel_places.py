@@ -38,7 +38,10 @@ def in_its_place(name):
             assert padded.shape[1] == heads + 3 and not padded[:, heads:].any()
         with mock.patch("torch.compiler.is_compiling", lambda: True):  # which leaves ours out
             stock = launched(switched, name, kernel_rig.small(adapted=adapted, fnuz=fnuz))
-        assert stock[0] < trial.TOLERANCE and "vllm._dsv4lab.fast" not in stock[1]
+        assert stock[0] < trial.TOLERANCE
+        # These wheels have no AITER, so below the switch lies our 64-bit kernel, and never AITER's.
+        taken_over = name == "indexer_decode" and adapted
+        assert ("vllm._dsv4lab.fast" in stock[1]) == taken_over
 
 
 kernel_rig.for_each_kernel(globals(), in_its_place)

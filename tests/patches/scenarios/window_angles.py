@@ -30,6 +30,7 @@ def lines_that_build_it():
             first = lines.index("rope_parameters = config.rope_parameters")
             last = next(n for n, line in enumerate(lines) if "get_rope(" in line)
             return "\n".join(lines[first : last + 1]).replace("return ", "self.rotary_emb = ")
+    raise AssertionError(f"{file} does not call get_rope")
 
 
 @functools.cache
