@@ -30,7 +30,7 @@ engine:
     max-num-seqs: 64
     max-num-batched-tokens: 2048
     long-prefill-token-threshold: 1024
-    moe-backend: triton # needs the pack's fused SiLU; without a pack, use triton_unfused
+    moe-backend: triton # needs the pack's fused SiLU; without a pack, set triton_unfused
     linear-backend: auto
     speculative-config:
       method: dspark
@@ -57,6 +57,7 @@ engine:
 patches:
   gpu: gfx942
   pack: null # a checkout of the study's repository
+  # With the compose launcher, set vllm_dir to a copy of the image's packages. See docs/patches.md.
 
 canary:
   enabled: true

@@ -130,8 +130,7 @@ ABOUT = About(
     applies="vLLM 0.21 to 0.30 on gfx942 or gfx950, with AITER before 0.1.20.",
     risk="Loads with 64-bit addresses may be slower, and so may the workbench's own kernel.",
     evidence="Behaviour tested, on a CPU, with a stand-in for AITER's kernel and with the "
-    "workbench's own. The edited kernels of AITER 0.1.10 to 0.1.19 compile for gfx942, with "
-    "64-bit addresses.",
+    "workbench's own. AITER's edited kernel compiles for gfx942, with 64-bit addresses.",
     files=(FILE,),
     known_in=">=0.21,<0.29",
 )
