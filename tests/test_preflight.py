@@ -158,7 +158,7 @@ def test_every_problem_is_reported_at_once(dsw, tmp_path, serve, busy_gpu):
     assert {p["kind"] for p in answer["problems"] if p["level"] == "error"} == {
         *("port_in_use", "weights_corrupt", "weights_missing", "max_model_len", "prompt_too_long"),
         *("disk_full", "out_of_memory", "shm_exhausted", "gpu_memory_busy"),
-        *("bad_argument", "speculative_config", "index_topk", "patches_not_built"),
+        *("bad_argument", "speculative_config", "index_topk", "patches_not_built", "fix_left_out"),
     }
     said = " ".join(problem["message"] for problem in answer["problems"])
     assert "Did you mean 'max-num-seqs'" in said
