@@ -32,6 +32,8 @@ from dsv4lab.server import canary, engines, fitting, kv, patching, preflight
 
 RELEASES = [name for name in kv.CHECKED if not Version(name).is_prerelease]
 PAIRS = 31  # of layers with ratios 4 and 128, in the deepest model. V4-Pro has as many
+# No layer is run, so these widths need not suit AITER.
+NARROWEST = {"hidden_size": 256, "moe_intermediate_size": 256}
 DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 2, "dspark_markov_rank": 32}
 DENSE: Json = {
     "architectures": ["LlamaForCausalLM"],
@@ -70,7 +72,8 @@ class Result:
 def v4(ratios: list[int], drafts: int = 0) -> Json:
     """The canary at its narrowest, with these layers. Its caches have the real model's sizes."""
     depth = {"num_hidden_layers": len(ratios), "compress_ratios": ratios + [0] * drafts}
-    return canary.config("canary-tiny") | depth | {"num_nextn_predict_layers": min(drafts, 1)}
+    drafter = {"num_nextn_predict_layers": min(drafts, 1)}
+    return canary.config("canary-tiny") | NARROWEST | depth | drafter
 
 
 def shipped_flags(name: str, version: Version, changes: Json | None = None) -> Json:

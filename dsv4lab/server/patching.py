@@ -16,7 +16,7 @@ from dsv4lab.patches.defects import Defect
 from dsv4lab.patches.status import Survey
 from dsv4lab.profile import change
 from dsv4lab.profile.schema import Engine, Patches, Profile
-from dsv4lab.server import engines
+from dsv4lab.server import build_locks, engines
 from dsv4lab.server.environment import Gpu
 
 READY = ".dsv4lab-imports"
@@ -223,6 +223,7 @@ def check_imports(planned: Survey, path: Path, python: str, env: dict[str, str])
     sources = [name.removesuffix(".py") for name in planned.files if name.endswith(".py")]
     modules = [name.removesuffix("/__init__").replace("/", ".") for name in sources]
     (path / READY).unlink(missing_ok=True)
+    build_locks.clear(path / "aiter" / "jit")
     argv = [python, "-B", "-c", IMPORT, str(path), "vllm", *modules]
     env = env | variables(planned, env, path)
     with processes.ticking("importing the patched vLLM"):

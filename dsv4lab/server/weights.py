@@ -143,7 +143,7 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
     missing_bytes = sum(remote.sizes[name] for name in needed) - partial_bytes
     free_bytes = environment.free_bytes(folder)
     if needed and missing_bytes + SPARE_BYTES > free_bytes:
-        cure = "set DSV4LAB_CACHE or a smaller canary.size" if model.is_ours else "set MODEL_DIR"
+        cure = "set DSV4LAB_CACHE or canary.size=small" if model.is_ours else "set MODEL_DIR"
         raise Failed(
             f"{model.id} needs {bytes_label(missing_bytes)} more in {folder}, and only "
             f"{bytes_label(free_bytes)} is free. Free some space, or {cure}."

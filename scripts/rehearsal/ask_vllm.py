@@ -17,7 +17,6 @@ import sys
 import traceback
 from pathlib import Path
 from typing import Any
-from unittest.mock import Mock
 
 from vllm import logger
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -33,11 +32,6 @@ FIGURES = {
     "kv_cache_tokens": r"KV cache size: ([\d,]+) tokens",
 }
 REFUSALS = "KV cache is needed|No available memory for the cache|Cannot auto-fit"
-# A drafter imports these only to know their classes, and they need torchvision or more of AITER.
-ONLY_NAMED = (
-    "vllm.models.minimax_m3.common.sparse_attention",
-    "aiter.ops.triton.gluon.pa_decode_gluon",
-)
 PARSER = FlexibleArgumentParser()
 SERVE = ServeSubcommand().subparser_init(PARSER.add_subparsers())
 
@@ -122,7 +116,6 @@ def launch(argv: list[str], cases: list[dict[str, Any]]) -> list[dict[str, Any]]
 
 def main() -> None:
     launches = json.loads(Path(sys.argv[1]).read_text())
-    sys.modules.update(dict.fromkeys(ONLY_NAMED, Mock()))
     # A forked process for each launch, since vLLM keeps state and takes long to import.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         outcomes = pool.starmap(launch, launches, chunksize=1)

@@ -50,8 +50,8 @@ DIFFERENCES = (
         "`VLLM_USE_MODELSCOPE` is off, though DSW sets it. With it, vLLM imports `modelscope`."
     ),
     Difference(
-        "Where the profile leaves `moe-backend` to vLLM, it is `triton_unfused`. AITER's experts "
-        "have no stand-in."
+        "Where the profile leaves `moe-backend` to vLLM or names AITER's experts, which have no "
+        "stand-in, it is `triton_unfused`."
     ),
     Difference("The warm-up of kernels is left out, so each compiles when it is first used."),
     Difference(
@@ -88,7 +88,8 @@ DIFFERENCES = (
     ),
     Difference(
         "The canary is `tiny`, the context and the needles are short, and the sweep has one value. "
-        "The audit, tool calls and load are skipped. The one negative case is a small KV pool.",
+        "Far blocks, the audit, tool calls and load are skipped. The one negative case is a small "
+        "KV pool.",
         "cpu",
     ),
 )

@@ -215,7 +215,8 @@ def prepare(
 
 
 def experts_flag(flags: Json) -> Json:
-    """The flag to add where vLLM would choose the experts, since AITER's have no stand-in."""
-    if flags.get("moe-backend") in (None, "auto"):
+    """The flag to add where the experts are AITER's or may be, since those have no stand-in."""
+    backend = str(flags.get("moe-backend") or "auto")
+    if backend == "auto" or backend.startswith("aiter"):
         return {"moe-backend": "triton_unfused"}
     return {}

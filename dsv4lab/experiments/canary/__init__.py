@@ -209,7 +209,8 @@ def conclude(result: Result) -> Conclusion:
         "not_covered": gaps,
     }
     badge = {"name": "canary", "status": "failed" if found else "passed"}
-    return Conclusion(lines, gaps, not found, [badge], facts=facts)
+    defects = [defect.sentence for defect in patching.known_defects(result.lab.profile)]
+    return Conclusion(lines, [*defects, *gaps], not found, [badge], facts=facts)
 
 
 def skip_reason(profile: Profile) -> str | None:

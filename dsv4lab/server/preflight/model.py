@@ -4,7 +4,7 @@ import math
 
 from dsv4lab.profile import Profile
 from dsv4lab.profile.flags import speculation
-from dsv4lab.server import engines, kv, weights
+from dsv4lab.server import canary, engines, kv, patching, weights
 from dsv4lab.server.kv import GIB, NoRule
 from dsv4lab.server.kv_layout import is_v4
 from dsv4lab.server.preflight.problems import Problems, config_of, error, error_if, warning
@@ -55,6 +55,14 @@ def _cache_dtype(profile: Profile) -> Problems:
         version = kv.version_of(profile)
         certain = version and version.release[:2] == (0, 20)
         yield error_if(certain, "kv_cache_dtype", "DeepSeek-V4 needs kv-cache-dtype fp8.")
+
+
+def _canary_size(profile: Profile) -> Problems:
+    model, python = profile.model, engines.find(profile.engine)
+    is_tiny = model.source == "canary" and canary.split(str(model.id))[0] == "canary-tiny"
+    if is_tiny and patching.amd_gpu(python, profile.engine):
+        why = "canary-tiny is for a CPU: it has 4 heads, which the kernels for an AMD GPU refuse."
+        yield error("settings", f"{why} Set canary.size=small.")
 
 
 def _speculation(profile: Profile) -> Problems:
@@ -121,4 +129,12 @@ def _kv_budget(profile: Profile) -> Problems:
             yield warning("kv_budget", f"{message} {said}")
 
 
-CHECKS = (_weights, _model_length, _cache_dtype, _speculation, _token_budget, _kv_budget)
+CHECKS = (
+    _weights,
+    _model_length,
+    _cache_dtype,
+    _canary_size,
+    _speculation,
+    _token_budget,
+    _kv_budget,
+)

@@ -21,6 +21,8 @@ MakeLoader = Callable[[str, str], SourceFileLoader]  # from a module's name and 
 DEVICE = os.environ.get("REHEARSAL_DEVICE")
 COMPILED = ("_C", "_rocm_C", "_moe_C", "_C_stable_libtorch", "_moe_C_stable_libtorch")
 EXPERTS = "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe"
+# A drafter imports this only to know a class, and it needs torchvision.
+OTHER_MODEL = "vllm.models.minimax_m3.common.sparse_attention"
 _hooks: dict[str, list[Hook]] = defaultdict(list)
 _loaders: dict[str, MakeLoader] = {}
 
@@ -60,6 +62,8 @@ class _Finder:
 def _become_rocm(platforms: Any) -> None:
     for name in COMPILED:
         sys.modules[f"vllm.{name}"] = ModuleType(name)
+    sys.modules[OTHER_MODEL] = ModuleType(OTHER_MODEL)
+    sys.modules[OTHER_MODEL].MiniMaxM3SparseMetadata = type("MiniMaxM3SparseMetadata", (), {})
     for name in set(platforms.builtin_platform_plugins) - {"rocm"}:
         del platforms.builtin_platform_plugins[name]
     import_module("emulation.operators").install()
