@@ -70,7 +70,8 @@ DIFFERENCES = (
     Difference("AMD's launch options for Triton, such as `waves_per_eu`, are dropped.", "cuda"),
     Difference("The experts' product has NVIDIA's tiles, and is not split or persistent.", "cuda"),
     Difference(
-        "Triton's interpreter runs the kernels. Its narrow floats are mended, and NumPy sorts.",
+        "Triton's interpreter runs the kernels. Its narrow floats are mended, and NumPy "
+        "does its sorts and bitwise reductions.",
         "cpu",
     ),
     Difference("The experts' two products and the top-k and top-p sampler run in torch.", "cpu"),

@@ -153,9 +153,9 @@ def kernel(x_ptr):
 
 def make_kernel():
     @triton.jit
-    def unused(x_ptr):
+    def kernel(x_ptr):
         tl.store(x_ptr, 0)  # unlaunched
-    return unused
+    return kernel
 """
 STOCK = {
     "vllm/__init__.py": "",

@@ -26,6 +26,18 @@ def scenario_fnuz_and_bfloat16_agree_with_torch():
     assert torch.equal(out.float(), 2 * narrow.float())
 
 
+@triton.jit
+def _or_of_rows(x_ptr, out_ptr):
+    square = tl.arange(0, 2)[:, None] * 2 + tl.arange(0, 2)[None, :]
+    tl.store(out_ptr + tl.arange(0, 2), tl.reduce_or(tl.load(x_ptr + square), 1))
+
+
+def scenario_a_bitwise_reduction():
+    out = torch.empty(2, dtype=torch.int32)
+    _or_of_rows[(1,)](torch.tensor([[3, 6], [8, 1]], dtype=torch.int32), out)
+    assert out.tolist() == [7, 9]
+
+
 def scenario_a_nested_kernel_sorts():
     length = tl.constexpr(16)
 

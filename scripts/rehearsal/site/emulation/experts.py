@@ -5,6 +5,7 @@ The routing kernels, the activation and the sum around it stay vLLM's own.
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -60,5 +61,11 @@ def _counts(routing: Any) -> list[int]:
     return (ragged.slice_sizes if hasattr(ragged, "slice_sizes") else ragged.hist).tolist()
 
 
+def _sizes_alone(slice_sizes: Tensor, rows: int) -> SimpleNamespace:
+    """In place of the schedule of the product's tiles, which is slow to make and is not needed."""
+    return SimpleNamespace(slice_sizes=slice_sizes, block_sizes=None)
+
+
 def in_torch(module: Any) -> None:
+    module.make_ragged_tensor_metadata = _sizes_alone
     module.matmul_ogs = matmul_ogs

@@ -1,4 +1,7 @@
-"""Mends Triton's interpreter, which misrounds narrow floats and adds bfloat16 as integers."""
+"""Mends Triton's interpreter, which misrounds narrow floats and adds bfloat16 as integers.
+
+It also cannot run a nested kernel, and is too slow at what the experts' routing needs.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import FunctionRewriter, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import FunctionRewriter, InterpreterBuilder, ReduceOps, TensorHandle
 
 # Each float type in torch, and the integer type of its width in NumPy and in torch.
 FLOATS = {
@@ -23,6 +26,7 @@ FLOATS = {
 _binary_op, _patch_tensor = InterpreterBuilder.binary_op, interpreter._patch_lang_tensor
 _patch_core = interpreter._patch_lang_core
 _rewrite = FunctionRewriter.rewrite_ast
+_generic_reduce = ReduceOps.generic_reduce
 _sort = tl.sort
 
 
@@ -77,6 +81,15 @@ def sort(x: tl.tensor, dim: object = None, descending: object = False) -> tl.ten
     return tl.tensor(TensorHandle(ordered, x.handle.dtype), x.type)
 
 
+def generic_reduce(reduction: ReduceOps, inputs: tuple[tl.tensor, ...]) -> Any:
+    """The interpreter would take a bitwise `or` one element at a time, for seconds."""
+    if reduction.combine_fn is not tl.standard._or_combine:
+        return _generic_reduce(reduction, inputs)
+    (x,) = inputs
+    bits = np.bitwise_or.reduce(x.handle.data, reduction.axis, keepdims=reduction.keep_dims)
+    return reduction.to_tensor(bits, x.dtype)
+
+
 def rewrite(rewriter: FunctionRewriter) -> Callable:
     """The interpreter compiles a kernel anew, and loses the names of the function around it."""
     for name, value in inspect.getclosurevars(rewriter.fn).nonlocals.items():
@@ -86,6 +99,7 @@ def rewrite(rewriter: FunctionRewriter) -> Callable:
 
 def install() -> None:
     FunctionRewriter.rewrite_ast = rewrite
+    ReduceOps.generic_reduce = generic_reduce
     tl.sort = sort
     interpreter._patch_lang_core = patch_core
     interpreter._convert_float, interpreter._patch_lang_tensor = convert, patch_tensor

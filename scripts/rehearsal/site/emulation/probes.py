@@ -45,7 +45,7 @@ class Notes:
 
 
 _notes: Notes
-_kernels: dict[tuple[str, str], int] = {}  # the index of each changed kernel, by module and name
+_kernels: dict[tuple[str, int], int] = {}  # each changed kernel's index, by file and first line
 _launched: set[Callable] = set()
 
 
@@ -86,7 +86,7 @@ class _ProbingLoader(SourceFileLoader):
         indices = {}
         for index, place in enumerate(places.find(tree, self.changed), self.first_index):
             if place.kind == "kernel":
-                _kernels[name, place.node.name] = index
+                _kernels[self.path, place.node.decorator_list[0].lineno] = index
             else:
                 indices[place.node] = index
         _InsertProbes(indices).visit(tree)
@@ -117,7 +117,8 @@ def _python_function(kernel: Any) -> Callable:
 
 def _note_kernel(function: Callable) -> None:
     _launched.add(function)
-    index = _kernels.get((function.__module__, function.__name__))
+    code = function.__code__
+    index = _kernels.get((code.co_filename, code.co_firstlineno))
     if index is not None:
         note(index)
     for called in _called_kernels(function):
