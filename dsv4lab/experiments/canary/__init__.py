@@ -180,6 +180,11 @@ def conclude(result: Result) -> Conclusion:
     """Give the verdict. Its facts are what `dsv4lab canary --json` prints."""
     records, needled = result.records, checks.of_needles(result.records)
     found, gaps = list(findings(result)), list(not_covered(result))
+    defects = [defect.sentence for defect in patching.known_defects(result.lab.profile)]
+    if defects and not result.lab.profile.engine.ignore_preflight:
+        # The launch would be refused, and by then the weights would have been downloaded.
+        found.append(Finding("known defects", defects))
+        defects = []
     counts = {"found": stats.Cell(needled).passed, "asked": len(needled)}
     probed = [record for record in records if "probe" in record]
     probe_counts = {"right": stats.Cell(probed).passed, "asked": len(probed)}
@@ -209,7 +214,6 @@ def conclude(result: Result) -> Conclusion:
         "not_covered": gaps,
     }
     badge = {"name": "canary", "status": "failed" if found else "passed"}
-    defects = [defect.sentence for defect in patching.known_defects(result.lab.profile)]
     return Conclusion(lines, [*defects, *gaps], not found, [badge], facts=facts)
 
 

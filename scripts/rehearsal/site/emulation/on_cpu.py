@@ -14,6 +14,7 @@ from emulation import EXPERTS, after, experts, interpreter, release
 
 MEMORY_BYTES = 192 << 30  # an MI300X's, from which vLLM takes its default token budget
 COMPUTE_UNITS = 1  # kernels split their work to fill these, and the interpreter runs it in turn
+DRAFTING_LANES = 2  # of the workspace. DSpark has one of its own
 ONLY_V2 = (0, 34)  # before this release, the first model runner is used. It needs fewer kernels
 ATEN = torch.library.Library("aten", "IMPL")
 
@@ -130,7 +131,8 @@ def _worker(module: Any) -> None:
             config, worker.rank, worker.distributed_init_method, worker.local_rank, "gloo"
         )
         worker.init_snapshot = module.MemorySnapshot(device=worker.device)
-        module.init_workspace_manager(worker.device, 1)
+        lanes = [DRAFTING_LANES] if hasattr(module, "_num_workspace_lanes") else []
+        module.init_workspace_manager(worker.device, 1, *lanes)
         worker.model_runner = GPUModelRunner(config, worker.device)
         # A whole batch would take minutes, and a CPU has no memory to profile or kernel to compile.
         worker.model_runner.profile_run = _always(None)
