@@ -20,7 +20,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.experiments import canary
 from dsv4lab.experiments.canary import needles, probes
 from dsv4lab.experiments.canary.checks import TOLERANCE, NeedleCheck
-from dsv4lab.profile.schema import CANARY_IDS, Engine, Model
+from dsv4lab.profile.schema import CANARY_IDS, Engine
 from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
@@ -69,12 +69,18 @@ def test_the_deep_canary_has_the_real_models_cache_layout(release):
 
 @pytest.mark.slow
 @pytest.mark.engine
-def test_in_transformers_the_canary_computes_what_the_reference_holds():
-    folder = weights.require(Model(source="canary", id="canary-tiny"))
+def test_in_transformers_the_canary_computes_what_the_reference_holds(tmp_path, monkeypatch):
+    """With idle layers before and after the miniature's last two, as canary-deep has."""
+    deeper = {"num_hidden_layers": 7, "compress_ratios": [0, 0, 4, 128, 4, 128, 4]}
+    tiny = checkpoint.SHAPES["canary-tiny"]
+    monkeypatch.setitem(tiny, "config", tiny["config"] | deeper)
+    folder = tmp_path / "canary"
+    folder.mkdir()
+    checkpoint.write("canary-tiny", folder)
     argv = [engines.require(Engine(install="transformers")), ROOT / "scripts/canary_reference.py"]
     path = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
     done = subprocess.run(
-        [*argv, "--check", folder, "--every", "7"],
+        [*argv, "--check", folder, "--every", "12"],
         env=os.environ | {"PYTHONPATH": path},
         capture_output=True,
         text=True,
@@ -84,7 +90,7 @@ def test_in_transformers_the_canary_computes_what_the_reference_holds():
     probed = [row for row in lines if "probe" in row]
     assert {row["probe"] for row in probed} == set(probes.KINDS)
     assert all(row["readings"] == pytest.approx([1] * 4, abs=0.01) for row in probed), probed
-    assert [row["tokens"] for row in rows] == [n.prompt_tokens for n in needles.every()[::7]] * 2
+    assert [row["tokens"] for row in rows] == [n.prompt_tokens for n in needles.every()[::12]] * 2
     assert all(row["found"] and 0 < row["top5_error"] < TOLERANCE for row in rows), rows
     assert np.mean([row["top5_error"] for row in rows]) < 0.1
 
