@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import difflib
 from collections import defaultdict
+from collections.abc import Callable
 
-from dsv4lab.patches import Source, Unrecognised, catalogue
+from dsv4lab.patches import Source, Unrecognised
 from dsv4lab.patches.status import Survey
 
+Edit = Callable[[Source], None]
 Owners = list[set[str]]  # for each line of a text, the patches that changed it
 
 
@@ -28,26 +30,33 @@ def _carried(owners: Owners, old: str, new: str, authors: set[str]) -> Owners:
 
 
 class Authors:
-    """Applies the patches `ids` again, one at a time, and keeps what each one changed."""
+    """Applies a pack and the edits again, one at a time, and keeps what each one changed."""
 
-    def __init__(self, survey: Survey, ids: set[str]) -> None:
+    def __init__(self, survey: Survey, edits: dict[str, Edit]) -> None:
         self.survey = survey
         self.stock = Source(survey.install.roots)
         self.patched = Source(survey.install.roots)
         self.owners: dict[str, Owners] = {}
         self.editors: dict[str, set[str]] = defaultdict(set)
-        for id, patch in catalogue.patches().items():
-            if id not in ids or not patch.edit:
-                continue
-            before = dict(self.patched.edited)
-            try:
-                patch.edit(self.patched)
-            except Unrecognised:
-                self.patched.edited = before
-            for path, text in self.patched.edited.items():
-                if text != before.get(path):
-                    self.owners[path] = self._after(path, before, text, {id})
-                    self.editors[path].add(id)
+        self._apply("pack", self._add_the_pack)
+        for id, edit in edits.items():
+            self._apply(id, edit)
+
+    def _add_the_pack(self, source: Source) -> None:
+        for path, content in self.survey.pack.files.items():
+            if path.endswith(".py"):
+                source.edited[path] = content.decode("utf-8-sig", "replace")
+
+    def _apply(self, id: str, edit: Edit) -> None:
+        before = dict(self.patched.edited)
+        try:
+            edit(self.patched)
+        except Unrecognised:
+            self.patched.edited = before
+        for path, text in self.patched.edited.items():
+            if text != before.get(path):
+                self.owners[path] = self._after(path, before, text, {id})
+                self.editors[path].add(id)
 
     def _after(self, path: str, edited: dict[str, str], new: str, authors: set[str]) -> Owners:
         if path in edited:
@@ -58,7 +67,7 @@ class Authors:
     def of(self, path: str, text: str) -> Owners:
         """The owners of a file as an overlay has it.
 
-        What no edit explains is the work of a pack, of the fast kernels or of the user's files.
+        What no edit explains is the work of the fast kernels or of the user's files.
         """
         others = set(self.survey.changed_by.get(path, ())) - self.editors[path]
         return self._after(path, self.patched.edited, text, others)

@@ -14,7 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from authors import Authors
+from authors import Authors, Edit
 
 from dsv4lab import files, runs
 from dsv4lab.errors import BadInput, LabError
@@ -76,18 +76,24 @@ def _phases(description: Path) -> dict[int, set[str]]:
     return phases
 
 
-def _candidates(run: Run, survey: Survey) -> set[str]:
-    """The patches that any server of the run may have had. A stage may pass other flags."""
+def _edits(run: Run, survey: Survey) -> dict[str, Edit]:
+    """The edits that any server of the run may have had. A stage may pass other flags."""
     settings = run.profile.patches
-    chosen = {"enable": settings.enable, "skip": settings.skip}
-    with_any_flags = status.survey(survey.install, survey.gpu, pack=survey.pack, **chosen)
-    built = with_any_flags.built | survey.built
-    return {id for id, by in built.items() if by == "ours" and id in catalogue.patches()}
+    with_any_flags = status.survey(
+        survey.install, survey.gpu, enable=settings.enable, skip=settings.skip, pack=survey.pack
+    )
+    edits = {}
+    for id, patch in catalogue.patches().items():
+        for each in (with_any_flags, survey):
+            edit = each.findings[id].edit or patch.edit
+            if edit and each.built.get(id) == "ours":
+                edits[id] = edit
+    return edits
 
 
 def _places(run: Run, survey: Survey) -> dict[str, list[Place]]:
     """Each patch's places, over all the servers of a run."""
-    owners_of = functools.cache(Authors(survey, _candidates(run, survey)).of)
+    owners_of = functools.cache(Authors(survey, _edits(run, survey)).of)
     by_patch: dict[str, dict[tuple[str, int], Place]] = defaultdict(dict)
     for description in _descriptions(run):
         described = files.read_json(description)
