@@ -36,8 +36,11 @@ def in_its_place(name):
             *first, heads, eps, per_page = trial.build(name, rough).args
             padded = switched(*first, heads + 3, eps, per_page)
             assert padded.shape[1] == heads + 3 and not padded[:, heads:].any()
+        shape = kernel_rig.small(adapted=adapted, fnuz=fnuz)
+        if name.startswith("mhc"):
+            shape = replace(shape, hidden=768)  # the least that AITER's mHC takes
         with mock.patch("torch.compiler.is_compiling", lambda: True):  # which leaves ours out
-            stock = launched(switched, name, kernel_rig.small(adapted=adapted, fnuz=fnuz))
+            stock = launched(switched, name, shape)
         assert stock[0] < trial.TOLERANCE
         # These wheels have no AITER, so below the switch lies our 64-bit kernel, and never AITER's.
         taken_over = name == "indexer_decode" and adapted
