@@ -24,7 +24,8 @@ from dsv4lab.profile.schema import CANARY_IDS, Engine
 from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
-from dsv4lab.server import engines, fitting, kv_layout, provenance, weights, widening
+from dsv4lab.server import engines, fitting, kv_layout, preflight, provenance, weights, widening
+from dsv4lab.server.environment import Gpu
 
 TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
 DSPARK = "engine.flags.speculative-config={method: dspark, num_speculative_tokens: 7}"
@@ -270,6 +271,14 @@ def test_a_failure_stops_the_run_before_the_download_unless_it_is_forced(toy):
     done = cli("run", "--resume", "--only", "download")
     assert (done.returncode, statuses()) == (1, ["failed", "skipped"])
     assert (cli("run", "--resume", "--force").returncode, statuses()) == (1, ["failed", "passed"])
+
+
+@pytest.mark.parametrize(("size", "refused"), [("tiny", True), ("small", False)])
+def test_a_size_that_aiter_refuses_is_not_launched_on_an_amd_gpu(toy, monkeypatch, size, refused):
+    monkeypatch.setattr(engines, "gpus", lambda _: [Gpu("MI300X", architecture="gfx942")])
+    problems = preflight.check(fitting.load(toy, f"model.source=canary canary.size={size}"))
+    said = " ".join(problem.message for problem in problems if problem.level == "error")
+    assert ("Set canary.size=small" in said) == refused
 
 
 def test_a_check_by_the_command_is_not_the_run_that_notebooks_continue(lab_for):

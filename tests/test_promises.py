@@ -1,6 +1,7 @@
 """What was written against a release keeps working, and what it stored opens whole.
 
-tests/stored holds 83a1bad's notebooks and profiles, and runs of its format. They are never edited.
+tests/stored holds each release's notebooks and profiles, and runs of its format. They are never
+edited. format-1-patched is df79ab5's run of patched vLLM 0.28.0 on an emulated gfx942.
 """
 
 import ast
@@ -33,9 +34,14 @@ EVERY_STAGE = (
     "topk_sweep={values: 64, lengths: 1K, depths: 0, timing_lengths: 512, confirm_restarts: 0}",
     "negative_cases={long: {provoke: long_prompt, expect: prompt_too_long}}",
 )
+RELEASES = {
+    "83a1bad": (),
+    "df79ab5": ("canary={enabled: true, size: tiny, needles: 2}",),
+}
+# Off in the toy profile. Their notebooks are held to the functions that they call.
+LEFT_OFF = ("audit", "accuracy", "profiling", "tuning", "gemms")
 
-
-RELEASED_NOTEBOOKS = sorted((STORED / "notebooks-83a1bad").iterdir())
+RELEASED_NOTEBOOKS = sorted(STORED.glob("notebooks-*/*.ipynb"))
 
 
 def stored(name, tmp_path):
@@ -43,19 +49,23 @@ def stored(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_released_notebooks_still_run(toy, tmp_path, monkeypatch):
-    notebooks = shutil.copytree(STORED / "notebooks-83a1bad", tmp_path / "home" / "notebooks")
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_released_notebooks_still_run(release, toy, tmp_path, monkeypatch):
+    notebooks = shutil.copytree(STORED / f"notebooks-{release}", tmp_path / "home" / "notebooks")
     monkeypatch.setenv("DSV4LAB_HOME", str(notebooks.parent))
-    done = cli("run", toy, *sets(*EVERY_STAGE))
+    done = cli("run", toy, *sets(*EVERY_STAGE, *RELEASES[release]))
     assert done.returncode == 0, done.stdout
     (run,) = every_run()
-    for notebook in sorted(notebooks.iterdir())[1:]:
+    for notebook in sorted(notebooks.glob("[0-9]*"))[1:]:
+        stage = notebook.stem.partition("_")[2]
+        if stage in LEFT_OFF:
+            continue
         released, executed = (
             [cell["source"] for cell in json.loads(path.read_text())["cells"]]
             for path in (notebook, run.path / "notebooks" / notebook.name)
         )
         assert all(cell in executed for cell in released)
-        assert run.read()["stages"][notebook.stem[3:]]["status"] == "passed"
+        assert run.read()["stages"][stage]["status"] == "passed"
     first = notebooks / "00_start_here"
     done = papermill(first, tmp_path / "out.ipynb", tmp_path, profile=toy, keep_server=False)
     assert done.returncode == 0, done.stderr
@@ -103,6 +113,15 @@ def test_a_run_of_a_released_profile_resumes_by_the_profiles_name(name):
         for newer in NEWER_SECTIONS:
             del head["profile"][newer]
     assert [found.name for found in pipeline.to_resume([name], None)] == [run.name]
+
+
+@pytest.mark.parametrize("name", ["cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini"])
+def test_a_profile_of_df79ab5_still_loads_and_its_run_resumes_by_name(name):
+    path = STORED / "params-df79ab5" / f"{name}.yaml"
+    run = Run.create(profile.load(path))
+    with run.editing() as head:
+        del head["profile"]["canary"]["distances"]
+    assert [found.name for found in pipeline.to_resume([str(path)], None)] == [run.name]
 
 
 def test_a_section_newer_than_a_run_does_not_keep_it_from_resuming(lab_for, toy):

@@ -7,6 +7,7 @@ import sys
 import pytest
 from helpers import ROOT, sets, spawned
 
+from dsv4lab import files
 from dsv4lab.results import Results
 from dsv4lab.runs import every_run
 
@@ -25,7 +26,11 @@ def test_it_finds_a_needle_beyond_its_window(tmp_path):
     done = rehearse("dsw", *ONE_NEEDLE)
     assert done.returncode == 0, done.stdout + done.stderr
     (run,) = every_run()
-    cold, cached = run.records.of("canary")
+    cold, cached, *probes = run.records.of("canary")
+    assert [probe["outcome"] for probe in probes] == ["pass"] * 7
+    reach = files.read_json(run.path / "reach.json")["patches"]
+    assert reach["sparse_decode_fallback"]["outcome"] == "request"
+    assert reach["window_rope"]["outcome"] == "start"
     assert cold["answer"] == cached["answer"] == cold["key"] and cached["cached_tokens"] == 256
     assert cold["prompt_tokens"] == 300 and run.read()["machine"]["vllm"] == "0.20.1"
     assert "Emulated: canary-tiny" in (tmp_path / "outputs/site/index.html").read_text()
@@ -34,12 +39,15 @@ def test_it_finds_a_needle_beyond_its_window(tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.slow
-def test_a_planted_fault_makes_the_canary_fail():
-    done = rehearse("dsw", *ONE_NEEDLE, *sets("engine.env.REHEARSAL_FAULT=decode_cache_halved"))
+def test_a_planted_fault_that_leaves_the_needle_right_makes_the_canary_fail():
+    done = rehearse("dsw", *ONE_NEEDLE, *sets("engine.env.REHEARSAL_FAULT=no_swiglu_clamp"))
     assert done.returncode == 1, done.stdout + done.stderr
-    lines = Results(every_run()[0], "canary").read()["conclusion"]["lines"]
+    (run,) = every_run()
+    wrong = [record for record in run.records.of("canary") if record["outcome"] != "pass"]
+    assert [record["probe"] for record in wrong] == ["<routed clamp>"]
+    lines = Results(run, "canary").read()["conclusion"]["lines"]
     said = " ".join(line["text"] for line in lines)
-    assert "suspect decoding" in said and "sparse_decode_fallback" in said
+    assert "suspect a fused SiLU" in said
 
 
 @pytest.mark.engine
@@ -47,7 +55,7 @@ def test_a_planted_fault_makes_the_canary_fail():
 def test_a_fault_is_refused_on_a_release_where_it_would_never_run():
     fault = sets("engine.env.REHEARSAL_FAULT=decode_cache_halved")
     done = rehearse("dsw", "--vllm", "0.28.0", *fault)
-    assert done.returncode == 2 and "0.20.1 only" in done.stderr and every_run() == []
+    assert done.returncode == 2 and "vLLM 0.20.1 only" in done.stderr and every_run() == []
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 The miniature never drives an expert into its clamp, so its answers are the same with no clamp at
 all. So the canary has three more neurons in each expert, which only the token <routed clamp>
 feeds, and which feeds them far beyond the limit. What they give becomes the logit of the token
-<gauge>. Without the clamp, that logit is four times as large.
+<gauge>. Without the clamp, that logit is 3.5 times as large.
 
 The circuits have the last 128 channels of the hidden state, of both low ranks and of each expert
 to themselves, and rotary pairs that the miniature does not use. So neither disturbs the other.

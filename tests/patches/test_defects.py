@@ -141,6 +141,15 @@ def test_a_forced_launch_is_told_so_and_its_report_too(defective, toy):
     assert LOUD in site.build().read_text()
 
 
+@pytest.mark.slow
+def test_the_canary_fails_on_a_known_defect_that_it_does_not_see(defective, toy):
+    settings = sets(*defective, SKIP, "canary={size: tiny, needles: 1, distances: []}")
+    code, answer = cli_json("canary", toy, *settings)
+    (finding,) = answer["findings"]
+    assert (code, finding["check"]) == (1, "known defects") and LOUD in finding["message"]
+    assert answer["needles"]["found"] == answer["needles"]["asked"] > 0
+
+
 def test_a_stock_arm_and_a_negative_case_are_launched(defective, lab_for):
     lab = lab_for(*defective, "topk_sweep.arms={stock: {patches.skip: all}}")
     patching.build(lab.profile)

@@ -2,7 +2,7 @@
 
 The prompt `<window sink>` x 8 is answered with four more of that token. At each step, the logit of
 the token <gauge> says how much of the attention the keys got, and not the sink. A reading is that
-logit, divided by the one that transformers gives. It is 1 on a sound stack, and 3.5 with no sink.
+logit, divided by the one that transformers gives. It is 1 on a sound stack, and 3.6 with no sink.
 
 scripts/canary_reference.py writes gauges.json.
 """

@@ -130,7 +130,8 @@ ABOUT = About(
     applies="vLLM 0.21 to 0.30 on gfx942 or gfx950, with AITER before 0.1.20.",
     risk="Loads with 64-bit addresses may be slower, and so may the workbench's own kernel.",
     evidence="Behaviour tested, on a CPU, with a stand-in for AITER's kernel and with the "
-    "workbench's own. AITER's edited kernel compiles for gfx942, with 64-bit addresses.",
+    "workbench's own. AITER's edited kernel compiles for gfx942, with 64-bit addresses. The "
+    "edited stand-in passed the canary in emulation, on vLLM 0.28.0.",
     files=(FILE,),
     known_in=">=0.21,<0.29",
 )

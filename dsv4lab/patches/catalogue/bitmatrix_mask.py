@@ -50,7 +50,7 @@ ABOUT = About(
     applies="Every version, where triton_kernels has SparseMatrix. Otherwise the kernel is idle.",
     risk="Low. It removes only writes that another program also makes.",
     evidence="Behaviour tested, in Triton's interpreter and on an H200. Compiles for gfx942. "
-    "Passed the canary in emulation, on vLLM 0.20.1, 0.26.0, 0.28.0 and 0.30.0.",
+    "Passed the canary in emulation, on vLLM 0.20.1 and 0.28.0.",
     files=(TRITON_EXPERTS,),
     known_in=">=0.20,<0.37",
 )

@@ -45,7 +45,7 @@ ABOUT = About(
     applies="Every version, on any AMD GPU.",
     risk="A sort for each indexer layer. Keys that tie exactly for the last place can still vary.",
     evidence="Behaviour tested, on a CPU, with stand-ins for the logits and top-k kernels. Passed "
-    "the canary in emulation, on vLLM 0.20.1, 0.22.1, 0.26.0, 0.28.0 and 0.30.0.",
+    "the canary in emulation, on vLLM 0.20.1, 0.28.0 and 0.36.0.",
     files=(SPARSE_OPS,),
     known_in=">=0.20,!=0.21.*,<0.37",
 )

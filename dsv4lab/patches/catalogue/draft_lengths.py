@@ -52,7 +52,8 @@ ABOUT = About(
     symptom="With one draft token, the indexer scores a request only up to another one's length.",
     applies="vLLM 0.21 to 0.30 on gfx942 or gfx950, with num_speculative_tokens 1.",
     risk="Low. The block tables are copied in each indexer layer.",
-    evidence="Read in AITER's source. Behaviour tested, on a CPU, with a stand-in for its kernel.",
+    evidence="Read in AITER's source. Behaviour tested, on a CPU, with a stand-in for its kernel. "
+    "Passed the canary in emulation, on vLLM 0.28.0.",
     files=(SPARSE_OPS,),
     known_in=">=0.21,<0.31",
 )

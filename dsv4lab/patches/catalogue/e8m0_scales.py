@@ -38,7 +38,7 @@ ABOUT = Backport(
     applies="vLLM 0.20 on any AMD GPU, and up to 0.23 on gfx942.",
     risk="Low. The decoding is exact, and adds three bytes for each block of 128 by 128 weights.",
     evidence="Behaviour tested, on a CPU and in Triton's interpreter. Passed the canary in "
-    "emulation, on vLLM 0.20.1 and 0.22.1.",
+    "emulation, on vLLM 0.20.1.",
     files=(FILE,),
     affects_answers=False,
 )

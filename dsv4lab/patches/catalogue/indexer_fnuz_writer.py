@@ -86,8 +86,7 @@ ABOUT = About(
     applies="gfx942, from vLLM 0.21. Its readers expect tiles up to 0.30, and then flat rows.",
     risk="The overlay then suits gfx942 alone. AITER's decode reader was not run.",
     evidence="Behaviour tested, through vLLM's prefill reader, in Triton's interpreter and on an "
-    "H200. Compiles for gfx942. Passed the canary in emulation, on vLLM 0.22.1, 0.26.0, "
-    "0.28.0 and 0.30.0, and with short needles on 0.35.0 and 0.36.0.",
+    "H200. Compiles for gfx942. Passed the canary in emulation, on vLLM 0.28.0 and 0.36.0.",
     files=(f"{shared.MODEL}/common/ops/fused_compress_quant_cache.py", shared.WRITERS),
     known_in=">=0.21,<0.37",
 )

@@ -55,8 +55,7 @@ ABOUT = About(
     symptom="Answers are corrupt, now and then, after a prefix is loaded back from the CPU.",
     applies="vLLM up to 0.27, with KV offloading.",
     risk="A load starts later, once the work already queued has finished.",
-    evidence="Behaviour tested, with simulated streams on a CPU and real ones on an H200. In "
-    "emulation on vLLM 0.26.0, a needle was found in a prefix loaded from the CPU tier.",
+    evidence="Behaviour tested, with simulated streams on a CPU and real ones on an H200.",
     files=FILES,
     known_in=">=0.20,<0.28",
 )

@@ -81,7 +81,7 @@ ABOUT = Backport(
     applies="vLLM 0.20 and 0.21 on any AMD GPU, and up to 0.23 on gfx942.",
     risk="Slower: each layer makes many small kernel launches in place of a few.",
     evidence="Behaviour tested, on a CPU, against transformers and vLLM 0.26.0's own fallback. "
-    "Passed the canary in emulation, on vLLM 0.20.1 and 0.22.1.",
+    "Passed the canary in emulation, on vLLM 0.20.1.",
     files=(FILE,),
     slows="the fused hyper-connection (mHC) kernels",
     known_in=">=0.20,<0.24",

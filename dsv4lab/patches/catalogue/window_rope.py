@@ -77,7 +77,8 @@ ABOUT = About(
     symptom="Answers drift from the model's: its first layers turn their slow channels too little.",
     applies="vLLM 0.20 to 0.29, on any AMD GPU.",
     risk="Low. The compressed layers keep their YaRN.",
-    evidence="Behaviour tested, on a CPU: vLLM's own tables of angles, against the formulas.",
+    evidence="Behaviour tested, on a CPU: vLLM's own tables of angles, against the formulas. "
+    "Passed the canary in emulation, on vLLM 0.20.1 and 0.28.0.",
     files=FILES,
     known_in=">=0.20,<0.30",
 )

@@ -11,6 +11,7 @@ from .gluon.pa_mqa_logits import TILE, _gluon_deepgemm_fp8_paged_mqa_logits_pres
 DIM, SCALE_BYTES = 128, 4
 HEADS = (32, 64, 128)  # AITER's kernel compiles for these
 HEADS_ON_A_CPU = (4, *HEADS)  # the canary that a CPU can serve has 4
+AT_ONCE = 16  # requests. At a length of 256K, the keys of each take 32 MiB in float32
 
 
 def _refuse_as_aiter_does(q: Tensor, cache: Tensor, entries: int, chunk: int, tiled: bool) -> None:
@@ -54,16 +55,23 @@ def deepgemm_fp8_paged_mqa_logits(
     keys = rows[:, : KVBlockSize * DIM]
     scales = rows[:, KVBlockSize * DIM :].view(torch.float32)
     pages = tables[:, : -(-width // KVBlockSize)].clamp(min=0)
-    logits = _gluon_deepgemm_fp8_paged_mqa_logits_preshuffle(
-        q,
-        KV_buffer=gl.pointer(keys),
-        stride_k_seq=keys.stride(0),
-        scale_buffer=gl.pointer(scales),
-        stride_scale_seq=scales.stride(0),
-        pages=pages,
-        weights=weights,
-        shuffled=Preshuffle,
-    )[..., :width]
+    by_request = (q, pages, weights.view(len(q), -1))
+    parts = [
+        _gluon_deepgemm_fp8_paged_mqa_logits_preshuffle(
+            queries,
+            KV_buffer=gl.pointer(keys),
+            stride_k_seq=keys.stride(0),
+            scale_buffer=gl.pointer(scales),
+            stride_scale_seq=scales.stride(0),
+            pages=their_pages,
+            weights=their_weights,
+            shuffled=Preshuffle,
+        )
+        for queries, their_pages, their_weights in zip(
+            *(each.split(AT_ONCE) for each in by_request), strict=True
+        )
+    ]
+    logits = torch.cat(parts)[..., :width]
     entries = torch.arange(logits.shape[-1], device=q.device)
     beyond = entries >= _ends(lengths, *q.shape[:2])[..., None]
     out[:, : len(entries)] = logits.masked_fill_(beyond, -torch.inf).flatten(0, 1)
