@@ -85,6 +85,8 @@ def save(
     look: dict[str, Any] = {"size": 7.5, "color": "#555555", "va": "top", "parse_math": False}
     look["family"] = ["DejaVu Sans", _font()] if wide else ["DejaVu Sans"]
     with _reworded(figure, reword), contextlib.ExitStack() as undo:
+        undo.callback(figure.set_dpi, figure.dpi)
+        figure.set_dpi(DPI)  # the width of a text depends on it
         figure.draw_without_rendering()  # it is laid out once, for every kind of file
         undo.callback(figure.set_layout_engine, figure.get_layout_engine() or "none")
         figure.set_layout_engine(None)

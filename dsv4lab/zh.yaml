@@ -390,6 +390,7 @@
 "prefill_reading": "预填充读数"
 "decode_reading": "解码读数"
 "near": "近处"
+"far": "远处"
 "speculation": "投机解码"
 "beyond {distance}": "{distance} 之外"
 "in the first blocks of a second KV pool": "在第二个 KV 池最前面的块中"
