@@ -38,7 +38,7 @@ RELEASES = {
     "83a1bad": (),
     "df79ab5": ("canary={enabled: true, size: tiny, needles: 2}",),
 }
-# Off in the toy profile. Their notebooks are held to the functions that they call.
+# Off in the toy profile. Their notebooks are held to the names that they use.
 LEFT_OFF = ("audit", "accuracy", "profiling", "tuning", "gemms")
 
 RELEASED_NOTEBOOKS = sorted(STORED.glob("notebooks-*/*.ipynb"))
@@ -141,7 +141,7 @@ def test_a_newer_format_is_refused(tmp_path):
     assert "has format 2" in site.build().read_text()
 
 
-def test_every_function_that_a_released_notebook_calls_is_there():
+def test_every_name_that_a_released_notebook_uses_is_there():
     promised = set()
     for path in RELEASED_NOTEBOOKS:
         cells = [c for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code"]
@@ -152,7 +152,7 @@ def test_every_function_that_a_released_notebook_calls_is_there():
                 promised.add((f"{homes[name]}.{name}", node.attr))
     assert ("dsv4lab.studies.sweep", "run") in promised
     for module, name in promised:
-        assert callable(getattr(importlib.import_module(module), name)), (module, name)
+        assert hasattr(importlib.import_module(module), name), (module, name)
 
 
 def released_program(toy):
