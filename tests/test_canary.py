@@ -20,6 +20,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.experiments import canary
 from dsv4lab.experiments.canary import needles, probes
 from dsv4lab.experiments.canary.checks import TOLERANCE, NeedleCheck
+from dsv4lab.profile.flags import speculation
 from dsv4lab.profile.schema import CANARY_IDS, Engine
 from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
@@ -194,7 +195,8 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
         ("unplaced", "near", None, "was not examined up to 8 GiB"),
         ("stuck", "far", None, "was not examined up to 8 GiB"),
         ("undrafted", "speculation", None, "no accepted draft"),
-        ("past2 crash", "server", None, "has exited"),
+        ("past2 crash", "server", "far blocks", "answered in blocks beyond 2 GiB"),
+        ("past4 indexer crash", "server", "far blocks", "answered in blocks beyond 4 GiB"),
         ("silent", "logprobs", None, "gave no logprobs"),
         ("tokenizer", "tokens", "tokenizer", "was read as 301"),
         ("long crash", "server", None, "has exited"),
@@ -220,7 +222,8 @@ def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advi
         ("engine.flags.max-model-len=2K", "beyond 2,048"),
         ("engine.flags.max-num-seqs=1", "in one batch"),
         ("canary.low_topk=false", "which was not started"),
-        ("canary.distances=[]", "far into the KV pool"),
+        ("canary.distances=[]", "beyond 2 GiB"),
+        ("canary.distances=2GB", "beyond 2 GiB"),
         ("engine.flags.speculative-config={method: eagle3, model: x}", "speculative-config"),
     ],
 )
@@ -228,6 +231,38 @@ def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advi
 def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
     summary = examine(setting)[1]
     assert summary["ok"] and any(gap in line for line in summary["not_covered"])
+
+
+@pytest.mark.parametrize("setting", ["engine.env.FAKE_REFUSED_TOPK=16", "canary.low_topk=false"])
+def test_far_blocks_are_not_claimed_if_the_indexer_never_has_to_select(examine, setting):
+    summary = examine(setting, "engine.flags.max-model-len=2K")[1]
+    assert (summary["ok"], summary["reached_bytes"]) == (True, 0)
+    assert any("beyond 2 GiB" in line for line in summary["not_covered"])
+
+
+@pytest.mark.slow
+def test_drafts_that_could_not_be_counted_are_asked_for_again(examine, tmp_path):
+    (tmp_path / "no-metrics").touch()
+    settings = ("canary.distances=[]", f"engine.env.FAKE_NO_METRICS={tmp_path}/no-metrics")
+    result, summary = examine(DSPARK, *settings)
+    assert not summary["ok"] and "/metrics is missing" in summary["findings"][0]["message"]
+    (tmp_path / "no-metrics").unlink()
+    assert canary.conclude(canary.examine(result.lab)).passed
+
+
+def test_the_short_flags_of_speculation_count_as_its_config(lab_for):
+    short = "engine.flags.spec-method=mtp engine.flags.spec-tokens=1"
+    loaded = fitting.load("dsw", f"{short} model.source=canary")
+    assert speculation(loaded.engine.flags) == speculation(profile.load("dsw-mtp").engine.flags)
+    assert loaded.model.id == "canary-full-mtp"
+    plain = canary.serving(lab_for(*short.split()))
+    assert speculation(plain.profile.engine.flags) == {}
+
+
+@pytest.mark.parametrize("typed", ["0", "2,4,8", "2000GiB"])
+def test_a_distance_out_of_range_is_refused_with_the_way_to_write_it(typed):
+    with pytest.raises(BadInput, match="with its unit"):
+        profile.load("dsw", f"canary.distances={typed}")
 
 
 @pytest.mark.parametrize("wrong", [[0.05] + [1.2] * 8, [0.05] * 8 + [10]])

@@ -97,9 +97,10 @@ def build(
         listed = [{key: row[key] for key in ("path", "patches", "sha256")} for row in built.files]
         answer |= _answer(planned, as_json) | {"overlay": str(built.path), "files": listed}
         answer |= {"changed": len(built.changed), "imported": not vllm}
-        checked = "compile; they were not imported, since --vllm names no interpreter"
-        if not vllm:
-            python, checked = engines.require(loaded.engine), "import"
+        unimported = "compile; they were not imported, since --vllm names no interpreter"
+        checked = unimported if vllm else "import"
+        if planned.files and not vllm:
+            python = engines.require(loaded.engine)
             patching.check_imports(planned, built.path, python, loaded.engine.env)
         tell(as_json, f"\n{len(listed)} files differ from the installed ones, and {checked}.")
         tell(as_json, f"Overlay: {built.path}{'' if built.changed else ' (nothing changed)'}")

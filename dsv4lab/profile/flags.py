@@ -11,6 +11,12 @@ from dsv4lab.profile import values
 from dsv4lab.profile.values import KEYS
 
 SHORT: dict[str, str] = KEYS["short_flags"]
+# vLLM's own flags for single keys of the speculative config
+SHORT_SPECULATION = {
+    "spec-method": "method",
+    "spec-model": "model",
+    "spec-tokens": "num_speculative_tokens",
+}
 FLAG_PARSERS: dict[str, Callable[[object], int | float]] = {
     "max-model-len": values.positive,
     "max-num-batched-tokens": values.positive,
@@ -142,8 +148,13 @@ def yielding(own: Json, given: Json) -> Json:
     return merged(kept, {k: v for k, v in given.items() if k.partition(".")[0] in kept})
 
 
+def speculation_flags(flags: Json) -> list[str]:
+    """The names of the flags that `speculation` reads."""
+    return [f for f in flags if f.startswith("speculative-config") or f in SHORT_SPECULATION]
+
+
 def speculation(flags: Json) -> Json:
-    """The speculative config in `flags`, given as a mapping or as JSON.
+    """The speculative config in `flags`, given as a mapping, as JSON or by its short flags.
 
     A stored run may also have dotted flags.
     """
@@ -151,4 +162,6 @@ def speculation(flags: Json) -> Json:
     for name, value in flags.items():
         if name.startswith("speculative-config."):
             config[name.partition(".")[2]] = value
+        elif name in SHORT_SPECULATION:
+            config[SHORT_SPECULATION[name]] = value
     return {name.replace("-", "_"): value for name, value in config.items()}

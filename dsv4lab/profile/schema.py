@@ -45,7 +45,15 @@ MAX_POINTS = 256
 CanarySize = Literal["full", "small", "tiny"]
 CANARY_SHAPES = [f"canary-{size}" for size in (*get_args(CanarySize), "deep")]
 CANARY_IDS = [shape + drafter for drafter in ("", "-mtp", "-dspark") for shape in CANARY_SHAPES]
-Distance = Annotated[int, BeforeValidator(values.size), Field(ge=1 << 20, le=1 << 40)]
+
+
+def _distance(size: int) -> int:
+    if not 1 << 20 <= size <= 1 << 40:
+        raise ValueError("should be from 1MiB to 1024GiB, with its unit. Write [] for no distance")
+    return size
+
+
+Distance = Annotated[int, BeforeValidator(values.size), pydantic.AfterValidator(_distance)]
 
 
 class Section(pydantic.BaseModel):

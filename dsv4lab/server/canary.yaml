@@ -59,9 +59,6 @@ probe_tokens:
 
 # Flags that ask for what the canary lacks, or that would change its tokens or their logprobs.
 unfit_flags:
-  - spec-method
-  - spec-model
-  - spec-tokens
   - enable-lora
   - lora-modules
   - revision

@@ -7,7 +7,7 @@ from packaging.version import Version
 from dsv4lab import profile as profiles
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile, Settings
-from dsv4lab.profile.flags import speculation
+from dsv4lab.profile.flags import speculation, speculation_flags
 from dsv4lab.profile.schema import Model
 from dsv4lab.server import canary, patching
 
@@ -68,14 +68,11 @@ def canary_can_speculate(profile: Profile) -> bool:
     return method.startswith(("ngram", "suffix")) or bool(_drafter(profile))
 
 
-def speculation_flags(profile: Profile) -> list[str]:
-    return [flag for flag in profile.engine.flags if flag.startswith("speculative-config")]
-
-
 def left_out(profile: Profile) -> list[str]:
     """The profile's flags that the canary cannot honour."""
-    unfit = [flag for flag in profile.engine.flags if flag.partition(".")[0] in canary.UNFIT_FLAGS]
-    return unfit if canary_can_speculate(profile) else speculation_flags(profile) + unfit
+    flags = profile.engine.flags
+    unfit = [flag for flag in flags if flag.partition(".")[0] in canary.UNFIT_FLAGS]
+    return unfit if canary_can_speculate(profile) else speculation_flags(flags) + unfit
 
 
 def canary_engine(profile: Profile) -> Json:

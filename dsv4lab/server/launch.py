@@ -110,11 +110,17 @@ def fingerprint(profile: Profile, launch: Command) -> str:
 
 
 def obtain(
-    run: Run, profile: Profile, prepare: Callable[[], None], keep: bool, fresh: bool, verbose: bool
+    run: Run,
+    profile: Profile,
+    prepare: Callable[[bool], None],
+    keep: bool,
+    fresh: bool,
+    verbose: bool,
 ) -> tuple[RunningServer, bool]:
     """A server that lists its model, and whether it was started just now.
 
-    `prepare` is called before a start. With `fresh`, a server that matches is started again too.
+    `prepare` is called first, with whether a start follows. With `fresh`, a server that matches is
+    started again too.
     """
     users = [User(run.key, processes.ProcessId.of())]
     if runner := run.runner():
@@ -127,9 +133,11 @@ def obtain(
         server = _reusable(servers, profile, None if fresh else wanted, run)
         if server is None:
             _clear_stale_locks(profile)  # preparing imports AITER, which may build
-            prepare()
+            prepare(True)
             _clear_stale_locks(profile)  # the overlay may now link to an installed AITER's lock
             server, process = _spawn(profile, launch, wanted, run)
+        else:
+            prepare(False)
         server.users += [user for user in users if user not in server.users]
         server.keep = server.keep or keep
         server.save()

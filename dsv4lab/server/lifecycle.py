@@ -18,6 +18,7 @@ from dsv4lab.runs import Run
 from dsv4lab.server import engines, kv, launch, logs, patching, preflight, provenance, registry
 from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_request
 from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.preflight.problems import Problem
 from dsv4lab.server.registry import RunningServer
 
 # The sections of a profile that say how a server is run and asked.
@@ -109,7 +110,7 @@ class Server:
         provenance.keep_patches(self.run, self.profile)
         try:
             server, started = launch.obtain(
-                self.run, self.profile, self._before_start, self.keep, fresh, verbose
+                self.run, self.profile, self._before_use, self.keep, fresh, verbose
             )
         except ServerFailed as error:
             vars(self).pop("identity", None)  # the weights may be mended before the next try
@@ -137,12 +138,16 @@ class Server:
 
     @property
     def compares_patches(self) -> bool:
-        """Whether it skips or edits other patches than its run. Its results are labelled so."""
-        return bool({"patches.skip", "patches.files"} & self.differences.keys())
+        """Whether it skips or edits other patches than its run, which has every fix itself."""
+        if not {"patches.skip", "patches.files"} & self.differences.keys():
+            return False
+        return not any(defect.chosen for defect in patching.known_defects(self.run.profile))
 
     def preflight(self) -> None:
         """Raise if the launch is certain to fail, or is known to give wrong answers."""
-        problems = preflight.check(self.profile)
+        self._refuse(preflight.check(self.profile))
+
+    def _refuse(self, problems: list[Problem]) -> None:
         if errors := preflight.blocking(self.profile, problems, self.compares_patches):
             fix = f"{KINDS[errors[0].kind].fix} {preflight.OVERRIDE}".lstrip()
             messages = [error.message for error in errors]
@@ -187,6 +192,12 @@ class Server:
             with self.run.editing() as info:
                 info.setdefault("unplanned", []).append(seen)
         return record
+
+    def _before_use(self, starting: bool) -> None:
+        if starting:
+            self._before_start()
+        elif not self.planned:  # another command may have forced its launch
+            self._refuse(list(preflight.defects(self.profile)))
 
     def _before_start(self) -> None:
         engine = self.profile.engine

@@ -94,8 +94,12 @@ def target(
 def survey_of(
     found: Install, settings: Patches, python: str | None, engine: Engine | None
 ) -> Survey:
-    """Check every patch against this vLLM. With no engine, any flags are taken as possible."""
-    (gpu, units), flags = target(settings, python, engine), engine.flags if engine else None
+    """Check every patch against this vLLM.
+
+    With no engine, or with one that reads more flags from a file, any flags are taken as possible.
+    """
+    gpu, units = target(settings, python, engine)
+    flags = engine.flags if engine and "config" not in engine.flags else None
     supplied = None
     if settings.pack:
         supplied = pack.read(Path(settings.pack), found, gpu, units, settings.pack_version)

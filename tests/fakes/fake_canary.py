@@ -4,6 +4,7 @@ import math
 import os
 import re
 import time
+from pathlib import Path
 
 from dsv4lab.experiments.canary import needles, probes
 from dsv4lab.server import canary
@@ -25,6 +26,8 @@ class Canary:
         self.prompts = {item.prompt: item for item in asked}
 
     def metrics(self):
+        if Path(os.environ.get("FAKE_NO_METRICS", "")).is_file():
+            return ""
         accepted = 5 * (self.drafting and "undrafted" not in self.fault)
         return f"vllm:spec_decode_num_accepted_tokens_total {accepted}\n"
 

@@ -11,6 +11,7 @@ from helpers import FAKES, cli, cli_json, sets
 from dsv4lab import files, overlay, patches
 from dsv4lab.patches import Source, catalogue, own, status
 from dsv4lab.patches.catalogue import causal_verify
+from dsv4lab.profile.schema import Engine, Patches
 from dsv4lab.report import site
 from dsv4lab.server import patching, preflight
 from dsv4lab.server.launch import ServerFailed
@@ -139,6 +140,28 @@ def test_a_forced_launch_is_told_so_and_its_report_too(defective, toy):
     forced = cli("server", "up", toy, "--force", *sets(*defective, SKIP))
     assert forced.returncode == 0 and LOUD in forced.stdout
     assert LOUD in site.build().read_text()
+    again = cli("server", "up", toy, *sets(*defective, SKIP))
+    assert again.returncode == 1 and LOUD in again.stderr
+
+
+def test_an_arm_does_not_excuse_a_fix_that_its_run_leaves_out(defective, lab_for):
+    arm = lab_for(*defective, SKIP).at({"patches.skip": "all"})
+    with pytest.raises(ServerFailed, match=LOUD):
+        arm.server()
+
+
+def test_a_build_with_nothing_to_change_succeeds(toy):
+    code, answer = cli_json("patch", "build", toy)
+    assert (code, answer["files"]) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "built"),
+    [({"spec-method": "mtp", "spec-tokens": 1}, True), ({"config": "a.yaml"}, True), ({}, False)],
+)
+def test_speculation_gets_its_fixes_however_it_may_be_asked_for(flags, built):
+    survey = patching.survey_of(install(), Patches(gpu="gfx942"), None, Engine(flags=flags))
+    assert ("draft_lengths" in survey.built) == built
 
 
 @pytest.mark.slow
@@ -148,6 +171,8 @@ def test_the_canary_fails_on_a_known_defect_that_it_does_not_see(defective, toy)
     (finding,) = answer["findings"]
     assert (code, finding["check"]) == (1, "known defects") and LOUD in finding["message"]
     assert answer["needles"]["found"] == answer["needles"]["asked"] > 0
+    code, answer = cli_json("canary", toy, *settings, *sets("engine.ignore_preflight=true"))
+    assert code == 0 and LOUD in answer["defects"][0]
 
 
 def test_a_stock_arm_and_a_negative_case_are_launched(defective, lab_for):

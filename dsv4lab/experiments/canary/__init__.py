@@ -23,6 +23,7 @@ examine, serving = starts.examine, starts.serving
 show, table, readings, listing = exhibits.show, exhibits.table, exhibits.readings, exhibits.listing
 # vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
 PADDED_ROW_TOKENS = 1024
+END_OF_32_BITS = 2 << 30
 PARTS = files.data_beside(__file__, "parts.yaml")
 TEXT = files.data_beside(__file__, "sentences.yaml")
 # Each of these ways of asking adds one thing to those before it.
@@ -100,7 +101,12 @@ def findings(result: Result) -> Iterator[Finding]:
         diagnosis = failure["diagnosis"]
         facts = {"kind": diagnosis["kind"], "what": failure["what"], "fix": diagnosis["fix"] or ""}
         evidence = " ".join(diagnosis["evidence"][-3:])
-        yield Finding("server", [say(TEXT["server_failed"], evidence=evidence, **facts)])
+        lines = [say(TEXT["server_failed"], evidence=evidence, **facts)]
+        part = ADDED_PARTS[FAR] if result.lost_at_bytes else None
+        if part:
+            lines.append(say(TEXT["lost_far"], distance=gib_label(result.lost_at_bytes)))
+            lines += _advice(part, result.lab.profile)
+        yield Finding("server", lines, part)
     answered = [record for record in result.records if not record["error"]]
     if errors := [error for record in result.records if (error := record["error"])]:
         line = say(TEXT["no_answer"], count=len(errors), error=clip(errors[0], 300))
@@ -160,20 +166,12 @@ def not_covered(result: Result) -> Iterator[Sentence]:
         yield say(text, topk=LOW_TOPK, kind=refused["diagnosis"]["kind"], what=refused["what"])
     elif LOW not in names:
         yield say("Not covered: index_topk {topk}, which was not started.", topk=LOW_TOPK)
-    if FAR not in names:
-        yield say("Not covered: blocks that lie far into the KV pool.")
+    if not any(record.get("distance", 0) >= END_OF_32_BITS for record in result.records):
+        yield say("Not covered: blocks beyond 2 GiB of the KV pool, where 32-bit offsets end.")
     elif size == "tiny":
         yield say("Not covered: the real cache layout, since canary.size is tiny.")
     if fitting.canary_can_speculate(profile) and DRAFTED not in names:
         yield say("Not covered: speculation, which was not started.")
-
-
-def _reached_bytes(records: list[CanaryRecord]) -> int:
-    """The last distance at which the blocks did lie, with every check passed up to there."""
-    far = [record for record in records if record["check"] == FAR]
-    wrong = [check.records[0] for check in checks.grouped(far) if not check.passed]
-    unconfirmed = {record["distance"] for record in wrong + checks.misplaced(far)}
-    return max({record["distance"] for record in far} - unconfirmed, default=0)
 
 
 def conclude(result: Result) -> Conclusion:
@@ -181,14 +179,14 @@ def conclude(result: Result) -> Conclusion:
     records, needled = result.records, checks.of_needles(result.records)
     found, gaps = list(findings(result)), list(not_covered(result))
     defects = [defect.sentence for defect in patching.known_defects(result.lab.profile)]
-    if defects and not result.lab.profile.engine.ignore_preflight:
+    forced = result.lab.profile.engine.ignore_preflight
+    if defects and not forced:
         # The launch would be refused, and by then the weights would have been downloaded.
         found.append(Finding("known defects", defects))
-        defects = []
     counts = {"found": stats.Cell(needled).passed, "asked": len(needled)}
     probed = [record for record in records if "probe" in record]
     probe_counts = {"right": stats.Cell(probed).passed, "asked": len(probed)}
-    error, reached = checks.top5_error(records), _reached_bytes(records)
+    error, reached = checks.top5_error(records), result.reached_bytes
     if found:
         lines = [say("The canary fails."), *(line for each in found for line in each.lines)]
         if result.lab.profile.canary.required and "command" not in result.lab.run.read():
@@ -211,10 +209,12 @@ def conclude(result: Result) -> Conclusion:
         "probes": probe_counts,
         "reached_bytes": reached,
         "findings": listed,
+        "defects": defects,
         "not_covered": gaps,
     }
     badge = {"name": "canary", "status": "failed" if found else "passed"}
-    return Conclusion(lines, [*defects, *gaps], not found, [badge], facts=facts)
+    warnings = [*defects, *gaps] if forced else gaps
+    return Conclusion(lines, warnings, not found, [badge], facts=facts)
 
 
 def skip_reason(profile: Profile) -> str | None:

@@ -18,6 +18,7 @@ ALONE, CACHED, TOGETHER, LOW = "alone", "cached", "together", "low top-k"
 NEAR, FAR, DRAFTED = "near", "far", "speculation"
 ID = "token_id:"  # how the server writes a token as its id
 PLACED = r"dsv4lab placed {salt} in blocks (\d+) to (\d+) of (\d+)"  # by the patch block_placement
+ACCEPTED = "spec_decode_num_accepted_tokens"
 MARGIN = 1.01  # on a distance, since a pool holds a whole number of blocks
 LOG_DELAY_S = 2  # a container's log can come a moment after its reply
 
@@ -38,6 +39,7 @@ class Way:
 def ask(lab: Lab, way: Way, item: Needle | Probe, singly: bool = True) -> CanaryRecord:
     question = way.question(item)
     pool_bytes = lab.profile.engine.flags.get("kv-cache-memory-bytes", 0)
+    counts_drafts = way.check == DRAFTED and singly
 
     def request(endpoint: Endpoint) -> Json:
         # Only ALONE and CACHED share the prefix cache.
@@ -51,12 +53,18 @@ def ask(lab: Lab, way: Way, item: Needle | Probe, singly: bool = True) -> Canary
         right, facts = item.judge(way.topk, *_steps(reply.logprobs or {}))
         if way.distance is not None and not reply.failure:
             facts |= _place(endpoint, salt, pool_bytes)
-        if way.check == DRAFTED and singly:
-            counted = traffic.parse_metrics(endpoint.metrics())
-            facts["accepted_drafts"] = int(counted.get("spec_decode_num_accepted_tokens", 0))
+        counted = traffic.parse_metrics(endpoint.metrics()) if counts_drafts else {}
+        if ACCEPTED in counted:
+            facts["accepted_drafts"] = int(counted[ACCEPTED])
         return reply.record("pass" if right else "wrong") | facts
 
-    return cast(CanaryRecord, lab.measure("canary", question, request, line=_line, recover=singly))
+    def is_whole(record: CanaryRecord) -> bool:
+        """An answer is asked again if the server did not say what it was to show."""
+        lacks_place = way.distance is not None and "pool_offsets" not in record
+        return not (lacks_place or (counts_drafts and "accepted_drafts" not in record))
+
+    record = lab.measure("canary", question, request, line=_line, valid=is_whole, recover=singly)
+    return cast(CanaryRecord, record)
 
 
 def _steps(logprobs: Json) -> tuple[list[str], list[Json]]:

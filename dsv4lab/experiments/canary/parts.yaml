@@ -59,4 +59,4 @@ far blocks:
 speculation:
   suspicion: The same prompts are right without speculation, so suspect how drafts are verified.
   patches: [causal_verify, fast_kernels]
-  flags: {speculative-config: null}
+  flags: {speculative-config: null, spec-method: null, spec-tokens: null}

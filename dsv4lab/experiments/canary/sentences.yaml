@@ -12,6 +12,7 @@ unseen: >-
 
 # When it fails
 server_failed: The canary's server failed ({kind}). {what} {evidence} {fix}
+lost_far: It was lost while it answered in blocks beyond {distance}.
 no_answer: "Requests with no answer: {count}. The first: {error}"
 no_logprobs: The server gave no logprobs, so its answers cannot be judged.
 misread: A prompt of {expected} tokens was read as {served}, so suspect the tokenizer.
@@ -25,10 +26,10 @@ misreading: >-
 misplaced: >-
   The server's log does not show that blocks lay where the canary asked, so the KV pool was not
   examined up to {distance}. That needs the patch block_placement, which needs the engine's source.
-  To do without, set canary.distances=[].
+  To do without, start a new run with canary.distances=[].
 no_drafts: >-
-  /metrics shows no accepted draft, though the canary's drafter gives right ones. So speculation
-  does not work, or was not examined.
+  /metrics is missing or shows no accepted draft, though the probes' drafts should be right. So
+  speculation does not work, or was not examined.
 
 # Each way of asking, by its check's name. It fills {check} above.
 alone: one at a time

@@ -1,6 +1,7 @@
 """The canary's servers, and what each is asked. The next one starts only if all is well so far."""
 
 import contextlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ from dsv4lab.experiments.canary.needles import LOW_TOPK, OWN_TOPK, Needle
 from dsv4lab.experiments.canary.probes import Probe
 from dsv4lab.experiments.sweep.series import coverage
 from dsv4lab.patches import catalogue
+from dsv4lab.profile.flags import speculation_flags
 from dsv4lab.records import CanaryRecord, Failure
 from dsv4lab.server import engines, fitting, kv, lifecycle, patching, weights
 from dsv4lab.server.launch import ServerFailed
@@ -37,6 +39,8 @@ class Result:
     records: list[CanaryRecord] = field(default_factory=list)
     failure: Failure | None = None  # of a server that did not start, or was lost
     low_topk_refused: Failure | None = None  # of the start at the low top-k
+    reached_bytes: int = 0  # the last distance at which all was asked, and was right
+    lost_at_bytes: int = 0  # the distance at which the server was lost
 
     @property
     def all_is_well(self) -> bool:
@@ -63,7 +67,7 @@ def _deep(lab: Lab, topk: int) -> Lab:
 
 
 def _without_speculation(lab: Lab) -> Lab:
-    flags = dict.fromkeys(fitting.speculation_flags(lab.profile))
+    flags = dict.fromkeys(speculation_flags(lab.profile.engine.flags))
     return lab.at({"engine.flags": flags}, planned=lab.backend.planned) if flags else lab
 
 
@@ -100,21 +104,28 @@ def examine(lab: Lab) -> Result:
     asked = needles.chosen(longest, settings.needles)
     if not asked:
         raise BadInput(f"No needle of the canary fits in max-model-len {longest}.")
-    # With no long needle, only a low top-k makes the indexer drop entries.
-    topk = OWN_TOPK if coverage(OWN_TOPK, asked[-1].length) < 1 else LOW_TOPK
     try:
         _as_the_profile_is(result, asked, probes.chosen(OWN_TOPK, longest))
         if settings.low_topk and result.all_is_well:
             _at_low_topk(result, asked)
-        if settings.distances and result.all_is_well:
+        topk = _selecting_topk(result, asked[-1])
+        # An indexer that keeps every entry is right whatever it reads, so it would prove nothing.
+        if topk and settings.distances and result.all_is_well:
             _in_far_blocks(result, [*asked[-FAR_NEEDLES:], Probe(probes.INDEXER, topk)], topk)
         if fitting.canary_can_speculate(lab.profile) and result.all_is_well:
+            topk = topk or OWN_TOPK
             _with_speculation(result, asked, probes.chosen(topk, longest), topk)
     except ServerFailed as error:
         result.failure = lifecycle.capture(error)
     finally:
         lab.release()
     return result
+
+
+def _selecting_topk(result: Result, longest: Needle) -> int | None:
+    """An index_topk that the server has taken, and at which its indexer has to drop entries."""
+    taken = sorted({record["index_topk"] for record in result.records}, reverse=True)
+    return next((topk for topk in taken if coverage(topk, longest.length) < 1), None)
 
 
 def _as_the_profile_is(result: Result, asked: list[Needle], probed: list[Probe]) -> None:
@@ -144,10 +155,16 @@ def _in_far_blocks(result: Result, items: list[Needle | Probe], topk: int) -> No
     lab = _prepared(_without_speculation(_deep(result.lab, topk)))
     for distance in (0, *lab.profile.canary.distances):
         way = Way(FAR if distance else NEAR, topk, distance)
-        for item in items:
-            result.records.append(ask(lab, way, item))
+        _start_for(lab, way, items)
+        try:
+            for item in items:
+                result.records.append(ask(lab, way, item))
+        except ServerFailed:
+            result.lost_at_bytes = distance
+            raise
         if not result.all_is_well:
             return
+        result.reached_bytes = distance
 
 
 def _with_speculation(result: Result, asked: list[Needle], probed: list[Probe], topk: int) -> None:
@@ -166,10 +183,15 @@ def _prepared(lab: Lab) -> Lab:
     return lab
 
 
+def _start_for(lab: Lab, way: Way, items: Sequence[Needle | Probe]) -> None:
+    """Start the server, unless every answer is stored."""
+    if not all(lab.stored("canary", way.question(item)) for item in items):
+        lab.backend.endpoint()
+
+
 def _together(result: Result, lab: Lab, way: Way, asked: list[Needle]) -> None:
     """Ask all at once. If some get no answer, the server is looked at after all have ended."""
-    if not all(lab.stored("canary", way.question(needle)) for needle in asked):
-        lab.backend.endpoint()  # starts the server before any thread needs it
+    _start_for(lab, way, asked)  # before any thread needs it
     with ThreadPoolExecutor(len(asked)) as pool:
         records = list(pool.map(lambda needle: ask(lab, way, needle, singly=False), asked))
     result.records += records

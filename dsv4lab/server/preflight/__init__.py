@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dsv4lab.errors import LabError
 from dsv4lab.profile import Profile
 from dsv4lab.server.preflight import engine, machine, model, settings
+from dsv4lab.server.preflight.engine import defects as defects
 from dsv4lab.server.preflight.problems import Problem, Problems, error
 from dsv4lab.server.preflight.settings import address as address
 from dsv4lab.server.preflight.settings import expected_kinds as expected_kinds

@@ -103,7 +103,7 @@ def _patches(profile: Profile) -> Problems:
         yield warning("patch", str(said))
 
 
-def _defects(profile: Profile) -> Problems:
+def defects(profile: Profile) -> Problems:
     """A known wrong answer stops a launch. The canary is let through, to show that answer."""
     for defect in patching.known_defects(profile):
         kind = FIX_LEFT_OUT if defect.chosen else KNOWN_DEFECT
@@ -173,7 +173,7 @@ def _index_topk(profile: Profile) -> Problems:
 
 
 CHECKS = (
-    _defects,
+    defects,
     _interpreter,
     _version,
     _flags,
