@@ -61,7 +61,7 @@ ABOUT = Backport(
     symptom="The first token is right, and those after it are garbled.",
     applies="vLLM 0.21 to 0.23 on gfx942.",
     risk="The window's cache is written in torch, so that its format does not depend on the build.",
-    evidence="Passed the canary in emulation, on vLLM 0.22.1.",
+    evidence="Passed the canary in emulation on a CPU, with one short needle, on vLLM 0.22.1.",
     files=(SPARSE_OPS, ATTENTION, LAYER),
     slows="the fused norms, RoPE and cache insert",
     known_in=">=0.21,<0.24",
