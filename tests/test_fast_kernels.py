@@ -40,7 +40,7 @@ def gpu(toy, tmp_path, monkeypatch):
         (programs / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("FAKE_TRIED", str(tmp_path / "tried"))
-    canary = {"size": "tiny", "needles": 1, "low_topk": False}
+    canary = {"size": "small", "needles": 1, "low_topk": False, "distances": []}
     toy.write_text(yaml.safe_dump(yaml.safe_load(toy.read_text()) | {"canary": canary}))
     return toy
 

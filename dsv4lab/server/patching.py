@@ -64,6 +64,8 @@ def plan(profile: Profile) -> Survey | None:
     settings = profile.patches.model_dump(), engine.flags, engine.env, _aiters_variables(engine)
     named = [file for file, _ in own.listed(profile.patches.files)]
     named += map(Path, profile.patches.gemm_tables)
+    if trial := profile.patches.kernels:  # the canary's verdict is written into it
+        named.append(fast.folder() / f"{trial}.json")
     edited = [(file, file.stat().st_mtime_ns) for file in named if file.exists()]
     key = files.digest(str(found), python, settings, edited)
     if key not in _plans:
