@@ -96,13 +96,15 @@ def build(
         built = status.build(planned, out or patching.location(planned))
         listed = [{key: row[key] for key in ("path", "patches", "sha256")} for row in built.files]
         answer |= _answer(planned, as_json) | {"overlay": str(built.path), "files": listed}
-        answer |= {"changed": len(built.changed), "imported": not vllm}
+        imported = bool(planned.files) and not vllm
+        answer |= {"changed": len(built.changed), "imported": imported}
         unimported = "compile; they were not imported, since --vllm names no interpreter"
         checked = unimported if vllm else "import"
-        if planned.files and not vllm:
+        if imported:
             python = engines.require(loaded.engine)
             patching.check_imports(planned, built.path, python, loaded.engine.env)
-        tell(as_json, f"\n{len(listed)} files differ from the installed ones, and {checked}.")
+        differing = f"{len(listed)} files differ from the installed ones, and {checked}."
+        tell(as_json, "", differing if listed else "There is nothing to patch.")
         tell(as_json, f"Overlay: {built.path}{'' if built.changed else ' (nothing changed)'}")
 
 

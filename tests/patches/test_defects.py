@@ -152,7 +152,10 @@ def test_an_arm_does_not_excuse_a_fix_that_its_run_leaves_out(defective, lab_for
 
 def test_a_build_with_nothing_to_change_succeeds(toy):
     code, answer = cli_json("patch", "build", toy)
-    assert (code, answer["files"]) == (0, [])
+    assert (code, answer["files"], answer["imported"]) == (0, [], False)
+    assert "There is nothing to patch." in cli("patch", "build", toy).stdout
+    code, answer = cli_json("patch", "build", toy, *sets("patches.enable=load_marker"))
+    assert (code, answer["imported"]) == (0, True)
 
 
 @pytest.mark.parametrize(
