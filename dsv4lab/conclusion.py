@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from string import Formatter
 from typing import Any, Self
 
-from dsv4lab import privacy
+from dsv4lab import privacy, verdicts
 from dsv4lab.files import Json
+from dsv4lab.verdicts import Check, Verdict
 
 
 class Sentence(str):
@@ -72,8 +73,9 @@ def joined(parts: Iterable[Sentence], template: str = "{first} {second}") -> Sen
 class Conclusion:
     """A stage's verdict, and what the report puts on its run's card.
 
-    `badges` have a `name`, a `status` and perhaps a `score`. A headline is a topic, and a sentence
-    that a newcomer understands. `facts` are data for programs, and are never shown.
+    The `checks` alone decide the verdict. `badges` have a `name`, a `status` and perhaps a `score`.
+    A headline is a topic, and a sentence that a newcomer understands. `facts` are data for
+    programs, and are never shown.
     """
 
     lines: list[Sentence]
@@ -82,6 +84,29 @@ class Conclusion:
     badges: list[Json] = field(default_factory=list)
     headlines: list[tuple[str, Sentence]] = field(default_factory=list)
     facts: Json = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        if not self.passed:
+            return verdicts.FAILED
+        return verdicts.decide(self.checks) if self.checks else verdicts.PASSED
+
+    def gaps(self) -> list[Sentence]:
+        """What was not judged, with what would settle it, and what does not apply."""
+        names: dict[tuple[Verdict, str], list[Sentence]] = {}
+        for check in self.checks:
+            if check.verdict in (verdicts.NOT_JUDGED, verdicts.SKIPPED):
+                alike = names.setdefault((check.verdict, _reason(check)), [])
+                alike.append(as_sentence(check.name))
+        lines = []
+        for (verdict, why), alike in names.items():
+            what = joined(dict.fromkeys(alike), "{first}; {second}")
+            if verdict == verdicts.NOT_JUDGED:
+                lines.append(say("Not judged: {what}. {why}", what=what, why=as_sentence(why)))
+            else:
+                lines.append(say("Does not apply: {what}. {why}", what=what, why=as_sentence(why)))
+        return lines
 
     def __add__(self, other: Self) -> "Conclusion":
         return Conclusion(
@@ -91,14 +116,37 @@ class Conclusion:
             self.badges + other.badges,
             self.headlines + other.headlines,
             self.facts | other.facts,
+            self.checks + other.checks,
         )
 
     def to_json(self) -> Json:
         return vars(self) | {
-            "lines": [as_sentence(line).to_json() for line in self.lines],
+            "verdict": self.verdict,
+            "passed": self.verdict == verdicts.PASSED,
+            "checks": [_stored(check) for check in self.checks],
+            "lines": [as_sentence(line).to_json() for line in [*self.lines, *self.gaps()]],
             "warnings": [as_sentence(line).to_json() for line in self.warnings],
             "headlines": [[topic, line.to_json()] for topic, line in self.headlines],
         }
+
+
+def _reason(check: Check) -> str:
+    text = "Only {judged} of {planned} could be judged."
+    counts = say(text, judged=check.judged, planned=check.planned)
+    return check.not_applying or check.missing or counts
+
+
+def _stored(check: Check) -> Json:
+    """A check as a stored conclusion has it. The ids of its answers are in the records."""
+    is_open = check.verdict in (verdicts.NOT_JUDGED, verdicts.SKIPPED)
+    return {
+        "name": as_sentence(check.name).to_json(),
+        "verdict": check.verdict,
+        "planned": check.planned,
+        "judged": check.judged,
+        "reason": as_sentence(_reason(check)).to_json() if is_open else None,
+        "servers": list(check.servers),
+    }
 
 
 def tokens_label(tokens: int) -> str:

@@ -22,6 +22,12 @@ class Failed(LabError):
     """What was examined does not work."""
 
 
+class NotJudged(LabError):
+    """Nothing failed, and the evidence is missing or too thin to pass."""
+
+    exit_status = 3
+
+
 class Stopped(Failed):
     """The user stopped the server on purpose."""
 

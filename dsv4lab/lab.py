@@ -10,19 +10,19 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, Self, cast
 
-from dsv4lab import display, files, pictures, privacy, profile
+from dsv4lab import display, files, pictures, privacy, profile, verdicts
 from dsv4lab.client import form
 from dsv4lab.client.endpoint import Endpoint, Unanswered
 from dsv4lab.client.reply import is_final
 from dsv4lab.conclusion import Conclusion, as_sentence, clip, say
-from dsv4lab.errors import BadInput, Failed
+from dsv4lab.errors import BadInput, Failed, NotJudged
 from dsv4lab.files import Json
 from dsv4lab.frames import Frame, Rows, to_json
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.records import UNANSWERED, Ask
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
-from dsv4lab.server import provenance, registry, weights
+from dsv4lab.server import provenance, registry
 from dsv4lab.server.lifecycle import Server
 
 SCRATCH = "scratch"  # the stage of a lab that names none
@@ -56,11 +56,12 @@ class Lab:
 
     @property
     def strength(self) -> form.Model:
-        """What may be expected of the model, going by its name. A stand-in is weak."""
-        if self.profile.model.stand_in:
-            return "weak"
-        served = self.run.read().get("served_model") if not self.profile.launches else None
-        return "strong" if "v4" in (served or weights.title(self.profile.model)).lower() else "any"
+        """What may be expected of the model. Its name has no say.
+
+        It is weak only if the profile says so, or if the server is one of ours with a stand-in.
+        """
+        served_by = {} if self.profile.launches else self.run.read().get("served_by", {})
+        return "weak" if self.profile.model.stand_in or served_by.get("stand_in") else "strong"
 
     def at(self, settings: Settings, *, planned: bool = False) -> Self:
         """This lab under other settings, with the same run and stage.
@@ -294,8 +295,11 @@ class Lab:
                 if stale.stem.partition("_")[2] == self.stage:
                     stale.unlink()
             self.backend.leave()
-        if not conclusion.passed:
-            raise Failed(" ".join(conclusion.lines))
+        said = " ".join([*conclusion.lines, *conclusion.gaps()])
+        if conclusion.verdict == verdicts.FAILED:
+            raise Failed(said)
+        if conclusion.verdict == verdicts.NOT_JUDGED:
+            raise NotJudged(said)
 
 
 @contextlib.contextmanager

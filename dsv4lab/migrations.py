@@ -1,7 +1,7 @@
 """Bring what an earlier release stored up to date, in memory. Its files stay as they are.
 
 A conclusion of release 83a1bad has no badges, headlines or facts. They are taken from the tables
-that its notebooks stored.
+that its notebooks stored. One of release df79ab5 has no checks, and keeps its verdict as it was.
 """
 
 from pathlib import Path
@@ -50,4 +50,9 @@ def conclusion(folder: Path, index: Json) -> Json:
         inner = line["values"]["line"] if "arm" in line["values"] else line
         if isinstance(inner, dict) and inner["template"].startswith(ADVICE):
             lines.append(["What to use", line])
-    return new.to_json() | ({"headlines": lines} if lines else {}) | dict(old)
+    return with_verdict(new.to_json() | ({"headlines": lines} if lines else {}) | dict(old))
+
+
+def with_verdict(old: Json) -> Json:
+    """A conclusion that says only whether it passed, with today's `verdict` and `checks`."""
+    return old | {"verdict": "passed" if old["passed"] else "failed", "checks": []}

@@ -162,7 +162,9 @@ def _execute_stage(run: Run, stage: Experiment) -> int:
     for line in lines:
         print(f"  {privacy.mask(line)}")
     print(f"[{stage.name}] {state['status']} in {seconds_label(state['seconds'])}", flush=True)
-    return 0 if state["status"] == "passed" else 2 if state.get("bad_input") else 1
+    if state["status"] in ("passed", "not judged", "skipped"):
+        return 3 if state["status"] == "not judged" else 0
+    return 2 if state.get("bad_input") else 1
 
 
 def _papermill(stage: Experiment, output: Path, parameters: Json) -> Exception | None:

@@ -77,6 +77,8 @@ class Results:
             index = files.read_json(path) if path.exists() else blank
             if index["conclusion"] and "facts" not in index["conclusion"]:
                 index["conclusion"] = migrations.conclusion(self.folder, index)
+            if index["conclusion"] and "verdict" not in index["conclusion"]:
+                index["conclusion"] = migrations.with_verdict(index["conclusion"])
             lost = [name for entry in index["exhibits"] for name in self._lost(entry)]
         except (BadInput, KeyError, TypeError):
             return blank | {"damaged": path.name}
@@ -142,9 +144,9 @@ class Results:
             new.rename(self.folder)
             shutil.rmtree(old)
         self.conclusions += 1
-        reason = None if conclusion.passed else " ".join(conclusion.lines)
-        status = "passed" if conclusion.passed else "failed"
-        self._set(status, reason=reason, stale=False, parameters=self.parameters)
+        said = " ".join(line["text"] for line in stored["lines"])
+        reason = None if stored["passed"] else said
+        self._set(conclusion.verdict, reason=reason, stale=False, parameters=self.parameters)
         return stored
 
     def add_rows(self, kind: str, name: str, title: str, data: Rows, **more: Any) -> None:

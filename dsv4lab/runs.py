@@ -40,7 +40,7 @@ HELPING = (
 
 
 class StageState(TypedDict, total=False):
-    status: Literal["passed", "failed", "skipped", "interrupted"]
+    status: Literal["passed", "failed", "not judged", "skipped", "interrupted"]
     seconds: float
     reason: str | None
     parameters: Json  # the settings that its notebook was given

@@ -1221,3 +1221,7 @@
 "vLLM differs": "vLLM 与参考不符"
 "not tried": "未能试测"
 "The kernels of the trial {name} are on, and have not passed the canary yet.": "试测 {name} 的 kernel 已启用，但尚未通过金丝雀。"
+"Not judged: {what}. {why}": "未判定：{what}。{why}"
+"Does not apply: {what}. {why}": "不适用：{what}。{why}"
+"Only {judged} of {planned} could be judged.": "计划 {planned} 项，只有 {judged} 项可以判定。"
+"not judged": "未判定"

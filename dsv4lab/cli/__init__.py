@@ -51,12 +51,15 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     if not set(sys.argv[1:2]) & QUICK:
-        from dsv4lab.cli import fast_kernels, probe, publish, server, study
+        from dsv4lab.cli import audit, bench, compare, fast_kernels, probe, publish, server, study
 
         app.add_typer(study.app)
         app.add_typer(probe.app)
+        app.add_typer(audit.app)
+        app.add_typer(bench.app)
         app.add_typer(fast_kernels.app)
         app.add_typer(publish.app)
+        app.add_typer(compare.app)
         app.add_typer(server.app, name="server")
     try:
         _clear_orphans()

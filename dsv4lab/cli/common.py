@@ -4,15 +4,16 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dsv4lab import privacy
+from dsv4lab import privacy, verdicts
 from dsv4lab.errors import BadInput, LabError
 from dsv4lab.files import Json, expand
+from dsv4lab.verdicts import Check
 
 ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile's name or path.")]
 SET_HELP = "Change a setting, such as needle.lengths=2K,8K."
@@ -42,8 +43,16 @@ def answering(as_json: bool) -> Iterator[Json]:
     finally:
         if as_json and answer:
             print(json.dumps(privacy.mask(answer), indent=1))
+    if "verdict" in answer:
+        raise typer.Exit(verdicts.EXIT_STATUS[answer["verdict"]])
     if answer.get("ok") is False:
         raise typer.Exit(1)
+
+
+def judged(checks: Iterable[Check]) -> Json:
+    """The keys of a command's answer that give its verdict, and so its exit status."""
+    verdict = verdicts.decide(checks)
+    return {"ok": verdict == verdicts.PASSED, "verdict": verdict}
 
 
 def tell(as_json: bool, *lines: object) -> None:

@@ -1,4 +1,4 @@
-"""Commands that turn stored runs into a site, an article, a comparison or a bundle."""
+"""Commands that turn stored runs into a site, an article or a bundle."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -8,14 +8,12 @@ import typer
 from typer import Argument, Option
 
 from dsv4lab import files, workspace
-from dsv4lab.cli.common import AsJson, answering, tell, use_outputs
+from dsv4lab.cli.common import use_outputs
 from dsv4lab.conclusion import clip
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import stats
 from dsv4lab.files import expand
 from dsv4lab.frames import columns
 from dsv4lab.report import bundle as packing
-from dsv4lab.report import compare as comparing
 from dsv4lab.report import site, summary
 from dsv4lab.report.article import draft as drafting
 from dsv4lab.report.article import output
@@ -98,31 +96,6 @@ def article(
     _choice(outputs)
     for form, written in output.write(paths, out or workspace.outputs() / "article").items():
         print(f"{form}: {', '.join(map(str, written))}")
-
-
-@app.command()
-def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
-    """Show what changed between two runs, and what moved. Exits 1 on a regression."""
-    with answering(as_json) as answer:
-        runs = _choice().find(first), _choice().find(second)
-        changes, results = comparing.changes(*runs), comparing.results(*runs)
-        worse = [row["what"] for row in results if row["verdict"] in (stats.WORSE, stats.CHANGED)]
-        judged, left_out = comparing.judged(results), comparing.left_out(*runs)
-        verdict = f"Results judged: {judged} of {len(results)}. Regressions: {len(worse)}."
-        if not judged:
-            why = "they have too little data" if results else "they share no result"
-            verdict = f"Nothing was judged, since {why}. That does not show the runs to be alike."
-        answer |= {"ok": not worse, "changes": changes, "results": results, "regressions": worse}
-        answer |= {"judged": judged, "left_out": left_out, "summary": verdict}
-        tell(as_json, f"{runs[0].name} -> {runs[1].name}", "")
-        tell(as_json, "Changed:" if changes else "Nothing was changed.")
-        tell(as_json, *map("  {area:12} {what}: {first} -> {second}".format_map, changes))
-        tell(as_json, *(("", "Results:") if results else ()))
-        tell(as_json, *map("  {verdict:15} {what}: {first} -> {second}".format_map, results))
-        if left_out:
-            rest = f"; and {len(left_out) - 8} more" if len(left_out) > 8 else ""
-            tell(as_json, "", f"Not measured alike in both: {'; '.join(left_out[:8])}{rest}.")
-        tell(as_json, "", verdict)
 
 
 @app.command()

@@ -277,7 +277,7 @@ class Accuracy(Section):
     streams: Streams = 32
     max_tokens: Positive = 256
     tokenizer: Text | None = None
-    pass_mark: Share = 0.0
+    pass_mark: Share | None = None
 
 
 class ToolCalls(Section):
@@ -287,9 +287,9 @@ class ToolCalls(Section):
     load_streams: Annotated[Count, Field(le=4096)] = 0
     tools_in_prompt: bool = False
     max_tokens: Positive = 512
-    pass_mark: Share = 0.0
+    pass_mark: Share | None = None
     bfcl_cases: Annotated[Count, Field(le=600)] = 0
-    bfcl_pass_mark: Share = 0.0
+    bfcl_pass_mark: Share | None = None
     speculation_toggle: Changes = {}
     speculation_lengths: Lengths = []
 
@@ -303,7 +303,7 @@ class Load(Section):
     output_tokens_at: dict[Streams, Positive] = {}
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[Share, Field(gt=0)] = 0.95
-    ignore_eos: bool = True
+    ignore_eos: bool = False
     style: Literal["chat", "completion"] = "chat"
     rates: Annotated[list[Rate], Listed, Sorted, Field(max_length=64)] = []
     arrivals: Literal["poisson", "constant"] = "poisson"

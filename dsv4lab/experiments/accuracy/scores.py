@@ -56,7 +56,7 @@ def conclude(lab: Lab, evaluation: Any, cases: list[Any]) -> Conclusion:
             found += _beside_published(lab, row)
     whole, mark = stats.Cell(cases), lab.profile.accuracy.pass_mark
     if all(case["outcome"] != "done" for case in cases) and (mark or not model.stand_in):
-        found += whole.against_mark(mark)
+        found += whole.against_mark(mark or 0)
     return found + Conclusion([], whole.in_form().lines)
 
 
