@@ -9,11 +9,12 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from dsv4lab.client.reply import hit_cache
+from dsv4lab.client.reply import hit_cache, server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, clip, say
 from dsv4lab.experiments import BadInput, Json
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import UNANSWERED, UNJUDGED, Timing
+from dsv4lab.verdicts import PASSED, Check, Verdict
 
 Z95 = 1.959963984540054
 FALSE_WINNER_RATE = 0.04
@@ -62,7 +63,7 @@ def fisher(first: Sequence[bool], second: Sequence[bool]) -> float:
 
 
 class Cell:
-    """Some trials. Only a right or a wrong answer counts towards the rate."""
+    """Some trials. The score counts all that were asked, and the rate those that were judged."""
 
     def __init__(self, trials: list[Any]) -> None:
         self.trials = trials
@@ -71,7 +72,7 @@ class Cell:
         self.missed = self.passed < self.judged
         self.rate = self.passed / self.judged if self.judged else None
         self.interval = wilson(self.passed, self.judged)
-        self.score = f"{self.passed}/{self.judged}"
+        self.score = f"{self.passed}/{len(trials)}"
 
     def count(self, *outcomes: str) -> int:
         return sum(trial["outcome"] in outcomes for trial in self.trials)
@@ -88,12 +89,15 @@ class Cell:
 
     def row(self) -> Json:
         low, high = self.interval if self.judged else (None, None)
-        counts = {"pass": self.passed, "wrong": self.judged - self.passed}
+        counts = {"asked": len(self.trials), "pass": self.passed}
+        counts |= {"wrong": self.judged - self.passed}
         counts |= {o: self.count(o) for o in UNJUDGED if o != "truncated" or self.count(o)}
         return counts | {"pass_rate": self.rate, "low_95": low, "high_95": high}
 
-    def badge(self, name: str, passed: bool) -> Json:
-        status = "failed" if not passed else "mixed" if self.missed else "passed"
+    def badge(self, name: str, verdict: Verdict | bool) -> Json:
+        if isinstance(verdict, bool):
+            verdict = PASSED if verdict else "failed"
+        status = "mixed" if verdict == PASSED and not self.clean() else verdict
         return {"name": name, "status": status, "score": self.score}
 
     def unanswered(self) -> list[Sentence]:
@@ -105,15 +109,51 @@ class Cell:
         text = "Prompts that the server truncated, and so not judged: {count}. The first: {error}."
         return lines + [say(text, count=len(cut), error=error) for error in cut[:1]]
 
-    def in_form(self) -> Conclusion:
-        """Fail if a reply had a flaw. No pass mark excuses one, as it does a miss."""
+    def flaws(self) -> list[Sentence]:
+        """A sentence on the garbled replies, if there are any."""
         flawed = [trial for trial in self.trials if trial.get("flaw")]
         text = "Garbled replies: {count}. The first has {flaw}: {answer}"
-        lines = [
+        return [
             say(text, count=len(flawed), flaw=say(first["flaw"]), answer=excerpt(first))
             for first in flawed[:1]
         ]
-        return Conclusion(lines, passed=not flawed, facts={"faulty": True} if flawed else {})
+
+    def is_below(self, mark: float, planned: int | None = None) -> bool:
+        """Whether the wrong answers alone rule the mark out. With all wrong, any mark is missed."""
+        total = max(planned or 0, len(self.trials))
+        at_best = total - (self.judged - self.passed)
+        return total > 0 and (at_best == 0 or at_best / total < mark)
+
+    def check(self, name: str, mark: float, planned: int | None = None) -> Check:
+        """Judge these trials against a pass mark.
+
+        No mark excuses a garbled reply, or a request that the server lost. An answer that was cut
+        off needs no verdict if the mark is met without it.
+        """
+        total = max(planned or 0, len(self.trials))
+        broken = any(trial.get("flaw") or server_fault(trial) for trial in self.trials)
+        fault = broken or self.is_below(mark, planned)
+        judged = self.judged
+        if self.passed and self.passed / total >= mark:
+            judged += self.count("cut_off")
+        missing = self._what_would_settle_it() if judged < total else ""
+        return Check.on(
+            name, self.trials, judged=judged, planned=total, fault=fault, missing=missing
+        )
+
+    def _what_would_settle_it(self) -> Sentence:
+        if self.count(*UNANSWERED):
+            return say("The server refused requests. Mend the cause, and run the stage again.")
+        if self.count("truncated"):
+            return say("The server read only a part of the prompt. Raise its limit, or ask less.")
+        if self.count("cut_off"):
+            return say("Answers ran out of tokens. Raise max_tokens, and run the stage again.")
+        return say("Not every planned request was asked and judged. Run the whole stage.")
+
+    def in_form(self) -> Conclusion:
+        """Fail if a reply had a flaw. No pass mark excuses one, as it does a miss."""
+        lines = self.flaws()
+        return Conclusion(lines, passed=not lines, facts={"faulty": True} if lines else {})
 
     def against_mark(self, mark: float) -> Conclusion:
         """Check the rate against the pass mark. With none right it fails at any mark."""
@@ -144,8 +184,9 @@ def cold(trials: Rows) -> list[Any]:
 
 
 def cells(trials: Rows, *by: str) -> Cells:
-    """Group the cold trials into cells, by their values of some keys."""
-    return {place: Cell(group) for place, group in grouped(cold(trials), *by).items()}
+    """Group trials into cells by their values of some keys: the cold ones, unless by `cache`."""
+    chosen = to_rows(trials) if "cache" in by else cold(trials)
+    return {place: Cell(group) for place, group in grouped(chosen, *by).items()}
 
 
 def rates(trials: Rows, by: str | Sequence[str] = ()) -> Frame:
