@@ -21,7 +21,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from dsv4lab import profile
-from dsv4lab.client import logprobs, traffic
+from dsv4lab.client import background, logprobs
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.accuracy import fingerprint
 from dsv4lab.lab import Lab
@@ -51,7 +51,7 @@ def take(settings: dict[str, object], others: int) -> fingerprint.Fingerprint:
     loaded = profile.load("cpu", {"patches.enable": [], **settings})
     lab = Lab(Run.create(loaded), loaded, "accuracy")
     try:
-        busy = traffic.background(lab.endpoint, logprobs.OTHER_TRAFFIC, others)
+        busy = background.load(lab.endpoint, logprobs.OTHER_TRAFFIC, others)
         began = time.monotonic()
         with busy if others else contextlib.nullcontext():
             taken = fingerprint.take(lab)

@@ -1,14 +1,13 @@
 """A model's likeliest tokens at each step, and how far two such lists lie apart."""
 
-import contextlib
 import math
 import re
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from dsv4lab.client import traffic
+from dsv4lab.client import background
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.client.reply import REFUSED
+from dsv4lab.client.reply import REFUSED, Reply
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import Load
 
@@ -30,14 +29,26 @@ def ask(
 
     With `echo` the prompt's own steps come first. They take memory for the whole vocabulary, so
     the prompt must be short. Only requests with the same `salt` share the prefix cache.
+    Among other streams, the record also has `load_held`.
     """
     options: Json = {"logprobs": TOP, "echo": True} if echo else {"logprobs": TOP}
-    others = traffic.background(endpoint, OTHER_TRAFFIC, streams - 1)
-    with others if streams > 1 else contextlib.nullcontext():
-        for extra in ({"cache_salt": salt}, {}):
-            reply = endpoint.ask(prompt, max_tokens, "completion", extra_body=extra, **options)
-            if "cache_salt" not in (reply.error or ""):
-                break
+
+    def send() -> Reply:
+        salted = {"cache_salt": salt}
+        reply = endpoint.ask(prompt, max_tokens, "completion", extra_body=salted, **options)
+        if "cache_salt" in (reply.error or ""):
+            return endpoint.ask(prompt, max_tokens, "completion", **options)
+        return reply
+
+    if streams == 1:
+        return _record(send())
+    with background.load(endpoint, OTHER_TRAFFIC, streams - 1) as load:
+        began = load.ready()
+        reply = send()
+        return _record(reply) | {"load_held": load.held_since(began)}
+
+
+def _record(reply: Reply) -> Json:
     given = reply.logprobs if isinstance(reply.logprobs, dict) else {}
     tokens, tops = list(map(str, given.get("tokens") or ())), given.get("top_logprobs") or ()
     if not any(tops):  # some servers give the chosen token's logprob alone

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from dsv4lab import display, files
-from dsv4lab.client import form, prompts, stream, traffic
+from dsv4lab.client import background, form, prompts, stream
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import Conclusion, Sentence, clip, say, tokens_label
@@ -132,7 +132,7 @@ def own_suites(lab: Lab) -> list[ToolCall]:
     def keep_busy() -> None:
         if lab.endpoint.start not in loaded:  # each start of the server needs its own load
             busy.close()
-            busy.enter_context(traffic.background(lab.endpoint, lab.profile.load, loads[-1]))
+            busy.enter_context(background.load(lab.endpoint, lab.profile.load, loads[-1]))
             loaded.add(lab.endpoint.start)
 
     with contextlib.ExitStack() as busy:
