@@ -99,6 +99,11 @@ def mask(value: T, known: list[str] | None = None, said: Collection[str] = ()) -
     return cast(T, files.map_named_text(value, masked, keep=PICTURES))
 
 
+def redact(value: T, known: list[str] | None = None) -> T:
+    """Like `mask`, for a program's output or a launch file, which may hold keys that we lack."""
+    return mask(value, known)
+
+
 def _is_credential(name: str, value: str) -> bool:
     return is_secret(name) and credentials.names_one(name, value)
 
