@@ -74,7 +74,7 @@ def ours(url: str, load: Load, folder: Path) -> list[object]:
     return [
         *(Path(sys.executable).with_name("dsv4lab"), "bench", "--url", url, *pace),
         *("--requests", load.requests, "--output-tokens", load.output_tokens),
-        *("--prompt-words", load.prompt, "--out", folder, "--json"),
+        *("--prompt-words", load.prompt, "--ignore-eos", "--out", folder, "--json"),
     ]
 
 
@@ -151,7 +151,8 @@ def measured(argv: list[object], folder: Path, clock: str | None = None) -> Json
                 time.sleep(0.02)
             more = {"start_s": time.perf_counter() - began, "cpu_s": -cpu_s(process.pid)}
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    # Ours exits 3 where ignore_eos or the load leaves a level not judged. Its figures are wanted.
+    if os.waitstatus_to_exitcode(status) not in ((0, 3) if "--json" in argv else (0,)):
         raise SystemExit(f"{argv[0]} failed")
     if clock:
         more["cpu_s"] += usage.ru_utime + usage.ru_stime

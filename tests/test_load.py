@@ -4,16 +4,18 @@ import subprocess
 import sys
 
 import pytest
+from fake_model import FakeModel
 from helpers import ROOT, cli, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab.client import latency, stream, traffic
-from dsv4lab.experiments import load, prefill, sweep
+from dsv4lab.experiments import load, prefill, rates, sweep
 from dsv4lab.experiments.sweep import analysis, design
 from dsv4lab.frames import to_rows
 from dsv4lab.report import published
 from dsv4lab.results import Results
+from dsv4lab.verdicts import decide
 
 
 def event(delta=None, finish=None, **more):
@@ -128,17 +130,100 @@ def test_a_server_that_refuses_ignore_eos_is_asked_without_it(serve):
             else "word"
         )
     )
-    level = load.level(lab_on(server), 1, requests=3)
+    level = load.level(lab_on(server, "load.ignore_eos=true"), 1, requests=3)
     assert (level["completed"], len(server.requests)) == (3, 4)
-    assert load.conclude([level]).warnings[-1].endswith("Answers ended before the asked length.")
+    assert (
+        load.conclude([level])
+        .warnings[-1]
+        .endswith("The average reply ended after 1 of 256 tokens.")
+    )
 
 
-def test_thin_headroom_and_a_busy_client_are_warned_of(serve):
+def test_thin_headroom_is_warned_of(serve):
     lab = lab_on(serve(), "load.output_tokens=1")
     lab.backend.gpu_memory = lambda: [(10**9, 205 * 10**9), (204_700_000_000, 205 * 10**9)]
-    level = load.level(lab, 1, requests=1) | {"client_cpu_share": 0.99}
-    said = " ".join(load.conclude([level]).warnings)
-    assert "client may be the bottleneck" in said and "headroom fell to 300.0 MB" in said
+    level = load.level(lab, 1, requests=1)
+    assert "headroom fell to 300.0 MB" in " ".join(load.conclude([level]).warnings)
+
+
+@pytest.mark.parametrize(
+    ("figures", "reason"),
+    [
+        ({}, None),
+        ({"duration": 5, "client_cpu_share": 0.99}, "could not keep up"),
+        ({"duration": 5, "client_lag_ms": 60, "median_ttft_ms": 100}, "could not keep up"),
+        ({"duration": 5, "client_lag_ms": 60, "median_ttft_ms": 2000}, None),
+        ({"peak_streams": 1}, "At most 1 requests were open"),
+        ({"peak_streams": 3, "median_e2el_ms": 5000}, "At most 3 requests were open"),
+        ({"max_concurrency": 64}, "Only 8 requests were sent"),
+        ({"cached_requests": 8}, "prefix cache served"),
+    ],
+)
+def test_a_level_whose_load_did_not_hold_is_not_judged_and_is_not_the_best(serve, figures, reason):
+    lab = lab_on(serve(), stage="load")
+    calm = {"client_cpu_share": 0.1, "client_lag_ms": 1}
+    slow = load.level(lab, 1) | calm | {"output_throughput": 1}
+    level = load.level(lab, 4) | calm | {"peak_streams": 4} | figures
+    conclusion = load.conclude([slow, level])
+    assert (
+        conclusion.verdict == decide(load.checks(level)) == ("not judged" if reason else "passed")
+    )
+    assert conclusion.lines[-1].endswith("at streams = 1.") == bool(reason)
+    assert not reason or reason in conclusion.gaps()[0]
+
+
+@pytest.mark.parametrize(("status", "verdict"), [(500, "failed"), (400, "not judged")])
+def test_every_request_of_a_level_is_counted(serve, status, verdict):
+    turns = itertools.count()
+    server = serve(answer=lambda _: {"status": status} if next(turns) < 3 else "Fine.")
+    conclusion = load.conclude([load.level(lab_on(server), 8)])
+    assert conclusion.verdict == verdict and conclusion.checks[0].planned == 16
+    assert "3 of 16 requests got no answer" in conclusion.headlines[0][1]
+
+
+def test_a_level_that_was_turned_away_is_measured_again_and_a_sound_one_is_not(serve):
+    turns = itertools.count()
+    server = serve(answer=lambda _: "Fine." if next(turns) else {"status": 401})
+    lab = lab_on(server, stage="load")
+    assert [load.level(lab, 1)["completed"] for _ in range(3)] == [1, 2, 2]
+    assert len(server.requests) == 4
+
+
+def test_what_the_profile_plans_must_be_concluded(serve):
+    plan = "load={streams: [1, 2], rates: 5, prefill_tokens: 512, isolation_tokens: 1K}"
+    lab = lab_on(serve(), plan, stage="load")
+    assert load.conclude([load.level(lab, 1)], lab.profile).verdict == "not judged"
+    assert rates.conclude([], lab.profile).verdict == "not judged"
+    assert prefill.conclude(prefill.by_state(lab), [], [], lab.profile).verdict == "not judged"
+    plain = lab_on(serve()).profile
+    parts = load.conclude([], plain) + rates.conclude([], plain)
+    assert (parts + prefill.conclude([], [], [], plain)).checks == []
+
+
+@pytest.mark.slow
+def test_a_healthy_server_passes_on_every_seed_with_its_checks_made(serve):
+    for seed in range(100):
+        server = serve(FakeModel, None, seed, ends_after=8 + seed % 32)
+        level = load.level(lab_on(server, "load.output_tokens=32"), 8)
+        assert [check.verdict for check in load.checks(level)] == ["passed"] * 3, seed
+
+
+def test_only_our_own_models_need_not_write_prose(serve):
+    settings = "model={source: miniature, id: mini-sound, stand_in: true}"
+    theirs = lab_on(serve(answer=lambda _: " the" * 40), settings)
+    assert load.conclude([load.level(theirs, 2)]).verdict == "failed"
+    with theirs.run.editing() as info:
+        info["served_by"] = {"model": "mini-sound", "stand_in": True}
+    conclusion = load.conclude([load.level(theirs, 1)])
+    assert conclusion.verdict == "passed" and "write no prose" in conclusion.gaps()[0]
+
+
+def test_a_level_stored_before_replies_were_judged_is_judged_from_its_requests(serve):
+    for text, verdict in (("Fine.", "passed"), (" the" * 99, "failed")):
+        lab = lab_on(serve(answer=lambda _, text=text: text), stage="load")
+        later = ("lost", "turned_away", "overloaded", "bad", "doubtful", "sure", "slips", "flaws")
+        older = {key: value for key, value in load.level(lab, 2).items() if key not in later}
+        assert decide(load.checks(load.up_to_date(lab, older))) == verdict
 
 
 def test_metrics_are_changes_summed_over_engines():
@@ -172,18 +257,70 @@ def test_prefill_states_eviction_and_isolation(lab_for):
         ("cached", "yes"),
     ]
     assert len(lab.run.records.of("evict")) == 2 and rows[2][0]["ttft_s"] >= 0.4
-    assert prefill.conclude(*rows).warnings == [
-        "The prefix was not evicted. Raise load.evict_tokens."
+    assert prefill.conclude(*rows, lab.profile).gaps() == [
+        "Not judged: recall after eviction. The prefix was not evicted. Raise load.evict_tokens."
     ]
 
 
-def test_a_prefill_that_fails_is_shown_and_fails_the_stage(serve):
-    server = serve(answer=lambda text: {"status": 400} if len(text) > 900 else "Paris")
+def forgetful(serve, fault=lambda asked: None):
+    """A server whose cache holds only the last prompt."""
+
+    def evict(asked):
+        server.seen = {asked.prompt}
+        fault(asked)
+
+    server = serve(FakeModel, evict)
+    server.patience_s = 0
+    return server
+
+
+def evicted(server):
+    lab = lab_on(server, "load={prefill_tokens: 512, evict_tokens: 1K}", stage="load")
+    return prefill.conclude([], prefill.eviction(lab), [])
+
+
+def test_recall_after_an_eviction_is_judged_only_if_all_of_it_happened(serve):
+    def lost(asked):
+        asked.status = 500 if asked.body["max_tokens"] == 1 else 200
+
+    def missed(asked):
+        asked.said = ["No", " idea"]
+
+    turns = itertools.count()
+    assert evicted(forgetful(serve)).verdict == "passed"
+    assert evicted(forgetful(serve, lambda a: next(turns) and missed(a))).verdict == "failed"
+    assert evicted(forgetful(serve, missed)).verdict == "not judged"
+    conclusion = evicted(forgetful(serve, lost))
+    assert conclusion.verdict == "failed" and "2 of 4 requests" in conclusion.lines[1]
+    silent = forgetful(serve)
+    silent.reports_cache = False
+    assert "reports no cache hits" in evicted(silent).gaps()[0]
+
+
+@pytest.mark.parametrize(
+    ("cached", "verdicts"), [(True, ["not judged", "passed"]), (False, ["passed", "skipped"])]
+)
+def test_a_prefill_counts_only_in_the_state_that_the_server_confirms(serve, cached, verdicts):
+    server = serve(FakeModel, lambda asked: setattr(asked, "cached", cached))
+    lab = lab_on(server, "load={prefill_tokens: 512, prefill_repeats: 1}", stage="load")
+    conclusion = prefill.conclude(prefill.by_state(lab), [], [])
+    assert [check.verdict for check in conclusion.checks] == verdicts and len(conclusion.lines) == 1
+
+
+def test_a_short_request_that_met_no_long_one_is_not_judged():
+    row = {"target_tokens": 512, "alone_ttft_s": 0.1, "ttft_s": None, "long_ttft_s": 0.1}
+    assert prefill.conclude([], [], [row, row | {"ttft_s": 1}]).verdict == "not judged"
+    assert prefill.conclude([], [], [row | {"ttft_s": 1}]).verdict == "passed"
+
+
+@pytest.mark.parametrize(("status", "verdict"), [(500, "failed"), (400, "not judged")])
+def test_a_prefill_with_no_answer_is_shown_and_does_not_pass(serve, status, verdict):
+    server = serve(answer=lambda text: {"status": status} if len(text) > 900 else "Paris")
     lab = lab_on(server, "load.prefill_tokens=512", "load.prefill_repeats=2", stage="load")
     rows = prefill.by_state(lab)
     found = prefill.conclude(rows, [], [])
-    assert list(rows.state) == ["warm and cold"] * 2 and not found.passed
-    assert found.lines[0].startswith("Requests with no answer: 2.")
+    assert list(rows.state) == ["warm and cold"] * 2 and found.verdict == verdict
+    assert "2 of 2 requests got no usable answer" in found.lines[0]
 
 
 def test_a_sweep_can_time_isolation(lab_for):

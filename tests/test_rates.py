@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dsv4lab import profile
 from dsv4lab.client import latency, traffic
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import load, rates
+from dsv4lab.experiments import rates
 
 
 @given(st.floats(0.01, 1000), st.integers(1, 300), st.sampled_from(["poisson", "constant"]))
@@ -96,29 +96,55 @@ def test_the_command_reports_goodput_at_a_rate_and_with_streams(serve):
     assert cli("bench", "--url", url, "--rate", 0).returncode == 2
 
 
-def searched(serve, monkeypatch, capacity, alone=False):
+def searched(serve, monkeypatch, capacity, alone=False, above=None):
+    """A search in which each level is a real one, with the figures that this capacity gives."""
+    lab = lab_on(serve(), "load={goodput: 'ttft:500', search_rate: true}", stage="load")
+    real = rates.level(lab, 1000, requests=10) | {"client_cpu_share": 0, "client_lag_ms": 0}
+
     def level(lab, rate, warm):
-        figures = dict.fromkeys(rates.COLUMNS, 1.0) | {"request_rate": rate, "num_prompts": 50}
-        figures |= {"good_share": float(rate <= capacity), "peak_streams": 1 if alone else 9}
-        return figures | {"ttft_trend_ms": None, "p90_ttft_ms": 1, "p90_tpot_ms": 1}
+        figures = {"request_rate": rate, "ttft_trend_ms": None, "peak_streams": 1 if alone else 9}
+        if rate <= capacity:
+            return real | figures | {"good_share": 1.0}
+        return real | figures | {"good_share": 0.0} | (above or {})
 
     monkeypatch.setattr(rates, "level", level)
-    monkeypatch.setattr(load, "caveats", lambda level: [])
-    lab = lab_on(serve(), "load={goodput: 'ttft:500', search_rate: true}", stage="load")
     return lab, (levels := rates.search(lab)), rates.conclude(levels, lab.profile)
+
+
+@pytest.mark.parametrize(
+    ("above", "verdict"),
+    [
+        ({"completed": 8, "failed": 2, "lost": 2, "overloaded": 2}, "passed"),  # timeouts
+        ({"completed": 8, "failed": 2, "overloaded": 2}, "passed"),  # HTTP 429
+        ({"completed": 9, "failed": 1, "lost": 1, "good_share": 0.9}, "failed"),  # HTTP 500
+        ({"duration": 30, "client_cpu_share": 1}, "not judged"),
+        ({"good_share": 1.0, "ttft_trend_ms": [100, 400]}, "passed"),  # a queue that grows
+    ],
+)
+def test_only_overload_may_end_a_search(serve, monkeypatch, above, verdict):
+    conclusion = searched(serve, monkeypatch, 4, above=above)[2]
+    assert (conclusion.verdict, conclusion.facts["highest_rate"]) == (verdict, 4)
 
 
 @pytest.mark.parametrize("capacity", [0.07, 0.9, 1, 13, 200])
 def test_the_search_ends_within_a_tenth_below_the_true_rate(serve, monkeypatch, capacity):
     lab, levels, conclusion = searched(serve, monkeypatch, capacity)
-    assert capacity / 1.1 <= conclusion.facts["highest_rate"] <= capacity and conclusion.passed
+    assert capacity / 1.1 <= conclusion.facts["highest_rate"] <= capacity
+    assert conclusion.verdict == "passed"
     assert "they did not" in conclusion.lines[0]
     assert len(rates.curves(levels, lab.profile).axes[0].lines[0].get_xdata()) == len(levels)
 
 
-def test_the_search_says_when_no_rate_meets_the_targets_or_every_one_does(serve, monkeypatch):
+def test_the_search_fails_when_no_rate_meets_the_targets(serve, monkeypatch):
     _, levels, conclusion = searched(serve, monkeypatch, 0, alone=True)
-    assert len(levels) == 1 and not conclusion.passed and conclusion.facts["highest_rate"] is None
+    assert (len(levels), conclusion.verdict, conclusion.facts["highest_rate"]) == (
+        1,
+        "failed",
+        None,
+    )
+
+
+def test_the_search_says_when_every_rate_meets_them(serve, monkeypatch):
     assert "No higher rate was tried" in searched(serve, monkeypatch, 1e9)[2].lines[0]
 
 
@@ -128,5 +154,5 @@ def test_a_fast_and_garbled_rate_is_never_the_highest(serve):
         server, "load={goodput: 'ttft:60s', rates: '100,200', duration_s: 0.1}", stage="load"
     )
     conclusion = rates.conclude(rates.measure(lab), lab.profile)
-    assert not conclusion.passed and conclusion.facts["highest_rate"] is None
+    assert conclusion.verdict == "failed" and conclusion.facts["highest_rate"] is None
     assert "garbled" in conclusion.lines[-1]

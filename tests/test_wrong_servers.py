@@ -103,7 +103,7 @@ def test_a_truncated_prompt_is_neither_judged_nor_timed(serve):
     assert outcomes == ["pass"] * 3 + ["truncated"] * 3 and not conclusion.passed
     assert "at 512 tokens (" in conclusion.lines[0] and "read 1,024 of" in conclusion.warnings[0]
     timings = prefill.by_state(lab_on(server, "load.prefill_tokens=2K"))
-    assert "ttft_s" not in timings and not prefill.conclude(timings, [], []).passed
+    assert "ttft_s" not in timings and prefill.conclude(timings, [], []).verdict == "not judged"
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -229,35 +229,83 @@ def test_a_fast_level_that_is_wrong_fails_and_is_not_the_best(serve, symptom, fo
     server = serve(FakeModel, lambda asked: asked.streams > 4 and symptom(asked))
     _, measured, conclusion = levels(server, f"load.ignore_eos={forced}")
     assert [share > 0.4 for share in load.table(measured)[column]] == [False, False, True]
-    assert not conclusion.passed and conclusion.lines[-1].endswith("200.0 tok/s, at streams = 2.")
+    assert conclusion.verdict == "failed"
+    assert conclusion.lines[-2].endswith("200.0 tok/s, at streams = 2.")
     assert load.curves(measured).axes[0].get_legend().texts[0].get_text() == "garbled replies"
 
 
-@pytest.mark.parametrize(("token", "passed"), [("!", False), (" the", True)])
-def test_a_server_that_always_loops_under_ignore_eos_has_no_best_level(serve, token, passed):
-    _, measured, conclusion = levels(serve(FakeModel, lambda asked: asked.fill(token)))
-    assert conclusion.passed == passed and {level["bad_share"] for level in measured} == {1}
+def loops(asked):
+    asked.fill(" the")
+
+
+def leaks_after_a_sentence(asked):
+    asked.said = [" It", " was", " a", " fine", " day", "."]
+    asked.fill("<｜end▁of▁sentence｜>", 6)
+
+
+def loops_after_a_title(asked):
+    asked.said = ["A", " Day", " in", " Town"]
+    asked.fill(" the", 4)
+
+
+@pytest.mark.parametrize(
+    ("fault", "forced", "verdict"),
+    [
+        (loops, False, "failed"),
+        (loops, True, "failed"),
+        (lambda asked: asked.fill("!"), True, "failed"),
+        (leaks_after_a_sentence, False, "failed"),
+        (leaks_after_a_sentence, True, "not judged"),
+        (loops_after_a_title, True, "not judged"),
+    ],
+)
+@pytest.mark.parametrize("weak", [False, True])
+def test_a_server_that_is_always_garbled_has_no_best_level(serve, fault, forced, verdict, weak):
+    settings = f"load.ignore_eos={forced}", f"model.stand_in={weak}"
+    conclusion = levels(serve(FakeModel, fault), *settings)[2]
+    assert conclusion.verdict == verdict
     assert not any("highest" in line or "fastest" in line for line in conclusion.lines)
 
 
-def test_a_garbled_repeat_is_named_beside_a_level_stored_before_replies_were_judged(serve):
-    _, (level, *_), _ = levels(serve(FakeModel, lambda asked: asked.fill("!")))
-    older = level | dict.fromkeys(("bad", "doubtful", "sure", "slips", "bad_share", "flaws"))
-    conclusion = load.conclude([older, level | {"repeat": 1}])
-    assert not conclusion.passed and "2 of 2 replies are garbled" in conclusion.lines[-1]
+@pytest.mark.parametrize("fault", [loops, leaks_after_a_sentence])
+def test_a_garbled_server_fails_each_part_of_the_stage_by_itself(serve, fault):
+    server = serve(FakeModel, fault)
+    plan = "load={prefill_tokens: 512, isolation_tokens: 512, prefill_repeats: 1}"
+    lab = lab_on(server, plan, stage="load")
+    assert prefill.conclude(prefill.by_state(lab), [], []).verdict == "failed"
+    assert prefill.conclude([], [], prefill.isolation(lab)).verdict == "failed"
+    search = ("--search", "--goodput", "ttft:60000", "--rate", 50, "--duration", 0.2)
+    for shape in ((), search):
+        status, answer = cli_json("bench", "--url", server.url, "--output-tokens", 40, *shape)
+        assert (status, answer["verdict"], answer.get("highest_rate")) == (1, "failed", None)
 
 
-def test_text_forced_past_its_end_and_a_rare_slip_do_not_fail_a_level(serve):
-    def past_the_end(asked):
-        asked.said[5:] = [".", "<|im_end|>", *[" the"] * 30]
+def test_a_strong_model_may_not_repeat_a_sentence_to_the_limit(serve):
+    said = {"content": "The town lay quiet under the winter sun. " * 5, "finish": "length"}
+    for weak, verdict in ((False, "failed"), (True, "passed")):
+        server = serve(answer=lambda _: dict(said))
+        lab = lab_on(server, f"model.stand_in={weak}", "load.temperature=0")
+        assert load.conclude([load.level(lab, 1)]).verdict == verdict
 
-    _, measured, conclusion = levels(serve(FakeModel, past_the_end))
-    assert conclusion.passed and conclusion.lines[-1].endswith("with streams = 8.")
-    assert {level["bad_share"] for level in measured} == {0}
+
+@pytest.mark.parametrize(
+    ("weak", "slips", "requests", "verdict"),
+    [
+        (True, 1, 16, "passed"),
+        (True, 3, 16, "failed"),
+        (True, 1, 1, "not judged"),
+        (False, 1, 100, "passed"),
+        (False, 1, 16, "not judged"),
+        (False, 2, 16, "failed"),
+    ],
+)
+def test_a_slip_in_sampling_passes_only_if_it_is_rare(serve, weak, slips, requests, verdict):
     turns = itertools.count()
-    slips = serve(FakeModel, lambda asked: next(turns) == 15 and asked.said.insert(3, "\ufffd"))
-    conclusion = levels(slips)[2]
-    assert conclusion.passed and conclusion.lines[-1].endswith("at streams = 2.")
+    server = serve(answer=lambda _: "It was \ufffd fine." if next(turns) < slips else "Fine.")
+    level = load.level(lab_on(server, f"model.stand_in={weak}"), 1, requests=requests)
+    conclusion = load.conclude([level | {"client_cpu_share": 0, "client_lag_ms": 0}])
+    assert conclusion.verdict == verdict
+    assert f"{slips} of {requests} replies are garbled" in conclusion.lines[-1]
 
 
 def regressions(first, second):
@@ -285,8 +333,8 @@ def test_compare_judges_each_condition(serve):
     lossy = serve(answer=lambda prompt: "No idea." if prompt in lossy.seen else find_keys(prompt))
     labs = [needles(server, "needle.compare_cached=true")[0] for server in (serve(), lossy)]
     assert regressions(*labs) == ["needle, cached"]
-    loops = serve(FakeModel, lambda asked: asked.streams > 4 and asked.fill(" the"))
-    labs = [levels(server)[0] for server in (serve(FakeModel, lambda asked: None), loops)]
+    crowded = serve(FakeModel, lambda asked: asked.streams > 4 and loops(asked))
+    labs = [levels(server)[0] for server in (serve(FakeModel, lambda asked: None), crowded)]
     assert "load, sound replies at 8 streams" in regressions(*labs)
 
 

@@ -17,6 +17,7 @@ from dsv4lab.profile.schema import MAX_REQUESTS
 
 app = typer.Typer()
 REQUESTS_HELP = "Default: 2 a stream, or the rate times the duration."
+IGNORE_EOS_HELP = "Force replies to the full length. A flaw in forced text cannot be judged."
 
 
 @app.command()
@@ -37,13 +38,16 @@ def bench(
     style: Style = "chat",
     temperature: float = 1.0,
     top_p: float = 0.95,
-    ignore_eos: Annotated[bool, Option(help="Make every answer the full length.")] = True,
+    ignore_eos: Annotated[bool, Option(help=IGNORE_EOS_HELP)] = False,
     thinking: bool = False,
     weak: Weak = False,
     out: Outputs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure one level of load, as `vllm bench serve` does. Exits 1 on a failed or bad reply."""
+    """Measure one level of load, as `vllm bench serve` does.
+
+    Exits 1 on a lost request or a garbled reply, and 3 if the level cannot be judged.
+    """
     with answering(as_json) as answer:
         use_outputs(out)
         own: Json = {"style": style, "ignore_eos": ignore_eos, "goodput": goodput}

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dsv4lab.client.reply import hit_cache
+from dsv4lab.client.reply import PASSING, hit_cache, server_fault
 from dsv4lab.files import Json
+
+BUSY = (429, 503)
 
 
 def spread(name: str, values: Iterable[float]) -> Json:
@@ -53,6 +55,16 @@ def goodput(requests: Sequence[Any], targets_ms: dict[str, float]) -> Json:
     return figures | {"good_share": good / len(requests), "targets_ms": targets_ms}
 
 
+def failures(requests: Sequence[Any]) -> Json:
+    """How many requests the server lost, turned away for now, or was too busy for."""
+    failed = [r for r in requests if r["outcome"] != "pass"]
+    return {
+        "lost": sum(map(server_fault, failed)),
+        "turned_away": sum(r["http_status"] in PASSING for r in failed),
+        "overloaded": sum(r["outcome"] == "timeout" or r["http_status"] in BUSY for r in failed),
+    }
+
+
 def summarise(requests: Sequence[Any]) -> Json:
     """A level's figures. Only completed requests add tokens and latencies; all add time."""
     done = [r for r in requests if r["outcome"] == "pass"]
@@ -68,6 +80,7 @@ def summarise(requests: Sequence[Any]) -> Json:
         "duration": duration,
         "completed": len(done),
         "failed": len(requests) - len(done),
+        **failures(requests),
         "total_input_tokens": inputs,
         "total_output_tokens": sum(lengths),
         "request_throughput": len(done) * per_s,

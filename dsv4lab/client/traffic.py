@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from random import Random
 
@@ -24,6 +24,7 @@ from dsv4lab import files
 from dsv4lab.client import form, stream
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.prompts import PHRASES, WORDS
+from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import Load
@@ -31,11 +32,14 @@ from dsv4lab.profile.schema import Load
 # Requests sent in one instant would queue in the server's accept loop, and that wait is no part
 # of the engine's time to a first token.
 STAGGER_S = 0.0008
+SENT_TOGETHER = 8  # so few streams make no such queue
 TICK_S = 0.004
 LEAD_S = 0.05  # a planned request is made and connected this long before its time
 WORDS_MADE_AHEAD = 4_000_000  # of planned prompts, before the clock starts
 SAMPLE_EVERY_S = 1.0
 KEPT_PROMPT_CHARS = 4000  # enough to notice an echo
+FEWEST_WORDS = 3  # of a reply that a model may have meant as whole
+OPENING = "\n\nIt was"  # without it, a completion may end at once
 SENTENCE_END = re.compile(r"[.!?。！？]")
 METRIC = re.compile(r"^vllm:(\w+?)(?:_total)?(?:\{.*\})? +([-+\d.eE]+)(?: \d+)?\r?$", re.MULTILINE)
 GAUGES = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
@@ -95,6 +99,7 @@ class Traffic:
     _captured: deque[tuple[str, stream.Capture, float]] = field(default_factory=deque)
     _said: list[tuple[str, stream.Streamed]] = field(default_factory=list)  # prompts and replies
     _parsed: list[Json] = field(default_factory=list)
+    _one_ended: asyncio.Event = field(default_factory=asyncio.Event)
     _began: float = 0.0
     _refuses_ignore_eos: bool = False
 
@@ -130,9 +135,13 @@ class Traffic:
                 await response.content.read(1 << 20)
 
     async def _work(self, client: aiohttp.ClientSession, index: int, texts: Iterator[str]) -> None:
-        await asyncio.sleep(index * STAGGER_S)
+        if self.streams > SENT_TOGETHER:
+            # Once a reply has ended, more waiting would keep the streams from overlapping.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._one_ended.wait(), index * STAGGER_S)
         for text in texts:
             await self._send(client, text)
+            self._one_ended.set()
 
     async def _arrive(self, client: aiohttp.ClientSession, _: int, texts: Iterator[str]) -> None:
         ahead = list(itertools.islice(texts, WORDS_MADE_AHEAD // self.settings.prompt_words))
@@ -160,6 +169,8 @@ class Traffic:
         options = {"max_tokens": load.output_tokens, "temperature": load.temperature}
         if self._forces:
             options["ignore_eos"] = True
+        if load.style == "completion":
+            text += OPENING
         return stream.encode(self.endpoint, text, load.style, top_p=load.top_p, **options)
 
     async def _parse_and_store(self, workers: asyncio.Future[list[None]]) -> None:
@@ -194,19 +205,33 @@ class Traffic:
                 self._said.append((prompt, replace(reply, token_times=[])))
 
     def flaws(self, model: form.Model) -> Iterator[Json]:
-        """Judge the form of the replies. It takes time, so it is done after the level.
+        """Judge the form of the replies. It takes time, so it is done after the level."""
+        return flaws(self._said, model, self.settings.style, self._forces)
 
-        With ignore_eos the model may have ended after any sentence, so a flaw after one is `late`.
-        A loop of words before that is `excused`, since an end token leaves no trace in the text.
-        """
-        weak = model == "weak" or self.settings.temperature < 0.5 or self.settings.style != "chat"
-        for prompt, reply in self._said:
-            if flaw := reply.inspected(prompt, "weak" if weak else "any", copies=weak).flaw:
-                text = reply.text if reply.text.strip() else reply.reasoning
-                late = bool(self._forces and SENTENCE_END.search(text, 0, flaw.at))
-                words = flaw.kind == form.LOOP and any(map(str.isalpha, text[flaw.at :][:40]))
-                found = {"flaw": flaw.kind, "text": form.around(text, flaw), "late": late}
-                yield found | {"excused": self._forces and words and not late}
+
+def flaws(
+    said: Iterable[tuple[str, Reply]], model: form.Model, style: str, forced: bool
+) -> Iterator[Json]:
+    """The flaw of each reply that has one, given with its prompt.
+
+    `forced` says that ignore_eos was on. A flaw is `late` if the model may have ended before it.
+    """
+    if style != "chat":
+        model = "weak"  # a completion has no natural end, and may go on with its prompt
+    for prompt, reply in said:
+        if flaw := reply.inspected(prompt, model, copies=model == "weak").flaw:
+            text = reply.text if reply.text.strip() else reply.reasoning
+            late = forced and _may_have_ended(text, flaw)
+            yield {"flaw": flaw.kind, "text": form.around(text, flaw), "late": late}
+
+
+def _may_have_ended(text: str, flaw: form.Flaw) -> bool:
+    """An end token leaves no trace in the text. It may follow a sentence, or a title of words."""
+    before = text[: flaw.at]
+    if SENTENCE_END.search(before) and any(map(str.isalpha, before)):
+        return True
+    loops_on_words = flaw.kind == form.LOOP and any(map(str.isalpha, text[flaw.at :][:40]))
+    return loops_on_words and len(before.split()) >= FEWEST_WORDS
 
 
 def _allow_files(needed: int, more_if_possible: int) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from dsv4lab import errors, workspace
 from dsv4lab.client.endpoint import Endpoint as Endpoint
-from dsv4lab.conclusion import Conclusion, Sentence
+from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.display import Figure as Figure
 from dsv4lab.errors import BadInput as BadInput
 from dsv4lab.files import Json as Json
@@ -23,12 +23,14 @@ from dsv4lab.lab import Lab as Lab
 from dsv4lab.profile import Profile as Profile
 from dsv4lab.profile import value as setting
 from dsv4lab.server import engines
+from dsv4lab.verdicts import Check
 
 MODULES = [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
 Hook = Callable[[], object] | None  # called just before a request that is really sent
 REPORT = "report"
 OWN = "own"  # in place of a number, for a stage of the user's
 OWN_PLACE = "08z"  # such stages run before the sweep, while the launch's server is still up
+PUBLISHED = Check.fact(say("what the study published"), holds=True)
 
 
 class Verdict(NamedTuple):
@@ -171,7 +173,7 @@ def _no_patches(profile: Profile) -> str | None:
 def _versions(lab: Lab, study: Json) -> Conclusion | None:
     rows = [{"what": name, "value": value} for name, value in study.get("environment", {}).items()]
     lab.table("versions", "Versions", rows)
-    return Conclusion([]) if rows else None
+    return Conclusion([], checks=[PUBLISHED]) if rows else None
 
 
 _preparation = functools.partial(Experiment, blocks=lambda _: True, prepares=True)

@@ -7,39 +7,60 @@ from typing import Any, cast
 
 from dsv4lab.client import prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.client.reply import hit_cache
-from dsv4lab.conclusion import Conclusion, clip, say, tokens_label
-from dsv4lab.experiments import Duration, Hook, Json, Lab, needle, stats
+from dsv4lab.client.reply import CACHED_SHARE, Reply, hit_cache, server_fault
+from dsv4lab.conclusion import Conclusion, Sentence, clip, say, tokens_label
+from dsv4lab.experiments import Duration, Hook, Json, Lab, Profile, needle, stats
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.records import Timing
+from dsv4lab.records import UNANSWERED, Timing
+from dsv4lab.verdicts import PASSED, Check
 
 FIRST, WARM, CACHED = "first after a start", "warm and cold", "cached"
 SERVED_FROM = {None: "not reported", False: "recomputed", True: "still in the GPU cache"}
+RESTARTED = "a restarted server"
+WEAK_TRIES = 3  # needles that a weak model gets, to find one before the eviction
+RUN_IT_ALL = say("Not every planned request was asked and judged. Run the whole stage.")
+REFUSED = say("The server refused requests, or read only a part of them. Mend that, and ask again.")
 
 
-def fresh_prompt(lab: Lab, tokens: int) -> str:
+def fresh_prompt(lab: Lab, tokens: int, max_tokens: int = 1) -> str:
     """A prompt that differs from every earlier one in its first tokens."""
-    lab = lab.at({"needle": {"max_tokens": 1, "task": "single"}})
+    lab = lab.at({"needle": {"max_tokens": max_tokens, "task": "single"}})
     heading = prompts.WORDS["headings"][lab.profile.needle.language]
     serial = 10**5 + secrets.randbelow(9 * 10**5)
     return needle.prompt(lab, needle.Trial(tokens, 0), heading=heading.format(serial))
 
 
-def _first_token(endpoint: Endpoint, prompt: str, style: str, tokens: int) -> Json:
-    reply = stream.ask(endpoint, [prompt], style, max_tokens=1)[0].unless_truncated(tokens)
+def _inspected(lab: Lab, reply: Reply, prompt: str) -> Reply:
+    """A whole answer to a fresh prompt, with any flaw. A completion may go on with the prompt."""
+    if lab.profile.needle.style == "completion":
+        return reply.inspected(prompt, "weak", copies=True)
+    return reply.inspected(prompt, lab.strength)
+
+
+def _timed(lab: Lab, endpoint: Endpoint, prompt: str, tokens: int, max_tokens: int) -> Json:
+    (reply,) = stream.ask(endpoint, [prompt], lab.profile.needle.style, max_tokens=max_tokens)
+    reply = reply.unless_truncated(needle.fitting(lab, tokens, max_tokens))
     rate = reply.prompt_tokens / reply.ttft_s if reply.ttft_s and reply.prompt_tokens else None
-    return reply.record() | {"ttft_s": reply.ttft_s, "prefill_tok_s": rate}
+    judged = _inspected(lab, reply, prompt) if max_tokens > 1 else reply
+    return judged.record() | {"ttft_s": reply.ttft_s, "prefill_tok_s": rate}
 
 
 def cold(lab: Lab, question: Json, prepare: Hook = None, kind: str = "prefill") -> Timing:
-    """Time a new prompt of `question["target_tokens"]` tokens. A pair asks it a second time."""
+    """Time a new prompt of `question["target_tokens"]` tokens. A pair asks it a second time.
+
+    One token cannot show that a server is garbled, so the second time gets a whole answer.
+    """
+    tokens = question["target_tokens"]
+    is_pair = kind == "prefill_pair"
+    answer_tokens = lab.profile.needle.max_tokens if is_pair else 1
 
     def request(endpoint: Endpoint) -> Json:
-        tokens = question["target_tokens"]
-        asked = endpoint, fresh_prompt(lab, tokens), lab.profile.needle.style, tokens
-        first = _first_token(*asked)
-        if kind == "prefill_pair":
-            first["again"] = None if first["error"] else _first_token(*asked)
+        prompt = fresh_prompt(lab, tokens, answer_tokens)
+        first = _timed(lab, endpoint, prompt, tokens, 1)
+        if is_pair and first["error"]:
+            first["again"] = None
+        elif is_pair:
+            first["again"] = _timed(lab, endpoint, prompt, tokens, answer_tokens)
         return first
 
     return cast(Timing, lab.measure(kind, question, request, prepare=prepare))
@@ -54,17 +75,23 @@ def warm_up(lab: Lab, tokens: int) -> Timing:
             return record
 
 
-def behind(lab: Lab, question: Json, prepare: Hook = None) -> Timing:
-    """Time a short request that is sent just after one of `question["target_tokens"]` tokens."""
+def behind(lab: Lab, question: Json, prepare: Hook = None, answer_tokens: int = 1) -> Timing:
+    """Time a short request that is sent just after one of `question["target_tokens"]` tokens.
+
+    With more `answer_tokens` than one, the form of the long request's answer is judged.
+    """
     tokens, style = question["target_tokens"], lab.profile.needle.style
 
     def request(endpoint: Endpoint) -> Json:
         first, second = (f"{secrets.randbelow(10**6)}. Name a colour." for _ in range(2))
-        long = fresh_prompt(lab, tokens)
+        long = fresh_prompt(lab, tokens, answer_tokens)
         gap_s = 0.1 + tokens * 4e-6  # until the long one has been tokenized
         (alone,) = stream.ask(endpoint, [first], style, max_tokens=1)
-        ahead, waiting = stream.ask(endpoint, [long, second], style, gap_s, max_tokens=1)
-        ahead = ahead.unless_truncated(tokens)
+        payloads = [stream.encode(endpoint, long, style, max_tokens=answer_tokens)]
+        payloads.append(stream.encode(endpoint, second, style, max_tokens=1))
+        ahead, waiting = stream.send(endpoint, payloads, style, gap_s)
+        ahead = ahead.unless_truncated(needle.fitting(lab, tokens, answer_tokens))
+        flaw = _inspected(lab, ahead, long).flaw if answer_tokens > 1 else None
         reply = next((each for each in (alone, waiting, ahead) if each.failure), waiting)
         overlapped = waiting.sent < ahead.sent + (ahead.ttft_s or 0)
         return reply.record() | {
@@ -74,6 +101,7 @@ def behind(lab: Lab, question: Json, prepare: Hook = None) -> Timing:
             "prompt_tokens": ahead.prompt_tokens,
             "cached_tokens": ahead.cached_tokens,
             "seconds": ahead.seconds,
+            **({"flaw": flaw.kind} if flaw else {}),
         }
 
     return cast(Timing, lab.measure("isolation", question, request, prepare=prepare))
@@ -98,16 +126,40 @@ def by_state(lab: Lab) -> Frame:
     states: Json = {FIRST: [first] if restart else gated[-1:], WARM: pairs, CACHED: again}
     rows = []
     for state, tried in states.items():
-        rows += [{"state": state, "error": r["error"]} for r in tried if r and r["error"]]
-        if not (timed := [r for r in tried if r and r["ttft_s"] and not r["error"]]):
-            continue
-        block, counted = stats.Block([r["ttft_s"] for r in timed]), timed[0]["prompt_tokens"]
-        row = {"state": state, "prompt_tokens": counted, **block.row(), "confirmed": "not reported"}
-        if (hits := set(map(hit_cache, timed))) != {None}:
-            row["confirmed"] = "yes" if hits == {state == CACHED} else "no"
-        rate = counted / block.typical_s if counted and state != CACHED else None
-        rows.append(row | {"prefill_tok_s": rate})
+        rows += _state_rows(state, tried)
     return to_frame(rows)
+
+
+def _failure(record: Any) -> Json:
+    """The columns of a request that got no timing. `lost` says that the server is at fault."""
+    return {"error": record["error"], "lost": server_fault(record)} if record["error"] else {}
+
+
+def _state_rows(state: str, tried: list[Any]) -> list[Json]:
+    """A row for each request that failed, and one that sums up the others."""
+    head = {"state": state, "asked": len(tried)}
+    rows = [head | _failure(r) for r in tried if r and r["error"]]
+    timed = [r for r in tried if r and r["ttft_s"] and not r["error"]]
+    if not timed:
+        return rows
+    block, counted = stats.Block([r["ttft_s"] for r in timed]), timed[0]["prompt_tokens"]
+    row = head | {"prompt_tokens": counted, **block.row(), "confirmed": "not reported"}
+    if hits := set(map(hit_cache, timed)) - {None}:
+        row["confirmed"] = "yes" if hits == {state == CACHED} else "no"
+    row["prefill_tok_s"] = counted / block.typical_s if counted and state != CACHED else None
+    if flaws := [r["flaw"] for r in timed if r.get("flaw")]:
+        row["flaw"] = flaws[0]
+    return [*rows, row]
+
+
+def _served_from(again: Any, seen: Json) -> str:
+    """Where a needle's prefix came from, going by its usage or else by /metrics."""
+    if seen["cpu_tier_hit_tokens"]:
+        return "the CPU tier"
+    hit = hit_cache(again)
+    if hit is None and seen["prefix_hit_rate"] is not None:
+        hit = seen["prefix_hit_rate"] > CACHED_SHARE
+    return SERVED_FROM[hit]
 
 
 def eviction(lab: Lab) -> Frame:
@@ -117,72 +169,168 @@ def eviction(lab: Lab) -> Frame:
         return to_frame([])
 
     def sequence(endpoint: Endpoint) -> Json:
-        # All three must meet the same start of the server, so each attempt has its own needle.
-        trial = needle.Trial(tokens, 0.0, 1000 + len(lab.run.records.of("needle")))
-        first = needle.ask(lab, trial)
+        for _ in range(WEAK_TRIES if lab.strength == "weak" else 1):
+            # All must meet the same start of the server, so each attempt has its own needle.
+            trial = needle.Trial(tokens, 0.0, 1000 + len(lab.run.records.of("needle")))
+            first = needle.ask(lab, trial)
+            if first["outcome"] != "wrong" or first.get("flaw"):
+                break
+        asked: list[Any] = [first]
         for turn in range(-(-evict_tokens // tokens)):
             other = {"target_tokens": tokens, "evicts": first["id"], "repeat": turn}
-            cold(lab, other, kind="evict")
+            asked.append(cold(lab, other, kind="evict"))
         with traffic.watching(lab.endpoint) as seen:
             again = needle.ask(lab, trial, cache="evicted")
-        path = "the CPU tier" if seen["cpu_tier_hit_tokens"] else SERVED_FROM[hit_cache(again)]
+        asked.append(again)
         found: Json = {"outcome": "done", "cached_tokens": again["cached_tokens"]}
         found.update(cold=first["outcome"], cold_s=first["seconds"])
         found.update(after=again["outcome"], after_s=again["seconds"])
         found["flaw"] = first.get("flaw") or again.get("flaw")
-        found["served_from"] = path if first["start"] == again["start"] else "a restarted server"
-        return found
+        same_start = first["start"] == again["start"]
+        found["served_from"] = _served_from(again, seen) if same_start else RESTARTED
+        errors = [r["error"] for r in asked if r["error"]]
+        found.update(asked=len(asked), unanswered=len(errors), lost=sum(map(server_fault, asked)))
+        return found | {"error": errors[0] if errors else None}
+
+    def is_settled(record: Json) -> bool:
+        return record["served_from"] != RESTARTED and not record.get("unanswered")
 
     question = {"target_tokens": tokens, "evict_tokens": evict_tokens}
-    shown = ("cold", "after", "cold_s", "after_s", "cached_tokens", "served_from", "flaw")
-    return to_frame([lab.measure("eviction", question, sequence)], *question, *shown)
+    record = lab.measure("eviction", question, sequence, valid=is_settled)
+    shown = ["cold", "after", "cold_s", "after_s", "cached_tokens", "served_from", "flaw"]
+    if record.get("unanswered"):
+        shown += ["asked", "unanswered", "lost", "error"]
+    return to_frame([record], *question, *shown)
 
 
 def isolation(lab: Lab) -> Frame:
     """Measure how long a short request waits behind a prompt of `load.isolation_tokens`."""
-    tokens, repeats = lab.profile.load.isolation_tokens, range(lab.profile.load.prefill_repeats)
-    records = [behind(lab, {"target_tokens": tokens, "repeat": n}) for n in repeats if tokens]
-    return to_frame(records, "target_tokens", "alone_ttft_s", "ttft_s", "long_ttft_s", "error")
+    tokens, rows = lab.profile.load.isolation_tokens, []
+    for repeat in range(lab.profile.load.prefill_repeats if tokens else 0):
+        question = {"target_tokens": tokens, "repeat": repeat}
+        record: Any = behind(lab, question, answer_tokens=lab.profile.needle.max_tokens)
+        shown = ("target_tokens", "alone_ttft_s", "ttft_s", "long_ttft_s", "error")
+        row = {name: record[name] for name in shown} | {"cache_hit": hit_cache(record)}
+        rows.append(row | _failure(record) | ({"flaw": record["flaw"]} if "flaw" in record else {}))
+    return to_frame(rows)
 
 
-def conclude(prefills: Rows, evictions: Rows, isolations: Rows) -> Conclusion:
-    """Sum up the results of `by_state`, `eviction` and `isolation`."""
-    lines, warnings, waits = [], [], to_rows(isolations)
-    if errors := [row["error"] for row in (*to_rows(prefills), *waits) if row.get("error")]:
-        text = "Requests with no answer: {count}. The first: {error}"
-        lines.append(say(text, count=len(errors), error=clip(errors[0], 300)))
-    passed = not errors
-    for row in (row for row in to_rows(prefills) if not row.get("error")):
+def _unanswered(name: Sentence, count: int, total: int, error: str) -> Sentence:
+    text = "For {what}, {count} of {total} requests got no usable answer. The first: {error}"
+    return say(text, what=name, count=count, total=total, error=clip(error, 300))
+
+
+def _troubles(name: Sentence, rows: list[Json], asked: int) -> tuple[list[Sentence], bool]:
+    """Sentences on the failed requests and garbled answers, and whether they show a fault."""
+    errors = [row["error"] for row in rows if row.get("error")]
+    lines = [_unanswered(name, len(errors), asked, errors[0])] if errors else []
+    flaws = [row["flaw"] for row in rows if row.get("flaw")]
+    if flaws:
+        lines.append(say("For {what}, an answer had {flaw}.", what=name, flaw=say(flaws[0])))
+    return lines, bool(flaws) or any(row.get("lost") for row in rows)
+
+
+def _conclude_state(state: str, rows: list[Json]) -> Conclusion:
+    name = say("the prefill ({state})", state=say(state))
+    asked = rows[0]["asked"]
+    lines, fault = _troubles(name, rows, asked)
+    timed = next((row for row in rows if not row.get("error")), None)
+    missing = REFUSED if any(row.get("error") for row in rows) else ""
+    if timed and state == CACHED and timed["confirmed"] != "yes" and not (fault or missing):
+        why = say("The server does not report a cache hit for each repeated prompt.")
+        return Conclusion([], checks=[Check.not_offered(name, why)])
+    if timed and state != CACHED and timed["confirmed"] == "no":
+        missing = say("The prefix cache served a part of the prompt. Raise load.prefill_tokens.")
+    elif timed:
         text = "Prefill of {tokens} tokens, {state}: {seconds:.2f} s."
-        tokens, state = str(row["prompt_tokens"]), say(row["state"])
-        lines.append(say(text, tokens=tokens, state=state, seconds=row["ttft_s"]))
-        if row["confirmed"] == "no":
-            warnings.append(say("cached_tokens contradicts the state '{state}'.", state=state))
-    for row in to_rows(evictions):
-        text = (
-            "A needle asked again after {evicted} other tokens: {after} (cold: {cold}). "
-            "Its prefix: {source}."
-        )
-        facts = {"after": row["after"], "cold": row["cold"], "source": say(row["served_from"])}
-        lines.append(say(text, evicted=tokens_label(row["evict_tokens"]), **facts))
-        passed &= row["after"] == "pass" or row["cold"] == row["after"] == "wrong"
-        if row.get("flaw"):
-            lines.append(say("One of its answers had {flaw}.", flaw=say(row["flaw"])))
-            passed = False
-        if row["served_from"] == SERVED_FROM[True]:
-            warnings.append(say("The prefix was not evicted. Raise load.evict_tokens."))
-    if held := [row for row in waits if row["ttft_s"]]:
+        tokens = str(timed["prompt_tokens"])
+        lines.append(say(text, tokens=tokens, state=say(state), seconds=timed["ttft_s"]))
+    judged = timed["runs"] if timed else 0
+    return Conclusion(lines, checks=[Check(name, asked, judged, fault, missing)])
+
+
+def _why_no_eviction(row: Json) -> str:
+    """Why this row does not show whether an evicted prefix comes back intact."""
+    if row.get("unanswered") or row["after"] in UNANSWERED:
+        return REFUSED
+    if row["served_from"] == RESTARTED:
+        return say("The server was restarted on the way. Run the stage again.")
+    if row["served_from"] == SERVED_FROM[True]:
+        return say("The prefix was not evicted. Raise load.evict_tokens.")
+    if row["served_from"] == SERVED_FROM[None]:
+        return say("The server reports no cache hits. Set enable-prompt-tokens-details.")
+    if row["after"] != "pass" and (row["cold"], row["after"]) != ("pass", "wrong"):
+        return say("The needle was missed when cold, or cut off. Change load.prefill_tokens.")
+    return ""
+
+
+def _conclude_eviction(row: Json) -> Conclusion:
+    name = say("recall after eviction")
+    text = (
+        "A needle asked again after {evicted} other tokens: {after} (cold: {cold}). "
+        "Its prefix: {source}."
+    )
+    facts = {"after": row["after"], "cold": row["cold"], "source": say(row["served_from"])}
+    lines = [say(text, evicted=tokens_label(row["evict_tokens"]), **facts)]
+    if row.get("unanswered"):
+        lines.append(_unanswered(name, row["unanswered"], row["asked"], row["error"]))
+    if row.get("flaw"):
+        lines.append(say("One of its answers had {flaw}.", flaw=say(row["flaw"])))
+    forgot = (row["cold"], row["after"]) == ("pass", "wrong")
+    fault = bool(forgot or row.get("flaw") or row.get("lost"))
+    missing = _why_no_eviction(row)
+    return Conclusion(lines, checks=[Check(name, 1, 0 if missing else 1, fault, missing)])
+
+
+def _conclude_isolation(rows: list[Json], planned: int) -> Conclusion:
+    name = say("a short request behind a long one")
+    lines, fault = _troubles(name, rows, len(rows))
+    held = [row for row in rows if row["ttft_s"] and not row.get("cache_hit")]
+    if held:
         text = (
             "A short request waits {behind:.2f} s behind a prefill of {length} tokens, "
             "and {alone:.2f} s alone."
         )
-        waited, alone = (median(row[name] for row in held) for name in ("ttft_s", "alone_ttft_s"))
+        waited, alone = (median(row[key] for row in held) for key in ("ttft_s", "alone_ttft_s"))
         length = tokens_label(held[0]["target_tokens"])
         lines.append(say(text, length=length, behind=waited, alone=alone))
-    elif waits:
-        text = "No short request overlapped the long prefill. Raise load.isolation_tokens."
-        warnings.append(say(text))
-    return Conclusion(lines, warnings, passed)
+    missing = ""
+    if any(row.get("error") for row in rows):
+        missing = REFUSED
+    elif len(held) < len(rows):
+        text = (
+            "Only {count} of {total} short requests arrived during a cold prefill. Raise "
+            "load.isolation_tokens."
+        )
+        missing = say(text, count=len(held), total=len(rows))
+    return Conclusion(lines, checks=[Check(name, planned, len(held), fault, missing)])
+
+
+def conclude(
+    prefills: Rows, evictions: Rows, isolations: Rows, profile: Profile | None = None
+) -> Conclusion:
+    """Sum up `by_state`, `eviction` and `isolation`. What `profile` plans must be among them."""
+    found = Conclusion([])
+    states = stats.grouped(to_rows(prefills), "state")
+    evicted, waits = to_rows(evictions), to_rows(isolations)
+    for (state,), rows in states.items():
+        found += _conclude_state(state, rows)
+    for row in evicted:
+        found += _conclude_eviction(row)
+    if waits:
+        found += _conclude_isolation(waits, profile.load.prefill_repeats if profile else len(waits))
+    if not profile:
+        return found
+    settings = profile.load
+    timed = {(WARM,), (CACHED,)} <= states.keys() or found.verdict != PASSED
+    if settings.prefill_tokens and not (states and timed):
+        found.checks.append(Check.not_made(say("the prefill"), RUN_IT_ALL))
+    if settings.evict_tokens and not evicted:
+        why = RUN_IT_ALL if settings.prefill_tokens else say("It needs load.prefill_tokens.")
+        found.checks.append(Check.not_made(say("recall after eviction"), why))
+    if settings.isolation_tokens and not waits:
+        found.checks.append(Check.not_made(say("a short request behind a long one"), RUN_IT_ALL))
+    return found
 
 
 def durations(records: list[Any]) -> Iterator[Duration]:

@@ -9,8 +9,10 @@ from dsv4lab import display
 from dsv4lab.client import traffic
 from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.experiments import Figure, Json, Lab, Profile, load, stats
+from dsv4lab.experiments.load import judging
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.profile.schema import MAX_REQUESTS
+from dsv4lab.verdicts import PASSED, Check
 
 COLUMNS = (
     *("completed", "failed", "peak_streams", "request_throughput", "output_throughput"),
@@ -42,8 +44,30 @@ def level(
     return load.measured(lab, "rate", question, _line, plan_s, warm_up)
 
 
+def _queue_grows(level: Json) -> bool:
+    first_ms, last_ms = level["ttft_trend_ms"] or (0, 0)
+    return bool(last_ms > 1.5 * first_ms + LATE_MS)
+
+
+def _cannot_keep_up(level: Json, profile: Profile) -> bool:
+    """Whether a growing queue would break a target if the level lasted twice as long."""
+    if not _queue_grows(level):
+        return False
+    first_ms, last_ms = level["ttft_trend_ms"]
+    later_ms = last_ms + 1.5 * (last_ms - first_ms)  # the two lie two thirds of a level apart
+    decoding_ms = level["median_e2el_ms"] - level["median_ttft_ms"]
+    expected_ms = {"ttft": later_ms, "e2el": later_ms + decoding_ms}
+    return any(expected_ms.get(name, 0) > ms for name, ms in profile.load.goodput.items())
+
+
+def _is_faulty(level: Json) -> bool:
+    """Whether the level has a fault that too high a rate does not explain."""
+    return load.is_broken([level]) or level["failed"] > level["overloaded"]
+
+
 def _meets(level: Json, profile: Profile) -> bool:
-    return (level["good_share"] or 0) >= profile.load.good_share and not load.is_broken([level])
+    within = (level["good_share"] or 0) >= profile.load.good_share
+    return within and not (level["failed"] or _is_faulty(level) or _cannot_keep_up(level, profile))
 
 
 def search(lab: Lab) -> list[Json]:
@@ -52,6 +76,8 @@ def search(lab: Lab) -> list[Json]:
     levels: list[Json] = []
     while len(levels) < MOST_LEVELS and high > CLOSE * low:
         levels.append(last := level(lab, rate, warm=True))
+        if _is_faulty(last):  # the search cannot pass now, and a low rate takes minutes
+            break
         if _meets(last, lab.profile):
             low = rate
         else:
@@ -73,7 +99,7 @@ def measure(lab: Lab) -> Frame:
         search(lab)
     levels = lab.answers("rate", lambda r: _question(lab, r["request_rate"], r["repeat"]))
     levels.sort(key=itemgetter("request_rate", "repeat"))
-    return to_frame(load.with_goodput(lab, each) for each in levels)
+    return to_frame(load.up_to_date(lab, each) for each in levels)
 
 
 def _lowest_miss(levels: list[Json], profile: Profile) -> Json | None:
@@ -104,8 +130,8 @@ def _caveats(level: Json) -> Iterator[Sentence]:
             "The client sent late: {late:.0f} ms at the 99th percentile. The latencies include it."
         )
         yield say(text, late=level["p99_late_ms"])
-    first_ms, last_ms = level["ttft_trend_ms"] or (0, 0)
-    if last_ms > 1.5 * first_ms + LATE_MS:
+    if _queue_grows(level):
+        first_ms, last_ms = level["ttft_trend_ms"]
         text = (
             "TTFT grew from {first:,.0f} to {last:,.0f} ms. If that is a queue, the server cannot "
             "keep this rate up."
@@ -117,8 +143,13 @@ def _verdict(levels: list[Json], profile: Profile) -> Sentence:
     best, miss = highest(levels, profile), _lowest_miss(levels, profile)
     targets = ", ".join(f"{name.upper()} {ms:g} ms" for name, ms in profile.load.goodput.items())
     facts: Json = {"share": profile.load.good_share, "targets": targets}
+    if not best and miss and _cannot_keep_up(miss, profile):
+        return say(
+            "At the lowest rate, the queue grew too fast to go on meeting {targets}.",
+            targets=targets,
+        )
     if not best:
-        text = "At the lowest rate, under {share:.0%} of requests were sound and met {targets}."
+        text = "No rate had only sound answers with {share:.0%} of them within {targets}."
         return say(text, **facts)
     low, _ = stats.wilson(round(best["good_share"] * best["num_prompts"]), best["num_prompts"])
     text = (
@@ -128,32 +159,71 @@ def _verdict(levels: list[Json], profile: Profile) -> Sentence:
     above = say("No higher rate was tried.")
     if miss:
         above = say("At {rate:g} they did not.", rate=miss["request_rate"])
+        if miss["good_share"] >= profile.load.good_share:
+            above = say("The server did not keep up {rate:g} a second.", rate=miss["request_rate"])
     facts.update(rate=best["request_rate"], count=best["num_prompts"], low=low, above=above)
     return say(text, **facts)
 
 
+def _checks(level: Json, profile: Profile, best: Json | None, miss: Json | None) -> list[Check]:
+    """A search overloads the server on purpose, so there a busy server is a miss and no fault."""
+    is_above = best and level["request_rate"] > best["request_rate"]
+    if not (profile.load.search_rate and is_above) or _is_faulty(level):
+        return load.checks(level)
+    if not level["completed"]:
+        return []
+    answered = level | {"num_prompts": level["completed"]}
+    checks = [judging.form_check([answered])]
+    if level is miss:  # it bounds the result, so it must be the server that missed
+        checks.append(judging.load_check(level))
+    return checks
+
+
+def _search_check(levels: list[Json], profile: Profile) -> Check:
+    name = say("a rate within the targets")
+    if not levels:
+        return Check.not_made(name, say("No rate was measured. Run the whole stage."))
+    lowest = min(levels, key=itemgetter("request_rate"))
+    if highest(levels, profile):
+        return Check.on(name, levels, planned=1, judged=1)
+    if lowest["failed"] or judging.load_check(lowest).missing:
+        why = say("Even the lowest rate was not measured soundly.")
+        return Check.on(name, levels, planned=1, judged=0, missing=why)
+    return Check.on(name, levels, planned=1, judged=1, fault=True)
+
+
+def _planned(levels: list[Json], profile: Profile) -> list[Check]:
+    """The check of the search, or one for each of the profile's rates that has no record."""
+    if profile.load.search_rate:
+        return [_search_check(levels, profile)]
+    measured = {level["request_rate"] for level in levels}
+    absent = [rate for rate in profile.load.rates if rate not in measured]
+    return [judging.not_measured({"request_rate": rate}) for rate in absent]
+
+
 def conclude(levels: Rows, profile: Profile) -> Conclusion:
-    """Sum up the rates. A garbled reply fails it, and so does a failed request outside a search."""
-    if not (rows := sorted(to_rows(levels), key=itemgetter("request_rate"))):
-        return Conclusion([])
+    """Sum up the rates. Each has a level's checks, and a search must also find a rate."""
+    rows = sorted(to_rows(levels), key=itemgetter("request_rate"))
+    found = Conclusion([], checks=_planned(rows, profile))
+    if not rows:
+        return found
     best = highest(rows, profile) if profile.load.goodput else None
     searched = profile.load.search_rate
     shown = [best or rows[0]] if searched else [rows[0], rows[-1]]
-    found = Conclusion(list(dict.fromkeys(map(_line, shown))))
     if profile.load.goodput and (searched or rows[1:]):
-        found.lines.insert(0, _verdict(rows, profile))
+        found.lines.append(_verdict(rows, profile))
         found.facts["highest_rate"] = best and best["request_rate"]
-    found.headlines.append(("Load", found.lines[0]))
+    found.lines += dict.fromkeys(map(_line, shown))
+    findings, lowest_miss = [], _lowest_miss(rows, profile)
     for each in rows:
-        said = [*_caveats(each)] if each in shown or not searched else []
-        if broken := load.is_broken([each]):
-            first = each["flaws"][0]
-            text = "Replies are garbled. One has {flaw}: {text}"
-            said = [say(text, flaw=say(first["flaw"]), text=repr(first["text"])), *said]
-        text = "Rate {rate:g}: {line}"
-        said = [say(text, rate=each["request_rate"], line=line) for line in said]
-        found += Conclusion(said[:broken], said[broken:], not broken)
-    found.passed &= bool(best) if searched else not any(each["failed"] for each in rows)
+        findings += load.findings([each])
+        found.checks += _checks(each, profile, best, lowest_miss)
+        if each in shown or not searched:
+            text = "Rate {rate:g}: {line}"
+            found.warnings += [say(text, rate=each["request_rate"], line=w) for w in _caveats(each)]
+    leads = findings if findings and found.verdict != PASSED else found.lines
+    found.headlines.append(("Load", leads[0]))
+    found.lines += findings
     found.warnings = list(dict.fromkeys(found.warnings))
     return found
 

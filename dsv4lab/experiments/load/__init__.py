@@ -3,31 +3,36 @@
 import uuid
 from collections.abc import Callable, Iterator
 from operator import itemgetter
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 from dsv4lab import display
-from dsv4lab.client import form, latency, traffic
+from dsv4lab.client import latency, traffic
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.conclusion import Conclusion, Sentence, bytes_label, clip, joined, say
+from dsv4lab.client.reply import Reply
+from dsv4lab.conclusion import Conclusion, Sentence, joined, say
 from dsv4lab.experiments import (
+    PUBLISHED,
     Beside,
     Duration,
     Experiment,
     Hook,
     Json,
     Lab,
+    Profile,
     Verdict,
     prefill,
     stats,
 )
+from dsv4lab.experiments.load import judging
+from dsv4lab.experiments.load.judging import caveats as caveats
+from dsv4lab.experiments.load.judging import checks as checks
+from dsv4lab.experiments.load.judging import is_broken as is_broken
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.verdicts import PASSED, decide
 
-BUSY_CPU_SHARE = 0.85
-LAG_MS = 10
 WARM_UP_TOKENS = 16
-THIN_HEADROOM_BYTES = 1e9
-CHANCE = 0.03  # that a level has more doubtful replies than another for no reason
+MINIATURES = ("mini-sound", "mini-weak")
 FEWEST_STREAMS = 8  # for a level's requests to be compared with another run's
 SHAPE = {"prompt_words", "output_tokens", "temperature", "top_p", "ignore_eos", "style"}
 COLUMNS = (
@@ -88,22 +93,41 @@ def measured(
             sent.run()
         summary: Json = latency.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
         summary["client_lag_ms"] = 1000 * latency.spread("s", sent.lags_s or [0])["p90_s"]
-        summary |= _form(lab, sent, summary["completed"]) | _against_the_plan(finished)
+        summary |= _form(lab, sent.flaws(lab.strength), summary["completed"], settings.temperature)
+        summary |= _against_the_plan(finished)
         summary |= latency.goodput(finished, settings.goodput)
         # If the last request to end failed, the server may be gone.
         last = max(finished, key=lambda r: r["sent_s"] + r["seconds"])
         state = {key: last[key] for key in ("outcome", "error", "http_status")}
         return {"batch": head["batch"], "seconds": summary["duration"], **state, **summary}
 
-    return with_goodput(lab, lab.measure(kind, question, run, line=line, prepare=prepare))
+    valid = judging.may_be_reused
+    record = lab.measure(kind, question, run, line=line, prepare=prepare, valid=valid)
+    return up_to_date(lab, record)
+
+
+def _requests_of(lab: Lab, level: Json) -> list[Json]:
+    return [r for r in lab.run.records.of("stream") if r["batch"] == level["batch"]]
+
+
+def up_to_date(lab: Lab, level: Json) -> Json:
+    """A stored level with today's goodput, and with the keys that an older version left out."""
+    if "lost" not in level:
+        requests = _requests_of(lab, level)
+        level = level | latency.failures(requests)
+        if "bad" not in level:  # then only the start of each reply is left to judge
+            starts = [r["answer"].removesuffix("…") for r in requests if r["outcome"] == "pass"]
+            replies = [("", Reply(text=text, finish_reason="length")) for text in starts]
+            flaws = traffic.flaws(replies, lab.strength, level["style"], level["ignore_eos"])
+            level |= _form(lab, flaws, level["completed"], level["temperature"])
+    return with_goodput(lab, level)
 
 
 def with_goodput(lab: Lab, level: Json) -> Json:
     """A stored level under today's targets. Other targets need no new request."""
     if level.get("targets_ms", {}) == (targets_ms := lab.profile.load.goodput):
         return level
-    requests = [r for r in lab.run.records.of("stream") if r["batch"] == level["batch"]]
-    return level | latency.goodput(requests, targets_ms)
+    return level | latency.goodput(_requests_of(lab, level), targets_ms)
 
 
 def _against_the_plan(requests: list[Json]) -> Json:
@@ -117,47 +141,20 @@ def _against_the_plan(requests: list[Json]) -> Json:
     return {"p99_late_ms": late["p99_late_ms"], "ttft_trend_ms": trend}
 
 
-def _form(lab: Lab, sent: traffic.Traffic, completed: int) -> Json:
-    """Count a level's bad and doubtful replies. Our own models write no prose to judge."""
-    if lab.profile.model.is_ours or not completed:
-        return {}
-    flaws = sorted(sent.flaws(lab.strength), key=itemgetter("late"))
-    doubtful = sum(flaw["late"] for flaw in flaws)
-    counts = {"bad": len(flaws) - doubtful, "doubtful": doubtful}
-    shares = {f"{name}_share": count / completed for name, count in counts.items()}
-    sure = [flaw["flaw"] for flaw in flaws if not (flaw["late"] or flaw["excused"])]
-    counts["sure"] = len(sure)
-    counts["slips"] = sum(kind in form.SLIPS for kind in sure) if sent.settings.temperature else 0
-    return counts | shares | {"flaws": flaws[:5]}
+def _writes_prose(lab: Lab) -> bool:
+    """False only where the server is known to hold the miniature or the canary."""
+    if lab.profile.launches:
+        return not lab.profile.model.is_ours
+    served_by = lab.run.read().get("served_by", {})
+    is_ours = lab.profile.model.is_ours or served_by.get("model") in MINIATURES
+    return not (served_by.get("stand_in") and is_ours)
 
 
-def is_broken(levels: list[Json]) -> bool:
-    """Whether the bad replies are more than ignore_eos, or rare slips in sampling, explain."""
-    sure, slips = (sum(level.get(name) or 0 for level in levels) for name in ("sure", "slips"))
-    return sure > slips or stats.chance(sure, len(_in_form(levels)), form.SLIP_RATE) < 0.005
-
-
-def _in_form(levels: list[Json]) -> list[bool]:
-    """For each judged reply of these levels, whether it had no flaw at all."""
-    judged = [level for level in levels if level.get("bad") is not None]
-    flawed = sum(level["bad"] + level["doubtful"] for level in judged)
-    return [False] * flawed + [True] * (sum(level["completed"] for level in judged) - flawed)
-
-
-def _wrong(groups: dict[int, list[Json]]) -> tuple[list[int], list[int]]:
-    """The levels that are wrong, and those that are wrong or may be, by their streams.
-
-    ignore_eos spoils every level alike. So any flaw counts where another level has fewer.
-    """
-    replies = {n: found for n, group in groups.items() if (found := _in_form(group))}
-    wrong = [n for n, group in groups.items() if is_broken(group)]
-    unsafe = [n for n, group in groups.items() if any(level.get("bad") for level in group)]
-    for n in (n for n in replies if n not in wrong):
-        better = [ok for m in replies if fmean(replies[m]) > fmean(replies[n]) for ok in replies[m]]
-        if better and fmean(better) - fmean(replies[n]) >= 0.25:
-            unsafe.append(n)
-            wrong += [n] if stats.fisher(better, replies[n]) <= CHANCE else []
-    return sorted(wrong), sorted(set(unsafe))
+def _form(lab: Lab, flaws: Iterator[Json], completed: int, temperature: float) -> Json:
+    """The keys of a level that say what form its replies had."""
+    if not _writes_prose(lab):
+        return {"no_prose": True}
+    return judging.count_flaws(list(flaws), completed, lab.strength, sampled=temperature > 0)
 
 
 def sweep(lab: Lab) -> list[Json]:
@@ -171,7 +168,7 @@ def measure(lab: Lab) -> Frame:
     sweep(lab)
     levels = lab.answers("load", lambda r: _question(lab, r["max_concurrency"], r["repeat"]))
     levels.sort(key=itemgetter("repeat", "max_concurrency"))
-    return to_frame(with_goodput(lab, level) for level in levels)
+    return to_frame(up_to_date(lab, level) for level in levels)
 
 
 def _line(level: Json) -> Sentence:
@@ -215,70 +212,23 @@ def table(levels: Rows, names: tuple[str, ...] = COLUMNS) -> Frame:
     return to_frame(figures(levels, names))
 
 
-def caveats(level: Json) -> Iterator[Sentence]:
-    """What a reader must know before trusting a level's figures."""
-    wanted = min(level.get("max_concurrency", 0), level["num_prompts"])
-    if level["client_cpu_share"] > BUSY_CPU_SHARE or level["client_lag_ms"] > LAG_MS:
-        text = (
-            "The client may be the bottleneck: it used {share:.0%} of a core and ran "
-            "{lag:.0f} ms late."
-        )
-        yield say(text, share=level["client_cpu_share"], lag=level["client_lag_ms"])
-    if level["failed"]:
-        text = "Failed requests: {count}. The first: {error}"
-        yield say(text, count=level["failed"], error=clip("".join(level["errors"][:1]), 300))
-    if 0 < level["peak_streams"] < wanted:
-        yield say("Only {count} were ever open at once.", count=level["peak_streams"])
-    if 0 < 2 * (decoding := level["peak_decoding"]) <= wanted:
-        yield say("At most {count} decoded at once; the rest were waiting.", count=decoding)
-    if level["without_usage"]:
-        yield say("The server gave no usage, so chunks were counted as tokens.")
-    if level.get("asked_again"):
-        text = "Requests that waited for a busy server, which their times include: {count}."
-        yield say(text, count=level["asked_again"])
-    if unsure := level.get("bad") is not None and level["bad"] + level["doubtful"] - level["sure"]:
-        text = (
-            "Replies with a flaw that ignore_eos may have caused: {count}. To judge them, turn "
-            "ignore_eos off."
-        )
-        yield say(text, count=unsure)
-    if level["cached_requests"]:
-        yield say("Some prompts hit the prefix cache, which flatters TTFT.")
-    if level["total_output_tokens"] < 0.9 * level["completed"] * level["output_tokens"]:
-        yield say("Answers ended before the asked length.")
-    if level["preemptions"]:
-        yield say("Requests were preempted for lack of KV cache.")
-    headroom_bytes = (level["gpu_total_bytes"] or 1e18) - (level["gpu_used_bytes"] or 0)
-    if headroom_bytes < THIN_HEADROOM_BYTES:
-        text = "GPU headroom fell to {size}. A first long request may fail."
-        yield say(text, size=bytes_label(headroom_bytes))
+def _typical(levels: list[Json]) -> list[Json]:
+    """The median repeat of each level, the fewest streams first."""
+    groups = _by_streams(levels).values()
+    return [sorted(group, key=itemgetter("output_throughput"))[len(group) // 2] for group in groups]
 
 
-def _summary(levels: list[Json]) -> Conclusion:
-    """Describe the lowest, the highest and the best level, each by its median repeat.
-
-    A level with bad replies or failed requests is never the best, and bad replies fail the stage.
-    """
-    total, groups = itemgetter("output_throughput"), _by_streams(levels)
-    typical = [sorted(group, key=total)[len(group) // 2] for group in groups.values()]
+def _summary(levels: list[Json], best: Json | None, all_sound: bool) -> Conclusion:
+    """Describe the lowest, the highest and the best level."""
+    typical = _typical(levels)
     lines = list(dict.fromkeys(map(_line, typical[:1] + typical[-1:] or levels[:1])))
-    wrong, unsafe = _wrong(groups)
-    for streams in unsafe:
-        first = next(flaw for level in groups[streams] for flaw in level.get("flaws") or ())
-        replies, quoted = _in_form(groups[streams]), repr(first["text"])
-        text = "Streams {streams}: {count} of {total} replies are garbled. One has {flaw}: {text}"
-        counts = {"count": replies.count(False), "total": len(replies)}
-        lines.append(say(text, streams=streams, flaw=say(first["flaw"]), text=quoted, **counts))
-    unsafe += [level["max_concurrency"] for level in levels if level.get("failed")]
-    sound = [level for level in typical if level["max_concurrency"] not in unsafe]
-    if len(typical) > 1 and sound:
-        best = max(sound, key=total)
+    if best and len(typical) > 1:
         text = "The highest throughput observed is {total:.1f} tok/s, with streams = {streams}."
-        if len(sound) < len(typical):
+        if not all_sound:
             text = "The fastest level with no fault has {total:.1f} tok/s, at streams = {streams}."
         lines.append(say(text, total=best["output_throughput"], streams=best["max_concurrency"]))
-    headline = [_in_plain_words(max(sound, key=total))] if sound and not unsafe else lines[:1]
-    return Conclusion(lines, [], not wrong, headlines=[("Load", line) for line in headline])
+    headline = [_in_plain_words(best)] if best and all_sound else lines[:1]
+    return Conclusion(lines, headlines=[("Load", line) for line in headline])
 
 
 def _in_plain_words(level: Json) -> Sentence:
@@ -290,14 +240,40 @@ def _in_plain_words(level: Json) -> Sentence:
     return with_shares(say(text, streams=level["max_concurrency"], **figures), level)
 
 
-def conclude(levels: Rows) -> Conclusion:
-    """Sum up the levels. It fails when any request did, or a reply was bad."""
-    rows, warnings = to_rows(levels), []
-    text = "Streams {streams}: {line}"
-    for level in rows:
-        warnings += [say(text, streams=level["max_concurrency"], line=w) for w in caveats(level)]
-    passed = not any(level["failed"] for level in rows)
-    return _summary(rows) + Conclusion([], list(dict.fromkeys(warnings)), passed)
+def findings(levels: list[Json]) -> list[Sentence]:
+    """Sentences on the unanswered requests and the garbled replies of one level's repeats."""
+    lines = [judging.unanswered(level) for level in levels if level["failed"]]
+    if judging.num_flawed(levels):
+        lines.append(judging.garbled(levels))
+    return lines
+
+
+def conclude(levels: Rows, profile: Profile | None = None) -> Conclusion:
+    """Sum up the levels. Given the profile, each level that it plans must be among them.
+
+    Only a sound level with no flawed reply can be named as the fastest.
+    """
+    rows = to_rows(levels)
+    groups = {n: group for (n,), group in sorted(stats.grouped(rows, "max_concurrency").items())}
+    found, sound = Conclusion([]), []
+    for streams, group in groups.items():
+        own = [judging.answers_check(level) for level in group]
+        own.append(judging.form_check(group, list(groups.values())))
+        own += [judging.load_check(level) for level in group]
+        if decide(own) == PASSED and not judging.num_flawed(group):
+            sound += _typical(group)
+        said = dict.fromkeys(line for level in group for line in caveats(level))
+        warnings = [say("Streams {streams}: {line}", streams=streams, line=line) for line in said]
+        found += Conclusion(findings(group), warnings, checks=own)
+    if profile:
+        for streams in profile.load.streams:
+            if len(groups.get(streams, [])) < profile.load.repeats:
+                found.checks.append(judging.not_measured({"max_concurrency": streams}))
+    best = max(sound, key=itemgetter("output_throughput"), default=None)
+    summary = _summary(rows, best, len(sound) == len(groups))
+    if found.lines and found.verdict != PASSED:
+        summary.headlines = [("Load", found.lines[0])]
+    return summary + found
 
 
 def _band(levels: list[Json], name: str) -> tuple[Any, ...] | None:
@@ -316,7 +292,7 @@ def curves(levels: Rows) -> display.Figure | None:
     """Draw the total throughput, each stream's speed and the TTFT, by the number of streams."""
     if not (groups := _by_streams(levels)):
         return None
-    _, unsafe = _wrong(groups)
+    unsafe = [streams for streams, group in groups.items() if judging.num_flawed(group)]
     figure, panels = display.panels(3, 3.5, 3.0, across=3)
     drawn = (
         ("output_throughput", "total tok/s", "95% interval"),
@@ -351,7 +327,8 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
     show(lab, levels)
     others = study.get("other_results", {}).items()
     lab.table("others", "Other results", [{"what": k, "value": v} for k, v in others])
-    return _summary(levels)
+    fastest = max(levels, key=itemgetter("output_throughput"))
+    return _summary(levels, fastest, True) + Conclusion([], checks=[PUBLISHED])
 
 
 def workload(records: list[Any]) -> Sentence | None:
@@ -376,7 +353,7 @@ def _verdicts(records: list[Any]) -> Iterator[Verdict]:
     for level in _levels(records):
         part = f"load, sound replies at {_label(level)}"
         cell = (part, str(level.get("settings")), *map(level.get, sorted(SHAPE)))
-        for passed in [*_in_form([level]), *[None] * level["failed"]]:
+        for passed in [*judging.in_form([level]), *[None] * level["failed"]]:
             yield Verdict("load, sound replies", part, cell, passed)
 
 
