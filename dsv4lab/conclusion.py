@@ -94,6 +94,8 @@ class Conclusion:
 
     def gaps(self) -> list[Sentence]:
         """What was not judged, with what would settle it, and what does not apply."""
+        if not self.checks and self.verdict == verdicts.NOT_JUDGED:
+            return [say("Not judged: no check was made.")]
         names: dict[tuple[Verdict, str], list[Sentence]] = {}
         for check in self.checks:
             if check.verdict in (verdicts.NOT_JUDGED, verdicts.SKIPPED):

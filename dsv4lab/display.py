@@ -170,7 +170,7 @@ def conclusion(stored: Json) -> None:
     lines = conclusion_lines(stored)
     _html(f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>", "\n".join(lines))
     texts = {key: [line["text"] for line in stored[key]] for key in ("lines", "warnings")}
-    _glue("conclusion", {"passed": stored["passed"], **texts}, "json")
+    _glue("conclusion", {"passed": stored["passed"], "verdict": stored["verdict"], **texts}, "json")
 
 
 def link(path: Path, text: str) -> None:

@@ -18,8 +18,9 @@ from dsv4lab.lab import SCRATCH, Lab
 from dsv4lab.processes import ProcessId
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.profile.values import BOOLEANS
+from dsv4lab.results import Results
 from dsv4lab.runs import Run, find_run
-from dsv4lab.server import fitting, provenance
+from dsv4lab.server import external, fitting, provenance
 
 
 def use(profile: str | Path | None = None) -> str:
@@ -63,24 +64,35 @@ def open(
     section = experiment.name if stage else "needle"
     if stage and experiment.number == OWN:
         section = f"experiments.{section}"
-        if hint := suggest(stage, experiments.every(), cutoff=0.85):
+        if hint := suggest(stage, experiments.every(), cutoff=0.8):
             print(f"{stage} is taken for a stage of your own.{hint}")
     for key in parameters:
         if hint := suggest(key, ("profile", "stage", "settings", "keep_server"), cutoff=0.85):
             raise BadInput(f"dsv4lab.open has no argument '{key}'.{hint}")
-    own = {f"{section}.{key}": value for key, value in parameters.items() if not _unset(value)}
+    is_own = experiment.number == OWN
+    own = {}
+    for key, value in parameters.items():
+        is_a_word = stage and is_own and isinstance(value, str) and value  # "none" may be meant
+        if is_a_word or not _unset(value):
+            own[f"{section}.{key}"] = value
     settings = None if _unset(settings) else settings
-    if _unset(run) or run == "new":
+    is_named = not (_unset(run) or run == "new")
+    if not is_named:
         name = _chosen(experiment.default_profile) if _unset(profile) else str(profile)
         wanted = fitting.load(name, settings)
         found = None if run == "new" else provenance.continuable(wanted)
+        if found and not is_own and _must_ask_again(found, experiment.name):
+            print(f"The server may have changed since the run {found.name}, so it is asked again.")
+            found = None
     else:
         found = find_run(str(run))
+        _check_profile(found, profile)
         found = found.adopt(wanted := profiles.change(found.profile, settings))
     effective = profiles.change(wanted, own)
     lab = Lab(found or Run.create(wanted), effective, experiment.name, keep)
     _join(lab.run, is_new=not found)
-    lab.results.optional = experiment.number == OWN
+    lab.reads = is_named and not lab.run.runner()
+    lab.results.optional, lab.results.is_shipped = is_own, not is_own
     lab.results.shown, lab.results.parameters = True, _parameters(lab, wanted, list(own))
     if skipped := experiment.skip_reason(effective, named=True):
         if experiment.name not in lab.run.read()["stages"]:
@@ -92,6 +104,25 @@ def open(
     elif skipped:
         raise SystemExit(0)
     return lab
+
+
+def _must_ask_again(run: Run, stage: str) -> bool:
+    """Whether a stage has concluded on someone else's server, which may have changed since."""
+    if run.profile.launches or not run.requests(stage=stage):
+        return False
+    concluded_at = Results(run, stage).concluded_at()
+    is_interrupted = any(request["time"] > concluded_at for request in run.requests(stage=stage))
+    return not is_interrupted and not external.is_the_same(run)
+
+
+def _check_profile(run: Run, named: str | Path | None) -> None:
+    if _unset(named) or str(named) == run.profile.name:
+        return
+    if (name := profiles.load(str(named)).name) != run.profile.name:
+        raise BadInput(
+            f"The run {run.name} is of the profile {run.profile.name}, and not of {name}. "
+            "Leave out the profile or the run."
+        )
 
 
 def _join(run: Run, is_new: bool) -> None:
@@ -128,14 +159,17 @@ class _Watch(ast.NodeTransformer):
     """Follows the cells of this kernel on behalf of the lab that was opened last."""
 
     lab: Lab
+    running: Any = None  # the cell
 
     def start(self, shell: Any, lab: Lab, experiment: Experiment, skipped: bool) -> None:
         self.shell, self.lab, self.experiment, self.skipped = shell, lab, experiment, skipped
         self.cells: dict[object, Json] = {}
         self.undefined: set[str] = set()  # what the skipped cells would have assigned
         self.saved = 0
+        self.before_cell(self.running)
         if self not in shell.ast_transformers:
             shell.ast_transformers.append(self)
+            shell.events.register("pre_run_cell", self.before_cell)
             shell.events.register("post_run_cell", self.after_cell)
             if hasattr(shell, "kernel"):
                 shell.display_pub.register_hook(self.on_display)
@@ -160,10 +194,19 @@ class _Watch(ast.NodeTransformer):
         print("Skipped.")
         return ast.Module([], [])
 
+    def before_cell(self, info: Any) -> None:
+        """A cell that is run again replaces what it asked and showed. JupyterLab names each."""
+        self.running = info
+        cell = getattr(info, "cell_id", None) or object()
+        self.lab.ledger.begin_cell(cell)
+        self.lab.results.begin_cell(cell)
+
     def after_cell(self, result: Any) -> None:
         if self.skipped or not result:
             return
         error, results = result.error_in_exec or result.error_before_exec, self.lab.results
+        if not error:
+            results.end_cell()
         with contextlib.suppress(LabError, OSError):  # a full disk, which the cell has shown
             if error and not results.conclusions:
                 self._fail(error)

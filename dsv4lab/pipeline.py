@@ -9,16 +9,17 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from dsv4lab import display, experiments, files, privacy
+from dsv4lab import display, evidence, experiments, files, privacy, verdicts
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import BadInput, LabError, suggest
 from dsv4lab.experiments import OWN, REPORT, Experiment
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile, Settings, change
 from dsv4lab.results import Results
-from dsv4lab.runs import Run, every_run, find_run, run_folder, study_runs
+from dsv4lab.runs import Run, StageState, Status, every_run, find_run, run_folder, study_runs
 from dsv4lab.server import engines, fitting, preflight, provenance, registry
 
+NOT_PASSED = ("failed", "not judged")
 LOST = ("unknown", "not_generating", "worker_lost")
 
 
@@ -65,11 +66,12 @@ def create(profiles: Sequence[Profile], only: Sequence[str]) -> list[Run]:
 def to_resume(names: Sequence[str], settings: Settings) -> list[Run]:
     """The named runs, or the latest of the named profiles. With no name, the latest batch."""
     if names:
-        return [_named(name, settings) for name in names]
-    if not (started := [run for run in every_run() if "batch" in run.read()]):
+        return [_on_todays_server(_named(name, settings)) for name in names]
+    started = [run for run in every_run() if "batch" in run.read() and "replaces" not in run.read()]
+    if not started:
         raise BadInput("There is no run to resume. Leave out --resume to start one.")
     runs = [run for run in started if run.read()["batch"] == started[-1].read()["batch"]]
-    return [run.adopt(change(run.profile, settings)) for run in runs]
+    return [_on_todays_server(run.adopt(change(run.profile, settings))) for run in runs]
 
 
 def _named(name: str, settings: Settings) -> Run:
@@ -82,6 +84,31 @@ def _named(name: str, settings: Settings) -> Run:
     return runs[0].adopt(wanted)
 
 
+def _on_todays_server(run: Run) -> Run:
+    """The run itself, or one with its settings if its server has changed. No run mixes two."""
+    info = run.read()
+    first = info.get("replaces", run.name)
+    others = [other for other in every_run(run.profile.name) if other.name != run.name]
+    family = [other for other in others if other.read().get("replaces", other.name) == first]
+    how = provenance.server_changed(run, run.profile)
+    if not how and run.records.of():
+        return run
+    if how:
+        print(f"The run {run.name} measured another server: {how}. Its answers are not reused.")
+    for other in reversed(family):
+        if other.records.of() and not provenance.server_changed(other, run.profile):
+            return other.adopt(run.profile)
+    if not how:
+        return run
+    if run.profile.launches:
+        print("To go on with that run, stop this one, undo the change, and resume again.")
+    kept = {key: value for key, value in info.items() if key in ("batch", "only")}
+    asked = {
+        k: v for state in info["stages"].values() for k, v in state.get("parameters", {}).items()
+    }
+    return Run.create(change(run.profile, asked), replaces=first, **kept)
+
+
 def _skip_reason(run: Run, stage: Experiment, only: Sequence[str]) -> str | None:
     """Why a stage is skipped. One that was begun in its notebook counts as asked for."""
     info = run.read()
@@ -89,10 +116,14 @@ def _skip_reason(run: Run, stage: Experiment, only: Sequence[str]) -> str | None
     return stage.skip_reason(run.profile, begun or stage.name in (only or info.get("only", ())))
 
 
+def _wanted(run: Run, only: Sequence[str]) -> list[str]:
+    return list(only or run.read().get("only") or experiments.every(*run.profile.experiments))
+
+
 def _left_to_do(run: Run, only: Sequence[str]) -> list[Experiment]:
     """The stages to run. One that passed is left, unless a lost server made a hole in it."""
     info = run.read()
-    names = list(only or info.get("only") or experiments.every(*run.profile.experiments))
+    names = _wanted(run, only)
     stages = experiments.every(*names)
     holed = {f["stage"] for f in run.records.of("failure") if f["diagnosis"]["kind"] in LOST}
     passed = {name for name, state in info["stages"].items() if state["status"] == "passed"}
@@ -104,20 +135,26 @@ def _left_to_do(run: Run, only: Sequence[str]) -> list[Experiment]:
     return [stage for name, stage in stages.items() if name in left]
 
 
-def execute(run: Run, only: Sequence[str] = ()) -> int:
-    """Run what is left of the named stages, or of the run's own, and return the exit status."""
+def execute(run: Run, only: Sequence[str] = ()) -> list[StageState]:
+    """Run what is left of the named stages, or of the run's own, and return how each stands."""
     print(f"\n{'Resuming the run' if run.read()['stages'] else 'Run'} {run.name}: {run.path}")
-    blocked, exit_status = None, 0
+    blocked, names = None, _wanted(run, only)
     with run.claimed():
         try:
             engines.ensure(run.profile.engine)
             provenance.pin(run)
             run.records.recover_spilled()
             left, states = _left_to_do(run, only), run.read()["stages"]
-            for name, stage in experiments.every().items():
-                failed = states.get(name, {}).get("status") == "failed" and stage not in left
-                if failed and stage.blocks_a_resume and stage.blocks(run.profile):
-                    blocked, exit_status = f"The stage {name} failed. To go on, pass --force.", 1
+            for name, stage in experiments.every(*names).items():
+                status = states.get(name, {}).get("status")
+                if stage in left:
+                    continue
+                if name in names:
+                    when = evidence.date(Results(run, name).concluded_at())
+                    print(f"[{name}] passed earlier, at {when}")
+                elif status in NOT_PASSED and stage.blocks_a_resume and stage.blocks(run.profile):
+                    blocked = f"{_stopped_by(name, status)} To go on, pass --force."
+                    names.append(name)
             for stage in left:
                 if stage.name == REPORT:
                     registry.release(run.key)
@@ -127,15 +164,29 @@ def execute(run: Run, only: Sequence[str] = ()) -> int:
                     print(f"[{stage.name}] skipped. {reason}")
                     continue
                 status = _execute_stage(run, stage)
-                exit_status = max(exit_status, status)
-                if status and stage.blocks(run.profile):
-                    blocked = f"The stage {stage.name} failed."
+                if status not in ("passed", "skipped") and stage.blocks(run.profile):
+                    blocked = _stopped_by(stage.name, status)
         finally:
             registry.release(run.key)
-    return exit_status
+    return [state for name, state in run.read()["stages"].items() if name in names]
 
 
-def _execute_stage(run: Run, stage: Experiment) -> int:
+def _stopped_by(stage: str, status: str | None) -> str:
+    return f"The stage {stage} {'was not judged' if status == 'not judged' else 'failed'}."
+
+
+def exit_status(states: Sequence[StageState]) -> int:
+    """The exit status of a batch whose stages ended so. A stage that broke off has failed."""
+    if any(state.get("bad_input") and state["status"] == "failed" for state in states):
+        return BadInput.exit_status
+    ended = (state["status"] for state in states)
+    verdict = verdicts.together("failed" if each == "interrupted" else each for each in ended)
+    if verdict == verdicts.SKIPPED:
+        print("Every stage was skipped, so nothing was judged.")
+    return verdicts.EXIT_STATUS[verdict]
+
+
+def _execute_stage(run: Run, stage: Experiment) -> Status:
     print(f"[{stage.name}]", flush=True)
     began, results = time.monotonic(), Results(run, stage.name)
     parameters = {"profile": run.profile.name, "run": str(run.path), "keep_server": False}
@@ -162,9 +213,7 @@ def _execute_stage(run: Run, stage: Experiment) -> int:
     for line in lines:
         print(f"  {privacy.mask(line)}")
     print(f"[{stage.name}] {state['status']} in {seconds_label(state['seconds'])}", flush=True)
-    if state["status"] in ("passed", "not judged", "skipped"):
-        return 3 if state["status"] == "not judged" else 0
-    return 2 if state.get("bad_input") else 1
+    return state["status"]
 
 
 def _papermill(stage: Experiment, output: Path, parameters: Json) -> Exception | None:

@@ -38,6 +38,8 @@ class Record(TypedDict, total=False):
     stage: str
     hardware: str
     start: str  # which start of the server
+    process: str  # when someone else's server says that it started
+    served_model: str  # where it is not the run's own
     settings: Json  # where they differ from the run's profile
 
 
@@ -53,6 +55,8 @@ class Request(Record, total=False):
     http_status: int | None
     error: str | None
     seconds: float
+    flaw: str
+    load_held: bool  # whether the other streams were served meanwhile
 
 
 class Ask(Request, total=False):
@@ -63,6 +67,7 @@ class Ask(Request, total=False):
     max_tokens: int
     tool_calls: list[Json]
     logprobs: Json | None
+    may_fail: bool
 
 
 class SizedRequest(Request, total=False):
@@ -70,7 +75,6 @@ class SizedRequest(Request, total=False):
 
     target_tokens: int
     repeat: int
-    flaw: str
     arm: str
     value: str
 
@@ -134,7 +138,6 @@ class ToolCall(Request, total=False):
     padding_tokens: int
     load_streams: int
     detail: str
-    flaw: str
     calls: str
 
 
@@ -158,6 +161,7 @@ class Failure(Record, total=False):
     excerpt: list[str]
     log: str | None
     planned: bool
+    of_request: str  # the id of the request that got no answer
     name: str
     about: str
     expected: str
@@ -180,7 +184,7 @@ class Records:
     def add(self, *records: Mapping[str, Any]) -> Any:
         """Store the records, on disk before this returns, and give back the last as stored."""
         timed = [{"time": round(time.time(), 3), **record} for record in records]
-        stored = privacy.mask(timed, said=("answer", "reasoning", "arguments"))
+        stored = privacy.mask(timed)
         _store(self.path, "".join(json.dumps(record) + "\n" for record in stored).encode())
         if self.listener:
             self.listener(stored)
@@ -204,10 +208,7 @@ class Records:
     def asking(self, id: str) -> Iterator[None]:
         """Hold a question while it is asked. Another notebook that wants it waits for it."""
         path = self.path.with_name(f".asking-{id}")
-        with files.writing(path):
-            lock = path.open("w")
-        with lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _locked(path):
             try:
                 yield
             finally:
@@ -241,6 +242,26 @@ class Records:
                     self._by_kind[record["kind"]].append(record)
                     if "id" in record:
                         self._by_id[record["id"]].append(record)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Lock a file that its holder deletes. A lock on a deleted file keeps nobody out."""
+    while True:
+        with files.writing(path):
+            lock = path.open("w")
+        with lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if _is_still_there(lock.fileno(), path):
+                yield
+                return
+
+
+def _is_still_there(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def _append(path: Path, lines: bytes) -> None:

@@ -6,6 +6,7 @@ Stored results are replaced only by a new conclusion. Until then, new exhibits w
 import contextlib
 import csv
 import io
+import itertools
 import json
 import re
 import shutil
@@ -22,6 +23,7 @@ from dsv4lab.frames import Rows, columns, to_frame, to_json, to_rows
 from dsv4lab.runs import Run
 
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+ASIDE = ".old"  # a run's folder for results that are being replaced
 FILES = {"figure": ["svg", "png"], "text": ["txt"]}  # by the kind of exhibit
 
 
@@ -56,16 +58,47 @@ class Results:
     run: Run
     stage: str
     optional: bool = False  # the run is whole without it, so it is listed only once it has ended
+    is_shipped: bool = False  # it has checks of its own, for which no sentence can stand in
     shown: bool = False  # whether each exhibit is also displayed
     parameters: Json = field(default_factory=dict)
     reused: int = 0  # stored answers that were used again
     conclusions: int = 0
+    opened_at: float = field(default_factory=lambda: round(time.time(), 3))
     _began: float = field(default_factory=time.monotonic)
-    _draft: dict[str, tuple[Json, Json]] = field(default_factory=dict)  # entry and files, by name
+    _draft: dict[str, tuple[Json, Json]] = field(default_factory=dict)  # entry and files, by stem
+    _stems: dict[tuple[str, str], str] = field(default_factory=dict)  # by kind and name
+    _cell: object = None  # of the notebook, that is running
+    _cells: dict[str, object] = field(default_factory=dict)  # that showed each exhibit, by stem
+    _not_shown_again: set[str] = field(default_factory=set)  # by the cell that is running
+    _concluded: tuple[int, float] = (0, 0.0)  # the time of the index, and of its conclusion
 
     @property
     def folder(self) -> Path:
-        return self.run.path / "stages" / self.stage
+        """Where the results are. A kill in the middle of their replacement leaves them aside."""
+        usual, aside = (self.run.path / parent / self.stage for parent in ("stages", ASIDE))
+        return aside if aside.is_dir() and not usual.exists() else usual
+
+    def concluded_at(self) -> float:
+        """When the stored conclusion was drawn, or 0. An older release's has only a file's time."""
+        path = self.folder / "index.json"
+        if not path.exists():
+            return 0.0
+        written_ns = path.stat().st_mtime_ns
+        if self._concluded[0] != written_ns:
+            conclusion = self.read()["conclusion"]
+            drawn = conclusion.get("time", written_ns / 1e9) if conclusion else 0.0
+            self._concluded = written_ns, drawn
+        return self._concluded[1]
+
+    def begin_cell(self, cell: object) -> None:
+        self._cell = cell
+        self._not_shown_again = {stem for stem, own in self._cells.items() if own == cell}
+
+    def end_cell(self) -> None:
+        """Drop the exhibits that this cell showed when it last ran, and no longer does."""
+        for stem in self._not_shown_again:
+            self._draft.pop(stem, None)
+        self._not_shown_again = set()
 
     def read(self) -> Json:
         """The stored `conclusion`, or None, and the list of `exhibits`.
@@ -129,20 +162,31 @@ class Results:
         """End the stage with an error. Its stored results stay."""
         cause = str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
         status = "interrupted" if isinstance(error, KeyboardInterrupt | Stopped) else "failed"
-        self._set(status, reason=clip(cause, 4000), bad_input=isinstance(error, BadInput))
+        self._set(
+            status, reason=clip(privacy.redact(cause), 4000), bad_input=isinstance(error, BadInput)
+        )
 
     def conclude(self, conclusion: Conclusion) -> Json:
         """End the stage, and put the draft in the place of the stored results."""
-        stored: Json = privacy.mask(conclusion.to_json(), said=["diff"])
-        new, old = self.run.path / ".new", self.run.path / ".old"
+        stored: Json = privacy.mask(conclusion.to_json())
+        stored["time"] = round(time.time(), 3)
+        self.end_cell()
+        self.begin()
+        new, usual = self.run.path / ".new", self.run.path / "stages" / self.stage
+        aside = self.run.path / ASIDE / self.stage
         with self.run.locked():
-            for folder in (new, old):
-                shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(new, ignore_errors=True)
             self._write(new, {"conclusion": stored, "exhibits": []}, *self._draft.values())
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.folder.rename(old)
-            new.rename(self.folder)
-            shutil.rmtree(old)
+            for folder in (usual, aside):
+                folder.parent.mkdir(exist_ok=True)
+            if usual.exists():
+                shutil.rmtree(aside, ignore_errors=True)
+                usual.rename(aside)
+            new.rename(usual)
+            shutil.rmtree(aside, ignore_errors=True)
+            with contextlib.suppress(OSError):  # another stage's results may wait there
+                aside.parent.rmdir()
+        self._concluded = 0, 0.0
         self.conclusions += 1
         said = " ".join(line["text"] for line in stored["lines"])
         reason = None if stored["passed"] else said
@@ -159,7 +203,9 @@ class Results:
 
     def add(self, kind: str, name: str, title: str, contents: Json, **more: Any) -> None:
         """Add an exhibit's files, by suffix. A name that is used again keeps its place."""
-        stem = re.sub(r"[^\w-]+", "-", f"{kind}-{name[-120:]}").strip("-")
+        stem = self._stem(kind, name)
+        self._cells[stem] = self._cell
+        self._not_shown_again.discard(stem)
         if not contents:
             self._draft.pop(stem, None)
             return
@@ -169,8 +215,22 @@ class Results:
         self.touch()
         with self.run.locked():
             index = self.read()
+            if not index["conclusion"]:  # there is only a draft, and this one takes its place
+                index["exhibits"] = [e for e in index["exhibits"] if e["file"] in self._draft]
             if not index["conclusion"] or (self.conclusions and is_new):  # it replaces nothing
                 self._write(self.folder, index, self._draft[stem])
+
+    def _stem(self, kind: str, name: str) -> str:
+        """The name of an exhibit's files. Names that would give the same one get a number."""
+        if (kind, name) not in self._stems:
+            plain = re.sub(r"[^\w-]+", "-", f"{kind}-{name[-120:]}").strip("-")
+            taken = {stem.casefold() for stem in self._stems.values()}
+            numbered = (f"{plain}-{number}" for number in itertools.count(2))
+            free = (
+                stem for stem in itertools.chain([plain], numbered) if stem.casefold() not in taken
+            )
+            self._stems[kind, name] = next(free)
+        return self._stems[kind, name]
 
     def _write(self, folder: Path, index: Json, *exhibits: tuple[Json, Json]) -> None:
         entries = {entry["file"]: entry for entry in index["exhibits"]}

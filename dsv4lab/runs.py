@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -21,8 +22,16 @@ from dsv4lab.frames import Frame, columns, to_frame
 from dsv4lab.processes import ProcessId
 from dsv4lab.profile import Profile
 from dsv4lab.records import Records
+from dsv4lab.verdicts import Verdict
 
 FORMAT = 1
+# A run stores every setting, also those that nobody set. These were once 0 by default.
+FORMER_MARKS = (
+    "needle.pass_mark",
+    "accuracy.pass_mark",
+    "tool_calls.pass_mark",
+    "tool_calls.bfcl_pass_mark",
+)
 # These requests only prepare others, or have a record that sums them up.
 HELPING = (
     "warmup",
@@ -39,8 +48,11 @@ HELPING = (
 )
 
 
+Status = Verdict | Literal["interrupted"]
+
+
 class StageState(TypedDict, total=False):
-    status: Literal["passed", "failed", "not judged", "skipped", "interrupted"]
+    status: Status
     seconds: float
     reason: str | None
     parameters: Json  # the settings that its notebook was given
@@ -58,6 +70,9 @@ class RunInfo(TypedDict, total=False):
     seed: int
     machine: Json
     content: dict[str, str]
+    surroundings: dict[str, str]  # what else reached its server, or told that server's process
+    defaults: int  # 2, or absent in a run from the time of the FORMER_MARKS
+    replaces: str  # the run that was to be resumed, and whose server had changed
     own_patches: dict[str, str]
     arms: dict[str, str]
     batch: str
@@ -95,13 +110,14 @@ class Run:
                     break
         info = RunInfo(
             format=FORMAT,
+            defaults=2,
             created=now.isoformat(timespec="microseconds"),
             seed=secrets.randbelow(10**9),
             profile=settings.model_dump(mode="json"),
             stages={},
             workbench=workspace.version(),
         )
-        files.write_json(path / "run.json", {**info, **privacy.mask(facts)})
+        files.write_json(path / "run.json", {**info, **privacy.redact(facts)})
         return cls(path)
 
     @property
@@ -115,7 +131,13 @@ class Run:
 
     @cached_property
     def profile(self) -> Profile:
-        return profile.from_json(self.read()["profile"], f"The run {self.name}")
+        """Its settings. A pass mark of 0 that was only a default gives way to today's."""
+        info = self.read()
+        for key in () if "defaults" in info else FORMER_MARKS:
+            section, name = key.split(".")
+            if files.section(info["profile"], section).get(name) == 0:
+                del info["profile"][section][name]
+        return profile.from_json(info["profile"], f"The run {self.name}")
 
     @cached_property
     def seed(self) -> int:
@@ -131,15 +153,21 @@ class Run:
 
     def frame(self, kind: str | None = None, stage: str | None = None) -> Frame:
         """The last attempt at each request, one a row. A setting that was varied is a column."""
-        return to_frame(self._rows(kind, stage, every_setting=False))
+        _hint_at_a_slip([self], kind, stage)
+        return to_frame(self.with_settings(self.requests(kind, stage)))
 
-    def _rows(self, kind: str | None, stage: str | None, every_setting: bool) -> list[Json]:
+    def requests(self, kind: str | None = None, stage: str | None = None) -> list[Any]:
+        """The last attempt at each request. Helping requests are left out, unless of `kind`."""
         records = self.records.last_attempts(kind, stage)
-        records = [r for r in records if kind or ("outcome" in r and r["kind"] not in HELPING)]
+        return [r for r in records if kind or ("outcome" in r and r["kind"] not in HELPING)]
+
+    def with_settings(self, records: list[Any], every_setting: bool = False) -> list[Json]:
+        """Records as rows, with the settings that were varied among them, or with all."""
         own, stages = dict(_flat(self.profile.model_dump(mode="json"))), self.read()["stages"]
         varied = columns(record.get("settings", {}) for record in records)
         shown = [key for key in own if every_setting and profile.can_change_a_result(key)]
-        base = {key: own.get(key) for key in (*varied, *shown)}
+        taken = set(columns(records))  # a column of the user's may be called name, or study
+        base = {key: own.get(key) for key in (*varied, *shown) if key not in taken}
         given = {n: dict(_flat(s.get("parameters", {}))) for n, s in stages.items() if shown}
         return [
             {key: value for key, value in record.items() if key != "settings"}
@@ -180,9 +208,11 @@ class Run:
             info["stages"].setdefault(stage, blank).update(privacy.mask(facts))
 
     def differences(self, wanted: Profile) -> dict[str, tuple[Any, Any]]:
-        """The settings in which `wanted` differs. A section newer than the run does not count."""
-        sections, changed = self.read()["profile"], profile.differences(self.profile, wanted)
-        return {key: pair for key, pair in changed.items() if key.partition(".")[0] in sections}
+        """The settings in which `wanted` differs. A newer section or default does not count."""
+        info, changed = self.read(), profile.differences(self.profile, wanted)
+        if "defaults" not in info and changed.get("load.ignore_eos") == (True, False):
+            del changed["load.ignore_eos"]
+        return {key: pair for key, pair in changed.items() if key.split(".")[0] in info["profile"]}
 
     def adopt(self, wanted: Profile) -> "Run":
         """This run with `wanted`'s paths and timeouts. Any other difference is refused."""
@@ -245,11 +275,23 @@ def frame(
         for each in given
         for run in ([each] if isinstance(each, Run) else every_run(str(each)) or [find_run(each)])
     ]
+    _hint_at_a_slip(found, kind, stage)
     return to_frame(
         {"run": run.name, "profile": run.profile.name} | row
         for run in dict.fromkeys(found)
-        for row in run._rows(kind, stage, every_setting=True)
+        for row in run.with_settings(run.requests(kind, stage), every_setting=True)
     )
+
+
+def _hint_at_a_slip(runs: list[Run], kind: str | None, stage: str | None) -> None:
+    """Say so when a frame is empty because no record has that kind or stage."""
+    for key, wanted in (("kind", kind), ("stage", stage)):
+        if wanted is None:
+            continue
+        known = {record[key] for run in runs for record in run.records.of() if key in record}
+        if wanted not in known:
+            hint = suggest(wanted, known) or f" There are: {', '.join(sorted(known)) or 'none'}."
+            warnings.warn(f"No record has the {key} '{wanted}'.{hint}", stacklevel=3)
 
 
 def scan() -> tuple[list[Run], list[str]]:

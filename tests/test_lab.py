@@ -58,7 +58,7 @@ def test_ask_sends_messages_sampling_tools_and_logprobs_and_each_makes_a_new_que
     server = serve(answer=lambda _: {"content": "x" * 5000, "tool_calls": [call]})
     lab, tools = lab_on(server, stage="mine"), [{"type": "function", "function": {"name": "f"}}]
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    options = {"temperature": np.float32(0.5), "top_k": 3, "tools": tools, "logprobs": 2}
+    options = {"temperature": np.float32(0.5), "seed": 1, "top_k": 3, "tools": tools, "logprobs": 2}
     record = lab.ask(messages=messages, **options, size=np.int64(4))
     body = server.requests[0][1]
     assert (body["messages"], body["tools"], body["top_logprobs"]) == (messages, tools, 2)
@@ -97,7 +97,7 @@ def test_a_conclusion_in_words_still_tells_of_requests_with_no_answer(serve):
     assert lab.ask("Hi")["outcome"] == "error"
     with pytest.raises(Failed, match="It broke"):
         lab.conclude("It broke.", passed=False)
-    assert "no answer: 1" in lab.results.read()["conclusion"]["warnings"][0]["text"]
+    assert "no answer: 1 of 1" in lab.results.read()["conclusion"]["lines"][1]["text"]
     assert summary.status(lab.run) == "failed"
 
 
@@ -219,7 +219,8 @@ def needles(url, **parameters):
 
 
 def test_opening_erases_nothing_and_only_a_conclusion_replaces(serve):
-    url = serve().url
+    server = serve()
+    server.started, url = 100.0, server.url
     lab, conclusion = needles(url, lengths="1K", depths=0)
     lab.conclude(conclusion)
     before = snapshot(lab.run.path / "stages" / "needle"), lab.run.read()["stages"]

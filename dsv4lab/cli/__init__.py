@@ -82,5 +82,5 @@ def _clear_orphans() -> None:
 
 
 def _leave(message: str, status: int) -> None:
-    print(privacy.mask(message), file=sys.stderr)
+    print(privacy.redact(message), file=sys.stderr)
     sys.exit(status)

@@ -38,7 +38,7 @@ def answering(as_json: bool) -> Iterator[Json]:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             yield answer
     except (LabError, OSError) as error:
-        answer |= {"ok": False, "error": str(error)}
+        answer |= {"ok": False, "error": privacy.redact(str(error))}
         raise
     finally:
         if as_json and answer:

@@ -62,7 +62,7 @@ def needle(
     out: Outputs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Hide keys in long prompts and ask for them back. Exits 1 unless every trial passes."""
+    """Hide keys in long prompts and ask for them back. Exits 0 only if every trial passes."""
     with answering(as_json) as answer:
         use_outputs(out)
         own: Json = {"lengths": lengths, "depths": depths, "repeats": repeats, "seed": seed}
@@ -80,4 +80,4 @@ def needle(
             answer |= stage.conclude(lab, needles.conclude(trials, 1))
             print(f"Heatmap: {lab.results.folder / 'figure-heatmap.png'}")
         cells = to_rows(stats.rates(trials, by=["target_tokens", "depth"]))
-        answer |= {"ok": stats.Cell(trials).clean(), "trials": trials, "cells": cells}
+        answer |= {"trials": trials, "cells": cells}

@@ -47,11 +47,11 @@ def run(
     else:
         names = profiles or (["endpoint"] if url else DEFAULT_PROFILES)
         runs = pipeline.create([fitting.load(name, settings) for name in names], chosen)
-    status, index = 0, workspace.outputs() / "site" / "index.html"
+    states, index = [], workspace.outputs() / "site" / "index.html"
     try:
         for each in runs:
             began = time.time()
-            status = max(status, pipeline.execute(each, chosen))
+            states += pipeline.execute(each, chosen)
     except KeyboardInterrupt:
         print("\nInterrupted. Every finished request is stored. To go on: dsv4lab run --resume")
         raise typer.Exit(130) from None
@@ -59,7 +59,7 @@ def run(
     if not (reported and index.exists() and index.stat().st_mtime > began):
         site.build()
     print(f"\nReport: {index}")
-    raise typer.Exit(status)
+    raise typer.Exit(pipeline.exit_status(states))
 
 
 @app.command()

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from dsv4lab import privacy
 from dsv4lab.client import form
 from dsv4lab.conclusion import clip
 from dsv4lab.files import Json, section
@@ -170,7 +171,7 @@ def error_text(content: bytes) -> str:
         found = json.loads(found)
     for key in ("error", "detail", "message"):
         found = found.get(key, found) if isinstance(found, dict) else found
-    return clip(re.sub(r"\s+", " ", str(found)).strip(), 1000)
+    return clip(privacy.redact(re.sub(r"\s+", " ", str(found)).strip()), 1000)
 
 
 def server_fault(record: Request) -> bool:

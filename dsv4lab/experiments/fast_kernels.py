@@ -81,7 +81,7 @@ def _logged(log: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
             said.seek(0, os.SEEK_END)
             yield output, said
     finally:
-        files.write(log, privacy.mask(logs.decoded(log.read_bytes())))
+        files.write(log, privacy.redact(logs.decoded(log.read_bytes())))
 
 
 def _attempt(profile: Profile, jobs: list[Json], trial: Trial) -> None:
@@ -92,7 +92,7 @@ def _attempt(profile: Profile, jobs: list[Json], trial: Trial) -> None:
     left, begun, heard = iter(jobs), None, time.monotonic()
 
     def keep(job: Json, found: Json) -> None:
-        row = Row(kernel=job["kernel"], tokens=job["tokens"], **privacy.mask(found))
+        row = Row(kernel=job["kernel"], tokens=job["tokens"], **privacy.redact(found))
         trial.rows.append(row)
         trial.save()
         times = f", {row.ms:.3f} ms against {row.current_ms:.3f}" if row.ms else ""

@@ -10,6 +10,7 @@ from dsv4lab.experiments import Endpoint, Experiment, Figure, Json, Lab, Profile
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.profile.schema import Question
 from dsv4lab.server import diagnosis, engines, kv, logs, preflight
+from dsv4lab.verdicts import PASSED, Check
 
 GATES = ("model listed", "short answers", "warm-up")
 
@@ -93,17 +94,18 @@ def answer_gates(lab: Lab) -> list[Json]:
     """Run the gates that ask the server. After one fails, the rest are "not reached"."""
     rows = [{"gate": name, "status": "not reached", "detail": ""} for name in GATES]
     for row, (passed, detail) in zip(rows, _checks(lab), strict=True):
-        row.update(status="passed" if passed else "failed", detail=detail)
-        if not passed:
+        status = "not asked" if passed is None else "passed" if passed else "failed"
+        row.update(status=status, detail=detail)
+        if status == "failed":
             break
     return rows
 
 
-def _checks(lab: Lab) -> Iterator[tuple[bool, str]]:
+def _checks(lab: Lab) -> Iterator[tuple[bool | None, str]]:
     listed = [card["id"] for card in lab.endpoint.models()]
     yield lab.endpoint.model in listed, "/v1/models answers 200 with the model's name"
     results = [_short(lab, question) for question in lab.profile.gates.questions]
-    yield all(ok for ok, _ in results), " ".join(text for _, text in results) or "none asked"
+    yield all(ok for ok, _ in results) if results else None, " ".join(text for _, text in results)
     warm = prefill.warm_up(lab, lab.profile.gates.warmup_tokens)
     detail = warm["error"] or f"{warm['prompt_tokens']} tokens in {warm['ttft_s']:.2f} s"
     yield warm["outcome"] == "pass", detail
@@ -131,17 +133,29 @@ def _short(lab: Lab, question: Question) -> tuple[bool, str]:
 
 
 def conclude(gates: Rows) -> Conclusion:
-    """Sum up the gates. It fails when one of them did."""
+    """Sum up the gates. Each is a check, and one that was not run is not judged."""
     rows = to_rows(gates)
+    statuses = dict.fromkeys(GATES, "not reached") | {row["gate"]: row["status"] for row in rows}
     badges = [{"name": row["gate"], "status": row["status"]} for row in rows]
-    if failed := [row for row in rows if row["status"] == "failed"]:
-        gate, detail = say(failed[0]["gate"]), failed[0]["detail"]
-        line = say("The gate '{gate}' failed: {detail}", gate=gate, detail=detail)
-        return Conclusion([line], passed=False, badges=badges)
-    if not set(GATES) <= {row["gate"] for row in rows if row["status"] == "passed"}:
-        return Conclusion([say("Not every gate was run.")], passed=False, badges=badges)
-    line = say("The server lists its model, answers rightly and stably, and is warm.")
-    return Conclusion([line], badges=badges)
+    found = Conclusion([], badges=badges)
+    failed = [row for row in rows if row["status"] == "failed"]
+    for gate, status in statuses.items():
+        if status in ("passed", "failed"):
+            found.checks.append(Check.fact(say(gate), status == "passed"))
+        elif status == "not asked":
+            found.checks.append(Check.not_offered(say(gate), say("gates.questions is empty.")))
+        else:
+            found.checks.append(Check.not_made(say(gate), say("Not every gate was run.")))
+    for row in failed[:1]:
+        text = "The gate '{gate}' failed: {detail}"
+        found.lines.append(say(text, gate=say(row["gate"]), detail=row["detail"]))
+    if set(statuses.values()) == {"passed"}:
+        found.lines.append(
+            say("The server lists its model, answers rightly and stably, and is warm.")
+        )
+    elif found.verdict == PASSED:
+        found.lines.append(say("The server lists its model, and is warm."))
+    return found
 
 
 def _published(lab: Lab, study: Json) -> Conclusion | None:

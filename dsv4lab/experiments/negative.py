@@ -4,6 +4,7 @@ Each way of provoking one returns what was seen, or raises ServerFailed.
 """
 
 import contextlib
+import functools
 import math
 import tempfile
 import time
@@ -20,6 +21,7 @@ from dsv4lab.experiments import BadInput, Endpoint, Experiment, Json, Lab, needl
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.profile.schema import NegativeCase
 from dsv4lab.records import Failure
+from dsv4lab.results import Results
 from dsv4lab.runs import Run
 from dsv4lab.server import preflight, weights
 from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_request
@@ -162,7 +164,14 @@ def run(lab: Lab) -> list[Failure]:
 def unplanned(run: Run) -> list[Failure]:
     """List the failures that nobody asked for, as cases. Those that are alike count as one."""
     found: dict[str, Failure] = {}
+
+    @functools.cache
+    def dropped(stage: str) -> set[str]:
+        return set(Results(run, stage).fact("no_longer_asked") or ())
+
     for met in (f for f in run.records.of("failure") if not f["planned"]):
+        if met.get("of_request") in dropped(met["stage"]):
+            continue
         key = files.digest(met["stage"], met["settings"], met["diagnosis"]["kind"])
         name = f"{met['stage']} {len(found) + 1}"
         found.setdefault(key, met | {"name": name, "result": UNPLANNED, "times": 0})["times"] += 1

@@ -54,8 +54,8 @@ def convert(text: str, source: Path, variables: dict[str, str], pick: int = 1) -
     if reading.assumed:
         reading.notes.append(said("assumed", names=", ".join(sorted(reading.assumed))))
     secrets = sorted(reading.secrets, key=len, reverse=True)
-    left_out = privacy.mask(list(dict.fromkeys(reading.left_out)), secrets)
-    notes = privacy.mask(list(dict.fromkeys(reading.notes)), secrets)
+    left_out = privacy.redact(list(dict.fromkeys(reading.left_out)), secrets)
+    notes = privacy.redact(list(dict.fromkeys(reading.notes)), secrets)
     text = "".join(map(_comment, [*(f"Left out. {line}" for line in left_out[:50]), *notes[:50]]))
     text += writing.as_yaml({"about": f"Imported from {source.name}."} | settings)
     with tempfile.TemporaryDirectory() as folder:  # nothing that would not load is handed out

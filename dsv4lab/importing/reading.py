@@ -75,7 +75,7 @@ class Reading:
         # A short key, such as "deepseek", may also be a part of an ordinary name.
         alone = self.secrets & {value, *re.split(r"[^\w./-]+", value)}
         long = [key for key in self.secrets if len(key) >= 12]
-        return bool(named or alone or privacy.mask(value, long) != value)
+        return bool(named or alone or privacy.redact(value, long) != value)
 
     def spend(self, steps: int) -> None:
         self.steps += steps

@@ -68,7 +68,7 @@ def _experiments(given: Any) -> Any:
         keys_of_text = re.findall(r'"([\w-]+)": \[*"', json.dumps(settings))
         if secret := next(filter(privacy.is_secret, keys_of_text), None):
             raise ValueError(f"'{secret}' of {name} would be stored. Export it, or rename it")
-        if privacy.mask(settings, []) != settings:
+        if privacy.redact(settings, []) != settings:
             raise ValueError(f"{name} holds a secret, which would be stored. Export it instead")
     return typed
 

@@ -251,7 +251,7 @@ class Needle(Grid):
     seed: Count | None = None
     max_tokens: Positive = 64
     compare_cached: bool = False
-    pass_mark: Share = 0.0
+    pass_mark: Share = 1.0
 
 
 class Audit(Section):

@@ -257,7 +257,7 @@ def uv(*arguments: str) -> None:
     from uv import find_uv_bin
 
     if problem := indexes.run(find_uv_bin(), arguments):
-        raise Failed(f"Installing failed: {privacy.mask(problem)}")
+        raise Failed(f"Installing failed: {privacy.redact(problem)}")
 
 
 def unpacked(

@@ -46,6 +46,7 @@ print(json.dumps({
     "python": platform.python_version(),
     "emulated": os.environ.get("DSV4LAB_EMULATED"),
     "folders": {name: folder(name) for name in ("vllm", "aiter", "triton_kernels")},
+    "transformers_folder": folder("transformers"),
 }))
 """  # noqa: E501
 ASK_TORCH = """
@@ -223,7 +224,7 @@ def collect(
     }
     reference = files.read_json(workspace.shipped("env_report") / "reference" / f"{study}.json")
     report |= {"study": reference["study"], "differences": differences(report, reference["facts"])}
-    return privacy.mask(report)
+    return privacy.redact(report)
 
 
 def differences(report: Json, reference: Json) -> list[Json]:

@@ -18,7 +18,17 @@ from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed, Stopped
 from dsv4lab.profile import Profile, secret_flags
 from dsv4lab.runs import Run
-from dsv4lab.server import build_locks, deploy, engines, logs, offload, patching, registry, weights
+from dsv4lab.server import (
+    build_locks,
+    deploy,
+    engines,
+    logs,
+    offload,
+    patching,
+    registry,
+    surroundings,
+    weights,
+)
 from dsv4lab.server.diagnosis import Diagnosis, after_exit, diagnose_file
 from dsv4lab.server.registry import RunningServer, User
 
@@ -67,9 +77,12 @@ class Command:
         env = {k: v for k, v in os.environ.items() if k not in ("VIRTUAL_ENV", "MPLBACKEND")}
         others = [folder for folder in os.get_exec_path() if Path(folder) != engines.OWN_BIN]
         env["PATH"] = os.pathsep.join(filter(None, [self.argv[0].rpartition("/")[0], *others]))
-        for name in ("NO_PROXY", "no_proxy"):
-            env[name] = ",".join(filter(None, [env.get(name), "127.0.0.1,localhost,::1"]))
-        return env | self.env
+        env |= self.env
+        # Programs differ in which spelling they read, so each gets the hosts of both.
+        listed = f"{env.get('no_proxy', '')},{env.get('NO_PROXY', '')},127.0.0.1,localhost,::1"
+        hosts = dict.fromkeys(host.strip() for host in listed.split(",") if host.strip())
+        direct = "*" if "*" in hosts else ",".join(hosts)
+        return env | {"NO_PROXY": direct, "no_proxy": direct}
 
 
 def command(profile: Profile, python: str) -> Command:
@@ -106,7 +119,8 @@ def fingerprint(profile: Profile, launch: Command) -> str:
         packages: object = deploy.make(profile).files["SHA256SUMS"]
     else:
         packages = engines.describe(launch.argv[0])
-    return files.digest(launch.argv, env, profile.model.overrides, stats, packages)
+    around = surroundings.digest(profile)
+    return files.digest(launch.argv, env, profile.model.overrides, stats, packages, around)
 
 
 def obtain(

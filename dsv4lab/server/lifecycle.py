@@ -15,7 +15,18 @@ from dsv4lab.files import Json
 from dsv4lab.profile import Profile
 from dsv4lab.records import Failure, Request
 from dsv4lab.runs import Run
-from dsv4lab.server import engines, kv, launch, logs, patching, preflight, provenance, registry
+from dsv4lab.server import (
+    engines,
+    external,
+    kv,
+    launch,
+    logs,
+    patching,
+    preflight,
+    provenance,
+    registry,
+    surroundings,
+)
 from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_request
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.preflight.problems import Problem
@@ -41,6 +52,7 @@ class Server:
     _endpoint: Endpoint | None = field(default=None, init=False)
     _running: RunningServer | None = field(default=None, init=False)
     _restarts: int = field(default=0, init=False)
+    _connected_to: str | None = field(default=None, init=False)  # someone else's process
 
     def for_profile(self, other: Profile, planned: bool) -> Self:
         """The server of another profile: this one, if they are run and asked alike."""
@@ -66,6 +78,51 @@ class Server:
         varied = any(key.startswith(OF_THE_ENGINE) for key in self.differences)
         return provenance.engine_label(self.profile) if varied and self.profile.launches else None
 
+    @cached_property
+    def process(self) -> external.Process | None:
+        """The process of someone else's server. None for a server of ours."""
+        url = self.profile.engine.url
+        return external.process_of(self.run, url) if url and not self.profile.launches else None
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether it is another address or model than the run's own, of someone else's."""
+        varied = self.differences.keys() & {"engine.url", "model.served_name"}
+        return bool(varied) and not self.profile.launches
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether the model is declared to be weak, or is one that we serve as such."""
+        if self.profile.model.stand_in or self.profile.launches:
+            return self.profile.model.stand_in
+        if self.is_elsewhere:
+            return any(ours.stand_in for ours in self._ours_at_that_address())
+        return bool(self.run.read().get("served_by", {}).get("stand_in"))
+
+    def _ours_at_that_address(self) -> list[RunningServer]:
+        address = str(self.profile.engine.url).replace("//localhost", "//127.0.0.1")
+        return [each for each in registry.known() if each.url == address and each.alive]
+
+    def gave(self, record: Request) -> bool | None:
+        """Whether this very server gave a stored answer. None if nothing shows it either way."""
+        if self.process is None:
+            return True  # the run is tied to all that reaches an engine of ours
+        if record.get("process") is None or (started := self.process.started()) is None:
+            return None
+        return record["process"] == started
+
+    def changed(self, records: list[Request]) -> str | None:
+        """How the server is known to differ now from the one that gave these answers."""
+        if self.process is None:
+            return surroundings.changed(self.run, self.profile)
+        self.process.started(look_again=True)
+        if any(self.gave(record) is False for record in records):
+            return "it has been restarted"
+        own = self.run.read().get("served_model")
+        asked = {record.get("served_model", own) for record in records} - {None}
+        listed = self.process.models()
+        return f"it now serves {listed[0]}" if listed and asked - set(listed) else None
+
     @property
     def max_model_len(self) -> int | None:
         """The limit that the server states, or before it is asked the profile's."""
@@ -80,16 +137,26 @@ class Server:
             shared["settings"] = varied
         if self.engine_label:
             shared["engine"] = self.engine_label
+        if self._connected_to:
+            shared["process"] = self._connected_to
+        if self._endpoint and self.is_elsewhere:
+            shared["served_model"] = self._endpoint.model
         return self.run.records.add(*(shared | record for record in records))
 
     def endpoint(self) -> Endpoint:
         """The API of a server that generates. One that has been stopped is started again."""
+        started = self.process.started() if self.process else None
+        if started and started != self._connected_to:
+            self._endpoint = None
         if not self._endpoint or (self._running and not self._running.listed):
+            self._connected_to = started
             identity = self.identity
             self._endpoint = self._connect() if self.profile.launches else self._connect_external()
             # The run is tied to its weights only now, so that damaged ones can be mended within it.
             with self.run.editing() as info:
                 info.setdefault("content", {})[identity.settings] = identity.content
+            if self.profile.launches and not self.planned:
+                surroundings.pin(self.run, self.profile)
             self._note_defects()
         return self._endpoint
 
@@ -108,6 +175,7 @@ class Server:
         """The running server that matches the profile, or a new one."""
         verbose, began = self.verbose and not self.planned, time.monotonic()
         provenance.keep_patches(self.run, self.profile)
+        surroundings.require_unchanged(self.run, self.profile)
         try:
             server, started = launch.obtain(
                 self.run, self.profile, self._before_use, self.keep, fresh, verbose
@@ -229,17 +297,24 @@ class Server:
                 f"Asking {found.model}, the first model that the server lists. For "
                 f"{', '.join(found.other_models)}, pass --model or set model.served_name."
             )
+        if not self.is_elsewhere:
+            self._pin_external(found)
+        return replace(found, start=f"seen at {time.time():.3f}")
+
+    def _pin_external(self, found: Endpoint) -> None:
+        """Tie the run to the model and the process that it meets first."""
         with self.run.editing() as info:
             if info.setdefault("served_model", found.model) != found.model:
                 raise BadInput(
                     f"The run {self.run.name} measured {info['served_model']}, "
                     f"and that address now serves {found.model}. Start a new run."
                 )
-            address = url.replace("//localhost", "//127.0.0.1")
-            for ours in (each for each in registry.known() if each.url == address and each.alive):
+            if self._connected_to:
+                pinned = info.setdefault("surroundings", {})
+                pinned.setdefault(external.STARTED_KEY, self._connected_to)
+            for ours in self._ours_at_that_address():
                 info["served_by"] = {"model": ours.title, "stand_in": ours.stand_in}
                 info["served_by"]["log"] = Path(ours.log).name
-        return replace(found, start=f"seen at {time.time():.3f}")
 
     def _connect(self) -> Endpoint:
         engine, requests = self.profile.engine, self.profile.requests.model_dump()
@@ -270,11 +345,11 @@ class Server:
 
     def _explain(self, record: Request, log: Path | None) -> bool:
         found = diagnose_request(record, log)
-        error = ServerFailed(f"One {record['kind']} request got no answer.", found)
+        error = ServerFailed("A request got no answer.", found)
         told = self.run.read().get("unplanned", ())
         if [self.stage, found.kind] not in told and not self.planned:
             print(error)
-        self.record_failure(error)
+        self.record_failure(error, of_request=record["id"])
         return False
 
     @staticmethod

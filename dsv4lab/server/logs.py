@@ -62,7 +62,7 @@ def plain(line: str) -> str:
     prefix = PREFIX.match(line)
     if prefix and prefix[0].strip():
         line = line[prefix.end() :].lstrip()
-    return str(privacy.mask(line.rstrip()))
+    return str(privacy.redact(line.rstrip()))
 
 
 def tail(path: Path, lines: int) -> str:
@@ -71,7 +71,7 @@ def tail(path: Path, lines: int) -> str:
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - max(TAIL_BYTES, 500 * lines), 0))
         text = decoded(file.read())
-    return str(privacy.mask(uncoloured("\n".join(text.splitlines()[-lines:]))))
+    return str(privacy.redact(uncoloured("\n".join(text.splitlines()[-lines:]))))
 
 
 def follow(path: Path) -> Iterator[tuple[list[str], str]]:

@@ -73,6 +73,12 @@ def plan(profile: Profile) -> Survey | None:
     return _plans[key]
 
 
+def forget() -> None:
+    """Look at the engine afresh, since its source has changed."""
+    _plans.clear()
+    engines.describe.cache_clear()
+
+
 def _aiters_variables(engine: Engine | None) -> dict[str, str]:
     every = engines.variables(engine) if engine else os.environ
     return {name: value for name, value in every.items() if name.startswith("AITER_")}

@@ -16,7 +16,7 @@ from dsv4lab.patches import pack, status
 from dsv4lab.profile import Profile, can_change_a_result, change, differences
 from dsv4lab.profile.schema import Model
 from dsv4lab.runs import Run, study_runs
-from dsv4lab.server import engines, environment, fitting, patching, weights
+from dsv4lab.server import engines, environment, external, fitting, patching, surroundings, weights
 
 SAMPLE_BYTES = 64 << 10
 PLACES = ("model.dir", "engine.python", "patches.pack", "patches.vllm_dir", "patches.files")
@@ -58,18 +58,32 @@ def moved(run: Run, profile: Profile) -> str | None:
 
 
 def continuable(profile: Profile) -> Run | None:
-    """The latest idle run that has these settings and this machine.
+    """The latest idle run that has these settings and this machine, and may have this server.
 
     A folder may differ only if the run's own is gone, as it is when a workspace has been moved.
     """
+    other_server = None
     for run in study_runs(profile.name):
         changed = run.differences(profile)
         places = [changed[key][0] or "." for key in PLACES if key in changed]
         paths = [path for was in places for path in (was if isinstance(was, list) else [was])]
         unlike = any(map(can_change_a_result, changed)) or any(map(os.path.exists, paths))
-        if not (unlike or run.runner() or moved(run, profile) or _edited(run, profile)):
-            return run.adopt(profile)
+        if unlike or run.runner() or moved(run, profile) or _edited(run, profile):
+            continue
+        if how := server_changed(run, profile):
+            other_server = other_server or f"The run {run.name} measured another server: {how}."
+            if profile.launches:
+                continue
+            break  # an older run saw an older process
+        return run.adopt(profile)
+    if other_server:
+        print(other_server)
     return None
+
+
+def server_changed(run: Run, profile: Profile) -> str | None:
+    """How the server is known to differ from the one that gave the run's answers."""
+    return surroundings.changed(run, profile) if profile.launches else external.changed(run)
 
 
 def _variants(profile: Profile) -> list[Profile]:
@@ -160,6 +174,8 @@ def pin(run: Run) -> None:
 def identity(run: Run, profile: Profile) -> Identity:
     """The hashes that name a server. Raises if the run's weights or patches have changed."""
     pin(run)
+    if profile.launches:
+        surroundings.require_unchanged(run, profile)
     settings, survey = profile.server_settings(), patching.plan(profile)
     if versions := other_engine(run, profile):
         settings = settings | {"versions": versions}
@@ -234,6 +250,9 @@ def facts(run: Run, stage: str | None = None, profile: Profile | None = None) ->
         served = info.get("served_model") or found["model"]
         # Asked through a stand-in's profile, the real model is still the real model.
         is_real = "deepseek-v4" in served.lower() and profile.model.source != "canary"
+        elsewhere = (r.get("served_model") for r in run.records.last_attempts(stage=stage))
+        names = [info.get("served_model"), *elsewhere]
+        served = " / ".join(dict.fromkeys(filter(None, names))) or served
         found |= {"model": served, "stand_in": found["stand_in"] and not is_real}
         found |= dict.fromkeys(("engine", "hardware"), say("unknown"))
         return found | info.get("served_by", {})

@@ -218,7 +218,7 @@ def _hub_errors(model: Model) -> Iterator[None]:
     except LabError:
         raise
     except Exception as error:  # each client has a family of errors of its own
-        cause = privacy.mask(" ".join(str(error).split())[:400]) or type(error).__name__
+        cause = privacy.redact(" ".join(str(error).split())[:400]) or type(error).__name__
         if model.is_ours:
             raise Failed(f"Could not write {model.id}: {cause}.") from None
         elsewhere = OUT_OF_REACH if model.source == "huggingface" else ""

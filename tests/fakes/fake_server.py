@@ -41,6 +41,7 @@ class FakeServer(ThreadingHTTPServer):
         self.answer, self.count, self.tokenize, self.limit = answer, count, tokenize, limit
         self.model, self.key, self.others = "fake", None, []
         self.sees_tools = False
+        self.started = None  # its process's start time, as /metrics gives it
         self.routes = {}  # further POST routes, each a function to call
         self.canary = None  # answers a request for its needles' logprobs with a whole body
         self.requests, self.seen = [], set()
@@ -77,6 +78,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/metrics" and self.server.canary:
             self.begin(200, "text/plain")
             return self.wfile.write(self.server.canary.metrics().encode())
+        if self.path == "/metrics" and self.server.started:
+            self.begin(200, "text/plain")
+            return self.wfile.write(f"process_start_time_seconds {self.server.started}\n".encode())
         if self.path != "/v1/models":
             return self.reply(404, {"detail": "Not Found"})
         card = {"id": self.server.model, "max_model_len": self.server.limit}

@@ -201,7 +201,7 @@ def _execute(argv: list[str], env: dict[str, str], log: Path) -> str | None:
         processes.ticking("running lm-eval", lambda: progress),
     ):
         output = io.TextIOWrapper(process.stdout or io.BytesIO(), errors="replace")
-        for line in map(privacy.mask, output):
+        for line in map(privacy.redact, output):
             if counts := PROGRESS.search(line):
                 progress = "{} of {} requests".format(*counts.groups())
                 continue

@@ -16,11 +16,9 @@ from dsv4lab.client.reply import MAX_STORED_CHARS
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.errors import Failed
 from dsv4lab.experiments import BadInput, Endpoint, Experiment, Json, Lab
+from dsv4lab.experiments.needle.concluding import cached_pairs, caveats, conclude
 from dsv4lab.experiments.needle.judging import inspected, judge, names_a_key, near_miss, quoted
 from dsv4lab.experiments.needle.reading import (
-    cached_pairs,
-    caveats,
-    conclude,
     heatmap,
     listing,
     matrix,

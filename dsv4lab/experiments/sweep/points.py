@@ -20,7 +20,16 @@ from dsv4lab.experiments import Json, needle, prefill
 from dsv4lab.lab import Lab, Observer
 from dsv4lab.records import Failure, NeedleRecord, Timing
 from dsv4lab.runs import Run, RunInfo
-from dsv4lab.server import diagnosis, engines, lifecycle, patching, provenance, registry, weights
+from dsv4lab.server import (
+    diagnosis,
+    engines,
+    lifecycle,
+    patching,
+    provenance,
+    registry,
+    surroundings,
+    weights,
+)
 from dsv4lab.server.launch import ServerFailed
 
 # What Ray starts for this machine alone listens on loopback, and reports to nobody.
@@ -83,7 +92,8 @@ class RayTask(NamedTuple):
 def _on_node(task: RayTask, folder: Path, send: queue.SimpleQueue[tuple[str, Any]]) -> Point:
     if task.code != workspace.code_digest():
         raise BadInput("A node has another version of dsv4lab. Install the same one everywhere.")
-    info = {k: v for k, v in task.info.items() if k not in ("machine", "runner", "kernel")}
+    of_the_head = ("machine", "surroundings", "runner", "kernel")
+    info = {k: v for k, v in task.info.items() if k not in of_the_head}
     files.write_json(folder / "run.json", info)
     if task.known:
         Run(folder).records.add(*task.known)
@@ -98,6 +108,10 @@ def _on_node(task: RayTask, folder: Path, send: queue.SimpleQueue[tuple[str, Any
     there = there | provenance.other_engine(run, settings)  # an arm may have its own
     if unlike := [name for name in there if name != "hardware" and there[name] != here.get(name)]:
         raise BadInput(f"A node's engine differs from this run's in: {', '.join(unlike)}.")
+    pinned = task.info.get("surroundings", {})
+    for name, digest in surroundings.of_the_source(settings, run.profile).items():
+        if pinned.get(name, digest) != digest:
+            raise BadInput(f"A node's engine differs from this run's in {name}.")
     lab = Lab(run, settings, "topk_sweep")
     with registry.stopped_on_exit(run.key):
         try:
@@ -189,6 +203,7 @@ def executor(lab: Lab) -> Iterator[Executor]:
         command = "DSV4LAB_SYNC='--no-dev --extra ray' scripts/run.sh ..."
         raise BadInput(f"Ray is not installed. Run: {command}") from None
     provenance.pin(lab.run)
+    surroundings.pin(lab.run, lab.profile)
     lab.release()  # the launch stage's server would hold a GPU that Ray counts as free
     with contextlib.ExitStack() as cleanup:
         if not ray.is_initialized():

@@ -66,7 +66,7 @@ class Diagnosis:
 
 def _diagnose(blocks: Iterable[str], serving: bool = False) -> Diagnosis:
     log = suspects.read(blocks, serving)
-    versions, failure = privacy.mask(log.versions), log.failure
+    versions, failure = privacy.redact(log.versions), log.failure
     if not failure:
         return Diagnosis("none", log.figures, phase=log.phase, versions=versions)
     cause = failure.cause()
@@ -107,7 +107,7 @@ def _in_our_units(figures: Json) -> Json:
 
 
 def _tidy(lines: list[str]) -> list[str]:
-    masked = privacy.mask(list(dict.fromkeys(filter(None, lines)))[:10])
+    masked = privacy.redact(list(dict.fromkeys(filter(None, lines)))[:10])
     return [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line[:1000]) for line in masked]
 
 

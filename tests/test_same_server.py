@@ -1,0 +1,234 @@
+"""A stored answer is evidence only for the server that gave it."""
+
+import itertools
+import shutil
+
+import pytest
+from fake_server import find_keys
+from helpers import FAKES, cli, sets
+
+import dsv4lab
+from dsv4lab.errors import BadInput, Failed, NotJudged
+from dsv4lab.experiments import needle
+from dsv4lab.runs import every_run
+from dsv4lab.server import engines, external
+
+GRID = "needle={lengths: 512, depths: [0, 1], seed: 1}"
+
+
+def loops(prompt):
+    return {"content": " the" * 40, "finish": "length"}
+
+
+def opened(server, stage="needle", **more):
+    return dsv4lab.open(
+        "endpoint", settings=[f"engine.url={server.url}", GRID], stage=stage, **more
+    )
+
+
+def needles(lab):
+    """What notebook 06 does. Returns the conclusion's words."""
+    lab.conclude(needle.conclude(needle.measure(lab)))
+    return " ".join(line["text"] for line in lab.results.read()["conclusion"]["lines"])
+
+
+def asked(server):
+    return sum(path != "/tokenize" for path, _ in server.requests)
+
+
+@pytest.fixture(autouse=True)
+def looks_every_time(monkeypatch):
+    monkeypatch.setattr(external, "FRESH_S", 0)
+    monkeypatch.setattr(external, "IDLE_RATIO", 0)
+
+
+@pytest.mark.parametrize("stage", ["needle", "door"])
+@pytest.mark.parametrize("reopened", [True, False])
+@pytest.mark.parametrize("starts", [(None, None), (100.0, 200.0), (100.0, None), (None, 200.0)])
+def test_a_concluded_stage_asks_a_server_that_may_have_changed(serve, stage, reopened, starts):
+    server = serve()
+    server.started = starts[0]
+    lab = opened(server, stage)
+    needles(lab)
+    server.answer, server.started = loops, starts[1]
+    with pytest.raises(Failed, match="Found 0 of 2"):
+        needles(opened(server, stage) if reopened else lab)
+
+
+def test_a_server_that_has_been_stopped_does_not_pass(serve):
+    server = serve()
+    server.started = 100.0
+    needles(opened(server))
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(Failed, match="No answer from"):
+        needles(opened(server))
+
+
+def test_the_same_process_is_not_asked_again_and_the_result_says_when_it_was(serve):
+    server = serve()
+    server.started = 100.0
+    assert "reused" not in needles(opened(server))
+    assert "Stored results reused: 2, given " in needles(opened(server))
+    assert asked(server) == 2 and len(every_run()) == 1
+
+
+@pytest.mark.parametrize(("starts", "more"), [((None, None), 0), ((100.0, 200.0), 2)])
+def test_an_interrupted_stage_goes_on_unless_the_server_was_restarted(serve, starts, more):
+    server = serve()
+    server.started = starts[0]
+    needle.measure(opened(server))
+    server.started = starts[1]
+    needles(opened(server))
+    assert asked(server) == 2 + more
+
+
+def test_a_run_that_is_named_is_read_and_never_mixed_with_a_new_process(serve):
+    server = serve()
+    server.started = 100.0
+    lab = opened(server)
+    needles(lab)
+    server.started = 200.0
+    assert "Stored results reused" in needles(dsv4lab.open(run=lab.run.name, stage="needle"))
+    assert asked(server) == 2
+    with pytest.raises(NotJudged, match="restarted"):
+        needles(dsv4lab.open(run=lab.run.name, stage="needle", lengths="512,1K"))
+
+
+def test_a_restart_before_the_conclusion_is_not_judged(serve):
+    server = serve()
+    server.started = 100.0
+    lab = opened(server)
+    df = needle.measure(lab)
+    server.started = 200.0
+    with pytest.raises(NotJudged, match="restarted"):
+        lab.conclude(needle.conclude(df))
+    assert "Found 2 of 2" in needles(lab) and asked(server) == 4
+
+
+def test_several_processes_behind_one_address_pass_and_are_asked_again(serve):
+    class Turns:
+        times = itertools.cycle(["100.0", "200.0"])
+
+        def __format__(self, spec):
+            return next(self.times)
+
+    server = serve()
+    server.started = Turns()
+    for times in (1, 2):
+        assert "Found 2 of 2" in needles(opened(server)) and asked(server) == 2 * times
+
+
+@pytest.mark.parametrize(
+    ("change", "requests"), [({}, 1), ({"started": 2.0}, 2), ({"model": "b"}, 2)]
+)
+def test_a_question_of_ones_own_is_reused_unless_the_server_is_known_to_have_changed(
+    serve, change, requests
+):
+    server = serve()
+    server.started = 1.0 if "started" in change else None
+    for _ in range(2):
+        lab = opened(server, "mine")
+        lab.ask("Hi")
+        lab.conclude("It answers.")
+        vars(server).update(change)
+    assert asked(server) == requests
+
+
+def test_a_resume_asks_a_restarted_server_in_a_new_run(serve):
+    server = serve()
+    server.started = 100.0
+    assert cli("run", "--url", server.url, "--only", "needle", *sets(GRID)).returncode == 0
+    assert "passed earlier" in cli("run", "--resume").stdout
+    server.answer, server.started = loops, 200.0
+    done = cli("run", "--resume")
+    assert done.returncode == 1 and "has been restarted" in done.stdout and len(every_run()) == 2
+
+
+def test_another_address_is_asked_under_its_own_name(serve):
+    first, second = serve(), serve(answer=lambda prompt: "second")
+    second.model = "other"
+    lab = opened(first, "mine")
+    lab.ask("Hi")
+    record = lab.at({"engine.url": second.url}).ask("Hi")
+    assert (record["answer"], record["served_model"]) == ("second", "other")
+    assert lab.ask("Again")["answer"] == find_keys("Again")
+    lab.conclude("Both answer.")
+
+
+@pytest.fixture
+def own_vllm(toy, tmp_path):
+    """The toy profile's engine, from a copy that a test may edit. A variable makes it wrong."""
+    shutil.copytree(FAKES, tmp_path / "site", ignore=shutil.ignore_patterns("__pycache__"))
+    python = tmp_path / "engine" / "python"
+    python.write_text(python.read_text().replace(str(FAKES), str(tmp_path / "site")))
+    source = tmp_path / "site" / "vllm" / "entrypoints" / "openai" / "api_server.py"
+    switches = 'os.getenv("VLLM_ROCM_USE_AITER") or os.getenv("MY_KERNEL")'
+    source.write_text(
+        source.read_text().replace(">= 0.5 else", f">= 0.5 and not ({switches}) else")
+    )
+    engines.describe.cache_clear()
+    return source
+
+
+def edit_in_place(source):
+    source.write_text(source.read_text().replace(">= 0.5 and", ">= 9e9 and"))
+
+
+@pytest.mark.parametrize("change", ["VLLM_ROCM_USE_AITER", "MY_KERNEL", "source"])
+def test_what_reaches_our_engine_makes_it_another_server(toy, own_vllm, monkeypatch, change):
+    first = dsv4lab.open(toy, stage="needle")
+    assert "Found 4 of 4" in needles(first)
+    records, original = first.run.records.of("needle"), own_vllm.read_text()
+    with monkeypatch.context() as patch:
+        if change == "source":
+            edit_in_place(own_vllm)
+        else:
+            patch.setenv(change, "1")
+        with pytest.raises(NotJudged, match="as it is now"):
+            needles(first)
+        with pytest.raises(Failed, match="Found 0 of 4"):
+            needles(dsv4lab.open(toy, stage="needle"))
+        with pytest.raises(BadInput, match="measured another server"):
+            needles(dsv4lab.open(run=first.run.name, stage="needle"))
+    own_vllm.write_text(original)
+    again = dsv4lab.open(toy, stage="needle")
+    assert "Found 4 of 4" in needles(again) and again.run.records.of("needle") == records
+
+
+def test_a_resume_after_an_export_asks_the_new_server(toy, own_vllm, monkeypatch):
+    assert cli("run", toy, "--only", "needle").returncode == 0
+    with monkeypatch.context() as patch:
+        patch.setenv("VLLM_ROCM_USE_AITER", "1")
+        done = cli("run", "--resume")
+    assert done.returncode == 1 and "Found 0 of 4" in done.stdout
+    assert "VLLM_ROCM_USE_AITER was not set and is 1" in done.stdout
+    assert cli("run", toy, "--resume").returncode == 0 and len(every_run()) == 2
+
+
+def test_what_differs_between_shells_leaves_the_server_the_same(toy, monkeypatch):
+    first = dsv4lab.open(toy, stage="needle")
+    needles(first)
+    for name in ("HIP_VISIBLE_DEVICES", "VLLM_LOGGING_LEVEL", "JPY_SESSION_NAME", "TERM"):
+        monkeypatch.setenv(name, "0")
+    assert dsv4lab.open(toy, stage="needle").run == first.run
+
+
+@pytest.mark.parametrize("name", ["weights/tokenizer.json", "chat.jinja"])
+def test_an_edited_tokenizer_or_template_makes_it_another_server(toy, tmp_path, name):
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    template = {"engine.flags.chat-template": str(tmp_path / "chat.jinja")}
+    first = dsv4lab.open(toy, stage="needle", settings=template, keep_server=False)
+    needles(first)
+    (tmp_path / name).write_text('{"edited": true}')
+    assert dsv4lab.open(toy, stage="needle", settings=template).run != first.run
+
+
+def test_a_run_that_stored_no_surroundings_is_judged_by_its_environment_report(toy, monkeypatch):
+    assert cli("run", toy, "--only", "environment,needle").returncode == 0
+    (run,) = every_run()
+    with run.editing() as info:
+        del info["surroundings"]
+    assert dsv4lab.open(toy, stage="needle").run == run
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    assert dsv4lab.open(toy, stage="needle").run != run
