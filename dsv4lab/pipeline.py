@@ -103,10 +103,7 @@ def _on_todays_server(run: Run) -> Run:
     if run.profile.launches:
         print("To go on with that run, stop this one, undo the change, and resume again.")
     kept = {key: value for key, value in info.items() if key in ("batch", "only")}
-    asked = {
-        k: v for state in info["stages"].values() for k, v in state.get("parameters", {}).items()
-    }
-    return Run.create(change(run.profile, asked), replaces=first, **kept)
+    return Run.create(run.profile, replaces=first, **kept)
 
 
 def _skip_reason(run: Run, stage: Experiment, only: Sequence[str]) -> str | None:

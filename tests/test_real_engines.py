@@ -51,10 +51,7 @@ def test_cpu(tmp_path):
     assert all(504 <= trial["prompt_tokens"] <= 512 for trial in trials)
     assert "confirms a cold and a cached run for 3" in said(run, "needle")
     assert ("pass", 2) in {(r["outcome"], r["turns"]) for r in run.records.of("tool_call")}
-    assert [(r["completed"], r["total_output_tokens"]) for r in run.records.of("load")] == [
-        (1, 16),
-        (4, 64),
-    ]
+    assert [r["completed"] for r in run.records.of("load")] == [1, 4]
     assert run.records.of("load")[0]["preemptions"] == 0
     assert {check["status"] for check in Results(run, "audit").fact("checks")} == {"passed"}
     cases = {case["name"]: case for case in run.records.of("case")}

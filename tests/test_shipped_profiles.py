@@ -15,7 +15,12 @@ from dsv4lab.server import fitting
 
 BY_NAME = {"accuracy", "profiling", "tuning", "gemms"}  # stages that run only when asked for
 NO_TOOLS = ("tool_calls.pass_mark=0", "tool_calls.bfcl_pass_mark=0")  # the fake calls none
-SLOW_PREFILL = ("engine.env.FAKE_PREFILL_S=0.4", "topk_sweep.confirm_restarts=0", "load.repeats=1")
+SLOW_PREFILL = (
+    "engine.env.FAKE_PREFILL_S=0.4",
+    "topk_sweep.confirm_restarts=0",
+    "load.repeats=1",
+    "engine.env.FAKE_CACHED_PROMPTS=3",
+)
 MI300X = (
     *NO_TOOLS,
     *SLOW_PREFILL,

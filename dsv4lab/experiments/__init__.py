@@ -180,5 +180,6 @@ _preparation = functools.partial(Experiment, blocks=lambda _: True, prepares=Tru
 Experiment("01", "environment", "Environment", place=90, published=_versions).register()
 _preparation("02", "download", "Download", not_ours, place=91).register()
 _preparation("03", "runtime_tree", "Runtime tree", not_ours, place=92).register()
-_preparation("04", "patches", "Patches", _no_patches, place=80).register()
+# The launch's preflight refuses a server that lacks a needed patch, and honours --force.
+Experiment("04", "patches", "Patches", _no_patches, prepares=True, place=80).register()
 Experiment("11", REPORT, "Report", place=99).register()

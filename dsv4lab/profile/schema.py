@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from dsv4lab.files import Json
 from dsv4lab.profile import values
 from dsv4lab.profile.fields import (
+    MAX_PROMPT_TOKENS,
     NEUTRAL,
     Changes,
     Count,
@@ -173,7 +174,7 @@ class Canary(Section):
     enabled: bool = False
     required: Neutral[bool] = True
     size: CanarySize = "full"
-    longest: Annotated[Tokens, Field(ge=320)] = 4096
+    longest: Annotated[Count, Field(ge=320, le=MAX_PROMPT_TOKENS)] = 4096
     needles: Positive = 12
     low_topk: bool = True
     distances: Annotated[list[Distance], Listed, Sorted, Field(max_length=8)] = [
@@ -265,7 +266,10 @@ class Audit(Section):
 class Accuracy(Section):
     enabled: bool = False
     lengths: Annotated[
-        list[Annotated[Tokens, Field(ge=512)]], Listed, Sorted, Field(max_length=8)
+        list[Annotated[Count, Field(ge=512, le=MAX_PROMPT_TOKENS)]],
+        Listed,
+        Sorted,
+        Field(max_length=8),
     ] = [4096]
     against: Neutral[Text | None] = None
     task: Text | None = None

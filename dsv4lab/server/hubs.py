@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dsv4lab import files, workspace
@@ -29,6 +29,7 @@ class Remote:
     sizes: dict[str, int]
     fetch: Callable[[list[str], Path], object]
     aliases: tuple[str, ...] = ()  # other names of these same weights
+    sha256: dict[str, str] = field(default_factory=dict)  # of the files for which the hub gives it
 
 
 def _wanted(name: str) -> bool:
@@ -56,6 +57,7 @@ def modelscope(model: Model) -> Remote:
             model.id, revision=revision, local_dir=str(folder), allow_patterns=names
         ),
         (f"{revision} (content {files.digest(hashes)})",),  # as some stored runs name it
+        {file.path: file.sha256 for file in listed if file.sha256},
     )
 
 
@@ -79,6 +81,7 @@ def huggingface(model: Model) -> Remote:
         ),
         # Every edit is a new commit, also one that changes no file of the model.
         (_content(hashes),) if all(file.blob_id for file in listed) else (),
+        {file.rfilename: file.lfs.sha256 for file in listed if file.lfs},
     )
 
 

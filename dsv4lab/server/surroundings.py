@@ -12,7 +12,7 @@ import hashlib
 import os
 import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -42,7 +42,6 @@ SETTINGS_FILES = (".json", ".jinja", ".jinja2", ".j2", ".yaml", ".yml", ".py", "
 BUILT_WHILE_SERVING = ("__pycache__", "build")
 WHOLE_BYTES = 16 << 20  # of a larger file, only the size and this much of the end count
 ONE_INSTALL_S = 600  # the files of one installation are written within this time
-_last_seen: dict[str, str] = {}  # the digest of each folder of source, in this process
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,14 @@ class Source:
     edited_at: float  # when a file was last changed after the installation, or 0
 
 
+_last_seen: dict[str, Source] = {}  # by folder, in this process
+
+
 def of(profile: Profile, base: Profile) -> dict[str, str]:
     """All that reaches this profile's engine now. `base` is its run's own profile."""
+    found = of_the_source(profile, base)
     exported = variables(base)
-    found = _named(exported) | of_the_source(profile, base)
+    found |= _named(exported)
     for name, path in _files(profile, base, exported).items():
         found[name] = _digest(_content(path))
     return found
@@ -74,7 +77,8 @@ def variables(profile: Profile, exported: Mapping[str, str] = os.environ) -> dic
     """The exported variables that can change what the engine computes. Keys are left out."""
     if engines.find(profile.engine) is None:  # a container inherits none
         return {}
-    read = {name for source in sources(profile).values() for name in source.variables}
+    last_read = (_last_seen.get(folder) or _source(folder) for folder in _folders(profile).values())
+    read = {name for source in last_read for name in source.variables}
     read |= _read_by_own_patches(profile)
     found = {}
     for name, value in sorted(exported.items()):
@@ -86,6 +90,10 @@ def variables(profile: Profile, exported: Mapping[str, str] = os.environ) -> dic
 
 
 def sources(profile: Profile) -> dict[str, Source]:
+    return {name: _source(folder) for name, folder in _folders(profile).items()}
+
+
+def _folders(profile: Profile) -> dict[str, str]:
     """The packages that compute the model, by name. A container's lie in its image."""
     python = engines.find(profile.engine)
     if python is None:
@@ -94,7 +102,7 @@ def sources(profile: Profile) -> dict[str, Source]:
     folders = described.get("folders", {})
     if not engines.is_vllm(profile):
         folders = {"transformers": described.get("transformers_folder")}
-    return {name: _source(folder) for name, folder in folders.items() if folder}
+    return {name: folder for name, folder in folders.items() if folder and Path(folder).is_dir()}
 
 
 def pin(run: Run, profile: Profile) -> None:
@@ -187,7 +195,7 @@ def _variables_in(code: str | bytes) -> list[str]:
 
 def _source(folder: str) -> Source:
     """Read a package. Its content is read only when the files' sizes or times have changed."""
-    stats = _stats(folder)
+    stats = sorted(_stats(folder))
     listing = files.digest(stats)
     cached = workspace.cache() / "sources" / f"{files.digest(folder)}.json"
     source = None
@@ -196,26 +204,23 @@ def _source(folder: str) -> Source:
     if source is None or source.listing != listing:
         source = _read(folder, stats, listing)
         files.write_json(cached, asdict(source))
-    if _last_seen.setdefault(folder, source.digest) != source.digest:
-        _last_seen[folder] = source.digest
+    if _last_seen.get(folder, source).digest != source.digest:
         patching.forget()
+    _last_seen[folder] = source
     return source
 
 
-def _stats(folder: str) -> list[tuple[str, int, int]]:
+def _stats(folder: str, inner: str = "") -> Iterator[tuple[str, int, int]]:
     """Each source file's path within the folder, its size, and its time in nanoseconds."""
-    found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name not in BUILT_WHILE_SERVING]
-        is_jit = parent.endswith("/jit")  # where AITER keeps the modules that it builds
-        for name in names:
-            if name.endswith(SOURCE) and not (is_jit and name.endswith(".so")):
-                with contextlib.suppress(OSError):  # a broken link
-                    stat = Path(parent, name).stat()
-                    found.append(
-                        (f"{parent[len(folder) :]}/{name}", stat.st_size, stat.st_mtime_ns)
-                    )
-    return sorted(found)
+    is_jit = inner.endswith("/jit")  # where AITER keeps the modules that it builds
+    for entry in list(os.scandir(folder + inner)):
+        path = f"{inner}/{entry.name}"
+        if entry.is_dir(follow_symlinks=False):
+            if entry.name not in BUILT_WHILE_SERVING:
+                yield from _stats(folder, path)
+        elif path.endswith(SOURCE) and entry.is_file() and not (is_jit and path.endswith(".so")):
+            stat = entry.stat()
+            yield path, stat.st_size, stat.st_mtime_ns
 
 
 def _read(folder: str, stats: list[tuple[str, int, int]], listing: str) -> Source:

@@ -46,6 +46,8 @@ worker = subprocess.Popen(
 if fault == "never_ready":
     time.sleep(3600)
 hung = False
+recent = []
+CACHED_PROMPTS = int(os.environ.get("FAKE_CACHED_PROMPTS", 10**9))
 # As AITER does: with a row for this shape it is faster or slower, and without one it says so.
 table = os.environ.get("AITER_CONFIG_GEMM_A8W8_BLOCKSCALE")
 tuned = bool(table) and ",1,768,7168," in Path(table).read_text()
@@ -68,6 +70,9 @@ if fault != "stubborn":
 
 def answer(prompt):
     global hung
+    recent.append(prompt)
+    if len(recent) > CACHED_PROMPTS:
+        server.seen.intersection_update(recent[-CACHED_PROMPTS:-1])
     if KEY.search(prompt) and trigger.exists():
         hung = trigger.read_text() == "hang"
         trigger.unlink()
