@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import json
 import os
 import time
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
+from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM, Attempt, Dialect
 from dsv4lab.client.reply import Reply, error_text
 from dsv4lab.errors import BadInput, Failed, TooLong, suggest
 from dsv4lab.files import Json
@@ -22,6 +24,7 @@ Prompt = str | list[Json]  # text, or messages
 MAX_REPLY_BYTES = 16 << 20
 MOST_RETRIES, LONGEST_WAIT_S = 5, 120  # for one request to a busy server
 LISTING_TIMEOUT_S = 30
+NO_SUCH_ROUTE = (404, 405, 501)  # any other failure may pass
 
 
 def is_local(url: str) -> bool:
@@ -107,7 +110,7 @@ class Endpoint:
     thinking: bool = False
     start: str = ""  # tells one start of a server from the next
     other_models: tuple[str, ...] = ()  # that the server lists too, where none was named
-    _lacks: set[str] = field(default_factory=set, compare=False, repr=False)  # missing routes
+    dialect: Dialect = field(default_factory=Dialect, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout_s <= MAX_SECONDS:
@@ -157,22 +160,54 @@ class Endpoint:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         # Whether DeepSeek-V4 thinks by default differs between vLLM versions, so we always say.
         kwargs = {"thinking": self.thinking}
-        return {"model": self.model, "messages": messages, "chat_template_kwargs": kwargs}
+        return {"model": self.model, "messages": messages, TEMPLATE: kwargs}
 
-    def ask(self, prompt: Prompt, max_tokens: int, style: str = "chat", **more: Any) -> Reply:
-        """Send one request, greedy by default. A failure is returned as a reply, not raised."""
+    def attempt(
+        self, prompt: Prompt, style: str, fields: Json, optional: Json, room: int
+    ) -> Attempt:
+        """A request with these `fields`, and with the `optional` ones if the server takes them.
+
+        `room` is added to max_tokens on a server that thinks although it is told not to.
+        """
+        ours = self.body(prompt, style)
+        body = ours | optional | fields
+        if TEMPLATE in ours:
+            body[TEMPLATE] = ours[TEMPLATE] | optional.get(TEMPLATE, {}) | fields.get(TEMPLATE, {})
+        names = dict.fromkeys(name for name in (TEMPLATE, *optional) if name not in fields)
+        return Attempt(self.dialect, body, names, room)
+
+    def ask(
+        self,
+        prompt: Prompt,
+        max_tokens: int,
+        style: str = "chat",
+        *,
+        extra_body: Json | None = None,
+        optional: Json | None = None,
+        room: int = THINKING_ROOM,
+        **more: Any,
+    ) -> Reply:
+        """Send one request, greedy by default. A failure is returned as a reply, not raised.
+
+        `attempt` explains `optional` and `room`. Every other field is sent as it is given.
+        """
+        fields = {"max_tokens": max_tokens, "temperature": 0} | more | (extra_body or {})
+        attempt = self.attempt(prompt, style, fields, optional or {}, room)
+        reply = self.send(attempt.body())
+        while attempt.again(reply, self.send):
+            reply = self.send(attempt.body()).in_place_of(reply)
+        return reply.after_thinking() if attempt.thinks else reply
+
+    def send(self, body: Json) -> Reply:
+        """Send a request's body as it is."""
         import openai
 
-        body, extra = self.body(prompt, style), dict(more.pop("extra_body", {}))
-        if style == "chat":
-            name = "chat_template_kwargs"
-            extra[name] = body.pop(name) | extra.get(name, {})
-        api = self.client.chat.completions if style == "chat" else self.client.completions
-        create = api.with_raw_response.create
+        api = self.client.chat.completions if "messages" in body else self.client.completions
+        main = {name: body[name] for name in ("model", "messages", "prompt") if name in body}
+        rest = {name: value for name, value in body.items() if name not in main}
         started = time.perf_counter()
         try:
-            options = {"max_tokens": max_tokens, "temperature": 0, "timeout": self.timeout_s}
-            response = create(**body, **options | more, extra_body=extra)
+            response = api.with_raw_response.create(**main, extra_body=rest, timeout=self.timeout_s)
             reply = Reply.from_body(response.http_response.content)
             started = response.http_request.extensions["sent"]  # a wait is no part of its time
         except (openai.APITimeoutError, httpx2.TimeoutException):
@@ -182,19 +217,28 @@ class Endpoint:
             reply = Reply(failure="error", status=error.status_code, error=message)
         except (openai.APIError, httpx2.HTTPError) as error:
             reply = Reply(failure="error", error=str(error.__cause__ or error))
-        if self.thinking and style == "chat":
-            reply = reply.after_thinking()
         return replace(reply, seconds=round(time.perf_counter() - started, 4))
+
+    def _route(self, path: str, timeout_s: float, body: Json | None = None) -> str:
+        """What a route answers that not every server has. Empty if it does not answer."""
+        if path in self.dialect.missing_routes:
+            return ""
+        method = "POST" if body else "GET"
+        try:
+            response = self.http.request(method, self.url + path, json=body, timeout=timeout_s)
+        except httpx2.HTTPError:
+            return ""
+        if response.status_code in NO_SUCH_ROUTE:
+            self.dialect.missing_routes.add(path)
+        return response.text if response.status_code == 200 else ""
 
     def count(self, prompt: str, style: str) -> int:
         """The prompt's tokens as the server counts them: /tokenize, or else a one-token request."""
-        if "tokenize" not in self._lacks:
-            try:
-                url, body = f"{self.url}/tokenize", self.body(prompt, style)
-                response = self.http.post(url, json=body, timeout=min(self.timeout_s, 120))
-                return int(response.raise_for_status().json()["count"])
-            except (httpx2.HTTPError, ValueError, KeyError, TypeError):
-                self._lacks.add("tokenize")
+        body = self.attempt(prompt, style, {}, {}, room=0).body()
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            return int(
+                json.loads(self._route("/tokenize", min(self.timeout_s, 120), body))["count"]
+            )
         reply = self.ask(prompt, 1, style)
         if reply.prompt_tokens is None:
             cause = reply.problem or "it has no /tokenize and reports no usage"
@@ -206,13 +250,7 @@ class Endpoint:
 
     def metrics(self) -> str:
         """The text of /metrics. Empty where the server has none."""
-        if "metrics" not in self._lacks:
-            with contextlib.suppress(httpx2.HTTPError):
-                response = self.http.get(f"{self.url}/metrics", timeout=10)
-                if response.status_code == 200:
-                    return response.text
-                self._lacks.add("metrics")
-        return ""
+        return self._route("/metrics", 10)
 
     def unhealthy(self, deadline_s: float) -> str | None:
         """Ask for one token, and say why none came. A dead engine still lists its model."""

@@ -1,11 +1,13 @@
 """Flaws in the form of a model's text, which show a broken server whatever was asked."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 EMPTY, LOOP, ECHO, STRAY = "empty text", "a loop", "an echo of the prompt", "a stray script"
 MARKUP, SPECIAL, BROKEN = "tool markup", "a special token", "broken characters"
+UNFINISHED, DEBRIS = "an end inside its reasoning", "debris in place of words"
 # A weak model that samples makes these slips by itself, in about one short reply
 # in 1,000. The rate allows for longer replies.
 SLIPS, SLIP_RATE = (BROKEN, STRAY, LOOP), 0.01
@@ -36,11 +38,24 @@ LONGEST_UNIT = 400  # characters
 RAMBLE_WORDS, RAMBLE_BYTES = 4, 32  # a weak model repeats whole sentences, which are longer
 LAYOUT = set(" \t\r\n-=_*#~.+|:0─━═…—")  # a rule, a table or a number repeats these
 ECHO_BYTES, OPENING = 160, 24
+# No word looks like this: no vowel, a capital or a digit inside, or too many consonants or letters.
+NO_WORD = re.compile(
+    r"^[^aeiouyAEIOUY]{3,}$|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|[^\W\daeiouyAEIOUY]{6}|\w{25}"
+)
+WINDOW_LETTERS = 300  # about 70 words
+ODD_SHARE, NEW_SHARE, USUAL_NEW_SHARE = 0.5, 0.93, 0.75
 
 
 class Flaw(NamedTuple):
     kind: str
     at: int  # where in the text it starts
+
+
+class _Word(NamedTuple):
+    at: int
+    letters: int
+    odd: int  # its letters, if it is not shaped like a word
+    new: int  # likewise, if the text has not had it before
 
 
 def find(
@@ -65,6 +80,35 @@ def in_reasoning(text: str, prompt: str, cut: bool) -> Flaw | None:
 def first_loop(text: str, model: Model = "any") -> Flaw | None:
     """The first loop in a text that ran out of tokens."""
     return _first(*_loops(text, True, model))
+
+
+def debris(prose: str) -> Flaw | None:
+    """Where prose turns into Latin letters that are no language, and need not repeat.
+
+    Either half of a stretch is not shaped like words, or the text stops using any word that it has
+    used before, as no language does. Code, hashes and lists would be taken for debris.
+    """
+    seen: set[str] = set()
+    window: deque[_Word] = deque()
+    letters = odd = new = 0  # in the window
+    has_reused_words = False
+    for match in re.finditer(r"[A-Za-z][A-Za-z0-9]*", prose):
+        text, size = match[0], min(len(match[0]), WINDOW_LETTERS)
+        is_odd, is_new = bool(NO_WORD.search(text)), text.lower() not in seen
+        seen.add(text.lower())
+        window.append(_Word(match.start(), size, size * is_odd, size * is_new))
+        letters, odd, new = letters + size, odd + size * is_odd, new + size * is_new
+        while letters - window[0].letters >= WINDOW_LETTERS:
+            gone = window.popleft()
+            letters, odd, new = letters - gone.letters, odd - gone.odd, new - gone.new
+        if letters < WINDOW_LETTERS:
+            continue
+        if odd >= ODD_SHARE * letters:
+            return Flaw(DEBRIS, next(word.at for word in window if word.odd))
+        if has_reused_words and new >= NEW_SHARE * letters:
+            return Flaw(DEBRIS, window[0].at)
+        has_reused_words = has_reused_words or new < USUAL_NEW_SHARE * letters
+    return None
 
 
 def around(text: str, flaw: Flaw) -> str:

@@ -90,11 +90,23 @@ class Reply:
         flaw = form.find(self.text, prompt, cut=cut, model=model, copies=copies)
         if not flaw and self.reasoning:
             flaw = form.in_reasoning(self.reasoning, prompt, cut)
-        said = self.text.strip() or self.reasoning.strip() or self.reasoning_tokens
+        if self.text.strip() or self.tool_calls:
+            return replace(self, flaw=flaw)
         too_soon = cut and (self.completion_tokens or 9) < 4
-        if not (said or self.tool_calls or too_soon):
+        if self.thought and not (cut or flaw):
+            flaw = form.Flaw(form.UNFINISHED, len(self.reasoning))
+        elif not (self.thought or too_soon):
             flaw = form.Flaw(form.EMPTY, 0)
         return replace(self, flaw=flaw)
+
+    @property
+    def thought(self) -> bool:
+        """Whether the model reasoned first. Some servers only count that, and do not show it."""
+        return bool(self.reasoning.strip() or self.reasoning_tokens)
+
+    def in_place_of(self, first: "Reply") -> Self:
+        """This reply to a request that was sent again. Its own first try is no cache hit."""
+        return self if first.failure else replace(self, cached_tokens=first.cached_tokens)
 
     @property
     def garbled(self) -> bool:
@@ -160,6 +172,8 @@ def usage_of(body: Json) -> dict[str, Any]:
     usage = body.get("usage") or {}
     counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
     counts["cached_tokens"] = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    if counts["cached_tokens"] is None:
+        counts["cached_tokens"] = usage.get("prompt_cache_hit_tokens")  # DeepSeek's API
     counts["reasoning_tokens"] = section(usage, "completion_tokens_details").get("reasoning_tokens")
     return {k: n if isinstance(n, int) and abs(n) < 1 << 40 else None for k, n in counts.items()}
 

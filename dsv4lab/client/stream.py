@@ -18,6 +18,7 @@ import uvloop
 from pydantic_core import from_json
 
 from dsv4lab.client import endpoint as api
+from dsv4lab.client.dialect import THINKING_ROOM, Attempt
 from dsv4lab.client.endpoint import MAX_REPLY_BYTES, Endpoint
 from dsv4lab.client.reply import Reply, content_of, error_text, split_thinking, usage_of
 from dsv4lab.conclusion import clip
@@ -84,19 +85,47 @@ def session(endpoint: Endpoint) -> aiohttp.ClientSession:
     )
 
 
-def encode(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -> bytes:
-    """A streamed request's body. It is greedy unless `options` give a temperature."""
-    fixed = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-    return json.dumps(endpoint.body(prompt, style) | fixed | options).encode()
+class Payload(bytes):
+    """A request's body, which knows how to change for a server that wants it otherwise."""
+
+    attempt: Attempt
+    endpoint: Endpoint
+
+
+def encode(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -> Payload:
+    """A streamed request's body. It is greedy unless `options` give a temperature.
+
+    The options `optional` and `room` are no fields: `Endpoint.attempt` explains them.
+    """
+    optional = {"stream_options": {"include_usage": True}} | options.pop("optional", {})
+    room = options.pop("room", 0)
+    fields = {"temperature": 0, "stream": True} | options
+    attempt = endpoint.attempt(prompt, style, fields, optional, room)
+    payload = Payload(json.dumps(attempt.body()).encode())
+    payload.attempt, payload.endpoint = attempt, endpoint
+    return payload
 
 
 async def capture(
     client: aiohttp.ClientSession, url: str, payload: bytes, not_before: float = 0
 ) -> Capture:
-    """Send one request. If the server says that it is busy, wait and send it again.
+    """Send one request, and again in the server's dialect if its reply asks for that.
 
     It connects at once, and writes the request at the time `not_before`.
     """
+    result = await _capture_patiently(client, url, payload, not_before)
+    while isinstance(payload, Payload) and payload.attempt.may_learn(result.status):
+        attempt, send = payload.attempt, payload.endpoint.send
+        if not await asyncio.to_thread(attempt.again, parse(result), send):
+            break
+        result = await _capture_patiently(client, url, json.dumps(attempt.body()).encode(), 0)
+    return result
+
+
+async def _capture_patiently(
+    client: aiohttp.ClientSession, url: str, payload: bytes, not_before: float
+) -> Capture:
+    """If the server says that it is busy, wait and send the request again."""
     pauses: list[float] = []
     while True:
         result, retry_after = await _capture_once(client, url, payload, not_before)
@@ -226,32 +255,33 @@ def ask(
     endpoint: Endpoint, prompts: list[api.Prompt], style: str, gap_s: float = 0, **options: Any
 ) -> list[Streamed]:
     """Send the prompts `gap_s` apart, and wait for all their replies."""
-    payloads = [encode(endpoint, prompt, style, **options) for prompt in prompts]
+    payloads = [encode(endpoint, each, style, room=THINKING_ROOM, **options) for each in prompts]
     return send(endpoint, payloads, style, gap_s)
 
 
 def send(
     endpoint: Endpoint,
-    payloads: list[bytes],
+    payloads: list[Payload],
     style: str,
     gap_s: float = 0,
     keep: Callable[[int, Streamed], object] | None = None,
 ) -> list[Streamed]:
     """Send encoded requests. `keep` gets each reply, with its index, as it ends, and may block."""
-    url, thinks = endpoint.url + PATHS[style], endpoint.thinking and style == "chat"
+    url = endpoint.url + PATHS[style]
 
-    def read(captured: Capture) -> Streamed:
-        return parse(captured).after_thinking() if thinks else parse(captured)
+    def read(index: int, captured: Capture) -> Streamed:
+        reply = parse(captured)
+        return reply.after_thinking() if payloads[index].attempt.thinks else reply
 
     async def one(client: aiohttp.ClientSession, index: int) -> Capture:
         await asyncio.sleep(index * gap_s)
         got = await capture(client, url, payloads[index])
         if keep:
-            await asyncio.to_thread(keep, index, read(got))
+            await asyncio.to_thread(keep, index, read(index, got))
         return got
 
     async def every() -> list[Capture]:
         async with session(endpoint) as client:
             return await asyncio.gather(*(one(client, index) for index in range(len(payloads))))
 
-    return list(map(read, run(every)))
+    return [read(index, captured) for index, captured in enumerate(run(every))]

@@ -1,7 +1,6 @@
 """The audit's requests: how each is made, sent and judged."""
 
 import contextlib
-import json
 import re
 import uuid
 from dataclasses import asdict, dataclass, replace
@@ -240,7 +239,13 @@ def send_together(
         records[index] = lab.backend.store(heads[index] | {"index": index} | judged)
 
     payloads = [
-        json.dumps(r.body | {"model": endpoint.model} | STREAMED).encode() for r in requests
+        stream.encode(
+            r.fitted(endpoint),
+            r.prompt,
+            r.style,
+            **{k: v for k, v in r.body.items() if k != "prompt"},
+        )
+        for r in requests
     ]
     stream.send(requests[0].fitted(endpoint), payloads, requests[0].style, keep=keep)
     return [records[index] for index in range(len(requests))]
