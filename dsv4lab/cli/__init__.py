@@ -1,6 +1,7 @@
 """The `dsv4lab` command."""
 
 import atexit
+import functools
 import gc
 import os
 import signal
@@ -41,6 +42,17 @@ def options(
         raise typer.Exit
 
 
+@functools.cache
+def whole_app() -> typer.Typer:
+    """The command with all its subcommands, also those that are slow to import."""
+    from dsv4lab.cli import audit, bench, compare, fast_kernels, probe, publish, server, study
+
+    for module in (study, probe, audit, bench, fast_kernels, publish, compare):
+        app.add_typer(module.app)
+    app.add_typer(server.app, name="server")
+    return app
+
+
 def main() -> None:
     atexit.register(gc.freeze)  # a last collection would only delay the exit
     os.environ.update(workspace.NO_TELEMETRY)
@@ -51,16 +63,7 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     if not set(sys.argv[1:2]) & QUICK:
-        from dsv4lab.cli import audit, bench, compare, fast_kernels, probe, publish, server, study
-
-        app.add_typer(study.app)
-        app.add_typer(probe.app)
-        app.add_typer(audit.app)
-        app.add_typer(bench.app)
-        app.add_typer(fast_kernels.app)
-        app.add_typer(publish.app)
-        app.add_typer(compare.app)
-        app.add_typer(server.app, name="server")
+        whole_app()
     try:
         _clear_orphans()
         # `--resume=RUN` means the same as `--resume RUN`.

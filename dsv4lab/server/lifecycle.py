@@ -9,7 +9,7 @@ from typing import Any, Self
 from dsv4lab import profile
 from dsv4lab.client.endpoint import Endpoint, connect
 from dsv4lab.client.reply import server_fault
-from dsv4lab.conclusion import seconds_label
+from dsv4lab.conclusion import say, seconds_label
 from dsv4lab.errors import BadInput, Failed, Stopped
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile
@@ -117,11 +117,13 @@ class Server:
             return surroundings.changed(self.run, self.profile)
         self.process.started(look_again=True)
         if any(self.gave(record) is False for record in records):
-            return "it has been restarted"
+            return say("it has been restarted")
         own = self.run.read().get("served_model")
         asked = {record.get("served_model", own) for record in records} - {None}
         listed = self.process.models()
-        return f"it now serves {listed[0]}" if listed and asked - set(listed) else None
+        if listed and asked - set(listed):
+            return say("it now serves {model}", model=listed[0])
+        return None
 
     @property
     def max_model_len(self) -> int | None:

@@ -17,6 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from dsv4lab import files, privacy, workspace
+from dsv4lab.conclusion import joined, say
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import Profile
 from dsv4lab.runs import Run
@@ -124,11 +125,13 @@ def changed(run: Run, profile: Profile) -> str | None:
         if then.get(name) == now.get(name):
             continue
         if name.startswith("$"):
-            before, after = then.get(name, "not set"), now.get(name, "not set")
-            differences.append(f"{name[1:]} was {before} and is {after}")
+            before = then.get(name, say("not set"))
+            after = now.get(name, say("not set"))
+            text = "{name} was {before} and is {after}"
+            differences.append(say(text, name=name[1:], before=before, after=after))
         elif name in then and name in now:  # the others are those of a sweep's other arms
-            differences.append(f"{name} has been edited")
-    return "; ".join(differences) or None
+            differences.append(say("{name} has been edited", name=name))
+    return joined(differences, "{first}; {second}") if differences else None
 
 
 def digest(profile: Profile) -> str:
