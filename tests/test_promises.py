@@ -6,6 +6,7 @@ edited. format-1-patched is df79ab5's run of patched vLLM 0.28.0 on an emulated 
 
 import ast
 import importlib
+import itertools
 import json
 import shutil
 from html import unescape
@@ -46,6 +47,20 @@ RELEASED_NOTEBOOKS = sorted(STORED.glob("notebooks-*/*.ipynb"))
 
 def stored(name, tmp_path):
     return Run(shutil.copytree(STORED / name, tmp_path / "outputs" / "runs" / "old"))
+
+
+def with_former_defaults(head):
+    """Make a new run.json as the releases wrote it. Their profiles set only other pass marks."""
+    del head["defaults"]
+    settings = head["profile"]
+    settings["load"]["ignore_eos"] = True
+    if settings["name"] not in ("dsw", "mi300x"):
+        settings["needle"]["pass_mark"] = 0.0
+    for section, key in itertools.product(
+        ("accuracy", "tool_calls"), ("pass_mark", "bfcl_pass_mark")
+    ):
+        if key in settings[section]:
+            settings[section][key] = settings[section][key] or 0.0
 
 
 @pytest.mark.slow
@@ -110,6 +125,7 @@ def test_a_stored_run_resumes_without_one_request(tmp_path):
 def test_a_run_of_a_released_profile_resumes_by_the_profiles_name(name):
     run = Run.create(profile.load(STORED / "params-83a1bad" / f"{name}.yaml"))
     with run.editing() as head:
+        with_former_defaults(head)
         for newer in NEWER_SECTIONS:
             del head["profile"][newer]
     assert [found.name for found in pipeline.to_resume([name], None)] == [run.name]
@@ -120,6 +136,7 @@ def test_a_profile_of_df79ab5_still_loads_and_its_run_resumes_by_name(name):
     path = STORED / "params-df79ab5" / f"{name}.yaml"
     run = Run.create(profile.load(path))
     with run.editing() as head:
+        with_former_defaults(head)
         del head["profile"]["canary"]["distances"]
     assert [found.name for found in pipeline.to_resume([str(path)], None)] == [run.name]
 
@@ -130,7 +147,15 @@ def test_a_section_newer_than_a_run_does_not_keep_it_from_resuming(lab_for, toy)
         for newer in NEWER_SECTIONS:
             del head["profile"][newer]
     done = cli("run", toy, "--resume", "--only", "canary", "--force", *sets("canary.enabled=true"))
-    assert done.returncode == 0 and "[canary] skipped" in done.stdout
+    assert done.returncode == 3 and "[canary] skipped" in done.stdout
+
+
+def test_an_old_run_goes_on_under_todays_pass_mark_and_a_chosen_zero_stays(lab_for):
+    run = lab_for("needle.pass_mark=0").run
+    assert run.profile.needle.pass_mark == 0
+    with run.editing() as head:
+        with_former_defaults(head)
+    assert Run(run.path).profile.needle.pass_mark == 1
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -162,7 +187,8 @@ def released_program(toy):
 
     def lab_of(stage):
         settings = [*EVERY_STAGE[1:], "engine.env={}", "topk_sweep.timing_repeats=1"]
-        return dsv4lab.open(toy, stage=stage, settings=[*settings, "load.prefill_repeats=1"])
+        settings += ["load.prefill_repeats=1", "load.ignore_eos=true"]  # the default then
+        return dsv4lab.open(toy, stage=stage, settings=settings)
 
     lab = lab_of("needle")
     trials = needle.grid(lab.target(), lab.profile.needle)
