@@ -8,6 +8,7 @@ from fake_model import FakeModel
 from helpers import ROOT, cli, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
+from servers import HEALTHY
 
 from dsv4lab.client import latency, stream, traffic
 from dsv4lab.experiments import load, prefill, rates, sweep
@@ -131,7 +132,7 @@ def test_a_server_that_refuses_ignore_eos_is_asked_without_it(serve):
         )
     )
     level = load.level(lab_on(server, "load.ignore_eos=true"), 1, requests=3)
-    assert (level["completed"], len(server.requests)) == (3, 4)
+    assert (level["completed"], len(server.requests)) == (3, 4 + 3)
     assert (
         load.conclude([level])
         .warnings[-1]
@@ -172,7 +173,7 @@ def test_a_level_whose_load_did_not_hold_is_not_judged_and_is_not_the_best(serve
     assert not reason or reason in conclusion.gaps()[0]
 
 
-@pytest.mark.parametrize(("status", "verdict"), [(500, "failed"), (400, "not judged")])
+@pytest.mark.parametrize(("status", "verdict"), [(500, "failed"), (403, "not judged")])
 def test_every_request_of_a_level_is_counted(serve, status, verdict):
     turns = itertools.count()
     server = serve(answer=lambda _: {"status": status} if next(turns) < 3 else "Fine.")
@@ -202,10 +203,26 @@ def test_what_the_profile_plans_must_be_concluded(serve):
 
 @pytest.mark.slow
 def test_a_healthy_server_passes_on_every_seed_with_its_checks_made(serve):
+    server = serve(FakeModel)
+    lab = lab_on(server, "load.output_tokens=32")
     for seed in range(100):
-        server = serve(FakeModel, None, seed, ends_after=8 + seed % 32)
-        level = load.level(lab_on(server, "load.output_tokens=32"), 8)
+        server.rng.seed(seed)
+        server.ends_after = 8 + seed % 32
+        level = load.level(lab, 8, repeat=seed)
+        level |= {"client_cpu_share": 0, "client_lag_ms": 0}  # these tell of the test's machine
         assert [check.verdict for check in load.checks(level)] == ["passed"] * 3, seed
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_an_unusual_healthy_server_passes_every_part(serve, name):
+    plan = "load={streams: 2, rates: 50, duration_s: 0.2, prefill_tokens: 512, prefill_repeats: 1}"
+    lab = lab_on(serve(HEALTHY[name].make), plan, "load.output_tokens=64", stage="load")
+    found = prefill.conclude(prefill.by_state(lab), [], [], lab.profile)
+    found += load.conclude([load.level(lab, 2)]) + rates.conclude(
+        [rates.level(lab, 50)], lab.profile
+    )
+    assert found.verdict == "passed"
+    assert all(check.verdict == "passed" for check in found.checks if "cached" not in check.name)
 
 
 def test_only_our_own_models_need_not_write_prose(serve):

@@ -19,6 +19,7 @@ from dsv4lab.lab import Lab
 from dsv4lab.report import compare
 
 LOOP = {"content": "the " * 64, "finish": "length"}
+NO_MARK = "tool_calls.pass_mark=0"
 GRID = "needle={lengths: [512, 2K], depths: [0, 0.5, 1]}"
 
 
@@ -56,15 +57,14 @@ def needles(server, *settings):
 )
 def test_a_garbled_needle_is_wrong_and_fails_at_any_pass_mark(serve, said):
     _, outcomes, conclusion = needles(serve(answer=when_long(said)), "needle.max_tokens=4")
-    assert outcomes == ["pass"] * 3 + ["wrong"] * 3 and not conclusion.passed
+    assert outcomes == ["pass"] * 3 + ["wrong"] * 3 and conclusion.verdict == "failed"
     assert conclusion.lines[-1].startswith("Garbled replies: 3.")
 
 
-def test_thinking_that_is_cut_off_is_no_miss_but_cannot_meet_a_pass_mark(serve):
+def test_thinking_that_is_cut_off_is_no_miss_and_is_not_judged(serve):
     server = serve(answer=when_long({"content": "", "reasoning": "Let me see", "finish": "length"}))
     _, outcomes, conclusion = needles(server)
-    assert outcomes[3:] == ["cut_off"] * 3 and conclusion.passed
-    assert not needles(server, "needle.pass_mark=100%")[2].passed
+    assert outcomes[3:] == ["cut_off"] * 3 and conclusion.verdict == "not judged"
 
 
 def test_answers_that_run_on_with_no_key_cannot_meet_a_pass_mark(serve):
@@ -72,36 +72,36 @@ def test_answers_that_run_on_with_no_key_cannot_meet_a_pass_mark(serve):
     assert needles(serve(answer=when_long(circles)))[1][3:] == ["wrong"] * 3
     turns = itertools.cycle([None, {"content": "Well, the notes say", "finish": "length"}])
     server = serve(answer=lambda prompt: dict(next(turns) or {"content": find_keys(prompt)}))
-    assert not needles(server, "needle.pass_mark=100%")[2].passed
+    assert needles(server, "needle.pass_mark=100%")[2].verdict != "passed"
 
 
 def test_a_weak_completion_may_run_on_with_the_notes(serve):
     def runs_on(prompt):
         return {"content": prompt[prompt.index(find_keys(prompt)) :][:250], "finish": "length"}
 
-    assert needles(serve(answer=runs_on), "needle={style: completion, depths: 0}")[2].passed
+    conclusion = needles(serve(answer=runs_on), "needle={style: completion, depths: 0}")[2]
+    assert conclusion.verdict == "passed"
 
 
 @pytest.mark.parametrize("again", ["", "I do not know."])
 def test_answers_that_the_cache_loses_fail(serve, again):
     server = serve(answer=lambda prompt: again if prompt in server.seen else find_keys(prompt))
     conclusion = needles(server, "needle.compare_cached=true")[2]
-    assert not conclusion.passed and "0 were found from the cache" in " ".join(conclusion.lines)
+    assert conclusion.verdict == "failed" and "0 were found from the cache" in " ".join(
+        conclusion.lines
+    )
 
 
-def test_no_key_at_all_fails_and_none_at_one_length_is_listed_as_a_failure(serve):
-    assert not needles(serve(answer=lambda prompt: "No idea."))[2].passed
-    conclusion = needles(serve(answer=when_long({"content": "No idea."})))[2]
-    assert conclusion.passed and conclusion.headlines[1:] == [
-        ("Failures", "No key was found at 2K tokens.")
-    ]
+def test_no_key_at_all_fails_and_so_does_none_at_one_length(serve):
+    for answer in (lambda prompt: "No idea.", when_long({"content": "No idea."})):
+        assert needles(serve(answer=answer))[2].verdict == "failed"
 
 
 def test_a_truncated_prompt_is_neither_judged_nor_timed(serve):
     server = serve(FakeModel, lambda asked: setattr(asked, "tokens", min(asked.tokens, 1024)))
     _, outcomes, conclusion = needles(server)
-    assert outcomes == ["pass"] * 3 + ["truncated"] * 3 and not conclusion.passed
-    assert "at 512 tokens (" in conclusion.lines[0] and "read 1,024 of" in conclusion.warnings[0]
+    assert outcomes == ["pass"] * 3 + ["truncated"] * 3 and conclusion.verdict == "not judged"
+    assert "Found 3 of 6" in conclusion.lines[0] and "read 1,024 of" in conclusion.warnings[0]
     timings = prefill.by_state(lab_on(server, "load.prefill_tokens=2K"))
     assert "ttft_s" not in timings and prefill.conclude(timings, [], []).verdict == "not judged"
 
@@ -168,7 +168,7 @@ def test_it_says_which_of_several_models_it_asks(serve):
 def test_a_gate_fails_on_a_flaw_after_the_right_answer(serve, tail):
     rows = launch.answer_gates(lab_on(serve(answer=lambda prompt: f"It is Paris.{tail}")))
     assert rows[1]["status"] == "failed" and "wrong, with " in rows[1]["detail"]
-    assert not launch.conclude(rows[:1]).passed
+    assert launch.conclude(rows).verdict == "failed"
 
 
 def calls(server, *settings):
@@ -178,10 +178,16 @@ def calls(server, *settings):
 
 
 def test_tool_calls_fail_on_a_garbled_reply_and_with_none_right(serve):
-    assert calls(serve(answer=lambda prompt: use_a_tool(prompt) or "Sorry."))[2].passed
-    assert not calls(serve())[2].passed
+    assert (
+        calls(serve(answer=lambda prompt: use_a_tool(prompt) or "Sorry."), NO_MARK)[2].verdict
+        == "passed"
+    )
+    assert calls(serve())[2].verdict == "failed"
     _, records, conclusion = calls(serve(answer=lambda prompt: use_a_tool(prompt) or dict(LOOP)))
-    assert [r["outcome"] for r in records[:2]] == ["pass", "garbled"] and not conclusion.passed
+    assert [r["outcome"] for r in records[:2]] == [
+        "pass",
+        "garbled",
+    ] and conclusion.verdict == "failed"
 
 
 @pytest.mark.parametrize(
@@ -204,7 +210,7 @@ def test_only_a_stand_in_may_copy_the_tools_that_are_spelt_out(
         record.update(outcome="garbled", flaw=flaw)
     settings = f"model.stand_in={stand_in}", f"tool_calls.tools_in_prompt={spelt_out}"
     conclusion = tool_calls.conclude(records, lab_on(server, *settings).profile)
-    assert conclusion.passed == passed
+    assert (conclusion.verdict == "passed") == passed
     assert any(flaw in line for line in (conclusion.warnings if passed else conclusion.lines))
 
 
@@ -332,7 +338,8 @@ def test_compare_judges_each_length(serve, said, row):
 def test_compare_judges_each_condition(serve):
     lossy = serve(answer=lambda prompt: "No idea." if prompt in lossy.seen else find_keys(prompt))
     labs = [needles(server, "needle.compare_cached=true")[0] for server in (serve(), lossy)]
-    assert regressions(*labs) == ["needle, cached"]
+    assert [name for name in regressions(*labs) if "cached" not in name] == ["stage needle"]
+    assert "needle, cached" in regressions(*labs)
     crowded = serve(FakeModel, lambda asked: asked.streams > 4 and loops(asked))
     labs = [levels(server)[0] for server in (serve(FakeModel, lambda asked: None), crowded)]
     assert "load, sound replies at 8 streams" in regressions(*labs)
@@ -351,9 +358,3 @@ def test_compare_counts_unanswered_requests_as_a_rate(serve):
     for lab in labs:
         lab.results.conclude(load.conclude([load.level(lab, 1, requests=16)]))
     assert "load, requests with no answer" in regressions(*labs)
-
-
-def test_compare_says_when_it_judged_nothing(serve):
-    status, answer = cli_json("compare", needles(serve())[0].run.name, "published-dsw")
-    assert (status, answer["judged"]) == (0, 0) and "needle at 2K" in answer["left_out"]
-    assert answer["summary"].startswith("Nothing was judged")

@@ -1,36 +1,86 @@
 """The command `compare`."""
 
+from collections.abc import Iterator
+from typing import Annotated
+
 import typer
 
-from dsv4lab.cli.common import AsJson, answering, tell
-from dsv4lab.cli.publish import RunName
-from dsv4lab.experiments import stats
+from dsv4lab.cli.common import AsJson, answering, judged, tell
+from dsv4lab.files import Json
 from dsv4lab.report import compare as comparing
 from dsv4lab.report.choice import Choice
+from dsv4lab.report.compare import Comparison
+from dsv4lab.runs import Run, run_folder
+from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED
 
 app = typer.Typer()
+RUNS_HELP = "A run, a profile or a study. Or several runs of the same settings, with commas."
+Runs = Annotated[str, typer.Argument(help=RUNS_HELP)]
+MOST_NAMES = 8
+
+
+def _find(given: str) -> list[Run]:
+    names = [given] if run_folder(given) else [name.strip() for name in given.split(",")]
+    return [Choice.stored().find(name) for name in [name for name in names if name] or [given]]
+
+
+def _listed(names: list[str]) -> str:
+    rest = f"; and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+    return "; ".join(names[:MOST_NAMES]) + rest
+
+
+def _summary(found: Comparison, answer: Json) -> str:
+    if found.shares_a_run:
+        return "Nothing was judged, since both sides name the same run."
+    if not found.rows:
+        return "Nothing was judged, since the runs share no result. They may well differ."
+    counts = f"Results judged: {answer['judged']} of {len(found.checks)}."
+    endings = {
+        PASSED: "Passed: the second run is no worse in any of them.",
+        FAILED: "Failed.",
+        NOT_JUDGED: "Not judged: a regression is neither shown nor ruled out.",
+    }
+    return f"{counts} Regressions: {len(answer['regressions'])}. {endings[answer['verdict']]}"
+
+
+def _lines(found: Comparison, answer: Json) -> Iterator[str]:
+    yield " -> ".join(", ".join(run.name for run in s.runs) for s in (found.first, found.second))
+    yield ""
+    yield "Changed:" if answer["changes"] else "Nothing that both runs recorded was changed."
+    yield from map("  {area:12} {what}: {first} -> {second}".format_map, answer["changes"])
+    if answer["unrecorded"]:
+        yield f"Recorded by only one run: {_listed(answer['unrecorded'])}."
+    if found.rows:
+        yield "\nResults:"
+    for row in found.rows:
+        size = f", {row['size']}" if "size" in row else ""
+        yield "  {verdict:15} {what}: {first} -> {second}".format_map(row) + size
+        if row.get("needs"):
+            yield f"{'':20}To tell, it takes {row['needs']}."
+    if any("restart" in (row.get("needs") or "") for row in found.rows):
+        yield "\nGive several runs with commas: dsv4lab compare OLD1,OLD2 NEW1,NEW2"
+    if found.lacking:
+        yield f"\nNot judged, since the second run lacks it: {_listed(found.lacking)}."
+    if found.added:
+        yield f"\nOnly in the second run: {_listed(found.added)}."
+    yield f"\n{answer['summary']}"
 
 
 @app.command()
-def compare(first: RunName, second: RunName, as_json: AsJson = False) -> None:
-    """Show what changed between two runs, and what moved. Exits 1 on a regression."""
+def compare(first: Runs, second: Runs, as_json: AsJson = False) -> None:
+    """Show what changed between two runs, and how far each result moved.
+
+    Exits 1 on a regression, and 3 if one can be neither shown nor ruled out.
+    """
     with answering(as_json) as answer:
-        runs = Choice.stored().find(first), Choice.stored().find(second)
-        changes, results = comparing.changes(*runs), comparing.results(*runs)
-        worse = [row["what"] for row in results if row["verdict"] in (stats.WORSE, stats.CHANGED)]
-        judged, left_out = comparing.judged(results), comparing.left_out(*runs)
-        verdict = f"Results judged: {judged} of {len(results)}. Regressions: {len(worse)}."
-        if not judged:
-            why = "they have too little data" if results else "they share no result"
-            verdict = f"Nothing was judged, since {why}. That does not show the runs to be alike."
-        answer |= {"ok": not worse, "changes": changes, "results": results, "regressions": worse}
-        answer |= {"judged": judged, "left_out": left_out, "summary": verdict}
-        tell(as_json, f"{runs[0].name} -> {runs[1].name}", "")
-        tell(as_json, "Changed:" if changes else "Nothing was changed.")
-        tell(as_json, *map("  {area:12} {what}: {first} -> {second}".format_map, changes))
-        tell(as_json, *(("", "Results:") if results else ()))
-        tell(as_json, *map("  {verdict:15} {what}: {first} -> {second}".format_map, results))
-        if left_out:
-            rest = f"; and {len(left_out) - 8} more" if len(left_out) > 8 else ""
-            tell(as_json, "", f"Not measured alike in both: {'; '.join(left_out[:8])}{rest}.")
-        tell(as_json, "", verdict)
+        old, new = _find(first), _find(second)
+        found = Comparison(old, new)
+        answer |= judged(found.checks)
+        answer["changes"] = comparing.changes(old[0], new[0])
+        answer["unrecorded"] = comparing.unrecorded(old[0], new[0])
+        answer["results"] = found.rows
+        answer["regressions"] = [check.name for check in found.checks if check.fault]
+        answer["judged"] = sum(check.judged for check in found.checks)
+        answer["left_out"] = found.lacking + found.added
+        answer["summary"] = _summary(found, answer)
+        tell(as_json, *_lines(found, answer))

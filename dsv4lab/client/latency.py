@@ -31,13 +31,13 @@ def _duration_s(requests: Sequence[Json]) -> float:
     return float(ended - min(r["sent_s"] for r in requests))
 
 
-def _tokens(request: Json) -> int:
+def num_tokens(request: Json) -> int:
     """A chunk may hold several tokens, so chunks are counted only where there is no usage."""
     return int(request["completion_tokens"] or len(request["gaps_ms"]) + 1)
 
 
 def tpot_s(request: Json) -> float:
-    decoding_s, tokens = request["last_token_s"] - request["ttft_s"], _tokens(request)
+    decoding_s, tokens = request["last_token_s"] - request["ttft_s"], num_tokens(request)
     return float(decoding_s / (tokens - 1)) if tokens > 1 else 0.0
 
 
@@ -72,8 +72,8 @@ def summarise(requests: Sequence[Any]) -> Json:
     accepted = [span for span, r in zip(spans, requests, strict=True) if r["http_status"] == 200]
     duration = _duration_s(requests)
     decoding = [(r["sent_s"] + r["ttft_s"], r["sent_s"] + r["last_token_s"]) for r in done]
-    lengths = list(map(_tokens, done))
-    tpots = [tpot_s(r) for r in done if _tokens(r) > 1]
+    lengths = list(map(num_tokens, done))
+    tpots = [tpot_s(r) for r in done if num_tokens(r) > 1]
     inputs = sum(r["prompt_tokens"] or 0 for r in done)
     per_s = 1 / duration if duration > 0 else 0.0
     return {

@@ -101,7 +101,6 @@ class Traffic:
     _parsed: list[Json] = field(default_factory=list)
     _one_ended: asyncio.Event = field(default_factory=asyncio.Event)
     _began: float = 0.0
-    _refuses_ignore_eos: bool = False
 
     def run(self) -> None:
         _allow_files(self.streams + 256, len(self.plan_s or ()))
@@ -155,20 +154,17 @@ class Traffic:
         url = self.endpoint.url + stream.PATHS[self.settings.style]
         self.started.set()
         captured = await stream.capture(client, url, self._payload(text), planned)
-        if captured.status in (400, 422) and b"ignore_eos" in b"".join(captured.pieces):
-            self._refuses_ignore_eos = True
-            captured = await stream.capture(client, url, self._payload(text))
         self._captured.append((text[:KEPT_PROMPT_CHARS], captured, planned))
 
     @property
     def _forces(self) -> bool:
-        return self.settings.ignore_eos and not self._refuses_ignore_eos
+        return self.settings.ignore_eos and "ignore_eos" not in self.endpoint.dialect.refused
 
     def _payload(self, text: str) -> bytes:
         load = self.settings
-        options = {"max_tokens": load.output_tokens, "temperature": load.temperature}
+        options: Json = {"max_tokens": load.output_tokens, "temperature": load.temperature}
         if self._forces:
-            options["ignore_eos"] = True
+            options["optional"] = {"ignore_eos": True}
         if load.style == "completion":
             text += OPENING
         return stream.encode(self.endpoint, text, load.style, top_p=load.top_p, **options)
@@ -219,7 +215,10 @@ def flaws(
     if style != "chat":
         model = "weak"  # a completion has no natural end, and may go on with its prompt
     for prompt, reply in said:
-        if flaw := reply.inspected(prompt, model, copies=model == "weak").flaw:
+        flaw = reply.inspected(prompt, model, copies=model == "weak").flaw
+        if not flaw and style == "chat":
+            flaw = form.debris(reply.text)
+        if flaw:
             text = reply.text if reply.text.strip() else reply.reasoning
             late = forced and _may_have_ended(text, flaw)
             yield {"flaw": flaw.kind, "text": form.around(text, flaw), "late": late}
@@ -254,20 +253,6 @@ def _punctual() -> Iterator[None]:
             yield
     finally:
         sys.setswitchinterval(interval_s)
-
-
-@contextlib.contextmanager
-def background(endpoint: Endpoint, settings: Load, streams: int) -> Iterator[None]:
-    """Keep the server busy while the block runs."""
-    traffic = Traffic(endpoint, settings, streams, None)
-    thread = threading.Thread(target=traffic.run, daemon=True)
-    thread.start()
-    try:
-        traffic.started.wait(30)
-        yield
-    finally:
-        traffic.stop.set()
-        thread.join()
 
 
 def parse_metrics(text: str) -> dict[str, float]:

@@ -48,6 +48,9 @@ class Duration(NamedTuple):
     what: str
     seconds: float
     start: str | None = None
+    batch: str | None = None  # the level of load, whose requests are not independent
+    place: int = 0  # in the order in which that level sent its requests
+    per_second: bool = False  # it is shown as its inverse, a throughput
 
 
 def row_of(what: str, sides: Sequence[str], verdict: str) -> Json:

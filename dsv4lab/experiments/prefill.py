@@ -63,7 +63,10 @@ def cold(lab: Lab, question: Json, prepare: Hook = None, kind: str = "prefill") 
             first["again"] = _timed(lab, endpoint, prompt, tokens, answer_tokens)
         return first
 
-    return cast(Timing, lab.measure(kind, question, request, prepare=prepare))
+    def was_cold(record: Timing) -> bool:
+        return not (is_pair and hit_cache(record))
+
+    return cast(Timing, lab.measure(kind, question, request, prepare=prepare, valid=was_cold))
 
 
 def warm_up(lab: Lab, tokens: int) -> Timing:
@@ -338,5 +341,4 @@ def durations(records: list[Any]) -> Iterator[Duration]:
         if r["kind"] in ("prefill", "prefill_pair", "isolation") and stats.usable([r]):
             where = "behind" if r["kind"] == "isolation" else "at"
             what = f"{needle.place_of(r)}: TTFT s {where} {tokens_label(r['target_tokens'])}"
-            start = None if r["kind"] == "prefill_pair" else r.get("start")
-            yield Duration(what, r["ttft_s"], start)
+            yield Duration(what, r["ttft_s"], r.get("start"))

@@ -14,27 +14,23 @@ from dsv4lab.conclusion import Conclusion, Sentence, joined, say
 from dsv4lab.experiments import (
     PUBLISHED,
     Beside,
-    Duration,
     Experiment,
     Hook,
     Json,
     Lab,
     Profile,
-    Verdict,
-    prefill,
     stats,
 )
-from dsv4lab.experiments.load import judging
+from dsv4lab.experiments.load import judging, samples
 from dsv4lab.experiments.load.judging import caveats as caveats
 from dsv4lab.experiments.load.judging import checks as checks
 from dsv4lab.experiments.load.judging import is_broken as is_broken
+from dsv4lab.experiments.load.samples import SHAPE as SHAPE
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.verdicts import PASSED, decide
 
 WARM_UP_TOKENS = 16
 MINIATURES = ("mini-sound", "mini-weak")
-FEWEST_STREAMS = 8  # for a level's requests to be compared with another run's
-SHAPE = {"prompt_words", "output_tokens", "temperature", "top_p", "ignore_eos", "style"}
 COLUMNS = (
     *("completed", "failed", "peak_streams", "peak_decoding"),
     *("output_throughput", "request_goodput", "good_share", "bad_share", "doubtful_share"),
@@ -89,6 +85,7 @@ def measured(
                 finished.extend(records)
 
         sent = traffic.Traffic(endpoint, settings, streams, question["num_prompts"], keep, plan_s)
+        spoken = _dialect(endpoint)
         with traffic.watching(endpoint, lab.backend.gpu_memory) as seen:
             sent.run()
         summary: Json = latency.summarise(finished) | seen | {"client_cpu_share": sent.cpu_share}
@@ -96,14 +93,23 @@ def measured(
         summary |= _form(lab, sent.flaws(lab.strength), summary["completed"], settings.temperature)
         summary |= _against_the_plan(finished)
         summary |= latency.goodput(finished, settings.goodput)
+        summary["adapted"] = _dialect(endpoint) != spoken
         # If the last request to end failed, the server may be gone.
         last = max(finished, key=lambda r: r["sent_s"] + r["seconds"])
         state = {key: last[key] for key in ("outcome", "error", "http_status")}
         return {"batch": head["batch"], "seconds": summary["duration"], **state, **summary}
 
-    valid = judging.may_be_reused
-    record = lab.measure(kind, question, run, line=line, prepare=prepare, valid=valid)
-    return up_to_date(lab, record)
+    def once() -> Any:
+        valid = judging.may_be_reused
+        return lab.measure(kind, question, run, line=line, prepare=prepare, valid=valid)
+
+    record = once()
+    return up_to_date(lab, once() if record.get("adapted") else record)
+
+
+def _dialect(endpoint: Endpoint) -> tuple[bool, int]:
+    """When this changes, requests were sent twice, and the level is not what it claims to be."""
+    return endpoint.dialect.has_switch, len(endpoint.dialect.refused)
 
 
 def _requests_of(lab: Lab, level: Json) -> list[Json]:
@@ -334,38 +340,9 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
 def workload(records: list[Any]) -> Sentence | None:
     text = "{words} words in, {tokens} tokens out, temperature {temperature}, top_p {top_p}"
     keys = ("prompt_words", "output_tokens", "temperature", "top_p")
-    shapes = stats.grouped(_levels(records), *keys)
+    shapes = stats.grouped(samples.levels_of(records), *keys)
     said = [say(text, words=w, tokens=n, temperature=t, top_p=p) for w, n, t, p in shapes]
     return joined(said, "{first}; {second}") if said else None
-
-
-def _levels(records: list[Any]) -> list[Json]:
-    return [r for r in records if r["kind"] in ("load", "rate") and "batch" in r]
-
-
-def _label(level: Json) -> str:
-    if level["kind"] == "rate":
-        return "{request_rate:g} requests a second ({arrivals})".format_map(level)
-    return f"{level['max_concurrency']} streams"
-
-
-def _verdicts(records: list[Any]) -> Iterator[Verdict]:
-    for level in _levels(records):
-        part = f"load, sound replies at {_label(level)}"
-        cell = (part, str(level.get("settings")), *map(level.get, sorted(SHAPE)))
-        for passed in [*judging.in_form([level]), *[None] * level["failed"]]:
-            yield Verdict("load, sound replies", part, cell, passed)
-
-
-def _durations(records: list[Any]) -> Iterator[Duration]:
-    yield from prefill.durations(records)
-    levels = {r["batch"]: r for r in _levels(records)}
-    for r in (r for r in records if r["kind"] == "stream" and r["outcome"] == "pass"):
-        if (level := levels.get(r["batch"])) and level["completed"] >= FEWEST_STREAMS:
-            shape = _label(level) + ", {prompt_words} words in, {output_tokens} out"
-            yield Duration(f"{shape.format(**level)}: TTFT s", r["ttft_s"])
-            if r["completion_tokens"] and (tpot_s := latency.tpot_s(r)) > 0:
-                yield Duration(f"{shape.format(**level)}: TPOT s", tpot_s)
 
 
 Experiment(
@@ -381,6 +358,6 @@ Experiment(
     beside=Beside("mi300x", "curves"),
     workload=workload,
     asks=("needle", "stream"),
-    verdicts=_verdicts,
-    durations=_durations,
+    verdicts=samples.verdicts,
+    durations=samples.durations,
 ).register()

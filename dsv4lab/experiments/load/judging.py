@@ -77,7 +77,7 @@ def count_flaws(flaws: list[Json], completed: int, strength: form.Model, sampled
     """A level's keys for its flaws. A doubtful one is one that ignore_eos may have caused."""
     sure = [flaw["flaw"] for flaw in flaws if not flaw["late"]]
     doubtful = len(flaws) - len(sure)
-    slips = (*form.SLIPS, form.EMPTY)  # a model may sample its end token first
+    slips = (*form.SLIPS, form.DEBRIS, form.EMPTY)  # the last if it samples its end token first
     return {
         "bad": len(sure),
         "doubtful": doubtful,
@@ -220,8 +220,8 @@ def load_check(level: Json) -> Check:
 
 
 def may_be_reused(level: Json) -> bool:
-    """False where a busy client or a passing refusal spoilt it, so that a new try may do."""
-    return not (level.get("turned_away") or _client_was_behind(level))
+    """False if what spoilt it may be over: a refusal, a busy client, or learning the dialect."""
+    return not (level.get("turned_away") or level.get("adapted") or _client_was_behind(level))
 
 
 def caveats(level: Json) -> Iterator[Sentence]:
