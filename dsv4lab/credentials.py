@@ -1,6 +1,7 @@
-"""Finds credentials in text: by their shape, by their place in a URL, or by their name."""
+"""Says which variables hold a secret, and finds credentials in text by shape, URL or name."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator
 
@@ -22,6 +23,14 @@ SURE_NAME = re.compile(
     re.IGNORECASE,
 )
 A_MODELS_TOKEN = re.compile(r"(?i)(^|[_-])(eos|bos|pad|unk|stop|first|last|next|per)[_-]token$")
+# A variable with such a name holds a secret, whatever its value.
+SURE_VARIABLE = re.compile(
+    r"(password|passwd|passphrase|secret|[_-]pwd|(api|access|secret|private)[_-]?key"
+    r"|(hf|hub|api|access|auth|bearer|refresh|session|security)[_-]?token)$|^DSV4LAB_SECRET_",
+    re.IGNORECASE,
+)
+NUMBER_OR_SWITCH = re.compile(r"(?i)[\d.,_]*[KM]?|true|false|yes|no|on|off|(en|dis)abled|none|auto")
+SHORTEST_KEY = 16  # under a name such as PARTITION_KEY, anything shorter is a setting
 # The end of a name, and what parts it from its value in code, a command, prose or a table.
 NAMED = re.compile(
     r"""(?=[ktspca密令])(?:key|token|secret|pass(?:w(?:or)?d|phrase)?|pwd|pat|credentials?|cookie
@@ -57,7 +66,8 @@ CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*|(?:[A-Za-z_]*_[A-Za-z_]*|[a-z_]+\.[a-
 SHAPES = [
     re.compile(shape, re.ASCII)
     for shape in (
-        *(r"hf_[A-Za-z0-9]{20,}", r"sk-[\w-]{20,}", r"ms-[0-9a-f-]{36}", r"LTAI[A-Za-z0-9]{12,}"),
+        *(r"hf_[A-Za-z0-9]{20,}", r"ms-[0-9a-f-]{36}", r"LTAI[A-Za-z0-9]{12,}"),
+        r"sk-(?!(?:[a-z]{1,12}-){2,20}[a-z]{1,12}(?![\w-]))[\w-]{20,}",  # and not a row of words
         *(r"gh[pousr]_[A-Za-z0-9]{30,}", r"github_pat_\w{30,}", r"glpat-[\w-]{20,}"),
         *(r"xox[abprs]-[\w-]{20,}", r"A(?:[KS]IA[A-Z0-9]{16}\b|Iza[\w-]{30,})"),
         *(r"pypi-Ag[\w-]{30,}", r"eyJ[\w-]{8,4096}+\.[\w-]{8,}\.[\w-]*"),
@@ -74,7 +84,7 @@ LOGIN = re.compile(
     rf"""(?:(?<=://)|(?<=(?i:proxy)[= ]))[^\s/:'"<>]{{0,128}}:(?!//)
          (?:{PASSWORD}(?=@(?!sha256:){HOST})
            |(?!\d{{1,5}}[/?\#]){PASSWORD}(?=@(?!sha256:)[\w\[]))  # and not a port with a path
-    | (?<=://)(?!git@)[^\s/@'"<>]{{1,512}}(?=@)
+    | (?<=://)(?![a-z._-]{{1,15}}@)[^\s/@'"<>]{{1,512}}(?=@)  # a token, and not a user's name
     | (?<![\w/:@.\\%-])(?!(?i:e-?mail|mail|mailto|contact):)[\w.\\%@-]{{1,128}}+:(?!//){PASSWORD}
          (?=@(?!sha256:){HOST})""",
     re.VERBOSE | re.ASCII,
@@ -86,6 +96,20 @@ LONG_WORD = re.compile(r"(?<![\w+/=-])(?!_Z)[\w-]{24,512}(?![\w+/])", re.ASCII)
 def is_secret(name: str) -> bool:
     """Whether a variable or a setting of this name would hold a secret."""
     return bool(SECRET_NAME.search(name))
+
+
+def variable_holds_one(name: str, value: str) -> bool:
+    """Whether a variable's value is a secret. docs/privacy.md states this rule."""
+    if SURE_VARIABLE.search(name):
+        return bool(value)
+    if not is_secret(name) or A_MODELS_TOKEN.search(name):
+        return False
+    is_path = value.startswith(("/", "~")) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+    if is_path or NUMBER_OR_SWITCH.fullmatch(value):
+        return False
+    if name.lower().endswith("key"):
+        return len(value) >= SHORTEST_KEY and _looks_like_one(value)
+    return True
 
 
 def _is_sure(name: str, variable: bool) -> bool | None:
@@ -111,7 +135,9 @@ def _looks_like_one(value: str) -> bool:
 
 def names_one(name: str, value: str) -> bool:
     """Whether this value is a credential, when a mapping has it under this name."""
-    if sure := _is_sure(name, variable=True):
+    if name.isupper() and "_" in name:
+        return variable_holds_one(name, value) and not HIDDEN.fullmatch(value)
+    if sure := _is_sure(name, variable=False):
         return bool(value) and not HIDDEN.fullmatch(value)
     return sure is not None and not _is_harmless(value) and _looks_like_one(value)
 
@@ -122,6 +148,8 @@ def _follows(name: str, found: re.Match[str], value: str, quoted: bool) -> bool:
     is_variable = name.isupper() and "_" in name and " =" not in between
     sure, is_password = _is_sure(name, is_variable), "passw" in name.lower()
     if _is_harmless(value):
+        return False
+    if is_variable and not variable_holds_one(name, value):
         return False
     if name.startswith(("--", "?", "&")) or (sign == "=" and is_variable and "(" not in value):
         return bool(sure) or _looks_like_one(value)

@@ -1,4 +1,9 @@
-"""Keeps keys out of all that is stored or shown, and the user's name out of what is published."""
+"""Keeps keys out of all that is stored or shown, and the user's name out of what is published.
+
+mask      the user's data: prompts, answers, tables    hides their known secrets, and no more
+redact    what a program printed, and launch files     also what looks like a credential
+Scrubber  what is published                            also random words, names and homes
+"""
 
 import contextlib
 import functools
@@ -8,6 +13,7 @@ import itertools
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,53 +23,92 @@ from dsv4lab import credentials, files, workspace
 from dsv4lab.credentials import Span
 from dsv4lab.credentials import is_secret as is_secret
 from dsv4lab.errors import Failed
+from dsv4lab.files import Json
 
 T = TypeVar("T")
 MASK = "***"
 SHORTEST_SECRET = 6  # masking "1" or "true" wherever it stands would shred the text
 PICTURES = ("image/png", "image/jpeg")
 BLOCK_BYTES = 4 << 20
+SHORTEST_INSIDE_A_WORD = 12  # so the key "deepseek" leaves the name deepseek-v4-flash whole
+WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"  # or after an escape
+WORD_END = r"(?![-_]?[A-Za-z0-9])"
+PLAIN_WORD = re.compile(r"[A-Za-z_ ]{1,15}")
+LABELS = ("kind", "stage", "status", "verdict", "outcome", "cell_type", "output_type")
+# vLLM can log each prompt and answer. They are the user's data, to the end of their line.
+LOGGED_REQUEST = re.compile(r"(?:Received request|Generated response|Request \S+ details:) .*")
+ASSIGNED = re.compile(
+    r"""(?:environ(?:\[|\.setdefault\()["'](?P<variable>\w+)["'](?:\][ ]*=|,)[ ]*
+         | %(?:set_)?env[ ]+(?P<magic>\w+)[= ]
+         | \b(?P<keyword>\w++)[ ]*=[ ]*(?=["']))
+        (?:(?P<quote>["'])(?P<quoted>[^\n]{1,4096}?)(?P=quote) | (?(magic)(?P<bare>\S+)|(?!)))""",
+    re.VERBOSE,
+)
 
 
-@functools.cache
-def _our_text() -> str:
-    """The text of the workbench's own pages and settings. No part of it can be hidden."""
-    paths = [workspace.PACKAGE / "zh.yaml", *workspace.PACKAGE.glob("profile/*.py")]
-    return " ".join(["disabled enabled", *(path.read_text("utf-8") for path in paths)]).lower()
+def secrets(variables: Mapping[str, str] | None = None) -> list[str]:
+    """The user's secrets, longest first, in each of their spellings.
 
-
-def _is_ours(word: str) -> bool:
-    return bool(re.search(rf"(?<![a-z0-9]){re.escape(word.lower())}(?![a-z0-9])", _our_text()))
-
-
-def secrets(variables: Mapping[str, str] = os.environ) -> list[str]:
-    """The secrets in an environment, longest first: whole values, and the passwords in URLs."""
+    They are those of these variables. By default they are this process's: those of its
+    environment and its command line, and the token that `hf auth login` has saved.
+    """
+    if variables is None:
+        variables = {**os.environ, "command line": " ".join(sys.argv), "hub_token": _saved_token()}
     return list(_secrets(tuple(variables.items())))
+
+
+def _saved_token() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get("HF_HOME") or f"{cache}/huggingface"
+    try:
+        return files.expand(os.environ.get("HF_TOKEN_PATH") or f"{folder}/token").read_text()
+    except (OSError, ValueError):
+        return ""
 
 
 def _proxy_login(name: str, value: str) -> str:
     return re.sub(r"^\w+://", "", value).rpartition("@")[0] if name.lower()[-5:] == "proxy" else ""
 
 
+def _secrets_of(name: str, value: str) -> Iterator[str]:
+    """One variable's secrets: its whole value, and what it holds, such as a URL's password."""
+    is_a_setting = not credentials.SURE_VARIABLE.search(name) and PLAIN_WORD.fullmatch(value)
+    if credentials.variable_holds_one(name, value) and not is_a_setting:
+        yield value
+    parts = [value[start:end] for start, end in credentials.find_all(value)]
+    if ":" in (login := _proxy_login(name, value)):  # its password may have any shape
+        parts = [login]
+    for part in parts:
+        yield part.partition(":")[2] or part
+
+
 @functools.lru_cache(maxsize=4)
 def _secrets(variables: tuple[tuple[str, str], ...]) -> list[str]:
-    found = set[str]()
+    spellings = set[str]()
     for name, value in variables:
-        parts = [value[start:end] for start, end in credentials.find_all(value)]
-        parts = [login] if (login := _proxy_login(name, value)) else parts
-        found.update(part.partition(":")[2] or part for part in parts)
-        found.update([value.strip()] if is_secret(name) else [])
-    found = {value for value in found if len(value) >= SHORTEST_SECRET}
-    found = {value for value in found if not _is_ours(value)}
-    spelt = {form for v in found for form in (v, unquote(v), quote(v, ""), json.dumps(v)[1:-1])}
-    return sorted((form for form in spelt if len(form) >= SHORTEST_SECRET), key=len, reverse=True)
+        for secret in _secrets_of(name, value.strip()):
+            if len(secret) >= SHORTEST_SECRET:
+                spellings |= {secret, unquote(secret), quote(secret, ""), json.dumps(secret)[1:-1]}
+    long_enough = (each for each in spellings if len(each) >= SHORTEST_SECRET)
+    return sorted(long_enough, key=lambda each: (-len(each), each))
+
+
+def _occurrences(text: str, known: Iterable[str]) -> list[Span]:
+    """Where the text holds a known secret. A short one counts only as a word of its own."""
+    spans: list[Span] = []
+    for secret in known:
+        if secret in text:
+            pattern = re.escape(secret)
+            if len(secret) < SHORTEST_INSIDE_A_WORD:
+                pattern = f"{WORD_START}{pattern}{WORD_END}"
+            spans += (found.span() for found in re.finditer(pattern, text))
+    return spans
 
 
 def places(text: str, known: Iterable[str], by_name: bool = True) -> list[Span]:
     """Where the text holds one of the known secrets, or anything like a credential."""
-    there = (re.finditer(re.escape(secret), text) for secret in known if secret in text)
     shaped = credentials.find_all(text) if by_name else credentials.find(text)
-    return [*(found.span() for each in there for found in each), *shaped]
+    return [*_occurrences(text, known), *shaped]
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
@@ -82,10 +127,21 @@ def _covered(text: str, spans: Iterable[Span], cover: Callable[[str], str] = lam
     return "".join(cover(piece) if index % 2 else piece for index, piece in pieces)
 
 
-def mask(value: T, known: list[str] | None = None, said: Collection[str] = ()) -> T:
-    """Text, or JSON-like data, without this environment's secrets or anything shaped like one.
+def mask(value: T, known: list[str] | None = None) -> T:
+    """The user's text, or JSON-like data, without their secrets. All else stays as it is."""
+    values = secrets() if known is None else known
 
-    Under the keys in `said` is code or a model's text, where a name alone shows no secret.
+    def masked(text: str, name: str) -> str:
+        spans = _occurrences(text, values)
+        return _covered(text, spans) if spans and not _is_label(name, text) else text
+
+    return cast(T, files.map_named_text(value, masked, keep=PICTURES))
+
+
+def redact(value: T, known: list[str] | None = None) -> T:
+    """Like `mask`, and also without what its name, its place in a URL or its shape shows as a key.
+
+    This is for what a program printed and for launch files, which may hold keys that we lack.
     """
     values = secrets() if known is None else known
 
@@ -93,25 +149,48 @@ def mask(value: T, known: list[str] | None = None, said: Collection[str] = ()) -
     def masked(text: str, name: str) -> str:
         if _is_credential(name, text):
             return MASK
-        spans = places(text, values, name not in said) if len(text) >= SHORTEST_SECRET else []
+        if len(text) < SHORTEST_SECRET or _is_label(name, text):
+            return text
+        spans = places(text, values)
         return _covered(text, spans) if spans else text
 
     return cast(T, files.map_named_text(value, masked, keep=PICTURES))
 
 
-def redact(value: T, known: list[str] | None = None) -> T:
-    """Like `mask`, for a program's output or a launch file, which may hold keys that we lack."""
-    return mask(value, known)
+def _is_label(name: str, text: str) -> bool:
+    """Whether this is a word that a run is read by. A password "failed" must not hide a failure."""
+    return name in LABELS and bool(PLAIN_WORD.fullmatch(text))
 
 
 def _is_credential(name: str, value: str) -> bool:
     return is_secret(name) and credentials.names_one(name, value)
 
 
+def mask_notebook(book: Json) -> Json:
+    """A notebook without the user's secrets, also those that its own code sets."""
+    known = secrets()
+    for cell in book.get("cells", ()):
+        if cell.get("cell_type") == "code":
+            known += _secrets_in_code("".join(cell.get("source", "")))
+    return mask(book, known)
+
+
+def _secrets_in_code(source: str) -> Iterator[str]:
+    """Those that are given to a variable, or to a keyword such as `api_key`."""
+    for found in ASSIGNED.finditer(source):
+        name = found["variable"] or found["magic"] or found["keyword"]
+        value = found["quoted"] or found["bare"]
+        if found["keyword"] and not credentials.names_one(name, value):
+            continue
+        yield from secrets({name: value})
+
+
 def mask_variables(variables: dict[str, str]) -> dict[str, str]:
     def masked(name: str, value: str) -> str:
+        if credentials.variable_holds_one(name, value):
+            return MASK
         login = _proxy_login(name, value)
-        return MASK if is_secret(name) else mask(value.replace(login, MASK, 1) if login else value)
+        return redact(value.replace(login, MASK, 1) if login else value)
 
     return {name: masked(name, value) for name, value in variables.items()}
 
@@ -125,7 +204,8 @@ def mask_file(path: Path, known: list[str]) -> None:
     with contextlib.suppress(OSError), path.open("rb") as log:
         while block := log.read(BLOCK_BYTES) + log.readline(BLOCK_BYTES):
             text = block.decode(errors="surrogateescape")
-            if spans := places(text, known):
+            engines_own = LOGGED_REQUEST.sub(lambda found: " " * len(found[0]), text)
+            if spans := [*_occurrences(text, known), *credentials.find_all(engines_own)]:
                 with path.open("r+b") as writer:
                     writer.seek(log.tell() - len(block))
                     writer.write(_covered(text, spans, stars).encode(errors="surrogateescape"))
@@ -138,13 +218,18 @@ PATHS = re.compile(r"(?<![\w.@+-])[\w.@+-]*+(?:/[\w.@+-]+)+", re.ASCII)
 # Nobody is identified by these, and each is also an ordinary word or folder.
 COMMON_NAMES = {"root", "admin", "user", "ubuntu", "jovyan", "runner", "test", "dev", "lab"}
 COMMON_NAMES |= {"mini", "cpu", "bin", "lib", "data", "python", "workspace", "models"}
+# These names are also words of the field. Such a name goes only as a folder's name or a login.
+WORDS = {"max", "min", "long", "mark", "will", "ray", "page", "chat", "top", "run", "app", "main"}
+WORDS |= {"model", "engine", "server", "worker", "service", "default", "docker", "notebook"}
+WORDS |= {"jupyter", "build", "train", "batch", "bench", "cache", "token", "work", "demo", "gpu"}
+WORDS |= {"amd", "rocm", "cuda", "torch", "triton", "deepseek", "flash", "local", "code", "node"}
 GLUED_FRAME = "application/scrapbook.scrap.pandas+json"  # binary, so it cannot be scrubbed
 
 
 class Scrubber:
     """Removes keys, home paths and the user's name, also from a run of another machine.
 
-    A name always goes from a path. Elsewhere it goes only if it is no ordinary word.
+    A name always goes from a path. Elsewhere it goes if it has four letters and is not in WORDS.
     """
 
     def __init__(self, run: Path | None = None, model: str | None = None) -> None:
@@ -158,7 +243,7 @@ class Scrubber:
         # A name that is also part of what was run, such as vllm or deepseek, identifies nobody.
         names -= {"", *re.split(r"[^a-z0-9]+", f"{model} vllm transformers".lower())}
         self.names = sorted(names - COMMON_NAMES, key=len, reverse=True)
-        unusual = [name for name in self.names if not _is_ours(name)]
+        unusual = [name for name in self.names if name.lower() not in WORDS]
         groups = (self.names, unusual, [name for name in unusual if len(name) > 3])
         every, no_words, rare_ones = ("|".join(map(re.escape, n)) or "(?!)" for n in groups)
         self.in_path = re.compile(rf"(?<![A-Za-z0-9])(?:{no_words})(?![A-Za-z0-9])")
@@ -181,7 +266,7 @@ class Scrubber:
     def data(self, value: Any) -> Any:
         """Scrub JSON-like data. Only its text changes, so that its structure cannot be harmed."""
         keep = (*PICTURES, "template")
-        return files.map_text(mask(value, self.secrets), self._text, keep, drop=(GLUED_FRAME,))
+        return files.map_text(redact(value, self.secrets), self._text, keep, drop=(GLUED_FRAME,))
 
     def _path(self, found: re.Match[str]) -> str:
         """In a word such as min/max, a name that is a word stays."""
@@ -222,6 +307,8 @@ def _readable(path: Path) -> str:
         text = re.sub(r"<(?:path|use|g) [^>]*>", "", text)
     if path.suffix in (".html", ".svg"):
         return html.unescape(re.sub(r';base64,[^"]+', "", text))
+    if path.suffix == ".md":
+        return re.sub(r"\\([^\w\s]|_)", r"\1", text)
     if path.suffix not in (".json", ".jsonl", ".ipynb"):
         return text
     texts: list[str] = []

@@ -8,6 +8,7 @@ import shlex
 import string
 import subprocess
 from html import unescape
+from pathlib import Path
 from random import Random
 from urllib.parse import quote
 
@@ -85,6 +86,8 @@ INTACT = [
     "The password: MEADOW_5319_QUARTZ. MT256x256x64MI32x32x8x1SN1LDSB0APM1 docker run -u 1000:1000",
     "stride_token: tl.int64, weight_key=kFp8StaticTensorSym, IMAGE_TOKEN_ID = 200054",
     "_ZN2at6native29vectorized_elementwise_kernelILi4ENS0_11FillFunctorIfEESt5arrayIPcLm1EEEEviT0_",
+    "pip install sk-learn-pipeline-helpers-extra ssh://deploy@build.example/app",
+    "PARTITION_KEY=customer MAX_TOKEN=131072 VLLM_USE_AUTH=disabled",
     "Cijk_Alik_Bljk_BBS_BH_Bias_HAS_SAV_UserArgs_MT256x256x32_MI16x16x1 DeepseekV4ForCausalLM",
 ]
 
@@ -102,12 +105,13 @@ def test_a_planted_secret_is_masked_and_what_is_around_it_stays(seed):
         whole, parts = secret(rng, marks)
         before, after = rng.sample(INTACT, 2)
         text = f"{before}\n{place.format(whole)}\n{after}"
-        masked = privacy.mask(text)
+        masked = privacy.redact(text)
         assert not any(part in masked for part in parts), place
         assert masked.startswith(before) and masked.endswith(
             place.format("\0").split("\0")[1] + f"\n{after}"
         )
-        assert privacy.mask(masked) == masked and not list(privacy.suspects(masked, "x"))
+        assert privacy.mask(text) == text
+        assert privacy.redact(masked) == masked and not list(privacy.suspects(masked, "x"))
         assert next(privacy.suspects(text, "x")).startswith(("x, line 2", "x, line 3"))
         assert not any(part in "".join(privacy.suspects(text, "x")) for part in parts)
 
@@ -144,16 +148,131 @@ def test_a_name_goes_from_paths_and_never_from_flags(name, text, scrubbed, monke
     assert privacy.Scrubber()(text) == (scrubbed or text)
 
 
-def test_a_key_that_is_one_of_our_words_shreds_nothing(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "value", "hidden"),
+    [
+        ("PARTITION_KEY", "customer", None),
+        ("SORT_KEY", "customer_account_number", None),
+        ("REGION_KEY", "us-east-1", None),
+        ("MAX_TOKEN", "131072", None),
+        ("START_TOKEN", "assistant", None),
+        ("EOS_TOKEN", "<|im_end|>", None),
+        ("API_KEY_FILE", "/usr/bin", None),
+        ("DEPLOY_TO", "ssh://deploy@build.example/app", None),
+        ("VLLM_API_KEY", "sunshine", "sunshine"),
+        ("HF_TOKEN", "customer", "customer"),
+        ("PGPASSWORD", "131072", "131072"),
+        ("DSV4LAB_SECRET_URL", "anything", "anything"),
+        ("OPENAI_KEY", "0123456789abcdef", "0123456789abcdef"),
+        ("GH_PAT", "hunter22", "hunter22"),
+        ("DATABASE_URL", "postgres://app:sunshine@db.example/shop", "sunshine"),
+    ],
+    ids=range(15),
+)
+def test_a_variable_is_a_secret_by_the_stated_rule(name, value, hidden, monkeypatch):
+    monkeypatch.setenv(name, value)
+    text = f"It is {value} here."
+    assert privacy.mask(text) == (text.replace(hidden, "***") if hidden else text)
+
+
+def test_a_key_that_is_a_word_shreds_no_name_and_hides_no_failure(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "deepseek-v4")
-    assert (
-        privacy.mask("deepseek-v4-flash --api-key deepseek-v4") == "deepseek-v4-flash --api-key ***"
+    monkeypatch.setenv("DB_PASSWORD", "failed")
+    said = "deepseek-v4-flash --api-key deepseek-v4"
+    assert privacy.mask({"status": "failed", "reason": said, "log": "a%3Afailed"}) == {
+        "status": "failed",
+        "reason": "deepseek-v4-flash --api-key ***",
+        "log": "a%3A***",
+    }
+
+
+def test_keys_on_the_command_line_in_the_hubs_file_and_in_a_cell_are_known(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["dsv4lab", "needle", "--url", "http://me:typed-key@h:1"])
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    files.write(tmp_path / "token", "saved-key\n")
+    assert privacy.mask("typed-key, saved-key") == "***, ***"
+    code = [
+        'os.environ["HF_TOKEN"] = "first-key"\n',
+        "%env VLLM_API_KEY second-key\n",
+        "OpenAI(api_key='third-key')\n",
+        'lab.ask("postgres://app:pass1234@db.example", token="customer", key="KITE_79_ORBIT")',
+    ]
+    printed = [{"text": "first-key second-key third-key customer"}]
+    book = {"cells": [{"cell_type": "code", "source": code, "outputs": printed}]}
+    (cell,) = privacy.mask_notebook(book)["cells"]
+    assert cell["source"] == [re.sub(r"\w+-key", "***", line) for line in code]
+    assert cell["outputs"] == [{"text": "*** *** *** customer"}]
+
+
+def test_a_users_data_is_stored_as_it_came_and_guessed_at_only_when_published(
+    serve, tmp_path, monkeypatch
+):
+    variables = {"PARTITION_KEY": "customer", "MAX_TOKEN": "131072", "VLLM_API_KEY": "real-key"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    said = (
+        "For each customer, up to 131072 rows: pip install sk-learn-pipeline-helpers-extra, "
+        "ssh://deploy@build.example and postgres://app:made4up@db.example/shop. Key: "
     )
+    lab = lab_on(serve(answer=lambda _: f"{said}real-key"), stage="mine")
+    record = lab.ask("How?", token="tok12345")
+    assert (record["answer"], record["token"]) == (f"{said}***", "tok12345")
+    assert Run(lab.run.path).records.of("ask") == [record]
+    lab.table("said", "Said", [{"token": "tok12345", "answer": said}])
+    lab.conclude("Fine.")
+    stored = files.read_json(lab.results.folder / "table-said.json")
+    assert stored["rows"] == [{"token": "tok12345", "answer": said}]
+    published = everything(*publish(lab.run, tmp_path))
+    assert "For each customer, up to 131072" in published
+    assert [word for word in ("made4up", "tok12345", "real-key") if word in published] == []
+    assert profile.load("mini", "engine.env.PARTITION_KEY=customer").engine.env
 
 
-def test_an_answer_that_was_asked_for_is_stored_as_it_was_given(serve):
-    lab = lab_on(serve(answer=lambda _: "The password: swordfish"))
-    assert lab.ask("Which?")["answer"] == "The password: swordfish"
+def test_a_log_loses_the_engines_keys_and_keeps_the_requests_that_it_logs(tmp_path):
+    kept = [
+        "INFO max_model_len=131072 PARTITION_KEY=customer",
+        "INFO Generated response 1: output: 'postgres://app:made4up@db.example'",
+    ]
+    hidden = [
+        "INFO Received request 2: prompt: '{}'".format,
+        "INFO non-default args: {{'api_key': ['{}']}}".format,
+        "INFO redis://{}@127.0.0.1:6379".format,
+    ]
+    keys = ["known-key", "printed-key", "me:in4url"]
+    lines = [line(key) for line, key in zip(hidden, keys, strict=True)]
+    files.write(log := tmp_path / "log", "\n".join([*kept, *lines]))
+    privacy.mask_file(log, privacy.secrets({"MAX_TOKEN": "131072", "HF_TOKEN": "known-key"}))
+    stars = [line("*" * len(key)) for line, key in zip(hidden, keys, strict=True)]
+    assert log.read_text().splitlines() == [*kept, *stars]
+
+
+def test_a_log_is_for_its_owner_alone_until_it_is_masked_for_good(lab_for):
+    lab = lab_for()
+    log = Path(lab.server().log)
+    assert log.stat().st_mode & 0o777 == 0o600
+    log.parent.chmod(0o755)
+    lab.release()
+    assert log.stat().st_mode & 0o777 == 0o644
+
+
+@pytest.mark.slow
+def test_a_key_that_no_variable_holds_is_not_echoed_by_a_command(serve, tmp_path):
+    key = "hf_" + "a1B" * 10
+    files.write(tmp_path / "a.sh", f"vllm serve a/b --x https://me:hunter22@h.example/?k={key}\n")
+    files.write(tmp_path / "a.log", f"Traceback (most recent call last):\nOSError: bad {key}\n")
+    server = serve(answer=lambda _: {"status": 500, "content": f"Cannot log in with {key}"})
+    printed = ""
+    for words in (
+        ["import", tmp_path / "a.sh"],
+        ["diagnose", tmp_path / "a.log", "--json"],
+        ["needle", "--url", server.url.replace("//", "//me:hunter22@"), "--json"],
+        ["needle", "--url", server.url, "--lengths", 512, "--depths", 0],
+    ):
+        done = cli(*words, cwd=tmp_path)
+        printed += done.stdout + done.stderr
+    printed += everything(tmp_path / "outputs")
+    assert "Cannot log in with ***" in printed and "bad ***" in printed
+    assert key not in printed and "hunter22" not in printed
 
 
 def everything(*folders):
@@ -245,7 +364,7 @@ def test_a_run_that_was_stored_with_secrets_opens_and_is_published_without(tmp_p
     run.update_stage("launch", status="failed", reason="No.")
     said = everything(*publish(run, tmp_path))
     assert [word for word in ("hunter22", "hunter33", "pass/1") if word in said] == []
-    assert "engine.env.OSS_SK=***" in shlex.split(privacy.mask(summary.command(run)))
+    assert "engine.env.OSS_SK=***" in shlex.split(privacy.redact(summary.command(run)))
 
 
 def test_the_environment_report_hides_a_proxys_password_of_any_shape(monkeypatch):

@@ -26,7 +26,7 @@ def lifted(data: Any, key: str = "") -> Any:
         return [lifted(item, key) for item in data]
     name = key.rpartition(".")[2]
     if f".{key}".endswith(f".engine.env.{name}") and data is not None:
-        if privacy.is_secret(name) or privacy.mask_variables({name: str(data)})[name] != str(data):
+        if privacy.mask_variables({name: str(data)})[name] != str(data):
             raise BadInput(f"{key} would be stored. Export it instead; the engine gets it.")
     elif ".flags." in key and name not in SECRET_FLAGS and type(data) is not bool and data:
         text = str(data)

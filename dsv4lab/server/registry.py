@@ -83,6 +83,8 @@ class RunningServer:
 
     def save(self) -> None:
         files.write_json(self.folder.with_suffix(".json"), asdict(self))
+        with contextlib.suppress(OSError):  # the engine may print a key before we can mask it
+            Path(self.log).chmod(0o600)
 
     def mask_log(self) -> None:
         """Hide the secrets that the engine has printed so far."""
@@ -103,6 +105,8 @@ class RunningServer:
         secrets = self._secrets()
         processes.end(self.mark, self.leader, self.stop_timeout_s)
         privacy.mask_file(Path(self.log), secrets)
+        with contextlib.suppress(OSError):  # now whoever can read its folder may read it
+            Path(self.log).chmod(Path(self.log).parent.stat().st_mode & 0o666)
         if self.cleanup:  # a container outlives the client that started it
             processes.run(self.cleanup, self.stop_timeout_s + 60)
         self.folder.with_suffix(".json").unlink(missing_ok=True)
