@@ -86,6 +86,9 @@ def test_the_manuals_article_builds(tmp_path):
         ("`--x {{ dsw.launch.total }} {{ .Go }}` \\{{ a }}", "`--x 5 {{ .Go }}` \\{{ a }}"),
         ("```\n{{ dsw.launch.total }} <!-- a -->\n```", "```\n5 <!-- a -->\n```"),
         ("a<!-- {{ dsw.no }} -->b", "ab"),
+        ("a <!-- x\n\n```\nprivate\n```\n\ny --> b", "a  b"),
+        ("a\n<!-- x\n```\nprivate\n``` -->\n\nb", "a\n\nb"),
+        ("a\n\n    <!-- x\n\n    y -->\n\n[//]: # (z)\n\nb --> c", "a\n\nb --> c"),
         ("a \\<!-- b `<!--` <think>\n\nc -->", "a \\<!-- b `<!--` &lt;think>\n\nc -->"),
         (
             "- ```\n  {{ .A }}\n  ```\n\nb\n\n    {{.B}}",
@@ -119,12 +122,59 @@ def test_a_name_becomes_its_value(written, placed, read):
         ("![x](https://example.org/a.png)", "no other host"),
         ("![x](a.md)", "is no picture"),
         ("x" * (1 << 20), "over the limit"),
+        ("a\n\nb <!-- private\n\nThe rest.", "line 8: This comment is not closed"),
+        ("<!-- private\n\nThe rest. <!-- x -->", "line 6: .* another starts, on line 8"),
+        ("a <!-- x <!-- y --> private -->", "line 6: .* cannot hold a comment"),
+        ("<!-- x\n\nThe rest.\n\n```\nA --> B\n```", "line 6: .* block of code, on line 11"),
+        ("a <!-- x\n```\ny\n``` -->\n\n<!-- z -->", "line 6: .* block of code, on line 9"),
+        ("<!-- old --> new,\nprivate -->", "line 7: This --> ends no comment"),
+        ("<!-- x\ny -->\n\na <!--\n\n--> b\n{{ dsw.no }}", "line 12: {{ dsw.no"),
     ],
-    ids=range(12),
+    ids=range(19),
 )
 def test_a_mistake_names_its_line_and_the_nearest_name(written, message, read):
     with pytest.raises(BadInput, match=message):
         read(written)
+
+
+KEPT = [
+    "a KEPT",
+    "\n\n```\n<!-- KEPT\n```\n\n",
+    "`<!-- KEPT`",
+    "\n- KEPT",
+    "\n> KEPT",
+    "\n\n",
+    "\n",
+]
+HELD = ["PRIVATE", "\n\n", "\n```\nPRIVATE\n```\n", "`PRIVATE", "\n    PRIVATE", "\n# PRIVATE\n"]
+COMMENT = st.lists(st.sampled_from(HELD), max_size=5).map(lambda held: f"<!--{' '.join(held)}-->")
+
+
+@given(st.lists(st.sampled_from(KEPT) | COMMENT, max_size=12))
+def test_no_comment_is_published_and_nothing_else_is_dropped(read, parts):
+    written = " ".join(parts)
+    made = read(written, "# T\n\n")
+    for form in (made.markdown, made.html()):
+        assert "PRIVATE" not in form and form.count("KEPT") == written.count("KEPT")
+
+
+def test_a_notebooks_comment_ends_in_its_cell_and_takes_its_picture_along(tmp_path):
+    drawn = {"a.png": {"image/png": base64.b64encode(b"private").decode()}}
+    cells = [
+        {"source": "# T <!-- ![a](attachment:a.png) -->", "attachments": drawn},
+        {"source": "Private.", "metadata": {"tags": ["remove-input"]}},
+        {"source": "a\n<!-- b"},
+        {"source": "c -->"},
+    ]
+
+    def made(count):
+        book = {"cells": [{"cell_type": "markdown"} | cell for cell in cells[:count]]}
+        files.write_json(tmp_path / "a.ipynb", book)
+        return article.read(tmp_path / "a.ipynb")
+
+    assert (made(2).markdown, made(2).images) == ("# T\n", {})
+    with pytest.raises(BadInput, match="cell 3, line 2: This comment is not closed"):
+        made(4)
 
 
 def test_a_mistake_in_the_head_is_named(read):

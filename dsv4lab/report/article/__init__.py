@@ -12,7 +12,7 @@ from dsv4lab import files, privacy
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput
 from dsv4lab.report import onefile
-from dsv4lab.report.article import markup, notebook
+from dsv4lab.report.article import comments, markup, notebook
 from dsv4lab.report.article.names import Placer, Source, escaped
 from dsv4lab.report.choice import Choice, Title
 from dsv4lab.report.forms import Form, parse_form
@@ -61,6 +61,9 @@ def _credits(placer: Placer) -> str:
         told, said = source.told, source.origin
         if not told["published"]:
             said.append(say("Run {run}, {status}.", run=told["name"], status=say(told["status"])))
+        for stage in told["stages"]:
+            if stage["name"] in told["unjudged"]:
+                said += stage["finding"]
         text = "Its results for “{stage}” are from an earlier attempt."
         said += [say(text, stage=say(stage)) for stage in sorted(source.earlier)]
         words = " ".join(map(placer.text, said))
@@ -80,12 +83,13 @@ def read(path: Path) -> Article:
     for alias in head.titles.keys() - head.runs.keys():
         raise BadInput(f"{path}: `titles` has '{alias}', and `runs` has not.")
     text = HEAD.sub(lambda top: "\n" * top[0].count("\n"), text)  # each line keeps its number
-    prose = markup.without_comments(text)
+    private = comments.find(text, str(path))
+    prose = comments.blanked(text, private)
     privacy.refuse(privacy.suspects(prose, str(path), choice.allow, wary=True), "The article")
     runs = {alias: choice.find(name, path.parent) for alias, name in head.runs.items()}
     sources = {a: Source(run, head.titles.get(a) or choice.title(run)) for a, run in runs.items()}
     placer = Placer(sources, head.language or _language_of(prose), images)
-    body = markup.filled_in(text, path, placer)
+    body = markup.filled_in(*comments.removed(text, private), path, placer)
     if not (heading := re.match(r"# +(.+)", body)):
         if not head.title:
             raise BadInput(f"{path} has no title. Start its text with a line such as '# My title'.")

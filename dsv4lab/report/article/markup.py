@@ -19,7 +19,6 @@ MAX_MISTAKES = 20
 PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg")
 PIECES = re.compile(
     r"""(?P<code>(?<![\\`])(?P<ticks>`++)[^\n]{1,2000}?(?<!`)(?P=ticks)(?!`))
-      | (?P<comment>(?:(?P<whole_line>^)|(?<!\\))<!--(?:(?!<!--).)*?-->(?(whole_line)\n{0,2}))
       | (?<!\\)\{\{(?P<name>[^{}\n]{0,2000})(?P<closed>\}\})?
       | (?P<lead>!\[[^\]\n]{0,500}\]\( | <img\s[^<>]{0,500}?src=["']
                | ^\[[^\]\n]{1,100}\]:[ ]*(?=\S{1,500}\.(?i:png|jpe?g|gif|webp|svg)\b)(?!\w+:))
@@ -49,15 +48,6 @@ def _stretches(text: str) -> Iterator[tuple[int, str, bool]]:
     edges = itertools.pairwise([0, *itertools.chain(*blocks), len(lines)])
     for index, (first, last) in enumerate(edges):
         yield first, "".join(lines[first:last]), index % 2 == 1
-
-
-def without_comments(text: str) -> str:
-    """The text with its comments blanked, so that each line keeps its number."""
-
-    def blank(found: re.Match[str]) -> str:
-        return "\n" * found[0].count("\n") if found["comment"] else found[0]
-
-    return "".join(s if is_code else PIECES.sub(blank, s) for _, s, is_code in _stretches(text))
 
 
 def _placed(found: re.Match[str], placer: Placer) -> str:
@@ -90,16 +80,16 @@ def _picture(found: re.Match[str], beside: Path, images: dict[str, bytes]) -> st
     return f"{found['lead']}images/{name}"
 
 
-def filled_in(text: str, path: Path, placer: Placer) -> str:
-    """The text with its names replaced and its comments gone. All mistakes are reported at once."""
+def filled_in(text: str, numbers: list[int], path: Path, placer: Placer) -> str:
+    """The text with its names replaced. All mistakes are reported, by these `numbers` of lines."""
     mistakes: list[str] = []
 
     def in_code(found: re.Match[str]) -> str:
         return placer.place(found[1], False, raw=True) if found[2] in placer.sources else found[0]
 
     def in_prose(found: re.Match[str]) -> str:
-        if found["code"] or found["comment"]:
-            return IN_CODE.sub(in_code, found["code"] or "")
+        if found["code"]:
+            return IN_CODE.sub(in_code, found["code"])
         if found["picture"]:
             return _picture(found, path.parent, placer.images)
         if found["tag"]:  # such as <think>, which a browser would swallow
@@ -115,7 +105,7 @@ def filled_in(text: str, path: Path, placer: Placer) -> str:
             try:
                 return piece(found) if len(mistakes) < MAX_MISTAKES else ""
             except BadInput as error:
-                line = lines_before + found.string.count("\n", 0, found.start()) + 1
+                line = numbers[lines_before + found.string.count("\n", 0, found.start())]
                 where = path if path.suffix == ".ipynb" else f"{path}, line {line}"
                 mistakes.append(f"{where}: {found[0][:120]}: {error}")
                 return ""

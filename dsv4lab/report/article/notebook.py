@@ -11,6 +11,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.privacy import Scrubber
 from dsv4lab.report import documents
+from dsv4lab.report.article import comments
 from dsv4lab.report.article.names import fenced
 from dsv4lab.server.logs import uncoloured
 
@@ -38,20 +39,28 @@ def _outputs(cell: Json, images: dict[str, bytes], scrub: Scrubber) -> Iterator[
             yield fenced(said)
 
 
+def _prose(cell: Json, origin: str, images: dict[str, bytes]) -> str:
+    """A cell's text without its comments, and so without the pictures that only they name."""
+    text = "".join(cell["source"])
+    text, _ = comments.removed(text, comments.find(text, origin))
+    for name, data in cell.get("attachments", {}).items():
+        if f"attachment:{name}" in text:
+            text = text.replace(f"attachment:{name}", _picture(data, images) or name)
+    return text
+
+
 def as_markdown(path: Path, images: dict[str, bytes]) -> str:
     """Tags hide a cell, its input or its output. Its pictures are added to `images`."""
     parts, scrub = [], Scrubber()
     try:
-        for cell in files.read_json(path)["cells"]:
+        for number, cell in enumerate(files.read_json(path)["cells"], 1):
             text, tags = "".join(cell["source"]), cell.get("metadata", {}).get("tags", ())
             if "remove-cell" in tags or not text.strip():
                 continue
-            for name, data in cell.get("attachments", {}).items():
-                text = text.replace(f"attachment:{name}", _picture(data, images) or name)
-            if cell["cell_type"] != "code":
-                parts.append(text)
-            elif "remove-input" not in tags:
+            if "remove-input" not in tags and cell["cell_type"] == "code":
                 parts.append(fenced(text, "python"))
+            elif "remove-input" not in tags:
+                parts.append(_prose(cell, f"{path}, cell {number}", images))
             parts += () if "remove-output" in tags else _outputs(cell, images, scrub)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise BadInput(f"{path} is not a notebook.") from None
