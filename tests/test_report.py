@@ -10,17 +10,20 @@ from html import unescape
 import pytest
 import seaborn as sns
 import yaml
-from helpers import ROOT, cli, lab_on, sets
+from helpers import ROOT, cli, lab_on, sets, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab import display, files, language, profile
-from dsv4lab.conclusion import percent, say
+from dsv4lab.conclusion import Conclusion, percent, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import needle, sweep
-from dsv4lab.report import onefile, published, redrawn, site, summary, widgets
+from dsv4lab.report import article, onefile, published, redrawn, site, summary, widgets
+from dsv4lab.report.article import draft
+from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import provenance
+from dsv4lab.verdicts import Check
 
 OOM = "HIP out of memory. Tried to allocate 2.00 GiB"
 SWEEP = "topk_sweep={values: [64, 512], lengths: 1K, depths: 0, confirm_restarts: 0}"
@@ -146,7 +149,7 @@ def test_a_stage_whose_server_died_shows_its_trials_its_log_and_where_it_stopped
         needle.grid(lab)
     lab.results.fail(raised.value)
     said = text(page(lab.run))
-    assert "✓ 1/1" in said and first["key"] in said and "Needles ✗ failed stopped here" in said
+    assert "? 1/2" in said and first["key"] in said and "Needles ✗ failed stopped here" in said
     (log,) = re.findall(r'href="([^"]+\.log\.html)"', page(lab.run).read_text())[:1]
     assert "Application startup complete" in text(page(lab.run, log))
     assert 'href="index.zh.html#needle"' in page(lab.run, log).read_text()
@@ -200,8 +203,122 @@ def test_the_run_browser_names_a_damaged_file_and_shows_the_rest(serve):
         lab.table(name, f"The {name} table", [{"a": 1}])
     lab.conclude("Fine.")
     (lab.results.folder / "table-lost.json").unlink()
-    head, table = (shown.value for shown in widgets._stage(lab.run, "mine"))
+    head, table, *_ = (shown.value for shown in widgets._stage(lab.run, "mine"))
+    assert "? not judged" in head
     assert "damaged: table-lost.json" in head and "The kept table" in table
+
+
+CHECKS = {
+    "passed": Check.fact(say("needles"), True),
+    "failed": Check.fact(say("needles"), False),
+    "not judged": Check(say("needles"), 3, 1, missing=say("No trial was given.")),
+    "skipped": Check.not_offered(say("tool calls"), "The server has no parser."),
+}
+
+
+def concluded(command="dsv4lab needle", **verdicts):
+    """A run whose stages have these verdicts."""
+    run = Run.create(profile.load("endpoint"), command=command)
+    for stage, verdict in verdicts.items():
+        badges = [{"name": stage, "status": verdict}]
+        found = Conclusion([say("Nothing is overridden.")], badges=badges, checks=[CHECKS[verdict]])
+        Results(run, stage).conclude(found)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "status"),
+    [
+        ("passed", "not judged", "not judged"),
+        ("failed", "not judged", "failed"),
+        ("passed", "skipped", "passed"),
+        ("skipped", "skipped", "skipped"),
+    ],
+)
+def test_a_runs_status_is_that_of_its_stages_together(first, second, status):
+    assert summary.status(concluded(needle=first, load=second)) == status
+
+
+def test_what_was_not_judged_or_does_not_apply_says_so_and_why_everywhere(tmp_path):
+    run = concluded(needle="passed", load="not judged", tool_calls="skipped")
+    why = "The stage “Load” was not judged. Not judged: needles. No trial was given."
+    index, own = text(site.build()), text(page(run))
+    assert index.count(why) == 2 and "endpoint ? not judged" in index and "? load" in index
+    assert why in own and "Load ? not judged" in own and "did not finish" not in own
+    assert "Does not apply: tool calls. The server has no parser." in own
+    assert "needles ? not judged 3 1 No trial was given." in own
+    assert '<details class="exhibit">\n<summary><b>The checks behind' in page(run).read_text()
+    for path in (site.build().with_name("index.zh.html"), page(run, "index.zh.html")):
+        assert "? 未判定" in text(path) and "judged" not in text(path)
+    assert list(site.listing().status) == ["not judged"]
+    head, checks = (shown.value for shown in widgets._stage(run, "load"))
+    assert "? not judged" in head and "No trial was given." in checks
+    files.write(path := tmp_path / "a.md", draft.write([run], "en", path))
+    assert article.read(path).markdown.count("was not judged") == 3
+    files.write(path, f"---\nruns: {{r: {run.name}}}\n---\n# T")
+    assert f"{run.name}, not judged. {why}" in article.read(path).markdown
+
+
+@pytest.mark.parametrize("harm", ["stale", "damaged", "gone"])
+def test_a_stage_whose_results_are_not_whole_has_not_passed(harm):
+    run = concluded(needle="passed")
+    results = Results(run, "needle")
+    results.add_rows("table", "rows", "Rows", [{"a": 1}])
+    results.conclude(
+        Conclusion([], badges=[{"name": "a", "status": "passed"}], checks=[CHECKS["passed"]])
+    )
+    assert summary.status(run) == "passed"
+    if harm == "stale":
+        run.update_stage("needle", stale=True)
+    elif harm == "damaged":
+        (results.folder / "table-rows.json").write_text("")
+    else:
+        shutil.rmtree(results.folder)
+    assert summary.status(run) == "not judged"
+    assert "badge passed" not in page(run).read_text()
+    assert "The stage “Needles” was not judged." in text(site.build())
+
+
+def test_no_card_and_no_heading_hides_a_failure_or_a_run_that_was_not_judged():
+    def front(*named):
+        return text(site.build(only=list(named) or None)).partition("Published studies")[0]
+
+    passed, failed = concluded(needle="passed"), concluded(needle="failed")
+    for order in ((passed, failed), (failed, passed)):
+        cards = front(*order).partition("All runs")[0]
+        assert "The runs ✗ failed × 1 ✓ passed × 1" in cards
+        assert "endpoint ✓ passed" in cards and "endpoint ✗ failed" in cards
+    concluded(needle="not judged")
+    assert "Latest runs ✗ failed × 1 ? not judged × 1 endpoint ? not judged" in front()
+    concluded(needle="passed")
+    assert "Latest runs endpoint ✓ passed" in front() and "failed" not in front()
+
+
+def test_a_hidden_run_leaves_nothing_in_a_site_whose_build_was_interrupted(tmp_path, monkeypatch):
+    kept, hidden = concluded(needle="passed"), concluded(needle="failed")
+    out, write = tmp_path / "site", files.write
+
+    def interrupted(path, content, **options):
+        if path.is_relative_to(out) and path.name == site.STAMP:
+            write(out / ".report.html.0badcafe", hidden.name)  # as a kill leaves it
+            raise KeyboardInterrupt
+        write(path, content, **options)
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(files, "write", interrupted)
+        site.build(out, [kept, hidden])
+    assert (out / "runs" / hidden.name / "index.html").exists()
+    shutil.copytree(kept.path, out / "runs" / "measured-here")
+    site.build(out, hide=[hidden.name, "published-*"])
+    assert {path.name for path in (out / "runs").iterdir()} == {kept.name, "measured-here"}
+    assert not any(hidden.name.encode() in content for content in snapshot(out).values())
+    assert site.conclude(out / "index.html").verdict == "passed"
+    (out / "index.zh.html").unlink()
+    assert site.conclude(out / "index.html").verdict == "failed"
+    files.write(tmp_path / "a.md", f"---\nruns: {{r: {hidden.name}}}\n---\n# T")
+    files.write(tmp_path / "outputs" / "report.yaml", "articles: ../a.md")
+    with pytest.raises(BadInput, match="is to be hidden, but the front page shows it"):
+        site.build(out, hide=[hidden.name])
 
 
 def drawn(path):
@@ -230,6 +347,7 @@ def test_the_published_pages_are_chinese_and_name_what_was_run():
     folder = site.build().parent / "runs"
     for name in published.names():
         study, own = published.load(name), folder / f"published-{name}"
+        assert "not judged" not in text(own / "index.html")
         assert all(study[fact] in text(own / "index.html") for fact in published.FACTS)
         headings = re.findall(r"<(?:th|dt|h2|b)>([^<]+)", (own / "index.zh.html").read_text())
         assert [h for h in headings if re.fullmatch("[a-zA-Z ]+", h)] == []

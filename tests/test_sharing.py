@@ -7,17 +7,27 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from random import Random
 
+import psutil
 import pytest
 from fake_server import find_keys
 from helpers import ROOT, answered, cli, cli_json, sets, snapshot, spare_port, wait_for
 from uv import find_uv_bin
 
 from dsv4lab import files, processes, profile
+from dsv4lab.conclusion import Conclusion
+from dsv4lab.errors import BadInput
 from dsv4lab.lab import Lab
+from dsv4lab.patches.status import stored_files
+from dsv4lab.report import bundle as packing
 from dsv4lab.report import compare, site, summary
+from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run
+from dsv4lab.server import patching
+from dsv4lab.server.snapshot import FILE as LAUNCHED
+from dsv4lab.verdicts import Check
 
 
 def test_keys_names_and_home_paths_are_left_out_of_a_site_and_a_bundle(monkeypatch, tmp_path):
@@ -39,7 +49,7 @@ def test_keys_names_and_home_paths_are_left_out_of_a_site_and_a_bundle(monkeypat
 def test_an_unchanged_run_is_not_rendered_again_and_a_partial_one_says_so():
     first, second = (Run.create(profile.load("mini")) for _ in range(2))
     for run in (first, second):
-        run.update_stage("environment", status="passed")
+        Results(run, "environment").conclude(Conclusion([], checks=[Check.fact("it", True)]))
     pages = [site.build().parent / "runs" / run.name / "index.html" for run in (first, second)]
     before = [page.stat().st_ino for page in pages], pages[0].stat().st_mtime_ns
     second.update_stage("needle", status="interrupted")
@@ -123,12 +133,26 @@ def test_compare_leaves_a_pass_mark_to_the_rates_and_counts_lost_answers(serve):
 @pytest.mark.slow
 def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, monkeypatch):
     settings = sets(
-        "patches.enable=load_marker", "model.overrides.index_topk=64", "needle.seed=null"
+        "patches.enable=load_marker", "model.overrides.index_topk=1024", "needle.seed=null"
     )
-    assert cli("run", toy, "--only", "environment,patches,needle", *settings).returncode == 0
+    files.write(tmp_path / "mine" / "chat.jinja", "{{ messages }}")
+    files.write(tmp_path / "mine" / "rocm" / "lib" / "a.so", "")
+    settings += sets(
+        f"engine.flags.chat-template={tmp_path}/mine/chat.jinja",
+        f"engine.env.LD_LIBRARY_PATH=/usr/lib:{tmp_path}/mine/rocm/lib",
+        f"engine.env.PYTHONPATH={tmp_path}",
+    )
+    shell = os.environ | {"HOME": str(tmp_path / "mine"), "VLLM_ROCM_USE_AITER": "1"}
+    assert cli("run", toy, "--only", "needle", *settings, env=shell).returncode == 0
     (run,) = every_run()
-    cli("bundle", run.name, "--out", tmp_path / "made")
+    made = cli("bundle", run.name, "--out", tmp_path / "made", env=shell)
+    assert "`~/rocm/lib`, which is not in the bundle" in made.stdout
     bundle = (tmp_path / "made").rename(tmp_path / "moved")
+    shutil.rmtree(tmp_path / "mine")
+    assert "0.32.0" in (bundle / "env_report.txt").read_text()
+    with zipfile.ZipFile(next(bundle.glob("workbench/*.whl"))) as wheel:
+        shipped = {f"dsv4lab_shipped/notebooks/{p.name}" for p in ROOT.glob("notebooks/*.ipynb")}
+        assert shipped <= set(wheel.namelist())
     subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=bundle, check=True)
     assert {"scripts", "patches", "reports", "figures", "env_report.txt"} <= {
         p.name for p in bundle.iterdir()
@@ -140,17 +164,32 @@ def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, mo
         "DSV4LAB_SERVER": (mark := secrets.token_hex(8)),
     }
     env = os.environ | env | {"PORT": str(spare_port()), "TMPDIR": tmp_path}
+    env["HOME"] = home = tmp_path / "theirs"
 
     def script(name):
         return subprocess.run(bundle / "scripts" / name, env=env, capture_output=True).returncode
 
-    assert script("check_health.sh") == 1
+    def check():
+        engine = sets(f"engine.python={env['PYTHON']}", f"model.dir={env['MODEL_DIR']}")
+        return cli_json("check", bundle / "profile.yaml", *engine, env=env)
+
+    assert (script("check_health.sh"), script("start_server.sh"), script("run.sh")) == (1, 2, 2)
+    assert f"{home}/rocm/lib, which is not there" in str(check()[1]["problems"])
+    (home / "rocm" / "lib").mkdir(parents=True)
+    (template,) = bundle.glob("files/*/chat.jinja")
+    wanted = {"LD_LIBRARY_PATH": f"/usr/lib:{home}/rocm/lib", "VLLM_ROCM_USE_AITER": "1"}
+    status, answer = check()
+    assert status == 0 and str(template) in answer["argv"]
+    assert wanted.items() <= answer["env"].items()
     with subprocess.Popen(
         bundle / "scripts" / "start_server.sh", env=env, stderr=subprocess.PIPE
     ) as server:
         try:
             assert b"overlay loaded" in server.stderr.readline()
             wait_for(lambda: script("check_health.sh") == 0, 60)
+            started = psutil.Process(server.pid)
+            assert str(template) in started.cmdline()
+            assert wanted.items() <= started.environ().items()
             assert (script("run_needles.sh"), script("rebuild_report.sh")) == (0, 0)
         finally:
             processes.end(mark, None, 1)
@@ -159,6 +198,27 @@ def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, mo
     ).exists()
     monkeypatch.setenv("DSV4LAB_OUT", str(bundle / "outputs"))
     assert answered(every_run()[0]) == answered(run)
+    template.unlink()
+    assert check()[0] == 1
+
+
+def test_a_run_with_no_patches_stage_knows_its_patches_or_is_not_bundled(lab_for, tmp_path):
+    lab = lab_for("patches.enable=load_marker")
+    lab.ask("Hi")
+    lab.release()
+    patched = stored_files(patching.plan(lab.profile))
+    weights = tmp_path / "weights"
+    gone = weights.rename(tmp_path / "gone")
+    assert patched and summary.patched_files(lab.run) == patched
+    (lab.run.path / LAUNCHED).unlink()  # as an earlier release left it
+    assert summary.overlay(lab.run) is None
+    with pytest.raises(BadInput, match="did not store its patches"):
+        packing.write(lab.run, tmp_path / "bundle")
+    gone.rename(weights)
+    assert summary.patched_files(lab.run) == patched
+    with lab.run.editing() as info:
+        info["profile"]["patches"]["enable"] = []  # so they would now come out otherwise
+    assert summary.overlay(Run(lab.run.path)) is None
 
 
 @pytest.mark.slow

@@ -44,12 +44,11 @@ def report(
     outputs: Outputs = None,
 ) -> None:
     """Build the static site, by default from every run. outputs/report.yaml keeps a choice."""
-    choice = _choice(outputs)
+    choice, only = _choice(outputs), None
     if runs:  # a run that is named here is shown, whatever the file hides
         choice = choice.model_copy(update={"hide": [], "runs": []})
-    named = [choice.find(name) for name in runs or ()]
-    chosen = choice.chosen(hide, named) if runs or hide else None
-    print(f"Report: {site.build(out, chosen)}")
+        only = choice.chosen(hide or (), [choice.find(name) for name in runs])
+    print(f"Report: {site.build(out, only, hide=hide or ())}")
 
 
 @app.command()

@@ -1,6 +1,8 @@
 """A run as a reproduction folder, laid out like the DSW study's. It holds no weights."""
 
 import json
+import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,26 +15,18 @@ import yaml
 from dsv4lab import experiments, files, privacy, workspace
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json, expand, section
-from dsv4lab.patches import pack
 from dsv4lab.privacy import Scrubber
-from dsv4lab.profile import change, holders, secret_flags, values
+from dsv4lab.profile import secret_flags
 from dsv4lab.report import published, site, summary, wheel
+from dsv4lab.report.bundle_settings import Portable, portable
 from dsv4lab.report.choice import Choice
-from dsv4lab.results import Results
 from dsv4lab.runs import Run
-from dsv4lab.server import engines, provenance
+from dsv4lab.server import engines, environment, provenance, snapshot
 
 SCRIPTS = Path(__file__).parent / "bundle_scripts"
-OF_THIS_MACHINE = (
-    *("model.run_dir", "engine.python", "patches.vllm_dir", "ray.address"),
-    *("profiling.against", "accuracy.against", "gemms.logs", "gemms.traces"),
-)
-COPIED = (  # the files and folders that these settings name
-    *("patches.pack", "patches.gemm_tables", "tool_calls.files", "needle.text"),
-    *("profiling.rules", "accuracy.data_dir"),
-)
-MAX_COPIED_BYTES = 256 << 20  # of one of them
 VARIABLES = ('"$python"', '"$work/model"', '"${PORT:-8000}"')  # of start_server.sh
+COPY = re.compile(r"files/\w+-\d+/")  # where the bundle keeps a file that a flag names
+HOME = re.compile(r"""(?<=['":])~(?=/)""")  # in a quoted word: at its start, in JSON or in a list
 
 
 def _scrubbed(path: Path, scrub: Scrubber) -> bytes:
@@ -50,61 +44,6 @@ def _scrubbed(path: Path, scrub: Scrubber) -> bytes:
     return "".join(lines).encode()
 
 
-def _portable(run: Run) -> Json:
-    """The run's settings, with the seed and revision that give the same trials and weights."""
-    profile = run.profile
-    portable: dict[str, object] = dict.fromkeys(OF_THIS_MACHINE)
-    if profile.model.source != "local":
-        portable["model.dir"] = None
-    if (given := summary.parameters(run)).get("needle.seed", profile.needle.seed) is None:
-        portable["needle.seed"] = run.seed
-    if profile.model.source == "huggingface" and (pin := Results(run, "download").fact("revision")):
-        portable["model.revision"] = pin
-    settings = change(profile, given | portable).model_dump(mode="json", exclude_defaults=True)
-    # The user's own patches are named by the run's copy of them, which lies in the bundle.
-    for arm, changes in {"": {}, **profile.topk_sweep.arms}.items():
-        variant = change(profile, changes)
-        kept = provenance.kept_patches(run, variant)
-        if kept and (not arm or variant.patches.files != profile.patches.files):
-            own = [f"runs/{run.name}/patches/{kept.name}"]
-            if arm:
-                settings["topk_sweep"]["arms"][arm]["patches.files"] = own
-            else:
-                settings["patches"]["files"] = own
-    return settings
-
-
-def _copy(path: Path, target: Path, is_pack: bool) -> None:
-    """Copy what a setting names as it is, since a change would change the results."""
-    if is_pack and path.is_dir():
-        for name, content in pack.contents(path).items():
-            files.write(target / name, content)
-        return
-    held = [each for each in path.rglob("[!.]*") if each.is_file()] if path.is_dir() else [path]
-    if sum(each.stat().st_size for each in held) > MAX_COPIED_BYTES:
-        raise BadInput(f"It is over the limit of {MAX_COPIED_BYTES:,} bytes.")
-    for each in held:
-        files.write(target / each.relative_to(path), each.read_bytes())
-
-
-def _copy_named(settings: Json, out: Path) -> Iterator[str]:
-    """Copy the files that the settings name, and point at the copies. Yields what is missing."""
-    places: dict[Path, str] = {}
-    for dotted in COPIED:
-        name, is_list = dotted.partition(".")[0], dotted in values.KEYS["path_lists"]
-        for holder, key in holders(settings, dotted):
-            given: Any = values.paths(holder[key]) if is_list else [holder[key]]
-            paths = [Path(each) for each in given if each]
-            for path in (path for path in paths if path not in places):
-                places[path] = place = f"files/{name}-{len(places) + 1}/{path.name}"
-                try:
-                    _copy(path, out / place, dotted == "patches.pack")
-                except (OSError, BadInput) as error:
-                    yield f"`{dotted}` could not be copied, and belongs in `{place}`. {error}"
-            if copies := [places[path] for path in paths]:
-                holder[key] = copies if is_list else copies[0]
-
-
 def _copy_notebooks(run: Run, out: Path, scrub: Scrubber) -> Iterator[str]:
     """Copy each stage's notebook, which the user may have written or edited. Yields what lacks."""
     ran = [name for name, state in run.read()["stages"].items() if state["status"] != "skipped"]
@@ -115,25 +54,54 @@ def _copy_notebooks(run: Run, out: Path, scrub: Scrubber) -> Iterator[str]:
             yield f"The stage `{name}` has no notebook. Its cells are in `runs/`."
 
 
-def _scripts(run: Run, scrub: Scrubber, **given: object) -> dict[str, str]:
-    def quote(word: object) -> str:
-        return str(word) if word in VARIABLES else secret_flags.quoted(scrub(str(word)))
+def _quote(word: object) -> str:
+    """A word for the scripts. The shell fills in the reader's home, and the bundle's own folder."""
+    if word in VARIABLES:
+        return str(word)
+    if COPY.match(text := str(word)):
+        return f'"$here"/{shlex.quote(text)}'
+    return HOME.sub("""'"$HOME"'""", secret_flags.quoted(text))
 
+
+def _scripts(run: Run, made: Portable, patched: list[Json] | None, **given: Any) -> dict[str, str]:
     profile, (python, model, port) = run.profile, VARIABLES
     loader = jinja2.FileSystemLoader(SCRIPTS)
     templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
-    templates.filters["quote"] = quote
+    templates.filters["quote"] = _quote
+    engine = profile.engine.model_copy(update={"flags": section(made.settings, "engine", "flags")})
+    moved = profile.model_copy(update={"engine": engine})
+    argv = engines.argv(moved, python, model, "127.0.0.1", port) if profile.launches else []
     given |= {
-        "run": scrub(run.name),
-        "engine": profile.engine,
-        "patched": summary.patched_files(run),
+        "run": made.scrub(run.name),
+        "info": run.read(),
+        "engine": engine,
+        "argv": [made.scrub(word) for word in argv],
+        "env": section(made.settings, "engine", "env"),
+        "overrides": made.scrub(json.dumps(profile.model.overrides)),
+        "patched": patched,
+        "own_tables": profile.patches.gemm_tables,
+        "only": _stages(run),
+        "is_local": profile.model.source == "local",
+        "made": made,
     }
-    given |= {"own_tables": profile.patches.gemm_tables, "info": run.read()}
-    given["env"] = privacy.mask_variables(profile.engine.env)
-    given["overrides"] = json.dumps(profile.model.overrides)
-    given["argv"] = profile.launches and engines.argv(profile, python, model, "127.0.0.1", port)
-    given |= {"only": _stages(run), "is_local": profile.model.source == "local"}
-    return {n: templates.get_template(n).render(given) for n in templates.list_templates()}
+    names = templates.list_templates(["sh", "md"])
+    return {name: templates.get_template(name).render(given) for name in names}
+
+
+def _environment(run: Run) -> str:
+    """The environment of a run that left out that stage, from what it noted of its machine."""
+    if not run.profile.launches:
+        return "The server was someone else's, so its environment is not known.\n"
+    if not (machine := run.read().get("machine")):
+        return "The run found no engine, so it has no environment.\n"
+    noted = privacy.mask_variables(snapshot.variables(run) | run.profile.engine.env)
+    lines = [f"{name:24}  {value}" for name, value in (machine | noted).items() if value]
+    if provenance.machine(run.profile) and not provenance.moved(run, run.profile):
+        python, image = engines.find(run.profile.engine), engines.in_image(run.profile)
+        report = environment.collect(python, run.profile.study, image=image)
+        lines += ["", "The machine when the bundle was made, with the same hardware and versions:"]
+        lines.append(environment.as_text(report))
+    return "\n".join(["As the run noted it:", *lines]).rstrip() + "\n"
 
 
 def _stages(run: Run) -> list[str]:
@@ -143,8 +111,19 @@ def _stages(run: Run) -> list[str]:
     return ["--only", ",".join(dict.fromkeys([*first, *names]))] if names else []
 
 
+def _patches(run: Run) -> list[Json] | None:
+    """The run's patched files. None if it started no server, and there is no vLLM to look at."""
+    patched = summary.overlay(run)
+    if patched is None and snapshot.was_started(run):
+        raise BadInput(
+            f"The run {run.name} did not store its patches, and the vLLM and the weights here are "
+            "not those that it ran on. Bundle it where it ran, or run it again."
+        )
+    return patched
+
+
 def _fill(run: Run, out: Path) -> list[str]:
-    scrub = run.scrubber()
+    scrub, patched = run.scrubber(), _patches(run)
     copy = Run(out / "runs" / scrub(run.name))
     for path in sorted(run.path.rglob("[!.]*")):
         is_trace = path.is_relative_to(run.path / "traces")  # large, and cannot be scrubbed
@@ -157,20 +136,19 @@ def _fill(run: Run, out: Path) -> list[str]:
     for figure in copy.path.glob("stages/*/figure-*"):
         name = f"{figure.parent.name}-{figure.name.removeprefix('figure-')}"
         shutil.copyfile(figure, out / "figures" / name)
-    for file in summary.patched_files(run):
+    for file in patched or ():
         files.write(out / "patches" / f"{file['path'].replace('/', '--')}.diff", file["diff"])
-    report, none = copy.path / "env_report.txt", "The run did not record its environment.\n"
-    files.write(out / "env_report.txt", report.read_bytes() if report.exists() else none)
-    settings = _portable(run)
-    if env := section(settings, "engine", "env"):  # an older run may have stored a secret there
-        masked = privacy.mask_variables(env)
-        settings["engine"]["env"] = {name: env[name] for name in env if masked[name] == env[name]}
-    missing = scrub.data([*_copy_named(settings, out), *_copy_notebooks(run, out, scrub)])
-    text = yaml.safe_dump(scrub.data(settings), sort_keys=False, allow_unicode=True)
+    if (report := copy.path / "env_report.txt").exists():
+        shutil.copyfile(report, out / report.name)
+    else:
+        files.write(out / report.name, scrub(_environment(run)))
+    made = portable(run, out)
+    made.missing += _copy_notebooks(run, out, scrub)
+    text = yaml.safe_dump(made.settings, sort_keys=False, allow_unicode=True)
     files.write(out / "profile.yaml", text)
     ours = {"wheel": wheel.write(out / "workbench").name, "version": workspace.version()}
-    needed = sorted(set(secret_flags.VARIABLE.findall(text)))
-    for name, text in _scripts(run, scrub, missing=missing, secrets=needed, **ours).items():
+    needed = sorted({*secret_flags.VARIABLE.findall(text), *made.secrets})
+    for name, text in _scripts(run, made, patched, secrets=needed, **ours).items():
         path = out / (f"scripts/{name}" if name.endswith(".sh") else name)
         files.write(path, text)
         path.chmod(0o755 if name.endswith(".sh") else 0o644)
@@ -178,7 +156,7 @@ def _fill(run: Run, out: Path) -> list[str]:
     listed = [path for path in sorted(out.rglob("[!.]*")) if path.is_file()]
     contents = ((str(path.relative_to(out)), path.read_bytes()) for path in listed)
     files.write(out / "SHA256SUMS", files.checksums(contents))
-    return list(missing)
+    return made.missing
 
 
 def write(run: Run, out: Path) -> Path:

@@ -1,5 +1,6 @@
 """What an author chooses to publish: runs by name, their titles, and outputs/report.yaml."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
@@ -37,16 +38,16 @@ class Choice(Form):
         added = [published.from_file(workspace.outputs() / expand(p)) for p in self.published]
         return [*reversed(every_run()), *map(published.run, published.names()), *added]
 
-    def chosen(self, hide: list[str] | None = None, named: list[Run] | None = None) -> list[Run]:
+    def chosen(self, hide: Iterable[str] = (), named: list[Run] | None = None) -> list[Run]:
         """The runs to show. One that holds nothing, as `server up` leaves it, must be named."""
         named = named or [self.find(name, workspace.outputs()) for name in self.runs]
-        every, patterns = [*named, *self.candidates()], [*self.hide, *(hide or ())]
+        every, patterns = [*named, *self.candidates()], [*self.hide, *hide]
         for pattern in (*patterns, *self.titles):  # a slip of the pen would publish the run
             if not any(_matches(run, pattern) for run in every):
                 hint = suggest(pattern, (run.name for run in every))
                 raise BadInput(f"There is no run '{pattern}' to hide or to give a title.{hint}")
         runs = named or [run for run in every if not summary.is_empty(run)]
-        return [run for run in runs if not any(_matches(run, pattern) for pattern in patterns)]
+        return [run for run in runs if not is_hidden(run, patterns)]
 
     def title(self, run: Run) -> Title | None:
         return next((title for name, title in self.titles.items() if _matches(run, name)), None)
@@ -65,6 +66,10 @@ class Choice(Form):
             return latest[-1]
         known = {each for run in self.candidates() for each in (run.name, _profile_name(run))}
         raise BadInput(f"No run '{name}' in {workspace.outputs() / 'runs'}.{suggest(name, known)}")
+
+
+def is_hidden(run: Run, patterns: Iterable[str]) -> bool:
+    return any(_matches(run, pattern) for pattern in patterns)
 
 
 def _profile_name(run: Run) -> str:

@@ -20,6 +20,9 @@ from dsv4lab.server import provenance
 OPENED = 12  # of a cell's trials
 PLACE = ("arm", "value", "target_tokens", "depth", "repeat", "key")
 ASKED_WITH = ("task", "style", "language", "max_tokens", "seed")
+CHECKS = "table-stage_checks"
+CELL_MARKS = {"pass": "✓", "miss": "✗", "open": "?"}
+CHECK_COLUMNS = ("verdict", "planned", "judged", "reason")
 REQUEST_COLUMNS = ("kind", "target_tokens", "case", "outcome", "seconds", "ttft_s", "error")
 
 
@@ -31,7 +34,20 @@ def of(run: Run, stage: Json) -> list[Json]:
         each["folded"] = each["file"] not in stage["leads"]
     if stage.get("stale") or stage.get("damaged") or not stage["conclusion"]:
         found = [*_stored(run, stage["name"]), *found]
+    if stage["concluded"] and not stage.get("damaged") and "published" not in run.read():
+        found += checks(stage["conclusion"])
     return found
+
+
+def checks(conclusion: Json) -> list[Json]:
+    """The table of the checks that decided a stage's verdict. An older run has none."""
+    rows = [
+        {"check": check["name"], **{name: check[name] for name in CHECK_COLUMNS}}
+        for check in conclusion["checks"]
+    ]
+    title = say("The checks behind the verdict").to_json()
+    entry = {"kind": "table", "file": CHECKS, "title": title, "folded": True, "badged": "verdict"}
+    return [entry | {"rows": rows}] if rows else []
 
 
 def images(run: Run, stage: str, entry: Json, code: str) -> dict[str, bytes]:
@@ -111,8 +127,9 @@ def _cell(run: Run, trials: list[Json], records: dict[Any, list[Any]]) -> Json:
         said["stored_in_part"] = len(answer) == MAX_STORED_CHARS
         stored = [] if trial["outcome"] == "pass" else records.get(tuple(map(trial.get, PLACE)), [])
         shown.append(trial | said | (_asked(run, stored[-1]) if stored else {}))
-    look = "miss" if cell.missed else "pass" if cell.clean() else "open"
-    label = f"{'✗' if cell.missed else '✓'} {cell.label}" if cell.judged else cell.label
+    is_garbled = any(trial.get("flaw") for trial in trials)
+    look = "miss" if cell.missed or is_garbled else "pass" if cell.clean() else "open"
+    label = f"{CELL_MARKS[look]} {cell.label}"
     return {"look": look, "label": label.split("\n"), "trials": shown, "more": len(trials) > OPENED}
 
 

@@ -52,7 +52,7 @@ def _templates(code: str) -> jinja2.Environment:
     found.globals["heading"] = partial(heading, code)
     other = next(each for each in LANGUAGES if each != code)
     found.globals.update(lang=code, other=other, pages=PAGES, page=PAGES[code], infix=INFIX[code])
-    found.globals.update(translate=translate, unrun=summary.UNRUN)
+    found.globals.update(translate=translate, marks=summary.MARKS, stopped=summary.STOPPED)
     found.globals["style"] = Markup((TEMPLATES / "style.css").read_text(encoding="utf-8"))
     return found
 
@@ -88,7 +88,7 @@ def _linked(run: Run, stage: Json, shown: list[Json]) -> Iterator[Path]:
 def write_run(run: Run, told: Json, folder: Path, scrub: Scrubber, studies: list[str]) -> None:
     """Write a run's pages, with their pictures, CSV files, notebooks, logs and prompts."""
     shown, linked = Json(), dict[Path, Json]()
-    for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
+    for stage in (stage for stage in told["stages"] if stage["ran"]):
         name = stage["name"]
         stored = [*exhibits.of(run, stage), *exhibits.beside(run, stage, studies)]
         shown[name] = scrub.data([exhibits.laid_out(run, name, each) for each in stored])

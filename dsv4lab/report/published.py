@@ -4,6 +4,7 @@ import datetime
 import functools
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -20,6 +21,7 @@ from dsv4lab.profile.fields import Count, Depth, Loose, Positive, Tokens
 from dsv4lab.report.forms import Form, Names, read_form
 from dsv4lab.runs import FORMAT, Run, RunInfo
 from dsv4lab.server.diagnosis import KINDS
+from dsv4lab.verdicts import FAILED, PASSED
 
 FOLDER = Path(__file__).parent / "studies"
 FACTS = ("credit", "title", "hardware", "model", "engine", "workload")
@@ -147,7 +149,7 @@ def _fill(made: Run, name: str, study: Json) -> None:
     for experiment in experiments.every().values():
         lab = Lab(made, settings, experiment.name)
         if conclusion := experiment.published(lab, study):
-            lab.results.conclude(conclusion)
+            lab.results.conclude(_as_stated(conclusion))
     others, tables = Lab(made, settings, OTHERS), study.get("tables", {})
     if unshown := "load" not in study and study.get("other_results"):
         tables = {"Other results": [{"what": k, "value": v} for k, v in unshown.items()]} | tables
@@ -155,4 +157,11 @@ def _fill(made: Run, name: str, study: Json) -> None:
         others.table(title.lower(), title, rows)
     if tables or "finding" in study:
         lines = [as_sentence(study["finding"])] if "finding" in study else []
-        others.results.conclude(Conclusion(lines, headlines=[("Finding", s) for s in lines]))
+        conclusion = Conclusion(lines, headlines=[("Finding", line) for line in lines])
+        others.results.conclude(_as_stated(conclusion))
+
+
+def _as_stated(conclusion: Conclusion) -> Conclusion:
+    """A study's figures are all that there is. No reader can ask its server for more."""
+    judged = [check for check in conclusion.checks if check.verdict in (PASSED, FAILED)]
+    return replace(conclusion, checks=judged or [experiments.PUBLISHED])

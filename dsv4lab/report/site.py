@@ -7,6 +7,7 @@ it has been scanned for credentials.
 import contextlib
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,13 +22,18 @@ from dsv4lab.files import Json, expand
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.privacy import Scrubber
 from dsv4lab.report import article, onefile, pages, summary
-from dsv4lab.report.choice import Choice, Title
+from dsv4lab.report.choice import Choice, Title, is_hidden
 from dsv4lab.results import as_csv
 from dsv4lab.runs import Run, every_run, scan
+from dsv4lab.verdicts import Check
 
 MARK = ".dsv4lab-site"
 STAMP = ".stamp"
 CARDS = 12
+WORST_FIRST = (
+    *("failed", "not judged", "interrupted", "in progress"),
+    *("not started", "skipped", "partial", "passed"),
+)
 SOURCES = ("records.jsonl", "stages/*/[!.]*", "notebooks/*.ipynb", "logs/*.log")  # of a run's pages
 DAMAGE = (BadInput, OSError, LookupError, TypeError, ValueError, AttributeError)
 
@@ -36,6 +42,7 @@ def build(
     out: Path | None = None,
     only: list[Run] | None = None,
     articles: Sequence[article.Article] | None = None,
+    hide: Sequence[str] = (),
 ) -> Path:
     """Build the site, and return its first page. What is not given is taken from report.yaml."""
     out = expand(out or workspace.outputs() / "site").absolute()
@@ -43,10 +50,9 @@ def build(
     choice = Choice.stored()
     if articles is None:
         articles = [article.read(workspace.outputs() / expand(path)) for path in choice.articles]
-    runs, problems = (choice.chosen(), scan()[1]) if only is None else (only, [])
+    runs, problems = (choice.chosen(hide), scan()[1]) if only is None else (only, [])
     titles = {run.name: title for each in articles for run, title in each.titles}
-    for name in sorted({r.name for a in articles for r, _ in a.titles} - {r.name for r in runs}):
-        print(f"Warning: {name} has no page, but the front page's article names it and shows it.")
+    _require_shown(articles, [*hide, *choice.hide] if only is None else hide)
     studies = [run.name for run in runs if "published" in run.read()]
     for name in (MARK, ".nojekyll"):
         files.write(out / name, "")
@@ -58,14 +64,24 @@ def build(
                 told.append(_run_pages(run, title, studies, out, draft))
             except DAMAGE as error:  # one run never hides the rest
                 problems.append(f"{run.name} is damaged: {type(error).__name__}: {error}")
-        shown = _front_pages(draft, told, problems, articles)
+        shown = _front_pages(draft, told, problems, articles, only is not None or bool(choice.runs))
         privacy.require_clean(draft, "The site", choice.allow)
         _move_in(draft, out, {each["name"] for each in told})
         order = dict.fromkeys(each["name"] for each in (*shown, *told))
         files.write(out / onefile.NAME, onefile.of(out, list(order)))
     for problem in problems:
-        print(f"Left out: {privacy.mask(problem)}")
+        print(f"Left out: {privacy.redact(problem)}")
     return out / "index.html"
+
+
+def _require_shown(articles: Sequence[article.Article], hide: Sequence[str]) -> None:
+    for each in articles:
+        for run, _ in each.titles:
+            if is_hidden(run, hide):
+                raise BadInput(
+                    f"{run.name} is to be hidden, but the front page shows it. Take it out of "
+                    f"{each.name}, or take that article out of report.yaml."
+                )
 
 
 def _run_pages(run: Run, title: Title | None, studies: list[str], out: Path, draft: Path) -> Json:
@@ -93,23 +109,35 @@ def _run_pages(run: Run, title: Title | None, studies: list[str], out: Path, dra
     return told
 
 
-def _cards(measured: list[Json]) -> list[Json]:
-    """Each server's latest run, and each earlier run with a finding that no later one repeats."""
-    seen, shown = set[str](), []
-    for run in measured:
-        if not {run["server"], *run["covers"]} <= seen:
+def _latest(measured: list[Json]) -> list[Json]:
+    """Each server's latest run, and each earlier run that asked something that none has settled."""
+    settled, shown = set[str](), []
+    for run in measured:  # newest first
+        if not {run["server"], *run["asks"]} <= settled:
             shown.append(run)
-        seen |= {run["server"], *run["covers"]}
-    return shown[:CARDS]
+        settled |= {run["server"], *run["settles"]}
+    return shown
+
+
+def _tally(runs: list[Json]) -> list[tuple[str, int]]:
+    """How many runs have each status, the worst first."""
+    counts = Counter(run["status"] for run in runs)
+    return [(status, counts[status]) for status in WORST_FIRST if counts[status]]
 
 
 def _front_pages(
-    draft: Path, told: list[Json], problems: list[str], articles: Sequence[article.Article]
+    draft: Path,
+    told: list[Json],
+    problems: list[str],
+    articles: Sequence[article.Article],
+    named: bool,
 ) -> list[Json]:
     """Write the index in each language, and return the runs that have a card on it."""
     measured = [run for run in told if not run["published"]]
-    cards = measured if articles and len(measured) <= CARDS else _cards(measured)
-    values: Json = {"root": "", "measured": measured, "cards": cards}
+    current = measured if named or (articles and len(measured) <= CARDS) else _latest(measured)
+    cards = current if named else current[:CARDS]
+    values: Json = {"root": "", "measured": measured, "cards": cards, "named": named}
+    values["tally"] = _tally(current) if len(current) > 1 else []
     values |= {"studies": [run for run in told if run["published"]]}
     values["problems"] = Scrubber().data(problems)
     for code, name in pages.PAGES.items():
@@ -128,10 +156,20 @@ def _front_pages(
 
 
 def _move_in(draft: Path, out: Path, names: set[str]) -> None:
-    stale = [file.parent for file in out.glob(f"runs/*/{STAMP}") if file.parent.name not in names]
-    stale += [out / path.relative_to(draft) for path in draft.glob("runs/*")]
-    for folder in (*stale, *(out / "images" / code for code in pages.PAGES)):
-        shutil.rmtree(folder, ignore_errors=True)
+    """Put the draft into the site. What is withdrawn goes first, also if it was half copied."""
+    with files.writing(out):
+        for name in (onefile.NAME, "runs.csv", *pages.PAGES.values()):
+            (out / name).unlink(missing_ok=True)
+            for half_written in out.glob(f".{name}.*"):
+                half_written.unlink()
+        for folder in (out / "runs").glob("*/"):
+            is_kept = folder.name in names and not (draft / "runs" / folder.name).exists()
+            holds_records = (folder / "run.json").exists()  # `run --out` was given this folder
+            if not (is_kept or holds_records):
+                (folder / STAMP).unlink(missing_ok=True)  # or it would vouch for half a folder
+                shutil.rmtree(folder)
+        for code in pages.PAGES:
+            shutil.rmtree(out / "images" / code, ignore_errors=True)
     files.copy_into(draft, out)
 
 
@@ -145,7 +183,11 @@ def conclude(index: Path) -> Conclusion:
     text = "Runs in the report: {count}. It opens at {path}"
     shown = [path for path in index.parent.glob("runs/*") if not path.name.startswith("published-")]
     line = say(text, count=len(shown), path=str(index))
-    return Conclusion([line], [say("Left out: {why}", why=why) for why in scan()[1]])
+    checks = [
+        Check.fact(say("The site has {page}", page=name), index.with_name(name).is_file())
+        for name in (*pages.PAGES.values(), onefile.NAME)
+    ]
+    return Conclusion([line], [say("Left out: {why}", why=why) for why in scan()[1]], checks=checks)
 
 
 def listing() -> Frame:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dsv4lab import experiments, files, workspace
+from dsv4lab import experiments, files, verdicts, workspace
 from dsv4lab import profile as profiles
 from dsv4lab.conclusion import Sentence, as_sentence, clip, joined, say
 from dsv4lab.errors import BadInput
@@ -17,11 +17,12 @@ from dsv4lab.profile.flags import speculation
 from dsv4lab.report import failures
 from dsv4lab.results import Results, stored_rows
 from dsv4lab.runs import Run
-from dsv4lab.server import engines, provenance
+from dsv4lab.server import engines, provenance, snapshot
+from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED, SKIPPED
 
 OUTLINE: Json = files.data_beside(__file__, "outline.yaml")
 STOPPED = ("failed", "interrupted", "in progress")
-UNRUN = ("skipped", "not run", "not reached")
+MARKS = {PASSED: "✓", FAILED: "✗", NOT_JUDGED: "?", SKIPPED: "–", "interrupted": "!", "mixed": "~"}
 OUR_READING = (
     "The verdicts and intervals are the workbench's reading of the study's figures, and not"
     " its author's."
@@ -39,54 +40,95 @@ def is_empty(run: Run) -> bool:
     return all(record["kind"] == "launch" for record in run.records.of())
 
 
+def stage_status(run: Run, name: str, stored: Json | None = None) -> str:
+    """One word for a stage. It has passed only while its results are whole, and are its latest."""
+    info, stored = run.read(), stored or Results(run, name).read()
+    state, conclusion = info["stages"].get(name), stored["conclusion"]
+    if state is None:
+        if all(stage != name for stage, _ in info.get("unplanned", ())):
+            return "not run"
+        # A request failed in a notebook that has not concluded. One of the user's fails no study.
+        is_aside = info["stages"] and name not in experiments.every()
+        return NOT_JUDGED if is_aside else FAILED
+    if state["status"] == "interrupted":
+        return "in progress" if run.runner() else "interrupted"
+    if state["status"] != PASSED:
+        return state["status"]
+    if state.get("stale") or stored.get("damaged") or not conclusion:
+        return NOT_JUDGED
+    return str(conclusion["verdict"])
+
+
+def _has_run(status: str, stored: Json) -> bool:
+    """A stage that found that none of its checks applies is skipped too, but it has run."""
+    if status == SKIPPED and stored["conclusion"]:
+        return bool(stored["conclusion"]["verdict"] == SKIPPED)
+    return status not in (SKIPPED, "not run")
+
+
 def status(run: Run) -> str:
     """One word for the run. The report's own stage does not count, as it is still running."""
-    info, stages = run.read(), experiments.every(*run.profile.experiments)
+    info = run.read()
     if info.get("published"):
         return "published"
-    states = {name: s["status"] for name, s in info["stages"].items() if name != REPORT}
-    if "interrupted" in states.values():
-        return "in progress" if run.runner() else "interrupted"
-    if "failed" in states.values() or (not states and info.get("unplanned")):
-        return "failed"
-    due = {n for n, stage in stages.items() if n != REPORT and not stage.skip_reason(run.profile)}
-    due = set(states) if "command" in info else due  # `needle` and `bench` have one stage
-    done = {name for name, state in states.items() if state == "passed"}
-    return "passed" if due <= done else "partial" if states else "not started"
+    ran: dict[str, Any] = {}
+    for name in {*info["stages"], *(stage for stage, _ in info.get("unplanned", ()))} - {REPORT}:
+        stored = Results(run, name).read()
+        if _has_run(word := stage_status(run, name, stored), stored):
+            ran[name] = word
+    if not ran:
+        return "not started"
+    if "in progress" in ran.values():
+        return "in progress"
+    verdict = verdicts.together(ran.values())
+    if verdict != FAILED and "interrupted" in ran.values():
+        return "interrupted"
+    if verdict != PASSED or "command" in info:  # `needle` and `bench` have one stage
+        return verdict
+    stages = experiments.every(*run.profile.experiments)
+    due = {name for name, stage in stages.items() if not stage.skip_reason(run.profile)}
+    return PASSED if due - {REPORT} <= ran.keys() else "partial"
 
 
 def _stage(run: Run, stage: Experiment, met: list[Json]) -> Json:
     info, name = run.read(), stage.name
+    stored = Results(run, name).read()
     own = [failure for failure in met if failure["stage"] == name]
-    state: Json = dict(info["stages"].get(name, {"status": "failed" if own else "not run"}))
-    if state["status"] in UNRUN and stage.skip_reason(run.profile, name in info.get("only", ())):
-        state["status"] = "skipped"
-    elif state["status"] == "skipped":  # an earlier stage failed
+    state: Json = {**info["stages"].get(name, {}), "status": stage_status(run, name, stored)}
+    if own and state["status"] == "not run":  # an older run does not list its failures
+        state["status"] = FAILED
+    state["ran"] = _has_run(state["status"], stored)
+    if not state["ran"] and stage.skip_reason(run.profile, name in info.get("only", ())):
+        state["status"] = SKIPPED
+    elif not state["ran"] and state["status"] == SKIPPED:  # an earlier stage failed
         state["status"] = "not reached"
-    elif state["status"] == "interrupted" and run.runner():
-        state["status"] = "in progress"
     executed, guide = run.path / "notebooks" / stage.notebook, OUTLINE["stages"].get(name, {})
     state |= {"name": name, "title": stage.title, "place": stage.place, "failures": own}
     state |= {"about": guide.get("about"), "leads": guide.get("leads")}
-    state |= {"notebook": executed.stem if executed.is_file() else None} | Results(run, name).read()
+    state |= {"notebook": executed.stem if executed.is_file() else None} | stored
     if state["conclusion"]:
         state["conclusion"] = state["conclusion"] | {"facts": {}}
-    if state["status"] not in UNRUN:
+    state["concluded"] = bool(state["ran"] and state["conclusion"] and not state.get("stale"))
+    if state["ran"]:
         asked = run.records.last_attempts(stage=name)
         state["workload"] = _workload(run, name)
         state["source"] = provenance.source(run, name).to_json()
         logs = set(failures.logs(run, asked, state["status"] in STOPPED))
         state["logs"] = sorted(logs - {failure["log"] for failure in own})
-    state["finding"] = _finding(state)
+    state["finding"] = _finding(state) if state["ran"] else []
     return state
 
 
 def _finding(stage: Json) -> list[Json]:
-    """What the stage found, or why it stopped."""
-    conclusion, title = None if stage.get("stale") else stage["conclusion"], say(stage["title"])
-    if stage["status"] not in STOPPED:
-        headlines = [line for topic, line in (conclusion or {}).get("headlines", ())]
-        return headlines or (conclusion or {}).get("lines", [])[:1]
+    """What the stage found, or why it found nothing."""
+    conclusion, title = stage["conclusion"] if stage["concluded"] else None, say(stage["title"])
+    if stage["status"] == PASSED:
+        headlines = [line for topic, line in stage["conclusion"]["headlines"]]
+        return headlines or stage["conclusion"]["lines"][:1]
+    if stage["status"] == SKIPPED:
+        return [say("The stage “{stage}” was skipped.", stage=title).to_json(), *_gaps(stage)]
+    if stage["status"] == NOT_JUDGED:
+        return [say("The stage “{stage}” was not judged.", stage=title).to_json(), *_gaps(stage)]
     if stage["status"] == "in progress":
         return [say("The stage “{stage}” is still running.", stage=title).to_json()]
     if stage["status"] == "interrupted":
@@ -95,10 +137,31 @@ def _finding(stage: Json) -> list[Json]:
         as_sentence(f["what"] if f["kind"] == "unknown" else f["cause"]).to_json()
         for f in stage["failures"][-1:]
     ]
-    if conclusion and not conclusion["passed"]:
+    if conclusion and conclusion["verdict"] == FAILED:
         lines += conclusion["lines"][:3]
     lines = lines or [as_sentence(clip(stage.get("reason") or "", 300)).to_json()]
     return [say("The stage “{stage}” failed.", stage=title).to_json(), *lines]
+
+
+def _gaps(stage: Json) -> list[Json]:
+    """Why a stage was skipped, or why it was not judged and what would settle it."""
+    conclusion = stage["conclusion"]
+    if stage["concluded"] and conclusion["verdict"] == stage["status"]:
+        start = "Does not apply:" if stage["status"] == SKIPPED else "Not judged:"
+        return [line for line in conclusion["lines"] if line["template"].startswith(start)]
+    if stage.get("damaged"):
+        text = "A stored file is damaged. `dsv4lab run --resume RUN` makes it again."
+        return [say(text).to_json()]
+    if stage["status"] == NOT_JUDGED and stage.get("reason"):
+        return [as_sentence(clip(stage["reason"], 300)).to_json()]
+    return [say("Its last attempt left no conclusion. Run its notebook to the end.").to_json()]
+
+
+def _badges(stage: Json) -> Iterator[Json]:
+    """The stage's badges. Those of a damaged stage vouch for nothing."""
+    for badge in stage["conclusion"]["badges"]:
+        is_void = stage.get("damaged") and badge["status"] != FAILED
+        yield badge | {"status": NOT_JUDGED} if is_void else badge
 
 
 def _figure(stage: Json) -> Json | None:
@@ -139,17 +202,22 @@ def of(run: Run, title: str | Mapping[Any, str] | None = None) -> Json:
     ]
     ranked = sorted(stages, key=lambda stage: stage["place"])
     stopped = [] if study else [stage for stage in stages if stage["status"] in STOPPED]
+    unjudged = [stage for stage in ranked if stage["status"] == NOT_JUDGED]
     found = [s for s in ranked if s["finding"] and s["place"] < FIRST_PREPARATION]
-    lead = next(iter(stopped + found), None)
-    concluded = [s["conclusion"] for s in stages if s["conclusion"] and not s.get("stale")]
+    found.sort(key=lambda stage: stage["status"] == SKIPPED)
+    lead = next(iter(stopped + unjudged + found), None)
+    concluded = [stage for stage in stages if stage["concluded"]]
     headlines: dict[str, list[Json]] = {}
     said = [("Patches", line) for line in info.get("defects", ())]
-    said += [(topic, line) for each in concluded for topic, line in each["headlines"]]
+    said += [(topic, line) for s in concluded for topic, line in s["conclusion"]["headlines"]]
     for topic, line in said:
         if not (lead and line in lead["finding"]) and line not in headlines.get(topic, ()):
             headlines.setdefault(topic, []).append(line)
     server = files.digest(run.profile.name, run.profile.server_settings(), str(run.profile.patches))
-    whole = status(run) == "passed" and not (info.get("only") or provenance.is_recast(run))
+    run_status = status(run)
+    if stopped and run_status in (PASSED, "partial"):  # an older run does not list its failures
+        run_status = FAILED
+    whole = run_status == PASSED and not (info.get("only") or provenance.is_recast(run))
     told = {
         "name": run.name,
         "title": study["title"] if study else run.profile.name,
@@ -158,22 +226,25 @@ def of(run: Run, title: str | Mapping[Any, str] | None = None) -> Json:
         "published": study,
         "caveat": OUR_READING if study and "topk_sweep" in info["stages"] else None,
         "notes": info.get("notes", {}),
-        "status": status(run),
+        "status": run_status,
         "source": provenance.source(run).to_json(),
         "facts": facts(run, [stage["name"] for stage in ranked]),
         "stages": stages,
         "stopped": [stage["name"] for stage in stopped],
+        "unjudged": [stage["name"] for stage in unjudged],
         "finding": lead["finding"] if lead else [say("It has no finding yet.").to_json()],
         "lead": lead and lead["name"],
         "figure": next(filter(None, map(_figure, [*stopped[:1], *found])), None),
-        # A later run takes this one's place on the index only if it has all of these.
-        "covers": [
-            files.digest(server, s["name"], s.get("workload"), _settings(run, s))
-            for s in found
-            if s["conclusion"] and not s.get("stale")
+        # This run keeps its card on the index until later runs settle all that it asked.
+        "asks": [_question(run, server, stage) for stage in (*found, *stopped, *unjudged)],
+        "settles": [
+            question
+            for stage in concluded
+            if stage["status"] in (PASSED, FAILED)
+            for question in (_question(run, server, stage), files.digest(server, stage["name"]))
         ],
         "server": server,
-        "badges": [badge for each in concluded for badge in each["badges"]],
+        "badges": [badge for stage in concluded for badge in _badges(stage)],
         "failures": met,
         "provoked": headlines.pop("Failures", []),
         "headlines": list(headlines.items()),
@@ -184,8 +255,12 @@ def of(run: Run, title: str | Mapping[Any, str] | None = None) -> Json:
     return dict(run.scrubber().data(told)) | own
 
 
-def _settings(run: Run, stage: Json) -> object:
-    return profiles.value(run.profile, stage["name"]), stage.get("parameters") or {}
+def _question(run: Run, server: str, stage: Json) -> str:
+    """A name for what a stage asked of a server. Of one that did not end, only its name counts."""
+    if not stage["concluded"]:
+        return files.digest(server, stage["name"])
+    settings = profiles.value(run.profile, stage["name"]), stage.get("parameters") or {}
+    return files.digest(server, stage["name"], stage["workload"], settings)
 
 
 def _bottlenecks(run: Run) -> Iterator[Sentence]:
@@ -212,7 +287,16 @@ def parameters(run: Run) -> Json:
 
 def patched_files(run: Run) -> list[Json]:
     """The files that the run's patches changed, each with its diff and checksum."""
-    return Results(run, "patches").fact("files") or provenance.kept_overlay(run)
+    return overlay(run) or []
+
+
+def overlay(run: Run) -> list[Json] | None:
+    """Like `patched_files`, but None if the run does not tell, and they cannot be made again."""
+    if launched := snapshot.read(run):
+        return list(launched["files"])
+    if (built := Results(run, "patches").fact("files")) is not None:
+        return list(built)
+    return provenance.kept_overlay(run) or snapshot.rebuilt(run)
 
 
 def only(run: Run) -> list[str]:

@@ -10,6 +10,9 @@ from dsv4lab import experiments, files, workspace
 from dsv4lab.privacy import Scrubber
 from dsv4lab.report import published
 
+# A checkout's notebooks/ may also hold the user's own, which are not ours to pass on.
+OF_NO_STAGE = ("00_start_here", "gather_runs", "template")
+
 
 def _contents() -> dict[str, bytes]:
     """The package's files, and those that ship beside it.
@@ -25,6 +28,7 @@ def _contents() -> dict[str, bytes]:
     scrub, beside = Scrubber(), [f"params/{name}.yaml" for name in workspace.PROFILES]
     beside += [f"env_report/reference/{name}.json" for name in published.names()]
     beside += [f"notebooks/{stage.notebook}" for stage in experiments.every().values()]
+    beside += [f"notebooks/{name}.ipynb" for name in OF_NO_STAGE]
     for name in beside:
         if (path := workspace.shipped(name)).is_file():
             is_notebook = path.suffix == ".ipynb"

@@ -19,12 +19,17 @@ from dsv4lab.client.prompts import KEYS_PER_TASK
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.experiments import every, launch, needle
 from dsv4lab.files import Json
-from dsv4lab.report import published, site
+from dsv4lab.report import exhibits, published, site, summary
 from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import kv, logs, provenance, registry
 
 WRAPPING = {"flex_flow": "row wrap"}
+BADGES = {  # as in the report
+    "passed": "color: #0b5c94; background: #cfe3f3",
+    "failed": "color: #fff; background: #9c4500",
+    "not judged": "color: #5f5200; background: #fff3b0",
+}
 
 
 def _live() -> bool:
@@ -211,17 +216,30 @@ def needle_playground(profile: str = "mini") -> None:
     _show_refreshing(w.VBox([length, depth, repeats, task, url, model, row, said]), refresh)
 
 
+def _badge(name: str, status: str) -> str:
+    style = f"padding: .1em .6em; border-radius: 1em; {BADGES.get(status, 'border: 1px solid')}"
+    mark = summary.MARKS.get(status, "")
+    return f'<b>{escape(name)}</b> <span style="{style}">{mark} {escape(status)}</span>'
+
+
 def _stage(run: Run, name: str) -> list[w.Widget]:
     results, state = Results(run, name), run.read()["stages"][name]
     stored = results.read()
+    is_published = "published" in run.read()
+    status = "published" if is_published else summary.stage_status(run, name, stored)
     lines = display.conclusion_lines(stored["conclusion"]) if stored["conclusion"] else []
+    if state.get("stale"):
+        lines.insert(0, "What follows is from an earlier attempt.")
     if state.get("stale") or not lines:
-        lines.insert(0, state["reason"] or "")
+        lines.insert(0, state.get("reason") or "")
     if damaged := stored.get("damaged"):
         lines.append(f"A stored file is damaged: {damaged}")
-    head = [provenance.source(run), f"{name}: {state['status']}"]
-    shown = [w.HTML(_pre("\n".join([*head, *lines])))]
-    for entry in results.intact(stored["exhibits"]):
+        lines.append(f"To make it again: dsv4lab run --resume {run.name}")
+    shown = [w.HTML(_badge(name, status) + _pre("\n".join([provenance.source(run), *lines])))]
+    entries = results.intact(stored["exhibits"])
+    if stored["conclusion"] and not (state.get("stale") or damaged or is_published):
+        entries += exhibits.checks(stored["conclusion"])
+    for entry in entries:
         if entry["kind"] == "figure":
             layout = {"max_width": "100%", "align_self": "flex-start"}
             shown.append(w.Image(value=results.path(entry, "png").read_bytes(), layout=layout))

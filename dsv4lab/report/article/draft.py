@@ -10,6 +10,7 @@ import yaml
 from dsv4lab import experiments
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput
+from dsv4lab.report import exhibits
 from dsv4lab.report.article.names import Placer, Source
 from dsv4lab.report.summary import OUTLINE
 from dsv4lab.runs import Run, run_folder
@@ -39,7 +40,9 @@ def _names(source: Source, held: str) -> Iterator[str]:
     leads = stages[held]["leads"] if held in stages else []
     for name, item in source.items.items():
         is_exhibit = item.kind in ("figure", "table", "text") and name.startswith(f"{held}.")
-        if is_exhibit and (leads is None or item.content["file"] in leads or "stored" in name):
+        if not is_exhibit or item.content["file"] == exhibits.CHECKS:
+            continue
+        if leads is None or item.content["file"] in leads or "stored" in name:
             yield name
 
 

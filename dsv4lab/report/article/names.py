@@ -15,6 +15,7 @@ from dsv4lab.language import translate
 from dsv4lab.report import exhibits, pages, summary
 from dsv4lab.report.choice import Title
 from dsv4lab.runs import Run
+from dsv4lab.verdicts import PASSED
 
 MAX_ROWS = 200
 PLACED = re.compile(
@@ -65,14 +66,15 @@ class Source:
     def items(self) -> dict[str, Item]:
         """Everything that has a name, without the run's own name before it."""
         told, found = self.told, dict[str, Item]()
-        for stage in (stage for stage in told["stages"] if stage["status"] not in summary.UNRUN):
+        for stage in (stage for stage in told["stages"] if stage["ran"]):
             found |= {f"{stage['name']}{name}": item for name, item in self._of(stage).items()}
         found |= {row["what"]["text"]: Item("value", row["value"]) for row in told["facts"]}
         for name in filter(told.get, ("title", "status", "about")):
             found[name] = Item("sentences", [told[name]])
         found["source"] = Item("sentences", self.origin)
         found |= {f"notes.{topic}": Item("list", lines) for topic, lines in told["notes"].items()}
-        found["finding"] = Item("sentences", told["finding"], apart=not told["stopped"])
+        is_a_list = not (told["stopped"] or told["unjudged"])
+        found["finding"] = Item("sentences", told["finding"], apart=is_a_list)
         found["facts"] = Item("table", {"title": "What was run", "rows": told["facts"]})
         if not told["published"]:
             found["command"] = Item("text", {"text": told["command"]})
@@ -98,7 +100,7 @@ class Source:
                 del found[short]  # the exhibit takes the name, and keeps its place among the others
             found[f".{each['file']}" if short in found else short] = item
         lines = conclusion["lines"]
-        if stage["status"] in summary.STOPPED and not self.told["published"]:
+        if stage["status"] != PASSED and not self.told["published"]:
             lines = [*(line for line in stage["finding"] if line not in lines), *lines]
         for warning in conclusion["warnings"]:
             lines = [*lines, {code: f"⚠ {translate(code, warning)}" for code in pages.PAGES}]

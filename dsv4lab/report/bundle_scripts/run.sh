@@ -1,8 +1,6 @@
 #!/usr/bin/env bash
 # Repeats the run, into outputs/. The arguments are those of `dsv4lab run`.
 set -euo pipefail
-{% for name in secrets %}
-: "${{ "{" }}{{ name }}:?}"
-{% endfor %}
+{% include "supplied.txt" %}
 source "$(dirname "$0")/workbench.sh"
 exec "$dsv4lab" run "$here/profile.yaml" {{ only | map("quote") | join(" ") }} --out "$here/outputs" ${engine[@]+"${engine[@]}"} "$@"

@@ -4,7 +4,11 @@ set -euo pipefail
 {% if not argv %}
 echo "This run probed a server that someone else started. Give its address to the other scripts in URL." >&2
 exit 2
+{% elif patched is none %}
+echo "This run started no server, so its patches are not known. run.sh chooses them for your vLLM." >&2
+exit 2
 {% else %}
+{% include "supplied.txt" %}
 here=$(cd "$(dirname "$0")/.." && pwd)
 weights=$(cd "${MODEL_DIR:?Set MODEL_DIR to the folder with the weights}" && pwd)
 python=${PYTHON:-python3}
@@ -33,6 +37,7 @@ for diff in "$here"/patches/*.diff; do
     done
   fi
   # A link is replaced by a copy first, so that the installed package stays as it is.
+  [ "$(head -n 1 "$diff")" != "--- /dev/null" ] || rm -f "overlay/$file" # the diff is the whole file
   [ ! -L "overlay/$file" ] || cp --remove-destination "$(readlink "overlay/$file")" "overlay/$file"
   patch --directory overlay --strip 1 --fuzz 0 --forward --quiet <"$diff"
 done
@@ -41,14 +46,11 @@ done
 rm -rf overlay/aiter/jit/{,build/}module_gemm_a8w8_blockscale{,_bpreshuffle}{,_cktile}{,.so}
 {% endif %}
 
-export PYTHONPATH="$work/overlay${PYTHONPATH:+:$PYTHONPATH}" DO_NOT_TRACK=1 VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1
+export DO_NOT_TRACK=1 VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1
 {% for variable, value in env.items() %}
-{% if "***" in value %}
-# {{ variable }} held a secret. Export it yourself.
-{% else %}
 export {{ variable }}={{ value | quote }}
-{% endif %}
 {% endfor %}
+export PYTHONPATH="$work/overlay${PYTHONPATH:+:$PYTHONPATH}"
 {% for table in patched if table.variable %}
 export {{ table.variable | quote }}="$work/overlay/"{{ table.path | quote }}
 {% endfor %}
