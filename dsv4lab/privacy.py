@@ -263,6 +263,17 @@ class Scrubber:
     def __call__(self, text: str) -> str:
         return str(self.data(text))
 
+    def learn(self, rows: Any) -> None:
+        """Note what a column's name shows to be a credential, to hide it without that name too."""
+        found = set[str]()
+
+        def note(text: str, name: str) -> None:
+            if len(text) >= SHORTEST_SECRET and _is_credential(name, text):
+                found.update((text, html.escape(text, quote=False)))
+
+        files.map_named_text(rows, note)
+        self.secrets = [*self.secrets, *sorted(found.difference(self.secrets))]
+
     def data(self, value: Any) -> Any:
         """Scrub JSON-like data. Only its text changes, so that its structure cannot be harmed."""
         keep = (*PICTURES, "template")

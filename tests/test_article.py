@@ -222,9 +222,8 @@ def test_a_notebook_with_pictures_of_its_own_is_an_article(tmp_path):
     files.write(tmp_path / "我的 图.png", png)
     drawn = {"output_type": "display_data", "data": {"image/png": base64.b64encode(png).decode()}}
     printed = {"output_type": "stream", "text": ["password=hunter22\n"]}
-    table = {
-        "data": {"text/html": "<table><tr><td>{{ a }}</td></tr>\n\n</table>", "text/plain": ""}
-    }
+    html = "<table><tr><th>api_key</th></tr><tr><td>sunshine</td><td>{{ a }}</td></tr>\n\n</table>"
+    table = {"data": {"text/html": html, "text/plain": ""}}
     cells = [
         {"cell_type": "raw", "source": "---\nlanguage: zh\nruns: {dsw: published-dsw}\n---"},
         {
@@ -237,7 +236,7 @@ def test_a_notebook_with_pictures_of_its_own_is_an_article(tmp_path):
     files.write(path := tmp_path / "a.ipynb", json.dumps({"cells": cells}))
     (text,) = output.write([path], tmp_path / "out")["Markdown"]
     assert "图 1" in (said := text.read_text()) and "```python\nplot()" in said
-    assert "<td>{{ a }}</td>" in (tmp_path / "out" / "article.zh.html").read_text()
+    assert "<td>***</td><td>{{ a }}</td>" in (tmp_path / "out" / "article.zh.html").read_text()
     assert "password=***\npassword=***" in said and "unseen" not in said
     assert list(snapshot(text.parent / "images").values()).count(png) == 2
     assert (tmp_path / "out" / "article.zh.html").read_text().count('src="data:image/') == 3

@@ -222,6 +222,8 @@ def test_a_users_data_is_stored_as_it_came_and_guessed_at_only_when_published(
     lab.conclude("Fine.")
     stored = files.read_json(lab.results.folder / "table-said.json")
     assert stored["rows"] == [{"token": "tok12345", "answer": said}]
+    printed = {"cell_type": "code", "source": "", "outputs": [{"text": "0  tok12345"}]}
+    files.write_json(lab.run.path / "notebooks" / "own_mine.ipynb", {"cells": [printed]})
     published = everything(*publish(lab.run, tmp_path))
     assert "For each customer, up to 131072" in published
     assert [word for word in ("made4up", "tok12345", "real-key") if word in published] == []

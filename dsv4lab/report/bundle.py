@@ -17,7 +17,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.files import Json, expand, section
 from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import secret_flags
-from dsv4lab.report import published, site, summary, wheel
+from dsv4lab.report import documents, published, site, summary, wheel
 from dsv4lab.report.bundle_settings import Portable, portable
 from dsv4lab.report.choice import Choice
 from dsv4lab.runs import Run
@@ -123,7 +123,7 @@ def _patches(run: Run) -> list[Json] | None:
 
 
 def _fill(run: Run, out: Path) -> list[str]:
-    scrub, patched = run.scrubber(), _patches(run)
+    scrub, patched = documents.scrubber(run), _patches(run)
     copy = Run(out / "runs" / scrub(run.name))
     for path in sorted(run.path.rglob("[!.]*")):
         is_trace = path.is_relative_to(run.path / "traces")  # large, and cannot be scrubbed

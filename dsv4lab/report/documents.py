@@ -1,21 +1,27 @@
 """Notebooks, logs and prompts as fragments of HTML that can run nothing and load nothing."""
 
+import contextlib
 import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
-from html import escape
+from html import escape, unescape
 from pathlib import Path
 
 import nh3
 
+from dsv4lab import files
+from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.privacy import Scrubber
+from dsv4lab.runs import Run
 from dsv4lab.server import logs
 
 ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "details": {"open"}}
 TAGS = nh3.ALLOWED_TAGS - {"img"}
+TABLE_CELL = re.compile(r"<t[hd]\b[^<>]*>([^<]*)")
 MAX_OUTPUT_CHARS = 200_000
 END_BYTES = 128 << 10  # of a longer log or prompt, so much of each end is shown
 
@@ -55,6 +61,24 @@ def outputs(cell: Json) -> Iterator[Json]:
         for each in group:
             error = {"error": f"{each['ename']}: {each['evalue']}"} if "ename" in each else {}
             yield each.get("data", error)
+
+
+def learn_tables(cells: list[Json], scrub: Scrubber) -> None:
+    """Show the scrubber the tables that these cells display, by their columns' names."""
+    for data in (data for cell in cells for data in outputs(cell)):
+        for table in "".join(data.get("text/html", "")).split("<table")[1:]:
+            rows = [list(map(unescape, TABLE_CELL.findall(row))) for row in table.split("<tr")[1:]]
+            scrub.learn([dict(zip(rows[0], row, strict=False)) for row in rows[1:]])
+
+
+def scrubber(run: Run) -> Scrubber:
+    """The run's scrubber, which also knows the credentials in its own columns."""
+    scrub = run.scrubber()
+    scrub.learn(run.records.of("ask"))
+    for path in run.path.glob("stages/*/table-*.json"):
+        with contextlib.suppress(BadInput):  # the report says that it is damaged
+            scrub.learn(files.read_json(path))
+    return scrub
 
 
 def _output(data: Json, scrub: Scrubber) -> str:

@@ -21,7 +21,7 @@ from dsv4lab.experiments import REPORT
 from dsv4lab.files import Json, expand
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.privacy import Scrubber
-from dsv4lab.report import article, onefile, pages, summary
+from dsv4lab.report import article, documents, onefile, pages, summary
 from dsv4lab.report.choice import Choice, Title, is_hidden
 from dsv4lab.results import as_csv
 from dsv4lab.runs import Run, every_run, scan
@@ -101,7 +101,7 @@ def _run_pages(run: Run, title: Title | None, studies: list[str], out: Path, dra
             return dict(kept["summary"])
     told = summary.of(run, title)
     try:
-        pages.write_run(run, told, draft / "runs" / name, scrub, studies)
+        pages.write_run(run, told, draft / "runs" / name, documents.scrubber(run), studies)
     except BaseException:
         shutil.rmtree(draft / "runs" / name, ignore_errors=True)
         raise

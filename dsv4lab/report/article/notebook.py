@@ -53,7 +53,9 @@ def as_markdown(path: Path, images: dict[str, bytes]) -> str:
     """Tags hide a cell, its input or its output. Its pictures are added to `images`."""
     parts, scrub = [], Scrubber()
     try:
-        for number, cell in enumerate(files.read_json(path)["cells"], 1):
+        cells = files.read_json(path)["cells"]
+        documents.learn_tables(cells, scrub)
+        for number, cell in enumerate(cells, 1):
             text, tags = "".join(cell["source"]), cell.get("metadata", {}).get("tags", ())
             if "remove-cell" in tags or not text.strip():
                 continue
