@@ -241,7 +241,7 @@ def test_a_runs_status_is_that_of_its_stages_together(first, second, status):
 
 def test_what_was_not_judged_or_does_not_apply_says_so_and_why_everywhere(tmp_path):
     run = concluded(needle="passed", load="not judged", tool_calls="skipped")
-    why = "The stage “Load” was not judged. Not judged: needles. No trial was given."
+    why = "The stage “Load” has no verdict. Not judged: needles. No trial was given."
     index, own = text(site.build()), text(page(run))
     assert index.count(why) == 2 and "endpoint ? not judged" in index and "? load" in index
     assert why in own and "Load ? not judged" in own and "did not finish" not in own
@@ -254,7 +254,7 @@ def test_what_was_not_judged_or_does_not_apply_says_so_and_why_everywhere(tmp_pa
     head, checks = (shown.value for shown in widgets._stage(run, "load"))
     assert "? not judged" in head and "No trial was given." in checks
     files.write(path := tmp_path / "a.md", draft.write([run], "en", path))
-    assert article.read(path).markdown.count("was not judged") == 3
+    assert article.read(path).markdown.count("has no verdict") == 3
     files.write(path, f"---\nruns: {{r: {run.name}}}\n---\n# T")
     assert f"{run.name}, not judged. {why}" in article.read(path).markdown
 
@@ -276,7 +276,7 @@ def test_a_stage_whose_results_are_not_whole_has_not_passed(harm):
         shutil.rmtree(results.folder)
     assert summary.status(run) == "not judged"
     assert "badge passed" not in page(run).read_text()
-    assert "The stage “Needles” was not judged." in text(site.build())
+    assert "The stage “Needles” has no verdict." in text(site.build())
 
 
 def test_no_card_and_no_heading_hides_a_failure_or_a_run_that_was_not_judged():

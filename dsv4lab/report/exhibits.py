@@ -129,8 +129,8 @@ def _cell(run: Run, trials: list[Json], records: dict[Any, list[Any]]) -> Json:
         shown.append(trial | said | (_asked(run, stored[-1]) if stored else {}))
     is_garbled = any(trial.get("flaw") for trial in trials)
     look = "miss" if cell.missed or is_garbled else "pass" if cell.clean() else "open"
-    label = f"{CELL_MARKS[look]} {cell.label}"
-    return {"look": look, "label": label.split("\n"), "trials": shown, "more": len(trials) > OPENED}
+    label = [CELL_MARKS[look], *cell.label.split("\n")]
+    return {"look": look, "label": label, "trials": shown, "more": len(trials) > OPENED}
 
 
 def _asked(run: Run, record: Any) -> Json:

@@ -128,7 +128,7 @@ def _finding(stage: Json) -> list[Json]:
     if stage["status"] == SKIPPED:
         return [say("The stage “{stage}” was skipped.", stage=title).to_json(), *_gaps(stage)]
     if stage["status"] == NOT_JUDGED:
-        return [say("The stage “{stage}” was not judged.", stage=title).to_json(), *_gaps(stage)]
+        return [say("The stage “{stage}” has no verdict.", stage=title).to_json(), *_gaps(stage)]
     if stage["status"] == "in progress":
         return [say("The stage “{stage}” is still running.", stage=title).to_json()]
     if stage["status"] == "interrupted":
