@@ -345,7 +345,10 @@ class Lab:
         lines = [evidence.when_given(older)] if older else []
         dropped = evidence.no_longer_asked(self.run.records.last_attempts("ask", self.stage), used)
         facts = {"no_longer_asked": dropped} if dropped else {}
-        return self.results.conclude(conclusion + Conclusion(lines, checks=checks, facts=facts))
+        notes = dict.fromkeys(note for server in self._servers.values() for note in server.notes)
+        warnings = [note for note in notes if note not in conclusion.warnings]
+        conclusion += Conclusion(lines, warnings, checks=checks, facts=facts)
+        return self.results.conclude(conclusion)
 
     def _in_words(self, sentence: str, holds: bool) -> Conclusion:
         """A user's own conclusion. It rests on what this notebook asked, or else on the stage's."""

@@ -236,7 +236,7 @@ class _Watch(ast.NodeTransformer):
         self.cells[result.info.cell_id or result.execution_count] = cell
         if self.lab.results.conclusions > self.saved:
             self.saved = self.lab.results.conclusions
-            book = privacy.mask(v4.new_notebook(cells=list(self.cells.values())))
+            book = privacy.mask_notebook(v4.new_notebook(cells=list(self.cells.values())))
             files.write_json(self.lab.run.path / "notebooks" / self.experiment.notebook, book)
 
 

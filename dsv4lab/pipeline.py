@@ -244,6 +244,6 @@ def _papermill(stage: Experiment, output: Path, parameters: Json) -> Exception |
         worker.join(5)
         kernel.cleanup_connection_file()
         with contextlib.suppress(LabError):  # a cell may have printed a key
-            if (masked := privacy.mask(book := files.read_json(output))) != book:
+            if (masked := privacy.mask_notebook(book := files.read_json(output))) != book:
                 files.write_json(output, masked)
     return errors[0] if errors else None

@@ -52,7 +52,16 @@ def templates():
     found |= {*tuning.TEXT.values(), *gemms.TEXT.values(), *traces.TEXT.values()}
     found |= {*traces.Rules().advice.values(), gemms.WITH, gemms.WITHOUT}
     found |= {*fast_kernels.STATUSES.values(), *fast_kernels.WARNINGS.values(), "Kernels"}
-    found |= {form.EMPTY, form.LOOP, form.ECHO, form.STRAY, *form.LEAKS, audit.probes.FOREIGN}
+    found |= {
+        form.EMPTY,
+        form.UNFINISHED,
+        form.DEBRIS,
+        form.LOOP,
+        form.ECHO,
+        form.STRAY,
+        *form.LEAKS,
+        audit.probes.FOREIGN,
+    }
     found |= {stats.WORSE, stats.BETTER, stats.CHANGED, stats.UNLIKE, "truncated", "garbled"}
     found |= {stage.get("about", "") for stage in summary.OUTLINE["stages"].values()}
     found |= {section[key] for section in summary.OUTLINE["sections"] for key in ("title", "hint")}

@@ -180,7 +180,7 @@ def test_the_command_against_any_url(serve, monkeypatch):
         [
             find_keys,
             lambda prompt: "very-private",
-            lambda prompt: {"content": f"<think>{find_keys(prompt)}", "finish": "length"},
+            lambda prompt: {"content": "Well, the notes", "finish": "length"},
             lambda prompt: {"status": 500},
             lambda prompt: {"raw": itertools.repeat(b" "), "gap_s": 0.05},
         ]

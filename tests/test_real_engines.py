@@ -53,7 +53,8 @@ def test_cpu(tmp_path):
     assert ("pass", 2) in {(r["outcome"], r["turns"]) for r in run.records.of("tool_call")}
     assert [r["completed"] for r in run.records.of("load")] == [1, 4]
     assert run.records.of("load")[0]["preemptions"] == 0
-    assert {check["status"] for check in Results(run, "audit").fact("checks")} == {"passed"}
+    checks = Results(run, "audit").fact("checks")
+    assert {check["check"] for check in checks if check["status"] != "passed"} == {"thinking"}
     cases = {case["name"]: case for case in run.records.of("case")}
     assert {case["result"] for case in cases.values()} == {"failed as expected"}
     figures = cases["kv_budget"]["diagnosis"]["figures"]

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from dsv4lab import files, workspace
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.files import Json, expand, section
-from dsv4lab.profile import flags, secret_flags, values
+from dsv4lab.profile import flags, launch_paths, secret_flags, values
 from dsv4lab.profile.schema import Profile as Profile
 from dsv4lab.profile.schema import Section
 from dsv4lab.profile.values import KEYS
@@ -148,7 +148,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
     raw = values.parse(files.read_text(path, values.MAX_BYTES), path.name)
     if not isinstance(raw, dict):
         raise BadInput(f"{path.name} must hold settings as 'key: value' lines.")
-    data: Json = secret_flags.lifted(_canonical(raw, ()))
+    data: Json = secret_flags.lifted(launch_paths.resolved(_canonical(raw, ()), path.parent))
     for name, key in (dotted.split(".") for dotted in KEYS["paths"]):
         if isinstance(given := section(data, name).get(key), str):
             data[name][key] = _beside(path, given)
@@ -238,7 +238,7 @@ def _apply(data: Json, changes: Iterable[tuple[str, Any]]) -> Json:
         for part in reversed(parts):
             value = {part: value}
         values.check(value, f"The value of {key[:80]}")
-        layers.append(secret_flags.lifted(_canonical(value, ())))
+        layers.append(secret_flags.lifted(launch_paths.resolved(_canonical(value, ()), Path())))
     return _layered(data, layers)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from dsv4lab import profile
 from dsv4lab.client.endpoint import Endpoint, connect
 from dsv4lab.client.reply import server_fault
-from dsv4lab.conclusion import say, seconds_label
+from dsv4lab.conclusion import Sentence, say, seconds_label
 from dsv4lab.errors import BadInput, Failed, Stopped
 from dsv4lab.files import Json
 from dsv4lab.profile import Profile
@@ -25,6 +25,7 @@ from dsv4lab.server import (
     preflight,
     provenance,
     registry,
+    snapshot,
     surroundings,
 )
 from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_request
@@ -126,6 +127,11 @@ class Server:
         return None
 
     @property
+    def notes(self) -> list[Sentence]:
+        """How requests had to be changed for this server."""
+        return self._endpoint.dialect.notes if self._endpoint else []
+
+    @property
     def max_model_len(self) -> int | None:
         """The limit that the server states, or before it is asked the profile's."""
         return (self._endpoint or self.profile.engine).max_model_len
@@ -177,6 +183,7 @@ class Server:
         """The running server that matches the profile, or a new one."""
         verbose, began = self.verbose and not self.planned, time.monotonic()
         provenance.keep_patches(self.run, self.profile)
+        snapshot.keep(self.run)
         surroundings.require_unchanged(self.run, self.profile)
         try:
             server, started = launch.obtain(

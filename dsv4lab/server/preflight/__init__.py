@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dsv4lab.errors import LabError
 from dsv4lab.profile import Profile
-from dsv4lab.server.preflight import engine, machine, model, settings
+from dsv4lab.server.preflight import engine, machine, model, paths, settings
 from dsv4lab.server.preflight.engine import defects as defects
 from dsv4lab.server.preflight.problems import Problem, Problems, error
 from dsv4lab.server.preflight.settings import address as address
@@ -26,7 +26,7 @@ def check(profile: Profile, *, launch: bool = True) -> list[Problem]:
     if profile.launches:
         checks = [*settings.CHECKS]
     if profile.launches and launch:
-        checks += [*model.CHECKS, *engine.CHECKS, *machine.CHECKS]
+        checks += [*model.CHECKS, *engine.CHECKS, *machine.CHECKS, paths.missing]
     problems: list[Problem] = []
     for each in checks:
         try:
