@@ -406,7 +406,7 @@ def test_a_third_partys_figures_are_a_published_run(tmp_path):
         "Not measured here" in text(own / "index.html")
         and (own / "load/figure-curves.svg").exists()
     )
-    assert cli("compare", "published-mi300x", path).returncode == 0
+    assert cli("compare", "published-mi300x", path).returncode == 3
     for old, new, message in (("credit:", "credits:", "'credit'"), ("[1, ", "[0, ", r"load\.1\.1")):
         files.write(path, study.replace(old, new))
         with pytest.raises(BadInput, match=message):

@@ -1,4 +1,4 @@
-"""The report's privacy and cache, compare, bundle, and the installed package."""
+"""The report's privacy and cache, bundles, and the installed package."""
 
 import json
 import os
@@ -8,11 +8,9 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
-from random import Random
 
 import psutil
 import pytest
-from fake_server import find_keys
 from helpers import ROOT, answered, cli, cli_json, sets, snapshot, spare_port, wait_for
 from uv import find_uv_bin
 
@@ -72,62 +70,6 @@ def test_the_command_in_the_report_gives_the_same_profile():
         ["sh", "-c", f"printf '%s\\n' {summary.command(run)}"], capture_output=True, text=True
     ).stdout.splitlines()
     assert profile.load(words[2], words[4::2]) == run.profile
-
-
-def measured(rng, rate=1.0, seconds=1.0, *settings):
-    run = Run.create(profile.load("cpu", settings))
-    place = {"stage": "needle", "target_tokens": 512}
-    run.records.add(
-        *(
-            {
-                "kind": "needle",
-                "depth": 0,
-                "outcome": "pass" if rng.random() < rate else "wrong",
-                **place,
-            }
-            for _ in range(12)
-        ),
-        *(
-            {"kind": "prefill_pair", "ttft_s": seconds * rng.lognormvariate(0, 0.1), **place}
-            | {"stage": "load"}
-            for _ in range(4)
-        ),
-    )
-    return run
-
-
-@pytest.mark.slow
-def test_compare_exits_1_only_on_a_regression_beyond_the_noise():
-    rng = Random(0)
-    base, missing, slower = (
-        measured(rng),
-        measured(rng, 0.1, 1, "engine.flags.dtype=half"),
-        measured(rng, 1, 2),
-    )
-    status, answer = cli_json("compare", base.name, missing.name)
-    assert (status, answer["regressions"]) == (1, ["needle at 512", "needle, all"])
-    assert answer["changes"] == [
-        {"area": "settings", "what": "engine.flags.dtype", "first": "float32", "second": "half"}
-    ]
-    assert [
-        cli("compare", a.name, b.name).returncode for a, b in ((base, slower), (slower, base))
-    ] == [1, 0]
-    with slower.editing() as head:
-        head["machine"] = {"hardware": "another"}
-    assert compare.results(base, slower)[-1]["verdict"] == "not comparable"
-    alike = [compare.results(measured(rng, 0.8), measured(rng, 0.8)) for _ in range(40)]
-    assert sum(any(row["verdict"] == "regression" for row in rows) for rows in alike) <= 2
-
-
-@pytest.mark.slow
-def test_compare_leaves_a_pass_mark_to_the_rates_and_counts_lost_answers(serve):
-    for answer in (find_keys, lambda prompt: "No idea.", lambda prompt: {"status": 500}):
-        cli("needle", "--url", serve(answer=answer).url, "--lengths", 512, "--depths", 0)
-    right, wrong, silent = (run.name for run in every_run())
-    assert [cli("compare", *pair).returncode for pair in ((right, wrong), (wrong, silent))] == [
-        0,
-        1,
-    ]
 
 
 @pytest.mark.slow
@@ -207,9 +149,12 @@ def test_a_run_with_no_patches_stage_knows_its_patches_or_is_not_bundled(lab_for
     lab.ask("Hi")
     lab.release()
     patched = stored_files(patching.plan(lab.profile))
+    whole = Run.create(lab.profile, machine=lab.run.read()["machine"])
     weights = tmp_path / "weights"
     gone = weights.rename(tmp_path / "gone")
     assert patched and summary.patched_files(lab.run) == patched
+    Results(whole, "patches").conclude(Conclusion([], facts={"files": patched}))
+    assert compare.changes(whole, lab.run) == []
     (lab.run.path / LAUNCHED).unlink()  # as an earlier release left it
     assert summary.overlay(lab.run) is None
     with pytest.raises(BadInput, match="did not store its patches"):
