@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from dsv4lab import files, profile, workspace
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.profile import values
+from dsv4lab.profile import commas, values
 from dsv4lab.server import launch, preflight, weights
 
 TYPED = """\
@@ -315,3 +315,76 @@ def test_only_an_empty_or_marked_folder_is_ours(tmp_path):
             files.require_ours(path, marker, "a report")
     (folder / ".mark").touch()
     files.require_ours(folder, ".mark", "a report")
+
+
+ONE_NUMBER = ["262,144", "8,192", "32,768", "65,536", "1,500", "163,840", "128,000", "1,048,576"]
+
+
+@pytest.mark.parametrize("number", [*ONE_NUMBER, "512,8,192", "8,192,16,384", "2K,8,192"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "needle.lengths={}",
+        "needle.lengths=[{}]",
+        "tuning.keys.max-num-batched-tokens={}",
+        "tuning.keys={{max-num-batched-tokens: [{}]}}",
+        "experiments.mine={{sizes: [[{}]]}}",
+    ],
+)
+def test_a_list_never_cuts_a_number_at_its_thousands_separator(setting, number):
+    with pytest.raises(BadInput, match="may be one number or several"):
+        profile.load("cpu", [setting.format(number)])
+
+
+@pytest.mark.parametrize(
+    "typed", ["512,1024", "1,2,4", "8,16,128", "64,128", "128,256,512", "300,600", "1,8,100"]
+)
+def test_a_usual_list_needs_no_spaces(typed):
+    meant = [int(number) for number in typed.split(",")]
+    for form in (typed, f"[{typed}]"):
+        assert profile.load("cpu", [f"load.streams={form}"]).load.streams == meant
+
+
+@given(st.lists(st.integers(0, 10**7), min_size=1, max_size=6))
+def test_a_list_with_spaces_always_reads_and_one_without_is_never_changed(numbers):
+    assert values.infer(values.parse(str(numbers), "x")) == numbers
+    assert values.infer(values.many(str(numbers))) == numbers
+    tight = str(numbers).replace(" ", "")
+    assert values.infer(values.parse(tight, "x", foreign=True)) == numbers
+
+
+def test_no_length_in_whole_k_is_cut_unless_its_parts_are_powers_of_two():
+    written = [f"{k << 10:,}" for k in range(1, 2049)]
+    assert [text for text in written if not commas.ambiguity(text)] == ["64,512"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{gib: 1,500}", "'500' has no value"),
+        ("a:\n  - {city: Paris, France}", "line 2: 'France' has no value"),
+        ("{gib:1}", "space after its colon"),
+    ],
+)
+def test_a_comma_that_cuts_a_value_in_braces_is_refused(text, message):
+    with pytest.raises(BadInput, match=message):
+        values.parse(text, "x")
+
+
+def test_what_is_not_ambiguous_is_read_as_meant():
+    read = values.parse("{a: , b: '', c: &e '', d: *e, e: '1,500', f: ['8,192']}", "x")
+    assert read == {"a": None, "b": "", "c": "", "d": "", "e": "1,500", "f": ["8,192"]}
+    loaded = profile.load("cpu", ["load.goodput=ttft:1,500,tpot:50", "load.output_tokens=1,500"])
+    assert (loaded.load.goodput, loaded.load.output_tokens) == ({"ttft": 1500, "tpot": 50}, 1500)
+
+
+@given(
+    st.text(" \t\u00a0\u3000\u200ba#:字", max_size=12),
+    st.sampled_from(["  ", "\t", "\u00a0\u00a0"]),
+    st.sampled_from([" ", "\t", "\u3000"]),
+)
+def test_quoted_text_and_a_text_block_stay_as_they_are(text, indent, gap):
+    lines = [f'double:{gap}"{text}"', f"single:{gap}['{text}']", f"block:{gap}|"]
+    lines += [f"{indent}first", f"{indent}\tx{text}x"]
+    read = values.parse("top:\n" + "".join(f"{indent}{line}\n" for line in lines), "x")
+    assert read["top"] == {"double": text, "single": [text], "block": f"first\n\tx{text}x\n"}

@@ -92,7 +92,7 @@ def _is_heading(text: str) -> bool:
 
 def _in_yaml(text: str, start: Command, reading: Reading) -> list[Launch]:
     """The launches of a compose file or of vLLM's own YAML."""
-    data = values.parse(text, reading.source.name)
+    data = values.parse(text, reading.source.name, foreign=True)
     if not isinstance(data, dict) or data.keys() & {"apiVersion", "extends", "engine"}:
         raise BadInput(f"{reading.source.name} is YAML, but not a compose file or vLLM's config.")
     if "services" in data or "image" in data:

@@ -10,7 +10,7 @@ import yaml
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.importing.reading import TABLES, UNKNOWN, Reading, said, unknown, why_unknown
-from dsv4lab.profile import flags, values
+from dsv4lab.profile import flags, pasting, values
 from dsv4lab.profile.flags import SWITCHES
 
 Group = tuple[str, list[str]]  # a flag as typed, and its values. Words of no flag have no name
@@ -61,10 +61,10 @@ def _takes(flag: str, taken: list[str], word: str) -> bool:
 def of_config(text: str, reading: Reading) -> Iterator[Group]:
     """The flags that a config file stands for. Its values get YAML's own types, as in vLLM."""
     text, origin = UNKNOWN.sub(r"__unknown_\1_\2__", text), "vLLM's config"  # YAML allows no NUL
-    if not isinstance(values.parse(text, origin), dict):
+    if not isinstance(values.parse(text, origin, foreign=True), dict):
         raise BadInput(f"{origin} must hold flags as 'name: value' lines.")
     try:
-        config = json.loads(json.dumps(yaml.safe_load(values.tidy(text)), default=str))
+        config = json.loads(json.dumps(yaml.safe_load(pasting.tidy(text)), default=str))
     except (yaml.YAMLError, ValueError, TypeError):
         raise BadInput(f"{origin} has a tag or a value that vLLM could not read.") from None
     for key, value in config.items():

@@ -179,7 +179,8 @@ def contents(folder: Path) -> dict[Path, bytes]:
 
 def _service(folder: Path) -> Json:
     name = next((name for name in COMPOSE_NAMES if (folder / name).exists()), COMPOSE_NAMES[0])
-    compose = values.parse(files.read_text(_inside(folder, name), values.MAX_BYTES), name)
+    text = files.read_text(_inside(folder, name), values.MAX_BYTES)
+    compose = values.parse(text, name, foreign=True)
     if service := files.section(compose, "services", "inference"):
         return service
     raise BadInput(f"The pack's {name} has no service named inference.")

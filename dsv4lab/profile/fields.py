@@ -81,6 +81,7 @@ def _targets(given: Any) -> Any:
         text = re.sub(
             r"\s*[:=：]\s*", ":", given if isinstance(given, str) else " ".join(map(str, given))
         )
+        text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)  # a name follows any other comma
         given = dict(word.partition(":")[::2] for word in re.findall(r"[^\s,;，]+", text))
     if not isinstance(given, dict):
         return given

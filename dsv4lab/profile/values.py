@@ -15,6 +15,7 @@ import yaml
 
 from dsv4lab.errors import BadInput
 from dsv4lab.files import data_beside
+from dsv4lab.profile import commas, pasting
 
 KEYS = data_beside(__file__, "keys.yaml")
 MAX_BYTES = 256 << 10
@@ -40,16 +41,14 @@ class Bare(str):
     """A scalar that was written without quotes."""
 
 
-def tidy(text: str) -> str:
-    """YAML text without what pasting adds to it."""
-    # Word processors and chat windows turn spaces into these, and editors indent with tabs.
-    text = text.replace("\u00a0", " ").replace("\u3000", "  ").replace("\u200b", "").expandtabs(2)
-    return re.sub(r"(?m)^```\w*[ ]*$", "", text)  # its Markdown fence
+def parse(text: str, origin: str, deepest: int = MAX_DEPTH, *, foreign: bool = False) -> Any:
+    """YAML text as plain data. `origin` names the text in an error.
 
-
-def parse(text: str, origin: str, deepest: int = MAX_DEPTH) -> Any:
-    """YAML text as plain data. `origin` names the text in an error."""
-    mixed, text = "\n\t" in text and "\n " in text, tidy(text)
+    A comma that may have cut a value in two is refused. A `foreign` file is another program's, so
+    its commas mean what they mean to that program.
+    """
+    mixed = "\n\t" in text and "\n " in text
+    text = pasting.tidy(text)
     try:
         depth = nodes = 0
         for event in yaml.parse(text, Loader=yaml.BaseLoader):
@@ -59,7 +58,12 @@ def parse(text: str, origin: str, deepest: int = MAX_DEPTH) -> Any:
             # Refused here, before the composer can overflow the stack. Half may be keys.
             _within_limits(origin, depth, nodes // 2, deepest)
         node = yaml.compose(text, Loader=yaml.BaseLoader)
-        return None if node is None else _plain(node, origin, 0, itertools.count(1), deepest)
+        if node is None:
+            return None
+        data = _plain(node, origin, 0, itertools.count(1), deepest)
+        if not foreign:
+            _check_commas(node, text, origin)
+        return data
     except (ValueError, OverflowError):
         raise BadInput(f"{origin} has an escape that is no character. {BACKSLASH}") from None
     except yaml.MarkedYAMLError as error:
@@ -69,6 +73,17 @@ def parse(text: str, origin: str, deepest: int = MAX_DEPTH) -> Any:
         raise BadInput(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise BadInput(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _check_commas(node: yaml.Node, text: str, origin: str) -> None:
+    if mistake := commas.mistake(node, text):
+        raise BadInput(f"{origin}, line {node.start_mark.line + 1}: {mistake}.")
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_commas(item, text, origin)
+    elif isinstance(node, yaml.MappingNode):
+        for _, item in node.value:
+            _check_commas(item, text, origin)
 
 
 def _within_limits(origin: str, depth: int, count: int, deepest: int = MAX_DEPTH) -> None:
@@ -201,8 +216,8 @@ def many(value: object) -> list[Any]:
     """A list, from a list, one value, or text with commas or spaces between the values."""
     items = value if isinstance(value, list | tuple | range) else [value]
     if isinstance(value, str):
-        if re.search(r"\d,0\d\d(?!\d)", value):
-            raise ValueError(f"{value[:60]!r} is ambiguous. Leave out the thousands separators")
+        if ambiguity := commas.ambiguity(value):
+            raise ValueError(ambiguity)
         words = re.split(r"[\s,;，、]+", value.strip().strip("[]()"))
         items = [Bare(word.strip("'\"")) for word in words if word]
     if items[MAX_VALUES:]:
