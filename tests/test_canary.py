@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import sysconfig
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -39,7 +40,7 @@ def examine(lab_for):
         result = canary.examine(lab_for(*TINY, *settings, stage="canary"))
         assert spawned() == []
         conclusion = canary.conclude(result)
-        return result, conclusion.facts | {"ok": conclusion.passed}
+        return result, conclusion.facts | {"verdict": conclusion.verdict}
 
     return run
 
@@ -152,7 +153,7 @@ def test_a_probe_with_a_short_wrong_or_unreadable_answer_is_not_right():
 
 def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
     result, summary = examine(DSPARK, "model.overrides.index_topk=4096", "engine.flags.revision=a")
-    assert (summary["ok"], summary["needles"]) == (True, {"found": 48, "asked": 48})
+    assert (summary["verdict"], summary["needles"]) == ("passed", {"found": 48, "asked": 48})
     assert (summary["probes"], summary["reached_bytes"]) == ({"right": 21, "asked": 21}, 8 * GIB)
     assert summary["top5_error"] == pytest.approx(0.04)
     left_out, widths, layout = summary["not_covered"]
@@ -208,8 +209,12 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
 def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advice):
     result, summary = examine(f"engine.env.FAKE_CANARY={fault}", DSPARK)
     first = summary["findings"][0]
-    assert (summary["ok"], first["check"], first["part"]) == (False, check, part)
-    assert advice in first["message"] and not canary.conclude(result).passed
+    verdict = "not judged" if fault in ("unplaced", "stuck", "undrafted", "silent") else "failed"
+    assert (summary["verdict"], first["check"], first["part"]) == (verdict, check, part)
+    stored = canary.conclude(result).to_json()
+    said = " ".join(line["text"] for line in stored["lines"])
+    assert advice in first["message"] and advice in said and "The canary passes" not in said
+    assert stored["badges"][0]["status"] == verdict
     reached = 8 * GIB if check == "speculation" else 2 * GIB if "past4" in fault else 0
     assert summary["reached_bytes"] == reached
 
@@ -217,11 +222,11 @@ def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advi
 @pytest.mark.parametrize(
     ("setting", "gap"),
     [
-        ("engine.env.FAKE_REFUSED_TOPK=16", "index_topk 16, with which the server failed"),
-        ("engine.env.FAKE_CANARY=uncached", "the prefix cache"),
-        ("engine.flags.max-model-len=2K", "beyond 2,048"),
+        ("engine.env.FAKE_REFUSED_TOPK=16", "index_topk 16. The server failed with it"),
+        ("engine.flags.enable-prefix-caching=false", "the prefix cache"),
+        ("canary.longest=320", "prompts beyond 300 tokens"),
         ("engine.flags.max-num-seqs=1", "in one batch"),
-        ("canary.low_topk=false", "which was not started"),
+        ("canary.low_topk=false", "canary.low_topk is false"),
         ("canary.distances=[]", "beyond 2 GiB"),
         ("canary.distances=2GB", "beyond 2 GiB"),
         ("engine.flags.speculative-config={method: eagle3, model: x}", "speculative-config"),
@@ -230,13 +235,36 @@ def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advi
 @pytest.mark.slow
 def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
     summary = examine(setting)[1]
-    assert summary["ok"] and any(gap in line for line in summary["not_covered"])
+    assert summary["verdict"] == "passed" and any(gap in line for line in summary["not_covered"])
+
+
+def test_what_was_planned_and_has_no_evidence_is_not_judged(examine):
+    def verdict(**changes):
+        return canary.conclude(replace(result, **changes)).verdict
+
+    def with_last(**facts):
+        return [*result.records[:-1], result.records[-1] | facts]
+
+    result, summary = examine("canary.needles=1", "canary.distances=2GiB")
+    assert summary["verdict"] == "passed"
+    for way in ("cached", "low top-k", "far"):
+        assert verdict(records=[r for r in result.records if r["check"] != way]) == "not judged"
+    assert verdict(records=[]) == "not judged"
+    assert verdict(records=[r | {"cached_tokens": 0} for r in result.records]) == "not judged"
+    assert verdict(lab=result.lab.at([DSPARK])) == "not judged"
+    busy = {"diagnosis": {"kind": "gpu_memory_busy"}, "what": "It is busy."}
+    assert verdict(low_topk_refused=busy) == "not judged"
+    lost = {"outcome": "error", "step_errors": [], "readings": [], "error": "No."}
+    assert verdict(records=with_last(**lost, http_status=429)) == "not judged"
+    assert verdict(records=with_last(**lost, http_status=500)) == "failed"
+    lost["error"] = "Out of range float values are not JSON compliant"
+    assert verdict(records=with_last(**lost, http_status=400)) == "failed"
 
 
 @pytest.mark.parametrize("setting", ["engine.env.FAKE_REFUSED_TOPK=16", "canary.low_topk=false"])
 def test_far_blocks_are_not_claimed_if_the_indexer_never_has_to_select(examine, setting):
     summary = examine(setting, "engine.flags.max-model-len=2K")[1]
-    assert (summary["ok"], summary["reached_bytes"]) == (True, 0)
+    assert (summary["verdict"], summary["reached_bytes"]) == ("not judged", 0)
     assert any("beyond 2 GiB" in line for line in summary["not_covered"])
 
 
@@ -245,9 +273,10 @@ def test_drafts_that_could_not_be_counted_are_asked_for_again(examine, tmp_path)
     (tmp_path / "no-metrics").touch()
     settings = ("canary.distances=[]", f"engine.env.FAKE_NO_METRICS={tmp_path}/no-metrics")
     result, summary = examine(DSPARK, *settings)
-    assert not summary["ok"] and "/metrics is missing" in summary["findings"][0]["message"]
+    assert summary["verdict"] == "not judged"
+    assert "/metrics is missing" in summary["findings"][0]["message"]
     (tmp_path / "no-metrics").unlink()
-    assert canary.conclude(canary.examine(result.lab)).passed
+    assert canary.conclude(canary.examine(result.lab)).verdict == "passed"
 
 
 def test_the_short_flags_of_speculation_count_as_its_config(lab_for):

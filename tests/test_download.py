@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from helpers import model_files, snapshot, write_model
+from helpers import cli_json, model_files, shard_bytes, snapshot, write_model
 
 from dsv4lab import files, profile
 from dsv4lab.errors import BadInput, Failed
@@ -253,3 +253,25 @@ def test_free_space_is_checked_before_any_transfer(hub, model, monkeypatch):
     with pytest.raises(Failed, match=r"needs 6\.0 MB more .* only 1\.0 MB is free"):
         weights.fetch(model)
     assert hub.fetched == []
+
+
+def test_a_stage_judges_the_files_as_they_are_when_it_concludes(tmp_path):
+    def verdicts():
+        found = weights.conclude_download(receipt), weights.conclude_tree(model, tree)
+        return [each.verdict for each in found]
+
+    model = Model(dir=write_model(tmp_path / "weights"), overrides={"hidden_size": 16})
+    receipt, tree = weights.fetch(model), weights.build_tree(model)
+    assert verdicts() == ["passed", "passed"]
+    (tree.path / "config.json").write_text("{}")
+    assert verdicts() == ["passed", "failed"]
+    (tmp_path / "weights" / FIRST).unlink()
+    assert verdicts() == ["failed", "failed"]
+
+
+def test_a_folder_with_nothing_to_verify_does_not_pass(tmp_path):
+    files.write(tmp_path / "empty" / "config.json", "{}")
+    assert cli_json("verify", tmp_path / "empty")[0] == 1
+    files.write(tmp_path / "empty" / "model.safetensors", shard_bytes([]))
+    status, answer = cli_json("verify", tmp_path / "empty")
+    assert (status, answer["problems"][0]["message"]) == (1, "holds no tensor")

@@ -60,6 +60,12 @@ def test_an_engine_that_fails_is_warned_of_and_an_absent_one_is_not(tool, tmp_pa
     failing, absent = (environment.collect(str(tmp_path / "bin" / n)) for n in ("python", "none"))
     assert "engine did not work: exit status 3: broken" in environment.conclude(failing).warnings
     assert absent["tools"]["engine"] == "not found" and "engine" not in absent["broken_tools"]
+    assert [environment.conclude(each).verdict for each in (failing, absent)] == [
+        "not judged",
+        "passed",
+    ]
+    blind = absent | {"engine": {"python": "3.12", "hip": "7.2"}, "gpus": []}
+    assert environment.conclude(blind).verdict == "not judged"
 
 
 @pytest.mark.parametrize("wrap", [lambda cards: cards, lambda cards: {"gpu_data": cards}])

@@ -95,6 +95,29 @@ def test_a_failed_canary_leaves_every_kernel_off(gpu):
     assert not in_use(gpu) and not in_use(gpu, *sets(f"patches.kernels={failed}"))
 
 
+def test_a_canary_with_no_verdict_switches_nothing_on_and_is_asked_again(gpu):
+    code, found = cli_json("fast-kernels", gpu, *sets("engine.env.FAKE_CANARY=silent"))
+    assert (code, found["on"], found["canary"]) == (3, [], None) and not in_use(gpu)
+    assert cli("fast-kernels", gpu).returncode == 0 and in_use(gpu)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "verdict"),
+    [
+        (["slower", "wrong", "crashed"], "passed"),
+        (["slower", "slower", "failed"], "not judged"),
+        (["slower", "slower"], "not judged"),
+        (["unlike"] * 3, "not judged"),
+        ([], "skipped"),
+    ],
+)
+def test_a_trial_passes_only_if_every_size_was_judged(statuses, verdict):
+    sizes = zip(fast.KERNELS["router"]["sizes"], statuses, strict=False)
+    rows = [fast.Row(kernel="router", tokens=tokens, status=status) for tokens, status in sizes]
+    trial = fast.Trial(stack={"gpu": "MI300X", "emulated": None}, created="", rows=rows)
+    assert fast_kernels.conclude(trial).verdict == verdict
+
+
 def test_a_kernel_that_crashes_or_hangs_costs_no_other_its_result(gpu, tmp_path, monkeypatch):
     fates = {"compressor_gemm@8": "crash", "compressor_gemm@8192": "hang"}
     monkeypatch.setenv("FAKE_TRIAL", json.dumps(fates))

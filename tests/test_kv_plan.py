@@ -103,8 +103,9 @@ def test_a_need_within_the_rounding_of_a_log_is_unsure(tmp_path):
 def test_memory_that_was_logged_with_another_token_budget(logged, gib, fits, sure, tmp_path):
     log = tmp_path / "log"
     log.write_text(f"{{'max_num_batched_tokens': {logged}}}\nAvailable KV cache memory: {gib} GiB")
-    _, answer = planned(tmp_path, v4_config(), "0.20.1", "32K", 32768, "--log", log)
+    status, answer = planned(tmp_path, v4_config(), "0.20.1", "32K", 32768, "--log", log)
     assert (answer["fits"], not answer["doubts"]) == (fits, sure)
+    assert status == (3 if not sure else 0 if fits else 1)
 
 
 def test_with_no_token_budget_it_takes_the_largest_default():
@@ -160,3 +161,35 @@ def test_a_mistake_in_the_command_is_named(tmp_path):
     ):
         done = cli("plan", tmp_path, *arguments)
         assert done.returncode == 2 and message in done.stderr
+
+
+def test_a_length_over_the_models_limit_does_not_fit_in_any_memory(tmp_path, monkeypatch):
+    short = DENSE | {"max_position_embeddings": 8192}
+    status, answer = planned(tmp_path, short, "0.26.0", "32K", 2048, "--kv-bytes", "1TB")
+    assert (status, answer["fits"], answer["largest_max_model_len"]) == (1, False, 8192)
+    made = kv.make(short, Version("0.26.0"), flags(32768, 2048))
+    assert made.fits is False and "limit is 8,192" in made.sentences()[1]
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert planned(tmp_path, short, "0.26.0", "32K", 2048, "--kv-bytes", "1TB")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("rope", "limit"),
+    [
+        ({"type": "yarn", "factor": 4, "original_max_position_embeddings": 8192}, 32768),
+        ({"rope_type": "linear", "factor": 2.0}, 16384),
+        ({"rope_type": "llama3", "factor": 32, "original_max_position_embeddings": 1024}, 8192),
+        ({"type": "yarn", "factor": float("inf")}, 8192),
+        ("yarn", 8192),
+    ],
+)
+def test_rope_scaling_raises_the_limit_once(rope, limit):
+    assert kv.length_limit({"max_position_embeddings": 8192, "rope_scaling": rope}) == limit
+
+
+def test_unknown_memory_is_not_judged_for_a_profile_and_is_not_asked_of_a_config(toy, tmp_path):
+    (tmp_path / "weights" / "config.json").write_text(json.dumps(DENSE))
+    status, answer = cli_json("plan", toy)
+    assert (status, answer["ok"], answer["fits"]) == (3, False, None)
+    done = cli("plan", tmp_path / "weights", "--vllm-version", "0.26.0", "--max-model-len", "8K")
+    assert done.returncode == 0 and "Does not apply: whether it fits" in done.stdout

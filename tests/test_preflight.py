@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import wheels
-from helpers import cli_json, v4_config, write_model
+from helpers import cli, cli_json, sets, v4_config, write_model
 
-from dsv4lab import profile
+from dsv4lab import profile, verdicts
 from dsv4lab.experiments import needle, negative
 from dsv4lab.frames import to_rows
 from dsv4lab.runs import Run
@@ -223,7 +223,7 @@ def test_cases_bypass_the_preflight_and_unplanned_failures_join_them(lab_for, tm
     assert [
         (c["case"], c["preflight"], c["result"]) for c in to_rows(negative.table(negative.run(lab)))
     ] == [
-        ("cut", "weights_corrupt", "failed as expected"),
+        ("cut", None, "failed as expected"),
         ("long", "none", "did not fail"),
         ("full", "disk_full", "did not fail"),
         ("needle 1", None, "unplanned"),
@@ -268,3 +268,51 @@ def test_an_absent_shard_is_told_from_a_damaged_one(toy, tmp_path):
         ("weights_missing", True),
         ("weights_corrupt", False),
     ]
+
+
+def test_check_claims_only_what_it_could_read(dsw, toy):
+    first_step = cli("check", "dsw", *sets("model.size=1", "engine.port=null"))
+    assert first_step.returncode == 0 and "is valid" not in first_step.stdout
+    for part in ("the weights", "the engine's flags and patches", "the KV budget"):
+        assert f"Does not apply: {part}" in first_step.stdout
+    status, answer = cli_json("check", toy, *sets("patches.gpu=gfx942"))  # no source is recognised
+    assert (status, answer["ok"]) == (3, False) and "Not judged" in answer["not_checked"][0]
+    doubted = "engine.flags={kv-cache-memory-bytes: 100MB, kv-offloading-size: 0.001}"
+    loaded = profile.load("dsw", [*dsw(), doubted])
+    assert verdicts.decide(preflight.checks(loaded, preflight.check(loaded))) == "not judged"
+
+
+def case(result, expected="kv_budget", found="none", **settings):
+    diagnosis = {"kind": found, "figures": {}}
+    facts = {"result": result, "expected": expected, "diagnosis": diagnosis, "settings": settings}
+    return {"name": "one", "what": "", **facts}
+
+
+@pytest.mark.parametrize(
+    ("cases", "verdict"),
+    [
+        ([case("failed as expected", found="kv_budget")], "passed"),
+        ([], "not judged"),
+        ([case("failed as expected") | {"declared": ["one", "two"]}], "not judged"),
+        ([case("did not fail")], "skipped"),
+        ([case("did not fail", "prompt_too_long")], "failed"),
+        ([case("was not provoked")], "not judged"),
+        ([case("failed otherwise", found="port_in_use", changed=1)], "not judged"),
+        ([case("failed otherwise", found="request_refused")], "not judged"),
+        ([case("failed otherwise", found="engine_bug")], "failed"),
+    ],
+)
+def test_only_the_expected_failure_passes_a_case(cases, verdict):
+    assert negative.conclude(cases).verdict == verdict
+
+
+def test_a_case_whose_condition_did_not_hold_is_not_judged_and_is_tried_again(lab_for):
+    lab = lab_for(
+        "negative_cases.short={provoke: long_prompt, tokens: 128, expect: prompt_too_long}",
+        "negative_cases.long={provoke: long_prompt, expect: prompt_too_long}",
+    )
+    for _ in range(2):
+        short, long = negative.run(lab)
+    assert (short["result"], long["result"]) == ("was not provoked", "failed as expected")
+    assert [record["name"] for record in lab.run.records.of("case")] == ["short", "long", "short"]
+    assert [negative.conclude([each]).verdict for each in (short, long)] == ["not judged"] * 2

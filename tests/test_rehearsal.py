@@ -33,6 +33,7 @@ def test_it_finds_a_needle_beyond_its_window(tmp_path):
     assert reach["window_rope"]["outcome"] == "start"
     assert cold["answer"] == cached["answer"] == cold["key"] and cached["cached_tokens"] == 256
     assert cold["prompt_tokens"] == 300 and run.read()["machine"]["vllm"] == "0.20.1"
+    assert "prompts beyond 300 tokens" in done.stdout
     assert "Emulated: canary-tiny" in (tmp_path / "outputs/site/index.html").read_text()
     assert spawned() == []
 

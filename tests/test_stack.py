@@ -17,7 +17,7 @@ from helpers import cli, cli_json, program, sets, spare_port, spawned, wait_for
 from test_pack import MOE, SITE, write_pack
 
 from dsv4lab import profile
-from dsv4lab.errors import BadInput
+from dsv4lab.errors import BadInput, Failed, NotJudged
 from dsv4lab.server import deploy, engines, offload, preflight, readiness
 from dsv4lab.server.environment import Gpu
 
@@ -82,9 +82,32 @@ def test_a_stack_with_a_known_defect_is_written_only_by_force(tmp_path):
     assert forced.returncode == 0 and "Warning: KNOWN WRONG ANSWERS" in forced.stdout
 
 
+@pytest.mark.parametrize(
+    ("setting", "error", "message"),
+    [
+        ("engine.flags.moe-backend=triton", Failed, "--moe-backend triton_unfused"),
+        ("engine.flags.max-num-sqs=4", Failed, "has no flag --max-num-sqs"),
+        ("engine.flags.max-num-seqs=4K", Failed, "less than max-num-seqs"),
+        ("patches.gpu=null", NotJudged, "Name it in patches.gpu"),
+        (f"patches.vllm_dir=null stack.image=a@sha256:{'1' * 64}", NotJudged, "is not known"),
+    ],
+)
+def test_a_stack_that_will_not_start_or_was_not_examined_is_refused(setting, error, message):
+    def warnings(loaded, force=False):
+        return preflight.require_deployable(loaded, deploy.make(loaded), force)
+
+    source = f"patches.vllm_dir={wheels.vllm('0.26.0')} stack.image={IMAGE}"
+    sound = profile.load("mi300x", f"{source} engine.flags.moe-backend=triton_unfused")
+    assert message not in " ".join(warnings(sound))
+    with pytest.raises(error, match=f"(?s){message}.*--force"):
+        warnings(profile.change(sound, setting))
+    assert message in " ".join(warnings(profile.change(sound, setting), force=True))
+
+
 def test_our_own_patches_are_mounted_only_for_the_images_version(tmp_path):
     source = ("--set", f"patches.vllm_dir={wheels.vllm('0.26.0')}")
-    inference = written(tmp_path / "out", *source, "--set", f"stack.image={IMAGE}")["inference"]
+    unfused = sets(f"stack.image={IMAGE}", "engine.flags.moe-backend=triton_unfused")
+    inference = written(tmp_path / "out", *source, *unfused)["inference"]
     patched = [m for m in inference["volumes"] if m["target"].startswith(SITE)]
     assert len(patched) >= 5 and all(
         m["read_only"] and Path(m["source"]).is_file() for m in patched
@@ -236,7 +259,7 @@ def test_under_compose_the_image_and_the_gpu_are_still_judged(compose, tmp_path,
     monkeypatch.setattr(engines, "gpus", lambda python: [Gpu("MI308X", "gfx942", 80)])
     assert "compute units" not in errors(pack) and "patches.vllm_dir" in errors(pack)
     code, answer = cli_json("patch", "status", "mi300x", *sets(*compose, pack))
-    assert (code, answer["vllm"][:9]) == (0, "0.26.1rc1")
+    assert (code, answer["vllm"][:9]) == (1, "0.26.1rc1")
     assert {row["id"]: row["built"] for row in answer["patches"]}["fused_silu_routing"] == "pack"
     differing = cli_json("env", "mi300x", *sets(*compose))[1]["differences"]
     assert not {"vLLM", "AITER"} & {row["what"] for row in differing}

@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -87,6 +88,16 @@ def test_frames_count_only_on_their_thread_at_their_time_and_not_under_replay(re
     trace = read(events)
     assert by_path(trace) == {"mhc": 8, "other": 7.5}
     assert "Graphs replayed 26% of the time" in "".join(trace.caveats())
+
+
+def test_a_trace_that_lacks_its_graphs_kernels_gets_no_verdict(read, tmp_path):
+    graphs = [launched("moe", at, 20_000 + at, 900, call="hipGraphLaunch") for at in (0, 1000)]
+    launches, kernels = map(list, zip(*graphs, strict=True))
+    status, answer = cli_json("trace", write(tmp_path / "t.json", [*a_step(), *launches]))
+    assert (status, answer["limit"]) == (3, None) and "enforce-eager" in answer["not_judged"][0]
+    assert not any("largest path" in line for line in answer["lines"])
+    too_late = span("cuda_runtime", "hipGraphLaunch", 30_000, 2, correlation=10**9)
+    assert not read([*a_step(), *launches, *kernels, too_late]).lacks_graphs
 
 
 def spaced(launch_after, waits=False):
@@ -213,7 +224,17 @@ def test_a_capture_is_kept_reused_and_never_a_timing(lab_for, tmp_path):
     assert all(trace.unprofiled_ms for trace in found.values())
     assert summary.of(lab.run)["bottlenecks"]
     profiling.show(lab, found)
-    lab.results.conclude(profiling.conclude(lab, records, found))
+    assert lab.results.conclude(profiling.conclude(lab, records, found))["verdict"] == "passed"
+    for phase, lack in (
+        ("prefill", {"prefill_steps": 0}),
+        ("decode", {"steps": 2}),
+        ("decode", {"lacks_graphs": True}),
+    ):
+        thin = profiling.conclude(lab, records, found | {phase: replace(found[phase], **lack)})
+        assert (thin.verdict, len(thin.headlines)) == ("not judged", 1)
+    two_ranks = lab.at({"engine.flags.tensor-parallel-size": 2})
+    assert profiling.conclude(two_ranks, records, found).verdict == "not judged"
+    assert profiling.conclude(lab, records, {}).verdict == "not judged"
     assert not summary.of(lab.run)["bottlenecks"] and lab.frame().empty
     assert not any("TTFT" in row["what"] for row in compare.results(lab.run, lab.run))
     lab.release()

@@ -1,6 +1,7 @@
 """Commands that look at a profile, a machine, weights or a log, and start nothing."""
 
 import contextlib
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -10,9 +11,11 @@ import typer
 from typer import Argument, Option
 
 from dsv4lab import files, privacy
-from dsv4lab.cli.common import AnyProfile, AsJson, ProfileName, Set, answering, tell
+from dsv4lab.cli.common import AnyProfile, AsJson, ProfileName, Set, answering, judged, tell
+from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json, expand
+from dsv4lab.verdicts import FAILED, NOT_JUDGED, Check
 
 if TYPE_CHECKING:
     from dsv4lab.server.kv import Plan
@@ -33,9 +36,10 @@ def check(name: ProfileName, settings: Set = None, as_json: AsJson = False) -> N
         command = None
         with contextlib.suppress(BadInput):  # a pack that does not fit is among the problems
             command = launch.command(loaded, python or "python3") if loaded.launches else None
-        ok = all(problem.level != "error" for problem in problems)
-        answer |= {
-            "ok": ok,
+        checks = preflight.checks(loaded, problems)
+        gaps = Conclusion([], checks=checks).gaps()
+        answer |= judged(checks) | {
+            "not_checked": gaps,
             "problems": [asdict(problem) for problem in problems],
             "argv": command.argv if command else [],
             "env": privacy.mask_variables(command.env) if command else {},
@@ -44,7 +48,14 @@ def check(name: ProfileName, settings: Set = None, as_json: AsJson = False) -> N
         if command:
             tell(as_json, f"Engine interpreter: {python or 'not found'}", "", command, "")
         tell(as_json, *(f"{problem.level}: {problem.message}" for problem in problems))
-        tell(as_json, f"The profile {loaded.name} {'is valid' if ok else 'cannot run as it is'}.")
+        if answer["verdict"] == FAILED:
+            tell(as_json, f"The profile {loaded.name} cannot run as it is.")
+        elif answer["verdict"] == NOT_JUDGED:
+            tell(as_json, *gaps, f"The profile {loaded.name} could not be judged.")
+        elif gaps:
+            tell(as_json, *gaps, f"In what could be checked, {loaded.name} has no mistake.")
+        else:
+            tell(as_json, f"The profile {loaded.name} is valid.")
 
 
 @app.command()
@@ -73,8 +84,10 @@ def verify(model_dir: Path, as_json: AsJson = False) -> None:
 
     with answering(as_json) as answer:
         problems = weights.verify(expand(model_dir))
-        answer |= {"ok": not problems, "problems": [asdict(problem) for problem in problems]}
-        tell(as_json, "\n".join(map(str, problems)) or f"{model_dir} is whole.")
+        answer |= judged([weights.as_check(problems)])
+        answer["problems"] = [asdict(problem) for problem in problems]
+        whole = f"{model_dir} is whole: every shard agrees with its header and the index."
+        tell(as_json, "\n".join(map(str, problems)) or whole)
 
 
 @app.command()
@@ -113,7 +126,7 @@ def plan(
     settings: Set = None,
     as_json: AsJson = False,
 ) -> None:
-    """Work out the KV cache that a launch needs. Exits 1 if it does not fit."""
+    """Work out the KV cache that a launch needs. Exits 1 if it does not fit, and 3 if unsure."""
     from dsv4lab import profile
     from dsv4lab.patches import parse_version
     from dsv4lab.server import fitting, kv
@@ -135,7 +148,8 @@ def plan(
     with answering(as_json) as answer:
         version = parse_version(vllm_version) if vllm_version else None
         is_config = path.is_file() and path.suffix not in (".yaml", ".yml")
-        if is_config or path.is_dir() or path.suffix == ".json":
+        is_profile = not (is_config or path.is_dir() or path.suffix == ".json")
+        if not is_profile:
             config = files.read_json(path / "config.json" if path.is_dir() else path)
             if version is None:
                 raise BadInput("The rules differ by version: pass --vllm-version, such as 0.26.0.")
@@ -143,15 +157,31 @@ def plan(
             checked = profile.from_json({"name": "plan", "engine": engine}, "dsv4lab plan")
             checked = profile.change(checked, settings)
             made = kv.make(config | checked.model.overrides, version, checked.engine.flags)
+            made = made.under({**os.environ, **checked.engine.env})
         else:
             loaded = fitting.load(config_json, settings, version)
             loaded = profile.change(loaded, {"engine.flags": flags} if flags else None)
             made = kv.budget_of(loaded, version).plan
         made = _as_logged(made, log) if log and not kv_bytes else made
-        answer |= made.to_json() | {"ok": made.fits is not False}
+        checks = _checks_of(made, must_fit=is_profile)
+        answer |= made.to_json() | judged(checks)
         rows = ["  {gib:8.3f} GiB {share:4.0%}  {cache}".format(**row) for row in made.caches()]
         first, *rest = made.sentences()
-        tell(as_json, first, *rows, *rest)
+        tell(as_json, first, *rows, *rest, *Conclusion([], checks=checks).gaps())
+
+
+def _checks_of(made: "Plan", must_fit: bool) -> list[Check]:
+    """A config.json with no memory asks only how much is needed. A profile asks whether it fits."""
+    checks = [Check.fact("the model's limit", not made.too_long)]
+    name = "whether it fits"
+    if made.too_long:
+        return checks
+    if made.doubts:
+        return [*checks, Check.not_made(name, "Only a launch can settle the plan's doubts.")]
+    if made.kv_bytes is not None:
+        return [*checks, Check.fact(name, made.has_room)]
+    why = "The memory for the cache is not known. Give it with --kv-bytes or --log."
+    return [*checks, Check.not_made(name, why) if must_fit else Check.not_offered(name, why)]
 
 
 def _as_logged(made: "Plan", log: Path) -> "Plan":

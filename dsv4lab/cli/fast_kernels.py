@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 from dsv4lab import display, pipeline
-from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, tell, use_outputs
+from dsv4lab.cli.common import (
+    AsJson,
+    Outputs,
+    ProfileName,
+    Set,
+    answering,
+    judged,
+    tell,
+    use_outputs,
+)
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import fast_kernels
 from dsv4lab.patches import fast
@@ -36,5 +45,5 @@ def kernels(
         )
         tell(as_json, "", shown, "", *display.conclusion_lines(found.to_json()))
         tell(as_json, f"Stored in {fast.folder() / trial.name}.json")
-        answer |= {"ok": found.passed, **found.facts, "warnings": found.warnings}
+        answer |= judged(found.checks) | found.facts | {"warnings": found.warnings}
         answer["rows"] = trial.model_dump(mode="json")["rows"]

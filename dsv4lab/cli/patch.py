@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from dsv4lab.cli.common import AnyProfile, AsJson, Set, answering, tell
+from dsv4lab.cli.common import AnyProfile, AsJson, Set, answering, judged, tell
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 
@@ -68,7 +68,10 @@ def status(
     settings: Set = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say of each patch whether this vLLM needs it. Only its source is read."""
+    """Say of each patch whether this vLLM needs it. Only its source is read.
+
+    Exits 1 if a fix that affects answers is left out, and 3 if one cannot be judged.
+    """
     with answering(as_json) as answer:
         options: Json = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
         answer |= _answer(_survey(name, settings, vllm, gpu=gpu, **options)[1], as_json)
@@ -164,5 +167,5 @@ def _answer(planned: "Survey", as_json: bool) -> Json:
     warnings = [*lesser(planned), *status.alarms(planned)]  # the last line is the one that is seen
     tell(as_json, status.UNTRIED, *(f"Warning: {line}" for line in warnings))
     defects = [defect.sentence for defect in status.known_defects(planned)]
-    facts = {"vllm": version, "gpu": planned.gpu}
+    facts = judged(status.checks(planned)) | {"vllm": version, "gpu": planned.gpu}
     return facts | {"patches": rows, "warnings": status.warnings(planned), "defects": defects}

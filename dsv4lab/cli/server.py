@@ -8,13 +8,14 @@ import typer
 from typer import Option
 
 from dsv4lab import experiments, pipeline, profile
-from dsv4lab.cli.common import AnyProfile, AsJson, ProfileName, Set, answering, tell
+from dsv4lab.cli.common import AnyProfile, AsJson, ProfileName, Set, answering, judged, tell
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.errors import Failed
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import engines, fitting, patching, provenance, registry, weights
 from dsv4lab.server import logs as reading
+from dsv4lab.verdicts import Check
 
 app = typer.Typer(help="Start, inspect or stop a profile's server.", no_args_is_help=True)
 
@@ -58,15 +59,18 @@ def status(
     """Show the running servers, by default all. Healthy means that a token is generated in time."""
     with answering(as_json) as answer:
         rows, asking = [], Endpoint("", timeout_s=timeout)  # which refuses a timeout out of range
-        for server in registry.running(_name(name)):
+        running = registry.running(_name(name))
+        checks = [Check.fact("a server is running", bool(running))]
+        for server in running:
             endpoint = replace(asking, url=server.url, model=server.model)
             trouble = server.ready and endpoint.unhealthy(timeout)
             state = "healthy" if server.ready else "starting"
             state = f"unhealthy ({trouble})" if trouble else state
+            checks.append(Check(server.profile, 1, int(server.ready), fault=bool(trouble)))
             pid = server.leader.pid if server.leader else None
             facts = {key: getattr(server, key) for key in ("profile", "url", "model", "log")}
             rows.append(facts | {"state": state, "pid": pid})
-        answer |= {"ok": {row["state"] for row in rows} == {"healthy"}, "servers": rows}
+        answer |= judged(checks) | {"servers": rows}
         lines = ["{profile}: {state} at {url}, process {pid}".format(**row) for row in rows]
         tell(as_json, *lines or ["No server is running."])
 

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from dsv4lab.cli.common import AsJson, answering, tell
+from dsv4lab.cli.common import AsJson, answering, judged, tell
+from dsv4lab.conclusion import Conclusion
 from dsv4lab.files import Json
 
 app = typer.Typer()
@@ -20,7 +21,7 @@ def trace(
     rules: Annotated[Path | None, Option(help="Rules of your own, tried first.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show where the time goes in a trace of torch's profiler. Exits 0 if it read the trace."""
+    """Show where the time goes in a trace of torch's profiler. Exits 3 if it lacks kernels."""
     from dsv4lab import traces
 
     with answering(as_json) as answer:
@@ -28,7 +29,8 @@ def trace(
         found: list[Json] = [
             t.to_json() | {"lines": [*t.lines()], "warnings": [*t.caveats()]} for t in read
         ]
-        answer |= {"ok": True, **found[0]}
+        checks = [each.check(str(path)) for path, each in zip((file, second), read, strict=False)]
+        answer |= judged(checks) | found[0]
         if second:
             rows = traces.side_by_side(*read)
             answer |= {"second": found[1], "side_by_side": rows}
@@ -39,6 +41,8 @@ def trace(
             tell(as_json, "", *([f"{path}:"] if second else ()))
             tell(as_json, *([*_columns(each["ranks"]), ""] if each["ranks"][1:] else ()))
             tell(as_json, *each["lines"], *(f"Warning: {line}" for line in each["warnings"]))
+        answer["not_judged"] = Conclusion([], checks=checks).gaps()
+        tell(as_json, *answer["not_judged"])
 
 
 def _paths(paths: list[Json]) -> Iterator[str]:

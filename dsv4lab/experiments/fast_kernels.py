@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from dsv4lab import files, privacy, processes, workspace
+from dsv4lab import files, privacy, processes, verdicts, workspace
 from dsv4lab import profile as profiles
 from dsv4lab.conclusion import Conclusion, as_sentence, bytes_label, clip, from_json, say
 from dsv4lab.errors import Failed
@@ -27,6 +27,7 @@ from dsv4lab.lab import for_command
 from dsv4lab.patches import RUNTIME, catalogue, fast
 from dsv4lab.patches.fast import Row, Trial
 from dsv4lab.server import engines, launch, logs, patching
+from dsv4lab.verdicts import Check
 
 COMMAND = "fast-kernels"
 MARK = "dsv4lab trial: "  # begins each line that the trial writes for us
@@ -141,9 +142,13 @@ def _ask_the_canary(profile: Profile, trial: Trial) -> None:
             raise Failed("The patches or the software changed during the trial. Run it again.")
         print(f"Asking the canary with the kernels on: {lab.run.path}")
         canary.show(lab, result := canary.examine(lab))
-        lab.results.conclude(verdict := canary.conclude(result))
-    said = verdict.warnings if verdict.passed else verdict.lines
-    trial.canary, trial.canary_said = verdict.passed, [as_sentence(s).to_json() for s in said]
+        lab.results.conclude(found := canary.conclude(result))
+    said = [*found.warnings, *found.facts["not_covered"]]
+    if found.verdict == verdicts.FAILED:
+        trial.canary, said = False, found.lines
+    elif found.verdict == verdicts.PASSED:
+        trial.canary = True
+    trial.canary_said = [as_sentence(line).to_json() for line in said]
     trial.save()
 
 
@@ -187,22 +192,44 @@ def table(trial: Trial | None) -> Frame:
     return to_frame(rows, *COLUMNS)
 
 
+def _checks(trial: Trial) -> Iterator[Check]:
+    """A kernel of ours that is wrong or slow has been judged, and is off. That is no fault."""
+    if not trial.rows:
+        yield Check.not_offered(say("the fast kernels"), say("This vLLM has no place for any."))
+    for name in dict.fromkeys(row.kernel for row in trial.rows):
+        statuses = [row.status for row in trial.rows if row.kernel == name]
+        planned, missing = len(fast.KERNELS[name]["sizes"]), ""
+        if "failed" in statuses:
+            missing = say("To try it anew, run `dsv4lab fast-kernels PROFILE --again`.")
+        elif "unlike" in statuses and not trial.canary:  # the canary has run vLLM's code there
+            missing = say("vLLM's own code may be wrong. Run `dsv4lab canary PROFILE`.")
+        yield Check(name, planned, len(statuses) - statuses.count("failed"), missing=missing)
+    name = say("the canary with the kernels on")
+    if trial.tiles() and trial.canary is None:
+        yield Check.not_made(name, say("Run this again, which asks only the canary."))
+    elif trial.tiles():
+        yield Check.fact(name, bool(trial.canary))
+
+
 def conclude(trial: Trial) -> Conclusion:
     """Say which kernels are on from now. It fails only if the canary did."""
     on, tried = trial.tiles(), {row.kernel for row in trial.rows}
     counts: Json = {"count": len(on), "tried": len(tried), "gpu": trial.stack["gpu"]}
     of_canary = list(map(from_json, trial.canary_said))
-    found = Conclusion([], passed=trial.canary is not False)
+    found = Conclusion([], checks=list(_checks(trial)))
     if not on:
         found.lines.append(say("None of {tried} kernels was right and faster on {gpu}.", **counts))
     elif trial.canary:
         text = "{count} of {tried} kernels are right and faster on {gpu}, and the canary passes."
         found.lines.append(say(text, **counts))
         found.lines.append(say("New runs use them, unless patches.skip has fast_kernels."))
-        found.warnings += [say("{arm}: {line}", arm=say("Canary"), line=gap) for gap in of_canary]
+    elif trial.canary is None:
+        found.lines.append(say("The canary has no verdict with the kernels, so all stay off."))
     else:
         text = "The canary fails with the kernels, so all stay off. See if it passes without them."
         found.lines += [say(text), *of_canary[1:]]
+    if trial.canary is not False:
+        found.warnings += [say("{arm}: {line}", arm=say("Canary"), line=gap) for gap in of_canary]
     for row in {(r.kernel, r.status): r for r in trial.rows if r.status in WARNINGS}.values():
         text, reason = WARNINGS[row.status], clip(row.reason or "", 300)
         found.warnings.append(say(text, kernel=row.kernel, tokens=row.tokens, reason=reason))

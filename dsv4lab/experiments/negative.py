@@ -27,11 +27,20 @@ from dsv4lab.server import preflight, weights
 from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_request
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.lifecycle import capture, failure
+from dsv4lab.verdicts import Check
 
 AS_EXPECTED, OTHERWISE, NOT_FAILED = "failed as expected", "failed otherwise", "did not fail"
-UNPLANNED = "unplanned"
+NOT_PROVOKED, UNPLANNED = "was not provoked", "unplanned"
+# Every sound stack has these failures, since they are refusals of what cannot work.
+GUARDS = ("prompt_too_long", "weights_corrupt", "weights_missing")
+REFUSALS = ("prompt_too_long", "request_refused")
 NO_FAILURE = Diagnosis("none")
 FROZEN_FACTOR, FROZEN_DEADLINE_S = 10, 8  # times as long as a token takes; and at most
+
+
+def _not_provoked(what: str) -> Failure:
+    """What was seen when the case's condition did not hold, so that it shows nothing."""
+    return failure(what, NO_FAILURE) | Failure(result=NOT_PROVOKED)
 
 
 def _launch(lab: Lab, case: NegativeCase) -> Failure:
@@ -50,7 +59,12 @@ def _long_prompt(lab: Lab, case: NegativeCase) -> Failure:
 
     record = lab.measure("long_prompt", {"words": case.tokens}, request)
     if record["outcome"] == "pass":
-        return failure(f"The server accepted {record['prompt_tokens']} tokens.", NO_FAILURE)
+        what, limit = (
+            f"The server accepted {record['prompt_tokens']} tokens.",
+            lab.backend.max_model_len,
+        )
+        is_over = limit and max(case.tokens or limit + 1, record["prompt_tokens"] or 0) > limit
+        return failure(what, NO_FAILURE) if is_over else _not_provoked(what)
     return failure("The prompt got no answer.", diagnose_request(record))
 
 
@@ -60,8 +74,10 @@ def _wrong_key(lab: Lab, case: NegativeCase) -> Failure:
         return failure("The needle got no answer.", diagnose_request(record))
     status, answer = record["http_status"], needle.quoted(record["answer"], 200)
     what = f"HTTP {status}: the key was {record['key']}, and it answered {answer}."
-    if record["outcome"] != "wrong":
+    if record["outcome"] == "pass":
         return failure(what, NO_FAILURE)
+    if record["outcome"] != "wrong":  # as when the answer was cut off
+        return _not_provoked(what)
     figures = {"http_status": status, "prompt_tokens": record["prompt_tokens"]}
     return failure(what, Diagnosis.of("wrong_answer", figures))
 
@@ -103,15 +119,20 @@ def _frozen_engine(lab: Lab, case: NegativeCase) -> Failure:
                 worker.suspend()
                 cleanup.callback(worker.resume)
         deadline_s = min(wait_s, lab.profile.engine.health_timeout_s)
-        return _still_generates(endpoint, deadline_s, "With the engine suspended")
+        seen = _still_generates(endpoint, deadline_s, "With the engine suspended")
+    # Tokens can come only from a process that was not suspended.
+    return _not_provoked(seen["what"]) if seen["diagnosis"]["kind"] == "none" else seen
 
 
 def _long_decode(lab: Lab, case: NegativeCase) -> Failure:
     """Give up on a long answer, as an impatient client does, and then ask for one token."""
     deadline_s = lab.profile.engine.health_timeout_s
     impatient = replace(lab.endpoint, timeout_s=min(deadline_s, lab.profile.requests.timeout_s))
-    reply = impatient.ask("Count upwards from 1, and never stop.", case.tokens or 4096)
-    lab.backend.store({"kind": "long_decode", **reply.record()})
+    prompt, endless = "Count upwards from 1, and never stop.", {"ignore_eos": True}
+    reply = impatient.ask(prompt, case.tokens or 4096, extra_body=endless)
+    record = lab.backend.store({"kind": "long_decode", **reply.record()})
+    if reply.failure == "error":
+        return failure("The long decode got no answer.", diagnose_request(record))
     return _still_generates(lab.endpoint, deadline_s, "After a long decode")
 
 
@@ -126,28 +147,28 @@ WAYS = {
 
 
 def provoke(lab: Lab, name: str) -> Failure:
-    """Provoke one case, and return its record. One that this run has captured is not repeated."""
+    """Provoke one case, and return its record. One that this run has settled is not repeated."""
     case = lab.profile.negative_cases[name]
     provoked = lab.at(case.set, planned=True)
     id = files.digest("case", name, case.model_dump(), provoked.backend.identity.answers)
     stored = lab.run.records.with_id(id)
-    if stored and stored[-1]["diagnosis"]["kind"] != "unknown":  # "unknown" may have been a kill
-        return cast(Failure, lab.observe(stored[-1], reused=True))
+    declared = {"declared": list(lab.profile.negative_cases)}  # for `conclude`, and not stored
+    if stored and stored[-1]["result"] in (AS_EXPECTED, NOT_FAILED):
+        return cast(Failure, lab.observe(stored[-1], reused=True) | declared)
     predicted = [p.kind for p in preflight.check(provoked.profile) if p.level == "error"]
     try:
         seen = WAYS[case.provoke](provoked, case)
     except ServerFailed as error:
         seen = capture(error)
     kind = seen["diagnosis"]["kind"]
-    if case.provoke == "truncated_shard":  # this case tests the preflight itself
-        predicted = [kind]
-    seen["predicted"] = ", ".join(dict.fromkeys(predicted)) or "none"
+    if case.provoke != "truncated_shard":  # that case tests the preflight, so nothing predicts it
+        seen["predicted"] = ", ".join(dict.fromkeys(predicted)) or "none"
     unexpected = NOT_FAILED if kind == "none" else OTHERWISE
-    seen["result"] = AS_EXPECTED if kind == case.expect else unexpected
+    seen.setdefault("result", AS_EXPECTED if kind == case.expect else unexpected)
     print(f"{name}: {seen['result']} ({kind})")
     head = {"kind": "case", "id": id, "name": name, "about": case.about, "expected": case.expect}
     seen["settings"] = provoked.backend.differences
-    return cast(Failure, lab.backend.store({**head, **seen}))
+    return cast(Failure, lab.backend.store({**head, **seen}) | declared)
 
 
 def run(lab: Lab) -> list[Failure]:
@@ -213,6 +234,8 @@ def _line(case: Failure) -> Sentence:
         return say(text, stage=case["stage"], kind=kind, times=case["times"], what=what)
     if case["result"] == NOT_FAILED:
         return say("{name} did not fail. {what}", name=name, what=what)
+    if case["result"] == NOT_PROVOKED:
+        return say("{name} was not provoked. {what}", name=name, what=what)
     if case["result"] == OTHERWISE:
         text = "{name} failed with {kind}, where {expected} was expected."
         return say(text, name=name, kind=kind, expected=case["expected"])
@@ -222,16 +245,38 @@ def _line(case: Failure) -> Sentence:
     return say("{name} failed as expected, with {kind}.", name=name, kind=kind)
 
 
+def _check(case: Failure) -> Check:
+    """A server that lacks another's fault has neither passed that case nor failed it."""
+    name, result, kind = case["name"], case["result"], case["diagnosis"]["kind"]
+    records = [cast(Json, case)]
+    if result == AS_EXPECTED:
+        return Check.on(name, records, judged=1)
+    if result == NOT_FAILED and case["expected"] not in GUARDS:
+        return Check.not_offered(name, say("This server does not have that failure."))
+    broke_as_it_is = result == OTHERWISE and not case["settings"] and kind not in REFUSALS
+    if result == NOT_FAILED or broke_as_it_is:
+        return Check.on(name, records, judged=1, fault=True)
+    missing = say("Its failure was not shown. Change the case, or what it expects.")
+    return Check.on(name, records, judged=0, missing=missing)
+
+
 def conclude(cases: list[Failure], published: bool = False) -> Conclusion:
     declared = [case for case in cases if case["result"] != UNPLANNED]
     expected = [case for case in declared if case["result"] == AS_EXPECTED]
+    run = [case["name"] for case in declared]
+    names = dict.fromkeys([*run, *(n for c in declared for n in cast(Json, c).get("declared", ()))])
+    checks = list(map(_check, declared))
+    not_run = [name for name in names if name not in run] if names else [say("the cases")]
+    checks += [Check.not_made(name, say("`negative.run` provokes every case.")) for name in not_run]
     text = "{count} of {total} declared cases failed as expected."
-    lines = [say(text, count=len(expected), total=len(declared)), *map(_line, expected)]
+    lines = [say(text, count=len(expected), total=len(names)), *map(_line, expected)]
     if published:  # its author met them, and declared nothing
         text = "{name}: {cause}"
         lines = [say(text, name=c["name"], cause=say(KINDS[c["expected"]].cause)) for c in cases]
-    found = Conclusion(lines, [_line(case) for case in cases if case not in expected])
-    seen = [case["diagnosis"]["kind"] for case in declared if case["result"] != NOT_FAILED]
+    found = Conclusion(
+        lines, [_line(case) for case in cases if case not in expected], checks=checks
+    )
+    seen = [case["diagnosis"]["kind"] for case in expected]
     if kinds := ", ".join(dict.fromkeys(seen)):
         text = "The study reports: {kinds}." if published else "Provoked on purpose: {kinds}."
         found.headlines.append(("Failures", say(text, kinds=kinds)))

@@ -13,13 +13,13 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import aiohttp
 
 from dsv4lab import display, files
 from dsv4lab.client import stream
-from dsv4lab.client.reply import Reply
+from dsv4lab.client.reply import Reply, hit_cache
 from dsv4lab.conclusion import Conclusion, percent, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import (
@@ -35,8 +35,10 @@ from dsv4lab.experiments import (
     prefill,
 )
 from dsv4lab.patches.fast import Trial
+from dsv4lab.records import Request
 from dsv4lab.runs import Run, run_folder
 from dsv4lab.server import deploy, engines, patching
+from dsv4lab.verdicts import Check
 
 if TYPE_CHECKING:  # it needs numpy, which most stages do not
     from dsv4lab.traces import Trace
@@ -258,12 +260,42 @@ def show(lab: Lab, found: Traces) -> None:
     lab.table("ranks", "Ranks", ranks if len(ranks) > len(found) else [])
 
 
+def _lacking(lab: Lab, phase: str, record: Json, trace: "Trace") -> str:
+    """What a trace lacks of the work that was asked for. Steps count only if vLLM marked any."""
+    engine, wanted = lab.profile.engine, lab.profile.profiling.decode_steps
+    ranks = engine.flags.get("tensor-parallel-size", 1)
+    is_real = not engine.install and not lab.run.read().get("machine", {}).get("emulated")
+    if not trace.on_gpu and is_real and patching.amd_gpu(engines.find(engine), engine):
+        return say("The trace has no kernel of the GPU. This torch may not be able to trace it.")
+    if len(trace.ranks) < ranks:
+        text = "Only {count} of {ranks} ranks wrote a trace with kernels."
+        return say(text, count=len(trace.ranks), ranks=ranks)
+    if phase == "prefill" and (trace.only_decodes or hit_cache(cast(Request, record))):
+        return say("The trace holds no cold prefill. Start a new run, with no other client.")
+    if phase == "decode" and trace.steps and trace.steps - trace.prefill_steps < wanted / 2:
+        text = "The trace holds {count:g} of {wanted} steps of decoding. Start a new run."
+        return say(text, count=trace.steps - trace.prefill_steps, wanted=wanted)
+    return trace.check(phase).missing
+
+
+def _check(lab: Lab, phase: str, records: dict[str, Json], found: Traces) -> Check:
+    name = say("the trace of the {phase}", phase=say(phase))
+    if phase not in found:
+        return Check.not_made(name, say("It was not captured, or not read."))
+    missing = _lacking(lab, phase, records[phase], found[phase])
+    return Check.on(name, [records[phase]], judged=0 if missing else 1, missing=missing)
+
+
 def conclude(
     lab: Lab, records: dict[str, Json], found: Traces, trial: Trial | None = None
 ) -> Conclusion:
     """Say what limits each phase, what addresses its largest path, and which kernels won."""
-    result, survey = Conclusion([]), patching.plan(lab.profile)
+    checks = {phase: _check(lab, phase, records, found) for phase in PHASES}
+    result, survey = Conclusion([], checks=list(checks.values())), patching.plan(lab.profile)
     for phase, trace in found.items():
+        result.facts[phase] = trace.to_json()
+        if checks[phase].missing:
+            continue
         largest, text = trace.paths()[0], "{phase}: {line}"
         lines = list(trace.lines())
         advice = trace.advice.get(largest["path"], "") if trace.on_gpu else ""
@@ -272,16 +304,16 @@ def conclude(
         lines.append(say("To open in Perfetto, in the run: {path}", path=records[phase]["trace"]))
         result.lines += [say(text, phase=say(phase), line=line) for line in lines]
         result.warnings += [say(text, phase=say(phase), line=line) for line in trace.caveats()]
-        result.facts[phase] = trace.to_json()
         text = "In the {phase}, the largest share of the time goes to {path}: {share:.0%}."
         headline = say(text, phase=say(phase), path=largest["path"], share=largest["share"])
         result.headlines.append(("Time", headline))
     if lab.run.read().get("machine", {}).get("emulated"):
         text = "AITER was emulated, so these shares say nothing of an AMD GPU."
         result.warnings.append(say(text))
-    if trial:  # the traces stand, even if the canary failed with the kernels
+    if trial:
         kernels = fast_kernels.conclude(trial)
-        (result.lines if kernels.passed else result.warnings).extend(kernels.lines)
+        result.lines += kernels.lines
+        result.checks += kernels.checks
         result.warnings += kernels.warnings
         result.headlines += kernels.headlines
         result.facts["kernels"] = kernels.facts

@@ -1,6 +1,9 @@
 """Reads a unified diff, and applies it to text in memory. A hunk must match exactly, anywhere."""
 
+import heapq
 import re
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 
 from unidiff.errors import UnidiffParseError
@@ -21,6 +24,8 @@ def parse(text: str, name: str) -> Sequence[PatchedFile]:
         changed = PatchSet(text + "\n" * 3)
     except UnidiffParseError as error:
         raise BadInput(f"{name} is not a whole diff: {str(error).strip()[:200]}.") from None
+    except ValueError:  # Python reads no number of thousands of digits
+        raise BadInput(f"{name} is not a whole diff: a hunk's line count is too large.") from None
     if not changed:
         raise BadInput(f"{name} holds no unified diff. Make it with `git diff` or `diff -u`.")
     return changed
@@ -50,21 +55,38 @@ def written(path: str, changed: PatchedFile) -> str:
     return "\n".join([*lines, *(str(hunk).rstrip("\n") for hunk in changed), ""])
 
 
-def _places(lines: list[str], wanted: list[str], start: int, near: int) -> list[int]:
-    """Where these lines stand from `start` on, nearest first. Trailing spaces do not count."""
-    found = range(start, len(lines) - len(wanted) + 1)
-    same = [n for n in found if all(lines[n + i].rstrip() == w for i, w in enumerate(wanted))]
-    return sorted(same, key=lambda place: abs(place - near))
+class _File:
+    """A file's lines, with an index of where each stands. Trailing spaces do not count."""
 
+    def __init__(self, lines: list[str]) -> None:
+        self.lines = [line.rstrip() for line in lines]
+        self.places: dict[str, list[int]] = defaultdict(list)
+        for place, line in enumerate(self.lines):
+            self.places[line].append(place)
 
-def _why(lines: list[str], old: list[str], new: list[str]) -> str:
-    if len(new) > 2 and _places(lines, new, 0, 0):
-        return "the file already has that change"
-    there = {line.rstrip() for line in lines}
-    absent = next((line for line in old if line not in there), None)
-    if absent is None:
-        return "its lines are no longer together"
-    return f"the file has no line `{absent.strip()[:100]}`"
+    def find(self, wanted: list[str], start: int = 0, near: int = 0) -> int | None:
+        """Where these lines stand, from `start` on and as close as can be to `near`."""
+        near = min(max(near, start), len(self.lines))
+        if not wanted:
+            return near
+        # Only the places of the rarest line are tried, outwards from where it is expected.
+        offset = min(range(len(wanted)), key=lambda n: len(self.places[wanted[n]]))
+        places = self.places[wanted[offset]]
+        first, middle = bisect_left(places, start + offset), bisect_left(places, near + offset)
+        earlier = (places[n] - offset for n in reversed(range(first, middle)))
+        later = (places[n] - offset for n in range(middle, len(places)))
+        for place in heapq.merge(earlier, later, key=lambda place: abs(place - near)):
+            if self.lines[place : place + len(wanted)] == wanted:
+                return place
+        return None
+
+    def why_not(self, old: list[str], new: list[str]) -> str:
+        if len(new) > 2 and self.find(new) is not None:
+            return "the file already has that change"
+        absent = next((line for line in old if not self.places[line]), None)
+        if absent is None:
+            return "its lines are no longer together"
+        return f"the file has no line `{absent.strip()[:100]}`"
 
 
 def _lines(hunk: Hunk) -> tuple[list[str], list[str]]:
@@ -77,22 +99,22 @@ def _lines(hunk: Hunk) -> tuple[list[str], list[str]]:
 
 def apply(changed: PatchedFile, text: str) -> str:
     lines = text.removesuffix("\n").split("\n") if text else []
+    file = _File(lines)
+    result: list[str] = []
     done = shift = 0
     for number, hunk in enumerate(changed, 1):
-        (old, new), stated = _lines(hunk), hunk.source_start - bool(hunk.source_length)
-        places = _places(lines, old, done, stated + shift)
-        if not places:
-            header = str(hunk).partition("\n")[0]
-            raise Mismatch(f"hunk {number} ({header}) does not apply: {_why(lines, old, new)}")
-        kept, result = iter(lines[places[0] : places[0] + len(old)]), []
-        for line in hunk:  # context stays as the file has it
+        old, new = _lines(hunk)
+        stated = hunk.source_start - bool(hunk.source_length)
+        place = file.find(old, done, stated + shift)
+        if place is None:
+            header = str(hunk).partition("\n")[0][:200]
+            raise Mismatch(f"hunk {number} ({header}) does not apply: {file.why_not(old, new)}")
+        result += lines[done:place]
+        done, shift = place, place - stated
+        for line in hunk:
             if line.is_added:
                 result.append(line.value.rstrip("\n"))
-            elif line.is_context:
-                result.append(next(kept))
-            elif line.is_removed:
-                next(kept)
-        lines[places[0] : places[0] + len(old)] = result
-        done = places[0] + len(result)
-        shift = done - stated - len(old)
-    return "".join(f"{line}\n" for line in lines)
+            elif line.is_context:  # it stays as the file has it
+                result.append(lines[done])
+            done += line.is_context or line.is_removed
+    return "".join(f"{line}\n" for line in [*result, *lines[done:]])

@@ -23,6 +23,12 @@ MAX_FILES, MAX_FILE_BYTES = 200, 8 << 20
 PACKAGES = ("vllm", "aiter", "triton_kernels")
 DIFFS = (".patch", ".diff")
 LEFT_BY_TOOLS = re.compile(r"(^|/)(\.|__pycache__/)|(~|\.(orig|rej|bak|pyc)|-cover-letter\.patch)$")
+# Files of a checkout that cannot change what the engine computes. Any other must be applied.
+NOT_THE_ENGINE = re.compile(
+    r"(^|/)((op_)?tests?|docs?|examples?|benchmarks?|\.github|\.buildkite)/"
+    r"|(^|/)(\.[^/]*|(README|LICENSE|NOTICE|NOTES|CHANGELOG)[^/]*)$|\.(md|rst|png|jpe?g|svg|log)$",
+    re.IGNORECASE,
+)
 # The last line of a copy. It says where the copy belongs, and what it was made from.
 STAMP = "# dsv4lab: a copy of {path}, from vLLM {version} ({digest})\n"
 STAMPED = re.compile(r"^# dsv4lab: a copy of (\S+), from vLLM (\S+) \((\w+)\) *\n?", re.MULTILINE)
@@ -109,10 +115,26 @@ def read(paths: Iterable[str], install: Install) -> Own:
     return own
 
 
+def _is_compiled_in(path: str, install: Install) -> bool:
+    """Whether it is a source of the package's binaries, which an installation does not hold."""
+    return "csrc" in PurePosixPath(path).parts and not Source(install.roots).exists(path)
+
+
+def _refuse_unless_idle(origin: str, left_out: list[str]) -> None:
+    """Half of a fix must not run under the name of the whole."""
+    if needed := [name for name in left_out if not NOT_THE_ENGINE.search(name)]:
+        raise BadInput(
+            f"{origin} changes {', '.join(needed[:5])}, which cannot be applied: only files under "
+            "the installed vllm/, aiter/ and triton_kernels/ can, and nothing is compiled. Build "
+            "the engine with that change, or take it out if the rest is whole without it."
+        )
+
+
 def _read_copy(own: Own, file: Path, name: str, text: str, install: Install) -> None:
     stamp = STAMPED.search(text)
     path = _in_a_package(stamp[1] if stamp else str(file), install)
-    if not path and name != str(file):
+    if name != str(file) and (not path or _is_compiled_in(path, install)):
+        _refuse_unless_idle("patches.files", [name])
         said = "{file} is left out: it is not a diff, and is not under vllm/ or aiter/."
         own.warnings.append(say(said, file=name))
         return
@@ -140,7 +162,7 @@ def _read_diff(own: Own, file: Path, text: str, install: Install) -> None:
     kept, outside = [], []
     every = diffs.parse(text, file.name)
     for changed, path in zip(every, _diffed_paths(every, install), strict=True):
-        if not path:
+        if not path or _is_compiled_in(path, install):
             outside.append(changed.path)
         elif changed.is_binary_file or changed.target_file == diffs.NO_FILE or diffs.moves(changed):
             raise BadInput(f"{file.name} may only edit or add text, and does more to {path}.")
@@ -149,6 +171,7 @@ def _read_diff(own: Own, file: Path, text: str, install: Install) -> None:
             kept.append(diffs.written(path, changed))
     if not kept:
         raise BadInput(f"{file.name} changes no installed file, only: {', '.join(outside[:5])}.")
+    _refuse_unless_idle(file.name, outside)
     if outside:
         said = "{file} also changes files that are not installed, and those are left out: {names}."
         own.warnings.append(say(said, file=file.name, names=", ".join(outside[:10])))

@@ -28,9 +28,12 @@ from dsv4lab.patches.defects import Defect
 from dsv4lab.patches.own import Own
 from dsv4lab.patches.pack import Pack
 from dsv4lab.patches.tables import BUILT, Tables
+from dsv4lab.verdicts import Check
 
 # Installed from source, AITER builds its kernels from these, which it finds beside its package.
 AITER_SOURCES = ("csrc", "hsa", "3rdparty", "gradlib")
+# AITER's builds overwrite their files in place, which through a link would change the installation.
+AITER_BUILDS = "aiter/jit/build/"
 BYTECODE = re.compile(r"__pycache__/([^/.]+)\.[^/]*pyc$")
 ORDER = ("needed", "review", "use_flag", "optional", "fixed_upstream", "not_applicable")
 COLUMNS = ("id", "status", "built", "reason", "evidence")
@@ -38,6 +41,10 @@ UNTRIED = say("None of these patches has run on an AMD GPU.")
 UNSEEN = say(
     "The image's source was not read, so the workbench cannot patch it. "
     "Copy its packages out, and name the folder in patches.vllm_dir."
+)
+GPU_NOT_KNOWN = say(
+    "ANSWERS MAY BE WRONG on an AMD GPU: none was found here, so no fix for one is built. "
+    "Name it in patches.gpu."
 )
 CALL_FOR_A_CHANGE = ("needed", "optional", "review", "use_flag")
 Added = dict[tuple[str, str], set[str]]  # the lines that each patch gave each file
@@ -235,6 +242,7 @@ def _links(survey: Survey) -> dict[str, Path]:
                 beside += [root.parent / name for name in AITER_SOURCES]
             for folder in (root, *filter(Path.is_dir, beside)):
                 links |= overlay.listing(folder, f"{folder.name}/", bytecode=True)
+    links = {name: path for name, path in links.items() if not name.startswith(AITER_BUILDS)}
     if survey.tables.files:
         links = {name: path for name, path in links.items() if not re.match(BUILT, name)}
     # Linked bytecode spares compiling everything again. Python replaces a stale link, and never
@@ -324,6 +332,8 @@ def in_doubt(survey: Survey) -> list[Sentence]:
         "Run `dsv4lab canary PROFILE` before you trust it, and then the audit."
     )
     found = [say(text, ids=", ".join(dict.fromkeys(doubted)))] if doubted else []
+    if not survey.gpu and "rocm" in (survey.install.version.local or ""):
+        found.append(GPU_NOT_KNOWN)
     for path, doubt in survey.pack.doubts.items():
         if survey.pack.defects.get(path) not in known_defects(survey):
             found.append(doubt)
@@ -368,6 +378,29 @@ def warnings(survey: Survey) -> list[Sentence]:
     return [*alarms(survey), *lesser_warnings(survey)]
 
 
+def checks(survey: Survey) -> list[Check]:
+    """Whether the engine has every fix that its answers depend on."""
+    name = say("the fixes that affect answers")
+    if known_defects(survey):
+        found = [Check.fact(name, False)]
+    elif in_doubt(survey):
+        found = [
+            Check.not_made(name, say("Only a source that the patches recognise can be judged."))
+        ]
+    else:
+        found = [Check.fact(name, True)]
+    lacking = [
+        row["id"]
+        for row in rows(survey)
+        if row["status"] in ("needed", "review") and not row["built"]
+        if not catalogue.patches()[row["id"]].affects_answers
+    ]
+    if lacking and survey.gpu:
+        why = say("Without these the engine can only stop or be slow, which a launch shows.")
+        found.append(Check.not_offered(", ".join(lacking), why))
+    return found
+
+
 def conclude(survey: Survey) -> Conclusion:
     version, gpu = str(survey.install.version), survey.gpu or say("a machine with no AMD GPU")
     needed = [id for id, finding in survey.findings.items() if finding.status == "needed"]
@@ -385,7 +418,13 @@ def conclude(survey: Survey) -> Conclusion:
     facts["files"] = stored_files(survey)
     first = alarms(survey)
     on_the_card = [("Patches", line) for line in first]
-    return Conclusion([*first, *lines], lesser_warnings(survey), headlines=on_the_card, facts=facts)
+    return Conclusion(
+        [*first, *lines],
+        lesser_warnings(survey),
+        checks=checks(survey),
+        headlines=on_the_card,
+        facts=facts,
+    )
 
 
 def stored_files(survey: Survey) -> list[Json]:

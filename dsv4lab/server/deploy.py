@@ -29,12 +29,9 @@ FILES = Path(__file__).with_name("deploy_files")
 DOLLAR = re.compile(rf"\$(?!\{{{secret_flags.PREFIX})")  # Compose fills in only a flag's secret
 START_UP = ("entrypoint.sh", "clear_offload.py", "readiness.py", "readiness.json")
 WRITTEN = {"aiter-cache": "/root/.aiter", "crash-dumps": CRASH_DUMPS}
-GPU_NOT_KNOWN = (
-    "ANSWERS MAY BE WRONG on an AMD GPU: none was found here, so no fix for one is mounted. "
-    "Name it in patches.gpu."
-)
 VERSION_NOT_KNOWN = (
-    "ANSWERS MAY BE WRONG: the image's vLLM version is not known, and so neither are its defects."
+    "ANSWERS MAY BE WRONG: the image's vLLM version is not known, and so neither are its defects. "
+    "Copy its packages out, and name the folder in patches.vllm_dir."
 )
 
 
@@ -43,6 +40,7 @@ class Stack:
     files: dict[str, bytes] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     defects: list[str] = field(default_factory=list)  # known to change its answers
+    doubts: list[str] = field(default_factory=list)  # warnings that its answers may be wrong
 
 
 def _mount(source: object, target: str, read_only: bool = True) -> Json:
@@ -67,9 +65,11 @@ def _patches(profile: Profile, stack: Stack) -> tuple[dict[str, bytes], dict[str
         raise BadInput("The image's vLLM version is not known. State it with patches.pack_version.")
     if planned:
         stack.defects += [defect.sentence for defect in status.known_defects(planned)]
-        stack.warnings += [] if planned.gpu else [GPU_NOT_KNOWN]
-        stack.warnings += [*status.in_doubt(planned), *status.lesser_warnings(planned)]
+        stack.doubts += [] if planned.gpu else [status.GPU_NOT_KNOWN]
+        stack.doubts += [doubt for doubt in status.in_doubt(planned) if doubt not in stack.doubts]
+        stack.warnings += [*stack.doubts, *status.lesser_warnings(planned)]
     else:
+        stack.doubts.append(VERSION_NOT_KNOWN)
         stack.warnings += [VERSION_NOT_KNOWN, status.UNSEEN]
     if settings.gemm_tables and "AITER_REBUILD" not in profile.engine.env:
         doubt = "Kernels that the image has built already do not know the rows of gemm_tables."

@@ -17,6 +17,7 @@ from dsv4lab import files, privacy, processes, workspace
 from dsv4lab.conclusion import Conclusion, bytes_label, say
 from dsv4lab.files import Json
 from dsv4lab.processes import Output
+from dsv4lab.verdicts import Check
 
 _FILE = files.data_beside(__file__, "environment.yaml")
 TOOLS: list[Json] = _FILE["tools"]
@@ -307,4 +308,24 @@ def conclude(report: Json) -> Conclusion:
         lines.append(say("It matches {study}.", study=study))
     text = "{tool} did not work: {state}"
     broken = report.get("broken_tools", ())
-    return Conclusion(lines, [say(text, tool=name, state=report["tools"][name]) for name in broken])
+    warnings = [say(text, tool=name, state=report["tools"][name]) for name in broken]
+    return Conclusion(lines, warnings, checks=_checks(report))
+
+
+def _checks(report: Json) -> list[Check]:
+    """A report passes when it is whole. A machine that differs from the study's is no fault."""
+    checks = [Check.fact(say("this machine"), True)]
+    engine, broken = report.get("engine", {}), report.get("broken_tools", ())
+    name = say("the engine's packages")
+    if "engine" in broken or "import torch" in broken:
+        checks.append(
+            Check.not_made(name, say("Mend the engine's interpreter, and run this again."))
+        )
+    elif not engine.get("python"):
+        checks.append(Check.not_offered(name, say("No engine runs on this machine itself.")))
+    else:
+        checks.append(Check.fact(name, True))
+    if engine.get("hip") and not report["gpus"]:
+        why = say("The engine is built for ROCm, and neither it nor any tool sees a GPU.")
+        checks.append(Check.not_made(say("the GPU"), why))
+    return checks

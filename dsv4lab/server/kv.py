@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
@@ -19,6 +19,7 @@ from dsv4lab.server.kv_layout import NoRule as NoRule
 GIB = 1 << 30
 DEFAULT_GPU_SHARE = 0.92  # vLLM's gpu-memory-utilization
 ROUNDING_BYTES = GIB // 200  # a log gives its GiB to two places
+SCALING_IN_THE_LIMIT = ("su", "longrope", "llama3")  # max_position_embeddings has their factor
 CHECKED, FLASH = DATA["checked"], DATA["flash"]
 
 
@@ -55,8 +56,15 @@ class Plan:
         return self.needed_bytes() <= self.usable_bytes
 
     @property
+    def too_long(self) -> bool:
+        """Whether vLLM refuses the length, however much memory there is."""
+        return self.length > self.model_limit
+
+    @property
     def fits(self) -> bool | None:
         """None where the memory is not known, or where there is room and the plan has a doubt."""
+        if self.too_long:
+            return False
         if self.kv_bytes is None or (self.has_room and self.doubts):
             return None
         return self.has_room
@@ -69,6 +77,12 @@ class Plan:
         if rounded and abs(plan.needed_bytes() - plan.usable_bytes) <= ROUNDING_BYTES:
             return plan.doubting("the log rounds the memory, and the need is within that rounding")
         return plan
+
+    def under(self, variables: Mapping[str, str]) -> "Plan":
+        """The plan for an engine with these variables, which may lift the model's limit."""
+        if allows_longer(variables):
+            return replace(self, model_limit=max(self.model_limit, self.length))
+        return self
 
     def doubting(self, doubt: str) -> "Plan":
         return replace(self, doubts=(*self.doubts, doubt))
@@ -101,7 +115,8 @@ class Plan:
 
     def to_json(self) -> Json:
         known = self.kv_bytes is not None
-        windowed = any(group.window for group in self.layout.groups)
+        by_batch = any(group.window for group in self.layout.groups) and not self.too_long
+        starts = self.has_room and not self.too_long
         return {
             "needed_gib": round(self.needed_bytes() / GIB, 2),
             "needed_bytes": self.needed_bytes(),
@@ -109,10 +124,10 @@ class Plan:
             "fits": self.fits,
             "estimated_max_model_len": self.longest(self.length) if known else None,
             "max_model_len": self.length,
-            "kv_cache_tokens": int(self.concurrency * self.length) if self.has_room else None,
-            "max_concurrency": round(self.concurrency, 2) if self.has_room else None,
+            "kv_cache_tokens": int(self.concurrency * self.length) if starts else None,
+            "max_concurrency": round(self.concurrency, 2) if starts else None,
             "largest_max_model_len": self.longest(self.model_limit) if known else None,
-            "largest_max_num_batched_tokens": self.largest_batch() if known and windowed else None,
+            "largest_max_num_batched_tokens": self.largest_batch() if known and by_batch else None,
             "caches": self.caches(),
             "rule_checked": self.version.public in CHECKED,
             "doubts": list(self.doubts),
@@ -126,7 +141,11 @@ class Plan:
         ]
         if self.auto:
             lines.append("With max-model-len auto, vLLM takes the longest that it has room for.")
-        if self.fits:
+        if self.too_long:
+            lines.append(
+                f"That does not fit the model, whose limit is {self.model_limit:,} tokens."
+            )
+        elif self.fits:
             lines.append(
                 f"That fits in {facts['available_gib']} GiB: {facts['kv_cache_tokens']:,} tokens, "
                 f"or {facts['max_concurrency']:.2f} such requests at once."
@@ -141,8 +160,6 @@ class Plan:
         if options := [f"{flag} {value:,}" for flag, value in largest.items() if value]:
             verb = "may fit" if self.doubts else "fits"
             lines.append(f"The largest that {verb}, changing one flag: {', or '.join(options)}.")
-        if self.length > self.model_limit:
-            lines.append(f"But the model's own limit is {self.model_limit:,} tokens.")
         if self.at_most:
             tokens = self.batches_in_flight * self.batched_tokens
             lines.append(
@@ -151,6 +168,23 @@ class Plan:
         if self.doubts:
             lines.append(f"The plan is unsure: {'; '.join(self.doubts)}.")
         return lines
+
+
+def length_limit(config: Json) -> int | None:
+    """The most tokens that vLLM lets a model take. Most kinds of RoPE scaling raise it."""
+    limit = config.get("max_position_embeddings")
+    if not isinstance(limit, int) or not 0 < limit < 1 << 31:
+        return None
+    rope = files.section(config, "rope_scaling") or files.section(config, "rope_parameters")
+    base, factor = rope.get("original_max_position_embeddings", limit), rope.get("factor")
+    is_counted = rope.get("rope_type", rope.get("type")) in SCALING_IN_THE_LIMIT
+    if is_counted or not (isinstance(base, int) and isinstance(factor, int | float)):
+        return limit
+    return max(limit, int(base * factor)) if 0 < base * factor < 1 << 31 else limit
+
+
+def allows_longer(variables: Mapping[str, str]) -> bool:
+    return variables.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
 
 
 def make(config: Json, version: Version, flags: Json, kv_bytes: int | None = None) -> Plan:
@@ -172,7 +206,7 @@ def make(config: Json, version: Version, flags: Json, kv_bytes: int | None = Non
         raise NoRule("There is no rule for this model's drafter.")
     else:
         caches = kv_layout.dense(config, version, flags)
-    limit = config.get("max_position_embeddings")
+    limit = length_limit(config)
     auto = str(flags.get("max-model-len")) in ("auto", "-1")
     length = limit if auto else flags.get("max-model-len", limit)
     if not isinstance(length, int) or not 0 < length < 1 << 31:
@@ -185,7 +219,7 @@ def make(config: Json, version: Version, flags: Json, kv_bytes: int | None = Non
         length,
         flags.get("max-num-batched-tokens") or rule.default_batched_tokens,
         batches if flags.get("async-scheduling", True) and isinstance(batches, int) else 1,
-        model_limit=limit if isinstance(limit, int) and 0 < limit < 1 << 31 else length,
+        model_limit=limit or length,
         auto=auto,
         doubts=tuple(_doubts(version, flags, v4)),
         at_most=v4 and (may_be_serial or "max-num-batched-tokens" not in flags),
@@ -242,6 +276,7 @@ def budget_of(profile: Profile, version: Version | None = None) -> Budget:
         lacking = "the model's config.json" if config is None else "an installed vLLM"
         raise NoRule(f"The KV plan needs {lacking}.")
     made = make(config | profile.model.overrides, version, profile.engine.flags)
+    made = made.under(engines.variables(profile.engine))
     if made.kv_bytes is not None:
         return Budget(made, "kv-cache-memory-bytes")
     keys = _keys(profile)

@@ -23,6 +23,7 @@ from dsv4lab.files import Json
 from dsv4lab.profile.schema import Model
 from dsv4lab.server import canary, environment, hubs
 from dsv4lab.server.canary import INDEX
+from dsv4lab.verdicts import Check
 
 RECEIPT = ".dsv4lab-download.json"
 SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
@@ -229,6 +230,9 @@ def _hub_errors(model: Model) -> Iterator[None]:
 
 
 def conclude_download(receipt: Json) -> Conclusion:
+    """Check the folder as it is now, which may not be as it was when `fetch` returned."""
+    if problems := verify(Path(receipt["folder"])):
+        return _not_whole(problems)
     text = (
         "{id} is in place: {size}, and every shard ({shards}) agrees with its header and the index."
     )
@@ -238,7 +242,9 @@ def conclude_download(receipt: Json) -> Conclusion:
         lines.append(say("Revision: {revision}.", revision=receipt["revision"]))
     adopted = say("Some files were there already. They fit this revision, but were not hashed.")
     facts = {"revision": receipt["revision"]}
-    return Conclusion(lines, [adopted] if receipt["adopted"] else [], facts=facts)
+    return Conclusion(
+        lines, [adopted] if receipt["adopted"] else [], checks=[as_check([])], facts=facts
+    )
 
 
 def tree_location(model: Model) -> Path:
@@ -288,6 +294,12 @@ def tree_changes(model: Model) -> list[Json]:
 
 
 def conclude_tree(model: Model, built: overlay.Built) -> Conclusion:
+    """Check the tree as the engine will read it: through its links, and with its own config."""
+    problems = verify(built.path)
+    if not problems and (built.path / "config.json").read_bytes() != runtime_config(model):
+        problems.append(Problem("config.json", "lacks the profile's overrides"))
+    if problems:
+        return _not_whole(problems)
     changed = ", ".join(f"{key} = {value}" for key, value in model.overrides.items())
     text = "The runtime tree links {count} files and has its own config.json."
     lines = [say(text, count=len(built.linked))]
@@ -298,7 +310,7 @@ def conclude_tree(model: Model, built: overlay.Built) -> Conclusion:
     if model.run_dir and built.path != Path(model.run_dir):
         text = "RUN_MODEL_DIR overlaps the weights, so the tree is in {path}."
         warnings.append(say(text, path=str(built.path)))
-    return Conclusion(lines, warnings)
+    return Conclusion(lines, warnings, checks=[as_check([])])
 
 
 @dataclass(frozen=True)
@@ -309,6 +321,15 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.file}: {self.message}"
+
+
+def as_check(problems: list[Problem]) -> Check:
+    return Check.fact(say("the model's files"), not problems)
+
+
+def _not_whole(problems: list[Problem]) -> Conclusion:
+    line = say("The model's files are not whole: {what}.", what="; ".join(map(str, problems[:5])))
+    return Conclusion([line], checks=[as_check(problems)])
 
 
 def verify(folder: Path) -> list[Problem]:
@@ -395,6 +416,8 @@ def _shard_problem(path: Path, expected: set[str]) -> str | None:
     if size != promised:
         state = "is cut short" if size < promised else "is too long"
         return f"{state}: {size:,} bytes, where its header promises {promised:,}"
+    if not header:
+        return "holds no tensor"
     if absent := sorted(expected - header.keys()):
         return f"lacks {len(absent)} tensors that the index puts in it, such as {absent[0]}"
     return None

@@ -16,12 +16,14 @@ from dsv4lab.patches.tables import Shape
 from dsv4lab.traces import timeline
 from dsv4lab.traces.rules import OTHER, Rules
 from dsv4lab.traces.timeline import Array, Launches, NoKernels, Timeline
+from dsv4lab.verdicts import Check
 
 TEXT = files.data_beside(__file__, "sentences.yaml")
 ENDINGS = (".json", ".json.gz")
 MAX_FILES = 64
 TOP_KERNELS = 5
 GPU_BOUND, CPU_BOUND = 0.8, 0.2  # the share of the time that the GPU is busy; that it is starved
+MOST_EMPTY_GRAPHS = 0.1  # of their launches. A graph may be captured with no kernel in it
 NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
@@ -36,8 +38,9 @@ class Trace:
     pause_ms: float = 0.0  # one gap so long that it says nothing of the pace. Not in starved_ms
     replayed_share: float = 0.0  # of the kernels' time
     steps: float = 0.0
+    prefill_steps: float = 0.0  # those of the steps that have a prefill in them
     has_stacks: bool = False
-    only_decodes: bool = False  # it has steps, and no prefill in them
+    lacks_graphs: bool = False  # it has their launches, and not their kernels
     kernel_ms: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     launches: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     shape_ms: dict[Shape, float] = field(default_factory=lambda: defaultdict(float))
@@ -45,6 +48,16 @@ class Trace:
     advice: dict[str, str] = field(default_factory=dict)
     warnings: list[Sentence] = field(default_factory=list)
     unprofiled_ms: float | None = None  # what the same work took with the profiler off
+
+    @property
+    def only_decodes(self) -> bool:
+        return bool(self.steps) and not self.prefill_steps
+
+    def check(self, name: str) -> Check:
+        """Whether the trace holds all the work that was done while it was recorded."""
+        if self.lacks_graphs:
+            return Check.not_made(name, say(TEXT["lacks_graphs"]))
+        return Check.fact(name, True)
 
     def paths(self) -> list[Json]:
         """A row for each path, the largest first, with its top kernels."""
@@ -62,6 +75,8 @@ class Trace:
     @property
     def limit(self) -> str | None:
         """What sets the pace: "gpu", "cpu", or None where the trace does not show it."""
+        if self.lacks_graphs:
+            return None
         span_ms = self.busy_ms + self.idle_ms - self.pause_ms
         if self.on_gpu and self.busy_ms >= GPU_BOUND * min(self.unprofiled_ms or span_ms, span_ms):
             return "gpu"
@@ -74,6 +89,9 @@ class Trace:
 
     def lines(self) -> Iterator[Sentence]:
         """What limits the speed, the largest path, and what addresses it."""
+        if self.lacks_graphs:
+            yield say(TEXT["outside_graphs"], busy_ms=self.busy_ms)
+            return
         facts: Json = self.to_json() | {"share": self.busy_ms / (self.busy_ms + self.idle_ms or 1)}
         figures = {name: facts[name] for name in ("busy_ms", "idle_ms", "share", "launches")}
         yield say(TEXT["gpu_time" if self.on_gpu else "cpu_time"], **figures)
@@ -94,7 +112,7 @@ class Trace:
 
     def caveats(self) -> Iterator[Sentence]:
         yield from self.warnings
-        if self.pause_ms:
+        if self.pause_ms and not self.lacks_graphs:
             yield say(TEXT["pause"], pause_ms=self.pause_ms)
         if self.on_gpu and self.limit == "cpu" and self.has_stacks and not self.unprofiled_ms:
             yield say(TEXT["stacks_cost"])
@@ -137,8 +155,9 @@ def _summed(path: Path, line: Timeline, rules: Rules) -> Trace:
     gaps = starts[1:] - ends[:-1]
     trace = Trace(bool(line.gpu), float((ends - starts).sum()) / 1e3, float(gaps.sum()) / 1e3)
     trace.steps, trace.has_stacks, names = line.seen.steps, line.seen.has_stacks, [*line.seen.names]
-    trace.only_decodes = bool(trace.steps) and not line.seen.has_prefill
+    trace.prefill_steps = line.seen.prefill_steps
     if gpu := line.gpu:
+        trace.lacks_graphs = gpu.empty_graphs > MOST_EMPTY_GRAPHS * gpu.graphs
         usual = gaps <= max(gaps.sum() / 2, CPU_BOUND * (ends[-1] - starts[0]))
         trace.pause_ms = float(gaps[~usual].sum()) / 1e3
         trace.starved_ms = _starved_us(line.start, gpu, ends[:-1][usual], starts[1:][usual]) / 1e3
@@ -184,8 +203,9 @@ def _short(name: str) -> str:
 
 def _mean(ranks: list[Trace]) -> Trace:
     whole = Trace(ranks[0].on_gpu, has_stacks=all(rank.has_stacks for rank in ranks))
-    whole.only_decodes = all(rank.only_decodes for rank in ranks)
-    for name in ("busy_ms", "idle_ms", "starved_ms", "pause_ms", "replayed_share", "steps"):
+    whole.lacks_graphs = any(rank.lacks_graphs for rank in ranks)
+    times = ("busy_ms", "idle_ms", "starved_ms", "pause_ms")
+    for name in (*times, "replayed_share", "steps", "prefill_steps"):
         setattr(whole, name, sum(getattr(rank, name) for rank in ranks) / len(ranks))
     for rank in ranks:
         whole.ranks += rank.ranks

@@ -9,6 +9,11 @@ cpu_time: >-
 unprofiled: >-
   With the profiler off the same work took {ms:,.1f} ms, of which these kernels are {share:.0%}.
 
+outside_graphs: The kernels outside its graphs took {busy_ms:,.1f} ms. That is only a part of the work.
+lacks_graphs: >-
+  The trace has launches of graphs and not their kernels, which some releases of ROCm do not record.
+  Capture it with enforce-eager, or on a newer image.
+
 gpu_limit: The GPU is the limit.
 cpu_limit: >-
   The launching CPU is the limit: the GPU waited {starved_ms:,.1f} ms for its launches. {cure}

@@ -82,13 +82,16 @@ class Launches:
     waits: tuple[Array, Array]  # the spans in which the launching thread waited for the GPU
     shapes: dict[Shape, float]  # the time of each product's kernels
     devices: int  # in the file
+    graphs: int  # launches of a graph
+    empty_graphs: int  # those of them that have no kernel in the file
 
 
 class _Collector:
     """Keeps the few numbers that are needed of each event."""
 
     def __init__(self, rules: Rules) -> None:
-        self.rules, self.steps, self.has_stacks, self.has_prefill = rules, 0, False, False
+        self.rules, self.has_stacks = rules, False
+        self.steps = self.prefill_steps = 0
         self.names: dict[str, int] = {}
         self.threads: dict[object, int] = {}
         self.kernels = _Rows(5)  # start, end, name, device, correlation
@@ -111,7 +114,7 @@ class _Collector:
         elif kind not in OPERATOR and kind not in RUNTIME and kind not in ON_THE_GPU:
             if kind == "user_annotation" and (step := STEP.match(name)):
                 self.steps += 1
-                self.has_prefill |= bool(step[1])
+                self.prefill_steps += bool(step[1])
             return False
         start, arguments = float(event["ts"]), event.get("args") or {}
         if not start <= (end := start + float(event["dur"])) < math.inf:
@@ -176,8 +179,19 @@ class NoKernels(BadInput):
     """A trace in which nothing ran."""
 
 
+def _graph_launches(seen: _Collector, last_kernel_end: float) -> Array:
+    """The correlation of each launch of a graph. The recording may end before the last one runs."""
+    began, _, name, _, correlation = seen.calls.columns()
+    graphs = np.flatnonzero(seen.named("GraphLaunch")[name.astype(int)])
+    if len(graphs) > 1 and began[last := graphs[began[graphs].argmax()]] > last_kernel_end:
+        graphs = graphs[graphs != last]
+    return np.asarray(correlation[graphs])
+
+
 def _of_the_gpu(header: Json, seen: _Collector) -> Timeline:
     kernels = seen.kernels.columns()
+    graphs = _graph_launches(seen, kernels[1].max())
+    empty_graphs = int(np.count_nonzero(~np.isin(graphs, kernels[4])))
     per_device = np.bincount(kernels[3].astype(int), kernels[1] - kernels[0] + 1e-9)
     if (devices := int(np.count_nonzero(per_device))) > 1:
         kernels = kernels[:, kernels[3] == per_device.argmax()]
@@ -195,7 +209,7 @@ def _of_the_gpu(header: Json, seen: _Collector) -> Timeline:
     main = np.bincount(thread[call].astype(int) + 1).argmax() - 1
     waiting = seen.named(WAITS)[called.astype(int)] & (thread == main) & (main >= 0)
     waits = merged(began[waiting], ended[waiting])
-    launches = Launches(ended[call], replayed, waits, shapes, devices)
+    launches = Launches(ended[call], replayed, waits, shapes, devices, len(graphs), empty_graphs)
     rule = seen.placed(name, launcher, at)
     return Timeline(header, seen, name, rule, start, end, end - start, launches)
 

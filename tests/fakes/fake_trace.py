@@ -47,4 +47,10 @@ def a_step():
 
 
 def as_vllm_writes(folder):
-    return write(folder / f"rank0.{time.time_ns()}.pt.trace.json.gz", a_step())
+    """It does for either phase, since it has the marks of a prefill and of eight decoding steps."""
+    marks = [
+        "execute_context_1(512)_generation_0(0)",
+        *["execute_context_0(0)_generation_8(8)"] * 7,
+    ]
+    events = [*a_step(), *(span("user_annotation", mark, 70, 5) for mark in marks)]
+    return write(folder / f"rank0.{time.time_ns()}.pt.trace.json.gz", events)

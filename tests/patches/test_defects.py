@@ -8,7 +8,7 @@ import wheels
 from harness import surveyed
 from helpers import FAKES, cli, cli_json, sets
 
-from dsv4lab import files, overlay, patches
+from dsv4lab import files, overlay, patches, verdicts
 from dsv4lab.patches import Source, catalogue, own, status
 from dsv4lab.patches.catalogue import causal_verify
 from dsv4lab.profile.schema import Engine, Patches
@@ -42,7 +42,7 @@ def with_copy(tmp_path, text, version="0.28.0", **options):
 @pytest.mark.parametrize("version", ["0.20.1", "0.22.1", "0.26.0", "0.28.0", "0.30.0", "0.35.0"])
 def test_a_release_is_wholly_mended_and_its_image_is_known_by_its_version(version):
     read = surveyed(version)
-    assert status.alarms(read) == []
+    assert status.alarms(read) == [] and verdicts.decide(status.checks(read)) == "passed"
     unread = status.survey(replace(read.install, roots={}, unseen=True), "gfx942")
     needed, known = (
         {id for id, finding in each.findings.items() if finding.status == "needed"}
@@ -92,7 +92,9 @@ def test_a_users_own_fix_takes_the_place_of_a_skipped_one(tmp_path):
 
 @pytest.mark.parametrize("skip", [[], ["window_rope"]])
 def test_a_users_file_that_is_not_recognised_is_a_doubt(skip, tmp_path):
-    (said,) = status.alarms(with_copy(tmp_path, "rewritten = True\n", skip=skip))
+    survey = with_copy(tmp_path, "rewritten = True\n", skip=skip)
+    (said,) = status.alarms(survey)
+    assert status.conclude(survey).verdict == "not judged"
     assert "MAY BE WRONG" in said and "window_rope" in said
 
 
@@ -103,9 +105,28 @@ def test_status_and_the_notebook_say_so_loudly():
         lines[-1].startswith(f"Warning: {LOUD}")
         and "needed          window_rope (NOT BUILT)" in lines
     )
-    assert "window_rope" in cli_json("patch", "status", *where)[1]["defects"][0]
+    code, answer = cli_json("patch", "status", *where)
+    assert code == 1 and "window_rope" in answer["defects"][0]
     concluded = status.conclude(status.survey(install(), "gfx942", skip=["window_rope"]))
     assert LOUD in concluded.lines[0] and concluded.headlines == [("Patches", concluded.lines[0])]
+    assert concluded.verdict == "failed"
+
+
+def test_a_rocm_build_with_no_gpu_in_sight_is_not_judged():
+    rocm = replace(install(), version=patches.parse_version("0.28.0+rocm723"))
+    assert status.conclude(status.survey(rocm, None)).verdict == "not judged"
+    assert status.conclude(status.survey(install(), None)).verdict == "passed"
+
+
+def test_no_build_of_aiter_can_write_through_a_link(tmp_path):
+    for name in ("vllm/__init__.py", "aiter/__init__.py", "aiter/jit/build/module_a/build.ninja"):
+        files.write(tmp_path / "site" / name, "")
+    files.write(tmp_path / "site/aiter/jit/module_a.so", "")
+    roots = {name: tmp_path / "site" / name for name in ("vllm", "aiter")}
+    survey = status.survey(replace(install(), roots=roots), None)
+    survey.files["aiter/mine.py"], survey.changed_by["aiter/mine.py"] = b"", ["mine"]
+    linked = status.build(survey, tmp_path / "overlay").linked
+    assert [name for name in linked if "/jit/" in name] == ["aiter/jit/module_a.so"]
 
 
 @pytest.fixture

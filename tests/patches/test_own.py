@@ -1,5 +1,6 @@
 """The user's own patches: copies and diffs, in a run, a sweep and a bundle."""
 
+import cProfile
 import difflib
 import os
 import re
@@ -73,6 +74,41 @@ def test_a_diff_turns_the_old_text_into_the_new(old, new, context, stripped):
 def test_a_hunk_is_found_where_its_lines_have_moved():
     (changed,) = diffs.parse(diff_of("vllm/x.py", "a\nb\nc\n", "a\nB\nc\n"), "x.patch")
     assert diffs.apply(changed, "new\n" * 50 + "a\nb\nc\n") == "new\n" * 50 + "a\nB\nc\n"
+
+
+@given(LINES, LINES, st.integers(0, 25), st.integers(-5, 30))
+def test_of_several_places_a_hunk_takes_the_nearest(lines, wanted, start, near):
+    wanted, start = wanted[:2], min(start, len(lines))
+    ends = range(start, len(lines) - len(wanted) + 1)
+    places = [n for n in ends if lines[n : n + len(wanted)] == wanted]
+    nearest = min(places, key=lambda place: abs(place - near), default=None)
+    assert diffs._File(lines).find(wanted, start, near) == nearest
+
+
+@pytest.mark.parametrize("line", ["line {}", "the same"])
+def test_the_work_grows_with_the_file_and_the_diff_and_not_with_their_product(line):
+    def calls(hunks):
+        old = [line.format(n) for n in range(100 * hunks)]
+        text = "--- a/vllm/x.py\n+++ b/vllm/x.py\n"
+        text += "".join(
+            f"@@ -{n + 1} +{n + 1} @@\n-{old[n]}\n+new\n" for n in range(0, len(old), 100)
+        )
+        (changed,) = diffs.parse(text, "x.patch")
+        with cProfile.Profile() as counted:
+            new = diffs.apply(changed, "\n".join(old))
+        assert new.splitlines()[::100] == ["new"] * hunks
+        return sum(entry.callcount for entry in counted.getstats())
+
+    assert calls(1000) < 11 * calls(100)
+
+
+def test_an_edited_file_that_has_no_place_is_refused_and_a_note_is_left_out(tmp_path):
+    written(tmp_path / "mine" / "README.md", "Mine\n")
+    written(tmp_path / "mine" / ENVS, longer_wait()[1])
+    assert "README.md is left out" in surveyed(tmp_path / "mine").own.warnings[0]
+    written(tmp_path / "mine" / "csrc" / "topk.cu", "")
+    with pytest.raises(BadInput, match=r"csrc/topk\.cu, which cannot"):
+        surveyed(tmp_path / "mine")
 
 
 @pytest.mark.parametrize(
@@ -153,6 +189,10 @@ def test_diffs_from_the_real_tools(inside, command, tmp_path):
         (lambda text: text.replace("_S = 9", f"_S = 'hf_{'x' * 30}'"), "holds a secret"),
         (lambda text: text.replace("\n ", "\nstray ", 1), "not a whole diff"),
         (lambda text: "print(1)\n", "no unified diff"),
+        (lambda text: text.replace(",7 ", f",{'9' * 4301} ", 1), "count is too large"),
+        (lambda text: text + diff_of("csrc/topk.cu", "a\n", "b\n"), "csrc/topk.cu, which cannot"),
+        (lambda text: text + diff_of("vllm/csrc/new.cu", "", "b\n"), "new.cu, which cannot"),
+        (lambda text: text + diff_of("CMakeLists.txt", "a\n", "b\n"), "nothing is compiled"),
     ],
 )
 def test_a_diff_that_cannot_be_used_says_why(change, message, tmp_path):

@@ -6,26 +6,23 @@ This module reads its answers: which part is suspect, what to try, and what was 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dsv4lab import files
-from dsv4lab.client.reply import hit_cache
+from dsv4lab import files, verdicts
 from dsv4lab.conclusion import Conclusion, Sentence, clip, lengths_label, say
 from dsv4lab.experiments import Experiment, Json, Profile, not_ours, stats
-from dsv4lab.experiments.canary import checks, exhibits, probes, starts
+from dsv4lab.experiments.canary import checks, coverage, exhibits, probes, starts
 from dsv4lab.experiments.canary.asking import ALONE, CACHED, DRAFTED, FAR, LOW, NEAR, TOGETHER
-from dsv4lab.experiments.canary.checks import Check, NeedleCheck, ProbeCheck
-from dsv4lab.experiments.canary.exhibits import gib_label
-from dsv4lab.experiments.canary.needles import LOW_TOPK
+from dsv4lab.experiments.canary.checks import Group, NeedleCheck, ProbeCheck
+from dsv4lab.experiments.canary.exhibits import TEXT, gib_label
 from dsv4lab.experiments.canary.starts import Result
 from dsv4lab.records import CanaryRecord
-from dsv4lab.server import engines, fitting, patching
+from dsv4lab.server import engines, patching
+from dsv4lab.verdicts import Check
 
 examine, serving = starts.examine, starts.serving
 show, table, readings, listing = exhibits.show, exhibits.table, exhibits.readings, exhibits.listing
 # vLLM 0.20.1's top-k for CUDA misreads a batch's padded scores. A multiple of this has no padding.
 PADDED_ROW_TOKENS = 1024
-END_OF_32_BITS = 2 << 30
 PARTS = files.data_beside(__file__, "parts.yaml")
-TEXT = files.data_beside(__file__, "sentences.yaml")
 # Each of these ways of asking adds one thing to those before it.
 ADDED_PARTS = {
     CACHED: "prefix cache",
@@ -38,14 +35,15 @@ ADDED_PARTS = {
 
 
 class Finding(NamedTuple):
-    """Something that is wrong. Only the first failure names a part."""
+    """Something that is wrong, or that keeps a part from being judged."""
 
     check: str
     lines: list[Sentence]
-    part: str | None = None
+    part: str | None = None  # only the first failure names one
+    is_fault: bool = True
 
 
-def _suspect(first: Check, every: list[Check]) -> str | None:
+def _suspect(first: Group, every: list[Group]) -> str | None:
     """The part to suspect, from the simplest check that failed. None if no part stands out."""
     if first.name in ADDED_PARTS:
         return ADDED_PARTS[first.name]
@@ -82,9 +80,8 @@ def _advice(name: str, profile: Profile) -> Iterator[Sentence]:
             yield say("{lead} {names}.", lead=say(TEXT[lead]), names=", ".join(names))
 
 
-def _wrong(check: Check) -> Sentence:
-    distance = {"distance": gib_label(check.records[0]["distance"])} if check.name == FAR else {}
-    way = say(TEXT[check.name], **distance)
+def _wrong(check: Group) -> Sentence:
+    way = exhibits.way_of(check.records[0])
     if isinstance(check, ProbeCheck):
         about = say(probes.KINDS[check.token]["about"])
         values = ", ".join(f"{reading:.2f}" for reading in check.records[0]["readings"])
@@ -110,21 +107,19 @@ def findings(result: Result) -> Iterator[Finding]:
     answered = [record for record in result.records if not record["error"]]
     if errors := [error for record in result.records if (error := record["error"])]:
         line = say(TEXT["no_answer"], count=len(errors), error=clip(errors[0], 300))
-        yield Finding("answers", [line])
+        yield Finding("answers", [line], is_fault=any(map(coverage.is_lost, result.records)))
     if not all(record["step_errors"] for record in answered):
-        yield Finding("logprobs", [say(TEXT["no_logprobs"])])
-        return
+        yield Finding("logprobs", [say(TEXT["no_logprobs"])], is_fault=False)
     if misread := [r for r in answered if r["prompt_tokens"] != r["expected_tokens"]]:
         expected, served = misread[0]["expected_tokens"], str(misread[0]["prompt_tokens"])
         line = say(TEXT["misread"], expected=expected, served=served)
         yield Finding("tokens", [line], "tokenizer")
         return
-    yield from _failed_checks(result, answered)
+    yield from _failed_checks(result, checks.judged(answered))
     if misplaced := checks.misplaced(answered):
-        farthest = gib_label(max(result.lab.profile.canary.distances))
-        yield Finding(misplaced[0]["check"], [say(TEXT["misplaced"], distance=farthest)])
+        yield Finding(misplaced[0]["check"], [coverage.misplaced_line(result)], is_fault=False)
     if checks.lacks_drafts(answered):
-        yield Finding(DRAFTED, [say(TEXT["no_drafts"])])
+        yield Finding(DRAFTED, [say(TEXT["no_drafts"])], is_fault=False)
 
 
 def _failed_checks(result: Result, answered: list[CanaryRecord]) -> Iterator[Finding]:
@@ -142,79 +137,63 @@ def _failed_checks(result: Result, answered: list[CanaryRecord]) -> Iterator[Fin
     yield from (Finding(check.name, [_wrong(check)]) for check in failed[1:])
 
 
-def not_covered(result: Result) -> Iterator[Sentence]:
-    """List what the verdict does not cover, because it was left out or could not be tried."""
-    profile, every = result.lab.profile, checks.grouped(result.records)
-    names = {check.name for check in every}
-    overrides = [f"config.json's {key}" for key in profile.model.overrides]
-    if left_out := ", ".join([*fitting.left_out(profile), *overrides]):
-        yield say("Not covered, since they were left out: {names}.", names=left_out)
-    if result.failure:
-        return
-    if (size := profile.canary.size) != "full":
-        yield say("Not covered: the real widths, since canary.size is {size}.", size=size)
-    if not any(isinstance(c, NeedleCheck) and c.selects for c in every if c.name == ALONE):
-        yield say("Not covered: prompts beyond 2,048 tokens.")
-    if not any(record.get("probe") == probes.INDEXER for record in result.records):
-        yield say("Not covered: the scales of the indexer's keys.")
-    if not any(hit_cache(r) for r in result.records if r["check"] == CACHED):
-        yield say("Not covered: the prefix cache, which served no prompt.")
-    if TOGETHER not in names or profile.engine.flags.get("max-num-seqs") == 1:
-        yield say("Not covered: requests in one batch.")
-    if refused := result.low_topk_refused:
-        text = "Not covered: index_topk {topk}, with which the server failed ({kind}). {what}"
-        yield say(text, topk=LOW_TOPK, kind=refused["diagnosis"]["kind"], what=refused["what"])
-    elif LOW not in names:
-        yield say("Not covered: index_topk {topk}, which was not started.", topk=LOW_TOPK)
-    if not any(record.get("distance", 0) >= END_OF_32_BITS for record in result.records):
-        yield say("Not covered: blocks beyond 2 GiB of the KV pool, where 32-bit offsets end.")
-    elif size == "tiny":
-        yield say("Not covered: the real cache layout, since canary.size is tiny.")
-    if fitting.canary_can_speculate(profile) and DRAFTED not in names:
-        yield say("Not covered: speculation, which was not started.")
-
-
 def conclude(result: Result) -> Conclusion:
     """Give the verdict. Its facts are what `dsv4lab canary --json` prints."""
-    records, needled = result.records, checks.of_needles(result.records)
-    found, gaps = list(findings(result)), list(not_covered(result))
-    defects = [defect.sentence for defect in patching.known_defects(result.lab.profile)]
-    forced = result.lab.profile.engine.ignore_preflight
+    profile, records = result.lab.profile, result.records
+    found = list(findings(result))
+    defects = [defect.sentence for defect in patching.known_defects(profile)]
+    forced = profile.engine.ignore_preflight
     if defects and not forced:
         # The launch would be refused, and by then the weights would have been downloaded.
         found.append(Finding("known defects", defects))
-    counts = {"found": stats.Cell(needled).passed, "asked": len(needled)}
+    faults = [line for finding in found if finding.is_fault for line in finding.lines]
+    made = [Check.fact(say("the canary's server"), not faults), *coverage.of(result)]
+    verdict = verdicts.decide(made)
+    needled = checks.of_needles(records)
     probed = [record for record in records if "probe" in record]
-    probe_counts = {"right": stats.Cell(probed).passed, "asked": len(probed)}
-    error, reached = checks.top5_error(records), result.reached_bytes
-    if found:
-        lines = [say("The canary fails."), *(line for each in found for line in each.lines)]
-        if result.lab.profile.canary.required and "command" not in result.lab.run.read():
-            lines.append(say("To go on all the same, pass --force."))
-    else:
-        lines = [say(TEXT["passes"], error=error or 0.0, **counts)]
-        lines.append(say(TEXT["probes_pass"], **probe_counts))
-        if reached:
-            lines.append(say(TEXT["reached"], distance=gib_label(reached)))
-        if any(record["check"] == DRAFTED for record in records):
-            lines.append(say(TEXT["same_with_drafts"]))
-        lines.append(say(TEXT["unseen"]))
-    python = engines.find(result.lab.profile.engine)
-    if emulated := python and engines.describe(python).get("emulated"):
-        lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=emulated))
     listed = [{"check": f.check, "part": f.part, "message": " ".join(f.lines)} for f in found]
-    facts = {
-        "needles": counts,
-        "top5_error": error,
-        "probes": probe_counts,
-        "reached_bytes": reached,
+    facts: Json = {
+        "needles": {"found": stats.Cell(needled).passed, "asked": len(needled)},
+        "top5_error": checks.top5_error(records),
+        "probes": {"right": stats.Cell(probed).passed, "asked": len(probed)},
+        "reached_bytes": result.reached_bytes,
         "findings": listed,
         "defects": defects,
-        "not_covered": gaps,
+        "not_covered": not_covered(made),
     }
-    badge = {"name": "canary", "status": "failed" if found else "passed"}
-    warnings = [*defects, *gaps] if forced else gaps
-    return Conclusion(lines, warnings, not found, [badge], facts=facts)
+    if verdict == verdicts.PASSED:
+        lines = list(_what_held(result, facts))
+    elif verdict == verdicts.FAILED:
+        lines = [say("The canary fails."), *faults]
+    else:
+        lines = [say("The canary found no fault, and could not examine all that it planned.")]
+    stops_a_run = profile.canary.required and "command" not in result.lab.run.read()
+    if verdict != verdicts.PASSED and stops_a_run:
+        lines.append(say("To go on all the same, pass --force."))
+    python = engines.find(profile.engine)
+    if emulated := python and engines.describe(python).get("emulated"):
+        lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=emulated))
+    badges = [{"name": "canary", "status": verdict}]
+    return Conclusion(lines, defects if forced else [], checks=made, badges=badges, facts=facts)
+
+
+def not_covered(made: list[Check]) -> list[Sentence]:
+    """What the verdict says nothing of, because it does not apply or was not judged."""
+    return [
+        say("Not covered: {what}. {why}", what=check.name, why=check.not_applying or check.missing)
+        for check in made
+        if check.verdict in (verdicts.SKIPPED, verdicts.NOT_JUDGED)
+    ]
+
+
+def _what_held(result: Result, facts: Json) -> Iterator[Sentence]:
+    yield say(TEXT["passes"], error=facts["top5_error"], **facts["needles"])
+    yield say(TEXT["probes_pass"], **facts["probes"])
+    if result.reached_bytes:
+        yield say(TEXT["reached"], distance=gib_label(result.reached_bytes))
+    if any(record["check"] == DRAFTED for record in result.records):
+        yield say(TEXT["same_with_drafts"])
+    yield say(TEXT["unseen"], tokens=coverage.longest_tokens(result.records))
 
 
 def skip_reason(profile: Profile) -> str | None:

@@ -18,6 +18,11 @@ def of_needles(records: list[CanaryRecord]) -> list[CanaryRecord]:
     return [record for record in records if "probe" not in record]
 
 
+def judged(records: list[CanaryRecord]) -> list[CanaryRecord]:
+    """The requests whose answer could be set beside the reference."""
+    return [record for record in records if not record["error"] and record["step_errors"]]
+
+
 def top5_error(records: list[CanaryRecord], steps: slice = slice(None)) -> float | None:
     errors = [error for record in of_needles(records) for error in record["step_errors"][steps]]
     return fmean(errors) if errors else None
@@ -57,27 +62,27 @@ class ProbeCheck:
         self.decode_reading = _farthest(record["readings"][1:])
 
 
-Check = NeedleCheck | ProbeCheck
+Group = NeedleCheck | ProbeCheck
 
 
 def _farthest(readings: list[float]) -> float | None:
     return max(readings, key=lambda reading: abs(reading - 1), default=None)
 
 
-def grouped(records: list[CanaryRecord]) -> list[Check]:
+def grouped(records: list[CanaryRecord]) -> list[Group]:
     """The checks, the simplest first. Needles come before probes, since they depend on more."""
     groups: dict[tuple[str, int, bool], list[CanaryRecord]] = {}
     for record in of_needles(records):
         selects = coverage(record["index_topk"], record["target_tokens"]) < 1
         groups.setdefault((record["check"], record.get("distance", 0), selects), []).append(record)
-    found: list[Check] = [
+    found: list[Group] = [
         NeedleCheck(name, selects, own) for (name, _, selects), own in sorted(groups.items())
     ]
     found += [ProbeCheck(record) for record in records if "probe" in record]
     return sorted(found, key=_place)
 
 
-def _place(check: Check) -> tuple[int, int]:
+def _place(check: Group) -> tuple[int, int]:
     return SIMPLEST_FIRST.index(check.name), check.records[0].get("distance", 0)
 
 

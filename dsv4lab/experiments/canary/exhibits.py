@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsv4lab import display
+from dsv4lab import display, files
 from dsv4lab.conclusion import Sentence, lengths_label, say, tokens_label
 from dsv4lab.experiments import Figure, Lab
 from dsv4lab.experiments.canary import checks, probes
@@ -12,9 +12,26 @@ from dsv4lab.experiments.canary.starts import Result
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.records import CanaryRecord
 
+TEXT = files.data_beside(__file__, "sentences.yaml")
+
 
 def gib_label(size: int) -> str:
     return f"{size / (1 << 30):.3g} GiB"
+
+
+def way_of(record: CanaryRecord) -> Sentence:
+    """How a request was asked, as a part of a sentence."""
+    if record["check"] == FAR:
+        return say(TEXT[FAR], distance=gib_label(record["distance"]))
+    return say(TEXT[record["check"]])
+
+
+def _status(group: checks.Group) -> str:
+    judged = checks.judged(group.records)
+    if not all(each.passed for each in checks.grouped(judged)):
+        return "failed"
+    is_whole = len(judged) == len(group.records) and not checks.misplaced(judged)
+    return "passed" if is_whole else "not judged"
 
 
 def _way(record: CanaryRecord) -> Sentence:
@@ -34,7 +51,7 @@ def table(result: Result) -> Frame:
             "keys_asked": len(check.records),
             "prefill_error": check.prefill_error,
             "decode_error": check.decode_error,
-            "status": "passed" if check.passed else "failed",
+            "status": _status(check),
         }
         for check in checks.grouped(result.records)
         if isinstance(check, NeedleCheck)
@@ -49,7 +66,7 @@ def readings(result: Result) -> Frame:
             "probe": say(probes.KINDS[check.token]["about"]),
             "prefill_reading": check.prefill_reading,
             "decode_reading": check.decode_reading,
-            "status": "passed" if check.passed else "failed",
+            "status": _status(check),
         }
         for check in checks.grouped(result.records)
         if isinstance(check, ProbeCheck)

@@ -7,8 +7,8 @@ probes_pass: "{right} of {asked} probes read as they should."
 reached: The answers are also right in blocks that lie beyond {distance} of the KV pool.
 same_with_drafts: With speculation the answers are the same, and drafts were accepted.
 unseen: >-
-  The canary tries no prompt beyond 4K tokens, no load from a CPU tier, no sampling and no tool
-  call.
+  The canary tried no prompt beyond {tokens:,} tokens, no load from a CPU tier, no sampling and no
+  tool call.
 
 # When it fails
 server_failed: The canary's server failed ({kind}). {what} {evidence} {fix}

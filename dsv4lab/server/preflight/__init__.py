@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 
-from dsv4lab.errors import LabError
 from dsv4lab.profile import Profile
 from dsv4lab.server.preflight import engine, machine, model, paths, settings
+from dsv4lab.server.preflight.deployment import require_deployable as require_deployable
 from dsv4lab.server.preflight.engine import defects as defects
-from dsv4lab.server.preflight.problems import Problem, Problems, error
+from dsv4lab.server.preflight.problems import Problem, Problems, gathered
 from dsv4lab.server.preflight.settings import address as address
 from dsv4lab.server.preflight.settings import expected_kinds as expected_kinds
 from dsv4lab.server.preflight.settings import swept_path as swept_path
 from dsv4lab.server.preflight.settings import tuned_paths as tuned_paths
+from dsv4lab.server.preflight.verdict import checks as checks
 
 OVERRIDE = "To launch all the same, pass --force or set engine.ignore_preflight=true."
 
@@ -21,19 +22,13 @@ def settings_problems(profile: Profile) -> list[Problem]:
 
 
 def check(profile: Profile, *, launch: bool = True) -> list[Problem]:
-    """Every problem at once, errors first. A check that cannot go on hides none of the others."""
-    checks: list[Callable[[Profile], Problems]] = [*settings.OF_AN_EXTERNAL_SERVER]
+    """Every problem at once, errors first."""
+    chosen: list[Callable[[Profile], Problems]] = [*settings.OF_AN_EXTERNAL_SERVER]
     if profile.launches:
-        checks = [*settings.CHECKS]
+        chosen = [*settings.CHECKS]
     if profile.launches and launch:
-        checks += [*model.CHECKS, *engine.CHECKS, *machine.CHECKS, paths.missing]
-    problems: list[Problem] = []
-    for each in checks:
-        try:
-            problems += each(profile)
-        except LabError as mistake:
-            problems.append(error("settings", str(mistake)))
-    return sorted(dict.fromkeys(problems), key=lambda problem: problem.level != "error")
+        chosen += [*model.CHECKS, *engine.CHECKS, *machine.CHECKS, paths.missing]
+    return gathered(chosen, profile)
 
 
 def blocking(profile: Profile, problems: list[Problem], compared: bool = False) -> list[Problem]:

@@ -95,12 +95,17 @@ def _patches(profile: Profile) -> Problems:
         message = f"These patches are not built, or did not import: {', '.join(planned.built)}."
         cure = "Run notebooks/04_patches.ipynb first, or `dsv4lab patch build PROFILE`."
         yield error("patches_not_built", f"{message} {cure}")
+    for said in [*status.in_doubt(planned), *status.lesser_warnings(planned)]:
+        yield warning("patch", str(said))
+
+
+def _experts(profile: Profile) -> Problems:
+    if not (planned := patching.plan(profile)):
+        return
     experts = planned.findings["mxfp4_unfused"]
     fused = profile.engine.flags.get("moe-backend") == "triton"
     if fused and experts.status == "use_flag" and "mxfp4_unfused" not in planned.built:
         yield error("moe_backend", experts.reason)
-    for said in [*status.in_doubt(planned), *status.lesser_warnings(planned)]:
-        yield warning("patch", str(said))
 
 
 def defects(profile: Profile) -> Problems:
@@ -172,14 +177,5 @@ def _index_topk(profile: Profile) -> Problems:
             yield error_if(value == own, "index_topk", f"{said} will be refused: {why}.")
 
 
-CHECKS = (
-    defects,
-    _interpreter,
-    _version,
-    _flags,
-    _variables,
-    _patches,
-    _index_topk,
-    _arms,
-    _rocm_switches,
-)
+OF_THE_FLAGS = (_flags, _experts, _index_topk, _rocm_switches)  # the same on any machine
+CHECKS = (defects, _interpreter, _version, *OF_THE_FLAGS, _variables, _patches, _arms)

@@ -37,14 +37,9 @@ def _weights(profile: Profile) -> Problems:
 
 def _model_length(profile: Profile) -> Problems:
     config, flags = config_of(profile), profile.engine.flags
-    limit, asked = config.get("max_position_embeddings"), profile.engine.max_model_len
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if isinstance(limit, int) and isinstance(rope.get("factor"), int | float):
-        scaled = rope.get("original_max_position_embeddings", limit) * rope["factor"]
-        limit = max(limit, int(scaled))
-    if isinstance(limit, int) and asked and asked > limit:
-        env = engines.variables(profile.engine)
-        allowed = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") or "hf-overrides" in flags
+    limit, asked = kv.length_limit(config), profile.engine.max_model_len
+    if limit and asked and asked > limit:
+        allowed = kv.allows_longer(engines.variables(profile.engine)) or "hf-overrides" in flags
         message = f"max-model-len is {asked:,}, over the model's limit of {limit:,}."
         yield error_if(not allowed, "max_model_len", message)
 
@@ -110,7 +105,7 @@ def _kv_budget(profile: Profile) -> Problems:
         yield warning("none", f"The KV budget was not checked. {why}")
         return
     plan, said = found.plan, " ".join(found.plan.sentences())
-    if plan.kv_bytes is not None and not plan.fits:
+    if plan.kv_bytes is not None and (plan.doubts or not plan.has_room):
         certain = not (plan.doubts or plan.at_most)
         yield error_if(certain, "kv_budget", f"{said} The memory is that of {found.origin}.")
         return
@@ -129,12 +124,5 @@ def _kv_budget(profile: Profile) -> Problems:
             yield warning("kv_budget", f"{message} {said}")
 
 
-CHECKS = (
-    _weights,
-    _model_length,
-    _cache_dtype,
-    _canary_size,
-    _speculation,
-    _token_budget,
-    _kv_budget,
-)
+OF_THE_FLAGS = (_model_length, _cache_dtype, _speculation, _token_budget, _kv_budget)
+CHECKS = (_weights, _canary_size, *OF_THE_FLAGS)

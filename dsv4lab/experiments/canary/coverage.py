@@ -1,0 +1,151 @@
+"""What the canary planned to examine and what it did, as the checks that decide its verdict.
+
+A part that the profile asks for and that was not reached is not judged. One that the profile does
+not ask for is listed.
+"""
+
+import re
+from collections.abc import Iterator
+
+from dsv4lab.client.reply import hit_cache, server_fault
+from dsv4lab.conclusion import Sentence, clip, lengths_label, say
+from dsv4lab.experiments.canary import checks, probes
+from dsv4lab.experiments.canary.asking import ALONE, CACHED, DRAFTED, FAR, LOW, NEAR, TOGETHER
+from dsv4lab.experiments.canary.checks import NeedleCheck
+from dsv4lab.experiments.canary.exhibits import TEXT, gib_label, way_of
+from dsv4lab.experiments.canary.needles import LOW_TOPK
+from dsv4lab.experiments.canary.starts import Result
+from dsv4lab.records import CanaryRecord
+from dsv4lab.server import fitting
+from dsv4lab.verdicts import Check
+
+END_OF_32_BITS = 2 << 30
+# Failures of a start that say nothing of whether the engine takes a value.
+ACCIDENTS = (
+    *("port_in_use", "gpu_memory_busy", "out_of_memory", "shm_exhausted", "disk_full", "no_gpu"),
+    *("build_lock", "engine_timeout", "distributed_init", "not_generating", "unknown"),
+)
+NAN = re.compile(r"Out of range float|\bnan\b", re.IGNORECASE)  # vLLM answers 400 to its own NaN
+NOT_REACHED = say("The canary stopped before that.")
+
+
+def is_lost(record: CanaryRecord) -> bool:
+    """Whether a request got no answer by the server's fault."""
+    return server_fault(record) or bool(NAN.search(record["error"] or ""))
+
+
+def longest_tokens(records: list[CanaryRecord]) -> int:
+    return max((record["expected_tokens"] for record in checks.of_needles(records)), default=0)
+
+
+def of(result: Result) -> list[Check]:
+    asked = [_of_a_group(group, result) for group in checks.grouped(result.records)]
+    parts = (_left_out, _lengths, _cache_and_batch, _low_topk, _far_blocks, _speculation)
+    return [*asked, *(check for part in parts for check in part(result))]
+
+
+def _of_a_group(group: checks.Group, result: Result) -> Check:
+    records, way = group.records, way_of(group.records[0])
+    if isinstance(group, NeedleCheck):
+        name = say(
+            "needles of {lengths} tokens, {way}", lengths=lengths_label(group.lengths), way=way
+        )
+    else:
+        about = say(probes.KINDS[group.token]["about"])
+        name = say("the probe of {probe}, {way}", probe=about, way=way)
+    judged = checks.judged(records)
+    wrong = not all(each.passed for each in checks.grouped(judged))
+    missing = ""
+    if errors := [error for record in records if (error := record["error"])]:
+        missing = say("The first error: {error}", error=clip(errors[0], 300))
+    elif len(judged) < len(records):
+        missing = say(TEXT["no_logprobs"])
+    elif checks.misplaced(records):
+        missing = misplaced_line(result)
+    fault = wrong or any(map(is_lost, records))
+    return Check.on(name, records, judged=len(judged), fault=fault, missing=missing)
+
+
+def misplaced_line(result: Result) -> Sentence:
+    return say(TEXT["misplaced"], distance=gib_label(max(result.lab.profile.canary.distances)))
+
+
+def _asked(result: Result, way: str) -> list[CanaryRecord]:
+    return [record for record in result.records if record["check"] == way]
+
+
+def _left_out(result: Result) -> Iterator[Check]:
+    profile = result.lab.profile
+    overrides = [f"config.json's {key}" for key in profile.model.overrides]
+    if names := ", ".join([*fitting.left_out(profile), *overrides]):
+        yield Check.not_offered(names, say("The canary cannot be served with that."))
+    if (size := profile.canary.size) != "full":
+        why = say("canary.size is {size}.", size=size)
+        yield Check.not_offered(say("the real widths"), why)
+        if size == "tiny":
+            yield Check.not_offered(say("the real cache layout"), why)
+
+
+def _lengths(result: Result) -> Iterator[Check]:
+    groups = checks.grouped(_asked(result, ALONE))
+    if not groups:
+        yield Check.not_made(say("the needles"), NOT_REACHED)
+    if result.failure or not groups:
+        return
+    why = say("Nothing longer fits in canary.longest and max-model-len.")
+    if not any(isinstance(group, NeedleCheck) and group.selects for group in groups):
+        name = say("prompts beyond {tokens:,} tokens", tokens=longest_tokens(result.records))
+        yield Check.not_offered(name, why)
+    if not any(record.get("probe") == probes.INDEXER for record in result.records):
+        yield Check.not_offered(say("the scales of the indexer's keys"), why)
+
+
+def _cache_and_batch(result: Result) -> Iterator[Check]:
+    flags = result.lab.profile.engine.flags
+    if result.failure:
+        return
+    name = say("the prefix cache")
+    if flags.get("enable-prefix-caching") is False or flags.get("disable-prefix-caching"):
+        yield Check.not_offered(name, say("The profile turns it off."))
+    elif not any(map(hit_cache, _asked(result, CACHED))):
+        text = "It served no prompt. If this vLLM has none, set enable-prefix-caching to false."
+        yield Check.not_made(name, say(text))
+    if not _asked(result, TOGETHER) or flags.get("max-num-seqs") == 1:
+        why = say("The profile has one needle, or a max-num-seqs of 1.")
+        yield Check.not_offered(say("requests in one batch"), why)
+
+
+def _low_topk(result: Result) -> Iterator[Check]:
+    name = say("index_topk {topk}", topk=LOW_TOPK)
+    if not result.lab.profile.canary.low_topk:
+        yield Check.not_offered(name, say("canary.low_topk is false."))
+    elif refused := result.low_topk_refused:
+        kind, what = refused["diagnosis"]["kind"], refused["what"]
+        why = say("The server failed with it ({kind}). {what}", kind=kind, what=what)
+        yield Check.not_made(name, why) if kind in ACCIDENTS else Check.not_offered(name, why)
+    elif not _asked(result, LOW):
+        yield Check.not_made(name, NOT_REACHED)
+
+
+def _far_blocks(result: Result) -> Iterator[Check]:
+    distances = result.lab.profile.canary.distances
+    why = NOT_REACHED
+    if result.all_is_well and not result.failure and not _asked(result, NEAR):
+        why = say("The indexer never had to select. Allow a needle of 4K, or set canary.low_topk.")
+    tried = {record["distance"] for record in _asked(result, FAR)}
+    for distance in distances:
+        if distance not in tried:
+            yield Check.not_made(say("blocks beyond {distance}", distance=gib_label(distance)), why)
+    if max(distances, default=0) < END_OF_32_BITS:
+        name = say("blocks beyond 2 GiB of the KV pool, where 32-bit offsets end")
+        yield Check.not_offered(name, say("canary.distances has none so far out."))
+
+
+def _speculation(result: Result) -> Iterator[Check]:
+    name = say("speculation")
+    if not fitting.canary_can_speculate(result.lab.profile):
+        yield Check.not_offered(name, say("The profile has none that the canary can draft for."))
+    elif not _asked(result, DRAFTED):
+        yield Check.not_made(name, NOT_REACHED)
+    elif checks.lacks_drafts(result.records):
+        yield Check.not_made(name, say(TEXT["no_drafts"]))
