@@ -130,7 +130,7 @@ def test_an_edit_of_the_hubs_readme_makes_no_other_model(hub, model, lab_for):
     hub.files |= {"README.md": b"second", "assets/logo.png": b"new"}
     assert identity() == first
     hub.files["tokenizer.json"] = b"{ }"
-    with pytest.raises(BadInput, match="weights or patches have changed"):
+    with pytest.raises(BadInput, match="of the model has been edited"):
         identity()
 
 
@@ -246,6 +246,19 @@ def test_a_folder_with_another_model_is_left_alone(hub, model, tmp_path, by):
     with pytest.raises(BadInput, match="holds another model"):
         weights.fetch(model)
     assert snapshot(tmp_path / "weights") == before
+
+
+def test_shards_that_are_there_already_are_taken_only_with_the_hubs_hash(hub, model):
+    folder = write_model(Path(model.dir), floats=500_000)
+    (folder / FIRST).write_bytes(hub.files[FIRST][:-1] + b"\1")
+    before = snapshot(folder)
+    with pytest.raises(BadInput, match=f"{FIRST} has another SHA-256"):
+        weights.fetch(model)
+    assert snapshot(folder) == before
+    (folder / FIRST).write_bytes(hub.files[FIRST])
+    found = weights.conclude_download(weights.fetch(model))
+    assert (found.verdict, found.warnings) == ("passed", []) and "SHA-256" in found.lines[-1]
+    assert {name for name, _ in hub.fetched} == {"config.json"}
 
 
 def test_free_space_is_checked_before_any_transfer(hub, model, monkeypatch):

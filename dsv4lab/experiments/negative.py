@@ -153,7 +153,8 @@ def provoke(lab: Lab, name: str) -> Failure:
     id = files.digest("case", name, case.model_dump(), provoked.backend.identity.answers)
     stored = lab.run.records.with_id(id)
     declared = {"declared": list(lab.profile.negative_cases)}  # for `conclude`, and not stored
-    if stored and stored[-1]["result"] in (AS_EXPECTED, NOT_FAILED):
+    stands = lab.profile.launches or lab.reads  # someone else's server may have changed since
+    if stored and stands and stored[-1]["result"] in (AS_EXPECTED, NOT_FAILED):
         return cast(Failure, lab.observe(stored[-1], reused=True) | declared)
     predicted = [p.kind for p in preflight.check(provoked.profile) if p.level == "error"]
     try:
@@ -248,16 +249,16 @@ def _line(case: Failure) -> Sentence:
 def _check(case: Failure) -> Check:
     """A server that lacks another's fault has neither passed that case nor failed it."""
     name, result, kind = case["name"], case["result"], case["diagnosis"]["kind"]
-    records = [cast(Json, case)]
     if result == AS_EXPECTED:
-        return Check.on(name, records, judged=1)
+        return Check.fact(name, True)
     if result == NOT_FAILED and case["expected"] not in GUARDS:
         return Check.not_offered(name, say("This server does not have that failure."))
     broke_as_it_is = result == OTHERWISE and not case["settings"] and kind not in REFUSALS
     if result == NOT_FAILED or broke_as_it_is:
-        return Check.on(name, records, judged=1, fault=True)
-    missing = say("Its failure was not shown. Change the case, or what it expects.")
-    return Check.on(name, records, judged=0, missing=missing)
+        return Check.fact(name, False)
+    return Check.not_made(
+        name, say("Its failure was not shown. Change the case, or what it expects.")
+    )
 
 
 def conclude(cases: list[Failure], published: bool = False) -> Conclusion:

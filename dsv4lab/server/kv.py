@@ -145,14 +145,14 @@ class Plan:
             lines.append(
                 f"That does not fit the model, whose limit is {self.model_limit:,} tokens."
             )
-        elif self.fits:
+        if self.fits:
             lines.append(
                 f"That fits in {facts['available_gib']} GiB: {facts['kv_cache_tokens']:,} tokens, "
                 f"or {facts['max_concurrency']:.2f} such requests at once."
             )
-        elif self.has_room:
+        elif self.has_room and not self.too_long:
             lines.append(f"There is {facts['available_gib']} GiB, which may be enough.")
-        elif self.kv_bytes is not None:
+        elif self.kv_bytes is not None and not self.has_room:
             probably = "probably " if self.doubts or self.at_most else ""
             lines.append(f"That {probably}does not fit in {facts['available_gib']} GiB.")
         batch, length = facts["largest_max_num_batched_tokens"], facts["largest_max_model_len"]

@@ -5,12 +5,14 @@ The tree has links to the weights and its own config.
 """
 
 import contextlib
+import hashlib
 import json
 import math
 import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,7 @@ from dsv4lab.verdicts import Check
 RECEIPT = ".dsv4lab-download.json"
 SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
 SPARE_BYTES = 100 << 20
+HASHING_THREADS = 8
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 NO_INDEXER = "{model} has no indexer, so index_topk would be accepted and change nothing."
 OUT_OF_REACH = (
@@ -104,6 +107,7 @@ def fetch(model: Model) -> Json:
                 receipt = _download(model, folder, receipt)
     shards = expected_shards(folder)
     described = {key: receipt.get(key) for key in ("source", "id", "revision", "adopted")}
+    described |= {"hashed": True} if receipt.get("hashed") else {}
     return described | {"folder": str(folder), "shards": len(shards), "bytes": weight_bytes(model)}
 
 
@@ -130,8 +134,10 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
     damaged = {problem.file for problem in verify(folder)} if folder.is_dir() else set()
     with _hub_errors(model):
         remote = hubs.connect(model.model_copy(update={"revision": pinned}) if pinned else model)
+        hashed = earlier.get("hashed", False)
         if not earlier and folder.is_dir():
             _refuse_by_content(model, folder, remote, damaged)
+            hashed = _refuse_by_hash(model, folder, remote, damaged)
     known = (remote.revision, *remote.aliases)
     if earlier.get("source") == model.source and earlier["revision"] not in known:
         moved = f"revision {earlier['revision']}, where the hub now has {remote.revision}"
@@ -158,6 +164,7 @@ def _download(model: Model, folder: Path, earlier: Json) -> Json:
         "revision": remote.revision,
         "aliases": list(remote.aliases),
         "adopted": earlier.get("adopted", kept_bytes > 0),
+        "hashed": hashed,
         "files": sorted(remote.sizes),
     }
     files.write_json(folder / RECEIPT, receipt | {"complete": False})
@@ -195,6 +202,30 @@ def _refuse_by_content(model: Model, folder: Path, remote: hubs.Remote, damaged:
         for key in SHAPE_KEYS:
             if ours.get(key) != theirs.get(key):
                 raise _another_model(model, folder, f"its {key} is {ours.get(key)}")
+
+
+def _refuse_by_hash(model: Model, folder: Path, remote: hubs.Remote, damaged: set[str]) -> bool:
+    """Raise unless the shards that are there are the hub's. True if each could be compared.
+
+    Another revision has shards of the same sizes, and so has a transfer that left holes in them.
+    """
+
+    def sha256(name: str) -> str:
+        with (folder / name).open("rb") as shard:
+            return hashlib.file_digest(shard, "sha256").hexdigest()
+
+    shards = [name for name in remote.sizes if name.endswith(".safetensors")]
+    kept = [name for name in shards if name not in damaged and (folder / name).exists()]
+    known = [name for name in kept if name in remote.sha256]
+    pool = ThreadPoolExecutor(HASHING_THREADS)
+    try:
+        with processes.ticking("hashing the shards that are already there"):
+            for name, found in zip(known, pool.map(sha256, known), strict=True):
+                if found != remote.sha256[name]:
+                    raise _another_model(model, folder, f"its {name} has another SHA-256")
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return bool(kept) and known == kept
 
 
 def _require_whole(folder: Path, cure: str = "") -> None:
@@ -241,10 +272,14 @@ def conclude_download(receipt: Json) -> Conclusion:
     if receipt["revision"]:
         lines.append(say("Revision: {revision}.", revision=receipt["revision"]))
     adopted = say("Some files were there already. They fit this revision, but were not hashed.")
+    warnings = [adopted] if receipt["adopted"] else []
+    if receipt.get("hashed"):
+        lines.append(
+            say("Some files were there already. The shards among them have the hub's SHA-256.")
+        )
+        warnings = []
     facts = {"revision": receipt["revision"]}
-    return Conclusion(
-        lines, [adopted] if receipt["adopted"] else [], checks=[as_check([])], facts=facts
-    )
+    return Conclusion(lines, warnings, checks=[as_check([])], facts=facts)
 
 
 def tree_location(model: Model) -> Path:
