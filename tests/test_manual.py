@@ -50,7 +50,7 @@ def test_a_shipped_experiment_needs_no_edit_of_the_report_or_compare(serve, monk
         lab.results.conclude(echo["conclude"](echo["measure"](lab)))
     assert list(experiments.every())[10:13] == ["load", "echo", "topk_sweep"]
     rows = compare.results(*(lab.run for lab in labs))
-    assert {"what": "echoes", "first": "8/8", "second": "0/8", "verdict": "regression"} in rows
+    assert ("echoes", "8/8", "0/8", "regression") in [tuple(row.values())[:4] for row in rows]
     assert "Echoes: 0 of 8." in (index := site.build()).read_text()
     assert "<h2>Echoes" in (index.parent / "runs" / labs[0].run.name / "index.html").read_text()
 

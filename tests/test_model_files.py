@@ -49,7 +49,7 @@ def test_verify_names_the_file_and_its_fault(saved, damage, message):
 
 
 def test_verify_tells_whole_from_no_folder(saved):
-    assert cli_json("verify", saved) == (0, {"ok": True, "problems": []})
+    assert cli_json("verify", saved) == (0, {"ok": True, "verdict": "passed", "problems": []})
     assert cli("verify", saved / "nowhere").returncode == 2
 
 

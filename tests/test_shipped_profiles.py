@@ -27,7 +27,10 @@ MI300X = (
     "engine.flags.kv-offloading-size=0.01",
     "engine.flags.moe-backend=triton_unfused",
     "load.evict_tokens=20K",
+    "negative_cases.pool_30gb={expect: kv_budget, set: {engine.env.FAKE_FAULT: exit}}",
 )
+# The declared cases are the studies' faults, which the fake engine has only when it is told to.
+DSW = ("negative_cases.batched_tokens_32k={set: {engine.env.FAKE_FAULT: exit}}",)
 
 
 @pytest.fixture
@@ -64,7 +67,7 @@ def test_no_shipped_profile_is_forgotten():
 
 @pytest.mark.slow
 def test_dsw(on_the_fake, tmp_path):
-    passed = ran_whole(tmp_path, "dsw", *sets(*on_the_fake, "topk_sweep.confirm_restarts=0"))
+    passed = ran_whole(tmp_path, "dsw", *sets(*on_the_fake, *DSW, "topk_sweep.confirm_restarts=0"))
     assert passed[:3] == ["environment", "canary", "download"] and len(passed) == 11
     assert every_run()[0].profile.engine.flags["moe-backend"] == "triton_unfused"
 
@@ -81,7 +84,7 @@ def test_dsw_mtp_compares_answers_with_and_without_its_drafter(on_the_fake, tmp_
 @pytest.mark.slow
 def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
     settings = ("model.source=canary", "topk_sweep={values: [16, 4096], confirm_restarts: 0}")
-    assert len(ran_whole(tmp_path, "dsw", *sets(*on_the_fake[3:], *settings))) == 11
+    assert len(ran_whole(tmp_path, "dsw", *sets(*on_the_fake[3:], *DSW, *settings))) == 11
     (run,) = every_run()
     assert max(record["target_tokens"] for record in run.records.of("needle")) == 8192
     assert "stand-in" in (tmp_path / "outputs/site/runs" / run.name / "index.html").read_text()
@@ -89,7 +92,8 @@ def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
 
 @pytest.mark.slow
 def test_mi300x(on_the_fake, tmp_path):
-    passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X))
+    no_gpu = "patches.gpu=null"  # the fake vLLM has no source in which to look for the fixes
+    passed = ran_whole(tmp_path, "mi300x", *sets(*on_the_fake, *MI300X, no_gpu))
     assert set(experiments.every()) - set(passed) == BY_NAME
 
 

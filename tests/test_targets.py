@@ -91,7 +91,7 @@ def test_a_load_test_records_the_servers_own_card(lab_for, monkeypatch, listed, 
 def test_a_stack_gets_the_flags_of_its_images_release(toy, tmp_path):
     image = f"stack.image=vllm/vllm-openai-rocm:v0.28.0@sha256:{'a' * 64}"
     where = ("--out", tmp_path / "deploy", "--domain", "llm.example.org", "--allow", "10.0.0.0/8")
-    done = cli("stack", "dsw", *where, *sets(image, f"model.dir={tmp_path / 'weights'}"))
+    done = cli("stack", "dsw", "--force", *where, *sets(image, f"model.dir={tmp_path / 'weights'}"))
     assert done.returncode == 0, done.stderr
     assert "triton_unfused" in (tmp_path / "deploy" / "compose.yaml").read_text()
 

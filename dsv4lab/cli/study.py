@@ -13,10 +13,10 @@ from typer import Argument, Option
 
 from dsv4lab import experiments, notebook, pipeline, profile, workspace
 from dsv4lab.cli.common import Outputs, ProfileName, Set, use_outputs
-from dsv4lab.errors import BadInput, Failed
+from dsv4lab.errors import BadInput
 from dsv4lab.files import expand
 from dsv4lab.report import site
-from dsv4lab.server import deploy, engines, fitting, patching, weights
+from dsv4lab.server import deploy, engines, fitting, patching, preflight, weights
 
 app = typer.Typer()
 DEFAULT_PROFILES = ["cpu", "mini"]
@@ -87,17 +87,16 @@ def stack(
     allow: Annotated[list[str], Option(metavar="CIDR", help="Who may connect.")],
     allow_everyone: Annotated[bool, Option("--allow-everyone", help="Accept any list.")] = False,
     settings: Set = None,
-    force: Annotated[bool, Option("--force", help="Even with known wrong answers.")] = False,
+    force: Annotated[bool, Option("--force", help=STACK_FORCE_HELP)] = False,
 ) -> None:
     """Write a Docker Compose deployment of the profile, behind Caddy."""
     caddyfile = deploy.caddyfile(domain, allow, allow_everyone)
     image = patching.in_image(profile.load(name, settings))
     loaded = fitting.load(name, settings, image.version if image else None)
     made = deploy.make(loaded, domain, caddyfile)
-    if made.defects and not (force or loaded.engine.ignore_preflight):
-        raise Failed("\n".join([*made.defects, "To write the stack all the same, pass --force."]))
+    warnings = preflight.require_deployable(loaded, made, force)
     deploy.write(made, expand(out))
-    for warning in [*made.defects, *made.warnings]:
+    for warning in warnings:
         print(f"Warning: {warning}")
     print(f"Written to {out}. There, run: sha256sum -c SHA256SUMS && docker compose up -d")
 

@@ -34,7 +34,7 @@ def _surroundings(run: Run) -> Json | None:
 
 
 def _patches(run: Run) -> Json | None:
-    overlay = summary.patched_files(run) or None
+    overlay = summary.overlay(run)
     if overlay is None:
         return None
     return {file["path"]: f"{file['patches']} ({file['sha256'][:8]})" for file in overlay}
