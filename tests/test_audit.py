@@ -1,18 +1,39 @@
 """The audit, against servers that go wrong as those of public reports did."""
 
 import json
-import re
+import os
 from random import Random
 
 import pytest
-from fake_model import KEY, FakeModel, likeliest
+from fake_model import KEY, FakeModel
 from helpers import cli, cli_json, lab_on
+from hypothesis import given
+from hypothesis import strategies as st
+from servers import (
+    FAULTY,
+    HEALTHY,
+    at_times,
+    empty,
+    end_token,
+    ends_in_reasoning,
+    impossible_token,
+    loop,
+    no_text,
+    numbers,
+    stray,
+    when,
+    wrong_digit,
+)
 
+from dsv4lab.client.logprobs import Step
 from dsv4lab.experiments import audit
-from dsv4lab.experiments.audit import replay
+from dsv4lab.experiments.audit import decoding, probes, replay
 from dsv4lab.lab import Lab
 from dsv4lab.report import compare
 
+# How many seeds each healthy server is audited with. `DSV4LAB_TEST_SEEDS=100` is the full proof.
+SEEDS = int(os.environ.get("DSV4LAB_TEST_SEEDS", 2))
+FEW = "audit={lengths: 1K, streams: 4, samples: 8, output_tokens: 600}"
 SMALL = "audit={lengths: [1K, 3000], streams: 8, samples: 16, output_tokens: 900}"
 
 
@@ -21,139 +42,69 @@ def model(serve):
     return lambda *fault, **options: serve(FakeModel, *fault, **options)
 
 
-def audited(server, *settings):
-    lab = lab_on(server, SMALL, *settings, stage="audit")
-    return lab, audit.conclude(audit.examine(lab))
-
-
-def numbers(text):
-    return [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", text)]
-
-
-def loop(asked):
-    asked.fill(" the")
-
-
-def empty(asked):
-    asked.fill("")
-
-
-def echo(asked):
-    asked.said, asked.finish = [asked.prompt[:250]], "length"
-
-
-def wrong_digit(asked):
-    if key := KEY.search("".join(asked.said)):
-        asked.said = [re.sub(r"\d_", lambda digit: f"{9 - int(digit[0][0])}_", key[0])]
-
-
-def neighbours_key(asked):
-    asked.said = KEY.findall(" ".join(asked.others))[:1] or asked.said
-
-
-def markup(asked):
-    asked.said.insert(len(asked.said) // 2 + 3, " </｜DSML｜invoke>")
-
-
-def stray(asked):
-    asked.said.insert(len(asked.said) // 2, "的")
-
-
-def when(condition, symptom):
-    return lambda asked: condition(asked) and symptom(asked)
-
-
-def other_logprobs(asked):
-    asked.top[1:] = [likeliest([asked.rng.random()]) for _ in asked.top[1:]]
-
-
-def no_numbers(asked):
-    asked.top[1:] = [dict.fromkeys(top) for top in asked.top[1:]]
-
-
-def between(wanted):
-    """The finding gives a value that was right and one that was wrong, around this one."""
-    return lambda said: min(numbers(said)[:2]) <= wanted < max(numbers(said)[:2])
-
-
-def faults(rng):
-    """By name: the fault, the check that has to find it, and a test of what that says."""
-    length, remainder, streams = rng.randrange(400, 2990), rng.randrange(4), rng.randrange(1, 8)
-    late, rate, off = rng.randrange(100, 800), rng.uniform(0.025, 0.2), rng.choice((-1, 0, 1))
-
-    def says(words):
-        return lambda said: words in said
-
-    found = {
-        "NaN logits": (empty, "short", says("Always")),
-        "one token": (lambda asked: asked.fill("!"), "short", says("Always")),
-        "cache": (when(lambda a: a.cached and a.tokens > length, empty), "cache", says("cache")),
-        "cache, a wrong key": (when(lambda a: a.cached, wrong_digit), "cache", says("cache")),
-        "boundary": (
-            when(lambda a: a.tokens > length - 200 and a.tokens % 256 == off % 256, wrong_digit),
-            "token_count",
-            says(f"a multiple of 256, {off:+}"),
-        ),
-        "window": (when(lambda a: a.tokens % 256 == 128, loop), "token_count", says("of 128, +0")),
-        "long": (
-            when(lambda a: len(a.said) > late, lambda a: a.fill(" and so on", late)),
-            "long_answer",
-            lambda said: late / 3 < numbers(said)[0] <= late,
-        ),
-        "decode": (other_logprobs, "decode", says("In decoding, the logprobs differ")),
-        "decode, NaN": (no_numbers, "decode", says("not numbers")),
-        "decode, long": (
-            when(lambda a: a.tokens > 900, other_logprobs),
-            "decode",
-            says("a prompt"),
-        ),
-        "decode, busy": (when(lambda a: a.streams > 2, other_logprobs), "decode", says("streams")),
-    }
-    for symptom in (loop, echo, wrong_digit):
-        fault = when(lambda a: a.tokens > length, symptom)
-        found[f"length, {symptom.__name__}"] = fault, "length", between(length)
-    for name, least in (("short", 0), ("long", min(length, 2800))):
-        fault = when(
-            lambda a, least=least: a.tokens > least and a.tokens % 4 == remainder, wrong_digit
-        )
-        found[f"remainder, {name}"] = fault, "token_count", says(f"of {remainder} modulo 4")
-    for symptom in (loop, wrong_digit, neighbours_key, markup):
-        fault = when(lambda a: a.streams > streams, symptom)
-        found[f"streams, {symptom.__name__}"] = fault, "streams", between(streams)
-    for symptom in (stray, loop):
-        fault = when(lambda a: a.sampled and a.rng.random() < rate, symptom)
-        found[f"sampling, {symptom.__name__}"] = fault, "sampling", says("When sampling")
-    return found
-
-
 def pinned(lab, seed):
     with lab.run.editing() as info:
         info["seed"] = seed
     return lab
 
 
-QUICK = ("one token", "length, echo", "remainder, long", "streams, markup", "long", "decode")
-EVERY = [pytest.param(name, 0, marks=pytest.mark.slow) for name in faults(Random(0))]
+def audited(server, *settings, seed=0):
+    lab = pinned(lab_on(server, SMALL, *settings, stage="audit"), seed)
+    return lab, audit.conclude(audit.examine(lab))
 
 
-@pytest.mark.parametrize(("name", "seed"), [*((name, 1) for name in QUICK), *EVERY])
-def test_each_fault_fails_with_its_condition_and_a_request_that_shows_it(model, name, seed):
-    rng = Random(f"{name} {seed}")
-    fault, check, is_named = faults(rng)[name]
-    server = model(fault, seed, tokenize=rng.random() < 0.5)
-    more = ["audit.samples=240"] if check == "sampling" else []
-    lab = pinned(lab_on(server, SMALL, *more, stage="audit"), seed)
-    conclusion = audit.conclude(audit.examine(lab))
+def with_status(conclusion, status):
+    return {each["check"] for each in conclusion.facts["checks"] if each["status"] == status}
+
+
+def only_finding(conclusion):
     (finding,) = conclusion.facts["findings"]
-    assert not conclusion.passed and finding["check"] == check, finding
-    assert is_named(finding["message"]) and "Try " in finding["message"], finding
+    assert conclusion.verdict == "failed"
+    return finding
+
+
+def replayed(server, stored):
+    return replay.run(lab_on(server, stage="audit"), stored).verdict
+
+
+QUICK = ("one token", "length, echo", "remainder, long", "streams, markup", "doubled JSON")
+EVERY = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAULTY]
+
+
+@pytest.mark.parametrize("seed", range(max(SEEDS // 20, 1)))
+@pytest.mark.parametrize("name", EVERY)
+def test_each_fault_fails_with_its_condition_and_a_request_that_shows_it(serve, model, name, seed):
+    faulty = FAULTY[name]
+    server = serve(faulty.make, seed, tokenize=Random(f"{name} {seed}").random() < 0.5)
+    if "streams" not in name and "busy" not in name:
+        server.patience_s = 0
+    more = ["audit.samples=240"] if faulty.check == "sampling" else []
+    lab, conclusion = audited(server, *more, seed=seed)
+    finding = only_finding(conclusion)
+    assert faulty.check in (None, finding["check"]) and server.faults_shown, finding
+    assert faulty.is_named(seed)(finding["message"]), finding
     stored = replay.load(lab.run.path / finding["request"])
-    assert not replay.run(lab_on(server, stage="audit"), stored).passed
-    healthy = stored.model_copy(update={"tries": 1})
-    assert replay.run(lab_on(model(), stage="audit"), healthy).passed
+    if faulty.check:  # a restarted server, whose cache is empty, must show it too
+        assert replayed(serve(faulty.make, seed), stored) == "failed"
+    assert replayed(model(), stored.model_copy(update={"tries": 1})) == "passed"
 
 
-def healthy(model, seed):
+@pytest.mark.parametrize(
+    "name", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in list(HEALTHY)[1:])]
+)
+def test_a_healthy_server_passes_every_check_that_it_offers(serve, name):
+    for seed in range(SEEDS):
+        server = serve(HEALTHY[name].make, seed)
+        conclusion = audited(server, FEW, seed=seed)[1]
+        assert conclusion.verdict == "passed", (seed, conclusion.lines, conclusion.gaps())
+        offered = set(audit.CHECKS) - set(HEALTHY[name].lacks)
+        assert with_status(conclusion, "passed") - {"drafts"} == offered, seed
+        assert ("drafts" in with_status(conclusion, "passed")) == (name == "speculates")
+        assert conclusion.lines[2].startswith("Not tried: prompts over 1,025 tokens")
+        server.shutdown()
+
+
+def imperfect(model, seed):
     """A sound server with its own habits, and a model that now and then misses or slips."""
     rng = Random(seed)
     miss_rate, slip_rate = rng.choice((0, 0.02)), rng.choice((0, 0.003))
@@ -175,33 +126,184 @@ def healthy(model, seed):
     return server
 
 
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 100), marks=pytest.mark.slow)])
-def test_a_healthy_server_passes_whatever_the_seed(model, seeds):
-    few = "audit={lengths: 1K, streams: 4, samples: 8, output_tokens: 600}"
-    for seed in seeds:
-        lab = pinned(lab_on(healthy(model, seed), few, stage="audit"), seed)
-        assert audit.examine(lab).findings == [], seed
+@pytest.mark.slow
+def test_a_model_that_misses_and_slips_now_and_then_passes(model):
+    for seed in range(max(SEEDS, 10)):
+        conclusion = audited(imperfect(model, seed), FEW, seed=seed)[1]
+        assert conclusion.verdict == "passed", (seed, conclusion.lines, conclusion.gaps())
 
 
 def test_every_count_is_exact_and_every_stream_has_its_own_key(model):
     lab, conclusion = audited(server := model(limit=3000))
-    assert conclusion.passed and conclusion.warnings == []
+    assert conclusion.verdict == "passed" and conclusion.warnings == []
     records = lab.run.records.of("audit")
     counts = {r["prompt_tokens"] for r in records if r["check"] in ("short", "length")}
     assert {254, 255, 256, 257, 383, 384, 385, 1023, 1024, 1025, 2815, 2816, 2817, 2934} <= counts
     keys = [(r["batch"], r["key"]) for r in records if r["check"] == "streams"]
     assert len(set(keys)) == len(keys) == 16
-    said = numbers(audit.cost(lab)[0])
-    assert said[0] == pytest.approx(len(server.requests) - 7, rel=0.2)  # less the other traffic
     before = len(server.requests)
     assert audit.conclude(audit.examine(Lab(lab.run, lab.profile, "audit"))) == conclusion
     assert len(server.requests) == before
 
 
-def test_what_cannot_be_checked_is_listed_as_skipped(model):
-    server = model(logprobs=False, limit=2048, fault=lambda asked: setattr(asked, "cached", False))
-    skipped = audited(server, "audit.streams=1")[1].facts["skipped"]
-    assert [each["check"] for each in skipped] == ["length", "cache", "streams", "decode"]
+@pytest.mark.slow
+def test_the_cost_is_true_and_the_cache_was_used_as_far_as_it_says(serve):
+    server = serve(HEALTHY["plain"].make)
+    lab = lab_on(server, stage="audit")
+    requests, prefilled, written, again = numbers(audit.cost(lab)[0])
+    conclusion = audit.conclude(audit.examine(lab))
+    assert requests == pytest.approx(len(server.requests), rel=0.25)
+    assert written == pytest.approx(server.written, rel=0.25)
+    assert prefilled + again == pytest.approx(server.prefilled + server.hits, rel=0.1)
+    assert prefilled < 100_000
+    used, served = numbers(conclusion.lines[1])
+    assert 90_000 < used <= served <= server.prefilled + server.written
+
+
+def test_what_a_server_cannot_offer_does_not_apply(model):
+    server = model(logprobs=False, limit=2048, caches=False)
+    conclusion = audited(server, "audit.streams=1")[1]
+    assert conclusion.verdict == "passed"
+    assert with_status(conclusion, "skipped") == {"cache", "streams", "decode"}
+    assert conclusion.gaps()[0].startswith("Does not apply: a part of length. A length of 3,000")
+
+
+def busy(asked):
+    asked.status = 429
+
+
+def thinks_on(asked):
+    if asked.thinks:
+        asked.thought, asked.said, asked.finish = ["Let me see."], [], "length"
+
+
+@pytest.mark.parametrize(
+    ("fault", "habits", "check"),
+    [
+        (
+            when(lambda a: a.streamed and a.limit == 64 and not KEY.search(a.prompt), busy),
+            {},
+            "decode",
+        ),
+        (when(lambda a: a.streamed and a.tokens == 1023, busy), {}, "streams"),
+        (when(lambda a: a.tokens > 900, busy), {}, "length"),
+        (when(lambda a: a.tokens > 900, lambda a: setattr(a, "status", 400)), {}, "length"),
+        (thinks_on, {}, "thinking"),
+        (thinks_on, {"thinks": "always"}, "short"),
+    ],
+)
+def test_a_check_without_evidence_is_not_judged(model, fault, habits, check):
+    server = model(fault, **habits)
+    server.patience_s = 0
+    conclusion = audited(server, FEW)[1]
+    assert conclusion.verdict == "not judged" and check in with_status(conclusion, "not judged")
+    assert conclusion.badges[0]["status"] == "not judged"
+
+
+def test_streams_that_did_not_overlap_are_not_judged_and_are_asked_again(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(probes, "most_at_once", lambda spans: 1)
+        lab, conclusion = audited(model(), FEW)
+    assert with_status(conclusion, "not judged") == {"streams"}
+    assert audit.conclude(audit.examine(lab)).verdict == "passed"
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9)), min_size=1))
+def test_the_most_at_once_is_what_counting_gives(drawn):
+    spans = [(start, start + length) for start, length in drawn]
+    counts = [sum(start <= moment <= end for start, end in spans) for moment in range(30)]
+    assert probes.most_at_once(spans) == max(counts)
+
+
+@pytest.mark.parametrize(
+    ("top", "impossible"),
+    [
+        ({" a": -0.1, " b": -2.5}, False),
+        ({" a": -0.1, " b": -7.0}, True),
+        ({" a": -0.01}, True),
+        ({" a": -2.0, " c": -2.1, " d": -2.2, " e": -2.3, " f": -2.4}, False),
+        ({" a": -0.4, " c": -1.7, " d": -3.0, " e": -4.3, " f": -5.6}, True),
+    ],
+)
+def test_a_near_tie_is_no_impossible_token(top, impossible):
+    assert decoding.is_impossible(Step(" b", {" b": -2.0}), Step(" a", top)) == impossible
+
+
+def shape(*roles):
+    return lambda asked: asked.roles[-len(roles) :] == list(roles)
+
+
+def broken_arguments(asked):
+    asked.calls = [("get_locker_code", '{"locker": 1{"locker": 12}')]
+
+
+def prose_first(asked):
+    asked.said.insert(0, "Here it is: ")
+
+
+def samples_wrongly(asked):
+    if asked.body.get("logprobs") and len(asked.said) > 99:
+        asked.said[99:] = [" zebra"]
+        asked.top[100:] = []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "habits", "check", "words"),
+    [
+        (when(shape("assistant"), no_text), {}, "conversations", "assistant's message at the end"),
+        (when(shape("user", "user"), wrong_digit), {}, "conversations", "two user messages"),
+        (
+            when(lambda a: a.streamed and "tool" in a.roles, no_text),
+            {},
+            "tools",
+            "After a tool's result, when streamed,",
+        ),
+        (
+            when(lambda a: "tools" in a.body and "locker 12" in a.prompt, broken_arguments),
+            {},
+            "tools",
+            "a broken tool call",
+        ),
+        (
+            when(lambda a: a.thinks and "response_format" in a.body, prose_first),
+            {},
+            "structured",
+            "with thinking on, the reply has broken JSON",
+        ),
+        (
+            when(lambda a: a.thinks, at_times(0.1, ends_in_reasoning)),
+            {"reasoning_field": None},
+            "thinking",
+            "inside its reasoning",
+        ),
+        (lambda a: impossible_token(a, 0.01), {"echoes": False}, "decode", "' zebra'"),
+        (samples_wrongly, {"echoes": False}, "decode", "step 100 wrote ' zebra'"),
+        (
+            when(lambda a: a.roles and not a.streamed, at_times(0.2, end_token)),
+            {},
+            None,
+            "a parser's leak",
+        ),
+    ],
+)
+def test_other_faults_of_the_same_kinds(model, fault, habits, check, words):
+    server = model(fault, **habits)
+    server.patience_s = 0
+    finding = audited(server)[1].facts["findings"][0]
+    assert check in (None, finding["check"]) and words in finding["message"]
+    assert "AITER" not in finding["message"]
+
+
+@pytest.mark.slow
+def test_recall_that_fades_is_not_given_a_sharp_edge(model):
+    def fades(asked):
+        if asked.rng.random() < (asked.tokens - 1100) / 1200:
+            wrong_digit(asked)
+
+    said = [only_finding(audited(model(fades, seed))[1])["message"] for seed in range(4)]
+    assert any("no sharp edge" in each for each in said)
+    assert all("found: 5 of 5" in each for each in said if "right at" in each)
 
 
 def test_a_loop_at_one_place_is_found_in_a_model_that_has_to_be_forced_on(model):
@@ -222,8 +324,9 @@ def test_a_model_that_evades_in_chat_is_asked_in_completions(model):
         if "messages" in asked.body and asked.tokens > 900:
             asked.said = ["It is a secret."]
 
-    conclusion = audited(model(evades))[1]
-    assert conclusion.passed and "as a completion it found it" in conclusion.warnings[0]
+    conclusion = audited(model(evades), FEW, "model.stand_in=true")[1]
+    assert conclusion.verdict == "passed" and "as a completion it found it" in conclusion.gaps()[0]
+    assert audited(model(evades), FEW)[1].verdict == "failed"
 
 
 @pytest.mark.parametrize(
@@ -240,7 +343,7 @@ def test_a_crash_and_a_truncated_prompt_are_findings(model, symptom, words):
 
 def test_misses_at_random_lengths_are_a_finding_when_they_are_many(model):
     server = model(when(lambda asked: asked.rng.random() < 0.3, wrong_digit), seed=3)
-    assert not audited(server)[1].passed
+    assert audited(server)[1].verdict == "failed"
 
 
 @pytest.mark.slow
@@ -253,17 +356,21 @@ def test_a_fault_that_comes_and_goes_is_not_blamed_on_a_token_count(model, sympt
 
 
 @pytest.mark.parametrize(
-    ("name", "reach", "passed"), [("small", 900, True), ("small", 800, False), ("V4", 900, False)]
+    ("stand_in", "reach", "verdict"),
+    [(True, 900, "passed"), (True, 800, "failed"), (False, 900, "failed")],
 )
-def test_only_a_small_model_may_lose_the_start_just_short_of_its_limit(model, name, reach, passed):
+def test_only_a_stand_in_may_lose_the_start_just_short_of_its_limit(
+    model, stand_in, reach, verdict
+):
     def short_sighted(asked):
         if asked.tokens > reach and KEY.search(asked.prompt[:100]):
             asked.said = ["The old chair."]
 
     server = model(short_sighted, limit=1024)
-    server.model, server.patience_s = name, 0
-    conclusion = audited(server, "audit={streams: 1, samples: 0}")[1]
-    assert conclusion.passed == passed == ("the model's own" in conclusion.warnings[0])
+    server.model, server.patience_s = "small", 0
+    conclusion = audited(server, "audit={streams: 1, samples: 0}", f"model.stand_in={stand_in}")[1]
+    assert conclusion.verdict == verdict
+    assert ("the model's own" in " ".join(conclusion.gaps())) == (verdict == "passed")
 
 
 def refuses(words="it broke"):
@@ -288,7 +395,6 @@ def thinks(asked):
     [
         (when(lambda a: "messages" in a.body, writes("It is a secret.")), "short", "Always"),
         (when(lambda a: a.tokens > 256, loop), "length", "right at 256 tokens, wrong at 257"),
-        (when(lambda a: a.tokens > 900, refuses()), "length", "it broke"),
         (when(lambda a: a.sampled, lambda a: setattr(a, "status", 500)), "sampling", "sampling at"),
         (
             lambda a: [setattr(a, "tokens", a.tokens + 2), a.tokens % 4 == 1 and loop(a)],
@@ -306,7 +412,7 @@ def test_faults_that_could_pass_for_something_else(model, fault, found, words):
     ("habit", "skipped"),
     [
         (thinks, []),
-        (when(lambda a: "seed" in a.body, refuses()), ["sampling", "long_answer"]),
+        (when(lambda a: "seed" in a.body, refuses()), []),
         (when(lambda a: a.tokens > 2000, refuses("Over the context length")), ["length"]),
         (
             when(lambda a: len(a.said) > 200, writes(*[" It was a good day for all."] * 20)),
@@ -317,8 +423,9 @@ def test_faults_that_could_pass_for_something_else(model, fault, found, words):
 def test_habits_that_could_pass_for_a_fault(model, habit, skipped):
     server = model(habit)
     server.patience_s = 0
-    conclusion = audited(server)[1]
-    assert conclusion.passed and [each["check"] for each in conclusion.facts["skipped"]] == skipped
+    conclusion = audited(server, "model.stand_in=true")[1]
+    assert conclusion.verdict == "passed"
+    assert [each["check"] for each in conclusion.facts["skipped"]] == skipped
 
 
 def test_compare_names_the_check_that_turned(model):

@@ -142,7 +142,7 @@ class FakeModel(FakeServer):
     weights, noise = 0, 0.0
     accepts = None  # the share of drafts, in /metrics
     started = None  # process_start_time_seconds, in /metrics
-    cache_blocks = None  # of 256 tokens, in /metrics with the tokens served
+    counts_tokens = False  # in /metrics: those served, and those that hit the cache
 
     def __init__(self, fault=None, seed=0, *, ends_after=None, logprobs=True, **options):
         habits = {name: options.pop(name) for name in list(options) if name in vars(FakeModel)}
@@ -150,7 +150,7 @@ class FakeModel(FakeServer):
         self.RequestHandlerClass = ModelHandler
         self.fault, self.rng, self.ends_after = fault, Random(seed), ends_after
         self.logprobs, self.drafted = logprobs, 0
-        self.prefilled = self.written = 0  # tokens. A cache hit is no prefill
+        self.prefilled = self.written = self.hits = 0  # tokens. A cache hit is no prefill
         self.faults_shown = 0  # the replies that `fault` changed
         self.flying, self.lock, self.patience_s = {}, threading.Lock(), 0.04 if fault else 0
         vars(self).update(habits)
@@ -244,9 +244,8 @@ class ModelHandler(Handler):
             lines.append(f"vllm:spec_decode_num_accepted_tokens_total {accepted}")
         if server.started is not None:
             lines.append(f"process_start_time_seconds {server.started}")
-        if server.cache_blocks:
-            labels = f'block_size="256",num_gpu_blocks="{server.cache_blocks}"'
-            lines.append(f"vllm:cache_config_info{{{labels}}} 1.0")
+        if server.counts_tokens:
+            lines.append(f"vllm:prefix_cache_hits_total {server.hits}")
             lines.append(f"vllm:prompt_tokens_total {server.prefilled}")
             lines.append(f"vllm:generation_tokens_total {server.written}")
         if self.path != "/metrics" or not lines:
@@ -295,6 +294,7 @@ class ModelHandler(Handler):
             asked.cached = server.caches and asked.prompt in server.seen and asked.tokens > 64
             asked.used = server.prefilled + server.written
             server.seen.add(asked.prompt)
+            server.hits += asked.tokens * asked.cached
             server.prefilled += 0 if asked.cached else asked.tokens
         server.write(asked)
         with server.lock:

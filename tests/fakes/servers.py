@@ -254,7 +254,7 @@ class Healthy:
 NO_ROUTES = {"tokenize": False, "tokenize_status": 404}
 FAULTY = {name: Faulty(name, check) for name, (_, check, _) in _faults(Random(0)).items()}
 HEALTHY = {
-    "plain": Healthy({"cache_blocks": 4096}),
+    "plain": Healthy({"counts_tokens": True}),
     "always thinks": Healthy({"thinks": "always"}),
     "always thinks, no parser": Healthy({"thinks": "always", "reasoning_field": None}),
     "never thinks": Healthy({"thinks": "never"}, ("thinking",)),
@@ -275,7 +275,8 @@ HEALTHY = {
     "no echo, noisy logprobs": Healthy({"echoes": False, "noise": 0.05}),
     "no tool parser": Healthy({"offers_tools": False}, ("tools",)),
     "no prefix cache": Healthy({"caches": False}, ("cache",)),
-    "no report of its cache": Healthy({"reports_cache": False, "tokenize": False}),
+    "cache hits only in /metrics": Healthy({"reports_cache": False, "counts_tokens": True}),
+    "no report of its cache": Healthy({"reports_cache": False, "tokenize": False}, ("cache",)),
     "ends its answers early": Healthy({"ends_after": 300}),
     "speculates": Healthy({"accepts": 0.76}),
 }

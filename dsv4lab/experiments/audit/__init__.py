@@ -1,30 +1,41 @@
 """The audit: under which condition does a server that is up give wrong answers?
 
-It needs of the model only that it finds a needle. This module says what an audit will cost, runs
-its checks in order, and reads the result.
+It needs of the model only that it finds a needle. In a notebook:
+
+    print(*audit.cost(lab))
+    result = audit.examine(lab)  # makes every check
+    lab.conclude(audit.conclude(result))  # "With 3 concurrent streams, the reply has a loop ..."
+
+examining.py makes the checks in order. This module says what they cost, and reads their result.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from dsv4lab import display
-from dsv4lab.conclusion import Conclusion, Sentence, clip, lengths_label, say, seconds_label
-from dsv4lab.errors import Failed, Stopped
+from dsv4lab import display, verdicts
+from dsv4lab.conclusion import Conclusion, Sentence, clip, joined, lengths_label, say, seconds_label
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, row_of, stats
-from dsv4lab.experiments.audit import decoding, lengths, replay, stories, streams
-from dsv4lab.experiments.audit.probes import SHORT_ANSWER_TOKENS, TEXT, NoAnswer, Refused
+from dsv4lab.experiments.audit import cache_use, chats, decoding, replay, streams, usage
+from dsv4lab.experiments.audit.examining import CHECKS, examine
+from dsv4lab.experiments.audit.probes import TEXT
+from dsv4lab.experiments.audit.requests import SHORT_ANSWER_TOKENS
 from dsv4lab.experiments.audit.state import Audit, is_right
 from dsv4lab.experiments.sweep.series import idle_indexer
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.profile.flags import speculation
+from dsv4lab.verdicts import Check
 
-CHECKS = ("short", "length", "token_count", "cache", "streams", "sampling", "long_answer", "decode")
-OPTIONAL = ("sampling", "long_answer")
-LATER = {
-    "streams": streams.check,
-    "sampling": stories.sampling,
-    "long_answer": stories.long_answer,
-    "decode": decoding.check,
+__all__ = ["conclude", "cost", "examine", "example", "figure", "listing", "replay", "show", "table"]
+# About so many tokens has each of the small prompts.
+STORY_TOKENS, CHAT_TOKENS, TOOL_TOKENS, OTHER_STREAM_TOKENS = 24, 44, 200, 70
+THOUGHT_TOKENS = 100
+ABOUT = {
+    "thinking": say("many needles with thinking on, whole and streamed"),
+    "conversations": say("a needle in chats of several shapes"),
+    "structured": say("JSON, asked for with response_format"),
+    "tools": say("chats with tools offered, called and answered"),
+    "cache_use": say("needles again at the end, when the cache has been used"),
 }
 
 
@@ -32,14 +43,28 @@ def cost(lab: Lab) -> list[Sentence]:
     """What the audit of a healthy server asks for. The time comes from this run's needles."""
     audit = Audit(lab)
     settings, groups = audit.settings, audit.counts
+    first_long = [min(group[0], streams.LONGEST_TOKENS) for group in groups[2:3]]
     sizes = [n for group in groups for n in group] + [group[-1] for group in groups[2:]]
-    again = [group[-1] for group in groups]
     sizes += streams.sizes(audit, [group[0] for group in groups], settings.streams)
-    sizes += [min(group[0], streams.LONGEST_TOKENS) for group in groups[2:3]] * 2
-    written = settings.samples * SHORT_ANSWER_TOKENS + min(settings.output_tokens, audit.limit)
-    requests = len(sizes) + 4 * len(again) + settings.samples + decoding.CUTS + 6
-    facts = {"requests": requests, "prompt": sum(sizes), "again": sum(again), "output": written}
-    lines = [say(TEXT["cost"], **facts)]
+    sizes += [groups[0][0], *first_long, *first_long]
+    again = [n for group in groups for n in group] + first_long * decoding.CUTS
+    stories = -(-settings.samples // settings.streams) * settings.streams + 2
+    shapes = len(chats.CONVERSATIONS | chats.RARE_CONVERSATIONS | chats.FORMATS) + 1
+    talks = 4 * shapes + 2 * usage.THOUGHTS + 2
+    texts = decoding.short_texts(audit) + 1
+    sizes += [STORY_TOKENS] * (stories + texts) + [CHAT_TOKENS] * talks
+    sizes += [TOOL_TOKENS] * 4 * len(chats.TOOL_USES) + [decoding.DECODED_TOKENS] * texts
+    sizes += [OTHER_STREAM_TOKENS] * settings.streams
+    written = stories * SHORT_ANSWER_TOKENS + min(settings.output_tokens, audit.limit)
+    written += talks * THOUGHT_TOKENS + texts * decoding.DECODED_TOKENS
+    written += settings.streams * OTHER_STREAM_TOKENS
+    text = (
+        "The audit sends about {requests:,} requests, with {prompt:,} tokens to prefill and about "
+        "{output:,} to write. It asks up to {again:,} tokens again, which a prefix cache makes "
+        "cheap."
+    )
+    requests = len(sizes) + len(again)
+    lines = [say(text, requests=requests, prompt=sum(sizes), again=sum(again), output=written)]
     timed = [r for r in stats.cold(lab.run.records.of("needle")) if r["outcome"] == "pass"]
     if rates := {r["target_tokens"]: r["seconds"] / r["target_tokens"] for r in timed}:
         seconds = sum(n * rates[min(rates, key=lambda seen: abs(seen - n))] for n in sizes)
@@ -53,56 +78,7 @@ def example(lab: Lab) -> str:
     return audit.asker.request(audit.needle(audit.counts[0][0])).prompt
 
 
-def examine(lab: Lab) -> Audit:
-    """Make every check. A check whose result would only repeat an earlier finding is skipped."""
-    audit, why = Audit(lab), say(TEXT["hidden"])
-    try:
-        before = decoding.draft_counts(lab, "before")
-        lengths.Lengths(audit).run()
-        decoding.drafts(audit, before)
-        for check, make in LATER.items() if len(audit.sound_tokens) > 1 else ():
-            audit.asker.check = check
-            try:
-                make(audit)
-            except Refused as error:  # a story may ask for a seed or a length that is not offered
-                if check not in OPTIONAL:
-                    raise
-                audit.made.discard(check)
-                audit.skip(check, say(TEXT["refused"], error=error.reason))
-    except NoAnswer as error:
-        why = say(TEXT["stopped"])
-        _unanswered(audit, error)
-    for check in CHECKS:
-        if audit.status(check) == "skipped" and check not in dict(audit.skipped):
-            audit.skip(check, why if audit.findings else say(TEXT["no_lengths"]))
-    statuses = {check: audit.status(check) for check in (*CHECKS, "drafts")}
-    id = "audit checks" if lab.stage == "audit" else f"audit checks in {lab.stage}"
-    lab.backend.store({"kind": "audit_checks", "id": id, "statuses": statuses})
-    return audit
-
-
-def _unanswered(audit: Audit, error: NoAnswer) -> None:
-    """Make a finding of a request with no answer, and have the server's state diagnosed."""
-    first, condition = error.probes[:1], say(TEXT["when logprobs"])
-    if first and first[0].sampled and audit.asker.check == "sampling":
-        condition = stories.WHEN_SAMPLING
-    elif len(error.probes) > 1:
-        condition = say(TEXT["when many"], streams=len(error.probes))
-    elif first and first[0].tokens:
-        name = "when cache" if audit.asker.check == "cache" else "when truncated"
-        condition = say(TEXT[name], tokens=first[0].tokens)
-    elif first:
-        condition = say(TEXT["when writing"], tokens=first[0].output_tokens)
-    rounds = [error.probes] * (1 + (audit.asker.check == "cache")) if first else []
-    audit.find(audit.asker.check, condition, error.record, *rounds, advice=say(TEXT["try failed"]))
-    try:
-        audit.lab.backend.recover(error.record)
-    except Failed as lost:  # it is recorded, and the finding stands
-        if isinstance(lost, Stopped):
-            raise
-
-
-def _statuses(audit: Audit) -> dict[str, str]:
+def _statuses(audit: Audit) -> dict[str, verdicts.Verdict]:
     """Each check's status. That of drafts applies only where the server is known to speculate."""
     speculates = "drafts" in audit.made or speculation(audit.lab.profile.engine.flags)
     return {check: audit.status(check) for check in ((*CHECKS, "drafts") if speculates else CHECKS)}
@@ -117,8 +93,10 @@ def listing(audit: Audit) -> Frame:
 
 def table(audit: Audit) -> Frame:
     """A row for each check."""
-    rows = _statuses(audit).items()
-    return to_frame({"check": c, "asks": say(TEXT[f"about {c}"]), "status": s} for c, s in rows)
+    return to_frame(
+        {"check": check, "asks": ABOUT.get(check) or say(TEXT[f"about {check}"]), "status": status}
+        for check, status in _statuses(audit).items()
+    )
 
 
 @display.drawing
@@ -151,6 +129,55 @@ def show(lab: Lab, audit: Audit) -> None:
     lab.table("requests", "Every request", listing(audit), folded=True)
 
 
+def _checks(audit: Audit) -> Iterator[Check]:
+    """A typed check for each of the audit's, and one for each part that does not apply."""
+    every = [*audit.asker.records.values(), *audit.asker.others]
+    for name, status in _statuses(audit).items():
+        # The needles of each length are also those of `token_count`.
+        labels = ("short", "length") if name == "token_count" else (name,)
+        records = [record for record in every if record["check"] in labels]
+        asked = [record for record in records if record["kind"] != "audit_round"]
+        answered = [record for record in asked if not record["error"]]
+        reasons = [why for check, why in audit.left_open if check == name]
+        parts = [why for check, why in audit.skipped if check == name]
+        # A request that the server does not offer is listed as such, and is not planned.
+        planned = max(len(answered if parts else asked), 1)
+        check = Check.on(
+            name,
+            records,
+            planned=planned,
+            judged=planned if status == verdicts.PASSED else min(len(answered), planned),
+            fault=status == verdicts.FAILED,
+            missing=joined(reasons) if reasons else "",
+        )
+        if status == verdicts.SKIPPED:
+            yield replace(check, planned=0, judged=0, not_applying=joined(parts))
+        else:
+            yield check
+            part = say("a part of {check}", check=name)
+            yield from (Check.not_offered(part, why) for why in parts)
+
+
+def _longest_prompt(audit: Audit) -> int:
+    answered = [record for record in audit.asker.records.values() if not record["error"]]
+    return max(record["prompt_tokens"] or record["target_tokens"] for record in answered)
+
+
+def _not_tried(audit: Audit) -> Sentence:
+    records = audit.asker.records.values()
+    text = (
+        "Not tried: prompts over {prompt:,} tokens, answers over {answer:,} tokens, more than "
+        "{streams} streams, a cache that has been used further, "
+        "and long prompts with tools or JSON."
+    )
+    return say(
+        text,
+        prompt=_longest_prompt(audit),
+        answer=max(record["completion_tokens"] or 0 for record in records),
+        streams=audit.settings.streams if audit.status("streams") == verdicts.PASSED else 1,
+    )
+
+
 def conclude(audit: Audit) -> Conclusion:
     """Give the verdict, and store each finding's request. The facts are the command's JSON."""
     lines, findings, notes = [], [], list(audit.notes)
@@ -160,19 +187,25 @@ def conclude(audit: Audit) -> Conclusion:
         if finding.rounds:
             findings[-1]["request"] = path = str(replay.save(audit.lab, finding))
             lines.append(say(TEXT["replay"], path=path))
+    checks, statuses = list(_checks(audit)), _statuses(audit)
+    verdict = verdicts.decide(checks)
+    made = sum(status == verdicts.PASSED for status in statuses.values())
     if findings:
         lines.insert(0, say(TEXT["fails"], count=len(findings)))
-    else:
-        longest = max(record["prompt_tokens"] or 1 for record in audit.asker.records.values())
-        lines = [say(TEXT["passes"], made=len(audit.made), longest=longest), say(TEXT["unseen"])]
+    elif verdict == verdicts.PASSED:
+        longest = _longest_prompt(audit)
+        lines = [say(TEXT["passes"], made=made, longest=longest), cache_use.reach(audit)]
+        lines += [_not_tried(audit), say(TEXT["unseen"])]
         notes += idle_indexer(audit.lab.profile, longest)
-    skipped = [say(TEXT["skipped"], check=check, why=why) for check, why in audit.skipped]
-    statuses, facts = _statuses(audit), {"findings": findings}
+    else:
+        text = "The audit could not judge every check. It found nothing wrong in {made} of {total}."
+        lines = [say(text, made=made, total=len(statuses))]
+    facts: Json = {"findings": findings}
     facts["skipped"] = [{"check": check, "message": why} for check, why in audit.skipped]
+    facts["not_judged"] = [{"check": check, "message": why} for check, why in audit.left_open]
     facts["checks"] = [{"check": check, "status": status} for check, status in statuses.items()]
-    whole = set(statuses.values()) == {"passed"}
-    badge = {"name": "audit", "status": "failed" if findings else "passed" if whole else "mixed"}
-    return Conclusion(lines, skipped + notes, not findings, [badge], facts=facts)
+    badge = {"name": "audit", "status": verdict}
+    return Conclusion(lines, notes, badges=[badge], facts=facts, checks=checks)
 
 
 def _paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
@@ -181,7 +214,8 @@ def _paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
         for records in (first, second)
     )
     for check in (check for check in old if check in new):
-        if (pair := (old[check], new[check])) != ("skipped", "skipped"):
+        pair = old[check], new[check]
+        if {verdicts.PASSED, verdicts.FAILED}.intersection(pair):
             verdict = stats.SAME if pair[0] == pair[1] else stats.TURNS.get(pair, stats.UNLIKE)
             yield row_of(f"audit, {check}", pair, verdict)
 

@@ -7,8 +7,19 @@ from dataclasses import replace
 from dsv4lab.client.reply import hit_cache
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import needle, stats
+from dsv4lab.experiments.audit import cache_use
 from dsv4lab.experiments.audit.probes import MIDDLE, TEXT, Probe, Refused
-from dsv4lab.experiments.audit.state import NO_LIMIT, UNLIKELY, Audit, is_certain, is_right
+from dsv4lab.experiments.audit.state import (
+    DOUBTFUL,
+    NO_LIMIT,
+    TRY_PARSERS,
+    UNLIKELY,
+    Audit,
+    is_certain,
+    is_leak,
+    is_right,
+    is_wrong,
+)
 from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
 from dsv4lab.records import AuditRecord
 
@@ -19,6 +30,12 @@ NEAR_THE_LIMIT = 0.85
 THINKING_TOKENS, MOST_EXTRA_TOKENS = 2048, 8
 TOO_LONG = re.compile("length|too long|context|tokens", re.IGNORECASE)
 HALVINGS = 4  # in the search for the shortest prompt that goes wrong
+MOST_AT_ONE_LENGTH = 24  # needles, while the misses there may be chance
+MOST_CUT_OFF = 3  # needles in a row, while the model thinks
+
+
+class StillThinking(Exception):
+    """The model's thinking leaves it no tokens for an answer."""
 
 
 def _evades(record: AuditRecord) -> bool:
@@ -33,7 +50,8 @@ class Lengths:
         self.audit, self.asker = audit, audit.asker
         self.verdicts: dict[tuple[int, float], Asked | None] = {}  # by count and depth
         self.asked: dict[Probe, AuditRecord] = {}
-        self.hits: set[bool | None] = set()
+        self.again: list[AuditRecord] = []  # needles that were right cold, asked again
+        self.postponed: int | None = None  # the length at which a needle at the start is still due
 
     def run(self) -> None:
         audit = self.audit
@@ -42,8 +60,8 @@ class Lengths:
             try:
                 if not self._group(counts):
                     if counts != audit.counts[-1]:
-                        audit.skip("length", say(TEXT["not_longer"], tokens=counts[-1]))
-                    break
+                        audit.leave_open("length", say(TEXT["not_longer"], tokens=counts[-1]))
+                    return
             except Refused as error:  # a server that states no limit may still have one
                 status = error.record["http_status"]
                 too_long = status == 413 or (status == 400 and TOO_LONG.search(error.reason))
@@ -51,8 +69,15 @@ class Lengths:
                     raise
                 audit.skip("length", say(TEXT["too_long"], tokens=counts[0], error=error.reason))
                 break
-        self._stray_misses()
-        self._what_was_not_seen()
+
+    def finish(self) -> None:
+        """Ask the longest prompt's needle at the start. It waits until the cache has been used."""
+        if self.postponed:
+            print(f"A needle at the start of {self.postponed:,} tokens")
+            self.asker.check = "length"
+            if wrong := self._from_the_start(self.postponed):
+                self._name(*wrong)
+            self.postponed = None
 
     def _calibrate(self) -> None:
         """Learn from the first needle how to ask: the style, room to think, and the usage."""
@@ -77,17 +102,47 @@ class Lengths:
         self.asker.check = "short" if is_first else "length"
         print(f"Needles of {counts[0]:,} to {counts[-1]:,} tokens")
         wrong = next(filter(None, map(self.wrong, counts)), None)
-        if not wrong and counts[0] > 3 * WINDOW_TOKENS:
+        is_long = counts[0] > 3 * WINDOW_TOKENS
+        if not wrong and is_long and counts != audit.counts[-1]:
             wrong = self._from_the_start(counts[-1])
         if wrong:
             self._name(*wrong)
             return False
+        if self._misses_often(counts):
+            return False
+        if is_long and counts == audit.counts[-1]:
+            self.postponed = counts[-1]
         right = [(p, r) for p, r in self.asked.items() if p.tokens in counts and is_right(r)]
         audit.sound_words[counts[0]] = right[0][0].words
         audit.made |= {self.asker.check, "token_count"}
         if audit.status("cache") != "failed":
             self._again(right)
         return True
+
+    def _misses_often(self, counts: list[int]) -> bool:
+        """Judge the rate of misses at one length. While it is doubtful, ask more needles there."""
+        if self.audit.lab.strength == "weak":
+            return False
+        for words in itertools.count(STEADY_KEYS):
+            here = [(p, r) for p, r in self.asked.items() if p.tokens in counts]
+            misses = [(probe, record) for probe, record in here if not is_right(record)]
+            chance = stats.chance(len(misses), len(here))
+            if not UNLIKELY <= chance < 10 * DOUBTFUL or len(here) >= MOST_AT_ONE_LENGTH:
+                break
+            self.ask(counts[words % len(counts)], MIDDLE, words)
+        facts = {"tokens": counts[-1], "count": len(misses), "asked": len(here)}
+        shown = [miss for miss in misses if is_certain(miss[1])] or misses
+        if chance < UNLIKELY or any(is_certain(record) for _, record in misses):
+            probe, record = shown[0]
+            self.audit.find("length", say(TEXT["when often"], **facts), record, [probe], tries=8)
+            return True
+        if chance < DOUBTFUL:
+            text = (
+                "At about {tokens:,} tokens, {count} of {asked} needles were missed. "
+                "Measure that rate with `dsv4lab needle`."
+            )
+            self.audit.leave_open("length", say(text, **facts))
+        return False
 
     def _from_the_start(self, tokens: int) -> Asked | None:
         """Ask a needle at the start. A small model loses sight of that just short of its limit.
@@ -107,13 +162,22 @@ class Lengths:
 
     def ask(self, tokens: int, depth: float, words: int) -> Asked:
         """Ask one needle, and once more if its count came out wrong."""
-        record = self.asker.ask(probe := self.audit.needle(tokens, depth=depth, words=words))
+        for serial in range(MOST_CUT_OFF):
+            probe = self.audit.needle(tokens, depth=depth, words=words, serial=serial)
+            record = self.asker.ask(probe)
+            if is_right(record) or is_wrong(record):
+                break
+        else:
+            raise StillThinking
         if _evades(record) and self._leaves_chat(probe):
             return self.ask(tokens, depth, words)
         self.asked[probe], missing = record, tokens - (record["prompt_tokens"] or tokens)
         if depth == MIDDLE and 0 < abs(missing) < MOST_EXTRA_TOKENS and not is_certain(record):
             probe = replace(probe, extra=probe.extra + missing)
             record = self.asked[probe] = self.asker.ask(probe)
+        is_new = probe not in self.audit.right_at_first
+        if is_new and is_right(record) and not any(self.verdicts.values()):
+            self.audit.right_at_first.append(probe)
         return probe, record
 
     def _leaves_chat(self, evaded: Probe) -> bool:
@@ -159,6 +223,8 @@ class Lengths:
             condition = say(TEXT["when truncated"], tokens=tokens)
             advice = say(TEXT["try truncated"])
             return audit.find("length", condition, record, [probe], advice=advice)
+        if cache_use.has_turned(audit):
+            return None
         way = 1 if tokens + COMPRESSION <= audit.ceiling else -1
         beside = [tokens + way * step for step in range(1, COMPRESSION)]
         if probe.depth != MIDDLE or all(map(self.wrong, beside)):
@@ -191,6 +257,8 @@ class Lengths:
         audit = self.audit
         right = [n for (n, d), wrong in self.verdicts.items() if d == probe.depth and not wrong]
         if not (shorter := [n for n in right if n < probe.tokens] or audit.sound_tokens):
+            if self._only_when_whole(probe, record):
+                return None
             story = Probe(audit.story_style)  # the smallest request that we have
             if "flaw" in (told := self.asker.ask(story)):
                 probe, record = story, told
@@ -203,8 +271,33 @@ class Lengths:
                     probe, record = wrong
                 else:
                     low = middle
-        condition = say(TEXT["when length"], right=low, wrong=probe.tokens)
+        # One needle that was found does not show that recall is sound there.
+        below = [self.ask(low, probe.depth, words)[1] for words in range(STEADY_KEYS)]
+        place = probe.tokens, probe.depth
+        above = [r for p, r in self.asked.items() if (p.tokens, p.depth) == place]
+        text = (
+            "Past some prompt length (right at {right:,} tokens, wrong at {wrong:,}; needles "
+            "found: {found} of {asked}, and {then_found} of {then_asked})"
+        )
+        if not all(map(is_right, below)):
+            text = (
+                "More often as the prompt grows, with no sharp edge (at {right:,} and at {wrong:,} "
+                "tokens, needles found: {found} of {asked}, and {then_found} of {then_asked})"
+            )
+        counts = {"found": sum(map(is_right, below)), "asked": len(below)}
+        counts |= {"then_found": sum(map(is_right, above)), "then_asked": len(above)}
+        condition = say(text, right=low, wrong=probe.tokens, **counts)
         return audit.find("length", condition, record, [probe])
+
+    def _only_when_whole(self, probe: Probe, record: AuditRecord) -> bool:
+        """Make a finding if the same needles are right when they are streamed."""
+        twins = [replace(probe, words=words, serial=1) for words in range(STEADY_KEYS)]
+        if not all(is_right(self.asker.together([twin])[0]) for twin in twins):
+            return False
+        condition = say("When the reply is not streamed (streamed replies are right)")
+        advice = TRY_PARSERS if is_leak(record) else say(TEXT["try streamed"])
+        self.audit.find("short", condition, record, [probe], advice=advice)
+        return True
 
     def _again(self, right: list[Asked]) -> None:
         """Ask again what was right cold, the latest first. Without a cache hit, once is enough."""
@@ -213,21 +306,39 @@ class Lengths:
             record = self.asker.ask(probe, again=1)
             if record["start"] != cold["start"]:  # a restart emptied the cache, so that filled it
                 record = self.asker.ask(probe, again=2)
-            self.hits.add(hit_cache(record))
+            self.again.append(record)
             misses += [] if is_right(record) else [record]
             if is_certain(record) or len(misses) == min(3, len(right)):
                 condition = say(TEXT["when cache"], tokens=probe.tokens)
                 return self.audit.find("cache", condition, record, [probe], [probe])
             if not (misses or hit_cache(record)):
                 break
-        if misses:
-            self.audit.notes.append(say(TEXT["cached_misses"], count=len(misses)))
         return None
 
-    def _stray_misses(self) -> None:
+    def judge_cache(self, hit_tokens: float | None) -> None:
+        """Judge the needles that were asked again. `hit_tokens` is what /metrics counted."""
+        audit = self.audit
+        if audit.status("cache") == "failed" or not self.again:
+            return
+        if misses := sum(map(is_wrong, self.again)):
+            line = say(TEXT["cached_misses"], count=misses)
+            if stats.chance(misses, len(self.again)) < DOUBTFUL:
+                audit.leave_open("cache", line)
+            else:
+                audit.notes.append(line)
+        hits = {hit_cache(record) for record in self.again}
+        tokens = sum(record["target_tokens"] for record in self.again)
+        if True in hits or (None in hits and (hit_tokens or 0) >= tokens / 2):
+            audit.made.add("cache")
+        elif False in hits or hit_tokens is not None:
+            audit.skip("cache", say(TEXT["no_cache"]))
+        else:
+            audit.skip("cache", say(TEXT["unconfirmed_cache"]))
+
+    def stray_misses(self) -> None:
         """Judge the misses that did not come again. A few are the model's; many are not."""
         misses = [(probe, record) for probe, record in self.asked.items() if not is_right(record)]
-        if not misses or any(self.verdicts.values()):
+        if not misses or any(self.verdicts.values()) or self.audit.status("length") == "failed":
             return
         counts = {"count": len(misses), "asked": len(self.asked)}
         if stats.chance(len(misses), len(self.asked)) < UNLIKELY:
@@ -237,7 +348,7 @@ class Lengths:
             places = ", ".join(f"{n:,}" for n in sorted({probe.tokens for probe, _ in misses}))
             self.audit.notes.append(say(TEXT["stray_misses"], places=places, **counts))
 
-    def _what_was_not_seen(self) -> None:
+    def what_was_not_seen(self) -> None:
         audit = self.audit
         if (longest := max(audit.settings.lengths, default=0)) > audit.limit:
             audit.skip("length", say(TEXT["over_limit"], tokens=longest, limit=audit.limit))
@@ -246,8 +357,3 @@ class Lengths:
         if inexact := [n for n in planned if n not in reached]:
             audit.skip("token_count", say(TEXT["inexact"], counts=", ".join(map(str, inexact))))
             audit.made -= {"token_count"} if inexact == planned else set()
-        if self.hits == {False}:
-            audit.skip("cache", say(TEXT["no_cache"]))
-        elif self.hits:
-            audit.made.add("cache")
-            audit.notes += [] if True in self.hits else [say(TEXT["unconfirmed_cache"])]

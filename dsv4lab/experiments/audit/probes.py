@@ -1,22 +1,28 @@
-"""The audit's requests: how each is made, sent and judged."""
+"""The audit's probes: how each becomes a request, and is asked only once."""
 
 import contextlib
+import itertools
 import re
+import time
 import uuid
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from random import Random
-from typing import Any, Literal
-
-import pydantic
+from typing import Any
 
 from dsv4lab import files
-from dsv4lab.client import form, stream
+from dsv4lab.client import background, form, stream
+from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM
 from dsv4lab.client.endpoint import Unanswered
-from dsv4lab.client.reply import REFUSED, Reply
-from dsv4lab.conclusion import clip
+from dsv4lab.client.reply import REFUSED, Reply, server_fault
+from dsv4lab.conclusion import clip, say
 from dsv4lab.errors import TooLong
 from dsv4lab.experiments import Endpoint, Json, Lab, needle
+from dsv4lab.experiments.audit import chats
+from dsv4lab.experiments.audit.chats import Chat
+from dsv4lab.experiments.audit.requests import SHORT_ANSWER_TOKENS, Request
 from dsv4lab.records import UNANSWERED, AuditRecord
 
 TEXT = files.data_beside(__file__, "sentences.yaml")
@@ -24,8 +30,9 @@ WORDS = files.data_beside(__file__, "prompts.yaml")
 MIDDLE = 0.5  # a needle here moves with the prompt's length, so it meets every alignment
 FOREIGN = "the key of another request"
 TEMPERATURE, TOP_P, TOP_K = 1.0, 0.95, 20
-SHORT_ANSWER_TOKENS = 48
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+OVERLAPPING_SHARE = 0.75  # of a round's requests must be in flight at one moment
+LOAD_TRIES = 3
+NO_OVERLAP = say("The requests were not in flight together. Run it again, or with fewer streams.")
 
 
 @dataclass(frozen=True)
@@ -44,72 +51,13 @@ class Probe:
     forced: bool = False  # go on past the end token
 
 
-class Request(pydantic.BaseModel):
-    """A request as it is sent, and what its reply is judged by."""
-
-    path: Literal["/v1/chat/completions", "/v1/completions"]
-    body: Json
-    key: str | None = None
-    prompt_tokens: int = 0
-
-    @property
-    def style(self) -> str:
-        return next(style for style, path in stream.PATHS.items() if path == self.path)
-
-    @property
-    def prompt(self) -> str:
-        return str(self.body.get("prompt") or self.body["messages"][0]["content"])
-
-    @pydantic.field_validator("body")
-    @classmethod
-    def _can_be_sent(cls, body: Json) -> Json:
-        match body:
-            case {"max_tokens": int(), "prompt": str()}:
-                return body
-            case {"max_tokens": int(), "messages": [{"content": str()}]}:
-                return body
-        raise ValueError("it needs max_tokens, and a prompt or one message")
-
-    def fitted(self, endpoint: Endpoint) -> Endpoint:
-        """The endpoint, set to read a reply as thinking only if this request asks for that."""
-        thinks = bool(files.section(self.body, "chat_template_kwargs").get("thinking"))
-        return endpoint if endpoint.thinking == thinks else replace(endpoint, thinking=thinks)
-
-    def ask(self, lab: Lab, endpoint: Endpoint) -> Json:
-        """Send it alone, and judge the reply."""
-        rest = {k: v for k, v in self.body.items() if k not in ("model", "prompt", "messages")}
-        endpoint = self.fitted(endpoint)
-        reply = endpoint.ask(self.prompt, rest["max_tokens"], self.style, extra_body=rest)
-        return self.judged(lab, reply, set())
-
-    def judged(self, lab: Lab, reply: Reply, other_keys: set[str | None]) -> Json:
-        """The keys of its record. A story passes by its form alone."""
-        if self.key:
-            reply = reply.unless_truncated(self.prompt_tokens)
-            reply = needle.inspected(lab, reply, self.prompt, self.key, self.style)
-            if any(key in reply.text for key in other_keys - {self.key} if key):
-                reply = replace(reply, flaw=form.Flaw(FOREIGN, 0))
-            outcome = needle.judge(reply, [self.key])
-        else:
-            model: form.Model = "any" if self.body.get("temperature") else "weak"
-            reply = reply.inspected(self.prompt, model, copies=True)
-            if self.body.get("ignore_eos") and not reply.failure:  # only a loop can tell anything
-                reply = replace(reply, flaw=form.first_loop(reply.text or reply.reasoning))
-            outcome = "wrong" if reply.flaw else "pass"
-        record = reply.record(outcome) | {"key": self.key}
-        if flaw := reply.flaw:
-            text = reply.text if reply.text.strip() else reply.reasoning
-            share = flaw.at / max(len(text), 1)
-            record["flaw_token"] = round(share * (reply.completion_tokens or len(text) / 4))
-            record["rambles"] = flaw.kind == form.LOOP and not form.first_loop(text, "weak")
-            record["flaw_text"] = form.around(text, flaw)
-        return record
+Probes = Sequence[Probe | Chat]
 
 
 class NoAnswer(Exception):
     """One of these requests, which were sent together, got no answer."""
 
-    def __init__(self, probes: list[Probe], record: AuditRecord) -> None:
+    def __init__(self, probes: Probes, record: AuditRecord) -> None:
         self.probes, self.record = probes, record
         self.reason = clip(str(record["error"]), 200)
 
@@ -118,9 +66,18 @@ class Refused(NoAnswer):
     """The server does not offer what was asked."""
 
 
-def _require_answer(probes: list[Probe], record: AuditRecord) -> None:
-    if record["outcome"] in UNANSWERED:
-        raise (Refused if record["http_status"] in REFUSED else NoAnswer)(probes, record)
+class Declined(NoAnswer):
+    """The server was too busy or did not let us in, which says nothing of its answers."""
+
+
+class NoLoad(Exception):
+    """The load that a request needed did not hold."""
+
+
+def no_answer(probes: Probes, record: AuditRecord) -> NoAnswer:
+    if record["http_status"] in REFUSED:
+        return Refused(probes, record)
+    return NoAnswer(probes, record) if server_fault(record) else Declined(probes, record)
 
 
 class Asker:
@@ -128,7 +85,10 @@ class Asker:
 
     def __init__(self, lab: Lab) -> None:
         self.lab, self.check = lab, ""  # a record names the check that first asked for it
-        self.records: dict[object, AuditRecord] = {}
+        # By the probe and its `again`, or by the batch and the place in it.
+        self.records: dict[tuple[Probe | Chat | str, int], AuditRecord] = {}
+        self.others: list[Any] = []  # the records of rounds and of logprobs, each with its check
+        self.story_room = THINKING_ROOM  # for thinking, until a first story has shown its length
         # A seed of its own keeps these prompts apart from the needle stage's, which are cached.
         own = {"task": "single", "seed": lab.run.seed + 1}
         self.labs = {style: lab.at({"needle": own | {"style": style}}) for style in stream.PATHS}
@@ -138,7 +98,7 @@ class Asker:
         settings = self.lab.profile.needle
         return files.digest(settings.language, needle.filler_of(settings, 0)[1])
 
-    def ask(self, probe: Probe, again: int = 0) -> AuditRecord:
+    def ask(self, probe: Probe | Chat, again: int = 0) -> AuditRecord:
         """Ask one probe alone. With another `again`, the same prompt is sent once more."""
 
         def send(endpoint: Endpoint) -> Json:
@@ -147,54 +107,93 @@ class Asker:
         if (probe, again) not in self.records:
             question = {"probe": asdict(probe), "again": again, "wording": self._wording}
             self.records[probe, again] = self.lab.measure("audit", question, send, recover=False)
-        _require_answer([probe], self.records[probe, again])
-        return self.records[probe, again]
+        record = self.records[probe, again]
+        if record["outcome"] in UNANSWERED:
+            raise no_answer([probe], record)
+        return record
 
-    def together(self, probes: list[Probe]) -> list[AuditRecord]:
-        """Stream these probes at once. If that is interrupted, all are asked again."""
+    def together(self, probes: Probes, *, overlapping: bool = False) -> list[AuditRecord]:
+        """Send these probes at once. If that is interrupted, all are asked again.
+
+        With `overlapping` they must have been in flight together, or `NoLoad` is raised.
+        """
 
         def send(endpoint: Endpoint) -> Json:
             head = {"kind": "audit", "batch": uuid.uuid4().hex[:12], "start": endpoint.start}
             heads = [head | self.lab.labels | self._about(probe, len(probes)) for probe in probes]
-            records = send_together(self.lab, endpoint, list(map(self.request, probes)), heads)
-            worst = max(records, key=lambda r: (r["outcome"] in UNANSWERED, r["seconds"]))
+            requests = [self.request(probe) for probe in probes]
+            records, held = send_together(self.lab, endpoint, requests, heads)
+            worst = max(records, key=lambda r: (server_fault(r), bool(r["error"]), r["seconds"]))
             state = {name: worst.get(name) for name in ("error", "http_status", "seconds")}
             outcome = worst["outcome"] if worst["outcome"] in UNANSWERED else "done"
-            return {"batch": head["batch"], "outcome": outcome, **state}
+            # A garbled reply is evidence whether or not the requests met.
+            held = held or not overlapping or any("flaw" in record for record in records)
+            return {"batch": head["batch"], "outcome": outcome, "load_held": held, **state}
 
         question = {"probes": files.digest(list(map(asdict, probes)), self._wording)}
-        whole = self.lab.measure("audit_round", question, send, recover=False)
+        whole = self.under_load("audit_round", question, send)
         records = [r for r in self.lab.run.records.of("audit") if r.get("batch") == whole["batch"]]
         records.sort(key=lambda record: record["index"])
         self.records |= {(whole["batch"], record["index"]): record for record in records}
-        _require_answer(probes, whole)
+        if whole["outcome"] in UNANSWERED:
+            raise no_answer(probes, whole)
+        if not background.held(whole):
+            raise NoLoad
         return records
 
-    def _about(self, probe: Probe, streams: int) -> Json:
-        about = {"check": self.check, "streams": streams, "target_tokens": probe.tokens}
+    def under_load(self, kind: str, question: Json, send: Callable[[Endpoint], Json]) -> Any:
+        """A question's record. It is asked a few times more while its load does not hold."""
+        for _ in range(LOAD_TRIES):
+            record = self.lab.measure(kind, question, send, valid=background.held, recover=False)
+            if background.held(record) or record["outcome"] in UNANSWERED:
+                break
+        self.others.append(record | {"check": self.check})
+        return record
+
+    def _about(self, probe: Probe | Chat, streams: int) -> Json:
+        tokens = probe.tokens if isinstance(probe, Probe) else 0
+        about = {"check": self.check, "streams": streams, "target_tokens": tokens}
         return about | {"probe": asdict(probe)}
 
-    def request(self, probe: Probe) -> Request:
+    def request(self, probe: Probe | Chat) -> Request:
         """Make the request. The same probe always gives the same one."""
         rng = Random(f"{self.lab.run.seed} {probe}")
         options: Json = {"temperature": 0, "max_tokens": probe.output_tokens}
+        if probe.sampled:
+            options |= {"temperature": TEMPERATURE, "top_p": TOP_P}
+        if isinstance(probe, Probe):
+            return self._request(probe, options, rng)
+        fields, key = chats.draw(probe, rng)
+        return Request(
+            path="/v1/chat/completions",
+            body=fields | options | {TEMPLATE: {"thinking": probe.thinking}},
+            key=key,
+            streamed=probe.streamed,
+            reasons=probe.reasons,
+            held_to_format=probe.held_to_format,
+        )
+
+    def _request(self, probe: Probe, options: Json, rng: Random) -> Request:
         if probe.tokens:
             prompt, key = self._needle(probe, rng)
         else:
             asks = WORDS["long" if probe.output_tokens > SHORT_ANSWER_TOKENS else "short"]
             topic = WORDS["topics"][probe.words % len(WORDS["topics"])]
             prompt, key = f"{rng.randrange(10**6)}. {asks[probe.style].format(topic)}", None
-        if probe.sampled:
-            options |= {"temperature": TEMPERATURE, "top_p": TOP_P}
-            # A seed lets a reply be replayed. But it takes vLLM off its usual sampling kernel.
-            options |= {} if probe.serial % 2 else {"seed": rng.randrange(10**9)}
+        # A seed lets a reply be replayed. But it takes vLLM off its usual sampling kernel.
+        if probe.sampled and probe.serial % 2 == 0:
+            options["seed"] = rng.randrange(10**9)
         options |= {"top_k": TOP_K} if probe.narrow else {}
         options |= {"ignore_eos": True} if probe.forced else {}
         # Thinking would use up a story's tokens, and leave no text to judge.
         blank = Endpoint("", thinking=self.lab.profile.requests.thinking and bool(key))
         body = {k: v for k, v in blank.body(prompt, probe.style).items() if k != "model"}
         path: Any = stream.PATHS[probe.style]
-        return Request(path=path, body=body | options, key=key, prompt_tokens=probe.tokens)
+        is_short_story = not key and probe.output_tokens <= SHORT_ANSWER_TOKENS
+        room = self.story_room if is_short_story else THINKING_ROOM
+        return Request(
+            path=path, body=body | options, key=key, prompt_tokens=probe.tokens, room=room
+        )
 
     def _needle(self, probe: Probe, rng: Random) -> tuple[str, str]:
         """A needle's prompt and key. With the needle in the middle, its count is exact.
@@ -230,22 +229,36 @@ class Asker:
 
 def send_together(
     lab: Lab, endpoint: Endpoint, requests: list[Request], heads: list[Json]
-) -> list[AuditRecord]:
-    """Stream requests of one style at once. Each record is stored as it ends, with its head."""
+) -> tuple[list[AuditRecord], bool]:
+    """Send requests of one style at once, and say whether they were in flight together.
+
+    They are streamed unless they say otherwise. Each record is stored as it ends, with its head.
+    """
     keys, records = {request.key for request in requests}, dict[int, AuditRecord]()
 
     def keep(index: int, reply: Reply) -> None:
-        judged = requests[index].judged(lab, reply, keys)
+        is_foreign = any(key in reply.text for key in keys - {requests[index].key} if key)
+        judged = requests[index].judged(lab, reply, form.Flaw(FOREIGN, 0) if is_foreign else None)
         records[index] = lab.backend.store(heads[index] | {"index": index} | judged)
 
-    payloads = [
-        stream.encode(
-            r.fitted(endpoint),
-            r.prompt,
-            r.style,
-            **{k: v for k, v in r.body.items() if k != "prompt"},
-        )
-        for r in requests
-    ]
-    stream.send(requests[0].fitted(endpoint), payloads, requests[0].style, keep=keep)
-    return [records[index] for index in range(len(requests))]
+    def ask_whole(index: int) -> tuple[float, float]:
+        reply = requests[index].send(endpoint)
+        ended = time.perf_counter()
+        keep(index, reply)
+        return ended - reply.seconds, ended
+
+    if requests[0].streamed is False:
+        with ThreadPoolExecutor(min(len(requests), 256)) as pool:
+            spans = list(pool.map(ask_whole, range(len(requests))))
+    else:
+        payloads = [request.payload(endpoint) for request in requests]
+        replies = stream.send(endpoint, payloads, requests[0].style, keep=keep)
+        spans = [(reply.sent, reply.sent + reply.seconds) for reply in replies]
+    held = most_at_once(spans) >= OVERLAPPING_SHARE * len(requests)
+    return [records[index] for index in range(len(requests))], held
+
+
+def most_at_once(spans: list[tuple[float, float]]) -> int:
+    """The most of these spans of time that share a moment."""
+    changes = [(start, -1) for start, _ in spans] + [(end, 1) for _, end in spans]
+    return -min(itertools.accumulate(change for _, change in sorted(changes)))

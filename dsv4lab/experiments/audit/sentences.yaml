@@ -2,9 +2,6 @@
 # it is written here.
 
 # Before it starts
-cost: >-
-  The audit sends about {requests:,} requests, with {prompt:,} tokens to prefill and up to
-  {output:,} to write. It asks {again:,} tokens again, which a prefix cache makes cheap.
 time: Going by this run's needles, the prefills take about {time}.
 more: >-
   A server without /tokenize gets one more prefill of each length. Confirming a miss, or narrowing
@@ -18,7 +15,6 @@ unseen: >-
 fails: "The server gives wrong answers. Findings: {count}."
 finding: "{condition}, {evidence}. {advice}"
 replay: "To send that again: dsv4lab audit --url URL --replay {path}"
-skipped: "Skipped ({check}): {why}"
 still_wrong: "The stored request still goes wrong: {evidence}."
 now_right: The stored request is now answered rightly. Only a whole audit shows that the server is.
 
@@ -36,7 +32,6 @@ about drafts: how many speculative tokens were accepted for the needles
 # The condition, which starts a finding
 when short: "Always, even for a short prompt of {tokens:,} tokens asked alone and greedily"
 when story: When asked for free text, alone and greedily
-when length: "Past some prompt length (right at {right:,} tokens, wrong at {wrong:,})"
 when truncated: "At a prompt length of {tokens:,} tokens"
 when often: >-
   Often at a prompt length of about {tokens:,} tokens, with no steady pattern ({count} of {asked}
@@ -94,7 +89,6 @@ try failed: Give the server's log to `dsv4lab diagnose`.
 # Why a check, or a part of one, is skipped
 hidden: An earlier finding would hide its result.
 stopped: The audit stopped at a request with no answer.
-no_lengths: No length beyond the shortest was asked.
 not_longer: "Prompts beyond {tokens:,} tokens were not asked, since a shorter one went wrong."
 too_long: "The server refused a prompt of {tokens:,} tokens: {error}"
 over_limit: "A length of {tokens:,} is over the server's limit, so it was shortened to fit {limit:,}."

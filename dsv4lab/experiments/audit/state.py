@@ -4,15 +4,23 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from dsv4lab.client import form
 from dsv4lab.conclusion import Sentence, clip, say
 from dsv4lab.experiments import BadInput, Lab, stats
-from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Request
+from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Probes
+from dsv4lab.experiments.audit.requests import Request
 from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
 from dsv4lab.records import AuditRecord
+from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED, SKIPPED, Verdict
 
 V4_BLOCK_TOKENS = 256  # a multiple of every other usual block size too
 NO_LIMIT = 1 << 30
 UNLIKELY = 0.001  # misses that chance gives less often than this are a finding
+DOUBTFUL = 0.01  # and these are too many to pass
+TRY_PARSERS = say(
+    "That is a parser's leak. Try without --tool-call-parser, --reasoning-parser or any proxy, "
+    "and check --tokenizer-mode and the model's end token."
+)
 
 
 @dataclass(frozen=True)
@@ -52,17 +60,42 @@ def is_right(record: AuditRecord) -> bool:
     return bool(stats.is_right(record))
 
 
+def is_wrong(record: AuditRecord) -> bool:
+    """Whether a reply counts against the server. One that was cut off while thinking does not."""
+    is_thinking = record["outcome"] == "cut_off" and record["reasoning"] and not record["answer"]
+    return is_certain(record) or not (is_right(record) or is_thinking)
+
+
+def is_leak(record: AuditRecord) -> bool:
+    """Whether a reply is sound but for markup that should have been taken out of it."""
+    if record.get("flaw") not in (form.MARKUP, form.SPECIAL):
+        return False
+    rest = record["answer"]
+    leaks = 0
+    for kind in (form.SPECIAL, form.MARKUP):
+        rest, count = form.LEAKS[kind].subn("", rest)
+        leaks += count * (kind == form.SPECIAL)
+    has_key = (record.get("key") or "") in rest
+    return has_key and leaks <= 2 and bool(rest.strip()) and not form.first_loop(rest)
+
+
 @dataclass
 class Audit:
     """The state of an audit, and in the end its result."""
 
     lab: Lab
     findings: list[Finding] = field(default_factory=list)
-    skipped: list[tuple[str, Sentence]] = field(default_factory=list)  # a check, or a part, and why
+    # A check, or a part of one, with the reason: what does not apply, and what was not judged.
+    skipped: list[tuple[str, Sentence]] = field(default_factory=list)
+    left_open: list[tuple[str, Sentence]] = field(default_factory=list)
     notes: list[Sentence] = field(default_factory=list)
     made: set[str] = field(default_factory=set)  # the checks that judged something
     # For each length that was right, one of its counts, and a key's words that were found there.
     sound_words: dict[int, int] = field(default_factory=dict)
+    right_at_first: list[Probe] = field(default_factory=list)  # needles, up to the first miss
+    thinks: bool = False  # it shows reasoning when it is asked to
+    used_tokens: int = 0  # that the audit had put into the cache, at its last needles
+    served_tokens: int = 0  # by the server's own count, then
 
     def __post_init__(self) -> None:
         profile = self.lab.profile
@@ -115,19 +148,30 @@ class Audit:
         check: str,
         condition: Sentence,
         record: AuditRecord,
-        *rounds: list[Probe],
+        *rounds: Probes,
         tries: int = 1,
         advice: Sentence | None = None,
     ) -> None:
         """Add a finding, with the record and the requests that show it."""
         requests = [[self.asker.request(probe) for probe in probes] for probes in rounds]
-        advice = advice or say(TEXT[f"try {check}"])
+        advice = advice or (TRY_PARSERS if is_leak(record) else say(TEXT[f"try {check}"]))
         self.findings.append(Finding(check, condition, evidence(record), advice, requests, tries))
 
     def skip(self, check: str, why: Sentence) -> None:
-        self.skipped.append((check, why))
+        """List a check, or a part of one, that this server or profile cannot offer."""
+        if (check, why) not in self.skipped:
+            self.skipped.append((check, why))
 
-    def status(self, check: str) -> str:
+    def leave_open(self, check: str, why: Sentence) -> None:
+        """List a check that applies and lacks evidence. The audit then does not pass."""
+        if (check, why) not in self.left_open:
+            self.left_open.append((check, why))
+
+    def status(self, check: str) -> Verdict:
         if any(finding.check == check for finding in self.findings):
-            return "failed"
-        return "passed" if check in self.made else "skipped"
+            return FAILED
+        if check in dict(self.left_open):
+            return NOT_JUDGED
+        if check in self.made:
+            return PASSED
+        return SKIPPED if check in dict(self.skipped) else NOT_JUDGED

@@ -6,14 +6,8 @@ from dataclasses import replace
 from dsv4lab.client import form
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.audit.probes import (
-    SHORT_ANSWER_TOKENS,
-    TEMPERATURE,
-    TEXT,
-    TOP_P,
-    Probe,
-    Refused,
-)
+from dsv4lab.experiments.audit.probes import TEMPERATURE, TEXT, TOP_P, Probe, Refused
+from dsv4lab.experiments.audit.requests import SHORT_ANSWER_TOKENS
 from dsv4lab.experiments.audit.state import UNLIKELY, Audit
 from dsv4lab.records import AuditRecord
 
@@ -23,8 +17,8 @@ SAME_PLACE = 1.1  # loops that start within this ratio of each other start at on
 WHEN_SAMPLING = say(TEXT["when sampling"], temperature=TEMPERATURE, top_p=TOP_P)
 
 
-def _writes(audit: Audit, check: str) -> bool:
-    """Whether the model can write a few words greedily. If not, the check is skipped or failed."""
+def writes(audit: Audit, check: str) -> bool:
+    """Whether the model can write a few words greedily. If not, the check cannot be made."""
     if audit.lab.profile.model.is_ours:
         audit.skip(check, say(TEXT["no_prose"]))
         return False
@@ -34,57 +28,68 @@ def _writes(audit: Audit, check: str) -> bool:
         if audit.story_style != "chat":
             raise
         audit.story_style = "completion"
-        return _writes(audit, check)
-    if not ((said := record["answer"].strip()) or "flaw" in record):
-        audit.skip(check, say(TEXT["thinks"]))
-        return False
-    if "flaw" not in record or (record["flaw"] == form.LOOP and " " not in said):
-        if " " in said or not said.isascii() or record["finish_reason"] != "length":
-            return True
+        return writes(audit, check)
+    said = record["answer"].strip() or record["reasoning"].strip()
+    is_words = " " in said or not said.isascii() or record["finish_reason"] != "length"
+    # A stand-in that knows only needles may go on with one letter or sign.
+    is_mute = audit.lab.strength == "weak" and not is_words
+    if is_mute and record.get("flaw") in (None, form.LOOP):
         audit.skip(check, say(TEXT["no_prose"]))
-    elif audit.status("short") != "failed":
-        audit.find("short", say(TEXT["when story"]), record, [probe])
+    elif "flaw" in record:
+        if audit.status("short") != "failed":
+            audit.find("short", say(TEXT["when story"]), record, [probe])
+    elif not said:
+        audit.leave_open(check, say(TEXT["thinks"]))
+    else:
+        if record["reasoning"]:  # a token has 3 characters or more
+            audit.asker.story_room = len(record["reasoning"]) // 3 + SHORT_ANSWER_TOKENS
+        return True
     return False
 
 
+def _are_slips(flawed: list[Flawed], asked: int) -> bool:
+    """Whether these flaws are of the kinds, and as rare, as a model makes by itself."""
+    are_rare = stats.chance(len(flawed), asked, form.SLIP_RATE) >= UNLIKELY / 10
+    return are_rare and all(record["flaw"] in form.SLIPS for _, record, _ in flawed)
+
+
 def _flawed(audit: Audit, like: Probe, count: int) -> tuple[list[Flawed], int]:
-    """Ask up to so many stories like this one, until a round has flaws. Also how many it asked."""
+    """Ask so many stories like this one, or until their flaws tell. Also how many it asked."""
     size = max(audit.streams, 1)
+    flawed: list[Flawed] = []
     for start in range(0, count, size):
         probes = [replace(like, words=n, serial=n + 2) for n in range(start, start + size)]
         records = audit.asker.together(probes) if audit.streams else map(audit.asker.ask, probes)
         pairs = zip(probes, records, strict=True)
-        if flawed := [(probe, record, probes) for probe, record in pairs if "flaw" in record]:
+        flawed += [(probe, record, probes) for probe, record in pairs if "flaw" in record]
+        may_slip = like.sampled and not like.narrow
+        if flawed and not (may_slip and _are_slips(flawed, start + size)):
             return flawed, start + size
-    return [], count
+    return flawed, -(-count // size) * size
 
 
 def sampling(audit: Audit) -> None:
     if not audit.settings.samples:
         return audit.skip("sampling", say(TEXT["no_samples"]))
-    if not _writes(audit, "sampling"):
+    if not writes(audit, "sampling"):
         return None
     print(f"{audit.settings.samples} sampled stories")
-    audit.made.add("sampling")
     like = Probe(audit.story_style, sampled=True)
     flawed, asked = _flawed(audit, like, audit.settings.samples)
-    slips = all(record["flaw"] in form.SLIPS for _, record, _ in flawed)
-    if flawed and slips and stats.chance(len(flawed), asked, form.SLIP_RATE) >= UNLIKELY / 10:
+    if flawed and _are_slips(flawed, asked):
         # A weak model slips only in the far tail of its tokens, and top_k cuts that off.
         with contextlib.suppress(Refused):
             again, asked = _flawed(audit, replace(like, narrow=True), 2 * audit.settings.samples)
             audit.notes += [] if again else [say(TEXT["slip"], flaw=say(flawed[0][1]["flaw"]))]
             flawed = again
     if not flawed:
-        return None
+        return audit.made.add("sampling")
     probe, record, _ = min(flawed, key=lambda each: each[0].serial % 2)  # a seeded one if we can
     if audit.streams > 1 and "flaw" not in audit.asker.ask(probe):
         greedy, _ = _flawed(audit, Probe(audit.story_style), 2 * asked)
         for _, shown, probes in [each for each in greedy if each[1]["flaw"] != form.LOOP][:1]:
             condition = say(TEXT["when many stories"], streams=audit.streams)
             advice = say(TEXT["try streams"], right=1)
-            audit.made.remove("sampling")
-            audit.skip("sampling", say(TEXT["hidden"]))
             return audit.find("streams", condition, shown, probes, tries=8, advice=advice)
     tries = audit.settings.samples if probe.serial % 2 else 8
     return audit.find("sampling", WHEN_SAMPLING, record, [probe], tries=tries)
@@ -101,9 +106,7 @@ def _rambling(audit: Audit, *records: AuditRecord) -> bool:
 def long_answer(audit: Audit) -> None:
     """Ask for a long text. It is sampled, since a healthy model often loops when it is greedy."""
     tokens = min(audit.settings.output_tokens, audit.limit - STORY_PROMPT_TOKENS)
-    if audit.status("sampling") == "failed":
-        return audit.skip("long_answer", say(TEXT["hidden"]))
-    if not _writes(audit, "long_answer"):
+    if audit.status("sampling") == "failed" or not writes(audit, "long_answer"):
         return None
     print(f"One answer of up to {tokens:,} tokens")
     first = Probe(audit.story_style, output_tokens=tokens, sampled=True)
@@ -124,6 +127,8 @@ def long_answer(audit: Audit) -> None:
     written = record["completion_tokens"] or len(record["answer"]) // 4
     if record["finish_reason"] == "length" or written >= 0.9 * tokens:
         return audit.made.add("long_answer")
+    if written > SHORT_ANSWER_TOKENS:
+        audit.made.add("long_answer")
     return _forced(audit, replace(first, forced=True), written)
 
 

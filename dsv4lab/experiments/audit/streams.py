@@ -5,8 +5,8 @@ from statistics import fmean
 
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.audit.probes import TEXT, Probe
-from dsv4lab.experiments.audit.state import UNLIKELY, Audit, is_certain, is_right
+from dsv4lab.experiments.audit.probes import TEXT, Declined, NoLoad, Probe
+from dsv4lab.experiments.audit.state import DOUBTFUL, UNLIKELY, Audit, is_certain, is_right
 from dsv4lab.records import AuditRecord
 
 NEEDLES = 32  # at least, in rounds where the streams are fewer
@@ -39,7 +39,7 @@ def _wrong(audit: Audit, streams: int) -> Shown | None:
             audit.needle(size, words=audit.sound_words[size], serial=n + 1009 * streams)
             for n, size in enumerate(tokens[start : start + streams], start)
         ]
-        records = audit.asker.together(probes)
+        records = audit.asker.together(probes, overlapping=True)
         if certain := next(filter(is_certain, records), None):
             return probes, certain
         together += map(is_right, records)
@@ -49,8 +49,11 @@ def _wrong(audit: Audit, streams: int) -> Shown | None:
             if stats.fisher(alone, together) < UNLIKELY:
                 return probes, missed[0]
     if streams == audit.streams:
-        counts = {"count": together.count(False), "asked": len(together)}
-        audit.notes.append(say(TEXT["stream_misses"], **counts))
+        line = say(TEXT["stream_misses"], count=together.count(False), asked=len(together))
+        if stats.chance(together.count(False), len(together)) < DOUBTFUL:
+            audit.leave_open("streams", line)
+        else:
+            audit.notes.append(line)
     return None
 
 
@@ -59,13 +62,16 @@ def check(audit: Audit) -> None:
     if audit.streams < 2:
         return audit.skip("streams", say(TEXT["one_stream"]))
     print(f"Needles in {audit.streams} streams")
-    audit.made.add("streams")
     if not (shown := _wrong(audit, audit.streams)):
-        return None
+        return audit.made.add("streams")
     right, wrong = 0, audit.streams
     while wrong - right > 1:
         middle = (right + wrong) // 2
-        if found := _wrong(audit, middle):
+        try:
+            found = _wrong(audit, middle)
+        except (Declined, NoLoad):  # the finding stands, though fewer streams may show it too
+            break
+        if found:
             wrong, shown = middle, found
         else:
             right = middle
@@ -73,6 +79,8 @@ def check(audit: Audit) -> None:
     if right:
         condition = say(TEXT["when streams"], wrong=wrong, right=right)
         advice = say(TEXT["try streams"], right=right)
+    elif wrong > 1:
+        condition, advice = say(TEXT["when many"], streams=wrong), say(TEXT["try streams"], right=1)
     audit.streams = min(right, 1)  # a rare fault may have hidden in the others
     tries = -(-NEEDLES // wrong)
     return audit.find("streams", condition, shown[1], shown[0], tries=tries, advice=advice)
