@@ -34,7 +34,10 @@ def audit(
     out: Outputs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Look for a condition under which the server gives wrong answers. Exits 1 on a finding."""
+    """Look for a condition under which the server gives wrong answers.
+
+    Exits 1 on a finding, and 3 if a check could not be judged.
+    """
     with answering(as_json) as answer:
         use_outputs(out)
         own: Json = {"lengths": lengths, "streams": streams, "samples": samples}
