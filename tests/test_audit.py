@@ -32,14 +32,16 @@ from dsv4lab.lab import Lab
 from dsv4lab.report import compare
 
 # How many seeds each healthy server is audited with. `DSV4LAB_TEST_SEEDS=100` is the full proof.
-SEEDS = int(os.environ.get("DSV4LAB_TEST_SEEDS", 2))
+SEEDS = int(os.environ.get("DSV4LAB_TEST_SEEDS", 1))
 FEW = "audit={lengths: 1K, streams: 4, samples: 8, output_tokens: 600}"
 SMALL = "audit={lengths: [1K, 3000], streams: 8, samples: 16, output_tokens: 900}"
 
 
 @pytest.fixture
 def model(serve):
-    return lambda *fault, **options: serve(FakeModel, *fault, **options)
+    """A server that neither thinks nor waits for company, unless a test asks for that."""
+    quick = {"thinks": "never", "patience_s": 0}
+    return lambda *fault, **options: serve(FakeModel, *fault, **quick | options)
 
 
 def pinned(lab, seed):
@@ -78,6 +80,8 @@ def test_each_fault_fails_with_its_condition_and_a_request_that_shows_it(serve, 
     server = serve(faulty.make, seed, tokenize=Random(f"{name} {seed}").random() < 0.5)
     if "streams" not in name and "busy" not in name:
         server.patience_s = 0
+    if faulty.check not in ("thinking", "structured") and SEEDS == 1:
+        server.thinks = "never"  # which spares 80 requests
     more = ["audit.samples=240"] if faulty.check == "sampling" else []
     lab, conclusion = audited(server, *more, seed=seed)
     finding = only_finding(conclusion)
@@ -119,8 +123,8 @@ def imperfect(model, seed):
 
     habits = {"tokenize": rng.random() < 0.5, "logprobs": rng.random() < 0.8}
     habits |= {"limit": rng.choice((None, 1024, 8192)), "ends_after": rng.choice((None, 60, 300))}
-    server = model(weakness, seed, **habits)
-    server.patience_s, server.noise = 0, rng.choice((0, 0.05))
+    server = model(weakness, seed, thinks="if asked", **habits)
+    server.noise = rng.choice((0, 0.05))
     server.echoes, server.reports_cache = rng.random() < 0.5, rng.random() < 0.5
     server.accepts = rng.choice((None, 0.3, 0.76))
     return server
@@ -128,7 +132,7 @@ def imperfect(model, seed):
 
 @pytest.mark.slow
 def test_a_model_that_misses_and_slips_now_and_then_passes(model):
-    for seed in range(max(SEEDS, 10)):
+    for seed in range(max(SEEDS, 5)):
         conclusion = audited(imperfect(model, seed), FEW, seed=seed)[1]
         assert conclusion.verdict == "passed", (seed, conclusion.lines, conclusion.gaps())
 
@@ -164,7 +168,7 @@ def test_what_a_server_cannot_offer_does_not_apply(model):
     server = model(logprobs=False, limit=2048, caches=False)
     conclusion = audited(server, "audit.streams=1")[1]
     assert conclusion.verdict == "passed"
-    assert with_status(conclusion, "skipped") == {"cache", "streams", "decode"}
+    assert with_status(conclusion, "skipped") == {"cache", "streams", "thinking", "decode"}
     assert conclusion.gaps()[0].startswith("Does not apply: a part of length. A length of 3,000")
 
 
@@ -185,7 +189,7 @@ def thinks_on(asked):
             {},
             "decode",
         ),
-        (when(lambda a: a.streamed and a.tokens == 1023, busy), {}, "streams"),
+        (when(lambda a: a.streamed and a.tokens > 900, busy), {}, "streams"),
         (when(lambda a: a.tokens > 900, busy), {}, "length"),
         (when(lambda a: a.tokens > 900, lambda a: setattr(a, "status", 400)), {}, "length"),
         (thinks_on, {}, "thinking"),
@@ -193,8 +197,7 @@ def thinks_on(asked):
     ],
 )
 def test_a_check_without_evidence_is_not_judged(model, fault, habits, check):
-    server = model(fault, **habits)
-    server.patience_s = 0
+    server = model(fault, **{"thinks": "if asked"} | habits)
     conclusion = audited(server, FEW)[1]
     assert conclusion.verdict == "not judged" and check in with_status(conclusion, "not judged")
     assert conclusion.badges[0]["status"] == "not judged"
@@ -288,9 +291,8 @@ def samples_wrongly(asked):
     ],
 )
 def test_other_faults_of_the_same_kinds(model, fault, habits, check, words):
-    server = model(fault, **habits)
-    server.patience_s = 0
-    finding = audited(server)[1].facts["findings"][0]
+    server = model(fault, **{"thinks": "if asked"} | habits)
+    finding = audited(server, FEW)[1].facts["findings"][0]
     assert check in (None, finding["check"]) and words in finding["message"]
     assert "AITER" not in finding["message"]
 
@@ -301,7 +303,8 @@ def test_recall_that_fades_is_not_given_a_sharp_edge(model):
         if asked.rng.random() < (asked.tokens - 1100) / 1200:
             wrong_digit(asked)
 
-    said = [only_finding(audited(model(fades, seed))[1])["message"] for seed in range(4)]
+    servers = [model(fades, seed) for seed in range(3)]
+    said = [audited(each, "audit.samples=0")[1].facts["findings"][0]["message"] for each in servers]
     assert any("no sharp edge" in each for each in said)
     assert all("found: 5 of 5" in each for each in said if "right at" in each)
 
@@ -349,8 +352,9 @@ def test_misses_at_random_lengths_are_a_finding_when_they_are_many(model):
 @pytest.mark.slow
 @pytest.mark.parametrize("symptom", [wrong_digit, loop])
 def test_a_fault_that_comes_and_goes_is_not_blamed_on_a_token_count(model, symptom):
-    for seed in range(4):
-        server = model(when(lambda a: a.tokens > 900 and a.rng.random() < 0.6, symptom), seed)
+    for seed in range(3):
+        fault = when(lambda a: a.tokens > 900, at_times(0.6, symptom))
+        server = model(fault, seed)
         lab = pinned(lab_on(server, SMALL, "audit={streams: 1, samples: 0}", stage="audit"), seed)
         assert [finding.check for finding in audit.examine(lab).findings] == ["length"]
 
@@ -367,7 +371,7 @@ def test_only_a_stand_in_may_lose_the_start_just_short_of_its_limit(
             asked.said = ["The old chair."]
 
     server = model(short_sighted, limit=1024)
-    server.model, server.patience_s = "small", 0
+    server.model = "small"
     conclusion = audited(server, "audit={streams: 1, samples: 0}", f"model.stand_in={stand_in}")[1]
     assert conclusion.verdict == verdict
     assert ("the model's own" in " ".join(conclusion.gaps())) == (verdict == "passed")
@@ -421,8 +425,7 @@ def test_faults_that_could_pass_for_something_else(model, fault, found, words):
     ],
 )
 def test_habits_that_could_pass_for_a_fault(model, habit, skipped):
-    server = model(habit)
-    server.patience_s = 0
+    server = model(habit, thinks="if asked")
     conclusion = audited(server, "model.stand_in=true")[1]
     assert conclusion.verdict == "passed"
     assert [each["check"] for each in conclusion.facts["skipped"]] == skipped

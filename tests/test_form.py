@@ -1,7 +1,11 @@
 """Flaws in a reply's form, and the texts that only look like them."""
 
+import string
+from random import Random
+
 import pytest
 from fake_model import VOCABULARY
+from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -86,6 +90,31 @@ def test_monotonous_prose_is_no_loop(seed, language):
     assert form.find(text, "写一个故事。") is None
 
 
+def noise(rng):
+    return "".join(rng.choices(string.ascii_letters, k=rng.randint(2, 6)))
+
+
+def syllables(rng):
+    """Each is shaped like a word, so only their novelty gives them away."""
+    return "".join(rng.choice("bdfgklmnprstvz") + rng.choice("aeiou") for _ in range(3))
+
+
+@given(st.integers(0, 10**6), st.sampled_from([noise, syllables]), st.sampled_from([" ", "-"]))
+def test_debris_is_found_near_its_start(seed, piece, between):
+    rng = Random(seed)
+    prose = prompts.generated_filler("en", seed).piece(0, rng.randrange(2000, 5000))
+    flaw = form.debris(prose + " " + between.join(piece(rng) for _ in range(150)))
+    assert flaw.kind == form.DEBRIS and abs(flaw.at - len(prose)) < 250
+    assert form.debris(prose) is None
+
+
+def test_technical_prose_is_no_debris():
+    for page in ("README.md", "docs/methods.md", "docs/audit.md", "README.zh-CN.md"):
+        lines = (ROOT / page).read_text().splitlines()
+        prose = " ".join(line for line in lines if not set(line) & set("`|$/"))
+        assert len(prose) > 300 and form.debris(prose) is None, page
+
+
 @given(st.text(), st.text(), st.booleans())
 def test_a_flaw_lies_within_any_text(text, prompt, cut):
     flaw = form.find(text, prompt, cut=cut)
@@ -101,6 +130,8 @@ def test_a_flaw_lies_within_any_text(text, prompt, cut):
         (Reply("", finish_reason="length", reasoning_tokens=64), None, False),
         (Reply("", reasoning="嗯, " + NOTES[:400], finish_reason="length"), None, False),
         (Reply("", reasoning=" the" * 64, finish_reason="length"), form.LOOP, False),
+        (Reply("", reasoning="Let me see", finish_reason="stop"), form.UNFINISHED, True),
+        (Reply("", reasoning="Let me see", tool_calls=[{}], finish_reason="stop"), None, False),
         (Reply("", tool_calls=[{}], finish_reason="tool_calls"), None, False),
     ],
 )

@@ -141,6 +141,7 @@ class FakeModel(FakeServer):
     tokenize_status = 403  # where it has no /tokenize
     weights, noise = 0, 0.0
     accepts = None  # the share of drafts, in /metrics
+    patience_s = 0  # how long a streamed request waits for others. With a fault, 0.04
     started = None  # process_start_time_seconds, in /metrics
     counts_tokens = False  # in /metrics: those served, and those that hit the cache
 

@@ -50,7 +50,7 @@ def cost(lab: Lab) -> list[Sentence]:
     again = [n for group in groups for n in group] + first_long * decoding.CUTS
     stories = -(-settings.samples // settings.streams) * settings.streams + 2
     shapes = len(chats.CONVERSATIONS | chats.RARE_CONVERSATIONS | chats.FORMATS) + 1
-    talks = 4 * shapes + 2 * usage.THOUGHTS + 2
+    talks = 4 * shapes + 2 * usage.THOUGHTS + 3
     texts = decoding.short_texts(audit) + 1
     sizes += [STORY_TOKENS] * (stories + texts) + [CHAT_TOKENS] * talks
     sizes += [TOOL_TOKENS] * 4 * len(chats.TOOL_USES) + [decoding.DECODED_TOKENS] * texts

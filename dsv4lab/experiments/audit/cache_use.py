@@ -13,7 +13,7 @@ from dsv4lab.experiments.audit.probes import Probe
 from dsv4lab.experiments.audit.state import Audit, is_certain, is_right, is_wrong
 from dsv4lab.records import AuditRecord
 
-CONTROLS = 6  # fresh needles in a row that must go wrong
+CONTROLS = 8  # fresh needles in a row that must go wrong
 MOST_FILLERS = 64
 FIRST_SERIAL = 500_009
 ADVICE = say(

@@ -78,7 +78,7 @@ def draw(chat: Chat, rng: Random) -> tuple[Json, str | None]:
     if chat.shape in FORMATS:
         fields = _formatted(chat.shape)
     elif chat.shape in TOOL_USES:
-        fields = {"messages": _with_tools(chat, f"{note}\n\n{question}")}
+        fields = {"messages": _with_tools(chat, f"{note}\n\n{question}", rng)}
         fields["tools"] = [{"type": "function", "function": LOCKER}]
     else:
         fields = {"messages": _conversation(chat.shape, note, question)}
@@ -124,10 +124,10 @@ def _formatted(kind: str) -> Json:
     return {"messages": [_turn("user", question)], "response_format": wanted}
 
 
-def _with_tools(chat: Chat, needs_no_tool: str) -> list[Json]:
+def _with_tools(chat: Chat, needs_no_tool: str, rng: Random) -> list[Json]:
     if chat.shape == "tools unused":
         return [_turn("user", needs_no_tool)]
-    question = _turn("user", "What is the code of locker 12?")
+    question = _turn("user", f"Ticket {rng.randrange(1000)}: What is the code of locker 12?")
     if chat.shape == "tool call":
         return [question]
     function = {"name": LOCKER["name"], "arguments": json.dumps({"locker": 12})}

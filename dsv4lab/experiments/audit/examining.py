@@ -46,6 +46,7 @@ def examine(lab: Lab) -> Audit:
     except NoAnswer as error:
         why = say(TEXT["stopped"])
         _unanswered(audit, error)
+    _stray_flaw(audit)
     lengths.what_was_not_seen()
     if lengths.postponed:
         audit.leave_open("length", why)
@@ -61,7 +62,8 @@ def examine(lab: Lab) -> Audit:
 def _make_checks(audit: Audit, lengths: Lengths) -> None:
     before = decoding.counters(audit.lab, "before")
     lengths.run()
-    if _is_cache_use(audit, since=0):
+    is_ruled_out = lengths.has_controlled and audit.status("cache_use") != "failed"
+    if not is_ruled_out and _is_cache_use(audit, since=0):
         return
     after = decoding.counters(audit.lab, "after")
     hits = before.get("cache_hits"), after.get("cache_hits")
@@ -77,7 +79,6 @@ def _make_checks(audit: Audit, lengths: Lengths) -> None:
     audit.served_tokens = decoding.counters(audit.lab, "at the end")["served"]
     lengths.finish()
     lengths.stray_misses()
-    _stray_flaw(audit)
 
 
 def _stray_flaw(audit: Audit) -> None:

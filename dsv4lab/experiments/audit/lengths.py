@@ -51,6 +51,7 @@ class Lengths:
         self.verdicts: dict[tuple[int, float], Asked | None] = {}  # by count and depth
         self.asked: dict[Probe, AuditRecord] = {}
         self.again: list[AuditRecord] = []  # needles that were right cold, asked again
+        self.has_controlled = False  # a needle that was right has been asked again after a miss
         self.postponed: int | None = None  # the length at which a needle at the start is still due
 
     def run(self) -> None:
@@ -223,6 +224,7 @@ class Lengths:
             condition = say(TEXT["when truncated"], tokens=tokens)
             advice = say(TEXT["try truncated"])
             return audit.find("length", condition, record, [probe], advice=advice)
+        self.has_controlled = True
         if cache_use.has_turned(audit):
             return None
         way = 1 if tokens + COMPRESSION <= audit.ceiling else -1

@@ -14,7 +14,7 @@ from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.audit import chats, stories
 from dsv4lab.experiments.audit.chats import Chat
-from dsv4lab.experiments.audit.probes import Refused
+from dsv4lab.experiments.audit.probes import TEXT, Refused
 from dsv4lab.experiments.audit.requests import json_object
 from dsv4lab.experiments.audit.state import UNLIKELY, Audit, is_right, is_wrong
 from dsv4lab.records import AuditRecord
@@ -118,7 +118,7 @@ def _ask_shapes(audit: Audit, check: str, shapes: Iterable[str]) -> None:
 
 def thinking(audit: Audit) -> None:
     """Ask many needles with thinking on, whole and streamed, greedy and sampled."""
-    first = [replace(_chat(audit, chats.PLAIN, True, False), serial=-n) for n in (1, 2)]
+    first = [replace(_chat(audit, chats.PLAIN, True, False), serial=-n) for n in (1, 2, 3)]
     records = [audit.asker.ask(chat) for chat in first]
     ended = [record for record in records if record["finish_reason"] != "length"]
     audit.thinks = any(record["reasoning"] for record in ended)
@@ -126,19 +126,19 @@ def thinking(audit: Audit) -> None:
     if flawed:
         _thinks_wrongly(audit, flawed, len(first))
     elif audit.thinks:
-        _many_thoughts(audit, always=all(record["reasoning"] for record in records))
+        _many_thoughts(audit)
     elif ended or audit.lab.strength == "weak":
         audit.skip("thinking", say("The server shows no reasoning when it is asked to think."))
     else:
         audit.leave_open("thinking", RAN_OUT)
 
 
-def _many_thoughts(audit: Audit, *, always: bool) -> None:
+def _many_thoughts(audit: Audit) -> None:
     print("Needles with thinking on")
     may_sample = audit.status("sampling") != "failed"
     asked: list[Asked] = []
     for manner in (chat for chat in _manners(audit, chats.PLAIN) if chat.thinking):
-        like = replace(manner, reasons=always and audit.lab.strength != "weak")
+        like = replace(manner, reasons=audit.lab.strength != "weak")
         many = [replace(like, serial=n, sampled=may_sample and n % 2 > 0) for n in range(THOUGHTS)]
         size = max(audit.streams, 1)
         for start in range(0, THOUGHTS, size):
@@ -199,4 +199,8 @@ def structured(audit: Audit) -> None:
 
 def tools(audit: Audit) -> None:
     print("Chats with tools")
-    _ask_shapes(audit, "tools", chats.TOOL_USES)
+    shapes = list(chats.TOOL_USES)
+    if audit.status("conversations") == "failed":  # a result comes after earlier turns
+        shapes.remove("tool result")
+        audit.leave_open("tools", say(TEXT["hidden"]))
+    _ask_shapes(audit, "tools", shapes)
