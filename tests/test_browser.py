@@ -219,8 +219,8 @@ def test_the_report_is_read_inside_jupyterlab_behind_a_path_prefix(page, jupyter
     def click(name):
         shown.get_by_role("link", name=name).first.click()
 
-    def open_run(status):
-        shown.locator(f"h2:has(.badge.{status})").get_by_role("link").first.click()
+    def open_run(status, place=0):
+        shown.locator(f"h2:has(.badge.{status})").get_by_role("link").nth(place).click()
         expect(shown.locator(f"h1 .badge.{status}")).to_be_visible()
 
     def pictures_load():
@@ -229,7 +229,7 @@ def test_the_report_is_read_inside_jupyterlab_behind_a_path_prefix(page, jupyter
 
     expect(shown).to_contain_text("Latest runs")
     pictures_load()
-    open_run("failed")
+    open_run("failed", 1)  # the launch, which came before the missed needles
     expect(shown.locator(".flow")).to_contain_text(re.compile("stopped here.*not reached", re.S))
     expect(shown.locator(".failure")).to_contain_text("lower max-num-batched-tokens")
     click("the server's log")
@@ -241,7 +241,7 @@ def test_the_report_is_read_inside_jupyterlab_behind_a_path_prefix(page, jupyter
     expect(shown).to_contain_text("已保存的试验")
     expect(shown.locator("td.pass").first).to_contain_text("✓")
     click("报告")
-    open_run("partial")
+    open_run("failed")
     pictures_load()
     shown.locator("td.miss summary").first.click()
     shown.get_by_text("配置与提示").first.click()
