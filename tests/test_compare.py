@@ -95,6 +95,11 @@ def test_one_stream_with_three_repeats_is_compared_and_throughput_leads():
     assert lead["interval"][0] < 40 / 214 - 1 < lead["interval"][1] < -0.7
 
 
+def test_a_fivefold_slowdown_is_found_in_two_noisy_timings():
+    old, new = ({"it": [Duration("it", s * f) for s in (1, 1.4)]} for f in (1, 5))
+    assert timings.rows(old, new)[0]["verdict"] == "regression"
+
+
 @pytest.mark.parametrize("noise", [0.01, 0.1])
 def test_a_fifth_slower_is_stated_with_its_interval(noise):
     slower = row(*(bench(ms, requests=64, noise=noise) for ms in (50, 61)), "TPOT s")

@@ -22,6 +22,7 @@ from dsv4lab.files import Json
 
 NO_WORSE = "no regression"
 MARGIN = math.log(1.1)  # a slowdown of this size must not pass
+LARGE = math.log(1.5)  # an interval wholly beyond this needs no stricter test
 TAIL = 0.05  # at each end of an interval
 # The chance of a false alarm from a drift, which moves all timings together, and from noise.
 DRIFT_CHANCE, NOISE_CHANCE = 0.016, 0.005
@@ -162,14 +163,15 @@ def _figure(value: float) -> str:
 def _row(name: str, first: list[Duration], second: list[Duration], noise_tail: float) -> Json:
     shift = Shift(_starts(first), _starts(second))
     change, half = shift.change, shift.half(TAIL, TAIL)
-    alarm = shift.half(DRIFT_CHANCE, noise_tail)
+    alarm = min(shift.half(DRIFT_CHANCE, noise_tail), half + LARGE)
     sign = -1 if first[0].per_second else 1
     means = [fmean(_start_means(side)) for side in (shift.first, shift.second)]
     row = row_of(name, [_figure(math.exp(sign * m)) for m in means], _verdict(change, alarm, half))
     share = math.expm1(sign * change)
     low, high = sorted(math.expm1(sign * (change + way * half)) for way in (-1, 1))
     words = ("higher", "lower") if sign < 0 else ("slower", "faster")
-    size = f"{abs(share):.0%} {words[share < 0]} ({low:+.0%} to {high:+.0%})"
+    moved = f"{abs(share):.0%} {words[share < 0]}" if round(share, 2) else "under 1% apart"
+    size = f"{moved} ({low:+.0%} to {high:+.0%})"
     row |= {"change": share, "interval": [low, high], "size": size}
     if row["verdict"] == TOO_FEW:
         row["needs"] = _what_it_takes(shift, alarm, half, noise_tail)
