@@ -190,6 +190,15 @@ def test_a_level_that_was_turned_away_is_measured_again_and_a_sound_one_is_not(s
     assert len(server.requests) == 4
 
 
+@pytest.mark.parametrize(("status", "kept"), [(403, [2]), (500, [1, 2])])
+def test_a_level_that_was_given_up_stays_only_if_it_has_a_verdict(serve, status, kept):
+    turns = itertools.count()
+    server = serve(answer=lambda _: "Fine." if next(turns) else {"status": status})
+    lab = lab_on(server, "load.streams=1", stage="load")
+    load.measure(lab)
+    assert list(load.measure(lab.at("load.streams=2")).max_concurrency) == kept
+
+
 def test_what_the_profile_plans_must_be_concluded(serve):
     plan = "load={streams: [1, 2], rates: 5, prefill_tokens: 512, isolation_tokens: 1K}"
     lab = lab_on(serve(), plan, stage="load")

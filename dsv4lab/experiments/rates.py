@@ -92,14 +92,14 @@ def search(lab: Lab) -> list[Json]:
 def measure(lab: Lab) -> Frame:
     """Measure the profile's rates, and search if it says so. Earlier rates are in the frame too."""
     settings = lab.profile.load
+    planned = []
     for repeat in range(settings.repeats):
-        for rate in settings.rates:
-            level(lab, rate, repeat, warm=True)
+        planned += [level(lab, rate, repeat, warm=True) for rate in settings.rates]
     if settings.search_rate:
-        search(lab)
-    levels = lab.answers("rate", lambda r: _question(lab, r["request_rate"], r["repeat"]))
-    levels.sort(key=itemgetter("request_rate", "repeat"))
-    return to_frame(load.up_to_date(lab, each) for each in levels)
+        planned += search(lab)
+    stored = lab.answers("rate", lambda r: _question(lab, r["request_rate"], r["repeat"]))
+    levels = load.with_earlier(lab, planned, stored)
+    return to_frame(sorted(levels, key=itemgetter("request_rate", "repeat")))
 
 
 def _lowest_miss(levels: list[Json], profile: Profile) -> Json | None:

@@ -27,7 +27,7 @@ from dsv4lab.experiments.load.judging import checks as checks
 from dsv4lab.experiments.load.judging import is_broken as is_broken
 from dsv4lab.experiments.load.samples import SHAPE as SHAPE
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.verdicts import PASSED, decide
+from dsv4lab.verdicts import NOT_JUDGED, PASSED, decide
 
 WARM_UP_TOKENS = 16
 MINIATURES = ("mini-sound", "mini-weak")
@@ -171,10 +171,20 @@ def sweep(lab: Lab) -> list[Json]:
 
 def measure(lab: Lab) -> Frame:
     """Measure the profile's levels. The frame also has earlier levels of the same workload."""
-    sweep(lab)
-    levels = lab.answers("load", lambda r: _question(lab, r["max_concurrency"], r["repeat"]))
-    levels.sort(key=itemgetter("repeat", "max_concurrency"))
-    return to_frame(up_to_date(lab, level) for level in levels)
+    planned = sweep(lab)
+    stored = lab.answers("load", lambda r: _question(lab, r["max_concurrency"], r["repeat"]))
+    levels = with_earlier(lab, planned, stored)
+    return to_frame(sorted(levels, key=itemgetter("repeat", "max_concurrency")))
+
+
+def with_earlier(lab: Lab, planned: list[Json], stored: list[Json]) -> list[Json]:
+    """The planned levels, and the earlier ones that have a verdict. The others were given up."""
+    levels = {level["id"]: level for level in planned}
+    for record in stored:
+        level = up_to_date(lab, record)
+        if decide(checks(level)) != NOT_JUDGED:
+            levels.setdefault(level["id"], level)
+    return list(levels.values())
 
 
 def _line(level: Json) -> Sentence:
