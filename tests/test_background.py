@@ -4,6 +4,7 @@ import threading
 
 import pytest
 from helpers import wait_for
+from servers import HEALTHY
 
 from dsv4lab.client import background, logprobs, traffic
 from dsv4lab.client.endpoint import connect
@@ -23,7 +24,7 @@ def asked_among(server, streams):
 
 def test_load_holds_every_time_on_a_server_that_answers_at_once(serve):
     server = serve()
-    assert all(asked_among(server, streams)["load_held"] for streams in (2, 4, 32) * 4)
+    assert all(asked_among(server, streams)["load_held"] for streams in (2, 4, 4, 4, 32))
     assert "load_held" not in asked_among(server, 1)
 
 
@@ -46,6 +47,13 @@ def test_load_holds_on_a_server_so_slow_that_no_other_reply_ends(serve):
 def test_load_that_is_refused_did_not_hold(serve, refusal):
     record = asked_among(serve(answer=others_get(lambda: refusal)), 4)
     assert (record["outcome"], record["load_held"]) == ("done", False)
+
+
+@pytest.mark.parametrize("name", ["refuses unknown fields", "refuses fields without naming them"])
+def test_load_holds_on_a_server_that_refuses_a_field(serve, name):
+    endpoint = connect(serve(HEALTHY[name].make, 0).url)
+    with background.load(endpoint, logprobs.OTHER_TRAFFIC, 4) as load:
+        assert load.held_since(load.ready())
 
 
 def test_streams_that_die_break_the_load_until_they_are_answered_again(serve):

@@ -34,7 +34,7 @@ NOT_HELD = say(
 
 def held(record: Mapping[str, Any]) -> bool:
     """Whether a record's load held. One that needed none, or an old one, lacks the key."""
-    return bool(record.get("load_held", True))
+    return record.get("load_held") is not False
 
 
 @dataclass
@@ -68,7 +68,8 @@ class Background(traffic.Traffic):
         await asyncio.sleep(index * traffic.STAGGER_S)
         for text in texts:
             if await self._is_answered(client, index, text):
-                self._mark(index, min(self.served_since[index], time.perf_counter()))
+                now = time.perf_counter()
+                self._mark(index, min(self.served_since.get(index, now), now))
             else:
                 self._mark(index, math.inf)
                 await asyncio.sleep(PAUSE_S)
@@ -76,7 +77,8 @@ class Background(traffic.Traffic):
     async def _is_answered(self, client: aiohttp.ClientSession, index: int, text: str) -> bool:
         """Send one request. Unlike a timed one, it does not wait and retry on a busy server."""
         url = self.endpoint.url + stream.PATHS[self.settings.style]
-        body = aiohttp.BytesPayload(self._payload(text), content_type="application/json")
+        payload = self._payload(text)
+        body = aiohttp.BytesPayload(payload, content_type="application/json")
         content = bytearray()
         try:
             async with client.post(url, data=body, allow_redirects=False) as response:
@@ -89,6 +91,8 @@ class Background(traffic.Traffic):
                         self._mark(index, time.perf_counter())
         except (aiohttp.ClientError, OSError):
             return False
+        if response.status in (400, 422):  # `capture` learns which fields the server refuses
+            return not stream.parse(await stream.capture(client, url, payload)).failure
         whole = stream.Capture(status=response.status, times=[0], pieces=[bytes(content)])
         return not stream.parse(whole).failure
 

@@ -34,11 +34,8 @@ def ask(
     options: Json = {"logprobs": TOP, "echo": True} if echo else {"logprobs": TOP}
 
     def send() -> Reply:
-        salted = {"cache_salt": salt}
-        reply = endpoint.ask(prompt, max_tokens, "completion", extra_body=salted, **options)
-        if "cache_salt" in (reply.error or ""):
-            return endpoint.ask(prompt, max_tokens, "completion", **options)
-        return reply
+        optional = {"cache_salt": salt}
+        return endpoint.ask(prompt, max_tokens, "completion", optional=optional, **options)
 
     if streams == 1:
         return _record(send())
