@@ -1,14 +1,18 @@
+import itertools
 import json
 from collections import Counter
 
 import pytest
 import yaml
 from helpers import lab_on
+from hypothesis import given
+from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from dsv4lab import profile
 from dsv4lab.client import tool_files
 from dsv4lab.client.reply import Reply
+from dsv4lab.errors import BadInput
 from dsv4lab.experiments import tool_calls
 from dsv4lab.experiments.tool_calls import cases, speculation
 from dsv4lab.frames import to_rows
@@ -106,7 +110,91 @@ def test_two_turns_in_every_condition(serve):
     assert all(1000 < r["prompt_tokens"] < 1150 for r in records if r["padding_tokens"])
     assert any("top_p" in body for _, body in server.requests)
     conclusion = tool_calls.conclude(records, lab.profile)
-    assert not conclusion.passed and "on a long prompt: 2 near_miss_name" in conclusion.warnings[0]
+    assert [check.verdict for check in conclusion.checks] == [
+        "passed",
+        "passed",
+        "failed",
+        "failed",
+    ] * 2
+    assert "after 1K tokens: cases that otherwise pass fail here: 2 near" in conclusion.warnings[0]
+
+
+def concluded(server, *settings):
+    server.sees_tools = True
+    lab = lab_on(server, "tool_calls.suites=two_turn", *settings, stage="tool_calls")
+    return lab, tool_calls.conclude(tool_calls.measure(lab), lab.profile, lab.strength)
+
+
+def test_calls_whose_load_did_not_hold_are_not_judged_and_are_asked_again(serve):
+    def answer(prompt):
+        return (
+            {"status": 429}
+            if refuses and agent(prompt) == "Words." and "\n" in prompt
+            else agent(prompt)
+        )
+
+    refuses = True
+    lab, conclusion = concluded(serve(answer=answer), "tool_calls.load_streams=2")
+    assert conclusion.verdict == "not judged" and "load did not hold" in conclusion.gaps()[0]
+    assert conclusion.lines[0] == "two_turn: 4 of 8 calls were right."
+    assert conclusion.badges == [{"name": "tool calls", "status": "not judged", "score": "4/8"}]
+    refuses = False
+    assert tool_calls.conclude(tool_calls.measure(lab), lab.profile).verdict == "passed"
+    assert len(lab.run.records.of("tool_call")) == 8 + 4
+
+
+def twenty_cases(outcome_of):
+    """Records of 20 cases in each of eight conditions."""
+    every = itertools.product(range(20), (False, True), (0, 1024), (0, 2))
+    return [
+        {"suite": "agent", "case": case, "outcome": outcome_of(case, *how), "error": None}
+        | dict(zip(tool_calls.CONDITIONS, how, strict=True))
+        for case, *how in every
+    ]
+
+
+def wrong_if(is_wrong, outcome="no_call"):
+    return twenty_cases(lambda *call: outcome if is_wrong(*call) else "pass")
+
+
+@pytest.mark.parametrize(
+    ("records", "setting", "verdict"),
+    [
+        (wrong_if(lambda case, *how: case == 0), None, "passed"),
+        (wrong_if(lambda case, *how: case > 0), None, "failed"),
+        (wrong_if(lambda case, *how: case > 0), "model.stand_in=true", "passed"),
+        (wrong_if(lambda case, *how: case > 0), "tool_calls.pass_mark=5%", "passed"),
+        (wrong_if(lambda case, *how: True), "model.stand_in=true", "failed"),
+        (wrong_if(lambda case, *how: True), "model={source: miniature, id: mini-weak}", "skipped"),
+        (wrong_if(lambda case, streamed, *how: case == 0 and streamed), None, "failed"),
+        (wrong_if(lambda case, _, long, load: case == 0 and long), None, "failed"),
+        (wrong_if(lambda case, _, long, load: case == 0 and load), None, "failed"),
+        (wrong_if(lambda case, *how: case == 0 and all(how)), "tool_calls.pass_mark=90%", "passed"),
+        (wrong_if(lambda case, *how: case < 3 and all(how)), "tool_calls.pass_mark=90%", "failed"),
+        (
+            wrong_if(lambda case, *how: case == 0, "leaked_markup"),
+            "tool_calls.pass_mark=5%",
+            "failed",
+        ),
+        (wrong_if(lambda case, *how: case < 5, "cut_off"), None, "not judged"),
+        (wrong_if(lambda *call: False)[::2], "tool_calls.load_streams=2", "not judged"),
+        ([], None, "not judged"),
+    ],
+)
+def test_each_condition_is_judged_by_itself(records, setting, verdict):
+    loaded = profile.load("endpoint", ["tool_calls.suites=agent", *filter(None, [setting])])
+    assert tool_calls.conclude(records, loaded).verdict == verdict
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_reasoning_is_sent_back_with_the_tools_result(serve, streamed):
+    def answer(prompt):
+        said = agent(prompt)
+        return said | {"reasoning_content": "I need the tool."} if isinstance(said, dict) else said
+
+    server = serve(answer=answer)
+    tool_calls.ask(lab_on(server), LOCKER, tool_calls.Condition(streamed))
+    assert server.requests[-1][1]["messages"][1]["reasoning_content"] == "I need the tool."
 
 
 def test_tools_that_the_template_dropped_are_not_the_models_fault(serve):
@@ -121,13 +209,40 @@ def test_an_outcome_that_speculation_breaks_fails_the_stage(lab_for):
     assert [(row["without"], row["with"]) for row in rows[:5]] == [("pass", "wrong")] * 4 + [
         ("pass", "pass")
     ]
-    assert not speculation.conclude(rows).passed
+    assert speculation.conclude(rows).verdict == "failed"
 
 
-def test_a_refused_call_fails_the_stage_with_its_http_status(serve):
-    lab = lab_on(serve(answer=lambda prompt: {"status": 400}), "tool_calls.suites=two_turn")
-    conclusion = tool_calls.conclude(tool_calls.own_suites(lab), lab.profile)
-    assert not conclusion.passed and "The first: HTTP 400" in conclusion.lines[-1]
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({}, "passed"),
+        ({"draft_acceptance": None}, "not judged"),
+        ({"draft_acceptance": 0.0}, "not judged"),
+        ({"without": "wrong", "with": "wrong"}, "not judged"),
+        ({"without": "wrong", "with": "wrong", "stand_in": True}, "passed"),
+        ({"with": "error", "records": [{"outcome": "error", "http_status": 429}]}, "not judged"),
+        ({"without": "error", "records": [{"outcome": "error", "http_status": 500}]}, "failed"),
+    ],
+)
+def test_speculation_passes_only_if_it_ran_and_was_compared(change, verdict):
+    row = {"request": "copy", "without": "pass", "with": "pass", "same_text": True, "flaw": None}
+    row |= {"draft_acceptance": 0.5, "stand_in": False, "records": []}
+    assert speculation.conclude([row | change]).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "verdict"),
+    [
+        (500, "broken", "failed"),
+        (429, "busy", "not judged"),
+        (400, "too long", "not judged"),
+        (400, '"auto" tool choice requires --enable-auto-tool-choice', "skipped"),
+    ],
+)
+def test_a_call_with_no_answer_is_counted_with_its_http_status(serve, status, message, verdict):
+    _, conclusion = concluded(serve(answer=lambda prompt: {"status": status, "content": message}))
+    assert (conclusion.verdict, conclusion.badges[0]["score"]) == (verdict, "0/4")
+    assert f"The first: HTTP {status}" in conclusion.lines[-1]
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -213,6 +328,9 @@ def test_a_key_left_empty_in_a_users_file_counts_as_not_given(tmp_path):
     ("old", "new", "message"),
     [
         ("name: book\n      arg", "name: boook\n      arg", "Did you mean 'book'"),
+        ("{any_of: [Xi'an, 西安]}", "Paris, France", "France"),
+        ("nights: 2", "night: 2", "night, which book's schema lacks. Did you mean 'nights'"),
+        ("[{names: [A, B]}]", "[{any_of: [{names: []}, {ages: []}]}]", "ages, which book's"),
         ("nights: 2", "nights: two", "hotel expects what book refuses: $.nights"),
         ("{type: integer}", "{type: int}", "book, at $.properties.nights.type"),
         ("{type: integer}", "{$ref: 'http://127.0.0.1:9/x'}", "$ref that leads out of it"),
@@ -225,3 +343,24 @@ def test_a_mistake_in_a_users_file_is_found_before_a_launch(tmp_path, old, new, 
     (path := tmp_path / "mine.yaml").write_text(OWN.replace(old, new))
     (problem,) = preflight.settings_problems(profile.load("cpu", {"tool_calls.files": path}))
     assert message in problem.message
+
+
+NAMES = st.sampled_from(["a", "b", "c"])
+
+
+@given(st.lists(NAMES, min_size=1, max_size=4), st.sets(NAMES), st.booleans())
+def test_a_case_is_refused_just_when_its_schema_lacks_a_name(tmp_path, path, listed, is_open):
+    """The case expects one value, nested under the names of `path`."""
+    arguments, schema = 1, {}
+    for name in reversed(path):
+        arguments = {name: arguments}
+        schema = {"properties": dict.fromkeys(listed, schema)}
+        schema |= {"additionalProperties": True} if is_open else {}
+    case = {"ask": "Go.", "call": {"name": "t", "arguments": arguments}}
+    text = json.dumps({"tools": [{"name": "t", "parameters": schema}], "cases": [case]})
+    (file := tmp_path / "mine.json").write_text(text)
+    if is_open or set(path) <= listed:
+        assert tool_files.read(file).cases[0].calls[0].arguments == arguments
+    else:
+        with pytest.raises(BadInput, match="schema lacks"):
+            tool_files.read(file)

@@ -1,6 +1,7 @@
 """A user's file of tool schemas and cases, read and checked before anything is launched."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -16,6 +17,11 @@ from dsv4lab.profile.fields import Text
 MAX_DEPTH = 32  # schemas nest more deeply than settings do
 MAX_CASES, MOST_CALLS = 1000, 16
 Data = Annotated[Json, BeforeValidator(values.infer)]
+# With one of these, a schema can allow names that its own `properties` do not list.
+OPEN_KEYS = (
+    *("additionalProperties", "patternProperties", "unevaluatedProperties", "dependentSchemas"),
+    *("$ref", "allOf", "anyOf", "oneOf", "if"),
+)
 
 
 class _Part(pydantic.BaseModel, extra="forbid"):
@@ -95,12 +101,37 @@ class ToolFile(_Part):
                 if call.name not in schemas:
                     hint = suggest(call.name, schemas)
                     raise ValueError(f"{case.name} calls {call.name}, which is no tool.{hint}")
+                _check_names(str(case.name), call, schemas[call.name])
                 if fault := violation(schemas[call.name], _first(call.arguments), partial=True):
                     raise ValueError(f"{case.name} expects what {call.name} refuses: {fault}")
         for names in ([tool.name for tool in self.tools], [str(case.name) for case in self.cases]):
             if twice := [name for name in names if names.count(name) > 1]:
                 raise ValueError(f"the name {twice[0]} is given twice")
         return self
+
+
+def _check_names(case: str, call: Call, schema: Json) -> None:
+    """Refuse an argument that the tool does not offer, since no model could guess its name."""
+    for name, known in _unknown_names(call.arguments, {"properties": {}} | schema):
+        hint = suggest(name, known)
+        raise ValueError(f"{case} expects {name[:60]}, which {call.name}'s schema lacks.{hint}")
+
+
+def _unknown_names(value: Any, schema: Any) -> Iterator[tuple[str, list[str]]]:
+    """Each name in a value that its schema does not list, with the names that it does list."""
+    if not isinstance(schema, dict):
+        return
+    listed = schema.get("properties", {})
+    is_closed = "properties" in schema and schema.keys().isdisjoint(OPEN_KEYS)
+    for choice in _any_of(value):
+        if isinstance(choice, list):
+            for item in choice:
+                yield from _unknown_names(item, schema.get("items"))
+        elif isinstance(choice, dict):
+            for name, item in choice.items():
+                if is_closed and name not in listed:
+                    yield name, list(listed)
+                yield from _unknown_names(item, listed.get(name))
 
 
 def violation(schema: Json, arguments: Any, partial: bool = False) -> str | None:

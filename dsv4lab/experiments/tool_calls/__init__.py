@@ -3,37 +3,39 @@
 import contextlib
 import itertools
 import json
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
 from dsv4lab import display, files
-from dsv4lab.client import background, form, prompts, stream
+from dsv4lab.client import background, prompts, stream
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import Reply
-from dsv4lab.conclusion import Conclusion, Sentence, clip, say, tokens_label
-from dsv4lab.experiments import Experiment, Figure, Hook, Json, Lab, Profile, Verdict, needle, stats
-from dsv4lab.experiments.tool_calls import cases
+from dsv4lab.conclusion import Conclusion, clip, say, tokens_label
+from dsv4lab.experiments import PUBLISHED, Experiment, Figure, Json, Lab, Verdict, needle, stats
+from dsv4lab.experiments.tool_calls import cases, reading
+from dsv4lab.experiments.tool_calls.reading import CONDITIONS, PLAIN, Condition, conclude
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.records import UNJUDGED, ToolCall
+from dsv4lab.records import ToolCall
 
-CONDITIONS = {
-    "streamed": "when streamed",
-    "padding_tokens": "on a long prompt",
-    "load_streams": "under load",
-}
+__all__ = ["CONDITIONS", "PLAIN", "Condition", "ask", "conclude", "measure", "rates", "show"]
 
 
-@dataclass(frozen=True)
-class Condition:
-    streamed: bool = False
-    padding_tokens: int = 0  # other text before the request
-    load_streams: int = 0
+class _Load:
+    """The background load of some calls. It starts with the first one that is really sent."""
 
+    def __init__(self, lab: Lab, stack: contextlib.ExitStack) -> None:
+        self.lab, self.stack = lab, stack
+        self.running: dict[tuple[str, int], background.Background] = {}
 
-PLAIN = Condition()
+    def on(self, endpoint: Endpoint, streams: int) -> background.Background:
+        key = (endpoint.start, streams)  # each start of the server needs its own load
+        if key not in self.running:
+            self.stack.close()
+            load = background.load(endpoint, self.lab.profile.load, streams)
+            self.running = {key: self.stack.enter_context(load)}
+        return self.running[key]
 
 
 def _turns(example: Json) -> list[Json]:
@@ -82,65 +84,75 @@ def _settings(lab: Lab) -> Json:
     return lab.profile.tool_calls.model_dump(include={"max_tokens", "tools_in_prompt"})
 
 
-def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN, prepare: Hook = None) -> ToolCall:
-    """Ask one case, and return its record. `prepare` runs before a request that is really sent."""
-    settings = lab.profile.tool_calls
+def _converse(
+    lab: Lab, endpoint: Endpoint, case: cases.Case, condition: Condition, messages: list[Json]
+) -> Json:
+    """Ask for the call. If it is right and the case has a result, ask for the answer too."""
 
+    def chat(messages: list[Json]) -> Reply:
+        options: Json = {"max_tokens": lab.profile.tool_calls.max_tokens, "tools": case.tools}
+        if condition.streamed:
+            reply: Reply = stream.ask(endpoint, [messages], "chat", **options)[0]
+        else:
+            reply = endpoint.ask(messages, **options)
+        given = "\n".join(str(message["content"]) for message in messages)
+        given += json.dumps([case.tools, case.expected], ensure_ascii=False)
+        reply = reply.unless_truncated(int(0.9 * condition.padding_tokens))
+        return cases.inspected(reply, given, lab.strength)
+
+    reply = chat(messages)
+    outcome, detail = cases.judge(reply, case)
+    calls, turns = reply.tool_calls, 1
+    if outcome == "pass" and case.result:
+        made = {"role": "assistant", "content": reply.text, "tool_calls": calls}
+        if reply.reasoning:  # DeepSeek's hosted API refuses the turn without it
+            made["reasoning_content"] = reply.reasoning
+        given = {"role": "tool", "tool_call_id": calls[0].get("id") or "0"}
+        second = chat([*messages, made, given | {"content": case.result}])
+        outcome, detail = cases.judge(second, case, second_turn=True)
+        reply, turns = replace(second, seconds=reply.seconds + second.seconds), 2
+    text = json.dumps([call.get("function") for call in calls if isinstance(call, dict)])
+    return reply.record(outcome) | {"detail": detail, "turns": turns, "calls": clip(text, 4000)}
+
+
+def _ask(lab: Lab, case: cases.Case, condition: Condition, load: _Load) -> ToolCall:
     def request(endpoint: Endpoint) -> Json:
-        def chat(messages: list[Json]) -> Reply:
-            options: Json = {"max_tokens": settings.max_tokens, "tools": case.tools}
-            if condition.streamed:
-                reply: Reply = stream.ask(endpoint, [messages], "chat", **options)[0]
-            else:
-                reply = endpoint.ask(messages, **options)
-            given = "\n".join(str(message["content"]) for message in messages)
-            given += json.dumps([case.tools, case.expected], ensure_ascii=False)
-            reply = reply.unless_truncated(int(0.9 * condition.padding_tokens))
-            return cases.inspected(reply, given, lab.strength)
-
-        unseen = _drops_tools(lab, case) and not settings.tools_in_prompt
+        unseen = _drops_tools(lab, case) and not lab.profile.tool_calls.tools_in_prompt
         messages = messages_of(lab, case, condition)
-        if prepare:
-            prepare()
-        reply = chat(messages)
-        (outcome, detail), calls, turns = cases.judge(reply, case), reply.tool_calls, 1
-        if unseen and outcome not in ("pass", "garbled") and not reply.failure:
-            outcome, detail = "tools_dropped", "the chat template leaves the tools out"
-        if outcome == "pass" and case.result:
-            made = {"role": "assistant", "content": reply.text, "tool_calls": calls}
-            given = {"role": "tool", "tool_call_id": calls[0].get("id") or "0"}
-            second = chat([*messages, made, given | {"content": case.result}])
-            outcome, detail = cases.judge(second, case, second_turn=True)
-            reply, turns = replace(second, seconds=reply.seconds + second.seconds), 2
-        text = json.dumps([call.get("function") for call in calls if isinstance(call, dict)])
-        return reply.record(outcome) | {"detail": detail, "turns": turns, "calls": clip(text, 4000)}
+        if condition.load_streams:
+            others = load.on(endpoint, condition.load_streams)
+            began = others.ready()
+            record = _converse(lab, endpoint, case, condition, messages)
+            record["load_held"] = others.held_since(began)
+        else:
+            record = _converse(lab, endpoint, case, condition, messages)
+        is_wrong = record["outcome"] not in ("pass", "garbled") and not record["error"]
+        if unseen and is_wrong and record["turns"] == 1:
+            record.update(outcome="tools_dropped", detail="the chat template leaves the tools out")
+        return record
 
     question = {"suite": case.suite, "case": case.name, **asdict(condition), **_settings(lab)}
     question["content"] = files.digest(asdict(case))
     line = "  {suite} {case}: {outcome}".format_map
-    return cast(ToolCall, lab.measure("tool_call", question, request, line=line))
+    record = lab.measure("tool_call", question, request, line=line, valid=background.held)
+    return cast(ToolCall, record)
+
+
+def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN) -> ToolCall:
+    """Ask one case, and return its record."""
+    with contextlib.ExitStack() as stack:
+        return _ask(lab, case, condition, _Load(lab, stack))
 
 
 def own_suites(lab: Lab) -> list[ToolCall]:
     """Ask our own cases and the user's under each of the profile's conditions."""
-    settings, records, loaded = lab.profile.tool_calls, [], set[str]()
+    settings = lab.profile.tool_calls
     chosen = [case for suite in settings.suites for case in cases.own(suite)]
     chosen += [case for path in settings.files for case in cases.from_file(Path(path))]
-    loads = sorted({0, settings.load_streams})
-    paddings = sorted({0, settings.long_prompt_tokens or 0})
-
-    def keep_busy() -> None:
-        if lab.endpoint.start not in loaded:  # each start of the server needs its own load
-            busy.close()
-            busy.enter_context(background.load(lab.endpoint, lab.profile.load, loads[-1]))
-            loaded.add(lab.endpoint.start)
-
-    with contextlib.ExitStack() as busy:
-        every = itertools.product(loads, paddings, (False, True), chosen)
-        for streams, padding, streamed, case in every:
-            condition = Condition(streamed, padding, streams)
-            records.append(ask(lab, case, condition, keep_busy if streams else None))
-    return records
+    with contextlib.ExitStack() as stack:
+        load = _Load(lab, stack)
+        every = itertools.product(reading.conditions(settings), chosen)
+        return [_ask(lab, case, condition, load) for condition, case in every]
 
 
 def bfcl_subset(lab: Lab) -> list[ToolCall]:
@@ -160,18 +172,13 @@ def measure(lab: Lab) -> Frame:
     )
 
 
-def _faults(records: list[Json]) -> str:
-    counts = Counter(record["outcome"] for record in records if record["outcome"] != "pass")
-    return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-
-
 def rates(calls: Rows) -> Frame:
     """The share of right calls, for each suite and condition."""
     rows, names = [], ("suite", *CONDITIONS)
-    for place, cell in stats.cells(calls, *names).items():
-        row = dict(zip(names, place, strict=True), judged=cell.judged, other=_faults(cell.trials))
-        rows.append(row | cell.row())
-    return to_frame(rows, *names, "pass", "judged", "low_95", "high_95", "other")
+    for place, cell in stats.cells(reading.counted(calls), *names).items():
+        row = dict(zip(names, place, strict=True)) | cell.row()
+        rows.append(row | {"judged": cell.judged, "other": reading.faults(cell.trials)})
+    return to_frame(rows, *names, "asked", "pass", "judged", "low_95", "high_95", "other")
 
 
 def listing(calls: Rows) -> Frame:
@@ -188,7 +195,8 @@ def rates_figure(rates: Rows) -> Figure | None:
     for y, row in enumerate(rows):
         words = ("streamed", f"after {tokens_label(row['padding_tokens'])}", "under load")
         said = [word for word, name in zip(words, CONDITIONS, strict=True) if row[name]]
-        labels.append(f"{', '.join([row['suite'], *said])}: {row['pass']}/{row['judged']}")
+        asked = row.get("asked") or row["judged"]  # an old table lacks it
+        labels.append(f"{', '.join([row['suite'], *said])}: {row['pass']}/{asked}")
         rate = row["pass"] / row["judged"]
         bar = [[abs(row[end] - rate)] for end in ("low_95", "high_95")]
         axes.errorbar(rate, y, xerr=bar, capsize=3, **display.line_style(0))
@@ -206,49 +214,11 @@ def show(lab: Lab, calls: Rows) -> None:
     lab.table("calls", "Every call", listing(calls), folded=True)
 
 
-def _only_when(records: list[Json]) -> Iterator[Sentence]:
-    """Warn of cases that fail under one condition and pass without it. The server is suspect."""
-
-    def under(*names: str) -> list[Json]:
-        return [r for r in records if tuple(name for name in CONDITIONS if r[name]) == names]
-
-    plain = {(r["suite"], r["case"]) for r in under() if r["outcome"] == "pass"}
-    for name, when in CONDITIONS.items():
-        wrong = [r for r in under(name) if r["outcome"] not in ("pass", *UNJUDGED)]
-        if faults := _faults([r for r in wrong if (r["suite"], r["case"]) in plain]):
-            text = "Cases that otherwise pass fail {when}: {faults}."
-            yield say(text, when=say(when), faults=faults)
-
-
-def conclude(calls: Rows, profile: Profile) -> Conclusion:
-    """Sum up the calls. It fails below a suite's pass mark, or on a garbled or missing reply."""
-    records, settings = to_rows(calls), profile.tool_calls
-    found = Conclusion([], list(_only_when(records)))
-    text = "{suite}: {passed} of {judged} calls were right (95% interval {low:.0%} to {high:.0%})."
-    for (suite,), cell in stats.cells(records, "suite").items():
-        counts, (low, high) = {"passed": cell.passed, "judged": cell.judged}, cell.interval
-        found.lines.append(say(text, suite=suite, low=low, high=high, **counts))
-        if faults := _faults(cell.trials):
-            found.lines.append(say("{suite}, the rest: {faults}.", suite=suite, faults=faults))
-        mark = settings.bfcl_pass_mark if suite == "bfcl" else settings.pass_mark
-        found += cell.against_mark(mark) if mark else Conclusion([])
-    whole = stats.Cell(records)
-    if records and found.passed and not profile.model.is_ours:  # our own models call no tools
-        found += whole.against_mark(0)
-    found += Conclusion(whole.unanswered(), passed=not whole.unanswered())
-    # A stand-in copies the tools that are spelt out to it, or loops on them, on a sound server too.
-    is_weak = profile.model.stand_in and settings.tools_in_prompt and whole.passed
-    excused = (form.ECHO, form.LOOP) if is_weak else ()
-    found += stats.Cell([r for r in records if r.get("flaw") not in excused]).in_form()
-    found.warnings += stats.Cell([r for r in records if r.get("flaw") in excused]).in_form().lines
-    if settings.tools_in_prompt and records:
-        found.warnings.append(say("The tools were also spelt out in the prompt, with an example."))
-    return replace(found, badges=[whole.badge("tool calls", found.passed)] if records else [])
-
-
 def _published(lab: Lab, study: Json) -> Conclusion | None:
     text = "Exact calls on the study's own BFCL subset: {low} to {high} of {total}."
-    return Conclusion([say(text, **study["bfcl"])]) if "bfcl" in study else None
+    if "bfcl" not in study:
+        return None
+    return Conclusion([say(text, **study["bfcl"])], checks=[PUBLISHED])
 
 
 def _verdicts(records: list[Any]) -> Iterator[Verdict]:
@@ -256,6 +226,8 @@ def _verdicts(records: list[Any]) -> Iterator[Verdict]:
     for r in (r for r in records if r["kind"] == "tool_call"):
         cell = (r["case"], str(r.get("settings")), *(r[name] for name in CONDITIONS))
         total, right = f"tool calls, {r['suite']}", stats.is_right(r)
+        if not background.held(r):
+            right = None
         yield Verdict(total, None, cell, right)
         for when in [CONDITIONS[name] for name in CONDITIONS if r[name]] or ["plain"]:
             yield Verdict(None, f"tool calls, {when}", (r["suite"], *cell), right)

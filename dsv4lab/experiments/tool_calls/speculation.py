@@ -1,13 +1,17 @@
 """The same greedy requests with and without speculative decoding. It must change no outcome."""
 
 from dsv4lab.client import prompts, traffic
+from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, say, tokens_label
 from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, launch, needle
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.profile.flags import speculation
 from dsv4lab.profile.schema import Question
+from dsv4lab.records import UNANSWERED
+from dsv4lab.verdicts import Check
 
 COPY_TOKENS = 96
+CITED = ("id", "start", "outcome", "http_status")  # what a row keeps of its two records
 
 
 def _answer(lab: Lab, question: Question, limit: int) -> Json:
@@ -52,11 +56,46 @@ def compare(lab: Lab) -> Frame:
             row["same_text"] = plain["answer"] == drafted["answer"]
             row["flaw"] = plain.get("flaw") or drafted.get("flaw")
             row["draft_acceptance"] = drafted.get("draft_acceptance")
-            rows.append(row | {"without_s": plain["seconds"], "with_s": drafted["seconds"]})
+            row |= {"without_s": plain["seconds"], "with_s": drafted["seconds"]}
+            row["stand_in"] = lab.strength == "weak"
+            row["records"] = [{key: r.get(key) for key in CITED} for r in (plain, drafted)]
+            rows.append(row)
     return to_frame(rows)
 
 
+def listing(compared: Frame) -> Frame:
+    """The comparison without the columns that only `conclude` reads."""
+    return compared.drop(columns=["stand_in", "records"], errors="ignore")
+
+
+def _is_changed(row: Json) -> bool:
+    return row["without"] == "pass" and row["with"] in ("wrong", "cut_off")
+
+
+def _check(row: Json) -> Check:
+    """Judge one request. A stand-in may get it wrong both ways, and another model may not."""
+    records = row["records"]
+    fault = bool(row["flaw"] or _is_changed(row) or any(map(server_fault, records)))
+    missing = ""
+    if {row["without"], row["with"]} & {"truncated", *UNANSWERED}:
+        missing = say("The server refused or truncated the request. Mend the cause.")
+    elif row["without"] != "pass" and not row["stand_in"]:
+        missing = say("It is not right without speculation either. Mend that first.")
+    name = say("with and without speculation: {request}", request=row["request"])
+    return Check.on(name, records, planned=1, judged=int(not missing), fault=fault, missing=missing)
+
+
+def _ran(rows: list[Json]) -> Check:
+    """Whether speculation ran. If no draft was accepted, both servers decoded alike."""
+    name = say("that speculation ran")
+    if any(row["draft_acceptance"] for row in rows):
+        return Check.fact(name, True)
+    text = "/metrics showed no accepted draft. Check the drafter, and leave disable-log-stats out."
+    return Check.not_made(name, say(text))
+
+
 def conclude(compared: Rows) -> Conclusion:
+    """Judge each request. With no rows, the profile did not ask for this comparison."""
     if not (rows := to_rows(compared)):
         return Conclusion([])
     outcomes = sum(row["with"] == row["without"] for row in rows)
@@ -65,11 +104,10 @@ def conclude(compared: Rows) -> Conclusion:
         "{texts} the same text."
     )
     lines = [say(text, count=len(rows), outcomes=outcomes, texts=sum(r["same_text"] for r in rows))]
-    passing = [row for row in rows if row["without"] == "pass"]
-    if broken := "; ".join(row["request"] for row in passing if row["with"] != "pass"):
-        lines.append(say("These pass only without speculation: {requests}.", requests=broken))
-    if garbled := "; ".join(row["request"] for row in rows if row.get("flaw")):
+    if changed := "; ".join(row["request"] for row in rows if _is_changed(row)):
+        lines.append(say("These pass only without speculation: {requests}.", requests=changed))
+    if garbled := "; ".join(row["request"] for row in rows if row["flaw"]):
         lines.append(say("These got a garbled reply: {requests}.", requests=garbled))
-    idle = say("/metrics showed no accepted draft, so speculation may not have been exercised.")
-    warnings = [] if any(row["draft_acceptance"] for row in rows) else [idle]
-    return Conclusion(lines, warnings, not (broken or garbled))
+    if lost := "; ".join(r["request"] for r in rows if any(map(server_fault, r["records"]))):
+        lines.append(say("These got no answer: {requests}.", requests=lost))
+    return Conclusion(lines, checks=[*map(_check, rows), _ran(rows)])
