@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ from fake_model import FakeModel
 from helpers import cli, lab_on, sets, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
+from servers import impossible_token
 
 from dsv4lab import processes, profile
 from dsv4lab.client.logprobs import Step, disagree, distance
@@ -49,10 +51,10 @@ def examined(lab):
 
 @pytest.fixture
 def taken(serve):
-    def take(against=None, fault=None, **habits):
+    def take(against=None, fault=None, lengths=(512,), **habits):
         server = serve(FakeModel, fault, seed=next(seeds))
         vars(server).update(habits)
-        settings = {"lengths": "512", "against": against and str(against)}
+        settings = {"lengths": lengths, "against": against and str(against)}
         return examined(lab_on(server, f"accuracy={json.dumps(settings)}", stage="accuracy"))
 
     seeds = itertools.count()
@@ -79,8 +81,9 @@ def test_a_change_counts_beyond_the_noise_that_a_run_has_with_itself(
         "512 prefill",
         "512 decode",
     ]
-    assert conclusion.passed == (verdict == "no difference")
-    assert compare.results(first, result.lab.run)[0]["verdict"] == verdict
+    assert conclusion.verdict == ("passed" if verdict == "no difference" else "failed")
+    rows = {row["what"]: row for row in compare.results(first, result.lab.run)}
+    assert rows["fingerprint, short prefill"]["verdict"] == verdict
     assert len(accuracy.figure(result).legends[0].texts) == 3
 
 
@@ -99,7 +102,10 @@ def test_a_few_steps_over_the_limit_do_not_pass(taken):
             asked.top[5] = {word: p - 3 for word, p in asked.top[5].items()}
 
     conclusion = taken(taken()[0].lab.run.name, fault, patience_s=0)[1]
-    assert not conclusion.passed and "may have changed in: 512 decode" in conclusion.lines[1]
+    assert (
+        conclusion.verdict == "not judged"
+        and "may have changed in: 512 decode" in conclusion.lines[1]
+    )
 
 
 def test_lengths_at_which_the_indexer_is_idle_are_warned_of():
@@ -107,14 +113,53 @@ def test_lengths_at_which_the_indexer_is_idle_are_warned_of():
     assert "up to 16,384 tokens" in line and idle_indexer(profile.load("dsw"), 16385) == []
 
 
-def test_a_server_with_no_logprobs_or_at_odds_with_itself_does_not_pass(taken):
-    assert (
-        "no logprobs" in (conclusion := taken(logprobs=False)[1]).lines[0] and not conclusion.passed
-    )
-    assert (
-        "not agree with itself" in (conclusion := taken(noise=3)[1]).lines[1]
-        and not conclusion.passed
-    )
+def others_get_429(asked):
+    if asked.body.get("stream"):
+        asked.status = 429
+
+
+@pytest.mark.parametrize(
+    ("habits", "verdict", "said"),
+    [
+        ({}, "passed", "Does not apply: a change of the model. Nothing was compared."),
+        ({"logprobs": False}, "skipped", "no logprobs"),
+        ({"noise": 3}, "failed", "not agree with itself"),
+        ({"fault": lambda asked: impossible_token(asked, 0.1)}, "failed", "It wrote ' zebra'"),
+        ({"fault": lambda asked: asked.fill("")}, "failed", "has empty text"),
+        ({"fault": lambda asked: asked.fill(" the")}, "failed", "has a loop"),
+        ({"fault": lambda asked: setattr(asked, "status", 500)}, "failed", "got no answer"),
+        ({"fault": lambda asked: setattr(asked, "status", 429)}, "not judged", "got no answer"),
+        ({"fault": others_get_429}, "not judged", "load did not hold"),
+    ],
+)
+def test_a_fingerprint_with_no_baseline_claims_what_it_examined(taken, habits, verdict, said):
+    conclusion = taken(lengths=[], patience_s=0, **habits)[1]
+    assert conclusion.verdict == verdict
+    assert said in " ".join([*conclusion.lines, *conclusion.gaps()])
+
+
+def test_noise_that_would_hide_a_change_gives_no_verdict(taken):
+    first = taken(lengths=[], noise=0.3)[0].lab.run.name
+    conclusion = taken(first, lengths=[], noise=0.3, weights=0.5)[1]
+    assert conclusion.verdict == "not judged" and "could hide" in conclusion.gaps()[0]
+
+
+def test_a_length_that_the_baseline_lacks_is_not_judged(taken):
+    conclusion = taken(taken(lengths=[])[0].lab.run.name)[1]
+    assert conclusion.verdict == "not judged" and "512 decode" in conclusion.gaps()[0]
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_fingerprint_is_never_compared_with_its_own_answers(serve, tmp_path, copied):
+    server = serve(FakeModel)
+    lab = lab_on(server, "accuracy.lengths=[]", stage="accuracy")
+    examined(lab)
+    path = lab.run.path / fingerprint.FILE
+    path = shutil.copy(path, tmp_path / "before.json") if copied else path
+    before, server.weights = path.read_bytes(), 1
+    again = Lab(lab.run, profile.change(lab.profile, {"accuracy.against": str(path)}), "accuracy")
+    assert examined(again)[1].lines[1].startswith("The model has changed")
+    assert path.read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -136,9 +181,9 @@ def test_a_wrong_file_to_compare_with_is_refused(tmp_path, content, message):
     ("lost", "won", "verdict"),
     [
         (0, 0, "no difference"),
-        (5, 0, "too few runs"),
+        (5, 0, "no difference"),
         (6, 0, "regression"),
-        (30, 25, "too few runs"),
+        (420, 380, "too few runs"),
         (1, 9, "improvement"),
     ],
 )
@@ -151,18 +196,51 @@ def test_only_the_cases_that_turned_decide(lost, won, verdict):
     assert (row["verdict"], row["lost"], row["won"]) == (verdict, lost, won)
 
 
-@pytest.mark.parametrize(
-    ("name", "right", "passed"),
-    [("DeepSeek-V4-Flash", 94, True), ("DeepSeek-V4-Flash", 71, False), ("other", 71, True)],
-)
-def test_a_score_stands_beside_the_published_one(serve, name, right, passed):
-    lab, metric = lab_on(serve(), f"model.served_name={name}"), "exact_match,flexible-extract"
+def scored(lab, right, asked=100, task="gsm8k", shots=8, flaw=None, baseline=None):
+    metric = "exact_match,flexible-extract"
+    same = {"task": task, "answer": "a a a", "flaw": flaw}
     cases = [
-        harness._with_outcome({"task": "gsm8k", "scores": {metric: n < right}}) for n in range(100)
+        harness._with_outcome(same | {"prompt": n, "scores": {metric: n < right}})
+        for n in range(asked)
     ]
-    evaluation = {"results": {"gsm8k": {metric: right / 100}}, "shots": {"gsm8k": 8}}
-    conclusion = scores.conclude(lab, evaluation, cases)
-    assert conclusion.passed == passed and "reports 0.944" in conclusion.lines[1]
+    evaluation = {"results": {task: {metric: right / asked}}, "shots": {task: shots}}
+    theirs = baseline and {(task, n): n < baseline for n in range(asked)}
+    return scores.conclude(lab, evaluation, cases, theirs)
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V4-Flash", "dsv4", "ds-flash", "tinyllama"])
+def test_a_name_neither_excuses_nor_accuses(serve, name):
+    server = serve()
+    server.model = name
+    lab = lab_on(server)
+    assert lab.endpoint.model == name
+    assert [scored(lab, right).verdict for right in (94, 30)] == ["passed", "failed"]
+    assert "reports 0.944" in scored(lab, 94).lines[1]
+
+
+@pytest.mark.parametrize(
+    ("setting", "score", "verdict"),
+    [
+        ("pass_mark=null", {"right": 30, "shots": 5}, "not judged"),
+        ("pass_mark=null", {"right": 94, "shots": 5}, "passed"),
+        ("pass_mark=null", {"right": 2, "asked": 3}, "not judged"),
+        ("pass_mark=null", {"right": 94, "flaw": "a loop"}, "failed"),
+        ("pass_mark=null", {"right": 30, "baseline": 30}, "failed"),
+        ("pass_mark=0", {"right": 30}, "failed"),
+        ("pass_mark=25%", {"right": 30}, "passed"),
+        ("pass_mark=35%", {"right": 30}, "failed"),
+        ("pass_mark=null", {"right": 30, "task": "mine"}, "not judged"),
+        ("pass_mark=null", {"right": 30, "task": "mine", "baseline": 30}, "passed"),
+        ("pass_mark=null", {"right": 30, "task": "mine", "baseline": 35}, "not judged"),
+        ("pass_mark=null", {"right": 30, "task": "mine", "baseline": 40}, "failed"),
+    ],
+)
+def test_a_score_passes_only_against_something(serve, setting, score, verdict):
+    assert scored(lab_on(serve(), f"accuracy.{setting}"), **score).verdict == verdict
+
+
+def test_a_stand_in_has_no_score_to_reach(serve):
+    assert scored(lab_on(serve(), "model.stand_in=true"), 0).verdict == "skipped"
 
 
 @pytest.mark.parametrize(
@@ -285,6 +363,20 @@ def test_lm_eval_resumes_stores_each_case_and_scores_as_its_own_command(
     )
     row = compare.results(lab.run, second.lab.run)[-1]
     assert (row["first"], row["second"], row["verdict"]) == ("9/12", "2/12", "regression")
+
+
+def test_lm_evals_cache_ends_when_the_server_is_another_process(serve):
+    server = serve()
+    server.started = 1.0
+    lab = lab_on(server, stage="accuracy")
+
+    def name():
+        return harness._cache_name(Lab(lab.run, lab.profile, "accuracy"))
+
+    first = name()
+    assert name() == first
+    server.started = 2.0
+    assert name() != first
 
 
 @pytest.mark.slow

@@ -6,12 +6,12 @@ from typing import Any
 
 from dsv4lab import display
 from dsv4lab.conclusion import Conclusion, say
-from dsv4lab.experiments import BadInput, Experiment, Figure, Json, Lab, row_of, stats
-from dsv4lab.experiments.accuracy import fingerprint, harness, scores
+from dsv4lab.experiments import BadInput, Experiment, Figure, Json, Lab, row_of
+from dsv4lab.experiments.accuracy import fingerprint, harness, reading, scores
 from dsv4lab.experiments.accuracy.fingerprint import Fingerprint, Part
-from dsv4lab.experiments.sweep.series import idle_indexer
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.runs import Run, run_folder
+from dsv4lab.verdicts import Check
 
 CASE_COLUMNS = ("task", "case", "outcome", "flaw", "answer", "target")
 
@@ -25,6 +25,7 @@ class Result:
     other_run: Run | None
     task: harness.Task | None
     fingerprint: Fingerprint | None = None
+    records: list[Any] = field(default_factory=list)  # of the fingerprint's requests
     parts: list[Part] = field(default_factory=list)  # of the fingerprint, against the other
     evaluation: Any = None
     cases: list[Any] = field(default_factory=list)
@@ -45,7 +46,9 @@ def plan(lab: Lab) -> Result:
 
 def take_fingerprint(result: Result) -> Frame:
     """Take the fingerprint. The frame has each part's noise, and its distance from the other."""
-    result.fingerprint = taken = fingerprint.take(result.lab)
+    result.records = fingerprint.ask(result.lab, result.other)
+    is_whole = all(map(fingerprint.is_usable, result.records))
+    result.fingerprint = taken = fingerprint.keep(result.lab, result.records) if is_whole else None
     result.parts = fingerprint.compare(result.other, taken) if result.other and taken else []
     if result.parts or not taken:
         return to_frame(part._asdict() for part in result.parts)
@@ -97,61 +100,32 @@ def show_scores(result: Result) -> None:
         lab.table("cases", "Every case", to_frame(cases, *CASE_COLUMNS), folded=True)
 
 
-def _of_fingerprint(result: Result) -> Conclusion:
-    if not (taken := result.fingerprint):
-        line = say("The server gives no logprobs, so it has no fingerprint.")
-        return Conclusion([line], passed=bool(result.evaluation and not result.other))
-    noise, steps = fingerprint.noise(taken), sum(map(len, fingerprint.distances(taken).values()))
-    text = "The fingerprint has {steps} steps. Among other streams it moves by {noise:.2g}."
-    longest = max(result.lab.profile.accuracy.lengths, default=1)
-    idle = idle_indexer(result.lab.profile, longest)
-    found = Conclusion([say(text, steps=steps, noise=noise)], idle)
-    if noise > fingerprint.WORST_NOISE:
-        line = say("That is no rounding: the server does not agree with itself. Run the audit.")
-        return found + Conclusion([line], passed=False)
-    if result.other:
-        return found + _against(taken, result.other, result.parts)
-    text = "Nothing was compared. To compare another run with it, set against to {path}"
-    return found + Conclusion([say(text, path=str(result.lab.run.path / fingerprint.FILE))])
-
-
-def _against(taken: Fingerprint, other: Fingerprint, parts: list[Part]) -> Conclusion:
-    """It passes only if some part is alike, and none is over its limit."""
-    alike = [part for part in parts if part.verdict == stats.SAME]
-    over = [part for part in parts if (part.distance or 0) > part.limit]
-    if over:
-        changed = [part for part in over if part.verdict == stats.CHANGED]
-        text = "The model has changed in: {parts}."
-        if not changed:
-            text = "The model may have changed in: {parts}. Too few steps differ to be sure."
-        line = say(text, parts=", ".join(part.part for part in changed or over))
-        worst = max(changed or over, key=lambda part: part.distance or 0)
-        text = "{line} The largest distance is {distance:.2g}, against a limit of {limit:.2g}."
-        line = say(text, line=line, distance=worst.distance or 0, limit=worst.limit)
-    elif alike:
-        text = "No change was found in: {parts}. One below {limit:.2g} would not show."
-        line = say(text, parts=", ".join(p.part for p in alike), limit=max(p.limit for p in alike))
-    else:
-        line = say("The two fingerprints have too little in common to be compared.")
-    lines, warnings = [line, say("The other one: {source}", source=other.source)], []
-    if unclear := ", ".join(part.part for part in parts if part not in over + alike):
-        warnings.append(say("These parts could not be judged: {parts}.", parts=unclear))
-    if unshared := {item.length for text, item in taken.items.items() if text not in other.items}:
-        text = "The other fingerprint lacks these lengths: {lengths}."
-        warnings.append(say(text, lengths=", ".join(sorted(unshared))))
-    return Conclusion(lines, warnings, bool(alike and not over), headlines=[("Accuracy", line)])
+def _baseline_cases(result: Result) -> scores.Outcomes:
+    """The other run's cases. A copy of this run holds the same answers, which are no baseline."""
+    if not (result.other_run and result.evaluation):
+        return {}
+    theirs = result.other_run.records.last_attempts(stage="accuracy")
+    return scores.latest([r for r in theirs if r.get("batch") != result.evaluation["batch"]])
 
 
 def conclude(result: Result) -> Conclusion:
-    """Sum up. It fails when the model has changed, or when its score is too low or has fallen."""
-    found = _of_fingerprint(result)
-    if result.evaluation:
-        found += scores.conclude(result.lab, result.evaluation, result.cases)
-    theirs = result.other_run.records.last_attempts(stage="accuracy") if result.other_run else []
-    for row in scores.paired(scores.latest(theirs), scores.by_prompt(result.cases)):
-        text = "Case by case against the other run: {lost} lost and {won} won. Verdict: {verdict}."
-        line = say(text, lost=row["lost"], won=row["won"], verdict=say(row["verdict"]))
-        found += Conclusion([line], passed=row["verdict"] != stats.WORSE)
+    """Judge the fingerprint and the score, each by itself and against the other run."""
+    lab, evaluation = result.lab, result.evaluation
+    baseline = _baseline_cases(result)
+    has_shared_cases = bool(baseline.keys() & scores.by_prompt(result.cases).keys())
+    found = reading.by_itself(lab, result.records, result.fingerprint)
+    if result.fingerprint and result.other:
+        found += reading.against(result.fingerprint, result.other, result.parts, has_shared_cases)
+    elif result.fingerprint and not result.other_run:
+        found += reading.with_no_baseline(lab)
+    if evaluation:
+        found += scores.conclude(lab, evaluation, result.cases, baseline)
+    elif result.task:
+        why = say("lm-eval was not run. Run the whole notebook.")
+        found.checks.append(Check.not_made(say("the score"), why))
+    if result.other_run and not (result.other or has_shared_cases):
+        why = say("It has no fingerprint, and no case in common with this run.")
+        found.checks.append(Check.not_made(say("the comparison with the other run"), why))
     return found
 
 

@@ -4,7 +4,9 @@ Every text is asked twice, alone and among other streams. The gap between the tw
 that a run has with itself.
 """
 
+import itertools
 import math
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, median, stdev
@@ -13,10 +15,11 @@ from typing import Any, Literal, NamedTuple
 import pydantic
 
 from dsv4lab import files
-from dsv4lab.client import logprobs, prompts
+from dsv4lab.client import background, logprobs, prompts
 from dsv4lab.client.logprobs import Step
-from dsv4lab.conclusion import tokens_label
-from dsv4lab.errors import Failed
+from dsv4lab.client.reply import REFUSED, server_fault
+from dsv4lab.conclusion import Sentence, clip, say, tokens_label
+from dsv4lab.errors import Failed, NotJudged
 from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, stats
 from dsv4lab.privacy import Scrubber
 from dsv4lab.runs import find_run
@@ -29,6 +32,8 @@ BYTES_PER_TOKEN = 3.8  # fewer than any usual tokenizer gives, so that a text st
 BUSY_STREAMS = 4
 NOISE_FACTOR, LEAST_DISTANCE = 3, 0.005
 WORST_NOISE = 1.0  # beyond this a server does not agree with itself
+IMPOSSIBLE_GAP = 4.0  # between one token's two logprobs
+WIDEST_LIMIT = 0.45  # a wider one would hide weights that were rounded to 4 bits
 FEWEST_STEPS = 3
 
 
@@ -76,10 +81,17 @@ def texts(lengths: list[int]) -> Iterator[tuple[str, str]]:
         yield from ((tokens_label(length), whole + lead) for lead in ("In short,", "Next morning"))
 
 
-def _ask(lab: Lab, length: str, text: str, asking: str) -> Any:
+def _trace(record: Any) -> Trace:
+    steps = logprobs.steps_of(record)
+    written = min(record["completion_tokens"] or SHORT_DECODE_TOKENS, len(steps))
+    first = len(steps) - written + 1
+    return Trace(prefill=steps[:first], decode=steps[first:])
+
+
+def _ask(lab: Lab, length: str, text: str, asking: str, salt: str, old: Item | None) -> Any:
     def send(endpoint: Endpoint) -> Json:
-        salt = f"{lab.run.seed}-{endpoint.start}-{asking}"
-        options: Json = {"salt": salt, "streams": BUSY_STREAMS if asking == "busy" else 1}
+        streams = BUSY_STREAMS if asking == "busy" else 1
+        options: Json = {"salt": f"{salt}-{asking}", "streams": streams}
         if length != "short":
             return logprobs.ask(endpoint, text, LONG_DECODE_TOKENS, **options)
         record = logprobs.ask(endpoint, text, SHORT_DECODE_TOKENS, echo=True, **options)
@@ -87,41 +99,82 @@ def _ask(lab: Lab, length: str, text: str, asking: str) -> Any:
             return logprobs.ask(endpoint, text, SHORT_DECODE_TOKENS, **options)
         return record
 
+    def is_evidence(stored: Any) -> bool:
+        """A stored answer that equals the baseline's may be the very one that it was made from."""
+        is_baseline = old is not None and _trace(stored) in (old.alone, old.busy)
+        return background.held(stored) and not is_baseline
+
     question = {"text": files.digest(text), "length": length, "asking": asking}
-    return lab.measure("fingerprint", question, send)
+    return lab.measure("fingerprint", question, send, valid=is_evidence)
 
 
-def take(lab: Lab) -> Fingerprint | None:
-    """Take the fingerprint, and write it into the run. None if the server gives no logprobs."""
+def is_usable(record: Any) -> bool:
+    return bool(record["steps"]) and not record["error"] and background.held(record)
+
+
+def ask(lab: Lab, baseline: Fingerprint | None = None) -> list[Any]:
+    """Ask every text alone and among other streams. It stops after a record that is no use."""
     limit, lengths = lab.profile.engine.max_model_len, lab.profile.accuracy.lengths
     limit = limit if limit and lab.profile.launches else lab.endpoint.max_model_len
     if limit and max(lengths, default=0) > limit:
         raise BadInput(f"accuracy.lengths is over this server's limit of {limit:,} tokens.")
+    salt = secrets.token_hex(8)  # no earlier fingerprint's prompt is found in the prefix cache
     records = []
     for asking in ("alone", "busy"):
         for length, text in texts(lengths):
-            records.append(record := _ask(lab, length, text, asking))
-            if len(records) == 1 and not record["steps"] and not logprobs.is_broken(record):
-                return None
-            if record["error"]:
-                raise Failed(f"A {length} text of the fingerprint got no answer: {record['error']}")
+            old = baseline.items.get(files.digest(text)) if baseline else None
+            records.append(_ask(lab, length, text, asking, salt, old))
+            if not is_usable(records[-1]):
+                return records
+    return records
+
+
+def has_no_logprobs(records: list[Any]) -> bool:
+    """Whether the first request came back without logprobs, or was refused for what it asked."""
+    return len(records) == 1 and not records[0]["steps"] and not logprobs.is_broken(records[0])
+
+
+def keep(lab: Lab, records: list[Any]) -> Fingerprint:
+    """Make the fingerprint, and write it into the run, unless that file is the baseline."""
     taken = of_records(records)
     taken.source = Scrubber()(provenance.source(lab.run, lab.stage, lab.profile))
-    if not lab.backend.differences:  # one under other settings is not the run's own
-        files.write(lab.run.path / FILE, taken.model_dump_json())
+    path, against = lab.run.path / FILE, lab.profile.accuracy.against
+    is_baseline = against and files.expand(against).resolve() == path.resolve()
+    if not (is_baseline or lab.backend.differences):  # under other settings it is not the run's own
+        files.write(path, taken.model_dump_json())
     return taken
 
 
-def of_records(records: list[Any]) -> Fingerprint:
-    def trace(record: Any) -> Trace:
-        steps = logprobs.steps_of(record)
-        written = min(record["completion_tokens"] or SHORT_DECODE_TOKENS, len(steps))
-        first = len(steps) - written + 1
-        return Trace(prefill=steps[:first], decode=steps[first:])
+def take(lab: Lab) -> Fingerprint | None:
+    """Take the fingerprint, and write it into the run. None if the server gives no logprobs."""
+    records = ask(lab)
+    last = records[-1]
+    if has_no_logprobs(records):
+        return None
+    if is_usable(last):
+        return keep(lab, records)
+    error = Failed if is_lost(last) else NotJudged
+    raise error(why_unusable(last))
 
+
+def is_lost(record: Any) -> bool:
+    """Whether a request failed by the server's fault. vLLM answers a NaN with HTTP 400."""
+    return server_fault(record) or (record["http_status"] in REFUSED and logprobs.is_broken(record))
+
+
+def why_unusable(record: Any) -> Sentence:
+    if record["error"]:
+        text = "A {length} text of the fingerprint got no answer: {error}"
+        return say(text, length=record["length"], error=clip(record["error"], 300))
+    if not record["steps"]:
+        return say("A {length} text of the fingerprint got no logprobs.", length=record["length"])
+    return background.NOT_HELD
+
+
+def of_records(records: list[Any]) -> Fingerprint:
     items = {}
     for (text, length), group in stats.grouped(records, "text", "length").items():
-        if len(traces := {r["asking"]: trace(r) for r in group if r["steps"]}) == 2:
+        if len(traces := {r["asking"]: _trace(r) for r in group if is_usable(r)}) == 2:
             items[text] = Item(length=length, **traces)
     return Fingerprint(items=items)
 
@@ -165,6 +218,26 @@ def distances(first: Fingerprint, second: Fingerprint | None = None) -> dict[str
     return found
 
 
+def impossible_tokens(fingerprint: Fingerprint) -> list[str]:
+    """The tokens that one asking wrote, and that the other all but ruled out after the same text.
+
+    One such step is a fault, though it would hardly move a part's mean.
+    """
+    found = []
+    for item in fingerprint.items.values():
+        alone, busy = ([*trace.prefill[-1:], *trace.decode] for trace in (item.alone, item.busy))
+        parted = [pair for pair in zip(alone, busy, strict=False) if pair[0].token != pair[1].token]
+        if not parted:
+            continue
+        for ours, theirs in itertools.permutations(parted[0]):
+            is_known = ours.token in ours.top and len(theirs.top) > 1
+            if is_known and ours.token and "\ufffd" not in ours.token:
+                at_most = theirs.top.get(ours.token, min(theirs.top.values()))
+                if ours.top[ours.token] - at_most > IMPOSSIBLE_GAP:
+                    found.append(ours.token)
+    return found
+
+
 def noise(fingerprint: Fingerprint, part: str | None = None) -> float:
     """A run's mean distance from itself. A part has few steps, so the whole's is its least."""
     own = distances(fingerprint)
@@ -181,7 +254,7 @@ def compare(first: Fingerprint, second: Fingerprint) -> list[Part]:
         if own > WORST_NOISE:
             verdict = stats.UNLIKE
         elif len(gaps) >= FEWEST_STEPS and fmean(gaps) <= limit:
-            verdict = stats.SAME
+            verdict = stats.SAME if limit <= WIDEST_LIMIT else stats.TOO_FEW
         elif len(gaps) >= FEWEST_STEPS:
             is_clear = fmean(gaps) - 2 * stdev(gaps) / math.sqrt(len(gaps)) > limit
             # A large change soon gives other tokens, and so leaves few steps to compare.

@@ -24,7 +24,7 @@ from dsv4lab.client import form
 from dsv4lab.client.endpoint import is_local
 from dsv4lab.client.reply import MAX_STORED_CHARS, Reply
 from dsv4lab.conclusion import clip
-from dsv4lab.errors import Failed, suggest
+from dsv4lab.errors import Failed, NotJudged, suggest
 from dsv4lab.experiments import BadInput, Endpoint, Json, Lab
 from dsv4lab.experiments.accuracy.scores import PUBLISHED_SHOTS, PUBLISHED_TASK
 from dsv4lab.profile.schema import Accuracy
@@ -35,6 +35,7 @@ ON_MODELSCOPE = {"openai/gsm8k": "AI-ModelScope/gsm8k"}
 LOADERS = {".parquet": "parquet", ".jsonl": "json", ".json": "json", ".csv": "csv"}
 SPLITS = ("train", "validation", "dev", "test")
 PROGRESS = re.compile(r"Requesting API:.*\| *(\d+)/(\d+)")
+DECIMALS = re.compile(r"\.\d{1,30}\b")  # 0.33333333 is a number, and no loop
 DECIDING = {"task", "source", "dataset", "fewshot", "cases", "streams", "max_tokens", "tokenizer"}
 
 
@@ -221,7 +222,9 @@ def _cases(out: Path, tasks: list[str]) -> Iterator[Json]:
                 said = sample["resps"][0][0]
                 answer = said if isinstance(said, str) else ""  # or it scored given text
                 asked = str(sample["arguments"])
-                flaw = form.find(answer, asked, cut=True, model="weak", copies=True)
+                flaw = form.find(
+                    DECIMALS.sub(".5", answer), asked, cut=True, model="weak", copies=True
+                )
                 case = {"task": task, "case": sample["doc_id"], "scores": {}}
                 case |= {"prompt": files.digest(sample["prompt_hash"], sample["target_hash"])}
                 case |= {"answer": answer[:MAX_STORED_CHARS], "target": sample["target"][-200:]}
@@ -238,22 +241,42 @@ def _with_outcome(case: Json) -> Json:
     return case | {"metric": metric, "outcome": outcome}
 
 
+def _cache_name(lab: Lab) -> str:
+    """A name for lm-eval's cache, which knows nothing of the server.
+
+    The name is stored like an answer. So a new cache starts when stored answers no longer count.
+    """
+    settings, records = lab.profile.accuracy, lab.run.records
+    parts = [lab.backend.identity.answers, settings.streams, settings.max_tokens]
+
+    def begin(endpoint: Endpoint) -> Json:
+        scored = [record for record in records.of("lm_eval") if record["outcome"] == "done"]
+        earlier = len(scored) + len(records.of("lm_eval_cache"))
+        name = files.digest(*parts, earlier) if earlier else files.digest(*parts)
+        return {"outcome": "done", "cache_name": name}
+
+    question = settings.model_dump(include={"streams", "max_tokens"})
+    return str(lab.measure("lm_eval_cache", question, begin)["cache_name"])
+
+
 def run(lab: Lab, task: Task) -> Any:
     """Run the task, and return its record. The cases are records with the same `batch`."""
     settings = lab.profile.accuracy
     question = settings.model_dump(include=DECIDING) | {"content": task.content}
 
     def request(endpoint: Endpoint) -> Json:
-        # The cache knows nothing of the server. Its name is hidden, so that no bundle takes it.
-        server = files.digest(lab.backend.identity.answers, settings.streams, settings.max_tokens)
+        server = _cache_name(lab)
         folder, began = lab.run.path / "lm-eval" / files.digest(server, question), time.monotonic()
         out = folder / f"out-{time.time_ns()}"
         command = _command(lab, endpoint, task, folder)
         files.write(folder / "command.txt", shlex.join(command))
-        cache, env = folder.parent / f".{server}", _environment(endpoint.url, bool(task.data))
+        cache = folder.parent / f".{server}"  # hidden, so that no bundle takes it
+        env = _environment(endpoint.url, bool(task.data))
         kept = ["--log_samples", "--output_path", str(out), "--use_cache", str(cache)]
         if problem := _execute(command + kept, env, folder / "lm-eval.log"):
             if trouble := endpoint.unhealthy(lab.profile.engine.health_timeout_s):
+                if trouble.startswith("HTTP 4"):
+                    raise NotJudged(f"The server refuses lm-eval's requests: {trouble}")
                 return Reply(failure="error", error=trouble).record()
             raise Failed(f"lm-eval failed: {problem} Its log is {folder / 'lm-eval.log'}")
         results = files.read_json(next(out.rglob("results_*.json")))

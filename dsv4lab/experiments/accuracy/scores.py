@@ -1,18 +1,21 @@
 """What lm-eval's cases show: a score with its interval, and two runs case by case."""
 
-import re
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.experiments import Json, Lab, row_of, stats
-from dsv4lab.server import weights
+from dsv4lab.verdicts import Check
 
 # vLLM's recipe for DeepSeek-V4-Flash: lm-eval's GSM8K, 8-shot, at 128 streams.
 PUBLISHED_TASK, PUBLISHED_SHOTS, PUBLISHED_SCORE = "gsm8k", 8, 0.944
-PUBLISHED_MODEL = re.compile(r"v4.?flash", re.IGNORECASE)
 SHORTFALL = 0.02  # the published score has an interval too
+LOWEST_SHOWN = 0.8  # an interval that reaches lower does not show the published score
 CHANCE = 0.025  # in each direction
+WIDEST_CHANGE = 0.05  # "no difference" needs an interval that rules a larger one out
+Outcomes = dict[tuple[str, str], bool]  # whether each case was right, by its task and prompt
 
 
 def cases_of(records: list[Any], evaluation: Any) -> list[Any]:
@@ -38,9 +41,11 @@ def table(evaluation: Any, cases: list[Any]) -> Iterator[Json]:
             yield row | {"published": PUBLISHED_SCORE if task == PUBLISHED_TASK else None}
 
 
-def conclude(lab: Lab, evaluation: Any, cases: list[Any]) -> Conclusion:
-    """Give each task's score. It fails below the pass mark, or clearly below the published one."""
-    found, model = Conclusion([]), lab.profile.model
+def conclude(
+    lab: Lab, evaluation: Any, cases: list[Any], baseline: Outcomes | None = None
+) -> Conclusion:
+    """Give each task's score, and judge it. `baseline` has the other run's cases."""
+    found = Conclusion([])
     judged_by = {case["task"]: case["metric"] for case in cases}
     every = table(evaluation, cases)
     rows = [row for row in every if judged_by.get(row["task"], row["metric"]) == row["metric"]]
@@ -53,28 +58,78 @@ def conclude(lab: Lab, evaluation: Any, cases: list[Any]) -> Conclusion:
             line = say(text, line=line, low=row["low"], high=row["high"], cases=count)
         found += Conclusion([line], headlines=[("Accuracy", line)])
         if row["published"]:
-            found += _beside_published(lab, row)
-    whole, mark = stats.Cell(cases), lab.profile.accuracy.pass_mark
-    if all(case["outcome"] != "done" for case in cases) and (mark or not model.stand_in):
-        found += whole.against_mark(mark or 0)
-    return found + Conclusion([], whole.in_form().lines)
-
-
-def _beside_published(lab: Lab, row: Json) -> Conclusion:
-    name = lab.run.read().get("served_model") or weights.title(lab.profile.model)
-    is_that_model = PUBLISHED_MODEL.search(name) and not lab.profile.model.stand_in
-    text = (
-        "vLLM's recipe reports {score} for DeepSeek-V4-Flash, with {shots} shots and 128 streams."
-    )
-    found = Conclusion([say(text, score=PUBLISHED_SCORE, shots=PUBLISHED_SHOTS)])
-    if not (is_that_model and row["shots"] == PUBLISHED_SHOTS):
-        found.lines.append(say("This model, or its number of shots, is not known to be that one."))
-    elif row["high"] < PUBLISHED_SCORE - SHORTFALL:
-        found += Conclusion([say("This server scores clearly less.")], passed=False)
+            text = (
+                "vLLM's recipe reports {score} for DeepSeek-V4-Flash, with {shots} shots and 128 "
+                "streams."
+            )
+            found.lines.append(say(text, score=PUBLISHED_SCORE, shots=PUBLISHED_SHOTS))
+    ours, baseline = by_prompt(cases), baseline or {}
+    compared = {task for task, _ in baseline.keys() & ours.keys()}
+    for (task,), group in stats.grouped(cases, "task").items():
+        found += _of_task(lab, evaluation, task, stats.Cell(group), task in compared)
+    if not cases:
+        found.checks.append(Check.not_made(say("the score"), say("lm-eval scored no case.")))
+    for row in paired(baseline, ours):
+        found += _against_baseline(row)
+    if flaws := stats.Cell(cases).flaws():
+        garbled = Check.fact(say("the form of lm-eval's replies"), False)
+        found += Conclusion(flaws, checks=[garbled], facts={"faulty": True})
     return found
 
 
-def latest(records: list[Any]) -> dict[tuple[str, str], bool]:
+def _of_task(
+    lab: Lab, evaluation: Any, task: str, cell: stats.Cell, is_compared: bool
+) -> Conclusion:
+    """Judge a score by the pass mark, or else by the published score, or else by the other run."""
+    name, mark = say("the score of {task}", task=task), lab.profile.accuracy.pass_mark
+    check = Check.on(name, [evaluation], planned=len(cell.trials), judged=cell.judged)
+    if not mark and lab.strength == "weak":
+        why = say("A stand-in has no score to reach, unless accuracy.pass_mark sets one.")
+        return Conclusion([], checks=[replace(check, not_applying=why)])
+    if cell.count("done"):
+        why = say("Its cases are not scored as right or wrong, so read its figures yourself.")
+        return Conclusion([], checks=[replace(check, missing=why)])
+    if cell.is_below(mark or 0):
+        text = "{what}: {score} right, which is below the pass mark of {mark:.0%}."
+        line = say(text, what=task, score=cell.score, mark=mark or 0)
+        if not mark:
+            line = say("With no right answer, nothing shows that the server works.")
+        return Conclusion([line], checks=[replace(check, fault=True)], facts={"below_mark": True})
+    if not mark and task == PUBLISHED_TASK:
+        return _against_published(check, cell, evaluation["shots"].get(task))
+    if not (mark or is_compared):
+        why = say("Nothing says what it should be. Set accuracy.pass_mark or accuracy.against.")
+        check = replace(check, missing=why)
+    return Conclusion([], checks=[check])
+
+
+def _against_published(check: Check, cell: stats.Cell, shots: int) -> Conclusion:
+    """Hold any model to DeepSeek-V4-Flash's score, since a name does not say which model it is."""
+    low, high = cell.interval
+    is_less = high < PUBLISHED_SCORE - SHORTFALL
+    if is_less and shots == PUBLISHED_SHOTS:
+        text = "This server scores clearly less. For another model, set accuracy.pass_mark."
+        return Conclusion([say(text)], checks=[replace(check, fault=True)])
+    if is_less:
+        text = "It is clearly less, but with other shots. Ask with 8, or set accuracy.pass_mark."
+        check = replace(check, missing=say(text))
+    elif low < LOWEST_SHOWN:
+        text = "The cases are too few to rule out a score under {score}. Raise accuracy.cases."
+        check = replace(check, missing=say(text, score=LOWEST_SHOWN))
+    return Conclusion([], checks=[check])
+
+
+def _against_baseline(row: Json) -> Conclusion:
+    text = "Case by case against the other run: {lost} lost and {won} won. Verdict: {verdict}."
+    line = say(text, lost=row["lost"], won=row["won"], verdict=say(row["verdict"]))
+    name = say("the comparison with the other run")
+    if row["verdict"] != stats.TOO_FEW:
+        return Conclusion([line], checks=[Check.fact(name, row["verdict"] != stats.WORSE)])
+    text = "The cases are too few to rule out a change of {share:.0%}. Raise accuracy.cases."
+    return Conclusion([line], checks=[Check.not_made(name, say(text, share=WIDEST_CHANGE))])
+
+
+def latest(records: list[Any]) -> Outcomes:
     """Whether each case was right, by its task and prompt. The last evaluation of a task counts."""
     found: dict[str, list[Any]] = {}
     for record in (r for r in records if r["kind"] == "lm_eval" and r["outcome"] == "done"):
@@ -83,20 +138,27 @@ def latest(records: list[Any]) -> dict[tuple[str, str], bool]:
     return by_prompt(case for cases in found.values() for case in cases)
 
 
-def by_prompt(cases: Iterable[Any]) -> dict[tuple[str, str], bool]:
+def by_prompt(cases: Iterable[Any]) -> Outcomes:
     judged = (case for case in cases if case["outcome"] != "done")
     return {(case["task"], case["prompt"]): case["outcome"] == "pass" for case in judged}
 
 
-def paired(old: dict[tuple[str, str], bool], new: dict[tuple[str, str], bool]) -> Iterator[Json]:
+def paired(old: Outcomes, new: Outcomes) -> Iterator[Json]:
     """McNemar's exact test over the cases that both runs have: only those that turned count."""
     if shared := [case for case in old if case in new]:
         lost, won = (sum(a[c] and not b[c] for c in shared) for a, b in ((old, new), (new, old)))
-        verdict = stats.SAME if lost == won else stats.TOO_FEW
+        # One more turned case is assumed, so that a few identical cases prove nothing.
+        change = (won - lost) / len(shared)
+        margin = stats.Z95 * math.sqrt(lost + won + 1) / len(shared)
+        verdict = stats.SAME if abs(change) + margin <= WIDEST_CHANGE else stats.TOO_FEW
         if stats.chance(max(lost, won), lost + won, 0.5) <= CHANCE:
             verdict = stats.WORSE if lost > won else stats.BETTER
         tasks = sorted({task for task, _ in shared})
         name = tasks[0] if len(tasks) == 1 else f"{len(tasks)} tasks"
         scores = [f"{sum(side[case] for case in shared)}/{len(shared)}" for side in (old, new)]
         row = row_of(f"{name}, case by case ({lost} lost, {won} won)", scores, verdict)
-        yield row | {"lost": lost, "won": won}
+        low, high = max(change - margin, -1), min(change + margin, 1)
+        row["size"] = f"{100 * change:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
+        if verdict == stats.TOO_FEW:
+            row["needs"] = "more cases in both runs"
+        yield row | {"lost": lost, "won": won, "change": change, "interval": [low, high]}
