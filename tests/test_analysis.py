@@ -158,6 +158,7 @@ def test_a_reversal_and_redundant_values_are_warned_of():
 def test_the_published_figures_through_the_same_analysis():
     matrix, timed = results = sweep.published_series(published.load("dsw"))
     conclusion = analysis.conclude(results)
+    assert conclusion.verdict == "passed"
     (line,) = (line for line in conclusion.lines if "TTFT" in line)
     for part in ("index_topk 2048", "16.9% lower", "20.3% higher", "Verdict: too few runs"):
         assert part in line
@@ -179,7 +180,29 @@ def test_a_cell_with_no_verdict_never_reads_as_a_failure():
         each |= {"outcome": "timeout", "error": "no answer"}
     conclusion = analysis.conclude([series])
     assert "At 1K tokens too few answers came to judge any value." in conclusion.lines
-    assert any(line.startswith("index_topk 8 is undecided at 512") for line in conclusion.warnings)
+    assert not any("no value of" in line for line in conclusion.lines)
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({"outcome": "wrong"}, "passed"),
+        ({"outcome": "cut_off"}, "not judged"),
+        ({"outcome": "error", "error": "busy", "http_status": 429}, "not judged"),
+        ({"outcome": "error", "error": "broken", "http_status": 500}, "failed"),
+        ({"outcome": "wrong", "flaw": "a loop", "answer": "a a"}, "failed"),  # it keeps everything
+    ],
+)
+def test_only_a_plain_miss_leaves_a_sweep_passed(change, verdict):
+    series = grid_of(lambda v, n: True, [128, 256], [512], 2)
+    series.trials[0] |= change
+    assert analysis.conclude([series]).verdict == verdict
+
+
+def test_a_length_at_which_no_value_finds_a_key_is_not_judged():
+    conclusion = analysis.conclude([series_of(lambda v, n: n < 4096)])
+    assert conclusion.verdict == "not judged" and "the values at 4K" in conclusion.gaps()[0]
+    assert analysis.conclude([]).verdict == "not judged"
 
 
 def grid_of(passes, values, lengths, trials=1):
@@ -232,12 +255,13 @@ def test_needles_in_the_window_recommend_nothing_and_no_key_at_all_fails():
     series = Series("", "index_topk", ["1"], [16384], trials=[trial(1, 16384, True, depth=1.0)])
     (line,) = analysis.conclude([series]).lines
     assert "nothing is shown" in line and analysis.recommend(series)[0]["index_topk"] is None
-    assert not analysis.conclude([series_of(lambda v, n: False)]).passed
+    assert analysis.conclude([series]).verdict == "not judged"
+    assert analysis.conclude([series_of(lambda v, n: False)]).verdict == "failed"
 
 
-@pytest.mark.parametrize(("garbled", "passed"), [({"64"}, True), ({"64", "512"}, False)])
-def test_garbage_fails_a_sweep_only_where_no_value_cures_it(garbled, passed):
+@pytest.mark.parametrize(("garbled", "verdict"), [({"64"}, "passed"), ({"64", "512"}, "failed")])
+def test_garbage_fails_a_sweep_only_where_no_value_cures_it(garbled, verdict):
     series = grid_of(lambda v, n: n == 4096 or str(v) not in garbled, [64, 512], [4096, 16384])
     for each in (each for each in series.trials if each["outcome"] == "wrong"):
         each |= {"flaw": "a loop", "answer": "the the"}
-    assert analysis.conclude([series]).passed == passed
+    assert analysis.conclude([series]).verdict == verdict

@@ -95,6 +95,5 @@ def test_timings_from_unlike_nodes_are_not_ranked():
     timings = [timed("1", "small", 9.0), timed("2", "small", 8.0), timed("3", "large", 1.0)]
     conclusion = analysis.conclude([Series("", "flag", ["1", "2", "3"], [], timings=timings)])
     assert "with flag 2" in conclusion.lines[0]
-    assert conclusion.warnings == [
-        "Timings from other hardware are not ranked against the baseline: 3."
-    ]
+    (gap,) = conclusion.gaps()
+    assert "timings with flag 3 at 512. They are from other hardware" in gap

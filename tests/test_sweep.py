@@ -14,14 +14,16 @@ def swept(lab):
     return sweep.run(lab, design.arms(lab))[0]
 
 
-def test_a_value_that_fails_to_start_is_a_result(lab_for, capsys):
+def test_a_value_that_fails_to_start_is_not_judged_and_the_sweep_goes_on(lab_for, capsys):
     lab = lab_for(*GRID, "topk_sweep.values=64 13")
     assert design.summary(design.arms(lab))[0].endswith("3 restarts and 12 requests.")
     series = swept(lab)
     assert series.values == ["13", "64", "512"]
     assert series.frontier() == {512: "64", 2048: "512"}
     assert series.failures["13"]["diagnosis"]["kind"] == "kv_budget"
-    assert analysis.conclude([series]).passed and " left)" in capsys.readouterr().out
+    conclusion = analysis.conclude([series])
+    assert conclusion.verdict == "not judged" and "index_topk 13" in conclusion.gaps()[0]
+    assert " left)" in capsys.readouterr().out
     drawn = [text.get_text() for text in exhibits.correctness_matrix([series]).axes[0].texts]
     assert drawn[:2] == ["no server"] * 2 and drawn[3].startswith("✗ 0/2")
 

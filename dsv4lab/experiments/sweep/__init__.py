@@ -16,7 +16,7 @@ from dsv4lab.experiments.sweep.design import Arm, FrontierSearch, arms, cell_siz
 from dsv4lab.experiments.sweep.exhibits import show, trials
 from dsv4lab.experiments.sweep.points import Executor, Point
 from dsv4lab.experiments.sweep.series import TEXT, Series
-from dsv4lab.records import SizedRequest
+from dsv4lab.records import UNJUDGED, SizedRequest
 from dsv4lab.server.diagnosis import Diagnosis
 
 __all__ = ["arms", "conclude", "measure", "run", "show", "trials"]
@@ -47,7 +47,8 @@ def _with_earlier(arm: Arm, series: Series) -> Series:
         with contextlib.suppress(BadInput):  # a value of another key
             lab = arm.labs.get(value) or base.at({arm.path: value})
             earlier = needle.answered(lab.target({"arm": arm.name, "value": value}))
-            found |= {trial["id"]: trial for trial in earlier}
+            # This sweep does not ask those again, so one that got no answer could never be settled.
+            found |= {t["id"]: t for t in earlier if t["outcome"] not in UNJUDGED}
     values = list(dict.fromkeys([*series.values, *(trial["value"] for trial in found.values())]))
     with contextlib.suppress(ValueError):
         values = sorted(values, key=float)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from statistics import fmean
 
+from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, joined, lengths_label, say, tokens_label
 from dsv4lab.experiments import Json, needle, stats
 from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Cell, Comparison
+from dsv4lab.experiments.sweep import checks
 from dsv4lab.experiments.sweep.indexer import coverage_cells, indexer_health
 from dsv4lab.experiments.sweep.series import TEXT, TOPK, Series, coverage
 
@@ -155,23 +156,11 @@ def _findings(series: Series) -> Iterator[Sentence]:
 
 
 def _warnings(series: Series) -> Iterator[Sentence]:
-    yield from (*series.notes, *needle.caveats(series.trials), *Cell(series.trials).in_form().lines)
+    yield from series.notes
+    yield from needle.caveats([trial for trial in series.trials if not server_fault(trial)])
+    yield from Cell(checks.garbled(series, starved=True)).flaws()
     for length, passed, missed in series.reversals() if series.key == TOPK else ():
         yield say(TEXT["not_monotonic"], length=tokens_label(length), passed=passed, missed=missed)
-    for value, failure in series.failures.items():
-        kind = failure["diagnosis"]["kind"]
-        yield say(TEXT["unfinished"], key=series.key, value=value, kind=kind, what=failure["what"])
-    for (value, length), cell in series.cells.items():
-        if not (cell.missed or cell.clean()):
-            yield say(TEXT["undecided"], key=series.key, value=value, length=tokens_label(length))
-    if elsewhere := dict.fromkeys(r["value"] for r in series.timings if not series.is_alike(r)):
-        yield say(TEXT["other_hardware"], values=", ".join(elsewhere))
-    if lost := len(series.timings) - len(stats.usable(series.timings)):
-        yield say(TEXT["timings_left_out"], count=lost)
-
-
-def _in_arm(series: Series, line: Sentence) -> Sentence:
-    return say("{arm}: {line}", arm=series.name, line=line) if series.name else line
 
 
 def _in_plain_words(series: Series) -> Sentence | None:
@@ -194,12 +183,12 @@ def _in_plain_words(series: Series) -> Sentence | None:
 
 
 def conclude(results: list[Series]) -> Conclusion:
-    """Sum up every arm. It fails when no key was found, or no value cures garbled replies."""
-    lines = [_in_arm(series, line) for series in results for line in _findings(series)]
+    """Sum up every arm."""
+    lines = [series.named(line) for series in results for line in _findings(series)]
     lines += [
         say("{arm} ran on {engine}.", arm=s.name, engine=s.engine) for s in results if s.engine
     ]
-    warnings = [_in_arm(series, line) for series in results for line in _warnings(series)]
+    warnings = [series.named(line) for series in results for line in _warnings(series)]
     headlines = []
     for series in results:
         if series.key == TOPK:
@@ -208,14 +197,4 @@ def conclude(results: list[Series]) -> Conclusion:
         if line := _in_plain_words(series):
             named = say(TEXT["variant"], arm=series.name, line=line) if series.name else line
             headlines.append(("What to use", named))
-    measured = any(stats.Cell(s.trials).judged or stats.usable(s.timings) for s in results)
-    if not measured:
-        lines.insert(0, say("No point of the sweep gave a result."))
-    found = Conclusion(lines, warnings, measured, headlines=headlines)
-    for series in results:  # garbage at some values is what a sweep finds; at all, it is a fault
-        lost = [n for n in series.lengths if not series.passing(n)]
-        garbled = Cell([t for t in series.trials if t["target_tokens"] in lost]).in_form()
-        found += replace(garbled, lines=[_in_arm(series, line) for line in garbled.lines])
-    found = replace(found, warnings=[line for line in found.warnings if line not in found.lines])
-    whole = Cell([trial for series in results for trial in series.trials])
-    return found + whole.against_mark(0) if whole.trials and measured else found
+    return Conclusion(lines, warnings, headlines=headlines) + checks.conclude(results)

@@ -66,11 +66,6 @@ redundant: >-
   index_topk {values} all keep the whole context up to {length} tokens, so a difference between them
   there cannot come from sparser attention.
 not_monotonic: "Not monotonic at {length} tokens: {passed} passed, and the larger {missed} missed."
-unfinished: "{key} {value} did not run to its end ({kind}): {what}"
-undecided: >-
-  {key} {value} is undecided at {length} tokens: it never missed, and some trials got no verdict.
-other_hardware: "Timings from other hardware are not ranked against the baseline: {values}."
-timings_left_out: "Timings left out, as failed or served from the cache: {count}."
 profiled: >-
   The baseline, {value}, comes from an earlier run with a profiler attached, which may have slowed
   it.

@@ -55,6 +55,10 @@ class Series:
     def title(self) -> str:
         return f"{self.name}\n{self.engine}" if self.engine else self.name
 
+    def named(self, line: Sentence) -> Sentence:
+        """A sentence about this arm, with its name if it has one."""
+        return say("{arm}: {line}", arm=self.name, line=line) if self.name else line
+
     @property
     def times_prefill(self) -> bool:
         """Whether the timings are of prefills, and not of a short request behind one."""

@@ -1,0 +1,98 @@
+"""Whether a sweep examined what it planned. A missed key is its subject, and fails nothing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from dsv4lab.client.reply import server_fault
+from dsv4lab.conclusion import Conclusion, Sentence, say, tokens_label
+from dsv4lab.experiments import stats
+from dsv4lab.experiments.sweep.series import TOPK, Series, coverage
+from dsv4lab.verdicts import Check
+
+
+def _name(what: Sentence, series: Series, value: str, length: int) -> Sentence:
+    text = "{what} with {key} {value} at {length}"
+    return series.named(
+        say(text, what=what, key=series.key, value=value, length=tokens_label(length))
+    )
+
+
+def _is_starved(series: Series, value: str, length: int) -> bool:
+    """Whether too small an index_topk explains garbage: it drops text, and a larger one passes."""
+    if series.key != TOPK or coverage(int(value), length) == 1:
+        return False
+    return any(int(other) > int(value) for other in series.passing(length))
+
+
+def garbled(series: Series, *, starved: bool) -> list[Any]:
+    """The garbled trials that too small an index_topk explains, or those that it does not."""
+    flawed = [trial for trial in series.trials if trial.get("flaw")]
+    return [t for t in flawed if _is_starved(series, t["value"], t["target_tokens"]) == starved]
+
+
+def _needles(series: Series) -> Iterator[Check]:
+    unexplained = garbled(series, starved=False)
+    for (value, length), trials in stats.grouped(series.trials, "value", "target_tokens").items():
+        cell = stats.Cell(trials)
+        name = _name(say("needles"), series, value, length)
+        check = cell.check(name, 1)
+        if cell.missed and cell.judged + cell.count("cut_off") == len(trials):
+            check = replace(check, judged=len(trials), missing="")  # one miss decides the cell
+        if series.shows_nothing(length, value):
+            check = replace(check, missing=say("Every needle is in the sliding window."))
+        fault = any(server_fault(trial) or trial in unexplained for trial in trials)
+        yield replace(check, fault=fault)
+
+
+def _timings(series: Series) -> Iterator[Check]:
+    for (value, length), timings in stats.grouped(series.timings, "value", "target_tokens").items():
+        usable, missing = stats.usable(timings), ""
+        if len(usable) < len(timings):
+            missing = say("Some were refused, or came from the prefix cache.")
+        elif not all(map(series.is_alike, timings)):
+            missing = say("They are from other hardware than the baseline's. Use like nodes.")
+        name = _name(say("timings"), series, value, length)
+        fault = any(map(server_fault, timings))
+        yield Check.on(name, timings, judged=len(usable), fault=fault, missing=missing)
+
+
+def _unfinished(series: Series) -> Iterator[Check]:
+    for value, failure in series.failures.items():
+        text = "Its server failed ({kind}): {what} Mend that, or leave the value out."
+        why = say(text, kind=failure["diagnosis"]["kind"], what=failure["what"])
+        name = say("{key} {value}", key=series.key, value=value)
+        yield Check.not_made(series.named(name), why)
+
+
+def _some_key(results: list[Series]) -> Conclusion:
+    """Misses say something of a value only at a length where some value finds a key."""
+    trials = [trial for series in results for trial in series.trials]
+    whole = stats.Cell(trials)
+    if whole.judged and not whole.passed:
+        line = say("With no right answer, nothing shows that the server works.")
+        check = Check.fact(say("a key that was found"), False)
+        return Conclusion([line], checks=[check], facts={"below_mark": True})
+    found = Conclusion([])
+    for length in sorted({length for series in results for length in series.lengths}):
+        if not stats.Cell([t for t in trials if t["target_tokens"] == length]).passed:
+            name = say("the values at {length}", length=tokens_label(length))
+            why = say("No value found a key there. Add a value that does, or run the audit.")
+            found.checks.append(Check.not_made(name, why))
+    return found
+
+
+def conclude(results: list[Series]) -> Conclusion:
+    """One check for each value at each length, and the sentences on their faults."""
+    found = _some_key(results)
+    for series in results:
+        found.checks += [*_needles(series), *_timings(series), *_unfinished(series)]
+        lost = [record for record in (*series.trials, *series.timings) if server_fault(record)]
+        flaws = stats.Cell(garbled(series, starved=False)).flaws()
+        found.lines += map(series.named, [*stats.Cell(lost).unanswered(), *flaws])
+        if lost or flaws:
+            found.facts["faulty"] = True
+    if not found.checks:
+        why = say("No point of the sweep gave a result.")
+        found.checks.append(Check.not_made(say("the sweep"), why))
+    return found
