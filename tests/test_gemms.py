@@ -14,12 +14,14 @@ from dsv4lab import files, processes, profile, traces
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import gemms
 from dsv4lab.experiments.gemms import clock, shapes, tuner
+from dsv4lab.experiments.tuning import Point, Result, visits
 from dsv4lab.frames import to_rows
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Shape
 from dsv4lab.results import Results
 from dsv4lab.runs import every_run
 from dsv4lab.server import launch, patching
+from dsv4lab.verdicts import Check
 
 HEAD = "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio\n"
 ROW = "gfx942,304,16,512,512,ck,1,0,3.5,a8w8_blockscale_old,1,1,0.0\n"
@@ -197,7 +199,8 @@ def test_a_shape_that_hangs_is_passed_over_and_retried_by_the_next_run(
     missing = wanted(*widths)
     tuned = gemms.tune(lab, missing)
     assert list(tuned.result) == results
-    assert "the tuner hung: 1" in gemms.conclude(lab, missing, tuned, None).warnings[-1]
+    conclusion = gemms.conclude(lab, missing, tuned, None)
+    assert conclusion.verdict == "not judged" and "the tuner hung: 1" in conclusion.gaps()[-1]
 
     monkeypatch.delenv("FAKE_HUNG_N")
     assert gemms.tune(lab, missing).result[widths.index(19)] == "tuned"
@@ -233,7 +236,23 @@ def test_a_table_that_is_slower_or_wrong_is_not_kept(lab_for, with_aiter, engine
     assert [(row["m"], row["n"]) for row in to_rows(missing)] == [(1, 768)]
     conclusion = gemms.conclude(lab, missing, tuned, gemms.verify(lab, tuned))
     assert "not kept" in conclusion.lines[0] and verdict in conclusion.lines[0]
+    assert conclusion.verdict == ("failed" if "audit" in verdict else "passed")
     assert not (lab.run.path / "gemms.yaml").exists()
+
+
+def test_a_faster_table_whose_audit_was_not_judged_is_not_kept(lab_for):
+    lab, tuned = lab_for(stage="gemms"), [{"result": "tuned"}]
+    old, new = (
+        Point({}, lab, levels=[{"output_throughput": speed}] * 3, name=name)
+        for name, speed in ((gemms.WITHOUT, 1), (gemms.WITH, 2))
+    )
+    scores = {old.name: [0, 0, 0.01], new.name: [0.7, 0.7, 0.71]}
+    result = Result([old, new], "output_throughput", False, scores, new)
+    new.audit = visits.Audited(Check.not_made("the audit", "The load did not hold."))
+    conclusion = gemms.conclude(lab, tuned, tuned, result)
+    assert result.confirmed and conclusion.verdict == "not judged"
+    assert not conclusion.facts["kept"] and not (lab.run.path / "gemms.yaml").exists()
+    assert gemms.conclude(lab, [], [], None).verdict == "skipped"
 
 
 @pytest.mark.slow

@@ -2,16 +2,25 @@
 
 import itertools
 import math
+import re
 from random import Random
+from types import SimpleNamespace
 
 import pytest
+from fake_server import find_keys
+from helpers import lab_on
+from test_fast_kernels import gpu  # noqa: F401
 
 from dsv4lab import profile
+from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import tuning
+from dsv4lab.experiments import fast_kernels, tuning
 from dsv4lab.experiments.tuning import exhibits, rounds, visits
 from dsv4lab.frames import to_rows
+from dsv4lab.lab import Lab
+from dsv4lab.runs import Run
 from dsv4lab.server import fitting, preflight
+from dsv4lab.verdicts import Check
 
 GRID = list(itertools.product(range(3), repeat=3))
 ROUNDS = 4
@@ -73,7 +82,7 @@ def test_only_sound_points_are_ranked_and_the_winner_is_a_profile(lab_for):
     assert {rows[topk, "4096"]["result"] for topk in ("8", "13", "512")} == {"ruled out"}
     assert len(list(lab.run.path.glob("logs/*.log"))) == 4 + 2 * 3  # none for those ruled out
     conclusion = tuning.conclude(lab, result)
-    assert conclusion.passed and "confirmed the gain" in conclusion.lines[1]
+    assert conclusion.verdict == "passed" and "confirmed the gain" in conclusion.lines[1]
     assert [text.get_text() for text in exhibits.trade_off(result).axes[0].texts] == ["0", "7"]
     written = fitting.load(lab.run.path / "tuned.yaml")
     assert written.server_settings() == result.winner.lab.profile.server_settings()
@@ -84,17 +93,79 @@ def test_only_sound_points_are_ranked_and_the_winner_is_a_profile(lab_for):
     assert again.winner.name == result.winner.name and len(lab.run.records.of("stream")) == asked
 
 
-def test_after_a_wrong_leader_the_points_that_it_pushed_out_come_back(lab_for, monkeypatch):
-    def visit(lab, point, turn):
-        return visits.Visit({"output_throughput": lab.profile.engine.flags["max-num-seqs"]})
+@pytest.fixture
+def larger_is_faster(lab_for, monkeypatch):
+    """A lab whose visits start nothing. A test may put other visits into `odd`, by value."""
 
+    def visit(lab, point, turn):
+        value = lab.profile.engine.flags["max-num-seqs"]
+        return odd.get(value) or visits.Visit({"output_throughput": value})
+
+    odd = {}
     monkeypatch.setattr(visits, "visit", visit)
-    monkeypatch.setattr(
-        visits, "audited", lambda lab, name: ("audit" if "16" in name else None, [])
-    )
-    lab = lab_for("engine.flags.max-num-seqs=1", "tuning.keys=max-num-seqs=2,16", stage="tuning")
-    result = tuning.measure(tuning.plan(lab), audit=True)
+    monkeypatch.setattr(tuning.load, "caveats", lambda level: [])
+    keys = "engine.flags.max-num-seqs=1", "tuning.keys=max-num-seqs=2,16"
+    return lab_for(*keys, stage="tuning"), odd
+
+
+def audits_end(monkeypatch, check_of):
+    def examine(lab):
+        return SimpleNamespace(findings=[], check=check_of(lab.labels["point"]))
+
+    monkeypatch.setattr(visits.audit, "examine", examine)
+    monkeypatch.setattr(visits.audit, "conclude", lambda done: Conclusion([], checks=[done.check]))
+
+
+def test_after_a_wrong_leader_the_points_that_it_pushed_out_come_back(
+    larger_is_faster, monkeypatch
+):
+    audits_end(monkeypatch, lambda name: Check.fact("long", "16" not in name))
+    result = tuning.measure(tuning.plan(larger_is_faster[0]), audit=True)
     assert (result.winner.name, len(result.winner.levels)) == ("max-num-seqs 2", ROUNDS)
+
+
+def test_a_winner_whose_audit_was_not_judged_is_not_offered(larger_is_faster, monkeypatch):
+    lab, _ = larger_is_faster
+    audits_end(monkeypatch, lambda name: Check.not_made("streams", "The load did not hold."))
+    conclusion = tuning.conclude(lab, tuning.measure(tuning.plan(lab), audit=True))
+    assert conclusion.verdict == "not judged" and "load did not hold" in conclusion.gaps()[0]
+    assert "winner" not in conclusion.facts and not (lab.run.path / "tuned.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("value", "judged", "verdict"),
+    [(16, True, "passed"), (16, False, "not judged"), (1, True, "failed")],
+)
+def test_what_a_point_that_is_out_means_for_the_stage(larger_is_faster, value, judged, verdict):
+    lab, odd = larger_is_faster
+    odd[value] = visits.Visit(fault="it is out", judged=judged)
+    conclusion = tuning.conclude(lab, tuning.measure(tuning.plan(lab)))
+    assert conclusion.verdict == verdict
+    assert conclusion.facts["winner"] != {"engine.flags.max-num-seqs": value}
+
+
+@pytest.mark.parametrize(
+    ("said", "fault", "judged"),
+    [
+        ({"content": " the" * 200, "finish": "length"}, "a loop", True),
+        ({"status": 500}, "got no answer", True),
+        ({"status": 429}, "refused", False),
+    ],
+)
+def test_a_level_that_is_not_sound_is_never_ranked(serve, said, fault, judged):
+    server = serve(answer=lambda text: dict(said) if re.match(r"\d+\.", text) else find_keys(text))
+    lab = lab_on(server, "tuning.streams=2", stage="tuning")
+    found = visits._under_load(lab, 0, lab.endpoint.start)
+    assert fault in found["fault"] and found["judged"] == judged and "level" not in found
+
+
+def test_points_that_lose_the_fast_kernels_are_labelled_and_get_a_control(gpu):  # noqa: F811
+    trial = fast_kernels.choose(fitting.load(gpu))
+    keys = {"tuning.keys": {"engine.env.VLLM_ROCM_USE_AITER": ["1"]}}
+    loaded = profile.change(fitting.load(gpu), keys | {"patches.kernels": trial.name})
+    points = tuning.plan(Lab(Run.create(loaded), loaded, "tuning"))
+    found = [(*point.settings.values(), point.columns["fast_kernels"]) for point in points]
+    assert found == [(None, "on"), (None, "off"), ("1", "off")]
 
 
 def test_the_round_that_chose_a_point_does_not_make_it_the_winner():
@@ -110,7 +181,7 @@ def test_a_visit_that_got_no_answer_is_made_again(lab_for, tmp_path):
 
 def test_with_no_sound_point_it_fails_and_writes_no_profile(lab_for):
     lab = lab_for("tuning.keys.max-num-seqs=4", "model.overrides.index_topk=8", stage="tuning")
-    assert not tuning.conclude(lab, tuning.measure(tuning.plan(lab))).passed
+    assert tuning.conclude(lab, tuning.measure(tuning.plan(lab))).verdict == "failed"
     assert not (lab.run.path / "tuned.yaml").exists()
 
 

@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 
 from dsv4lab import files
-from dsv4lab.conclusion import Conclusion, clip, say
-from dsv4lab.errors import Failed
-from dsv4lab.experiments import Experiment, Json, Lab, Profile, not_ours, profiling, tuning
+from dsv4lab.conclusion import Conclusion, clip, joined, say
+from dsv4lab.errors import Failed, NotJudged
+from dsv4lab.experiments import Experiment, Lab, Profile, not_ours, profiling, tuning
 from dsv4lab.experiments.gemms import shapes as missing
 from dsv4lab.experiments.gemms.clock import Clock
 from dsv4lab.experiments.gemms.tuner import Aiter
@@ -15,6 +15,7 @@ from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Row, Shape
 from dsv4lab.server import engines, launch, patching
+from dsv4lab.verdicts import PASSED, Check
 
 TEXT = files.data_beside(__file__, "sentences.yaml")
 WITHOUT, WITH = "without the new rows", "with the new rows"
@@ -69,6 +70,8 @@ def collect(lab: Lab) -> Frame:
     named = {Path(given[v]).name: kind for kind, v in tables.VARIABLES.items() if given.get(v)}
     logged, _ = missing.in_logs(map(Path, settings.logs), named)
     if (first := visits.visit(_under_load(lab), WITHOUT, 0)).fault:
+        if not first.judged:
+            raise NotJudged(f"The server is not known to be sound, so none is tuned: {first.fault}")
         raise Failed(f"The server is not sound without new rows, so none is tuned: {first.fault}")
     own = {Path(str(first.log))}
     for record in lab.run.records.of("launch"):
@@ -152,7 +155,7 @@ def verify(lab: Lab, tuned: Rows) -> Result | None:
     result = tuning.measure(points, audit=False)
     if result.winner is points[1] and result.confirmed:
         print("Auditing the server with the new rows.")
-        points[1].fault, points[1].notes = visits.audited(points[1].lab, WITH)
+        points[1].submit_to_audit()
     return result
 
 
@@ -166,37 +169,60 @@ def restarts(result: Result | None) -> Frame:
     return to_frame(rows, "rows", "round", "output_throughput", "median_ttft_ms", "median_tpot_ms")
 
 
-def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conclusion:
-    """Say whether the table is kept. If it is, write a profile that names it."""
-    results = [row["result"] for row in to_rows(tuned)]
-    counts: Json = {"tuned": results.count("tuned"), "missing": len(to_rows(shapes))}
-    found = Conclusion([say(TEXT["counts" if counts["missing"] else "none_missing"], **counts)])
-    found.facts["kept"] = False
-    if count := results.count("out of time"):
-        found.warnings.append(say(TEXT["out_of_time"], count=count))
+def _of_shapes(missing: int, results: list[str]) -> Conclusion:
+    """Whether the tuner got through the shapes that it was given."""
+    name = say("the tuning of shapes")
+    if not missing:
+        return Conclusion([], checks=[Check.not_offered(name, say(TEXT["none_missing"]))])
+    found = Conclusion([say(TEXT["counts"], tuned=results.count("tuned"), missing=missing)])
     if count := results.count("no kernel"):
         found.warnings.append(say(TEXT["no_kernel"], count=count))
-    if "timed out" in results:
-        found.warnings.append(say(TEXT["timed_out"], count=results.count("timed out")))
-    (lab.run.path / "gemms.yaml").unlink(missing_ok=True)
-    if not result:
-        return found
+    unfinished = {
+        "out_of_time": results.count("out of time"),
+        "timed_out": results.count("timed out"),
+    }
+    reasons = [say(TEXT[key], count=count) for key, count in unfinished.items() if count]
+    judged = len(results) - sum(unfinished.values())
+    why = joined(reasons) if reasons else ""
+    found.checks.append(Check(name, planned=len(results), judged=judged, missing=why))
+    return found
+
+
+def _of_table(lab: Lab, result: Result) -> Conclusion:
+    """Whether the table is kept. A server that is wrong, with it or without it, is a fault."""
     old, new = result.points
-    found.warnings += new.notes
+    found = Conclusion([], checks=[old.check(), new.check()])
+    if new.audit:
+        found.checks.append(new.audit.check)
+        found.warnings += new.audit.notes
     figures = {k: p.figure(result.rank_by) or 0.0 for k, p in (("old", old), ("new", new))}
     figures["streams"] = lab.profile.gemms.streams
-    if fault := new.fault or old.fault:
-        rows = say(WITH if new.fault else WITHOUT)
-        verdict = say(TEXT["faulty"], rows=rows, fault=clip(fault, 500))
+    if wrong := next((point for point in (new, old) if point.fault and point.judged), None):
+        line = say(TEXT["faulty"], rows=say(wrong.name), fault=clip(str(wrong.fault), 500))
+    elif found.verdict != PASSED:
+        line = say(TEXT["not_judged"])
     elif result.winner is new and result.confirmed:
-        verdict, found.facts["kept"] = say(TEXT["kept"], **figures), True
+        line, found.facts["kept"] = say(TEXT["kept"], **figures), True
         kept = lab.at({"patches.gemm_tables": new.lab.profile.patches.gemm_tables})
         found.lines.append(tuning.save(kept, "tuned GEMM tables", "gemms"))
     else:
-        verdict = say(TEXT["no_gain"], **figures)
-    found.lines.insert(0, verdict)
-    found.headlines.append(("GEMM tables", verdict))
+        line = say(TEXT["no_gain"], **figures)
+    found.lines.insert(0, line)
+    found.headlines.append(("GEMM tables", line))
     return found
+
+
+def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conclusion:
+    """Say whether the table is kept. If it is, write a profile that names it."""
+    results = [row["result"] for row in to_rows(tuned)]
+    (lab.run.path / "gemms.yaml").unlink(missing_ok=True)
+    found = Conclusion([], facts={"kept": False})
+    if result:
+        found += _of_table(lab, result)
+    elif "tuned" in results:
+        why = say("It was not tried on the server. Run the whole notebook.")
+        found.checks.append(Check.not_made(say("the table"), why))
+    return found + _of_shapes(len(to_rows(shapes)), results)
 
 
 def _obstacle(profile: Profile) -> str | None:

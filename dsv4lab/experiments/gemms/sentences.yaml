@@ -14,3 +14,4 @@ no_gain: >-
   The table is not kept: {new:.4g} against {old:.4g} tok/s at streams = {streams}. Fresh restarts did not
   confirm a gain of 5% or more.
 faulty: "The table is not kept. The server failed {rows}: {fault}"
+not_judged: The table is not kept, since the server is not known to be right with it.

@@ -5,15 +5,26 @@ import math
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from dsv4lab import files, profile
-from dsv4lab.conclusion import Conclusion, Sentence, clip, joined, lengths_label, say, seconds_label
+from dsv4lab.conclusion import (
+    Conclusion,
+    Sentence,
+    as_sentence,
+    clip,
+    joined,
+    lengths_label,
+    say,
+    seconds_label,
+)
 from dsv4lab.experiments import BadInput, Experiment, Json, Lab, load, not_ours
 from dsv4lab.experiments.tuning import rounds, visits
+from dsv4lab.patches import fast
 from dsv4lab.profile.fields import LOAD_FIGURES
-from dsv4lab.server import preflight, weights
+from dsv4lab.server import patching, preflight, weights
+from dsv4lab.verdicts import NOT_JUDGED, Check
 
 TEXT = files.data_beside(__file__, "sentences.yaml")
 NOTHING = 1e-6  # stands for a figure of zero, which has no logarithm
@@ -32,7 +43,9 @@ class Point:
     ruled_out: bool = False  # before any launch
     levels: list[Json] = field(default_factory=list)
     name: str = ""
-    notes: list[Sentence] = field(default_factory=list)  # of its audit
+    judged: bool = True  # False if `fault` only says why there is no verdict
+    audit: visits.Audited | None = None
+    kernels: bool | None = None  # whether the fast kernels are on, where the points differ in that
 
     def __post_init__(self) -> None:
         self.name = self.name or ", ".join(f"{k} {v}" for k, v in self.columns.items())
@@ -40,10 +53,31 @@ class Point:
     @property
     def columns(self) -> Json:
         """Its settings, as text under short names."""
-        return {
+        found = {
             SECTION.sub("", key): "unset" if value is None else profile.written(value)
             for key, value in self.settings.items()
         }
+        if self.kernels is not None:
+            found[fast.ID] = "on" if self.kernels else "off"
+        return found
+
+    def submit_to_audit(self) -> None:
+        self.audit = visits.audited(self.lab, self.name)
+        self.fault = self.audit.fault
+
+    @property
+    def awaits_audit(self) -> bool:
+        """Whether its audit ended with no verdict."""
+        return bool(self.audit and self.audit.check.verdict == NOT_JUDGED)
+
+    def check(self) -> Check:
+        """Whether its answers were right in each visit."""
+        name = say("the point {name}", name=self.name)
+        if not self.judged:
+            return Check.not_made(name, as_sentence(clip(str(self.fault), 500)))
+        starts = tuple(level["start"] for level in self.levels if level.get("start"))
+        visited = len(self.levels)
+        return Check(name, visited, visited, fault=bool(self.fault), servers=starts)
 
     def figure(self, name: str) -> float | None:
         """The geometric mean of a figure over its rounds."""
@@ -94,7 +128,27 @@ def plan(lab: Lab) -> list[Point]:
         points.setdefault((point := Point(settings(changed), changed)).name, point)
     for point in points.values():
         _check(point)
-    return list(points.values())
+    return _with_kernels_labelled(list(points.values()))
+
+
+def _has_kernels(point: Point) -> bool:
+    survey = None if point.ruled_out else patching.plan(point.lab.profile)
+    return bool(survey and fast.ID in survey.built)
+
+
+def _with_kernels_labelled(points: list[Point]) -> list[Point]:
+    """Say which points have the fast kernels, if only some do, and add a control without them.
+
+    The kernels' trial holds for one set of VLLM_ROCM_ variables. A point that changes one loses
+    the kernels, so by itself it would not show what its setting does.
+    """
+    own = points[0]
+    if not _has_kernels(own) or all(_has_kernels(p) for p in points if not p.ruled_out):
+        return points
+    if not any(key.startswith("patches.") for key in own.settings):
+        without = own.lab.at({"patches.skip": [*own.lab.profile.patches.skip, fast.ID]})
+        points = [own, Point(own.settings, without), *points[1:]]
+    return [replace(point, name="", kernels=_has_kernels(point)) for point in points]
 
 
 def _check(point: Point) -> None:
@@ -127,6 +181,7 @@ def measure(points: list[Point], audit: bool | None = None) -> Result:
     result = Result(points, settings.rank_by, audit)
     for point in points:
         point.levels, point.fault = [], point.fault if point.ruled_out else None
+        point.judged, point.audit = True, None
 
     def score(name: str, turn: int) -> float | None:
         point, began = by_name[name], time.monotonic()
@@ -153,7 +208,8 @@ def measure(points: list[Point], audit: bool | None = None) -> Result:
             break
         if result.audited and best is not points[0]:
             print(f"Auditing {best.name}.")
-            (best.fault, best.notes), audits = visits.audited(best.lab, best.name), audits + 1
+            best.submit_to_audit()
+            audits += 1
         result.winner = None if best.fault else best
     return result
 
@@ -165,6 +221,7 @@ def _visit(point: Point, turn: int) -> str:
         point.levels.append(found.level)
         return f"{figure} {found.level[figure]:.4g}"
     point.fault = found.fault or f"its load gave no {figure}"
+    point.judged = bool(found.fault) and found.judged
     return f"not ranked: {clip(point.fault, 300)}"
 
 
@@ -191,11 +248,27 @@ def _gain(result: Result, winner: Point) -> Sentence:
 def _caveats(result: Result) -> Iterator[Sentence]:
     text = "{name}: {line}"
     for point in result.points:
-        yield from point.notes
-        if point.fault and not point.ruled_out:
+        if point.audit:
+            yield from point.audit.notes
+        if point.fault and point.judged and not point.ruled_out:
             yield say(TEXT["not_ranked"], name=point.name, fault=clip(point.fault, 500))
         for level in point.levels if point is result.winner else ():
             yield from (say(text, name=point.name, line=line) for line in load.caveats(level))
+
+
+def _checks(result: Result) -> list[Check]:
+    """A tried setting that is wrong fails nothing while another wins. The profile's own does."""
+    visited = [point for point in result.points if not point.ruled_out]
+    if not (winner := result.winner):
+        checks = [point.check() for point in visited]
+        if all(point.judged for point in visited):
+            checks.append(Check.fact(say("a point that can be ranked"), False))
+        return checks
+    checks = [p.check() for p in visited if p is result.points[0] or not p.check().fault]
+    if winner.audit:
+        return [*checks, winner.audit.check]
+    why = say("It is the profile's own setting." if result.audited else "audit.enabled is not set.")
+    return [*checks, Check.not_offered(say("the audit of {name}", name=winner.name), why)]
 
 
 def conclude(lab: Lab, result: Result) -> Conclusion:
@@ -204,15 +277,22 @@ def conclude(lab: Lab, result: Result) -> Conclusion:
     ranked = sum(bool(point.levels) and not point.fault for point in points)
     out, levels = sum(p.ruled_out for p in points), sum(len(p.levels) for p in points)
     counts = say(TEXT["counts"], levels=levels, points=len(points), ranked=ranked, out=out)
+    checks = _checks(result)
+    (lab.run.path / "tuned.yaml").unlink(missing_ok=True)
     if not (winner := result.winner):
-        (lab.run.path / "tuned.yaml").unlink(missing_ok=True)
-        return Conclusion([say(TEXT["no_winner"], figure=result.rank_by), counts], warnings, False)
+        lines = [say(TEXT["no_winner"], figure=result.rank_by), counts]
+        return Conclusion(lines, warnings, checks=checks)
+    if winner.awaits_audit:
+        line = say(TEXT["audit_open"], figure=result.rank_by, name=winner.name)
+        return Conclusion([line, counts], warnings, checks=checks, headlines=[("Tuning", line)])
     settings, is_own, gain = lab.profile.tuning, winner is points[0], _gain(result, winner)
     where = say("{rate:g} requests a second", rate=settings.rate or 0)
     where = where if settings.rate else say("streams = {streams}", streams=settings.streams)
     best = say(TEXT["best"], figure=result.rank_by, where=where, name=winner.name)
     checked = TEXT["checked_and_audited" if result.audited and not is_own else "checked"]
     lines = [best, gain, say(checked, lengths=lengths_label(visits.lengths(lab))), counts]
+    if winner.kernels is not None:
+        lines.append(say(TEXT["kernels_differ"]))
     lines.append(save(winner.lab, winner.name))
     facts = {"winner": winner.settings, "confirmed": result.confirmed}
     facts["figures"] = {name: winner.figure(name) for name in LOAD_FIGURES}
@@ -222,7 +302,7 @@ def conclude(lab: Lab, result: Result) -> Conclusion:
     else:
         plain = joined([say(TEXT["did_best"], count=ranked, name=winner.name, figure=figure), gain])
     topic = "What to use" if result.confirmed or is_own else "Tuning"
-    return Conclusion(lines, warnings, headlines=[(topic, plain)], facts=facts)
+    return Conclusion(lines, warnings, checks=checks, headlines=[(topic, plain)], facts=facts)
 
 
 Experiment(

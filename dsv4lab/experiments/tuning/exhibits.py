@@ -46,9 +46,11 @@ def table(result: Result) -> Frame:
         status = "dropped early" if len(point.levels) < most else "ranked"
         if point.fault:
             status = "ruled out" if point.ruled_out else "not ranked"
+        elif point is result.winner:
+            status = "not judged" if point.awaits_audit else "best"
         row: Json = {"point": number, **point.columns, "rounds": len(point.levels)}
         row |= {name: None if point.fault else point.figure(name) for name in names}
-        row["result"] = say("best") if point is result.winner else say(status)
+        row["result"] = say(status)
         rows.append(row | ({"why": clip(point.fault, 300)} if point.fault else {}))
     return to_frame(rows)
 
@@ -64,7 +66,7 @@ def trade_off(result: Result) -> Figure | None:
         "measured once": [n for n in ranked if len(ranked[n].levels) == 1],
         "measured again": [n for n in ranked if len(ranked[n].levels) > 1],
         "the profile's own": [n for n in ranked if n == 0],
-        "chosen": [n for n in ranked if ranked[n] is result.winner],
+        "chosen": [n for n in ranked if ranked[n] is result.winner and not ranked[n].awaits_audit],
     }
     figure, panels = display.panels(len(names), 4.8, 3.6)
     for axes, name in zip(panels, names, strict=True):

@@ -1,12 +1,14 @@
 """One visit to a point: a fresh start, the checks of its answers, and one level of load."""
 
-from dataclasses import dataclass
-from operator import itemgetter
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
 
-from dsv4lab.conclusion import Sentence, tokens_label
+from dsv4lab.client.reply import server_fault
+from dsv4lab.conclusion import Conclusion, Sentence, joined, say, tokens_label
 from dsv4lab.experiments import Endpoint, Json, Lab, audit, launch, load, needle, rates, stats
-from dsv4lab.records import UNANSWERED
 from dsv4lab.server.launch import ServerFailed
+from dsv4lab.verdicts import FAILED, PASSED, Check
 
 DEPTHS = (0.0, 0.5)
 USUAL_TOKENS = 1024
@@ -20,6 +22,16 @@ class Visit:
     level: Json | None = None
     fault: str | None = None
     log: str | None = None
+    judged: bool = True  # False if the point showed no fault, and the evidence is too thin to rank
+
+
+@dataclass
+class Audited:
+    """What the audit of a point came to."""
+
+    check: Check
+    fault: str | None = None  # its first finding
+    notes: list[Sentence] = field(default_factory=list)  # what it left out or doubts
 
 
 def lengths(lab: Lab) -> list[int]:
@@ -28,24 +40,44 @@ def lengths(lab: Lab) -> list[int]:
     return lab.profile.tuning.lengths or shortest
 
 
-def _fault(text: str, answered: bool) -> Json:
-    """A wrong answer is final. After no answer, the next run of the notebook tries again."""
-    return {"fault": text, "final": answered}
+def _fault(text: str, *, final: bool, judged: bool = True) -> Json:
+    """A wrong answer is final. After anything else, the next run of the notebook tries again."""
+    return {"fault": text, "final": final, "judged": judged}
+
+
+def _fault_of(text: str, record: Any) -> Json:
+    is_wrong = record["outcome"] == "wrong" or bool(record.get("flaw"))
+    return _fault(text, final=is_wrong, judged=is_wrong or server_fault(record))
 
 
 def _wrong_answer(lab: Lab, turn: int) -> Json | None:
     """Ask the gates of each start, and the needles of the first."""
     for gate in launch.answer_gates(lab):
-        if gate["status"] == "failed":
-            wrong = any(last["outcome"] == "wrong" for last in lab.run.records.of("short")[-1:])
-            return _fault(f"{gate['gate']}: {gate['detail']}", wrong)
-    trials = [needle.Trial(tokens, depth) for tokens in lengths(lab) for depth in DEPTHS]
-    for trial in () if turn else trials:
-        if not stats.is_right(record := needle.ask(lab, trial)):
-            what = f"needle at {tokens_label(trial.tokens)}: {record['outcome']}"
+        if gate["status"] == FAILED:
+            text = f"{gate['gate']}: {gate['detail']}"
+            last = lab.run.records.of("short")[-1:]
+            if last and last[0]["outcome"] != "pass" and last[0]["start"] == lab.endpoint.start:
+                return _fault_of(text, last[0])
+            return _fault(text, final=False)
+    if turn:
+        return None
+    for tokens, depth in itertools.product(lengths(lab), DEPTHS):
+        record = needle.ask(lab, needle.Trial(tokens, depth))
+        if not stats.is_right(record):
             said = record["error"] or stats.excerpt(record)
-            return _fault(f"{what}, {said}", record["outcome"] not in UNANSWERED)
+            text = f"needle at {tokens_label(tokens)}: {record['outcome']}, {said}"
+            return _fault_of(text, record)
     return None
+
+
+def _unsound(level: Json) -> Json | None:
+    """Why a level of load cannot be ranked. None if its checks pass."""
+    found = Conclusion([], checks=load.checks(level))
+    if found.verdict == PASSED:
+        return None
+    if found.verdict != FAILED:
+        return _fault(" ".join(found.gaps()), final=False, judged=False)
+    return _fault(" ".join(load.findings([level])), final=not level["failed"])
 
 
 def _under_load(lab: Lab, turn: int, start: str) -> Json:
@@ -56,12 +88,10 @@ def _under_load(lab: Lab, turn: int, start: str) -> Json:
         level = rates.level(lab, settings.rate, turn)
     else:
         level = load.level(lab, settings.streams, turn)
-    if load.is_broken([level]):
-        return _fault("under load, {flaw}: {text!r}".format_map(level["flaws"][0]), True)
-    if level["failed"]:
-        return _fault(f"under load, {level['failed']} requests failed: {level['errors'][0]}", False)
+    if fault := _unsound(level):
+        return fault
     if lab.endpoint.start != start:
-        return _fault("the server was lost on the way", False)
+        return _fault("the server was lost on the way", final=False)
     return {"level": level["id"], "fault": None, "final": True}
 
 
@@ -73,25 +103,37 @@ def visit(lab: Lab, point: str, turn: int) -> Visit:
         head = {"outcome": "done", "log": lab.server().log}
         return head | (_wrong_answer(lab, turn) or _under_load(lab, turn, endpoint.start))
 
+    def level_of(record: Any) -> Json:
+        return load.up_to_date(lab, lab.run.records.with_id(record["level"])[-1])
+
+    def is_settled(record: Any) -> bool:
+        """An earlier release kept levels that are not sound, and those are measured again."""
+        return bool(record["final"] and (record["fault"] or not _unsound(level_of(record))))
+
     question = {"turn": turn, "lengths": lengths(lab)}
     question |= lab.profile.tuning.model_dump(include={"streams", "rate"})
     question |= lab.profile.load.model_dump(mode="json", include=WORKLOAD)
     try:
-        record = lab.measure("visit", question, request, valid=itemgetter("final"))
+        record = lab.measure("visit", question, request, valid=is_settled)
     except ServerFailed as error:
         return Visit(fault=f"{error.diagnosis.kind}: {error.what}")
     if record["fault"]:
-        return Visit(fault=record["fault"])
-    level = lab.run.records.with_id(record["level"])[-1]
-    return Visit(load.with_goodput(lab, level), log=record["log"])
+        return Visit(fault=record["fault"], judged=record.get("judged", True))
+    return Visit(level_of(record), log=record["log"])
 
 
-def audited(lab: Lab, point: str) -> tuple[str | None, list[Sentence]]:
-    """Audit a point. Returns its first finding, and what the audit left out or doubts."""
+def audited(lab: Lab, point: str) -> Audited:
+    """Audit a point."""
+    name = say("the audit of {name}", name=point)
     try:
         done = audit.examine(lab.target({"point": point}))
     except ServerFailed as error:
-        return f"{error.diagnosis.kind}: {error.what}", []
-    if done.findings:
-        return f"audit: {done.findings[0].line}", []
-    return None, audit.conclude(done).warnings
+        return Audited(Check.fact(name, False), f"{error.diagnosis.kind}: {error.what}")
+    found = audit.conclude(done)
+    if found.verdict == FAILED:
+        first = done.findings[0].line if done.findings else " ".join(found.lines)
+        return Audited(Check.fact(name, False), f"audit: {first}")
+    if found.verdict == PASSED:
+        return Audited(Check.fact(name, True), notes=[*found.warnings, *found.gaps()])
+    why = joined(found.gaps() or [say("Run the audit on it.")])
+    return Audited(Check.not_made(name, why), notes=found.warnings)
