@@ -22,6 +22,7 @@ app = typer.Typer()
 DEFAULT_PROFILES = ["cpu", "mini"]
 FORCED = ("engine.ignore_preflight=true", "canary.required=false")
 RESUME_HELP = "Go on with the named runs, the profiles' latest, or the latest batch."
+STACK_FORCE_HELP = "Even if it will not start, or may answer wrongly."
 Profiles = Annotated[list[str] | None, Argument(help="Names or paths. By default cpu, then mini.")]
 
 
