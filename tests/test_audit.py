@@ -164,6 +164,11 @@ def test_the_cost_is_true_and_the_cache_was_used_as_far_as_it_says(serve):
     assert 90_000 < used <= served <= server.prefilled + server.written
 
 
+def test_a_model_that_talks_in_place_of_a_call_is_no_wrong_server(model):
+    conclusion = audited(model(calls_tools=False), FEW)[1]
+    assert conclusion.verdict == "passed" and "tools" in with_status(conclusion, "passed")
+
+
 def test_what_a_server_cannot_offer_does_not_apply(model):
     server = model(logprobs=False, limit=2048, caches=False)
     conclusion = audited(server, "audit.streams=1")[1]

@@ -136,7 +136,7 @@ class FakeModel(FakeServer):
     reasoning_field = "reasoning"  # None leaves the reasoning in the content, up to </think>
     known_fields = None  # it refuses any other
     refusal = "Unrecognized request argument supplied: {}"
-    offers_completions = offers_tools = echoes = reports_cache = caches = True
+    offers_completions = offers_tools = calls_tools = echoes = reports_cache = caches = True
     wants_reasoning_back = False
     tokenize_status = 403  # where it has no /tokenize
     weights, noise = 0, 0.0
@@ -195,7 +195,7 @@ class FakeModel(FakeServer):
         if asked.thinks:
             asked.thought = asked.rng.choices(VOCABULARY, k=min(THOUGHT_TOKENS, asked.limit))
         room = asked.limit - len(asked.thought)
-        if call := self.call_for(asked):
+        if self.calls_tools and (call := self.call_for(asked)):
             asked.calls, asked.finish = ([call], "tool_calls") if room else ([], "length")
         elif (answer := self.answer_for(asked)) is not None:
             asked.said = tokens_of(answer)[:room]

@@ -93,7 +93,9 @@ class Request(pydantic.BaseModel):
             outcome = needle.judge(reply, [self.key])
         elif "tools" in self.body or "response_format" in self.body:
             reply = self._program(lab, reply)
-            is_cut = reply.finish_reason == "length"
+            # A model may talk at length in place of a call. That has a form to judge too.
+            has_talked = "tools" in self.body and reply.text.strip()
+            is_cut = reply.finish_reason == "length" and not has_talked
             outcome = "wrong" if reply.flaw else "cut_off" if is_cut else "pass"
         else:
             reply = self._story(reply)
@@ -135,12 +137,13 @@ class Request(pydantic.BaseModel):
             has_call = "tools" in self.body and reply.flaw.kind == form.MARKUP
             if has_call and (is_weak or (is_cut and reply.flaw.at >= len(reply.text) - 200)):
                 return replace(reply, flaw=None)
-        if reply.flaw or reply.failure or is_cut:
+        has_json_begun = reply.text.lstrip()[:1] in ("", "{")
+        if reply.flaw or reply.failure or (is_cut and has_json_begun):
             return reply
         if "response_format" in self.body and not self._is_in_format(reply.text, is_weak):
             return replace(reply, flaw=form.Flaw(BROKEN_JSON, 0))
         broken = [call for call in reply.tool_calls if not self._is_sound(call)]
-        if broken and not is_weak:
+        if broken and not (is_weak or is_cut):
             text = json.dumps(broken[0], ensure_ascii=False)
             return replace(reply, text=text, flaw=form.Flaw(BROKEN_CALL, len(text) - 80))
         return reply

@@ -81,7 +81,7 @@ def _stays_wrong(audit: Audit, chat: Chat, record: AuditRecord) -> bool:
     """A flaw is wrong at once. A miss must come again, and a weak model's own is excused."""
     if "flaw" in record:
         return True
-    if audit.lab.strength == "weak" or not is_wrong(record):
+    if audit.lab.strength == "weak" or not (record["key"] and is_wrong(record)):
         return False
     others = (replace(chat, serial=serial) for serial in range(1, CONFIRMING_MISSES))
     return all(is_wrong(audit.asker.ask(other)) for other in others)
@@ -99,7 +99,7 @@ def _ask(audit: Audit, check: str, manners: list[Chat]) -> list[Asked]:
             audit.skip(check, why)
     wrong = [(chat, record) for chat, record in asked if _stays_wrong(audit, chat, record)]
     if wrong:
-        right = [chat for chat, record in asked if not is_wrong(record)]
+        right = [chat for chat, record in asked if is_right(record)]
         _find(audit, check, wrong, right)
     # Of a reply that was cut off, what there is has been judged by its form.
     elif asked and not any(record["answer"].strip() or is_right(record) for _, record in asked):
