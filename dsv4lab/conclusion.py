@@ -3,13 +3,15 @@
 import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from string import Formatter
 from typing import Any, Self
 
 from dsv4lab import privacy, verdicts
 from dsv4lab.files import Json
 from dsv4lab.verdicts import Check, Verdict
+
+MOST_NAMES = 12  # of checks, in one sentence
 
 
 class Sentence(str):
@@ -80,7 +82,7 @@ class Conclusion:
 
     lines: list[Sentence]
     warnings: list[Sentence] = field(default_factory=list)
-    passed: bool = True
+    _: KW_ONLY
     badges: list[Json] = field(default_factory=list)
     headlines: list[tuple[str, Sentence]] = field(default_factory=list)
     facts: Json = field(default_factory=dict)
@@ -88,22 +90,25 @@ class Conclusion:
 
     @property
     def verdict(self) -> Verdict:
-        if not self.passed:
-            return verdicts.FAILED
-        return verdicts.decide(self.checks) if self.checks else verdicts.PASSED
+        return verdicts.decide(self.checks)
 
-    def gaps(self) -> list[Sentence]:
+    @property
+    def passed(self) -> bool:
+        return self.verdict == verdicts.PASSED
+
+    def gaps(self, only: Verdict | None = None) -> list[Sentence]:
         """What was not judged, with what would settle it, and what does not apply."""
-        if not self.checks and self.verdict == verdicts.NOT_JUDGED:
+        if not self.checks:
             return [say("Not judged: no check was made.")]
         names: dict[tuple[Verdict, str], list[Sentence]] = {}
         for check in self.checks:
-            if check.verdict in (verdicts.NOT_JUDGED, verdicts.SKIPPED):
+            is_open = check.verdict in (verdicts.NOT_JUDGED, verdicts.SKIPPED)
+            if is_open and only in (None, check.verdict):
                 alike = names.setdefault((check.verdict, _reason(check)), [])
                 alike.append(as_sentence(check.name))
         lines = []
         for (verdict, why), alike in names.items():
-            what = joined(dict.fromkeys(alike), "{first}; {second}")
+            what = _listed(list(dict.fromkeys(alike)))
             if verdict == verdicts.NOT_JUDGED:
                 lines.append(say("Not judged: {what}. {why}", what=what, why=as_sentence(why)))
             else:
@@ -114,22 +119,28 @@ class Conclusion:
         return Conclusion(
             self.lines + other.lines,
             self.warnings + other.warnings,
-            self.passed and other.passed,
-            self.badges + other.badges,
-            self.headlines + other.headlines,
-            self.facts | other.facts,
-            self.checks + other.checks,
+            badges=self.badges + other.badges,
+            headlines=self.headlines + other.headlines,
+            facts=self.facts | other.facts,
+            checks=self.checks + other.checks,
         )
 
     def to_json(self) -> Json:
         return vars(self) | {
             "verdict": self.verdict,
-            "passed": self.verdict == verdicts.PASSED,
+            "passed": self.passed,
             "checks": [_stored(check) for check in self.checks],
             "lines": [as_sentence(line).to_json() for line in [*self.lines, *self.gaps()]],
+            "reasons": [line.to_json() for line in self.gaps(only=self.verdict)],
             "warnings": [as_sentence(line).to_json() for line in self.warnings],
             "headlines": [[topic, line.to_json()] for topic, line in self.headlines],
         }
+
+
+def _listed(names: list[Sentence]) -> Sentence:
+    first = joined(names[:MOST_NAMES], "{first}; {second}")
+    rest = len(names) - MOST_NAMES
+    return say("{names}; and {count} more", names=first, count=rest) if rest > 0 else first
 
 
 def _reason(check: Check) -> str:

@@ -55,4 +55,5 @@ def conclusion(folder: Path, index: Json) -> Json:
 
 def with_verdict(old: Json) -> Json:
     """A conclusion that says only whether it passed, with today's `verdict` and `checks`."""
-    return old | {"verdict": "passed" if old["passed"] else "failed", "checks": []}
+    verdict = "passed" if old["passed"] else "failed"
+    return old | {"verdict": verdict, "checks": [], "reasons": []}

@@ -1521,3 +1521,4 @@
 "{what} with {key} {value} at {length}": "{key} {value} 在 {length} 长度下的{what}"
 "{what}: cases that otherwise pass fail here: {faults}.": "{what}：在其他条件下通过的用例在这里失败：{faults}。"
 "{what}: {score} right, which is below the pass mark of {mark:.0%}.": "{what}：正确 {score}，低于 {mark:.0%} 的及格线。"
+"{names}; and {count} more": "{names}；另有 {count} 项"

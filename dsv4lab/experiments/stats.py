@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from dsv4lab.client.reply import hit_cache, server_fault
-from dsv4lab.conclusion import Conclusion, Sentence, clip, say
+from dsv4lab.conclusion import Sentence, clip, say
 from dsv4lab.experiments import BadInput, Json
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.records import UNANSWERED, UNJUDGED, Timing
@@ -94,9 +94,7 @@ class Cell:
         counts |= {o: self.count(o) for o in UNJUDGED if o != "truncated" or self.count(o)}
         return counts | {"pass_rate": self.rate, "low_95": low, "high_95": high}
 
-    def badge(self, name: str, verdict: Verdict | bool) -> Json:
-        if isinstance(verdict, bool):
-            verdict = PASSED if verdict else "failed"
+    def badge(self, name: str, verdict: Verdict) -> Json:
         status = "mixed" if verdict == PASSED and not self.clean() else verdict
         return {"name": name, "status": status, "score": self.score}
 
@@ -149,21 +147,6 @@ class Cell:
         if self.count("cut_off"):
             return say("Answers ran out of tokens. Raise max_tokens, and run the stage again.")
         return say("Not every planned request was asked and judged. Run the whole stage.")
-
-    def in_form(self) -> Conclusion:
-        """Fail if a reply had a flaw. No pass mark excuses one, as it does a miss."""
-        lines = self.flaws()
-        return Conclusion(lines, passed=not lines, facts={"faulty": True} if lines else {})
-
-    def against_mark(self, mark: float) -> Conclusion:
-        """Check the rate against the pass mark. With none right it fails at any mark."""
-        if (self.rate or 0) < mark:
-            line = say("That is below the pass mark of {mark:.0%}.", mark=mark)
-        elif not self.passed:
-            line = say("With no right answer, nothing shows that the server works.")
-        else:
-            return Conclusion([])
-        return Conclusion([line], passed=False, facts={"below_mark": True})
 
 
 def is_right(record: Any) -> bool | None:

@@ -147,8 +147,7 @@ def _gaps(stage: Json) -> list[Json]:
     """Why a stage was skipped, or why it was not judged and what would settle it."""
     conclusion = stage["conclusion"]
     if stage["concluded"] and conclusion["verdict"] == stage["status"]:
-        start = "Does not apply:" if stage["status"] == SKIPPED else "Not judged:"
-        return [line for line in conclusion["lines"] if line["template"].startswith(start)]
+        return list(conclusion["reasons"])
     if stage.get("damaged"):
         text = "A stored file is damaged. `dsv4lab run --resume RUN` makes it again."
         return [say(text).to_json()]
