@@ -30,6 +30,11 @@ def use_a_tool(prompt):
     return "It is 4826." if prompt.endswith("4826") else None
 
 
+def text_of(message):
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
 class FakeServer(ThreadingHTTPServer):
     """`answer(prompt)` gives text, or a dict of content, reasoning, finish, status, raw."""
 
@@ -41,6 +46,7 @@ class FakeServer(ThreadingHTTPServer):
         self.answer, self.count, self.tokenize, self.limit = answer, count, tokenize, limit
         self.model, self.key, self.others = "fake", None, []
         self.sees_tools = False
+        self.drafts = False  # whether /metrics shows accepted drafts
         self.started = None  # its process's start time, as /metrics gives it
         self.routes = {}  # further POST routes, each a function to call
         self.canary = None  # answers a request for its needles' logprobs with a whole body
@@ -78,6 +84,11 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/metrics" and self.server.canary:
             self.begin(200, "text/plain")
             return self.wfile.write(self.server.canary.metrics().encode())
+        if self.path == "/metrics" and self.server.drafts:
+            self.begin(200, "text/plain")
+            count = len(self.server.requests)
+            lines = (f"vllm:spec_decode_num_{n}_tokens {count}\n" for n in ("draft", "accepted"))
+            return self.wfile.write("".join(lines).encode())
         if self.path == "/metrics" and self.server.started:
             self.begin(200, "text/plain")
             return self.wfile.write(f"process_start_time_seconds {self.server.started}\n".encode())
@@ -96,7 +107,7 @@ class Handler(BaseHTTPRequestHandler):
             )
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append((self.path, body))
-        prompt = body.get("prompt") or "".join(m["content"] or "" for m in body["messages"])
+        prompt = body.get("prompt") or "".join(map(text_of, body["messages"]))
         whole_prompt = str(prompt)
         prompt = prompt if isinstance(prompt, str) else " x" * len(prompt)  # token ids
         if server.canary and prompt in server.canary.prompts and body.get("logprobs"):

@@ -91,12 +91,20 @@ def answer(prompt):
         return "KITE_1_ORBIT"
     if called := use_a_tool(prompt):
         return called
+    if prompt.endswith("the parcel for Lisbon?"):
+        function = {"name": "get_parcel_status", "arguments": '{"city": "Lisbon"}'}
+        return {"content": "", "tool_calls": [{"index": 0, "id": "c1", "function": function}]}
+    if prompt.endswith("739150"):
+        return "It is 739150."
+    if prompt.startswith("Repeat this text exactly:"):
+        return prompt.partition("\n")[2]
     coverage = 4 * config.get("index_topk", 10**9) / count_words(prompt)
     return find_keys(prompt) if coverage >= 0.5 else "KITE_1_ORBIT"
 
 
 server = FakeServer(int(args.port), answer, limit=int(args.max_model_len or 0) or None)
 server.model = args.served_model_name
+server.drafts = "--speculative-config" in sys.argv
 if args.profiler_config:
     folder = Path(json.loads(args.profiler_config)["torch_profiler_dir"])
     server.routes["/start_profile"] = dict
