@@ -33,6 +33,7 @@ class Capture:
     """The bytes of one reply, each piece with the time at which it came."""
 
     sent: float = field(default_factory=time.perf_counter)
+    opened: float = field(default_factory=time.perf_counter)  # before the connection was made
     ended: float = 0.0
     status: int | None = None
     times: list[float] = field(default_factory=list)
@@ -46,6 +47,7 @@ class Capture:
 class Streamed(Reply):
     """A reply with the times at which its text came."""
 
+    opened: float = 0.0  # of the last try, if the server was busy
     sent: float = 0.0
     token_times: list[float] = field(default_factory=list)  # for each chunk, seconds after `sent`
 
@@ -225,6 +227,7 @@ def parse(captured: Capture) -> Streamed:
         failure="timeout" if captured.timed_out else "error" if error else None,
         error=error,
         seconds=seconds,
+        opened=captured.opened,
         sent=captured.sent,
         token_times=times,
         **usage,

@@ -253,7 +253,7 @@ def send_together(
     else:
         payloads = [request.payload(endpoint) for request in requests]
         replies = stream.send(endpoint, payloads, requests[0].style, keep=keep)
-        spans = [(reply.sent, reply.sent + reply.seconds) for reply in replies]
+        spans = [(reply.opened, reply.sent + reply.seconds) for reply in replies]
     held = most_at_once(spans) >= OVERLAPPING_SHARE * len(requests)
     return [records[index] for index in range(len(requests))], held
 
