@@ -443,7 +443,7 @@ def test_compare_names_the_check_that_turned(model):
 
 
 def test_the_command_says_its_cost_first_and_replays_a_finding(model, tmp_path):
-    server = model(when(lambda asked: asked.cached, empty))
+    server = model(when(lambda asked: asked.cached, empty), thinks="if asked")
     small = ("--lengths", 512, "--streams", 2, "--samples", 2, "--output-tokens", 64)
     done = cli("audit", "--url", server.url, *small, "--json")
     answer = json.loads(done.stdout)
