@@ -1522,3 +1522,4 @@
 "{what}: cases that otherwise pass fail here: {faults}.": "{what}：在其他条件下通过的用例在这里失败：{faults}。"
 "{what}: {score} right, which is below the pass mark of {mark:.0%}.": "{what}：正确 {score}，低于 {mark:.0%} 的及格线。"
 "{names}; and {count} more": "{names}；另有 {count} 项"
+"a wrong key, or none": "错误的口令，或没有口令"

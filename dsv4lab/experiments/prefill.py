@@ -2,10 +2,11 @@
 
 import secrets
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 from typing import Any, cast
 
-from dsv4lab.client import prompts, stream, traffic
+from dsv4lab.client import form, prompts, stream, traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import CACHED_SHARE, Reply, hit_cache, server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, clip, say, tokens_label
@@ -17,6 +18,7 @@ from dsv4lab.verdicts import PASSED, Check
 FIRST, WARM, CACHED = "first after a start", "warm and cold", "cached"
 SERVED_FROM = {None: "not reported", False: "recomputed", True: "still in the GPU cache"}
 RESTARTED = "a restarted server"
+WRONG_KEY = say("a wrong key, or none")
 WEAK_TRIES = 3  # needles that a weak model gets, to find one before the eviction
 RUN_IT_ALL = say("Not every planned request was asked and judged. Run the whole stage.")
 REFUSED = say("The server refused requests, or read only a part of them. Mend that, and ask again.")
@@ -30,18 +32,25 @@ def fresh_prompt(lab: Lab, tokens: int, max_tokens: int = 1) -> str:
     return needle.prompt(lab, needle.Trial(tokens, 0), heading=heading.format(serial))
 
 
-def _inspected(lab: Lab, reply: Reply, prompt: str) -> Reply:
-    """A whole answer to a fresh prompt, with any flaw. A completion may go on with the prompt."""
-    if lab.profile.needle.style == "completion":
-        return reply.inspected(prompt, "weak", copies=True)
-    return reply.inspected(prompt, lab.strength)
+def _inspected(lab: Lab, reply: Reply, prompt: str, tokens: int) -> Reply:
+    """A whole answer to a fresh prompt, with any flaw. Where no miss is allowed, a miss is one."""
+    settings = lab.profile.needle
+    if settings.style == "completion":  # it may go on with the prompt
+        reply = reply.inspected(prompt, "weak", copies=True)
+    else:
+        reply = reply.inspected(prompt, lab.strength)
+    if reply.flaw or lab.strength == "weak" or settings.pass_mark < 1:
+        return reply
+    task = needle.task_of(lab.at({"needle.task": "single"}), needle.Trial(tokens, 0))
+    is_miss = needle.judge(reply, task.keys) == "wrong"
+    return replace(reply, flaw=form.Flaw(WRONG_KEY, 0)) if is_miss else reply
 
 
 def _timed(lab: Lab, endpoint: Endpoint, prompt: str, tokens: int, max_tokens: int) -> Json:
     (reply,) = stream.ask(endpoint, [prompt], lab.profile.needle.style, max_tokens=max_tokens)
     reply = reply.unless_truncated(needle.fitting(lab, tokens, max_tokens))
     rate = reply.prompt_tokens / reply.ttft_s if reply.ttft_s and reply.prompt_tokens else None
-    judged = _inspected(lab, reply, prompt) if max_tokens > 1 else reply
+    judged = _inspected(lab, reply, prompt, tokens) if max_tokens > 1 else reply
     return judged.record() | {"ttft_s": reply.ttft_s, "prefill_tok_s": rate}
 
 
@@ -94,7 +103,7 @@ def behind(lab: Lab, question: Json, prepare: Hook = None, answer_tokens: int = 
         payloads.append(stream.encode(endpoint, second, style, max_tokens=1))
         ahead, waiting = stream.send(endpoint, payloads, style, gap_s)
         ahead = ahead.unless_truncated(needle.fitting(lab, tokens, answer_tokens))
-        flaw = _inspected(lab, ahead, long).flaw if answer_tokens > 1 else None
+        flaw = _inspected(lab, ahead, long, tokens).flaw if answer_tokens > 1 else None
         reply = next((each for each in (alone, waiting, ahead) if each.failure), waiting)
         overlapped = waiting.sent < ahead.sent + (ahead.ttft_s or 0)
         return reply.record() | {

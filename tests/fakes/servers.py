@@ -232,9 +232,13 @@ class Faulty:
     def _drawn(self, seed):
         return _faults(Random(f"{self.name} {seed}"))[self.name]
 
+    def fault(self, seed=0):
+        """The function that spoils a reply."""
+        return self._drawn(seed)[0]
+
     def make(self, seed=0, **habits) -> FakeModel:
         """The server, not yet started."""
-        return FakeModel(self._drawn(seed)[0], seed, **habits)
+        return FakeModel(self.fault(seed), seed, **habits)
 
     def is_named(self, seed) -> Callable[[str], bool]:
         """A test of whether the audit's finding gives this server's condition."""

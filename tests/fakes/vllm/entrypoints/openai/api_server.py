@@ -70,6 +70,8 @@ if fault != "stubborn":
 
 def answer(prompt):
     global hung
+    while ") T " in Path(f"/proc/{worker.pid}/stat").read_text():  # it is suspended
+        time.sleep(0.05)
     recent.append(prompt)
     if len(recent) > CACHED_PROMPTS:
         server.seen.intersection_update(recent[-CACHED_PROMPTS:-1])
