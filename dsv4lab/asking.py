@@ -1,10 +1,16 @@
-"""What `lab.ask` sends: which of its keywords go to the server, and which are only columns."""
+"""A question of the user's own: which keywords of `lab.ask` are sent, and how its reply is read."""
 
+import json
+import re
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
-from dsv4lab.client.reply import Reply
+from dsv4lab import files, privacy
+from dsv4lab.client import form
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.reply import MAX_STORED_CHARS, Reply, arguments_text, masked_for_a_cut
 from dsv4lab.errors import BadInput
 from dsv4lab.files import Json
 from dsv4lab.frames import to_json
@@ -37,6 +43,10 @@ ALSO_FIELDS = {
     "model": 'To ask another model, use lab.at({"model.served_name": ...}).',
     "system": "A system prompt goes in messages.",
 }
+# A question of one's own may ask for any language, so no script in its reply is stray.
+EVERY_SCRIPT = " 字あ가яאक"
+STRUCK_THROUGH = re.compile(r"<s>([^<]+)</s>")  # HTML, and not a tokenizer's marks
+HOW_OFTEN = re.compile(r"\b(times|repeat|copies|[89]|\d\d+)\b|[遍次]|重复")
 
 
 def check_columns(columns: Json, taken: Iterable[str]) -> None:
@@ -68,26 +78,89 @@ def body(
     return dict(to_json(fields))
 
 
-def is_sampled(fields: Json) -> bool:
-    """Whether the same request is meant to get another answer each time."""
-    return bool(fields.get("temperature")) and fields.get("seed") is None
+@dataclass(frozen=True)
+class Question:
+    """One call of `lab.ask`."""
 
+    prompt: str | list[Json]
+    body: Json
+    style: str
+    thinking: bool | None
 
-def text_of(prompt: str | list[Json]) -> str:
-    """All that the model reads, for judging the form of its reply."""
-    if isinstance(prompt, str):
-        return prompt
-    parts = (message.get("content") if isinstance(message, dict) else message for message in prompt)
-    return "\n".join(str(part or "") for part in parts)
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the same request is meant to get another answer each time."""
+        return bool(self.body.get("temperature")) and self.body.get("seed") is None
 
+    def columns(self, sample: int = 0) -> Json:
+        """What its record says of it. These are hashed into the record's id."""
+        is_text = isinstance(self.prompt, str)
+        text = str(self.prompt) if is_text else json.dumps(self.prompt, ensure_ascii=False)
+        request = files.digest(self.prompt, self.body, self.style, self.thinking)
+        if sample:
+            request = files.digest(request, sample)
+        end = masked_for_a_cut(text[-2 * MAX_STORED_CHARS :])[-MAX_STORED_CHARS:]
+        return {"prompt": end, "max_tokens": self.body["max_tokens"], "request": request}
 
-def reply_of(record: Ask) -> Reply:
-    """A stored answer as a reply, as far as its form goes."""
-    return Reply(
-        text=record["answer"],
-        reasoning=record["reasoning"],
-        tool_calls=record.get("tool_calls", []),
-        finish_reason=record["finish_reason"],
-        completion_tokens=record["completion_tokens"],
-        failure="error" if record["error"] else None,
-    )
+    def send(self, endpoint: Endpoint, strength: form.Model) -> Json:
+        """Ask it, and return the keys of its record."""
+        if self.thinking is not None:
+            endpoint = replace(endpoint, thinking=self.thinking)
+        reply = endpoint.ask(self.prompt, self.body["max_tokens"], self.style, extra_body=self.body)
+        if "truncate_prompt_tokens" not in self.body:
+            reply = reply.unless_truncated(len(self._text().split()))  # a word is a token or more
+        only_thought = reply.reasoning and not (reply.text.strip() or reply.tool_calls)
+        outcome = "cut_off" if only_thought and reply.finish_reason == "length" else "done"
+        record = self._inspected(reply, strength).record(outcome)
+        record |= {"answer": reply.text, "reasoning": reply.reasoning}
+        if self.body.get("tools"):
+            record["tool_calls"] = reply.tool_calls
+        if self.body.get("logprobs"):
+            said = [reply.text, reply.reasoning]
+            has_a_secret = privacy.mask(said) != said  # which its tokens would spell out
+            record["logprobs"] = None if has_a_secret else reply.logprobs
+        return record
+
+    def was_inspected(self, record: Ask, strength: form.Model) -> bool:
+        """False for a garbled reply that an earlier release stored without its flaw."""
+        if record["error"] or "flaw" in record:
+            return True
+        reply = Reply(
+            text=record["answer"],
+            reasoning=record["reasoning"],
+            tool_calls=record.get("tool_calls", []),
+            finish_reason=record["finish_reason"],
+            completion_tokens=record["completion_tokens"],
+        )
+        return not self._inspected(reply, strength).flaw
+
+    def _inspected(self, reply: Reply, strength: form.Model) -> Reply:
+        model = strength if self.style == "chat" else "weak"
+        given = self._text() + EVERY_SCRIPT
+        judged = replace(reply, text=STRUCK_THROUGH.sub(r"\1", reply.text))
+        flaw = judged.inspected(given, model, copies=True).flaw
+        reply = replace(reply, flaw=None if flaw and self._asked_for(flaw, judged) else flaw)
+        for call in reply.tool_calls:
+            cut = reply.finish_reason == "length"
+            flaw = form.find(arguments_text(call), given, cut=cut, model="weak", copies=True)
+            reply = replace(reply, flaw=reply.flaw or flaw)
+        return reply
+
+    def _asked_for(self, flaw: form.Flaw, reply: Reply) -> bool:
+        """Whether the question explains this flaw: a stop at once, or repeats that then ended."""
+        if flaw.kind == form.EMPTY:
+            return bool(self.body.get("stop"))
+        if flaw.kind != form.LOOP or reply.finish_reason != "stop":
+            return False
+        question = self._text().lower()
+        words = set(re.findall(r"[a-z]+|[\u3400-\u9fff]", reply.text[flaw.at :][:40].lower())[1:-1])
+        has_a_leak = any(leak.search(reply.text) for leak in form.LEAKS.values())
+        is_quoted = all(word in question for word in words)
+        return bool(HOW_OFTEN.search(question)) and is_quoted and not has_a_leak
+
+    def _text(self) -> str:
+        """All that the model reads."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        parts = (each.get("content") if isinstance(each, dict) else each for each in self.prompt)
+        return "\n".join(str(part or "") for part in parts)

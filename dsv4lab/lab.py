@@ -2,33 +2,30 @@
 
 import contextlib
 import copy
-import json
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from types import EllipsisType
 from typing import Any, Self, cast
 
-from dsv4lab import asking, display, evidence, files, pictures, privacy, profile, verdicts
+from dsv4lab import asking, display, files, pictures, privacy, profile, verdicts
 from dsv4lab.client import form
 from dsv4lab.client.endpoint import Endpoint, Unanswered
-from dsv4lab.client.reply import Reply, is_final
-from dsv4lab.conclusion import Conclusion, as_sentence, say
+from dsv4lab.client.reply import is_final
+from dsv4lab.conclusion import Conclusion, as_sentence
 from dsv4lab.errors import BadInput, Failed, NotJudged
+from dsv4lab.evidence import Evidence
 from dsv4lab.files import Json
 from dsv4lab.frames import Frame, Rows, to_frame, to_json
-from dsv4lab.ledger import Ledger
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.records import UNANSWERED, Ask
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
 from dsv4lab.server import provenance, registry
 from dsv4lab.server.lifecycle import Server
-from dsv4lab.verdicts import Check
 
 SCRATCH = "scratch"  # the stage of a lab that names none
 Observer = Callable[[Any, bool], None]  # gets each finished request, and whether it was reused
-# A question of one's own may ask for any language, so no script in its reply is stray.
-EVERY_SCRIPT = " 字あ가яאक"
 
 
 class Lab:
@@ -42,9 +39,7 @@ class Lab:
         self.backend = Server(run, profile, stage, keep_server)
         self.labels: Json = {"stage": stage}  # stored with each request, and part of its id
         self.observer: Observer | None = None
-        self.ledger = Ledger()
-        self.reads = False  # the user named the run, so its stored answers stand
-        self._servers = {files.digest(None): self.backend}  # that were asked, by their settings
+        self.evidence = Evidence(self.results, self.backend)
 
     def __repr__(self) -> str:
         return f"<Lab: the stage {self.stage} of the run {self.run.name}>"
@@ -128,37 +123,21 @@ class Lab:
             raise BadInput("Give either a prompt or messages, in the style chat or completion.")
         asking.check_columns(columns, self.labels)
         body = asking.body(columns, max_tokens, tools, logprobs, style) | to_json(extra_body or {})
-        given = asking.text_of(asked) + EVERY_SCRIPT
+        question = asking.Question(asked, body, style, thinking)
+        stored = columns | question.columns() | ({"may_fail": True} if may_fail else {})
+        if question.is_sampled:
+            number = self.evidence.ledger.next_sample(self._id("ask", stored))
+            stored |= question.columns(sample=number)
 
-        def inspected(reply: Reply) -> Reply:
-            reply = reply.inspected(
-                given, self.strength if style == "chat" else "weak", copies=True
-            )
-            stopped_at_once = reply.flaw and reply.flaw.kind == form.EMPTY and body.get("stop")
-            return replace(reply, flaw=None) if stopped_at_once else reply
+        def send(endpoint: Endpoint) -> Json:
+            return question.send(endpoint, self.strength)
 
-        def request(endpoint: Endpoint) -> Json:
-            endpoint = endpoint if thinking is None else replace(endpoint, thinking=thinking)
-            reply = inspected(endpoint.ask(asked, body["max_tokens"], style, extra_body=body))
-            whole = {"answer": reply.text, "reasoning": reply.reasoning}
-            calls = {"tool_calls": reply.tool_calls} if tools else {}
-            scores = {"logprobs": reply.logprobs} if logprobs else {}
-            return reply.record("done") | whole | calls | scores
+        def is_settled(record: Ask) -> bool:
+            if record["outcome"] == "error":  # a server that may have been mended is asked again
+                return self.evidence.is_read or bool(self.backend.gave(record))
+            return question.was_inspected(record, self.strength)
 
-        def was_inspected(record: Ask) -> bool:
-            """An earlier release stored a garbled reply without its flaw."""
-            return "flaw" in record or not inspected(asking.reply_of(record)).flaw
-
-        text = asked if isinstance(asked, str) else json.dumps(asked, ensure_ascii=False)
-        question = columns | {"prompt": text[-4000:], "max_tokens": body["max_tokens"]}
-        question["request"] = files.digest(asked, body, style, thinking)
-        if may_fail:
-            question["may_fail"] = True
-        if asking.is_sampled(body) and (
-            number := self.ledger.next_sample(self._id("ask", question))
-        ):
-            question["request"] = files.digest(question["request"], number)
-        return cast(Ask, self.measure("ask", question, request, valid=was_inspected))
+        return cast(Ask, self.measure("ask", stored, send, valid=is_settled))
 
     def measure(
         self,
@@ -203,32 +182,28 @@ class Lab:
     def stored(self, kind: str, question: Json) -> Any:
         """The last attempt at a question. None if there is none, or it deserves another."""
         last = next(reversed(self.run.records.with_id(self._id(kind, question))), None)
-        if last and not self._stands(last):
+        if last and not self.evidence.stands(last, self.backend):
             return None
         if last and last["outcome"] == "timeout":
             waited_as_long = last["seconds"] >= 0.99 * self.profile.requests.timeout_s
             return last if waited_as_long and not self.backend.was_lost_after(last) else None
         return last if last and is_final(last) else None
 
-    def answers(self, kind: str, question_of: Callable[[Any], Json]) -> list[Any]:
+    def answers(
+        self, kind: str, question_of: Callable[[Any], Json], valid: Callable[[Any], bool] = bool
+    ) -> list[Any]:
         """All that this server has answered in this stage, also when it was run before.
 
-        `question_of` says how a record's question would be put now. One that differs is left out.
+        `question_of` says how a record's question would be put now. One that differs is left out,
+        and so is one that `valid` turns down. The conclusion must account for all the others.
         """
         records = self.run.records.last_attempts(kind, self.stage)
         labelled = [record for record in records if self.labels.items() <= record.items()]
         found = [r for r in labelled if r["id"] == self._id(kind, question_of(r))]
-        return list(filter(self._stands, found))
-
-    def _stands(self, record: Any) -> bool:
-        """Whether a stored answer is evidence for the server as it is now."""
-        if self.reads:
-            return True
-        is_its_own = self.backend.gave(record)
-        if is_its_own is not None:
-            return is_its_own
-        # Nothing shows whether it is the same server. A stage that has concluded asks again.
-        return bool(record["kind"] == "ask" or record["time"] > self.results.concluded_at())
+        found = [r for r in found if self.evidence.stands(r, self.backend) and valid(r)]
+        for record in found:
+            self.evidence.add(record, self.backend)
+        return found
 
     def count(self, prompt: str, style: str = "chat") -> int:
         """A prompt's tokens. Counts are stored, since without /tokenize each costs a prefill."""
@@ -240,8 +215,7 @@ class Lab:
 
     def observe(self, record: Any, reused: bool) -> Any:
         """Tell the user and the observer of a finished request, and return it."""
-        self.ledger.add(record)
-        self._servers[files.digest(record.get("settings"))] = self.backend
+        self.evidence.add(record, self.backend)
         if reused and self.results.shown and not self.results.reused:
             print(f'Reusing results stored in {self.run.name}. Set run to "new" to ask again.')
         self.results.reused += reused
@@ -263,7 +237,7 @@ class Lab:
 
         With `earlier`, or before anything is asked, it has all that the stage has ever asked.
         """
-        asked = {} if earlier else self.ledger.records()
+        asked = {} if earlier else self.evidence.ledger.records()
         kinds = {record["kind"] for record in asked.values()}
         records = self.run.requests(kind, self.stage)
         current = [r for r in records if r.get("id") in asked or r["kind"] not in kinds]
@@ -282,7 +256,7 @@ class Lab:
         text = privacy.mask(text)
         self.results.add("text", name, title, {"txt": text} if text else {}, folded=folded)
         if text and self.results.shown:
-            display.text(title, text, folded)
+            display.text(privacy.mask(title), text, folded)
 
     def figure(self, name: str, title: str, figure: Any) -> None:
         """Show a Figure, an Axes or a seaborn grid, and keep it for the report. None is left out.
@@ -297,26 +271,28 @@ class Lab:
                 saved[mark + kind] = image
         self.results.add("figure", name, title, saved)
         if saved and self.results.shown:
-            display.figure(name, title, saved["png"])
+            display.figure(name, privacy.mask(title), saved["png"])
 
-    def conclude(self, conclusion: Conclusion | str, passed: bool = True) -> None:
+    def conclude(self, conclusion: Conclusion | str, passed: bool | EllipsisType = ...) -> None:
         """End the stage. What it has shown replaces the stage's earlier results.
 
-        A conclusion that failed, or could not be judged, is stored first and then raised.
+        `passed` is the result of your own test. A conclusion that failed, or could not be judged,
+        is stored first and then raised.
         """
         if not isinstance(conclusion, Conclusion | str):
             raise BadInput(f"A conclusion is a sentence, not {repr(conclusion)[:80]}.")
         if isinstance(passed, Iterable) or callable(passed):  # either would count as true
             raise BadInput(f"passed is True or False, not {repr(passed)[:80]}.")
+        holds = None if passed is ... else bool(passed)
         if isinstance(conclusion, str):
-            conclusion = self._in_words(conclusion, bool(passed))
+            conclusion = self.evidence.in_words(conclusion, holds)
         else:
-            conclusion += self._beside_an_experiment(bool(passed))
+            conclusion += self.evidence.beside_an_experiment(holds)
         if self.results.optional:  # on the run's card it has its own line, and is no gate
             topic, first = self.stage.replace("_", " "), conclusion.lines[:1]
             headlines = [(topic, as_sentence(line)) for line in first]
             conclusion = replace(conclusion, badges=[], headlines=headlines)
-        stored = self.settle(conclusion)
+        stored = self.evidence.settle(conclusion)
         display.conclusion(stored)
         if not self.run.runner():  # a runner has the next stage's notebook, and server, to mind
             for stale in self.run.path.glob(f"notebooks/*_{self.stage}.ipynb"):
@@ -328,63 +304,6 @@ class Lab:
             raise Failed(said)
         if stored["verdict"] == verdicts.NOT_JUDGED:
             raise NotJudged(said)
-
-    def settle(self, conclusion: Conclusion) -> Json:
-        """Add the checks of the evidence itself to a conclusion, and store it."""
-        asked = self.ledger.records()
-        ids = dict.fromkeys(id for check in conclusion.checks for id in check.answers)
-        cited = [found[-1] for id in ids if (found := self.run.records.with_id(id))]
-        # Rows that were made by hand name no record. They are taken to be of the stage's own kind.
-        like = cited or [{"kind": self.stage, "id": None}]
-        checks = evidence.left_out(like, asked.values())
-        if how := self._other_server(conclusion, cited, asked):
-            checks.append(evidence.of_another_server(how))
-        since = max(self.results.opened_at, self.results.concluded_at())
-        used = asked | {record["id"]: record for record in cited}
-        older = [record for record in used.values() if record["time"] < since]
-        lines = [evidence.when_given(older)] if older else []
-        dropped = evidence.no_longer_asked(self.run.records.last_attempts("ask", self.stage), used)
-        facts = {"no_longer_asked": dropped} if dropped else {}
-        notes = dict.fromkeys(note for server in self._servers.values() for note in server.notes)
-        warnings = [note for note in notes if note not in conclusion.warnings]
-        conclusion += Conclusion(lines, warnings, checks=checks, facts=facts)
-        return self.results.conclude(conclusion)
-
-    def _in_words(self, sentence: str, holds: bool) -> Conclusion:
-        """A user's own conclusion. It rests on what this notebook asked, or else on the stage's."""
-        asked = list(self.ledger.records().values()) or self.run.requests(stage=self.stage)
-        checks = [Check.fact(say("its author's own test"), holds)]
-        if self.results.is_shipped:
-            why = say(
-                "A sentence does not judge a shipped stage. Give the stage a name of your own."
-            )
-            checks.append(Check.not_made(say("the stage's own checks"), why))
-        requests = [record for record in asked if "outcome" in record]
-        return Conclusion([as_sentence(sentence)], checks=checks) + evidence.of_requests(requests)
-
-    def _beside_an_experiment(self, holds: bool) -> Conclusion:
-        """What a user adds to an experiment's conclusion: a test, and questions of their own."""
-        checks = [] if holds else [Check.fact(say("its author's own test"), False)]
-        asked = self.ledger.records().values() if self.results.optional else ()
-        own = [record for record in asked if record["kind"] == "ask"]
-        return Conclusion([], checks=checks) + evidence.of_requests(own)
-
-    def _other_server(self, conclusion: Conclusion, cited: list[Any], asked: Json) -> str | None:
-        """Why the answers of a conclusion do not all speak of the server as it is now."""
-        starts = {start for check in conclusion.checks for start in check.servers}
-        if starts - {record.get("start") for record in self.run.records.of()}:
-            return say("some are of another run")
-        if any(record["id"] not in asked and not self._may_cite(record) for record in cited):
-            return say("some are from an earlier time, and were not asked again")
-        for settings, server in self._servers.items():
-            given = [record for record in cited if files.digest(record.get("settings")) == settings]
-            is_only_read = self.reads and all(r["time"] < self.results.opened_at for r in given)
-            if given and not is_only_read and (how := server.changed(given)):
-                return how
-        return None
-
-    def _may_cite(self, record: Any) -> bool:
-        return record["time"] > self.results.opened_at or self._stands(record)
 
 
 @contextlib.contextmanager

@@ -91,7 +91,7 @@ def open(
     effective = profiles.change(wanted, own)
     lab = Lab(found or Run.create(wanted), effective, experiment.name, keep)
     _join(lab.run, is_new=not found)
-    lab.reads = is_named and not lab.run.runner()
+    lab.evidence.is_read = is_named and not lab.run.runner()
     lab.results.optional, lab.results.is_shipped = is_own, not is_own
     lab.results.shown, lab.results.parameters = True, _parameters(lab, wanted, list(own))
     if skipped := experiment.skip_reason(effective, named=True):
@@ -198,7 +198,7 @@ class _Watch(ast.NodeTransformer):
         """A cell that is run again replaces what it asked and showed. JupyterLab names each."""
         self.running = info
         cell = getattr(info, "cell_id", None) or object()
-        self.lab.ledger.begin_cell(cell)
+        self.lab.evidence.ledger.begin_cell(cell)
         self.lab.results.begin_cell(cell)
 
     def after_cell(self, result: Any) -> None:

@@ -148,7 +148,7 @@ def execute(run: Run, only: Sequence[str] = ()) -> list[StageState]:
                     continue
                 if name in names:
                     when = evidence.date(Results(run, name).concluded_at())
-                    print(f"[{name}] passed earlier, at {when}")
+                    print(f"[{name}] passed earlier, at {when}, and is not asked again")
                 elif status in NOT_PASSED and stage.blocks_a_resume and stage.blocks(run.profile):
                     blocked = f"{_stopped_by(name, status)} To go on, pass --force."
                     names.append(name)
@@ -161,11 +161,27 @@ def execute(run: Run, only: Sequence[str] = ()) -> list[StageState]:
                     print(f"[{stage.name}] skipped. {reason}")
                     continue
                 status = _execute_stage(run, stage)
+                _doubt_earlier_processes(run, stage.name)
                 if status not in ("passed", "skipped") and stage.blocks(run.profile):
                     blocked = _stopped_by(stage.name, status)
         finally:
             registry.release(run.key)
-    return [state for name, state in run.read()["stages"].items() if name in names]
+    states = run.read()["stages"]
+    if names != [REPORT] and states.get(REPORT, {}).get("status") == "passed":
+        del states[REPORT]  # a report that was built says nothing of the server
+    return [state for name, state in states.items() if name in names]
+
+
+def _doubt_earlier_processes(run: Run, latest: str) -> None:
+    """Take back the passes of stages that asked someone else's server before it was restarted."""
+    processes = {r["stage"]: r["process"] for r in run.records.of() if r.get("process")}
+    if latest not in processes:
+        return
+    for name, state in run.read()["stages"].items():
+        if state["status"] == "passed" and processes.get(name) not in (None, processes[latest]):
+            reason = "The server was restarted after this stage. Ask it again, in a new run."
+            run.update_stage(name, status="not judged", reason=reason, stale=True)
+            print(f"[{name}] is not judged after all. {reason}")
 
 
 def _stopped_by(stage: str, status: str | None) -> str:

@@ -127,6 +127,7 @@ class AuditRecord(SizedRequest, total=False):
     key: str | None
     flaw_token: int
     flaw_text: str
+    called: bool  # it has a tool call
     rambles: bool  # its loop is of whole sentences
 
 

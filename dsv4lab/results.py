@@ -195,11 +195,15 @@ class Results:
 
     def add_rows(self, kind: str, name: str, title: str, data: Rows, **more: Any) -> None:
         rows = privacy.mask(stored_rows(data))
+        names = columns(rows)
+        if (masked_names := privacy.mask(names)) != names:
+            renamed = dict(zip(names, masked_names, strict=True))
+            rows = [{renamed[name]: value for name, value in row.items()} for row in rows]
         contents = {"json": json.dumps({"rows": rows}), "csv": as_csv(rows, run=self.run.name)}
         self.add(kind, name, title, contents if rows else {}, **more)
         if self.shown:
             masked = rows if isinstance(data, list) else to_frame(rows)
-            display.table(name, title, masked, more.get("folded", True))
+            display.table(name, privacy.mask(title), masked, more.get("folded", True))
 
     def add(self, kind: str, name: str, title: str, contents: Json, **more: Any) -> None:
         """Add an exhibit's files, by suffix. A name that is used again keeps its place."""

@@ -454,3 +454,12 @@ def test_the_command_says_its_cost_first_and_replays_a_finding(model, tmp_path):
     (tmp_path / "other.json").write_text('{"check": "cache", "finding": "", "tries": 1}')
     done = cli("audit", "--url", server.url, "--replay", tmp_path / "other.json")
     assert done.returncode == 2 and "see 'rounds'" in done.stderr
+
+
+def test_sampled_stories_that_stop_at_once_are_not_judged(model):
+    def stops(asked):
+        if asked.sampled and asked.top and asked.limit < 128:
+            asked.said, asked.finish = ["OK."], "stop"
+
+    conclusion = audited(model(stops), FEW)[1]
+    assert with_status(conclusion, "not judged") == {"sampling"}

@@ -10,6 +10,7 @@ from helpers import FAKES, cli, sets
 import dsv4lab
 from dsv4lab.errors import BadInput, Failed, NotJudged
 from dsv4lab.experiments import needle
+from dsv4lab.results import Results
 from dsv4lab.runs import every_run
 from dsv4lab.server import engines, external
 
@@ -119,16 +120,26 @@ def test_several_processes_behind_one_address_pass_and_are_asked_again(serve):
         assert "Found 2 of 2" in needles(opened(server)) and asked(server) == 2 * times
 
 
+@pytest.mark.parametrize("second", [False, True])
 @pytest.mark.parametrize(
-    ("change", "requests"), [({}, 1), ({"started": 2.0}, 2), ({"model": "b"}, 2)]
+    ("started", "change", "requests"),
+    [
+        (None, {}, 1),
+        (1.0, {}, 1),
+        (1.0, {"started": 2.0}, 2),
+        (1.0, {"started": None}, 2),
+        (None, {"started": 9e9}, 2),
+        (None, {"model": "other"}, 2),
+    ],
 )
 def test_a_question_of_ones_own_is_reused_unless_the_server_is_known_to_have_changed(
-    serve, change, requests
+    serve, started, change, requests, second
 ):
     server = serve()
-    server.started = 1.0 if "started" in change else None
+    server.started = started
+    first = serve() if second else server
     for _ in range(2):
-        lab = opened(server, "mine")
+        lab = opened(first, "mine").at({"engine.url": server.url})
         lab.ask("Hi")
         lab.conclude("It answers.")
         vars(server).update(change)
@@ -143,6 +154,18 @@ def test_a_resume_asks_a_restarted_server_in_a_new_run(serve):
     server.answer, server.started = loops, 200.0
     done = cli("run", "--resume")
     assert done.returncode == 1 and "has been restarted" in done.stdout and len(every_run()) == 2
+
+
+def test_a_restart_between_two_stages_takes_the_first_ones_pass_back(serve):
+    class Restarts:
+        def __format__(self, spec):
+            return "200.0" if Results(every_run()[0], "launch").concluded_at() else "100.0"
+
+    server = serve()
+    server.started = Restarts()
+    done = cli("run", "--url", server.url, "--only", "launch,needle", *sets(GRID))
+    assert done.returncode == 3 and "[launch] is not judged after all" in done.stdout
+    assert "[needle] passed" in done.stdout
 
 
 def test_another_address_is_asked_under_its_own_name(serve):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from fake_server import count_words, find_keys
-from helpers import cli, cli_json, lab_on, papermill, sets
+from helpers import cli, cli_json, lab_on, papermill, sets, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -149,7 +149,7 @@ def test_a_batch_and_papermill_follow_a_stage_that_was_not_judged(serve, tmp_pat
 
 
 def test_a_batch_whose_every_stage_was_skipped_has_not_passed(serve):
-    done = cli("run", "--url", serve().url, "--only", "patches")
+    done = cli("run", "--url", serve().url, "--only", "patches,report")
     assert done.returncode == 3 and "nothing was judged" in done.stdout
 
 
@@ -171,6 +171,13 @@ def test_a_second_asking_that_the_cache_did_not_serve_proves_nothing_of_it(serve
         ({"content": "<｜begin▁of▁sentence｜>" * 8, "finish": "length"}, Failed, "a special token"),
         ({"content": "", "finish": "length"}, Failed, "empty text"),
         ({"content": " the" * 30, "finish": "length"}, Failed, "a loop"),
+        ({"content": "", "reasoning": "Let me see", "finish": "length"}, NotJudged, None),
+        ({"content": "Hm.</think>Alpha.", "reasoning": "Well."}, Failed, "a special token"),
+        (
+            {"content": "", "tool_calls": [{"function": {"arguments": '"<\\uff5cDSML\\uff5c"'}}]},
+            Failed,
+            "tool markup",
+        ),
     ],
 )
 def test_a_conclusion_in_words_needs_answers_that_are_in_form(serve, reply, error, flaw):
@@ -183,6 +190,101 @@ def test_a_conclusion_in_words_needs_answers_that_are_in_form(serve, reply, erro
     lab.ask("Say alpha.", may_fail=True)
     lab.conclude("It breaks there, as expected.")
     assert summary.status(lab.run) != "failed"
+
+
+def test_a_conclusion_in_words_on_missed_needles_needs_its_authors_test(serve):
+    lab = opened(serve(answer=missing_beyond(4000)))
+    needle.measure(lab)
+    with pytest.raises(NotJudged, match="Of 6 answers, 3 were wrong"):
+        lab.conclude("Recall holds.")
+    lab.conclude("Recall ends before 8K.", passed=True)
+    with pytest.raises(Failed):
+        lab.conclude("Recall holds.", passed=None)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "flaw"),
+    [
+        ("Say alpha ten times.", "alpha " * 10, None),
+        ("Write a JSON list of 20 ones.", str([1] * 20), None),
+        ("How do I strike text through in HTML?", "Use <s>old</s>.", None),
+        ("Say alpha ten times.", " the" * 30, "a loop"),
+        ("What is the capital of France?", " the" * 30, "a loop"),
+    ],
+)
+def test_a_reply_that_does_as_it_was_asked_has_no_flaw(serve, question, answer, flaw):
+    record = opened(serve(answer=lambda prompt: answer)).ask(question)
+    assert (record["answer"], record.get("flaw")) == (answer, flaw)
+
+
+def test_no_part_of_a_key_is_stored_or_shown(serve, monkeypatch, capsys):
+    key = "zq81Lmv7Tt02xxPa93bbQe55"
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    choice = {"message": {"content": key}, "logprobs": {"tokens": [key[:12], key[12:]]}}
+    lab = opened(serve(answer=lambda prompt: {"raw": [json.dumps({"choices": [choice]}).encode()]}))
+    assert lab.ask(f"{key} {'x' * 3980}", logprobs=1)["answer"] == "***"
+    lab.table("t", f"Of {key}", [{key: 1}])
+    lab.conclude("Done.")
+    stored = "".join(content.decode() for content in snapshot(lab.run.path).values())
+    assert key[12:] not in stored + capsys.readouterr().out
+
+
+def test_a_refusal_is_asked_again_of_a_server_that_may_have_been_mended(serve):
+    server = serve(answer=lambda prompt: {"status": 400})
+    assert opened(server).ask("Hi")["outcome"] == "error"
+    server.answer = find_keys
+    assert opened(server).ask("Hi")["outcome"] == "done"
+
+
+def test_compare_reads_the_needles_of_a_stage_of_ones_own(serve):
+    labs = [opened(serve(answer=answer)) for answer in (find_keys, missing_beyond(0))]
+    for lab in labs:
+        needle.measure(lab)
+        lab.conclude("Measured.", passed=True)
+    assert cli("compare", *(lab.run.name for lab in labs)).returncode == 1
+
+
+def test_a_pass_with_other_parameters_tells_of_the_failure_that_it_replaces(serve):
+    server = serve(answer=missing_beyond(1000))
+    server.started = 100.0
+    lab = opened(server, "needle", lengths="2K")
+    with pytest.raises(Failed):
+        lab.conclude(needle.conclude(needle.measure(lab)))
+    lab = opened(server, "needle", lengths="512", max_tokens=32)
+    lab.conclude(needle.conclude(needle.measure(lab)))
+    (warning,) = lab.results.read()["conclusion"]["warnings"]
+    assert "failed on the same server: Found 0 of 3" in warning["text"]
+
+
+def test_an_answer_about_the_thinking_tags_is_kept_whole(serve):
+    answer = "Close the reasoning with </think> and then answer."
+    record = opened(serve(answer=lambda prompt: answer)).ask("How do I use </think>?")
+    assert (record["answer"], record.get("flaw")) == (answer, None)
+
+
+def test_a_question_that_the_server_read_only_in_part_is_not_judged(serve):
+    lab = opened(serve(count=lambda prompt: 100))
+    assert lab.ask("word " * 5000)["outcome"] == "truncated"
+    with pytest.raises(NotJudged, match="read 107 of about 5,000"):
+        lab.conclude("It reads long prompts.")
+
+
+@pytest.mark.parametrize("read", [lambda lab: lab.frame(), needle.measure])
+def test_misses_from_before_the_lab_was_opened_cannot_be_filtered_out(serve, read):
+    server = serve(answer=missing_beyond(1000))
+    server.started = 100.0
+    needle.measure(opened(server, "needle", lengths="512,2K"))
+    lab = opened(server, "needle", lengths="512")
+    df = read(lab)
+    with pytest.raises(NotJudged, match="left out"):
+        lab.conclude(needle.conclude(df[df.outcome == "pass"]))
+
+
+def test_needles_that_were_tried_on_the_side_are_counted(serve):
+    lab = opened(serve(), "needle", lengths="512")
+    needle.measure(lab, needle.Wording(judge=lambda answer, key: False))
+    lab.conclude(needle.conclude(needle.measure(lab)))
+    assert "nothing of 3 requests with other settings or wording, of which 3" in said(lab)
 
 
 def test_an_answer_in_the_language_that_was_asked_for_has_no_flaw(serve):
@@ -313,10 +415,10 @@ def test_a_kill_between_the_renames_of_a_conclusion_loses_nothing(serve, monkeyp
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "rename", killed)
         lab.conclude("The second.")
-    assert said(lab) == "The first." and "Kept" in json.dumps(lab.results.read())
+    assert said(lab).startswith("The first.") and "Kept" in json.dumps(lab.results.read())
     assert lab.run.read()["stages"]["mine"]["status"] == "interrupted"
     lab.conclude("The third.")
-    assert said(lab) == "The third." and not (lab.run.path / ".old").exists()
+    assert said(lab).startswith("The third.") and not (lab.run.path / ".old").exists()
 
 
 @pytest.mark.parametrize("name", ["NO_PROXY", "no_proxy"])

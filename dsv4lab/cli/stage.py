@@ -30,7 +30,7 @@ def lab_for(loaded: Profile, stage: str, **facts: object) -> Iterator[Lab]:
 
 def conclude(lab: Lab, conclusion: Conclusion) -> Json:
     """Store and print the conclusion, and return the keys that every such command answers."""
-    stored = lab.settle(conclusion)
+    stored = lab.evidence.settle(conclusion)
     print(*display.conclusion_lines(stored), sep="\n")
     answer = {"ok": stored["passed"], "verdict": stored["verdict"], "run": str(lab.run.path)}
     if model := lab.run.read().get("served_model"):

@@ -16,7 +16,7 @@ import httpx2
 from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM, Attempt, Dialect
 from dsv4lab.client.reply import Reply, error_text
 from dsv4lab.errors import BadInput, Failed, TooLong, suggest
-from dsv4lab.files import Json
+from dsv4lab.files import Json, section
 from dsv4lab.profile.fields import base_url
 from dsv4lab.profile.values import MAX_SECONDS
 
@@ -205,10 +205,13 @@ class Endpoint:
         api = self.client.chat.completions if "messages" in body else self.client.completions
         main = {name: body[name] for name in ("model", "messages", "prompt") if name in body}
         rest = {name: value for name, value in body.items() if name not in main}
+        thinks = section(body, "chat_template_kwargs").get("thinking") or self.dialect.thinks_anyway
+        last_turn = body["messages"][-1] if body.get("messages") else ""
+        quotes_tags = not thinks and "think>" in str(last_turn)
         started = time.perf_counter()
         try:
             response = api.with_raw_response.create(**main, extra_body=rest, timeout=self.timeout_s)
-            reply = Reply.from_body(response.http_response.content)
+            reply = Reply.from_body(response.http_response.content, quotes_tags=quotes_tags)
             started = response.http_request.extensions["sent"]  # a wait is no part of its time
         except (openai.APITimeoutError, httpx2.TimeoutException):
             reply = Reply(failure="timeout", error=f"no answer within {self.timeout_s:g} s")

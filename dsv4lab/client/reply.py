@@ -42,7 +42,8 @@ class Reply:
     flaw: form.Flaw | None = None  # set by `inspected`
 
     @classmethod
-    def from_body(cls, content: bytes) -> Self:
+    def from_body(cls, content: bytes, *, quotes_tags: bool = False) -> Self:
+        """With `quotes_tags`, the question was about </think>, so that is a part of the answer."""
         try:
             body = json.loads(content)
             choice = body["choices"][0]
@@ -50,10 +51,10 @@ class Reply:
                 raise KeyError("message")
             message = choice.get("message") or {"content": choice.get("text")}
             said, thought = content_of(message)
-            text, untagged = split_thinking(said)
+            text, reasoning = (said, thought) if quotes_tags else split_thinking(said, thought)
             reply = cls(
                 text=text,
-                reasoning=thought or untagged,
+                reasoning=reasoning,
                 tool_calls=list(message.get("tool_calls") or ()),
                 logprobs=choice.get("logprobs"),
                 finish_reason=choice.get("finish_reason"),
@@ -129,8 +130,8 @@ class Reply:
         """The keys that a record gets from its reply. A failure overrides `outcome`."""
         return {
             "outcome": self.failure or outcome,
-            "answer": self.text[:MAX_STORED_CHARS],
-            "reasoning": self.reasoning[-MAX_STORED_CHARS:],
+            "answer": masked_for_a_cut(self.text)[:MAX_STORED_CHARS],
+            "reasoning": masked_for_a_cut(self.reasoning)[-MAX_STORED_CHARS:],
             "finish_reason": self.finish_reason,
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
@@ -139,6 +140,11 @@ class Reply:
             "error": self.error,
             "seconds": self.seconds,
         } | ({"flaw": self.flaw.kind} if self.flaw else {})
+
+
+def masked_for_a_cut(text: str) -> str:
+    """Mask a text that is about to be cut, since half a key is not known."""
+    return privacy.mask(text) if len(text) > MAX_STORED_CHARS else text
 
 
 def content_of(message: Json) -> tuple[str, str]:
@@ -159,13 +165,23 @@ def _text_of(part: Any) -> str:
     return "".join(map(_text_of, part)) if isinstance(part, list) else str(part)
 
 
-def split_thinking(content: str) -> tuple[str, str]:
-    """Split text into the answer and the reasoning, for a server that does not do so itself."""
+def split_thinking(content: str, reasoning: str = "") -> tuple[str, str]:
+    """The answer and the reasoning. If the server has split them, a tag in the text is a leak."""
+    if reasoning:
+        return content.removeprefix(f"<think>{reasoning}</think>"), reasoning
     thought, closed, answer = content.partition("</think>")
     if closed:
         return answer, thought.replace("<think>", "")
     answer, _, thought = content.partition("<think>")
     return answer, thought
+
+
+def arguments_text(call: Json) -> str:
+    """A tool call's arguments without their escapes, which would hide a flaw."""
+    text = str(section(call, "function").get("arguments"))
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.dumps(json.loads(text), ensure_ascii=False)
+    return text
 
 
 def usage_of(body: Json) -> dict[str, Any]:

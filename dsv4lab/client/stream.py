@@ -217,10 +217,10 @@ def parse(captured: Capture) -> Streamed:
         error = f"no end of the reply within {seconds:.3g} s"
     elif not error and finish is None:
         error = "the stream ended with no finish reason"
-    answer, thought = split_thinking("".join(text))
+    answer, thought = split_thinking("".join(text), "".join(reasoning))
     return Streamed(
         text=answer,
-        reasoning="".join(reasoning) or thought,
+        reasoning=thought,
         tool_calls=list(calls.values()),
         finish_reason=finish,
         status=captured.status,

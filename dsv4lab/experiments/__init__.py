@@ -133,7 +133,12 @@ def every(*own: str) -> dict[str, Experiment]:
 def _own(name: str) -> Experiment:
     if not re.fullmatch(r"\w[\w-]{0,63}", name):
         raise BadInput(f"A stage's name is up to 64 letters, digits, - and _, not {name[:80]!r}.")
-    return Experiment(OWN, name, name.replace("_", " "))
+    return Experiment(OWN, name, name.replace("_", " "), verdicts=_own_needles)
+
+
+def _own_needles(records: list[Any]) -> Iterable[Verdict]:
+    """A stage of the user's may ask needles, which `compare` then reads as it does any others."""
+    return every()["needle"].verdicts(records)
 
 
 def _stage_name(notebook: str) -> str:

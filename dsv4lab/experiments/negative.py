@@ -153,7 +153,8 @@ def provoke(lab: Lab, name: str) -> Failure:
     id = files.digest("case", name, case.model_dump(), provoked.backend.identity.answers)
     stored = lab.run.records.with_id(id)
     declared = {"declared": list(lab.profile.negative_cases)}  # for `conclude`, and not stored
-    stands = lab.profile.launches or lab.reads  # someone else's server may have changed since
+    # Someone else's server may have changed since.
+    stands = lab.profile.launches or lab.evidence.is_read
     if stored and stands and stored[-1]["result"] in (AS_EXPECTED, NOT_FAILED):
         return cast(Failure, lab.observe(stored[-1], reused=True) | declared)
     predicted = [p.kind for p in preflight.check(provoked.profile) if p.level == "error"]

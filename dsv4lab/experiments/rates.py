@@ -97,8 +97,9 @@ def measure(lab: Lab) -> Frame:
         planned += [level(lab, rate, repeat, warm=True) for rate in settings.rates]
     if settings.search_rate:
         planned += search(lab)
-    stored = lab.answers("rate", lambda r: _question(lab, r["request_rate"], r["repeat"]))
-    levels = load.with_earlier(lab, planned, stored)
+    levels = load.with_earlier(
+        lab, planned, "rate", lambda r: _question(lab, r["request_rate"], r["repeat"])
+    )
     return to_frame(sorted(levels, key=itemgetter("request_rate", "repeat")))
 
 

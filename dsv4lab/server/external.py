@@ -29,6 +29,8 @@ class Process:
     url: str
     last: str | None = None  # when it started, as last seen
     _is_one_of_several: bool = False  # a load balancer shows us one process, and then another
+    _gave_no_time: bool = False
+    _models: list[str] | None = None
     _holds_until: float = field(default=0.0, repr=False)
 
     @cached_property
@@ -38,11 +40,12 @@ class Process:
     def started(self, *, look_again: bool = False) -> str | None:
         """When the process started. None if that is not known."""
         began = time.monotonic()
-        if self._is_one_of_several:
-            return None
         if began < self._holds_until and not look_again:
             return self.last
-        seen = self._look()
+        self._models = None
+        if look_again:
+            self._endpoint.dialect.missing_routes.clear()
+        seen = None if self._is_one_of_several else self._look()
         if seen and self.last and seen != self.last:
             others = {self._look() for _ in range(LOOKS)} - {seen, None}
             self._is_one_of_several = bool(others)
@@ -51,14 +54,32 @@ class Process:
         self._holds_until = ended + max(FRESH_S, IDLE_RATIO * (ended - began))
         return self.last
 
+    def began_after(self, moment: float) -> bool:
+        """Whether the process is known to be younger than this moment."""
+        started = self.started()
+        with contextlib.suppress(ValueError):
+            return bool(started) and min(map(float, str(started).split())) > moment
+        return False
+
+    @property
+    def gives_no_time(self) -> bool:
+        """Whether it answered the last look without a time. A process never loses its own."""
+        return self._gave_no_time and not self._is_one_of_several
+
     def models(self) -> list[str]:
-        """The names that it serves. Empty if it does not answer."""
-        with contextlib.suppress(Failed):
-            return [card["id"] for card in self._endpoint.models()]
-        return []
+        """The names that it serves, as of the last look. Empty if it does not answer."""
+        if self._models is None:
+            self._models = []
+            with contextlib.suppress(Failed):
+                self._models = [card["id"] for card in self._endpoint.models()]
+        return self._models
 
     def _look(self) -> str | None:
-        return " ".join(sorted(STARTED.findall(self._endpoint.metrics()))) or None
+        text = self._endpoint.metrics()
+        started = " ".join(sorted(STARTED.findall(text)))
+        has_answered = text or "/metrics" in self._endpoint.dialect.missing_routes
+        self._gave_no_time = bool(has_answered and not started)
+        return started or None
 
 
 def process_of(run: Run, url: str) -> Process:
@@ -74,13 +95,17 @@ def changed(run: Run) -> str | None:
     if not (url and model):
         return None
     process = process_of(run, url)
+    before = process.last
+    started = process.started()
     names = process.models()
     if names and model not in names:
         return f"that address served {model}, and now serves {names[0]}"
-    before = process.last
-    if names and before and process.started() not in (None, before):
-        return "the server has been restarted"
-    return None
+    if before:
+        is_another = started not in (None, before) or process.gives_no_time
+    else:
+        times = [record["time"] for record in run.requests()]
+        is_another = bool(times) and process.began_after(min(times))
+    return "the server has been restarted" if is_another else None
 
 
 def is_the_same(run: Run) -> bool:

@@ -108,22 +108,31 @@ class Server:
         """Whether this very server gave a stored answer. None if nothing shows it either way."""
         if self.process is None:
             return True  # the run is tied to all that reaches an engine of ours
-        if record.get("process") is None or (started := self.process.started()) is None:
-            return None
+        started = self.process.started()
+        if self._serves_instead(record):
+            return False
+        if record.get("process") is None:
+            return False if self.process.began_after(record["time"]) else None
+        if started is None:
+            return False if self.process.gives_no_time else None
         return record["process"] == started
+
+    def _serves_instead(self, record: Request) -> str | None:
+        """What someone else's server lists, if no longer the model that gave this answer."""
+        asked = record.get("served_model") or (self._endpoint and self._endpoint.model)
+        listed = self.process.models() if self.process and asked else []
+        return listed[0] if listed and asked not in listed else None
 
     def changed(self, records: list[Request]) -> str | None:
         """How the server is known to differ now from the one that gave these answers."""
         if self.process is None:
             return surroundings.changed(self.run, self.profile)
         self.process.started(look_again=True)
-        if any(self.gave(record) is False for record in records):
-            return say("it has been restarted")
-        own = self.run.read().get("served_model")
-        asked = {record.get("served_model", own) for record in records} - {None}
-        listed = self.process.models()
-        if listed and asked - set(listed):
-            return say("it now serves {model}", model=listed[0])
+        for record in records:
+            if model := self._serves_instead(record):
+                return say("it now serves {model}", model=model)
+            if self.gave(record) is False:
+                return say("it has been restarted")
         return None
 
     @property
@@ -154,7 +163,8 @@ class Server:
     def endpoint(self) -> Endpoint:
         """The API of a server that generates. One that has been stopped is started again."""
         started = self.process.started() if self.process else None
-        if started and started != self._connected_to:
+        is_known = started or (self.process and self.process.gives_no_time)
+        if is_known and started != self._connected_to:
             self._endpoint = None
         if not self._endpoint or (self._running and not self._running.listed):
             self._connected_to = started

@@ -7,6 +7,7 @@ The seed draws a fault's thresholds. Each is low enough for prompts of 3,000 tok
 answers of 900 tokens. `server.faults_shown` says how many replies the fault has changed.
 """
 
+import json
 import re
 import string
 from collections.abc import Callable
@@ -86,6 +87,15 @@ def doubled_start(asked):
 
 def ends_in_reasoning(asked):
     asked.thought, asked.said, asked.calls, asked.finish = asked.thought[:40], [], [], "stop"
+
+
+def garbled_arguments(asked):
+    garbled = json.dumps({"locker": "the " * 60 + "<｜begin▁of▁sentence｜>"})
+    asked.calls = [(name, garbled) for name, _ in asked.calls]
+
+
+def no_call(asked):
+    asked.calls, asked.said, asked.finish = [], ["Sure."], "stop"
 
 
 def debris(asked, after):
@@ -189,6 +199,12 @@ def _faults(rng):
             when(lambda a: "tools" in a.body, markup),
             "tools",
             says("tool markup"),
+        ),
+        "garbled arguments": (garbled_arguments, "tools", says("broken tool call")),
+        "calls lost when streamed": (
+            when(lambda a: a.calls and a.streamed, no_call),
+            "tools",
+            says("when streamed"),
         ),
         "end token in whole replies": (
             when(lambda a: a.roles and not a.streamed, end_token),

@@ -65,8 +65,9 @@ class Chat:
     output_tokens: int
     serial: int = 0  # another one gives another key
     sampled: bool = False
-    reasons: bool = False  # these two are `Request`'s
+    reasons: bool = False  # these three are `Request`'s
     held_to_format: bool = False
+    must_call: bool = False
 
 
 def draw(chat: Chat, rng: Random) -> tuple[Json, str | None]:

@@ -171,6 +171,7 @@ class Asker:
             streamed=probe.streamed,
             reasons=probe.reasons,
             held_to_format=probe.held_to_format,
+            must_call=probe.must_call,
         )
 
     def _request(self, probe: Probe, options: Json, rng: Random) -> Request:

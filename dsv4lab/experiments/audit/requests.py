@@ -10,11 +10,12 @@ from dsv4lab import files
 from dsv4lab.client import form, stream
 from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM
 from dsv4lab.client.endpoint import Prompt
-from dsv4lab.client.reply import Reply, content_of
+from dsv4lab.client.reply import Reply, arguments_text, content_of
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import Endpoint, Json, Lab, needle
 
 BROKEN_JSON, BROKEN_CALL = say("broken JSON"), say("a broken tool call")
+NO_CALL = say("text in place of a tool call")
 OPTIONAL = ("seed", "top_k", TEMPLATE)  # a server that refuses one is asked without it
 SHORT_ANSWER_TOKENS = 48
 LONGEST_BARE_ANSWER = 300  # characters, of an answer that a thinking model gives without thinking
@@ -39,6 +40,7 @@ class Request(pydantic.BaseModel):
     room: int = THINKING_ROOM  # more tokens, for a server that thinks although told not to
     reasons: bool = False  # the server is known to reason before it answers this
     held_to_format: bool = False  # the server is known to enforce response_format
+    must_call: bool = False  # the model is known to call the tool for this
 
     @pydantic.field_validator("body")
     @classmethod
@@ -101,6 +103,8 @@ class Request(pydantic.BaseModel):
             reply = self._story(reply)
             outcome = "wrong" if reply.flaw else "pass"
         record = reply.record(outcome) | {"key": self.key}
+        if reply.tool_calls:
+            record["called"] = True
         return record | _about_flaw(reply, reply.flaw) if reply.flaw else record
 
     def _needle(self, lab: Lab, reply: Reply, key: str, known: form.Flaw | None) -> Reply:
@@ -142,6 +146,8 @@ class Request(pydantic.BaseModel):
             return reply
         if "response_format" in self.body and not self._is_in_format(reply.text, is_weak):
             return replace(reply, flaw=form.Flaw(BROKEN_JSON, 0))
+        if self.must_call and not (reply.tool_calls or is_cut):
+            return replace(reply, flaw=form.Flaw(NO_CALL, 0))
         broken = [call for call in reply.tool_calls if not self._is_sound(call)]
         if broken and not (is_weak or is_cut):
             text = json.dumps(broken[0], ensure_ascii=False)
@@ -160,9 +166,9 @@ class Request(pydantic.BaseModel):
         tools = self.body.get("tools", ())
         offered = [files.section(tool, "function").get("name") for tool in tools]
         arguments = str(function.get("arguments") or "{}")
-        has_leak = any(leak.search(arguments) for leak in form.LEAKS.values())
+        flaw = form.find(arguments_text(call), self.prompt, model="weak", copies=True)
         is_json = json_object(arguments) is not None
-        return function.get("name") in offered and is_json and not has_leak
+        return function.get("name") in offered and is_json and not flaw
 
 
 def _about_flaw(reply: Reply, flaw: form.Flaw) -> Json:

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from statistics import median
 
 from dsv4lab.client import form
 from dsv4lab.conclusion import say
@@ -68,6 +69,17 @@ def _flawed(audit: Audit, like: Probe, count: int) -> tuple[list[Flawed], int]:
     return flawed, -(-count // size) * size
 
 
+def _stop_at_once(audit: Audit) -> bool:
+    """Whether the usual sampled story is far shorter than the greedy one."""
+
+    def length(record: AuditRecord) -> int:
+        return len(record["answer"] + record["reasoning"])
+
+    greedy = audit.asker.ask(Probe(audit.story_style))
+    sampled = [record for record in audit.asker.records.values() if record["check"] == "sampling"]
+    return bool(sampled) and 8 * median(map(length, sampled)) < length(greedy)
+
+
 def sampling(audit: Audit) -> None:
     if not audit.settings.samples:
         return audit.skip("sampling", say(TEXT["no_samples"]))
@@ -82,6 +94,12 @@ def sampling(audit: Audit) -> None:
             again, asked = _flawed(audit, replace(like, narrow=True), 2 * audit.settings.samples)
             audit.notes += [] if again else [say(TEXT["slip"], flaw=say(flawed[0][1]["flaw"]))]
             flawed = again
+    if not flawed and _stop_at_once(audit):
+        text = (
+            "Sampled stories end after a word or two, unlike a greedy one, so they show nothing. "
+            "Read them in the table of requests."
+        )
+        return audit.leave_open("sampling", say(text))
     if not flawed:
         return audit.made.add("sampling")
     probe, record, _ = min(flawed, key=lambda each: each[0].serial % 2)  # a seeded one if we can

@@ -204,3 +204,25 @@ def tools(audit: Audit) -> None:
         shapes.remove("tool result")
         audit.leave_open("tools", say(TEXT["hidden"]))
     _ask_shapes(audit, "tools", shapes)
+    if "tools" in audit.made and audit.status("tools") != "failed" and audit.lab.strength != "weak":
+        _lost_calls(audit)
+
+
+def _lost_calls(audit: Audit) -> None:
+    """A call that comes in one manner must come in the others. A streaming parser can lose it."""
+    calling, silent = [], []
+    for chat, record in _ask(audit, "tools", _manners(audit, "tool call")):
+        if record.get("called"):
+            calling.append(chat)
+        else:
+            silent.append(replace(chat, must_call=True))
+    if not calling:
+        audit.skip("tools", say("The model called no tool, so no call was seen."))
+        return
+    wrong = []
+    for chat in silent:
+        again = [replace(chat, serial=serial) for serial in range(1, CONFIRMING_MISSES)]
+        if all("flaw" in audit.asker.ask(other) for other in again):
+            wrong.append((again[0], audit.asker.ask(again[0])))
+    if wrong:
+        _find(audit, "tools", wrong, calling)

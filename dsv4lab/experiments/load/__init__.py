@@ -172,18 +172,23 @@ def sweep(lab: Lab) -> list[Json]:
 def measure(lab: Lab) -> Frame:
     """Measure the profile's levels. The frame also has earlier levels of the same workload."""
     planned = sweep(lab)
-    stored = lab.answers("load", lambda r: _question(lab, r["max_concurrency"], r["repeat"]))
-    levels = with_earlier(lab, planned, stored)
+    levels = with_earlier(
+        lab, planned, "load", lambda r: _question(lab, r["max_concurrency"], r["repeat"])
+    )
     return to_frame(sorted(levels, key=itemgetter("repeat", "max_concurrency")))
 
 
-def with_earlier(lab: Lab, planned: list[Json], stored: list[Json]) -> list[Json]:
+def with_earlier(
+    lab: Lab, planned: list[Json], kind: str, question_of: Callable[[Json], Json]
+) -> list[Json]:
     """The planned levels, and the earlier ones that have a verdict. The others were given up."""
+
+    def has_a_verdict(record: Json) -> bool:
+        return decide(checks(up_to_date(lab, record))) != NOT_JUDGED
+
     levels = {level["id"]: level for level in planned}
-    for record in stored:
-        level = up_to_date(lab, record)
-        if decide(checks(level)) != NOT_JUDGED:
-            levels.setdefault(level["id"], level)
+    for record in lab.answers(kind, question_of, valid=has_a_verdict):
+        levels.setdefault(record["id"], up_to_date(lab, record))
     return list(levels.values())
 
 

@@ -235,7 +235,7 @@ def answered(lab: Lab, wording: Wording = SHIPPED) -> list[NeedleRecord]:
         trial = Trial(record["target_tokens"], record["depth"], record["repeat"])
         return _question(lab, trial, wording, record["cache"])
 
-    trials = filter(wording.agrees, lab.answers("needle", question))
+    trials = lab.answers("needle", question, valid=wording.agrees)
     return sorted(trials, key=lambda t: (t["target_tokens"], t["depth"], t["repeat"]))
 
 

@@ -165,11 +165,15 @@ def measure(lab: Lab) -> Frame:
     asked = {(record["suite"], record["content"]) for record in own_suites(lab)}
     bfcl_subset(lab)
     names, edited = ("suite", "case", "content", *CONDITIONS), {suite for suite, _ in asked}
-    calls = lab.answers("tool_call", lambda r: {n: r[n] for n in names} | _settings(lab))
-    # A case that has since been changed or taken out of its file no longer counts.
-    return to_frame(
-        r for r in calls if (r["suite"], r["content"]) in asked or r["suite"] not in edited
-    )
+
+    def question(record: Any) -> Json:
+        return {name: record[name] for name in names} | _settings(lab)
+
+    def still_counts(record: Any) -> bool:
+        """False for a case that has since been changed, or taken out of its file."""
+        return (record["suite"], record["content"]) in asked or record["suite"] not in edited
+
+    return to_frame(lab.answers("tool_call", question, valid=still_counts))
 
 
 def rates(calls: Rows) -> Frame:

@@ -5,7 +5,6 @@ Gorilla project. They are fetched from its package when first needed. The judge 
 here is not a leaderboard score.
 """
 
-import contextlib
 import json
 import re
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from typing import Any
 
 from dsv4lab import files
 from dsv4lab.client import form, tool_files
-from dsv4lab.client.reply import Reply
+from dsv4lab.client.reply import Reply, arguments_text
 from dsv4lab.conclusion import clip
 from dsv4lab.experiments import Json
 from dsv4lab.server import engines
@@ -149,9 +148,7 @@ def inspected(reply: Reply, prompt: str, model: form.Model) -> Reply:
     cut = reply.finish_reason == "length"
     flaw = replace(reply, text=MARKUP.sub("x", reply.text)).inspected(prompt, model).flaw
     for call in reply.tool_calls:
-        text = str(files.section(call, "function").get("arguments"))
-        with contextlib.suppress(ValueError, RecursionError):  # or escapes would hide a flaw
-            text = json.dumps(json.loads(text), ensure_ascii=False)
+        text = arguments_text(call)
         flaw = flaw or form.find(MARKUP.sub("x", text), prompt, cut=cut, model="weak", copies=True)
     leak = MARKUP.search(f"{reply.text}{reply.tool_calls}")
     if leak and not (flaw or cut or model == "weak"):
