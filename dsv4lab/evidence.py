@@ -117,6 +117,8 @@ class Evidence:
         starts = {start for check in conclusion.checks for start in check.servers}
         if starts - {record.get("start") for record in self.run.records.of()}:
             return say("some are of another run")
+        if self.results.is_shipped and any("engine.url" in r.get("settings", {}) for r in cited):
+            return say("some are from another address than this run's")
         opened_at = self.results.opened_at
         unasked = [r for r in cited if r["id"] not in asked and r["time"] < opened_at]
         if not all(self.stands(record, self._own_server) for record in unasked):

@@ -12,16 +12,22 @@ class Ledger:
         self._cell: object = None
         self._records: dict[object, dict[str, Any]] = defaultdict(dict)  # by cell, then by id
         self._samples: dict[str, dict[int, object]] = defaultdict(dict)  # the cell of each number
+        self._taken_back: dict[str, Any] = {}  # from the cell that is running
         self._lowest_free: dict[str, int] = {}
         self._lock = threading.Lock()
 
     def begin_cell(self, cell: object) -> None:
         with self._lock:
             self._cell = cell
-            self._records.pop(cell, None)
+            self._taken_back = self._records.pop(cell, {})
             self._lowest_free.clear()
             for request, cells in self._samples.items():
                 self._samples[request] = {n: other for n, other in cells.items() if other != cell}
+
+    def break_off_cell(self) -> None:
+        """A cell that ended in an error has not replaced what it asked before."""
+        with self._lock:
+            self._records[self._cell] = self._taken_back | self._records[self._cell]
 
     def add(self, record: Any) -> None:
         with self._lock:

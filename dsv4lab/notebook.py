@@ -205,7 +205,9 @@ class _Watch(ast.NodeTransformer):
         if self.skipped or not result:
             return
         error, results = result.error_in_exec or result.error_before_exec, self.lab.results
-        if not error:
+        if error:
+            self.lab.evidence.ledger.break_off_cell()
+        else:
             results.end_cell()
         with contextlib.suppress(LabError, OSError):  # a full disk, which the cell has shown
             if error and not results.conclusions:

@@ -1533,3 +1533,7 @@
 "text in place of a tool call": "本应是工具调用，却只有文字"
 "The model called no tool, so no call was seen.": "模型没有调用工具，因此没有看到任何调用。"
 "Sampled stories end after a word or two, unlike a greedy one, so they show nothing. Read them in the table of requests.": "与贪心解码不同，采样的故事只写一两个词就结束，因此说明不了问题。请在请求表中查看它们。"
+"its weights, patches or versions have changed": "它的权重、补丁或版本已改变"
+"some are from another address than this run's": "有些来自本次运行之外的另一个地址"
+"These needles say nothing of the run's own settings. They were asked with {settings}.": "这些试验不能说明本次运行自己的设置。提问时用的是 {settings}。"
+"Replies arrived whole, as behind a buffering proxy. So TTFT includes the decoding, and a target for TPOT is held against the whole time.": "回答是一次性到达的，像是经过了带缓冲的代理。因此 TTFT 包含了解码时间，TPOT 目标按总耗时衡量。"

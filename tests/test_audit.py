@@ -391,7 +391,7 @@ def writes(*words, finish="length"):
 
 
 def thinks(asked):
-    if "messages" in asked.body and "key" in asked.prompt:
+    if "messages" in asked.body and "key" in asked.prompt and not asked.thinks:
         asked.said = [
             "<think>Let me look.",
             *(["</think>", *asked.said] * (asked.body["max_tokens"] > 99)),

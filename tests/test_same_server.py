@@ -179,6 +179,32 @@ def test_another_address_is_asked_under_its_own_name(serve):
     lab.conclude("Both answer.")
 
 
+def test_another_addresss_needles_do_not_pass_this_runs_stage(serve):
+    lab = opened(serve(answer=loops)).at({"engine.url": serve().url})
+    with pytest.raises(NotJudged, match="another address"):
+        needles(lab)
+
+
+def test_a_run_keeps_its_model_when_the_list_changes_its_order(serve):
+    server = serve()
+    server.others = ["alias"]
+    opened(server, "mine").ask("Hi")
+    server.model, server.others = "alias", ["fake"]
+    opened(server, "mine").ask("Again")
+    assert [body["model"] for _, body in server.requests] == ["fake", "fake"]
+
+
+def test_weights_that_are_edited_under_an_open_lab_are_neither_served_nor_passed(toy, tmp_path):
+    lab = dsv4lab.open(toy, stage="needle")
+    needles(lab)
+    config = tmp_path / "weights" / "config.json"
+    config.write_text(config.read_text().replace("512", "16"))
+    with pytest.raises(BadInput, match="weights or patches have changed"):
+        lab.server(fresh=True)
+    with pytest.raises(NotJudged, match="weights, patches or versions"):
+        needles(lab)
+
+
 @pytest.fixture
 def own_vllm(toy, tmp_path):
     """The toy profile's engine, from a copy that a test may edit. A variable makes it wrong."""

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import dsv4lab
 from dsv4lab import verdicts
+from dsv4lab.client import latency
 from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput, Failed, NotJudged
 from dsv4lab.experiments import launch, needle, stats
@@ -172,6 +173,7 @@ def test_a_second_asking_that_the_cache_did_not_serve_proves_nothing_of_it(serve
         ({"content": "", "finish": "length"}, Failed, "empty text"),
         ({"content": " the" * 30, "finish": "length"}, Failed, "a loop"),
         ({"content": "", "reasoning": "Let me see", "finish": "length"}, NotJudged, None),
+        ({"content": "Alpha.</think>Alpha."}, Failed, "a special token"),
         ({"content": "Hm.</think>Alpha.", "reasoning": "Well."}, Failed, "a special token"),
         (
             {"content": "", "tool_calls": [{"function": {"arguments": '"<\\uff5cDSML\\uff5c"'}}]},
@@ -254,6 +256,12 @@ def test_a_pass_with_other_parameters_tells_of_the_failure_that_it_replaces(serv
     lab.conclude(needle.conclude(needle.measure(lab)))
     (warning,) = lab.results.read()["conclusion"]["warnings"]
     assert "failed on the same server: Found 0 of 3" in warning["text"]
+
+
+def test_a_reply_that_arrives_whole_meets_a_tpot_target_only_by_its_whole_time():
+    whole = {"outcome": "pass", "completion_tokens": 33, "sent_s": 0, "seconds": 1.92}
+    whole |= {"ttft_s": 1.92, "last_token_s": 1.92}
+    assert [latency.goodput([whole], {"tpot": ms})["good_share"] for ms in (30, 61)] == [0, 1]
 
 
 def test_an_answer_about_the_thinking_tags_is_kept_whole(serve):
@@ -340,11 +348,12 @@ def test_a_cell_that_is_run_again_replaces_what_it_asked_and_showed(serve):
         ("c", "lab.ask('Any?', temperature=1)"),
         ("b", "lab.ask('New?'); lab.text('new', 'New', 'x')"),
         ("c", "lab.ask('Any?', temperature=1)"),
+        ("b", "breaks_off; lab.ask('Never?')"),
         ("d", "lab.conclude('It holds.')"),
     ]
     try:
         for name, code in cells:
-            shell.run_cell(code, cell_id=name).raise_error()
+            assert shell.run_cell(code, cell_id=name).success == ("breaks_off" not in code)
         lab = shell.user_ns["lab"]
     finally:
         InteractiveShell.clear_instance()

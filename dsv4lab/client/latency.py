@@ -8,6 +8,7 @@ from dsv4lab.client.reply import PASSING, hit_cache, server_fault
 from dsv4lab.files import Json
 
 BUSY = (429, 503)
+BUFFERED_TPOT_MS = 0.1  # no model decodes so fast
 
 
 def spread(name: str, values: Iterable[float]) -> Json:
@@ -41,13 +42,21 @@ def tpot_s(request: Json) -> float:
     return float(decoding_s / (tokens - 1)) if tokens > 1 else 0.0
 
 
+def _tpot_at_most_s(request: Json) -> float:
+    """A reply that arrived whole, as behind a buffering proxy, may have decoded all along."""
+    tokens = num_tokens(request)
+    if tokens > 1 and 1000 * tpot_s(request) < BUFFERED_TPOT_MS:
+        return float(request["last_token_s"] / (tokens - 1))
+    return tpot_s(request)
+
+
 def goodput(requests: Sequence[Any], targets_ms: dict[str, float]) -> Json:
     """The completed requests that met every target: a second, and as a share of all."""
     if not (targets_ms and requests):
         return {"request_goodput": None, "good_share": None, "targets_ms": {}}
 
     def is_good(r: Json) -> bool:
-        seconds = {"ttft": r["ttft_s"], "tpot": tpot_s(r), "e2el": r["last_token_s"]}
+        seconds = {"ttft": r["ttft_s"], "tpot": _tpot_at_most_s(r), "e2el": r["last_token_s"]}
         return all(seconds[name] <= ms / 1000 for name, ms in targets_ms.items())
 
     good = sum(is_good(r) for r in requests if r["outcome"] == "pass")
@@ -93,7 +102,7 @@ def summarise(requests: Sequence[Any]) -> Json:
         **spread("decode_tok_s", (1 / tpot for tpot in tpots if tpot > 0)),
         "peak_streams": peak(accepted),
         "peak_decoding": peak(decoding),
-        "without_usage": sum(r["completion_tokens"] is None for r in done),
+        "without_usage": sum(not r["completion_tokens"] for r in done),
         "asked_again": sum("waited_s" in r for r in requests),
         "cached_requests": sum(bool(hit_cache(r)) for r in done),
         "errors": list(dict.fromkeys(r["error"] for r in requests if r["error"]))[:5],

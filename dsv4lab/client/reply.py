@@ -170,6 +170,8 @@ def split_thinking(content: str, reasoning: str = "") -> tuple[str, str]:
     if reasoning:
         return content.removeprefix(f"<think>{reasoning}</think>"), reasoning
     thought, closed, answer = content.partition("</think>")
+    if closed and thought.strip() and thought.strip() == answer.strip():
+        return content, ""  # the answer twice, around a leaked tag
     if closed:
         return answer, thought.replace("<think>", "")
     answer, _, thought = content.partition("<think>")

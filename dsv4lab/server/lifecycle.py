@@ -1,5 +1,6 @@
 """A profile's server over the life of a stage: its start, its health and its recovery."""
 
+import contextlib
 import time
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -126,7 +127,7 @@ class Server:
     def changed(self, records: list[Request]) -> str | None:
         """How the server is known to differ now from the one that gave these answers."""
         if self.process is None:
-            return surroundings.changed(self.run, self.profile)
+            return surroundings.changed(self.run, self.profile) or self._other_content()
         self.process.started(look_again=True)
         for record in records:
             if model := self._serves_instead(record):
@@ -134,6 +135,12 @@ class Server:
             if self.gave(record) is False:
                 return say("it has been restarted")
         return None
+
+    def _other_content(self) -> str | None:
+        with contextlib.suppress(BadInput):
+            if provenance.identity(self.run, self.profile) == self.identity:
+                return None
+        return say("its weights, patches or versions have changed")
 
     @property
     def notes(self) -> list[Sentence]:
@@ -195,6 +202,8 @@ class Server:
         provenance.keep_patches(self.run, self.profile)
         snapshot.keep(self.run)
         surroundings.require_unchanged(self.run, self.profile)
+        if "identity" in vars(self):  # the weights or patches may have been edited since
+            self.identity = provenance.identity(self.run, self.profile)
         try:
             server, started = launch.obtain(
                 self.run, self.profile, self._before_use, self.keep, fresh, verbose
@@ -311,6 +320,8 @@ class Server:
                 'Restart it yourself, and open a lab with run="new".'
             )
         found = connect(url, name, **self.profile.requests.model_dump())
+        if (pinned := self.run.read().get("served_model")) in found.other_models:
+            found = connect(url, pinned, **self.profile.requests.model_dump())
         if found.other_models and "served_model" not in self.run.read():
             print(
                 f"Asking {found.model}, the first model that the server lists. For "

@@ -200,7 +200,8 @@ def identity(run: Run, profile: Profile) -> Identity:
             tokenizer = files.digest(model, profile.requests.thinking, flags)
             return Identity(name, content, answers, tokenizer)
     raise BadInput(
-        f"The weights or patches have changed since the run {run.name} began. Start a new run."
+        f"The weights or patches have changed since the run {run.name} began. Start a new run: "
+        'set run to "new", or leave out --resume.'
     )
 
 
@@ -286,7 +287,10 @@ def source(run: Run, stage: str | None = None, profile: Profile | None = None) -
         return say("This run holds no request. Its profile names {model}.", model=model)
     if not profile.launches:
         text = "Measured: {model}, at {url}, on hardware that the workbench cannot see."
-        return say(text, model=model, url=str(profile.engine.url))
+        asked = run.requests(stage=stage)
+        urls = [r.get("settings", {}).get("engine.url", run.profile.engine.url) for r in asked]
+        where = " / ".join(map(str, dict.fromkeys(urls or [profile.engine.url])))
+        return say(text, model=model, url=where)
     if (info.get("machine") or {}).get("emulated"):
         return say("Emulated: {model}, with {engine} on {hardware}.", **values)
     return say("Measured: {model}, with {engine} on {hardware}.", **values)

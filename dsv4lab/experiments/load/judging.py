@@ -10,7 +10,7 @@ A level of 8 streams with 16 requests has three checks:
 from collections.abc import Iterator
 from operator import itemgetter
 
-from dsv4lab.client import form
+from dsv4lab.client import form, latency
 from dsv4lab.conclusion import Sentence, bytes_label, clip, say
 from dsv4lab.experiments import Json, stats
 from dsv4lab.verdicts import Check
@@ -229,6 +229,12 @@ def caveats(level: Json) -> Iterator[Sentence]:
     wanted = min(level.get("max_concurrency", 0), level["num_prompts"])
     if 0 < 2 * (decoding := level["peak_decoding"]) <= wanted:
         yield say("At most {count} decoded at once; the rest were waiting.", count=decoding)
+    tpot_ms = level["median_tpot_ms"]
+    if tpot_ms is not None and tpot_ms < latency.BUFFERED_TPOT_MS:
+        yield say(
+            "Replies arrived whole, as behind a buffering proxy. So TTFT includes the decoding, "
+            "and a target for TPOT is held against the whole time."
+        )
     if level["without_usage"]:
         yield say("The server gave no usage, so chunks were counted as tokens.")
     if level.get("asked_again"):

@@ -69,11 +69,23 @@ def conclude(trials: Rows, pass_mark: float = 1.0) -> Conclusion:
         )
         counts: Json = {"passed": whole.passed, "judged": len(whole.trials)}
         found.headlines.append(("Needles", say(text, lengths=_lengths(whole), **counts)))
-    found += _each_length(whole, pass_mark) + _from_the_cache(rows, pass_mark)
+    found += (
+        _other_settings(rows) + _each_length(whole, pass_mark) + _from_the_cache(rows, pass_mark)
+    )
     found += Conclusion(Cell(rows).flaws())
     if not found.checks:
         found.checks.append(Check.not_made(say("needles"), say("No trial was given.")))
     return replace(found, badges=[whole.badge("needles", found.verdict)])
+
+
+def _other_settings(rows: list[Any]) -> Conclusion:
+    """Say so on the run's card if no trial was made with the run's own settings."""
+    if not (rows and all(row.get("settings") for row in rows)):
+        return Conclusion([])
+    varied = dict.fromkeys(f"{k}={v}" for row in rows for k, v in row["settings"].items())
+    text = "These needles say nothing of the run's own settings. They were asked with {settings}."
+    line = say(text, settings=", ".join(varied))
+    return Conclusion([line], headlines=[("Needles", line)])
 
 
 def _check_columns(rows: list[Any], pass_mark: float) -> None:
