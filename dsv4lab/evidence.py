@@ -98,19 +98,36 @@ class Evidence:
 
         notes = dict.fromkeys(note for server in self._servers.values() for note in server.notes)
         added.warnings += [note for note in notes if note not in conclusion.warnings]
-        added.warnings += self._earlier_failure(conclusion)
+        if self.results.is_shipped:
+            added += self._failures_that_stand(conclusion, set(ids))
         return self.results.conclude(conclusion + added)
 
-    def _earlier_failure(self, conclusion: Conclusion) -> list[Sentence]:
-        """A sentence if a shipped stage passes now, and failed with other notebook parameters."""
-        earlier = self.results.read()["conclusion"]
-        state = self.run.read()["stages"].get(self.results.stage, {})
-        has_turned = earlier and earlier["verdict"] == FAILED and conclusion.passed
-        asks_otherwise = state.get("parameters", {}) != self.results.parameters
-        if not (has_turned and asks_otherwise and self.results.is_shipped):
-            return []
-        text = "With other parameters, this stage failed on the same server: {reason}"
-        return [say(text, reason=clip(" ".join(line["text"] for line in earlier["lines"]), 400))]
+    def _failures_that_stand(self, conclusion: Conclusion, cited: set[str]) -> Conclusion:
+        """Keep a failure until its answers are judged again. Other questions mend nothing."""
+        parameters = self.results.parameters
+        standing = []
+        for failure in self.results.fact("standing_failures") or ():
+            attempts = (self.run.records.with_id(id) for id in set(failure["answers"]) - cited)
+            unjudged = [found[-1] for found in attempts if found and "settings" not in found[-1]]
+            is_this_servers = any(self.stands(record, self._own_server) for record in unjudged)
+            if is_this_servers and failure["parameters"] != parameters:
+                standing.append(failure)
+        found = Conclusion([])
+        if standing:
+            text = (
+                "With other parameters, this server failed: {checks}. Go back to those, or open "
+                'the lab with run="new".'
+            )
+            why = say(text, checks=", ".join(dict.fromkeys(each["check"] for each in standing)))
+            found.checks.append(Check.not_made(say("an earlier failure"), why))
+        new = [
+            {"check": str(check.name), "parameters": parameters, "answers": check.answers}
+            for check in conclusion.checks
+            if check.verdict == FAILED and check.answers
+        ]
+        if standing or new:
+            found.facts["standing_failures"] = standing + new
+        return found
 
     def _other_server(self, conclusion: Conclusion, cited: list[Any], asked: Json) -> str | None:
         """Why the answers of a conclusion do not all speak of the server as it is now."""

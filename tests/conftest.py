@@ -57,6 +57,8 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     os.environ["DSV4LAB_CACHE"] = str(cache)
     for server in registry.known():
         server.stop()
+    if pyplot := sys.modules.get("matplotlib.pyplot"):  # or the next test draws on these axes
+        pyplot.close("all")
 
 
 @pytest.fixture

@@ -436,6 +436,21 @@ def test_habits_that_could_pass_for_a_fault(model, habit, skipped):
     assert [each["check"] for each in conclusion.facts["skipped"]] == skipped
 
 
+@pytest.mark.parametrize(
+    ("stand_in", "sentences", "verdict"),
+    [(True, 8, "passed"), (True, 0, "failed"), (False, 8, "failed")],
+)
+def test_only_a_stand_in_may_ramble_into_a_loop_in_a_chat(model, stand_in, sentences, verdict):
+    def rambles(asked):
+        if asked.body.get("chat_template_kwargs", {}).get("thinking"):
+            asked.said += [word for n in range(sentences) for word in (" It", " is", f" {n}", ".")]
+            asked.fill(" a", len(asked.said))
+
+    conclusion = audited(model(rambles), FEW, f"model.stand_in={stand_in}")[1]
+    assert conclusion.verdict == verdict
+    assert with_status(conclusion, "failed") <= {"thinking"}
+
+
 def test_compare_names_the_check_that_turned(model):
     labs = [audited(model(fault))[0] for fault in (None, when(lambda a: a.cached, empty))]
     rows = compare.results(*(lab.run for lab in labs))

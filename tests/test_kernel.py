@@ -176,7 +176,7 @@ def test_several_papermill_runs_are_gathered(toy, tmp_path):
     parameters = {"profile": str(toy), "lengths": "1K", **given}
     book = pm.execute_notebook(NOTEBOOKS / "gather_runs.ipynb", out, parameters, progress_bar=False)
     printed = "".join(o.get("text", "") for cell in book.cells for o in cell.get("outputs", ()))
-    assert re.findall(r"index_topk=(\d+) failed. .*no right answer", printed) == ["8"]
+    assert re.findall(r"index_topk=(\d+) failed. Found 0 of 2", printed) == ["8"]
     rates = scrapbook.read_notebook(str(out)).scraps["rates"].data
     assert rates.set_index(given["key"]).pass_rate.to_dict() == {8: 0.0, 512: 1.0}
     assert len(every_run()) == 2 and spawned() == []

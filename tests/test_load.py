@@ -32,7 +32,7 @@ ERROR = b'data: {"error": {"message": "the engine died"}}\n\ndata: [DONE]\n\n'
 
 def parsed(*pieces):
     times = [float(n) for n in range(1, len(pieces) + 1)]
-    return stream.parse(stream.Capture(0, times[-1], 200, times, list(pieces)))
+    return stream.parse(stream.Capture(0, 0, times[-1], 200, times, list(pieces)))
 
 
 @pytest.mark.parametrize(
@@ -242,6 +242,12 @@ def test_only_our_own_models_need_not_write_prose(serve):
         info["served_by"] = {"model": "mini-sound", "stand_in": True}
     conclusion = load.conclude([load.level(theirs, 1)])
     assert conclusion.verdict == "passed" and "write no prose" in conclusion.gaps()[0]
+
+
+def test_replies_that_come_in_one_piece_give_no_speed_of_a_stream(serve):
+    lab = lab_on(serve(answer=lambda _: "Fine."), stage="load")
+    line = load.conclude([load.level(lab, 2)]).lines[0]
+    assert "tok/s in all" in line and "tok/s a stream" not in line
 
 
 def test_a_level_stored_before_replies_were_judged_is_judged_from_its_requests(serve):

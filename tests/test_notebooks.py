@@ -43,7 +43,7 @@ def test_alone_a_notebook_keeps_its_server_reuses_results_and_stops_on_request(t
     )
     (run,) = every_run()
     assert "Continuing the run" in out.read_text()
-    assert "Stored results reused: 1." in out.read_text()
+    assert "Found 3 of 3" in out.read_text() and "Stored results reused: 2, " in out.read_text()
     assert (len(run.records.of("needle")), len(run.records.of("launch"))) == (3, 1)
     assert spawned() == []
 

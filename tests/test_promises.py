@@ -20,7 +20,7 @@ from dsv4lab import files, pipeline, profile, records
 from dsv4lab.report import site
 from dsv4lab.results import Results
 from dsv4lab.runs import Run, every_run, find_run
-from dsv4lab.server import provenance
+from dsv4lab.server import provenance, surroundings
 
 STORED = ROOT / "tests" / "stored"
 NEWER_SECTIONS = ("canary", "releases", "audit", "accuracy", "profiling", "tuning", "gemms")
@@ -68,7 +68,8 @@ def with_former_defaults(head):
 def test_the_released_notebooks_still_run(release, toy, tmp_path, monkeypatch):
     notebooks = shutil.copytree(STORED / f"notebooks-{release}", tmp_path / "home" / "notebooks")
     monkeypatch.setenv("DSV4LAB_HOME", str(notebooks.parent))
-    done = cli("run", toy, *sets(*EVERY_STAGE, *RELEASES[release]))
+    slow_prefill = ("load.isolation_tokens=2000", "engine.env.FAKE_PREFILL_S=0.4")
+    done = cli("run", toy, *sets(*EVERY_STAGE, *slow_prefill, *RELEASES[release]))
     assert done.returncode == 0, done.stdout
     (run,) = every_run()
     for notebook in sorted(notebooks.glob("[0-9]*"))[1:]:
@@ -105,8 +106,11 @@ def test_a_stored_run_opens_whole(name, tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.slow
-def test_a_stored_run_resumes_without_one_request(tmp_path):
+def test_a_stored_run_resumes_without_one_request(tmp_path, monkeypatch):
     run = stored("format-1-cpu", tmp_path)
+    for name in surroundings.variables(run.profile):  # export what was exported then
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PYTHONPATH", ".")
     with run.editing() as head:
         here = provenance.machine(run.profile)
         head["machine"] |= {key: here[key] for key in ("hardware", "python")}  # as if made here

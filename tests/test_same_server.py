@@ -4,12 +4,14 @@ import itertools
 import shutil
 
 import pytest
+from fake_model import FakeModel
 from fake_server import find_keys
 from helpers import FAKES, cli, sets
+from servers import when, wrong_digit
 
 import dsv4lab
 from dsv4lab.errors import BadInput, Failed, NotJudged
-from dsv4lab.experiments import needle
+from dsv4lab.experiments import audit, needle
 from dsv4lab.results import Results
 from dsv4lab.runs import every_run
 from dsv4lab.server import engines, external
@@ -281,3 +283,33 @@ def test_a_run_that_stored_no_surroundings_is_judged_by_its_environment_report(t
     assert dsv4lab.open(toy, stage="needle").run == run
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
     assert dsv4lab.open(toy, stage="needle").run != run
+
+
+def test_a_failure_stands_when_other_parameters_ask_something_else(serve):
+    fault = when(lambda asked: asked.tokens > 1500, wrong_digit)
+    server = serve(FakeModel, fault, thinks="never", patience_s=0)
+    server.started = 100.0
+
+    def audited(lengths, **more):
+        small = {"streams": 2, "samples": 8, "output_tokens": 600}
+        lab = opened(server, "audit", lengths=lengths, **small, **more)
+        lab.conclude(audit.conclude(audit.examine(lab)))
+
+    with pytest.raises(Failed):
+        audited("2K")
+    for _ in range(2):
+        with pytest.raises(NotJudged, match="With other parameters, this server failed: length"):
+            audited("1K")
+    assert len(every_run()) == 1
+    audited("1K", run="new")
+
+
+def test_a_lower_mark_judges_the_same_answers_again(serve):
+    answers = itertools.cycle([find_keys, lambda prompt: "KITE_1_ORBIT"])
+    server = serve(answer=lambda prompt: next(answers)(prompt))
+    server.started = 100.0
+    with pytest.raises(Failed):
+        needles(opened(server))
+    lab = opened(server, pass_mark=0.5)
+    lab.conclude(needle.conclude(needle.measure(lab), lab.profile.needle.pass_mark))
+    assert lab.results.read()["conclusion"]["passed"] and asked(server) == 2

@@ -246,16 +246,15 @@ def test_compare_reads_the_needles_of_a_stage_of_ones_own(serve):
     assert cli("compare", *(lab.run.name for lab in labs)).returncode == 1
 
 
-def test_a_pass_with_other_parameters_tells_of_the_failure_that_it_replaces(serve):
+def test_needles_with_other_parameters_do_not_replace_a_failure(serve):
     server = serve(answer=missing_beyond(1000))
     server.started = 100.0
     lab = opened(server, "needle", lengths="2K")
     with pytest.raises(Failed):
         lab.conclude(needle.conclude(needle.measure(lab)))
     lab = opened(server, "needle", lengths="512", max_tokens=32)
-    lab.conclude(needle.conclude(needle.measure(lab)))
-    (warning,) = lab.results.read()["conclusion"]["warnings"]
-    assert "failed on the same server: Found 0 of 3" in warning["text"]
+    with pytest.raises(NotJudged, match="this server failed: needles at 2K"):
+        lab.conclude(needle.conclude(needle.measure(lab)))
 
 
 def test_a_reply_that_arrives_whole_meets_a_tpot_target_only_by_its_whole_time():

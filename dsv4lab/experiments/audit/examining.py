@@ -86,7 +86,9 @@ def _stray_flaw(audit: Audit) -> None:
     if audit.findings:
         return
     for (probe, _), record in audit.asker.records.items():
-        if not isinstance(probe, str) and record["key"] and "flaw" in record and not probe.sampled:
+        if isinstance(probe, str) or probe.sampled:
+            continue
+        if record["key"] and audit.is_flawed(probe, record):
             condition = say("Now and then, with no pattern")
             advice = TRY_PARSERS if is_leak(record) else say(TEXT["try short"])
             audit.find(record["check"], condition, record, [probe], tries=32, advice=advice)

@@ -7,6 +7,7 @@ from typing import Any
 from dsv4lab.client import form
 from dsv4lab.conclusion import Sentence, clip, say
 from dsv4lab.experiments import BadInput, Lab, stats
+from dsv4lab.experiments.audit.chats import Chat
 from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Probes
 from dsv4lab.experiments.audit.requests import Request
 from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
@@ -17,6 +18,7 @@ V4_BLOCK_TOKENS = 256  # a multiple of every other usual block size too
 NO_LIMIT = 1 << 30
 UNLIKELY = 0.001  # misses that chance gives less often than this are a finding
 DOUBTFUL = 0.01  # and these are too many to pass
+RAMBLES_FROM = 24  # tokens, by which a weak model has given its answer
 TRY_PARSERS = say(
     "That is a parser's leak. Try without --tool-call-parser, --reasoning-parser or any proxy, "
     "and check --tokenizer-mode and the model's end token."
@@ -142,6 +144,13 @@ class Audit:
             if length > window:
                 groups[length] = sorted({top, multiple - 1, multiple, multiple + 1})
         return [groups[length] for length in sorted(groups)]
+
+    def is_flawed(self, probe: Probe | Chat, record: AuditRecord) -> bool:
+        """A weak model that chats on past its answer may fall into a loop by itself."""
+        may_ramble = self.lab.strength == "weak" and isinstance(probe, Chat)
+        if may_ramble and record.get("flaw") == form.LOOP:
+            return record["flaw_token"] < RAMBLES_FROM
+        return "flaw" in record
 
     def find(
         self,

@@ -79,7 +79,7 @@ def _find(audit: Audit, check: str, wrong: list[Asked], right: list[Chat]) -> No
 
 def _stays_wrong(audit: Audit, chat: Chat, record: AuditRecord) -> bool:
     """A flaw is wrong at once. A miss must come again, and a weak model's own is excused."""
-    if "flaw" in record:
+    if audit.is_flawed(chat, record):
         return True
     if audit.lab.strength == "weak" or not (record["key"] and is_wrong(record)):
         return False
@@ -122,7 +122,7 @@ def thinking(audit: Audit) -> None:
     records = [audit.asker.ask(chat) for chat in first]
     ended = [record for record in records if record["finish_reason"] != "length"]
     audit.thinks = any(record["reasoning"] for record in ended)
-    flawed = [(c, r) for c, r in zip(first, records, strict=True) if "flaw" in r]
+    flawed = [(c, r) for c, r in zip(first, records, strict=True) if audit.is_flawed(c, r)]
     if flawed:
         _thinks_wrongly(audit, flawed, len(first))
     elif audit.thinks:
@@ -144,7 +144,8 @@ def _many_thoughts(audit: Audit) -> None:
         for start in range(0, THOUGHTS, size):
             some = many[start : start + size]
             asked += zip(some, audit.asker.together(some), strict=True)
-            if flawed := [(c, r) for c, r in asked if "flaw" in r and not _is_slip(c, r)]:
+            flawed = [(c, r) for c, r in asked if audit.is_flawed(c, r) and not _is_slip(c, r)]
+            if flawed:
                 return _thinks_wrongly(audit, flawed, len(asked))
     missed = [(chat, record) for chat, record in asked if is_wrong(record)]
     if audit.lab.strength != "weak" and stats.chance(len(missed), len(asked)) < UNLIKELY:

@@ -196,12 +196,15 @@ def _line(level: Json) -> Sentence:
     streams, total = level["max_concurrency"], level["output_throughput"]
     if not total:
         return say("Streams {streams}: every request failed.", streams=streams)
+    figures = {"streams": streams, "total": total, "ttft": level["median_ttft_ms"] / 1000}
+    if not (each := level["median_decode_tok_s"]):  # no reply came in more than one piece
+        text = "Streams {streams}: {total:.1f} tok/s in all; a median of {ttft:.2f} s TTFT."
+        return with_shares(say(text, **figures), level)
     text = (
         "Streams {streams}: {total:.1f} tok/s in all; "
         "medians of {each:.1f} tok/s a stream and {ttft:.2f} s TTFT."
     )
-    each, ttft_s = level["median_decode_tok_s"] or 0.0, level["median_ttft_ms"] / 1000
-    return with_shares(say(text, streams=streams, total=total, each=each, ttft=ttft_s), level)
+    return with_shares(say(text, each=each, **figures), level)
 
 
 def with_shares(line: Sentence, level: Json) -> Sentence:
