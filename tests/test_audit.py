@@ -449,6 +449,7 @@ def test_only_a_stand_in_may_ramble_into_a_loop_in_a_chat(model, stand_in, sente
     conclusion = audited(model(rambles), FEW, f"model.stand_in={stand_in}")[1]
     assert conclusion.verdict == verdict
     assert with_status(conclusion, "failed") <= {"thinking"}
+    assert any("is excused: 3" in line for line in conclusion.warnings) == (verdict == "passed")
 
 
 def test_compare_names_the_check_that_turned(model):

@@ -17,7 +17,7 @@ from dsv4lab import display, verdicts
 from dsv4lab.conclusion import Conclusion, Sentence, clip, joined, lengths_label, say, seconds_label
 from dsv4lab.experiments import Experiment, Figure, Json, Lab, row_of, stats
 from dsv4lab.experiments.audit import cache_use, chats, decoding, replay, streams, usage
-from dsv4lab.experiments.audit.examining import CHECKS, examine
+from dsv4lab.experiments.audit.examining import CHECKS, OF_CHATS, examine
 from dsv4lab.experiments.audit.probes import TEXT
 from dsv4lab.experiments.audit.requests import SHORT_ANSWER_TOKENS
 from dsv4lab.experiments.audit.state import Audit, is_right
@@ -164,7 +164,7 @@ def _longest_prompt(audit: Audit) -> int:
 
 
 def _not_tried(audit: Audit) -> Sentence:
-    records = audit.asker.records.values()
+    records = [record for record in audit.asker.records.values() if "flaw" not in record]
     text = (
         "Not tried: prompts over {prompt:,} tokens, answers over {answer:,} tokens, more than "
         "{streams} streams, a cache that has been used further, "
@@ -176,6 +176,14 @@ def _not_tried(audit: Audit) -> Sentence:
         answer=max(record["completion_tokens"] or 0 for record in records),
         streams=audit.settings.streams if audit.status("streams") == verdicts.PASSED else 1,
     )
+
+
+def _excused(audit: Audit) -> list[Sentence]:
+    """What explains the wrong replies in the figure of an audit that passed."""
+    records = audit.asker.records.values()
+    count = sum(record["check"] in OF_CHATS and "flaw" in record for record in records)
+    text = "Chats with a flaw that the model may make by itself, and which is excused: {count}."
+    return [say(text, count=count)] if count else []
 
 
 def conclude(audit: Audit) -> Conclusion:
@@ -196,7 +204,7 @@ def conclude(audit: Audit) -> Conclusion:
         longest = _longest_prompt(audit)
         lines = [say(TEXT["passes"], made=made, longest=longest), cache_use.reach(audit)]
         lines += [_not_tried(audit), say(TEXT["unseen"])]
-        notes += idle_indexer(audit.lab.profile, longest)
+        notes += idle_indexer(audit.lab.profile, longest) + _excused(audit)
     else:
         text = "The audit could not judge every check. It found nothing wrong in {made} of {total}."
         lines = [say(text, made=made, total=len(statuses))]
