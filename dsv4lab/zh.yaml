@@ -468,6 +468,7 @@
 "It cannot see a rare fault, or a model that has only become less accurate. For that, use the accuracy notebook.": "它看不到罕见的故障，也看不出模型只是准确率下降。这类问题请用准确率笔记本。"
 "Late in a long answer, after about {tokens:,} output tokens": "在长回答的后段，约输出 {tokens:,} 个 token 之后"
 "Needles that were found cold and missed from the cache, too few to judge: {count}.": "冷请求找到、缓存命中时却答错的针：{count} 根，数量太少，无法判断。"
+"Of {asked} needles, {count} were missed. That is more than a sound model misses, and may still be chance. Run `dsv4lab canary` on this stack, or ask more with `dsv4lab needle`.": "{asked} 根针中有 {count} 根答错。这比正常模型错得多，但仍可能是偶然。请在这套环境上运行 `dsv4lab canary`，或用 `dsv4lab needle` 多问一些。"
 "Needles that were missed among other streams: {count} of {asked}. That is more than alone, but it may be chance.": "并发时答错的针：{asked} 根中有 {count} 根。比单独询问时多，但可能只是偶然。"
 "Needles that were missed, but not again with other keys: {count} of {asked}, at {places} tokens.": "答错、但换口令后未再答错的针：{asked} 根中有 {count} 根，长度为 {places} 个 token。"
 "No answer at {lengths} tokens could be judged.": "在 {lengths} 长度下没有可以判定的回答。"

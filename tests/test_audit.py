@@ -1,5 +1,6 @@
 """The audit, against servers that go wrong as those of public reports did."""
 
+import itertools
 import json
 import os
 from random import Random
@@ -27,7 +28,9 @@ from servers import (
 
 from dsv4lab.client.logprobs import Step
 from dsv4lab.experiments import audit
-from dsv4lab.experiments.audit import decoding, probes, replay
+from dsv4lab.experiments.audit import decoding, probes, replay, streams
+from dsv4lab.experiments.audit.lengths import Lengths
+from dsv4lab.experiments.audit.state import Audit
 from dsv4lab.lab import Lab
 from dsv4lab.report import compare
 
@@ -135,6 +138,18 @@ def test_a_model_that_misses_and_slips_now_and_then_passes(model):
     for seed in range(max(SEEDS, 5)):
         conclusion = audited(imperfect(model, seed), FEW, seed=seed)[1]
         assert conclusion.verdict == "passed", (seed, conclusion.lines, conclusion.gaps())
+
+
+@pytest.mark.parametrize(("one_in", "status"), [(7, "failed"), (14, "not judged"), (30, "passed")])
+def test_misses_alone_and_together_pass_only_if_they_are_few(model, one_in, status):
+    server = model()
+    lab = pinned(lab_on(server, FEW, stage="audit"), 0)
+    state = Audit(lab)
+    Lengths(state).run()
+    needles = {True: itertools.count(), False: itertools.count()}
+    server.fault = when(lambda asked: next(needles[asked.streamed]) % one_in == 0, wrong_digit)
+    streams.check(state)
+    assert state.status("streams") == status
 
 
 def test_every_count_is_exact_and_every_stream_has_its_own_key(model):
@@ -438,12 +453,12 @@ def test_habits_that_could_pass_for_a_fault(model, habit, skipped):
 
 @pytest.mark.parametrize(
     ("stand_in", "sentences", "verdict"),
-    [(True, 8, "passed"), (True, 0, "failed"), (False, 8, "failed")],
+    [(True, 2, "passed"), (True, 0, "failed"), (False, 2, "failed")],
 )
 def test_only_a_stand_in_may_ramble_into_a_loop_in_a_chat(model, stand_in, sentences, verdict):
     def rambles(asked):
         if asked.body.get("chat_template_kwargs", {}).get("thinking"):
-            asked.said += [word for n in range(sentences) for word in (" It", " is", f" {n}", ".")]
+            asked.said = [word for n in range(sentences) for word in (" It", " is", f" {n}", ".")]
             asked.fill(" a", len(asked.said))
 
     conclusion = audited(model(rambles), FEW, f"model.stand_in={stand_in}")[1]

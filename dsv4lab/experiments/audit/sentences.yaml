@@ -116,6 +116,9 @@ no_logprobs: The server gives no logprobs for a completion.
 stray_misses: >-
   Needles that were missed, but not again with other keys: {count} of {asked}, at {places} tokens.
 cached_misses: "Needles that were found cold and missed from the cache, too few to judge: {count}."
+many_misses: >-
+  Of {asked} needles, {count} were missed. That is more than a sound model misses, and may still be
+  chance. Run `dsv4lab canary` on this stack, or ask more with `dsv4lab needle`.
 stream_misses: >-
   Needles that were missed among other streams: {count} of {asked}. That is more than alone, but it
   may be chance.

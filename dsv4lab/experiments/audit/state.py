@@ -18,7 +18,7 @@ V4_BLOCK_TOKENS = 256  # a multiple of every other usual block size too
 NO_LIMIT = 1 << 30
 UNLIKELY = 0.001  # misses that chance gives less often than this are a finding
 DOUBTFUL = 0.01  # and these are too many to pass
-RAMBLES_FROM = 24  # tokens, by which a weak model has given its answer
+RAMBLES_FROM = 4  # tokens. A loop from the first word on is not the model's own
 TRY_PARSERS = say(
     "That is a parser's leak. Try without --tool-call-parser, --reasoning-parser or any proxy, "
     "and check --tokenizer-mode and the model's end token."
@@ -146,7 +146,7 @@ class Audit:
         return [groups[length] for length in sorted(groups)]
 
     def is_flawed(self, probe: Probe | Chat, record: AuditRecord) -> bool:
-        """A weak model that chats on past its answer may fall into a loop by itself."""
+        """A weak model that has begun to chat may fall into a loop by itself."""
         may_ramble = self.lab.strength == "weak" and isinstance(probe, Chat)
         if may_ramble and record.get("flaw") == form.LOOP:
             return record["flaw_token"] < RAMBLES_FROM

@@ -6,12 +6,13 @@ from statistics import fmean
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.audit.probes import TEXT, Declined, NoLoad, Probe
-from dsv4lab.experiments.audit.state import DOUBTFUL, UNLIKELY, Audit, is_certain, is_right
+from dsv4lab.experiments.audit.state import UNLIKELY, Audit, is_certain, is_right
 from dsv4lab.records import AuditRecord
 
 NEEDLES = 32  # at least, in rounds where the streams are fewer
 LONG_NEEDLES, LONGEST_TOKENS = 8, 8200
 PATIENCE = 4  # so many times the needles are asked while a few go missing
+MOST_NEEDLES = 256  # while more go missing than a sound model misses
 MOST_TWINS = 16
 Shown = tuple[list[Probe], AuditRecord]  # a round, and its wrong reply
 
@@ -30,11 +31,17 @@ def _wrong(audit: Audit, streams: int) -> Shown | None:
     After a plain miss, needles like the round's are asked alone, and the two rates are compared.
     """
     first = sizes(audit, audit.sound_tokens, streams)
-    tokens = first * 2 + [first[0]] * PATIENCE * len(first)
+    patience = PATIENCE * len(first)
+    is_search = streams < audit.streams
+    most = patience if is_search else max(patience, MOST_NEEDLES)
+    tokens = first * 2 + [first[0]] * most
     together, alone = list[bool](), list[bool]()
-    for start in range(0, PATIENCE * len(first), streams):
-        if start >= len(first) and fmean(together) >= fmean(alone or [1]):
-            return None
+    last_miss: Shown | None = None
+    for start in range(0, most, streams):
+        if start >= len(first):
+            is_like_alone = start >= patience or fmean(together) >= fmean(alone or [1])
+            if is_like_alone and (is_search or _are_few(together)):
+                break
         probes = [
             audit.needle(size, words=audit.sound_words[size], serial=n + 1009 * streams)
             for n, size in enumerate(tokens[start : start + streams], start)
@@ -46,15 +53,33 @@ def _wrong(audit: Audit, streams: int) -> Shown | None:
         if missed := [record for record in records if not is_right(record)]:
             twins = (replace(probe, serial=-probe.serial) for probe in probes[:MOST_TWINS])
             alone += [is_right(audit.asker.ask(twin)) for twin in twins]
+            last_miss = probes, missed[0]
             if stats.fisher(alone, together) < UNLIKELY:
-                return probes, missed[0]
-    if streams == audit.streams:
+                return last_miss
+    if is_search or not last_miss:
+        return None
+    if not _are_few(together):
+        _too_many(audit, together, last_miss)
+    elif fmean(together) < fmean(alone):
         line = say(TEXT["stream_misses"], count=together.count(False), asked=len(together))
-        if stats.chance(together.count(False), len(together)) < DOUBTFUL:
-            audit.leave_open("streams", line)
-        else:
-            audit.notes.append(line)
+        audit.notes.append(line)
     return None
+
+
+def _are_few(found: list[bool]) -> bool:
+    return found.count(False) <= stats.STRAY_MISS_RATE * len(found)
+
+
+def _too_many(audit: Audit, found: list[bool], shown: Shown) -> None:
+    """Judge more misses than a sound model makes, which company does not explain."""
+    probes, record = shown
+    counts = {"count": found.count(False), "asked": len(found)}
+    if stats.chance(found.count(False), len(found)) < UNLIKELY:
+        condition, advice = say(TEXT["when random"], **counts), say(TEXT["try short"])
+        tries = -(-NEEDLES // len(probes))
+        audit.find("streams", condition, record, probes, tries=tries, advice=advice)
+    else:
+        audit.leave_open("streams", say(TEXT["many_misses"], **counts))
 
 
 def check(audit: Audit) -> None:

@@ -16,7 +16,7 @@ from dsv4lab.experiments.audit import chats, stories
 from dsv4lab.experiments.audit.chats import Chat
 from dsv4lab.experiments.audit.probes import TEXT, Refused
 from dsv4lab.experiments.audit.requests import json_object
-from dsv4lab.experiments.audit.state import UNLIKELY, Audit, is_right, is_wrong
+from dsv4lab.experiments.audit.state import DOUBTFUL, UNLIKELY, Audit, is_right, is_wrong
 from dsv4lab.records import AuditRecord
 
 ANSWER_TOKENS = 192
@@ -148,8 +148,11 @@ def _many_thoughts(audit: Audit) -> None:
             if flawed:
                 return _thinks_wrongly(audit, flawed, len(asked))
     missed = [(chat, record) for chat, record in asked if is_wrong(record)]
-    if audit.lab.strength != "weak" and stats.chance(len(missed), len(asked)) < UNLIKELY:
+    chance = 1 if audit.lab.strength == "weak" else stats.chance(len(missed), len(asked))
+    if chance < UNLIKELY:
         return _thinks_wrongly(audit, missed, len(asked))
+    if chance < DOUBTFUL:
+        audit.leave_open("thinking", say(TEXT["many_misses"], count=len(missed), asked=len(asked)))
     audit.made.add("thinking")
     if sum(record["outcome"] == "cut_off" for _, record in asked) > MOST_CUT_OFF * len(asked):
         audit.leave_open("thinking", RAN_OUT)
