@@ -21,6 +21,7 @@ from dsv4lab.client.background import Background
 from dsv4lab.client.endpoint import connect
 from dsv4lab.client.traffic import Traffic
 from dsv4lab.errors import LabError
+from dsv4lab.experiments import rates
 from dsv4lab.experiments.load import judging
 from dsv4lab.lab import Lab
 from dsv4lab.server.lifecycle import Server
@@ -36,12 +37,14 @@ SETTINGS = {
     "topk_sweep": {"values": [512], "lengths": [3000], "depths": [0]},
     "tuning": {"keys": {"max-num-seqs": [2]}, "rounds": 1, "lengths": [3000]},
 }
+QUICK_SEARCH = ["--goodput", "ttft:60000", "--rate", "50", "--duration", "0.2"]
 OPTIONS = {
     "needle": [["--lengths", "512,3000", "--depths", "0", "--compare-cached"]],
     "audit": [["--lengths", "3000", "--streams", "8", "--output-tokens", "900", "--samples", "32"]],
     "bench": [
         ["--output-tokens", "48"],
         ["--output-tokens", "48", "--rate", "50", "--requests", "10"],
+        ["--output-tokens", "48", "--search", *QUICK_SEARCH],
     ],
 }
 # These judge something else: a model of their own, a provoked failure, a trace, a tuner's table.
@@ -66,6 +69,7 @@ def stages():
 def quick(monkeypatch):
     monkeypatch.setattr(Lab, "figure", lambda *arguments: None)
     monkeypatch.setattr(judging, "SUSTAINED_S", math.inf)  # the server shares this process's core
+    monkeypatch.setattr(rates, "MOST_LEVELS", 2)
 
 
 @pytest.fixture
