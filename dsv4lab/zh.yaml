@@ -1532,6 +1532,7 @@
 "Give may_fail=True to a request whose reply is meant to look so.": "若回答本应如此，请给该请求加上 may_fail=True。"
 "With other parameters, this server failed: {checks}. Go back to those, or open the lab with run=\"new\".": "用其他参数时，这个服务未通过：{checks}。请改回那些参数，或用 run=\"new\" 打开实验。"
 "Chats with a flaw that the model may make by itself, and which is excused: {count}.": "有缺陷但可能是模型自身所致、因而不计为错误的对话：{count} 个。"
+"Every reply fell into a loop, so this stand-in shows nothing of the server.": "每个回答都陷入了循环。用这个替身模型无法判断服务是否正确。"
 "an earlier failure": "先前的失败"
 "The server was restarted after this stage. Ask it again, in a new run.": "服务在这个阶段之后重启过。请在新的运行中重新提问。"
 "text in place of a tool call": "本应是工具调用，却只有文字"

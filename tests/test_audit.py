@@ -467,6 +467,16 @@ def test_only_a_stand_in_may_ramble_into_a_loop_in_a_chat(model, stand_in, sente
     assert any("is excused: 3" in line for line in conclusion.warnings) == (verdict == "passed")
 
 
+def test_a_check_whose_every_reply_was_excused_is_not_judged(model):
+    def rambles(asked):
+        asked.said = [word for n in range(4) for word in (" It", " is", f" {n}", ".")]
+        asked.fill(" a", len(asked.said))
+
+    server = model(when(lambda asked: "tools" in asked.body, rambles))
+    conclusion = audited(server, FEW, "model.stand_in=true")[1]
+    assert conclusion.verdict == "not judged" and with_status(conclusion, "not judged") == {"tools"}
+
+
 def test_compare_names_the_check_that_turned(model):
     labs = [audited(model(fault))[0] for fault in (None, when(lambda a: a.cached, empty))]
     rows = compare.results(*(lab.run for lab in labs))

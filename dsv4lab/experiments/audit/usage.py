@@ -109,11 +109,16 @@ def _ask(audit: Audit, check: str, manners: list[Chat]) -> list[Asked]:
 
 def _ask_shapes(audit: Audit, check: str, shapes: Iterable[str]) -> None:
     """Ask each shape, up to the first that goes wrong."""
+    asked: list[Asked] = []
     for shape in shapes:
-        if _ask(audit, check, _manners(audit, shape)):
-            audit.made.add(check)
+        asked += _ask(audit, check, _manners(audit, shape))
         if audit.status(check) == "failed":
             return
+    if any("flaw" not in record for _, record in asked):
+        audit.made.add(check)
+    elif asked:
+        text = "Every reply fell into a loop, so this stand-in shows nothing of the server."
+        audit.leave_open(check, say(text))
 
 
 def thinking(audit: Audit) -> None:
