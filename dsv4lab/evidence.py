@@ -4,6 +4,7 @@ An experiment judges the answers that it is given. This module asks whether thos
 notebook asked, and whether they came from the server as it is now. docs/verdicts.md has the rules.
 """
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
@@ -76,8 +77,7 @@ class Evidence:
         """Add the checks of the evidence itself to a conclusion, and store it."""
         asked = self.ledger.records()
         ids = dict.fromkeys(id for check in conclusion.checks for id in check.answers)
-        attempts = map(self.run.records.with_id, ids)
-        cited = [found[-1] for found in attempts if found]
+        cited = self._last_attempts(ids)
         # Rows that were made by hand name no record. They are taken to be of the stage's own kind.
         like = cited or [{"kind": self.results.stage, "id": None}]
         added = _left_out(like, [record for record in self._in_view() if "id" in record])
@@ -102,15 +102,19 @@ class Evidence:
             added += self._failures_that_stand(conclusion, set(ids))
         return self.results.conclude(conclusion + added)
 
+    def _last_attempts(self, ids: Iterable[str]) -> list[Any]:
+        return [attempts[-1] for attempts in map(self.run.records.with_id, ids) if attempts]
+
     def _failures_that_stand(self, conclusion: Conclusion, cited: set[str]) -> Conclusion:
         """Keep a failure until its answers are judged again. Other questions mend nothing."""
         parameters = self.results.parameters
         standing = []
         for failure in self.results.fact("standing_failures") or ():
-            attempts = (self.run.records.with_id(id) for id in set(failure["answers"]) - cited)
-            unjudged = [found[-1] for found in attempts if found and "settings" not in found[-1]]
-            is_this_servers = any(self.stands(record, self._own_server) for record in unjudged)
-            if is_this_servers and failure["parameters"] != parameters:
+            if failure["parameters"] == parameters:
+                continue
+            unjudged = self._last_attempts(set(failure["answers"]) - cited)
+            own = [record for record in unjudged if "settings" not in record]
+            if any(self.stands(record, self._own_server) for record in own):
                 standing.append(failure)
         found = Conclusion([])
         if standing:
