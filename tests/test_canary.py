@@ -26,7 +26,15 @@ from dsv4lab.profile.schema import CANARY_IDS, Engine
 from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import canary as checkpoint
-from dsv4lab.server import engines, fitting, kv_layout, preflight, provenance, weights, widening
+from dsv4lab.server import (
+    engines,
+    fitting,
+    kv_layout,
+    preflight,
+    provenance,
+    shards,
+    widening,
+)
 from dsv4lab.server.environment import Gpu
 
 TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
@@ -55,7 +63,7 @@ def examine(lab_for):
 )
 def test_the_same_recipe_gives_the_same_bytes(tmp_path, id, digest):
     checkpoint.write(id, tmp_path)
-    assert weights.verify(tmp_path) == []
+    assert shards.verify(tmp_path) == []
     content = b"".join((tmp_path / shard).read_bytes() for shard in checkpoint.shards(id))
     assert (checkpoint.RECIPE, hashlib.sha256(content).hexdigest()[:16]) == ("recipe-2", digest)
     assert len(content) == pytest.approx(sum(checkpoint.file_sizes(id).values()), 0.1)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Model
-from dsv4lab.server import hubs, weights
+from dsv4lab.server import hubs, shards, weights
 from dsv4lab.server.launch import ServerFailed
 
 FIRST = "model-00001-of-00002.safetensors"
@@ -27,7 +27,7 @@ def saved(tmp_path):
 def test_a_shard_cut_anywhere_is_named(tmp_path, size):
     shard = write_model(tmp_path / "m") / FIRST
     shard.write_bytes(shard.read_bytes()[:size])
-    assert [problem.file for problem in weights.verify(shard.parent)] == [FIRST]
+    assert [problem.file for problem in shards.verify(shard.parent)] == [FIRST]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_rebuilding_repairs_links_and_changes_nothing_else(saved, tmp_path):
         (path / name).unlink()
         (path / name).symlink_to(target)
     assert weights.build_tree(model).changed == ["config.json", FIRST]
-    assert weights.verify(path) == []
+    assert shards.verify(path) == []
     assert json.loads((saved / "config.json").read_text())["index_topk"] == 512
 
 

@@ -80,11 +80,11 @@ def env(name: AnyProfile = None, settings: Set = None, as_json: AsJson = False) 
 @app.command()
 def verify(model_dir: Path, as_json: AsJson = False) -> None:
     """Check every shard against the index and its own header, without reading the weights."""
-    from dsv4lab.server import weights
+    from dsv4lab.server import shards
 
     with answering(as_json) as answer:
-        problems = weights.verify(expand(model_dir))
-        answer |= judged([weights.as_check(problems)])
+        problems = shards.verify(expand(model_dir))
+        answer |= judged([shards.as_check(problems)])
         answer["problems"] = [asdict(problem) for problem in problems]
         whole = f"{model_dir} is whole: every shard agrees with its header and the index."
         tell(as_json, "\n".join(map(str, problems)) or whole)

@@ -23,7 +23,7 @@ from dsv4lab.profile.schema import NegativeCase
 from dsv4lab.records import Failure
 from dsv4lab.results import Results
 from dsv4lab.runs import Run
-from dsv4lab.server import preflight, weights
+from dsv4lab.server import preflight, shards, weights
 from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_request
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.lifecycle import capture, failure
@@ -85,7 +85,7 @@ def _wrong_key(lab: Lab, case: NegativeCase) -> Failure:
 def _truncated_shard(lab: Lab, case: NegativeCase) -> Failure:
     """Cut one shard short in a scratch tree of links. The weights stay as they are."""
     folder = weights.require(lab.profile.model)
-    name = min(weights.expected_shards(folder))
+    name = min(shards.expected_shards(folder))
     with (folder / name).open("rb") as shard:
         head = shard.read(min((folder / name).stat().st_size // 2, 1 << 20))
     with tempfile.TemporaryDirectory() as scratch:

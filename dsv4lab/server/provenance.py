@@ -16,7 +16,16 @@ from dsv4lab.patches import pack, status
 from dsv4lab.profile import Profile, can_change_a_result, change, differences
 from dsv4lab.profile.schema import Model
 from dsv4lab.runs import Run, study_runs
-from dsv4lab.server import engines, environment, external, fitting, patching, surroundings, weights
+from dsv4lab.server import (
+    engines,
+    environment,
+    external,
+    fitting,
+    patching,
+    shards,
+    surroundings,
+    weights,
+)
 
 SAMPLE_BYTES = 64 << 10
 PLACES = ("model.dir", "engine.python", "patches.pack", "patches.vllm_dir", "patches.files")
@@ -190,7 +199,7 @@ def identity(run: Run, profile: Profile) -> Identity:
     models: list[str | Json] = [settings]
     if profile.launches:  # names for the model's files that survive downloading them again
         folder, config = weights.require(profile.model), weights.config(profile.model)
-        samples = [_sample(folder / name) for name in sorted(weights.expected_shards(folder))]
+        samples = [_sample(folder / name) for name in sorted(shards.expected_shards(folder))]
         models = [files.digest(each, config, samples) for each in weights.names(profile.model)]
     pinned = run.read().get("content", {}).get(name)
     flags = {k: v for k, v in profile.engine.flags.items() if "tokenizer" in k or "template" in k}

@@ -1,19 +1,14 @@
-"""A model's weights: their download, their check, and the runtime tree that the engine loads.
+"""A model's weights: their download, and the runtime tree that the engine loads.
 
-A download never writes over another model. The check reads only the index and the shards' headers.
-The tree has links to the weights and its own config.
+A download never writes over another model. The tree has links to the weights and its own config.
 """
 
 import contextlib
 import hashlib
 import json
-import math
-import re
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -23,15 +18,12 @@ from dsv4lab.conclusion import Conclusion, bytes_label, say
 from dsv4lab.errors import BadInput, Failed, LabError, suggest
 from dsv4lab.files import Json
 from dsv4lab.profile.schema import Model
-from dsv4lab.server import canary, environment, hubs
-from dsv4lab.server.canary import INDEX
-from dsv4lab.verdicts import Check
+from dsv4lab.server import canary, environment, hubs, shards
 
 RECEIPT = ".dsv4lab-download.json"
 SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "dspark_block_size")
 SPARE_BYTES = 100 << 20
 HASHING_THREADS = 8
-MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 NO_INDEXER = "{model} has no indexer, so index_topk would be accepted and change nothing."
 OUT_OF_REACH = (
     " Where Hugging Face is out of reach, pass --set model.source=modelscope, "
@@ -103,12 +95,16 @@ def fetch(model: Model) -> Json:
         with FileLock(workspace.cache() / "locks" / files.digest(folder.resolve())):
             receipt = refuse_another_model(model, folder)
             present = all((folder / name).exists() for name in receipt.get("files", ()))
-            if not (receipt.get("complete") and present) or verify(folder):
+            if not (receipt.get("complete") and present) or shards.verify(folder):
                 receipt = _download(model, folder, receipt)
-    shards = expected_shards(folder)
+    expected = shards.expected_shards(folder)
     described = {key: receipt.get(key) for key in ("source", "id", "revision", "adopted")}
     described |= {"hashed": True} if receipt.get("hashed") else {}
-    return described | {"folder": str(folder), "shards": len(shards), "bytes": weight_bytes(model)}
+    return described | {
+        "folder": str(folder),
+        "shards": len(expected),
+        "bytes": weight_bytes(model),
+    }
 
 
 def refuse_another_model(model: Model, folder: Path) -> Json:
@@ -131,7 +127,7 @@ def _another_model(model: Model, folder: Path, evidence: str) -> BadInput:
 
 def _download(model: Model, folder: Path, earlier: Json) -> Json:
     pinned = model.source == "huggingface" and earlier.get("revision")
-    damaged = {problem.file for problem in verify(folder)} if folder.is_dir() else set()
+    damaged = {problem.file for problem in shards.verify(folder)} if folder.is_dir() else set()
     with _hub_errors(model):
         remote = hubs.connect(model.model_copy(update={"revision": pinned}) if pinned else model)
         hashed = earlier.get("hashed", False)
@@ -214,8 +210,8 @@ def _refuse_by_hash(model: Model, folder: Path, remote: hubs.Remote, damaged: se
         with (folder / name).open("rb") as shard:
             return hashlib.file_digest(shard, "sha256").hexdigest()
 
-    shards = [name for name in remote.sizes if name.endswith(".safetensors")]
-    kept = [name for name in shards if name not in damaged and (folder / name).exists()]
+    listed = [name for name in remote.sizes if name.endswith(".safetensors")]
+    kept = [name for name in listed if name not in damaged and (folder / name).exists()]
     known = [name for name in kept if name in remote.sha256]
     pool = ThreadPoolExecutor(HASHING_THREADS)
     try:
@@ -229,7 +225,7 @@ def _refuse_by_hash(model: Model, folder: Path, remote: hubs.Remote, damaged: se
 
 
 def _require_whole(folder: Path, cure: str = "") -> None:
-    if problems := verify(folder):
+    if problems := shards.verify(folder):
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         listed = "; ".join(map(str, problems[:5])) + more
         raise Failed(f"The weights in {folder} are not whole: {listed}.{cure}")
@@ -262,7 +258,7 @@ def _hub_errors(model: Model) -> Iterator[None]:
 
 def conclude_download(receipt: Json) -> Conclusion:
     """Check the folder as it is now, which may not be as it was when `fetch` returned."""
-    if problems := verify(Path(receipt["folder"])):
+    if problems := shards.verify(Path(receipt["folder"])):
         return _not_whole(problems)
     text = (
         "{id} is in place: {size}, and every shard ({shards}) agrees with its header and the index."
@@ -279,7 +275,7 @@ def conclude_download(receipt: Json) -> Conclusion:
         )
         warnings = []
     facts = {"revision": receipt["revision"]}
-    return Conclusion(lines, warnings, checks=[as_check([])], facts=facts)
+    return Conclusion(lines, warnings, checks=[shards.as_check([])], facts=facts)
 
 
 def tree_location(model: Model) -> Path:
@@ -330,9 +326,9 @@ def tree_changes(model: Model) -> list[Json]:
 
 def conclude_tree(model: Model, built: overlay.Built) -> Conclusion:
     """Check the tree as the engine will read it: through its links, and with its own config."""
-    problems = verify(built.path)
+    problems = shards.verify(built.path)
     if not problems and (built.path / "config.json").read_bytes() != runtime_config(model):
-        problems.append(Problem("config.json", "lacks the profile's overrides"))
+        problems.append(shards.Problem("config.json", "lacks the profile's overrides"))
     if problems:
         return _not_whole(problems)
     changed = ", ".join(f"{key} = {value}" for key, value in model.overrides.items())
@@ -345,114 +341,9 @@ def conclude_tree(model: Model, built: overlay.Built) -> Conclusion:
     if model.run_dir and built.path != Path(model.run_dir):
         text = "RUN_MODEL_DIR overlaps the weights, so the tree is in {path}."
         warnings.append(say(text, path=str(built.path)))
-    return Conclusion(lines, warnings, checks=[as_check([])])
+    return Conclusion(lines, warnings, checks=[shards.as_check([])])
 
 
-@dataclass(frozen=True)
-class Problem:
-    file: str
-    message: str
-    missing: bool = False  # the file is absent, rather than damaged
-
-    def __str__(self) -> str:
-        return f"{self.file}: {self.message}"
-
-
-def as_check(problems: list[Problem]) -> Check:
-    return Check.fact(say("the model's files"), not problems)
-
-
-def _not_whole(problems: list[Problem]) -> Conclusion:
+def _not_whole(problems: list[shards.Problem]) -> Conclusion:
     line = say("The model's files are not whole: {what}.", what="; ".join(map(str, problems[:5])))
-    return Conclusion([line], checks=[as_check(problems)])
-
-
-def verify(folder: Path) -> list[Problem]:
-    """What is missing or damaged in a model's folder, one problem a file."""
-    if not folder.is_dir():
-        raise BadInput(f"{folder} is not a folder.")
-    problems = [
-        Problem(path.name, f"is a dangling link to {path.readlink()}", missing=True)
-        for path in sorted(folder.iterdir())
-        if path.is_symlink() and not path.exists()
-    ]
-    try:
-        files.read_json(folder / "config.json")
-    except BadInput as error:
-        missing = not (folder / "config.json").exists()
-        problems.append(Problem("config.json", "is missing" if missing else str(error), missing))
-    try:
-        shards = expected_shards(folder)
-    except BadInput as error:
-        return [*problems, Problem(INDEX, str(error))]
-    if not shards:
-        problems.append(Problem("*.safetensors", "there are no safetensors weights", missing=True))
-    elif not (folder / INDEX).exists() and any("-of-" in name for name in shards):
-        problems.append(Problem(INDEX, "is missing", missing=True))
-    for name, tensors in sorted(shards.items()):
-        if not (folder / name).is_file():
-            problems.append(Problem(name, "is missing", missing=True))
-        elif message := _shard_problem(folder / name, tensors):
-            problems.append(Problem(name, message))
-    first_of_each: dict[str, Problem] = {}
-    for problem in problems:
-        first_of_each.setdefault(problem.file, problem)
-    return list(first_of_each.values())
-
-
-def expected_shards(folder: Path) -> dict[str, set[str]]:
-    """Each shard that should be there, with the tensors that the index puts in it."""
-    shards: dict[str, set[str]] = defaultdict(set)
-    if not (folder / INDEX).exists():
-        for path in folder.glob("*.safetensors"):
-            shards[path.name] = set()
-            if part := re.fullmatch(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)", path.name):
-                for number in range(1, int(part[4]) + 1):
-                    shards[f"{part[1]}{number:0{len(part[2])}}{part[3]}"] = set()
-        return shards
-    weight_map = files.read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise BadInput("has no weight_map")
-    for tensor, name in weight_map.items():
-        shards[str(name)].add(tensor)
-    for name in shards:
-        if name.startswith("/") or ".." in name.split("/"):
-            raise BadInput(f"names a shard outside the folder: {name!r}")
-    return shards
-
-
-def _shard_problem(path: Path, expected: set[str]) -> str | None:
-    size = path.stat().st_size
-    try:
-        with path.open("rb") as file:
-            head = file.read(8)
-            if head == b"version ":
-                return "is a Git LFS pointer, not the weights"
-            header_bytes = int.from_bytes(head, "little")
-            if header_bytes > MAX_HEADER_BYTES:
-                return "is not a safetensors file"
-            if size < 8 + header_bytes:
-                return f"is cut short inside its header, at {size:,} bytes"
-            header = json.loads(file.read(header_bytes))
-        header.pop("__metadata__", None)
-        end = 0
-        for name, tensor in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            start, stop = tensor["data_offsets"]
-            bits = re.match(r"[A-Z]+(\d+)", tensor["dtype"])
-            needed_bits = math.prod(tensor["shape"]) * (int(bits[1]) if bits else 8)
-            if start != end or (stop - start) * 8 != needed_bits:
-                return f"has a header whose offsets do not fit the tensor {name}"
-            end = stop
-    except OSError as error:
-        return f"cannot be read: {error.strerror}"
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        return "has a damaged header"
-    promised = 8 + header_bytes + end
-    if size != promised:
-        state = "is cut short" if size < promised else "is too long"
-        return f"{state}: {size:,} bytes, where its header promises {promised:,}"
-    if not header:
-        return "holds no tensor"
-    if absent := sorted(expected - header.keys()):
-        return f"lacks {len(absent)} tensors that the index puts in it, such as {absent[0]}"
-    return None
+    return Conclusion([line], checks=[shards.as_check(problems)])

@@ -4,7 +4,7 @@ import math
 
 from dsv4lab.profile import Profile
 from dsv4lab.profile.flags import speculation
-from dsv4lab.server import canary, engines, kv, patching, weights
+from dsv4lab.server import canary, engines, kv, patching, shards, weights
 from dsv4lab.server.kv import GIB, NoRule
 from dsv4lab.server.kv_layout import is_v4
 from dsv4lab.server.preflight.problems import Problems, config_of, error, error_if, warning
@@ -24,7 +24,7 @@ def _weights(profile: Profile) -> Problems:
             yield error_if(local, "weights_missing", f"There is no model in {folder} yet. {cure}")
         return
     weights.refuse_another_model(model, folder)
-    problems = weights.verify(folder)
+    problems = shards.verify(folder)
     for problem in problems[:10]:
         kind = "weights_missing" if problem.missing else "weights_corrupt"
         yield error(kind, f"In {folder}, {problem}.")
