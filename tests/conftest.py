@@ -48,8 +48,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     own = {"DSV4LAB_CACHE": str(cache), "REPRO_DIR": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    own["OMP_WAIT_POLICY"] = "PASSIVE"  # or an engine's idle threads spin on both cores
-    own["GOMP_SPINCOUNT"] = "0"
+    own["OMP_NUM_THREADS"] = "1"  # tests fill every core, so an engine's threads would only wait
     own["TORCH_COMPILE_DISABLE"] = "1"  # or vLLM spends a minute compiling its sampler
     for name, value in (own | workspace.NO_TELEMETRY).items():
         monkeypatch.setenv(name, value)

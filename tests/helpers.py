@@ -74,7 +74,8 @@ def lab_on(server, *settings, stage="needle"):
 
 def cli(*arguments, **options):
     argv = [BIN / "dsv4lab", *map(str, arguments)]
-    done = subprocess.run(argv, capture_output=True, text=True, **options)
+    options.setdefault("stdout", subprocess.PIPE)
+    done = subprocess.run(argv, stderr=subprocess.PIPE, text=True, **options)
     assert "Traceback (most recent" not in done.stderr, done.stderr
     return done
 

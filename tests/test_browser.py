@@ -220,8 +220,11 @@ def test_the_report_is_read_inside_jupyterlab_behind_a_path_prefix(page, jupyter
         shown.get_by_role("link", name=name).first.click()
 
     def open_run(status, place=0):
-        shown.locator(f"h2:has(.badge.{status})").get_by_role("link").nth(place).click()
-        expect(shown.locator(f"h1 .badge.{status}")).to_be_visible()
+        # Both kinds of page have badges in their headings, so each step waits for its own page.
+        front_page = report.locator('.page[id^="index."]:visible')
+        run_page = report.locator('.page[id^="runs/"]:visible')
+        front_page.locator(f"h2:has(.badge.{status})").get_by_role("link").nth(place).click()
+        expect(run_page.locator(f"h1 .badge.{status}")).to_be_visible()
 
     def pictures_load():
         expect(shown.locator("img").first).to_be_visible()

@@ -153,8 +153,8 @@ def test_only_our_own_cpu_engines_are_tuned_and_the_users_variables_win(monkeypa
     def variable(name, *loaded):
         return launch.command(profile.load(*loaded), "python3").env.get(name)
 
-    monkeypatch.delenv("GOMP_SPINCOUNT")
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS")
     assert [variable("OMP_NUM_THREADS", name) for name in ("mini", "cpu")] == ["1", None]
     assert [variable("GOMP_SPINCOUNT", name) for name in ("mini", "dsw")] == ["3000", None]
     assert variable("GOMP_SPINCOUNT", "mini", ["engine.env.GOMP_SPINCOUNT=7"]) == "7"

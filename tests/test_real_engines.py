@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import cli, spawned
+from helpers import cli, sets, spawned
 
 import dsv4lab
 from dsv4lab import profile
@@ -19,8 +19,9 @@ SMALL_AUDIT = "audit={enabled: true, lengths: 512, streams: 8, samples: 8, outpu
 
 
 def run_of(name, *settings):
-    done = cli("run", name, *(word for setting in settings for word in ("--set", setting)))
-    assert done.returncode == 0, done.stdout
+    # The progress goes to pytest, which shows it also when the test runs out of time.
+    done = cli("run", name, *sets(*settings), stdout=None)
+    assert done.returncode == 0, done.stderr
     assert spawned() == []
     return every_run()[-1]
 
