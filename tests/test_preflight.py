@@ -153,7 +153,7 @@ def test_every_problem_is_reported_at_once(dsw, tmp_path, serve, busy_gpu):
     shard = min((tmp_path / "v4").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-1])
     (tmp_path / "v4" / "tokenizer.model").symlink_to("gone")
-    status, answer = cli_json("check", "dsw", *(word for s in settings for word in ("--set", s)))
+    status, answer = cli_json("check", "dsw", *sets(*settings))
     assert (status, answer["ok"]) == (1, False)
     assert {p["kind"] for p in answer["problems"] if p["level"] == "error"} == {
         *("port_in_use", "weights_corrupt", "weights_missing", "max_model_len", "prompt_too_long"),
