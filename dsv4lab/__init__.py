@@ -3,14 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dsv4lab import _compat
-
 if TYPE_CHECKING:
     from dsv4lab.notebook import open, use
     from dsv4lab.runs import frame
 
 __all__ = ["frame", "open", "use"]
-_compat.install()
 
 
 def __getattr__(name: str) -> Any:

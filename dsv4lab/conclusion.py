@@ -7,8 +7,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from string import Formatter
 from typing import Any, Self
 
-from dsv4lab import privacy, verdicts
-from dsv4lab.files import Json
+from dsv4lab import verdicts
+from dsv4lab.base import privacy
+from dsv4lab.base.files import Json
 from dsv4lab.verdicts import Check, Verdict
 
 MOST_NAMES = 12  # of checks, in one sentence
@@ -144,8 +145,9 @@ def _listed(names: list[Sentence]) -> Sentence:
 
 
 def _reason(check: Check) -> str:
-    text = "Only {judged} of {planned} could be judged."
-    counts = say(text, judged=check.judged, planned=check.planned)
+    counts = say(
+        "Only {judged} of {planned} could be judged.", judged=check.judged, planned=check.planned
+    )
     return check.not_applying or check.missing or counts
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 from urllib.parse import quote
 
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import percent
-from dsv4lab.files import Json
 from dsv4lab.frames import Rows, columns, to_frame, to_rows
 
 if TYPE_CHECKING:

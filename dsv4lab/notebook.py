@@ -9,17 +9,18 @@ from typing import Any
 
 import psutil
 
-from dsv4lab import display, experiments, files, pictures, privacy, workspace
+from dsv4lab import display, experiments, workspace
 from dsv4lab import profile as profiles
+from dsv4lab.base import files, pictures, privacy
+from dsv4lab.base.files import Json
+from dsv4lab.base.processes import ProcessId
+from dsv4lab.base.typed.values import BOOLEANS
 from dsv4lab.errors import BadInput, Failed, LabError, suggest
 from dsv4lab.experiments import OWN, Experiment
-from dsv4lab.files import Json
 from dsv4lab.lab import SCRATCH, Lab
-from dsv4lab.processes import ProcessId
 from dsv4lab.profile import Profile, Settings
-from dsv4lab.profile.values import BOOLEANS
-from dsv4lab.results import Results
 from dsv4lab.runs import Run, find_run
+from dsv4lab.runs.results import Results
 from dsv4lab.server import external, fitting, provenance
 
 

@@ -6,7 +6,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from dsv4lab.files import expand
+from dsv4lab.base.files import expand
 
 PACKAGE = Path(__file__).parent
 PROFILES = ("cpu", "cpu-full", "dsw", "dsw-mtp", "endpoint", "mi300x", "mini")  # those that ship

@@ -26,7 +26,7 @@ from typing import NamedTuple
 import psutil
 
 from dsv4lab import profile, workspace
-from dsv4lab.files import Json
+from dsv4lab.base.files import Json
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
 from dsv4lab.server import engines, weights

@@ -13,10 +13,10 @@ import math
 from collections import Counter, defaultdict
 from random import Random
 
+from dsv4lab.base.files import Json
 from dsv4lab.experiments import Duration
 from dsv4lab.experiments.load import samples
 from dsv4lab.experiments.stats import TOO_FEW, WORSE
-from dsv4lab.files import Json
 from dsv4lab.report.compare import timings
 from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED, Verdict
 

@@ -21,9 +21,10 @@ sys.path[:0] = [str(HERE.parent), str(HERE / "rehearsal")]
 
 import engine  # noqa: E402
 
-from dsv4lab import processes, runs, workspace  # noqa: E402
+from dsv4lab import runs, workspace  # noqa: E402
+from dsv4lab.base import processes  # noqa: E402
 from dsv4lab.patches import RUNTIME, fast  # noqa: E402
-from dsv4lab.results import Results  # noqa: E402
+from dsv4lab.runs.results import Results  # noqa: E402
 
 OLD, NEW = "0.20.1", "0.26.0"
 STAGES = "download,runtime_tree,patches,profiling"

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from dsv4lab.traces import reading
+from dsv4lab.tools.traces import reading
 
 # A child's peak memory starts at its parent's, so the command is started by this small one.
 PEAK = """

@@ -25,11 +25,12 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from dsv4lab import files
+from dsv4lab.base import files
 from dsv4lab.experiments.canary import needles, probes
 from dsv4lab.experiments.canary.needles import Needle
 from dsv4lab.experiments.canary.probes import Probe
-from dsv4lab.server import canary, widening
+from dsv4lab.server.weights import canary
+from dsv4lab.server.weights.canary import widening
 
 COUNTS = {300: 4, 1000: 4, 2000: 4, 4000: 12}  # needles of each length
 DEPTHS = (0.05, 0.3, 0.55, 0.2)

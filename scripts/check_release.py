@@ -24,13 +24,16 @@ sys.path.insert(0, str(Path(__file__).parent / "rehearsal"))
 import engine
 from packaging.version import Version
 
-from dsv4lab import files, processes, profile, workspace
+from dsv4lab import profile, workspace
+from dsv4lab.base import files, processes
+from dsv4lab.base.files import Json
 from dsv4lab.errors import LabError
-from dsv4lab.files import Json
 from dsv4lab.patches import Install, catalogue, status
-from dsv4lab.server import canary, engines, fitting, kv, patching, preflight
+from dsv4lab.server import engines, fitting, patching, preflight
+from dsv4lab.server.weights import canary
+from dsv4lab.tools import kv_plan
 
-RELEASES = [name for name in kv.CHECKED if not Version(name).is_prerelease]
+RELEASES = [name for name in kv_plan.CHECKED if not Version(name).is_prerelease]
 PAIRS = 31  # of layers with ratios 4 and 128, in the deepest model. V4-Pro has as many
 # No layer is run, so these widths need not suit AITER.
 NARROWEST = {"hidden_size": 256, "moe_intermediate_size": 256}
@@ -58,7 +61,7 @@ class Launch:
     name: str
     config: Json
     flags: Json
-    cases: list[tuple[Json, kv.Plan]] = field(default_factory=list)
+    cases: list[tuple[Json, kv_plan.Plan]] = field(default_factory=list)
 
 
 @dataclass
@@ -83,7 +86,7 @@ def shipped_flags(name: str, version: Version, changes: Json | None = None) -> J
 
 
 def launches(version: Version, has_dspark: bool) -> Iterator[Launch]:
-    flash = kv.FLASH["compress_ratios"][: kv.FLASH["num_hidden_layers"]]
+    flash = kv_plan.FLASH["compress_ratios"][: kv_plan.FLASH["num_hidden_layers"]]
     yield Launch("dsw", v4([0, 0, *[4, 128] * PAIRS]), shipped_flags("dsw", version))
     least = {"kv-cache-dtype": "fp8", "moe-backend": "triton_unfused"}
     yield Launch("defaults", v4(flash), least)
@@ -110,15 +113,15 @@ def add_cases(launch: Launch, version: Version, count: int) -> None:
             case["without"] = sorted(set(range(len(ratios))) - set(kept))
             case["async"] = flags["async-scheduling"] = rng.random() < 0.7
             config = v4([ratios[layer] for layer in kept])
-        plan = kv.make(config, version, flags, memory)
+        plan = kv_plan.make(config, version, flags, memory)
         edge = plan.needed_bytes() + memory - plan.usable_bytes
         launch.cases += [(case | {"bytes": n}, plan.within(n)) for n in (edge, edge - 1, memory)]
-        auto = kv.make(config, version, flags | {"max-model-len": "auto"}, memory)
+        auto = kv_plan.make(config, version, flags | {"max-model-len": "auto"}, memory)
         whole = {"auto": True, "length": auto.model_limit, "bytes": memory}
         launch.cases.append((case | whole, auto))
 
 
-def expected(plan: kv.Plan) -> Json:
+def expected(plan: kv_plan.Plan) -> Json:
     """What vLLM should say of a plan, as ask_vllm.py reports it."""
     facts = plan.to_json()
     if plan.has_room:
@@ -137,7 +140,11 @@ def ask(python: str, env: dict[str, str], every: list[Launch], folder: Path) -> 
         files.write_json(model / "tokenizer.json", canary.tokenizer())
         tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast"}
         files.write_json(model / "tokenizer_config.json", tokenizer)
-        dummy = {"load-format": "dummy", "enforce-eager": True, "kv-cache-memory-bytes": kv.GIB}
+        dummy = {
+            "load-format": "dummy",
+            "enforce-eager": True,
+            "kv-cache-memory-bytes": kv_plan.GIB,
+        }
         argv = [str(model), *engines.flag_words(launch.flags | dummy | {"max-model-len": 4096})]
         questions.append([argv, [case for case, _ in launch.cases]])
     asked, answered = folder / "questions.json", folder / "answers.json"
@@ -255,8 +262,10 @@ def main() -> int:
             parser.exit(error.exit_status, f"{error}\n")
         counts = ", ".join(f"{count} {what}" for what, count in result.counts.items())
         print(f"vLLM {result.version}: {counts}", *result.problems, sep="\n  PROBLEM ", flush=True)
-        if result.version not in kv.CHECKED and not result.problems:
-            print("  Add it to `checked` in dsv4lab/server/kv.yaml, and its plans become sure.")
+        if result.version not in kv_plan.CHECKED and not result.problems:
+            print(
+                "  Add it to `checked` in dsv4lab/tools/kv_plan/kv.yaml, and its plans become sure."
+            )
     if any(result.problems for result in results):
         return 1
     if args.write:

@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, settings
 
 from dsv4lab import profile, workspace
 from dsv4lab.lab import Lab
-from dsv4lab.profile import VARIABLES
 from dsv4lab.runs import Run
 from dsv4lab.server import registry
 
@@ -44,7 +43,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     for name, folder in (shared | {"published": tmp_path_factory.getbasetemp() / "pub"}).items():
         folder.mkdir(parents=True, exist_ok=True)
         (cache / name).symlink_to(folder)
-    for name in (*VARIABLES, "DSV4LAB_OUT", "DSV4LAB_HOME", "VLLM_API_KEY"):
+    for name in (*profile.variables({}), "DSV4LAB_OUT", "DSV4LAB_HOME", "VLLM_API_KEY"):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     own = {"DSV4LAB_CACHE": str(cache), "REPRO_DIR": str(tmp_path), "HF_HUB_OFFLINE": "1"}

@@ -13,11 +13,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dsv4lab import processes, profile
+from dsv4lab import profile
+from dsv4lab.base import processes
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
-from dsv4lab.server.diagnosis import diagnose_stream
-from dsv4lab.server.kv import FLASH
+from dsv4lab.tools.diagnosis import diagnose_stream
+from dsv4lab.tools.kv_plan import FLASH
 
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"

@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from dsv4lab import privacy, workspace
+from dsv4lab import workspace
+from dsv4lab.base import privacy
 from dsv4lab.cli import examine, importing, patch, trace
 from dsv4lab.errors import LabError
 
@@ -45,9 +46,10 @@ def options(
 @functools.cache
 def whole_app() -> typer.Typer:
     """The command with all its subcommands, also those that are slow to import."""
-    from dsv4lab.cli import audit, bench, compare, fast_kernels, probe, publish, server, study
+    from dsv4lab import experiments
+    from dsv4lab.cli import compare, publish, server, study
 
-    for module in (study, probe, audit, bench, fast_kernels, publish, compare):
+    for module in (study, *experiments.parts("command"), publish, compare):
         app.add_typer(module.app)
     app.add_typer(server.app, name="server")
     return app

@@ -10,9 +10,10 @@ from typing import Annotated
 
 import typer
 
-from dsv4lab import privacy, verdicts
+from dsv4lab import verdicts
+from dsv4lab.base import privacy
+from dsv4lab.base.files import Json, expand
 from dsv4lab.errors import BadInput, LabError
-from dsv4lab.files import Json, expand
 from dsv4lab.verdicts import Check
 
 ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile's name or path.")]

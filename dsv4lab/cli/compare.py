@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from dsv4lab.base.files import Json
 from dsv4lab.cli.common import AsJson, answering, judged, tell
-from dsv4lab.files import Json
 from dsv4lab.report import compare as comparing
 from dsv4lab.report.choice import Choice
 from dsv4lab.report.compare import Comparison

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from dsv4lab import files, privacy
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import Json, expand
 from dsv4lab.cli.common import AnyProfile, AsJson, ProfileName, Set, answering, judged, tell
 from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json, expand
+from dsv4lab.server import kv_budget
 from dsv4lab.verdicts import FAILED, NOT_JUDGED, Check
 
 if TYPE_CHECKING:
-    from dsv4lab.server.kv import Plan
+    from dsv4lab.tools.kv_plan import Plan
 
 app = typer.Typer()
 Text = Annotated[str | None, Option()]
@@ -80,7 +81,7 @@ def env(name: AnyProfile = None, settings: Set = None, as_json: AsJson = False) 
 @app.command()
 def verify(model_dir: Path, as_json: AsJson = False) -> None:
     """Check every shard against the index and its own header, without reading the weights."""
-    from dsv4lab.server import shards
+    from dsv4lab.server.weights import shards
 
     with answering(as_json) as answer:
         problems = shards.verify(expand(model_dir))
@@ -96,7 +97,7 @@ def diagnose(
     as_json: AsJson = False,
 ) -> None:
     """Give the root cause in a vLLM log, its figures and the fix. Exits 0 if it read the log."""
-    from dsv4lab.server import diagnosis
+    from dsv4lab.tools import diagnosis
 
     with answering(as_json) as answer:
         if log != "-":
@@ -129,7 +130,8 @@ def plan(
     """Work out the KV cache that a launch needs. Exits 1 if it does not fit, and 3 if unsure."""
     from dsv4lab import profile
     from dsv4lab.patches import parse_version
-    from dsv4lab.server import fitting, kv
+    from dsv4lab.server import fitting
+    from dsv4lab.tools import kv_plan
 
     drafts = {"num_speculative_tokens": speculative_tokens} if speculative_tokens else None
     given = {
@@ -156,12 +158,12 @@ def plan(
             engine = {"kind": "external", "flags": flags}
             checked = profile.from_json({"name": "plan", "engine": engine}, "dsv4lab plan")
             checked = profile.change(checked, settings)
-            made = kv.make(config | checked.model.overrides, version, checked.engine.flags)
+            made = kv_plan.make(config | checked.model.overrides, version, checked.engine.flags)
             made = made.under({**os.environ, **checked.engine.env})
         else:
             loaded = fitting.load(config_json, settings, version)
             loaded = profile.change(loaded, {"engine.flags": flags} if flags else None)
-            made = kv.budget_of(loaded, version).plan
+            made = kv_budget.budget_of(loaded, version).plan
         made = _as_logged(made, log) if log and not kv_bytes else made
         checks = _checks_of(made, must_fit=is_profile)
         answer |= made.to_json() | judged(checks)
@@ -185,7 +187,7 @@ def _checks_of(made: "Plan", must_fit: bool) -> list[Check]:
 
 
 def _as_logged(made: "Plan", log: Path) -> "Plan":
-    from dsv4lab.server.diagnosis import diagnose_file
+    from dsv4lab.tools.diagnosis import diagnose_file
 
     figures = diagnose_file(expand(log)).figures
     if "available_gib" not in figures:

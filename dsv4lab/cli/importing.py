@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from dsv4lab import files
+from dsv4lab.base import files
 from dsv4lab.cli.common import AsJson, answering, tell
 from dsv4lab.errors import BadInput
 
@@ -26,8 +26,9 @@ def import_(
     as_json: AsJson = False,
 ) -> None:
     """Write a profile that starts the same server as your command. The file is never run."""
-    from dsv4lab import importing
-    from dsv4lab.profile import ENDINGS, values
+    from dsv4lab.base.typed import values
+    from dsv4lab.profile import ENDINGS
+    from dsv4lab.tools import importing
 
     with answering(as_json) as answer:
         source = files.expand("standard input" if file == "-" else file).absolute()

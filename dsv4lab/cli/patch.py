@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from dsv4lab.base.files import Json
 from dsv4lab.cli.common import AnyProfile, AsJson, Set, answering, judged, tell
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
 
 if TYPE_CHECKING:
     from dsv4lab.patches.status import Survey
@@ -122,7 +122,7 @@ def edit(
     as_json: AsJson = False,
 ) -> None:
     """Make a copy of an installed file to edit. It has the patches that the profile builds."""
-    from dsv4lab import files, overlay
+    from dsv4lab.base import files, overlay
     from dsv4lab.patches import own
 
     with answering(as_json) as answer:

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from dsv4lab import files, workspace
+from dsv4lab import workspace
+from dsv4lab.base import files
+from dsv4lab.base.files import expand
 from dsv4lab.cli.common import use_outputs
 from dsv4lab.conclusion import clip
 from dsv4lab.errors import BadInput
-from dsv4lab.files import expand
 from dsv4lab.frames import columns
 from dsv4lab.report import bundle as packing
 from dsv4lab.report import site, summary

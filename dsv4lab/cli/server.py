@@ -14,7 +14,7 @@ from dsv4lab.errors import Failed
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import engines, fitting, patching, provenance, registry, weights
-from dsv4lab.server import logs as reading
+from dsv4lab.tools.diagnosis import logs as reading
 from dsv4lab.verdicts import Check
 
 app = typer.Typer(help="Start, inspect or stop a profile's server.", no_args_is_help=True)

@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from dsv4lab import display, profile
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion
-from dsv4lab.files import Json
 from dsv4lab.lab import Lab, for_command
 from dsv4lab.profile import Profile
 

@@ -12,11 +12,12 @@ import typer
 from typer import Argument, Option
 
 from dsv4lab import experiments, notebook, pipeline, profile, workspace
+from dsv4lab.base.files import expand
 from dsv4lab.cli.common import Outputs, ProfileName, Set, use_outputs
 from dsv4lab.errors import BadInput
-from dsv4lab.files import expand
 from dsv4lab.report import site
-from dsv4lab.server import deploy, engines, fitting, patching, preflight, weights
+from dsv4lab.server import engines, fitting, patching, preflight, weights
+from dsv4lab.tools import deploy
 
 app = typer.Typer()
 DEFAULT_PROFILES = ["cpu", "mini"]

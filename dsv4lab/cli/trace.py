@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from dsv4lab.base.files import Json
 from dsv4lab.cli.common import AsJson, answering, judged, tell
 from dsv4lab.conclusion import Conclusion
-from dsv4lab.files import Json
 
 app = typer.Typer()
 
@@ -22,7 +22,7 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Show where the time goes in a trace of torch's profiler. Exits 3 if it lacks kernels."""
-    from dsv4lab import traces
+    from dsv4lab.tools import traces
 
     with answering(as_json) as answer:
         read = [traces.read(path, rules) for path in (file, second) if path]

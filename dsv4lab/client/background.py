@@ -22,7 +22,7 @@ import aiohttp
 from dsv4lab.client import stream, traffic
 from dsv4lab.client.endpoint import MAX_REPLY_BYTES, Endpoint
 from dsv4lab.conclusion import say
-from dsv4lab.profile.schema import Load
+from dsv4lab.profile.schema import Workload
 
 SPARE_SHARE = 0.1  # so many of the streams may fail, and the load has still held
 PAUSE_S = 0.5  # after a failure, so that a server which refuses is not flooded
@@ -103,7 +103,7 @@ class Background(traffic.Traffic):
 
 
 @contextlib.contextmanager
-def load(endpoint: Endpoint, settings: Load, streams: int) -> Iterator[Background]:
+def load(endpoint: Endpoint, settings: Workload, streams: int) -> Iterator[Background]:
     """Keep so many streams going while the block runs."""
     # A stream asks again as soon as its reply ends, so it needs no field that a server may refuse.
     plain = settings.model_copy(update={"ignore_eos": False})

@@ -17,10 +17,10 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from dsv4lab.base.files import Json, section
 from dsv4lab.client import form
 from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import Sentence, say
-from dsv4lab.files import Json, section
 
 Send = Callable[[Json], Reply]
 TEMPLATE = "chat_template_kwargs"

@@ -13,12 +13,12 @@ from urllib.parse import urlsplit
 
 import httpx2
 
+from dsv4lab.base.files import Json, section
+from dsv4lab.base.typed.values import MAX_SECONDS
 from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM, Attempt, Dialect
 from dsv4lab.client.reply import Reply, error_text
 from dsv4lab.errors import BadInput, Failed, TooLong, suggest
-from dsv4lab.files import Json, section
 from dsv4lab.profile.fields import base_url
-from dsv4lab.profile.values import MAX_SECONDS
 
 Prompt = str | list[Json]  # text, or messages
 MAX_REPLY_BYTES = 16 << 20

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from dsv4lab.base.files import Json
 from dsv4lab.client.reply import PASSING, hit_cache, server_fault
-from dsv4lab.files import Json
 
 BUSY = (429, 503)
 BUFFERED_TPOT_MS = 0.1  # no model decodes so fast

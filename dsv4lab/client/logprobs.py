@@ -5,14 +5,14 @@ import re
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dsv4lab.base.files import Json
 from dsv4lab.client import background
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import REFUSED, Reply
-from dsv4lab.files import Json
-from dsv4lab.profile.schema import Load
+from dsv4lab.profile.schema import Workload
 
 TOP = 5
-OTHER_TRAFFIC = Load(prompt_words=40, output_tokens=64)
+OTHER_TRAFFIC = Workload(prompt_words=40, output_tokens=64)
 LARGEST_GAP = 10.0  # what one logprob can add to a distance
 NEVER = -1000  # vLLM writes minus infinity as -9999
 

@@ -16,7 +16,7 @@ from itertools import accumulate, chain
 from pathlib import Path
 from random import Random
 
-from dsv4lab import files
+from dsv4lab.base import files
 from dsv4lab.errors import BadInput, Failed, TooLong
 
 WORDS = files.data_beside(__file__, "prompts.yaml")

@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from dsv4lab import privacy
+from dsv4lab.base import privacy
+from dsv4lab.base.files import Json, section
 from dsv4lab.client import form
 from dsv4lab.conclusion import clip
-from dsv4lab.files import Json, section
-from dsv4lab.records import UNANSWERED, Request
+from dsv4lab.runs.records import UNANSWERED, Request
 
 MAX_STORED_CHARS = 4000
 # Why a reply ends: it is whole or out of tokens, or else the server gave up on it.

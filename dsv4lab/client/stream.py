@@ -17,12 +17,12 @@ import aiohttp
 import uvloop
 from pydantic_core import from_json
 
+from dsv4lab.base.files import Json
 from dsv4lab.client import endpoint as api
 from dsv4lab.client.dialect import THINKING_ROOM, Attempt
 from dsv4lab.client.endpoint import MAX_REPLY_BYTES, Endpoint
 from dsv4lab.client.reply import Reply, content_of, error_text, split_thinking, usage_of
 from dsv4lab.conclusion import clip
-from dsv4lab.files import Json
 
 T = TypeVar("T")
 PATHS = {"chat": "/v1/chat/completions", "completion": "/v1/completions"}

@@ -20,14 +20,14 @@ from random import Random
 
 import aiohttp
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.client import form, stream
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.prompts import PHRASES, WORDS
 from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
-from dsv4lab.profile.schema import Load
+from dsv4lab.profile.schema import Workload
 
 # Requests sent in one instant would queue in the server's accept loop, and that wait is no part
 # of the engine's time to a first token.
@@ -87,7 +87,7 @@ class Traffic:
     """One level of load. `keep` gets finished requests, a few at a time, and may block."""
 
     endpoint: Endpoint
-    settings: Load
+    settings: Workload
     streams: int
     requests: int | None  # None goes on until `stop` is set
     keep: Callable[[list[Json]], object] = lambda records: None

@@ -1,36 +1,44 @@
-"""The table of experiments. Each module here registers its own, and nothing else lists them.
+"""The table of experiments. Each declares itself, and nothing else lists them.
 
-The pipeline, the commands, the report and `compare` all loop over this table. The types
-that most experiments need, such as `Lab`, can be imported from here.
+An experiment is one module, or a folder whose files are found by their names:
+
+    stage.py       its settings, and the `Experiment` that it registers
+    __init__.py    what its notebook calls
+    preflight.py   the mistakes that can be found before a launch
+    reporting.py   how the report presents it
+    command.py     its commands
+    zh.yaml        its Chinese lines
+
+Only stage.py is needed, and only that is read before the experiment is used. A folder with no
+stage.py, such as stats/, is a part that experiments share.
 """
+
+from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dsv4lab import errors, workspace
-from dsv4lab.client.endpoint import Endpoint as Endpoint
-from dsv4lab.conclusion import Conclusion, Sentence, say
-from dsv4lab.display import Figure as Figure
-from dsv4lab.errors import BadInput as BadInput
-from dsv4lab.files import Json as Json
-from dsv4lab.lab import Lab as Lab
-from dsv4lab.profile import Profile as Profile
-from dsv4lab.profile import value as setting
-from dsv4lab.server import engines
-from dsv4lab.verdicts import Check
+from dsv4lab.base.files import Json
+from dsv4lab.errors import BadInput
 
-MODULES = [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
-Hook = Callable[[], object] | None  # called just before a request that is really sent
+if TYPE_CHECKING:
+    from dsv4lab.profile.schema import Model, Profile
+    from dsv4lab.profile.sections import ExperimentSettings
+
 REPORT = "report"
 OWN = "own"  # in place of a number, for a stage of the user's
-OWN_PLACE = "08z"  # such stages run before the sweep, while the launch's server is still up
-PUBLISHED = Check.fact(say("what the study published"), holds=True)
+OWN_PLACE = "08z"  # such stages run while the launch's server is still up
 
 
 class Verdict(NamedTuple):
@@ -58,11 +66,9 @@ def row_of(what: str, sides: Sequence[str], verdict: str) -> Json:
     return {"what": what, "first": sides[0], "second": sides[1], "verdict": verdict}
 
 
-class Beside(NamedTuple):
-    """A figure that the report sets beside a published study's figure of the same name."""
-
-    study: str
-    figure: str
+def deferred(name: str) -> Callable[..., Any]:
+    """The function "module:name", which is imported only when it is called."""
+    return lambda *arguments: pkgutil.resolve_name(name)(*arguments)
 
 
 @dataclass(frozen=True)
@@ -73,19 +79,19 @@ class Experiment:
     name: str
     title: str
     obstacle: Callable[[Profile], str | None] = lambda profile: None  # a reason to skip it
+    _: KW_ONLY
+    settings: tuple[type[ExperimentSettings], ...] = ()  # its sections of a profile
     needs: tuple[str, ...] = ()  # it is also skipped when none of these settings is set
     switch: str | None = None  # without this setting it runs only when it is asked for by name
+    builds_on: tuple[str, ...] = ()  # optional experiments, without which it is skipped
     default_profile: str = "cpu"  # until the user chooses one
+    model: Callable[[Profile], Model] = lambda profile: profile.model  # that it asks
+    helper_kinds: tuple[str, ...] = ()  # of records that only prepare or sum up other requests
     # For the pipeline
     blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
     blocks_a_resume: bool = False  # also one that leaves this stage out
     prepares: bool = False  # what it makes may be wiped, so a resume makes it again
     outlives_its_server: bool = False  # it can pass though a server failed; a resume asks again
-    # For the report
-    place: int = 0  # on a run's page: results first, then what they were obtained on
-    published: Callable[[Lab, Json], Conclusion | None] = lambda lab, study: None
-    beside: Beside | None = None
-    workload: Callable[[list[Any]], Sentence | None] = lambda records: None  # what was asked
     # For `compare`. The functions get the last attempts of the stage's records
     asks: tuple[str, ...] = ("ask",)  # the kinds of request that ought to get an answer
     verdicts: Callable[[list[Any]], Iterable[Verdict]] = lambda records: ()
@@ -102,11 +108,21 @@ class Experiment:
         _registered[self.name] = self
 
     def skip_reason(self, profile: Profile, named: bool = False) -> str | None:
-        if self.switch and not (named or setting(profile, self.switch)):
+        if self.switch and not (named or attrgetter(self.switch)(profile)):
             return f"The profile does not set {self.switch}."
-        is_set = not self.needs or any(setting(profile, key) for key in self.needs)
-        unset = None if is_set else f"The profile sets no {self.needs[0]}."
-        return self.obstacle(profile) or unset
+        if reason := self.obstacle(profile):
+            return reason
+        if self.needs and not any(attrgetter(key)(profile) for key in self.needs):
+            return f"The profile sets no {self.needs[0]}."
+        if missing := self.missing():
+            return f"It builds on the experiment {missing[0]}, which is not installed."
+        return None
+
+    def missing(self) -> list[str]:
+        """The experiments that it builds on, and that are not installed."""
+        table = every()
+        lacking = [name for name in self.builds_on if name not in table]
+        return lacking or [name for other in self.builds_on for name in table[other].missing()]
 
     def source(self) -> Path | None:
         """Its notebook in the workspace, which the user may have edited, or else as it ships."""
@@ -123,11 +139,49 @@ _registered: dict[str, Experiment] = {}
 
 def every(*own: str) -> dict[str, Experiment]:
     """The shipped experiments and the named stages of the user's, in the order of a run."""
-    for name in MODULES:
-        importlib.import_module(name)
+    _read_declarations()
     found = {name: _own(name) for name in own if name not in _registered} | _registered
     order = sorted(found.values(), key=lambda each: each.number.replace(OWN, OWN_PLACE))
     return {experiment.name: experiment for experiment in order}
+
+
+@functools.cache
+def sections() -> list[type[ExperimentSettings]]:
+    """The sections that the experiments add to a profile."""
+    return [section for experiment in every().values() for section in experiment.settings]
+
+
+def helper_kinds() -> set[str]:
+    """The kinds of record that only prepare other requests, or sum them up."""
+    return {"counting"}.union(*(experiment.helper_kinds for experiment in every().values()))
+
+
+def parts(name: str) -> list[ModuleType]:
+    """Each experiment's file of this name, read without the rest of its folder."""
+    paths = sorted(path for folder in __path__ for path in Path(folder).glob(f"*/{name}.py"))
+    return [_read_alone(f"{__name__}.{path.parent.name}.{name}", path) for path in paths]
+
+
+def _read_alone(name: str, path: Path) -> ModuleType:
+    """Import a module, and not the __init__.py beside it, which holds the whole experiment."""
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+@functools.cache
+def _read_declarations() -> None:
+    parts("stage")
+    for module in pkgutil.iter_modules(__path__, f"{__name__}."):
+        if not module.ispkg:
+            importlib.import_module(module.name)
 
 
 def _own(name: str) -> Experiment:
@@ -167,27 +221,4 @@ def runnable(name: str) -> Experiment:
 
 def not_ours(profile: Profile) -> str | None:
     """The reason to skip a stage that needs a server which the workbench starts."""
-    return None if profile.launches else "The server was started by someone else."
-
-
-def _no_patches(profile: Profile) -> str | None:
-    if engines.in_container(profile.engine):
-        return "The launch mounts the patches into the container."
-    if engines.is_vllm(profile):
-        return None
-    return not_ours(profile) or "The patches are for vLLM, and this engine is not."
-
-
-def _versions(lab: Lab, study: Json) -> Conclusion | None:
-    rows = [{"what": name, "value": value} for name, value in study.get("environment", {}).items()]
-    lab.table("versions", "Versions", rows)
-    return Conclusion([], checks=[PUBLISHED]) if rows else None
-
-
-_preparation = functools.partial(Experiment, blocks=lambda _: True, prepares=True)
-Experiment("01", "environment", "Environment", place=90, published=_versions).register()
-_preparation("02", "download", "Download", not_ours, place=91).register()
-_preparation("03", "runtime_tree", "Runtime tree", not_ours, place=92).register()
-# The launch's preflight refuses a server that lacks a needed patch, and honours --force.
-Experiment("04", "patches", "Patches", _no_patches, prepares=True, place=80).register()
-Experiment("11", REPORT, "Report", place=99).register()
+    return "The server was started by someone else." if profile.engine.kind == "external" else None

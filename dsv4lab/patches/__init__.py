@@ -15,8 +15,8 @@ from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
+from dsv4lab.base.files import Json, expand
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json, expand
 
 RUNTIME = Path(__file__).parent / "runtime"
 Definition = ast.FunctionDef | ast.ClassDef

@@ -31,9 +31,14 @@ def undone(ids: list[str]) -> Defect:
 
 
 def in_image(ids: list[str]) -> Defect:
-    text = "The image needs the fixes {ids}, which cannot be built without its source."
     cure = say("Copy its packages out, and name the folder in patches.vllm_dir.")
-    return _defect(say(text, ids=", ".join(ids)), cure)
+    return _defect(
+        say(
+            "The image needs the fixes {ids}, which cannot be built without its source.",
+            ids=", ".join(ids),
+        ),
+        cure,
+    )
 
 
 def not_built(id: str, finding: Finding) -> Defect:
@@ -43,6 +48,8 @@ def not_built(id: str, finding: Finding) -> Defect:
 
 
 def in_pack(file: str, defect: str, commit: str, fork: str) -> Defect:
-    text = "The pack's {file} is its first release: {defect}."
     cure = say("Take that file from commit {commit} of {fork}.", commit=commit, fork=fork)
-    return _defect(say(text, file=file, defect=say(defect)), cure)
+    return _defect(
+        say("The pack's {file} is its first release: {defect}.", file=file, defect=say(defect)),
+        cure,
+    )

@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 
 import pydantic
 
-from dsv4lab import files, workspace
-from dsv4lab.files import Json
+from dsv4lab import workspace
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.patches import RUNTIME, Install, Source, Unrecognised
 from dsv4lab.patches.catalogue import calls, nodes
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from dsv4lab import files, overlay, privacy
+from dsv4lab.base import files, overlay, privacy
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.patches import Install, Source
@@ -135,8 +135,11 @@ def _read_copy(own: Own, file: Path, name: str, text: str, install: Install) -> 
     path = _in_a_package(stamp[1] if stamp else str(file), install)
     if name != str(file) and (not path or _is_compiled_in(path, install)):
         _refuse_unless_idle("patches.files", [name])
-        said = "{file} is left out: it is not a diff, and is not under vllm/ or aiter/."
-        own.warnings.append(say(said, file=name))
+        own.warnings.append(
+            say(
+                "{file} is left out: it is not a diff, and is not under vllm/ or aiter/.", file=name
+            )
+        )
         return
     path = path or installed_path(file.name, install)
     if stamp and (
@@ -173,8 +176,14 @@ def _read_diff(own: Own, file: Path, text: str, install: Install) -> None:
         raise BadInput(f"{file.name} changes no installed file, only: {', '.join(outside[:5])}.")
     _refuse_unless_idle(file.name, outside)
     if outside:
-        said = "{file} also changes files that are not installed, and those are left out: {names}."
-        own.warnings.append(say(said, file=file.name, names=", ".join(outside[:10])))
+        own.warnings.append(
+            say(
+                "{file} also changes files that are not installed, and those are left out: "
+                "{names}.",
+                file=file.name,
+                names=", ".join(outside[:10]),
+            )
+        )
     own.portable[f"{len(own.portable):03}/{file.name}"] = "".join(kept)  # the folder keeps its turn
 
 

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from dsv4lab import files, privacy
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import Json
+from dsv4lab.base.typed import values
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
 from dsv4lab.patches import Install, defects, parse_version, tables
 from dsv4lab.patches.defects import Defect
-from dsv4lab.profile import flags, values
+from dsv4lab.profile import flags
 from dsv4lab.profile.schema import Engine
 
 MAX_FILE_BYTES = 256 << 20
@@ -71,8 +72,13 @@ def read(
                 continue
             pack.warnings += tables.check(rows, what, gpu, units)
         if inside and not install.unseen and not install.root(package):
-            text = "The pack's {file} is left out, because {package} is not installed."
-            pack.warnings.append(say(text, file=source, package=package))
+            pack.warnings.append(
+                say(
+                    "The pack's {file} is left out, because {package} is not installed.",
+                    file=source,
+                    package=package,
+                )
+            )
             continue
         pack.files[path] = content
         if target in named:
@@ -80,14 +86,22 @@ def read(
     if not pack.files and not unfit_tables:
         raise BadInput(f"The compose file of {folder} mounts no file of an installed package.")
     if scripts:
-        text = "The pack's own start-up is not run, so what these change is not applied: {names}."
-        pack.warnings.append(say(text, names=", ".join(scripts)))
+        pack.warnings.append(
+            say(
+                "The pack's own start-up is not run, so what these change is not applied: {names}.",
+                names=", ".join(scripts),
+            )
+        )
     mounted = {(folder / source).resolve() for source, _ in mounts}
     homes = {path.parent for path in mounted} - {folder.resolve()}
     spare = [p for p in verified if p.parent in homes and p.suffix in (".py", ".csv")]
     if spare := [path for path in spare if path not in mounted]:
-        text = "The pack's compose file does not mount these, so they are not applied: {names}."
-        pack.warnings.append(say(text, names=", ".join(path.name for path in spare)))
+        pack.warnings.append(
+            say(
+                "The pack's compose file does not mount these, so they are not applied: {names}.",
+                names=", ".join(path.name for path in spare),
+            )
+        )
     tables_named = {*pack.variables, *(named.get(target) for target in unfit_tables)}
     pack.env = {k: v for k, v in variables.items() if k not in tables_named}
     pack.warnings = list(dict.fromkeys(pack.warnings))
@@ -102,11 +116,12 @@ def _for_another_gpu(
     tuned = sorted({row["cu_num"] for row in rows if row.get("cu_num")})
     if not tuned or tables.for_gpu(rows, gpu, units):
         return None
-    text = (
-        "The pack's table {file} is left out: it is tuned for another GPU, with {units} compute "
-        "units. That costs only speed. Notebook 09d tunes tables for this GPU."
+    return say(
+        "The pack's table {file} is left out: it is tuned for another GPU, with {units} "
+        "compute units. That costs only speed. Notebook 09d tunes tables for this GPU.",
+        file=PurePosixPath(file).name,
+        units=", ".join(tuned),
     )
-    return say(text, file=PurePosixPath(file).name, units=", ".join(tuned))
 
 
 def unlike(pack: Pack, engine: Engine) -> list[Sentence]:
@@ -121,11 +136,17 @@ def unlike(pack: Pack, engine: Engine) -> list[Sentence]:
     env = privacy.mask_variables({k: v for k, v in pack.env.items() if engine.env.get(k) != v})
     variables = [f"{name}={value}" for name, value in env.items()]
     others = [f"--{name}" for name, value in pack.flags.items() if differs(name, value)]
-    text = (
-        "The pack's compose file has other settings than {key}, and they are not applied: {names}."
-    )
     differing = {"engine.env": variables, "engine.flags": others}
-    return [say(text, key=key, names=", ".join(names)) for key, names in differing.items() if names]
+    return [
+        say(
+            "The pack's compose file has other settings than {key}, and they are not applied: "
+            "{names}.",
+            key=key,
+            names=", ".join(names),
+        )
+        for key, names in differing.items()
+        if names
+    ]
 
 
 def _flags(service: Json) -> dict[str, str]:
@@ -237,9 +258,12 @@ def _recognise(pack: Pack) -> None:
         name, commit, fork = PurePosixPath(path).name, known["commit"], KNOWN["fork"]
         if digests[path].startswith(known["first"]):
             pack.defects[path] = defects.in_pack(name, known["defect"], commit, fork)
-        text = (
-            "ANSWERS MAY BE WRONG: check that the pack's {file} has commit {commit} of {fork}. "
-            "In the first release {defect}."
-        )
         defect = say(known["defect"])
-        pack.doubts[path] = say(text, file=name, defect=defect, commit=commit, fork=fork)
+        pack.doubts[path] = say(
+            "ANSWERS MAY BE WRONG: check that the pack's {file} has commit {commit} of "
+            "{fork}. In the first release {defect}.",
+            file=name,
+            defect=defect,
+            commit=commit,
+            fork=fork,
+        )

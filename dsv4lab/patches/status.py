@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from dsv4lab import files, overlay
+from dsv4lab.base import files, overlay
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.files import Json
 from dsv4lab.patches import (
     Context,
     Finding,
@@ -327,11 +327,17 @@ def in_doubt(survey: Survey) -> list[Sentence]:
     """The warnings that it is not known whether this vLLM answers rightly."""
     undone = [id for id in survey.undone if catalogue.patches()[id].affects_answers]
     doubted = [id for id in [*_unbuilt(survey, "review"), *undone] if id not in survey.broken]
-    text = (
-        "ANSWERS MAY BE WRONG: it is not known whether this vLLM has the fixes {ids}. "
-        "Run `dsv4lab canary PROFILE` before you trust it, and then the audit."
+    found = (
+        [
+            say(
+                "ANSWERS MAY BE WRONG: it is not known whether this vLLM has the fixes {ids}. "
+                "Run `dsv4lab canary PROFILE` before you trust it, and then the audit.",
+                ids=", ".join(dict.fromkeys(doubted)),
+            )
+        ]
+        if doubted
+        else []
     )
-    found = [say(text, ids=", ".join(dict.fromkeys(doubted)))] if doubted else []
     if not survey.gpu and "rocm" in (survey.install.version.local or ""):
         found.append(GPU_NOT_KNOWN)
     for path, doubt in survey.pack.doubts.items():
@@ -347,13 +353,21 @@ def alarms(survey: Survey) -> list[Sentence]:
 
 def remarks(survey: Survey) -> list[Sentence]:
     """The warnings that no patch's own row shows."""
-    text = (
-        "Your patches.files change or lack lines of the patch {id}. "
-        "`dsv4lab patch edit` makes a copy that has them."
-    )
-    undone = [say(text, id=id) for id in dict.fromkeys(survey.undone)]
-    text = "patches.skip does not change your copy in patches.files, which may still hold {id}."
-    copied = [say(text, id=id) for id in survey.copied]
+    undone = [
+        say(
+            "Your patches.files change or lack lines of the patch {id}. `dsv4lab patch edit` "
+            "makes a copy that has them.",
+            id=id,
+        )
+        for id in dict.fromkeys(survey.undone)
+    ]
+    copied = [
+        say(
+            "patches.skip does not change your copy in patches.files, which may still hold {id}.",
+            id=id,
+        )
+        for id in survey.copied
+    ]
     unseen = [UNSEEN] if survey.install.unseen else []
     supplied = dict.fromkeys([*survey.pack.warnings, *survey.tables.warnings])
     return [*unseen, *undone, *copied, *supplied, *survey.own.warnings, *survey.kernel_warnings]
@@ -366,11 +380,22 @@ def lesser_warnings(survey: Survey) -> list[Sentence]:
         if row["built"] or (survey.install.unseen and row["status"] == "review"):
             continue
         if row["status"] == "needed" and not catalogue.patches()[row["id"]].affects_answers:
-            text = "The patch {id} is needed, and is not built: {reason}"
-            found.append(say(text, id=row["id"], reason=row["reason"]))
+            found.append(
+                say(
+                    "The patch {id} is needed, and is not built: {reason}",
+                    id=row["id"],
+                    reason=row["reason"],
+                )
+            )
         elif row["status"] in ("review", "use_flag"):
-            text = "{id} ({status}): {reason}"
-            found.append(say(text, id=row["id"], status=row["status"], reason=row["reason"]))
+            found.append(
+                say(
+                    "{id} ({status}): {reason}",
+                    id=row["id"],
+                    status=row["status"],
+                    reason=row["reason"],
+                )
+            )
     return found + remarks(survey)
 
 
@@ -407,11 +432,17 @@ def conclude(survey: Survey) -> Conclusion:
     text = "vLLM {version} on {gpu} needs {count} of the patches."
     lines = [say(text, count=len(needed), version=version, gpu=gpu)]
     if upgrades := {patch.upgrade for id in needed if (patch := catalogue.patches()[id]).upgrade}:
-        text = "For some defects here, upgrading to {release} is the better cure."
-        lines.insert(0, say(text, release=max(map(str, upgrades))))
+        lines.insert(
+            0,
+            say(
+                "For some defects here, upgrading to {release} is the better cure.",
+                release=max(map(str, upgrades)),
+            ),
+        )
     if held := [*survey.built, *survey.own.names]:
-        text = "The overlay holds: {ids}. The installed vLLM is unchanged."
-        lines.append(say(text, ids=", ".join(held)))
+        lines.append(
+            say("The overlay holds: {ids}. The installed vLLM is unchanged.", ids=", ".join(held))
+        )
     if survey.gpu:
         lines.append(UNTRIED)
     facts: Json = {"built": [id for id, by in survey.built.items() if by == "ours"]}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from dsv4lab import files
+from dsv4lab.base import files
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
 from dsv4lab.frames import columns
@@ -79,8 +79,16 @@ def check(rows: list[Row], what: str, gpu: str | None, units: int | None) -> lis
     tuned = ", ".join(sorted({row.get("cu_num", "") for row in alike} - {""}))
     if not for_gpu(alike, gpu, units):
         raise BadInput(f"{what} is tuned for {tuned} compute units, and this GPU has {units}.")
-    said = "The GEMM tables are for {units} compute units, and this GPU's count is not known."
-    return [] if units else [say(said, units=tuned)]
+    return (
+        []
+        if units
+        else [
+            say(
+                "The GEMM tables are for {units} compute units, and this GPU's count is not known.",
+                units=tuned,
+            )
+        ]
+    )
 
 
 def shape_of(row: Row) -> tuple[int, ...]:

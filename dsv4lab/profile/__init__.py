@@ -7,23 +7,32 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from dsv4lab import files, workspace
+from dsv4lab import experiments, workspace
+from dsv4lab.base import files
+from dsv4lab.base.files import Json, expand, section
+from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.files import Json, expand, section
-from dsv4lab.profile import flags, launch_paths, secret_flags, values
+from dsv4lab.profile import flags, launch_paths, schema, secret_flags
 from dsv4lab.profile.schema import Profile as Profile
-from dsv4lab.profile.schema import Section
-from dsv4lab.profile.values import KEYS
+from dsv4lab.profile.sections import ANY_NAME, KeyPath, Mark
 
 Settings = Mapping[str, Any] | Iterable[str] | str | None
 MAX_EXTENDS = 8
-VARIABLES: dict[str, str] = KEYS["variables"]
+# The environment variables that set a key, unless model.from_variables is false.
+VARIABLES = {
+    "MODEL_ID": "model.id",
+    "MODEL_DIR": "model.dir",
+    "RUN_MODEL_DIR": "model.run_dir",
+    "SERVED_MODEL_NAME": "model.served_name",
+    "MAX_MODEL_LEN": "engine.flags.max-model-len",
+}
 FLAGS = (("engine", "flags"), ("releases", "flags"))
 ENDINGS = (".yaml", ".yml")
 HUBS = {"huggingface", "modelscope"}
@@ -69,7 +78,8 @@ def load(profile: str | Path, settings: Settings = None) -> Profile:
     data, changes = _read(path, ()), _pairs(settings)
     changed = _apply(data, changes)
     # Variables would hide a malformed section from the schema.
-    well_formed = all(isinstance(changed.get(key) or {}, dict) for key in ("model", "topk_sweep"))
+    their_sections = {key.partition(".")[0] for key in variables({}).values()} - {"engine"}
+    well_formed = all(isinstance(changed.get(key) or {}, dict) for key in their_sections)
     switch = str(section(changed, "model").get("from_variables")).lower()
     if well_formed and switch not in ("false", "no", "off", "0"):
         changed = _apply(_with_variables(data), changes)
@@ -91,11 +101,28 @@ def save(profile: Profile, path: Path) -> None:
 
 def can_change_a_result(dotted_key: str) -> bool:
     """Whether a setting can change a result. One inside a section that cannot, cannot either."""
-    name, _, rest = dotted_key.replace("-", "_").lower().partition(".")
-    if name in Profile.neutral_keys():
-        return False
-    default = Profile.model_fields[name].default if name in Profile.model_fields else None
-    return not (isinstance(default, Section) and rest.partition(".")[0] in default.neutral_keys())
+    path = tuple(dotted_key.replace("-", "_").lower().split("."))
+    return not {path[:1], path[:2]} & set(schema.paths(Mark.NEUTRAL))
+
+
+def variables(data: Json) -> dict[str, str]:
+    """The environment variables that set a key of the profile with this raw data."""
+    found = dict(VARIABLES)
+    for each in experiments.sections():
+        found |= each.variables(data)
+    return found
+
+
+def arms(profile: Profile) -> dict[str, Json]:
+    """The changes of each arm that the profile compares, by the arm's name."""
+    return {name: changes for _, name, changes in placed_arms(profile)}
+
+
+def placed_arms(profile: Profile) -> Iterable[tuple[str, str, Json]]:
+    """Each arm: the dotted key of the setting that lists it, its name and its changes."""
+    for key in schema.keys(Mark.ARMS):
+        for name, changes in attrgetter(key)(profile).items():
+            yield key, name, changes
 
 
 def value(profile: Profile, dotted_key: str) -> Any:
@@ -106,11 +133,20 @@ def value(profile: Profile, dotted_key: str) -> Any:
 def holders(data: Json, dotted_key: str) -> Iterable[tuple[Json, str]]:
     """Each mapping that gives this setting, with its key there: the profile, an arm or a case."""
     name, last = dotted_key.split(".")
-    cases = [section(case, "set") for case in section(data, "negative_cases").values()]
-    for changes in (data, *section(data, "topk_sweep", "arms").values(), *cases):
+    nested = [found for path in schema.paths(Mark.CHANGES) for found in _at(data, path)]
+    for changes in (data, *nested):
         for holder, key in ((section(changes), dotted_key), (section(changes, name), last)):
             if holder.get(key) is not None:
                 yield holder, key
+
+
+def _at(data: Any, path: KeyPath) -> list[Any]:
+    """What raw data holds at a key's path."""
+    found = [data]
+    for name in path:
+        mappings = [section(each) for each in found]
+        found = [v for each in mappings for k, v in each.items() if name in (k, ANY_NAME)]
+    return found
 
 
 def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
@@ -149,10 +185,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
     if not isinstance(raw, dict):
         raise BadInput(f"{path.name} must hold settings as 'key: value' lines.")
     data: Json = secret_flags.lifted(launch_paths.resolved(_canonical(raw, ()), path.parent))
-    for name, key in (dotted.split(".") for dotted in KEYS["paths"]):
+    if path.parent == workspace.shipped("params").resolve():
+        data = _installed(data, "extends")
+    for name, key in schema.paths(Mark.PATH):
         if isinstance(given := section(data, name).get(key), str):
             data[name][key] = _beside(path, given)
-    for dotted in KEYS["path_lists"]:
+    for dotted in schema.keys(Mark.PATHS):
         for holder, key in holders(data, dotted):
             if isinstance(named := values.paths(holder[key]), list):
                 holder[key] = [_beside(path, str(each)) for each in named]
@@ -161,6 +199,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
     if not isinstance(parent, str | None):
         raise BadInput(f"{path.name}: 'extends' takes one profile's name or path.")
     return _layered({} if parent is None else _read(find(parent, path), (*children, path)), [data])
+
+
+def _installed(data: Json, *kept: str) -> Json:
+    """Our own data, less the sections of experiments that have been removed."""
+    known = {*schema.whole().model_fields, *kept}
+    return {name: settings for name, settings in data.items() if name in known}
 
 
 def _beside(profile: Path, given: str) -> str:
@@ -174,18 +218,24 @@ def _beside(profile: Path, given: str) -> str:
 def _spell(key: str, under: tuple[str, ...]) -> str:
     """The one spelling of a key. Names that the user or another program chose stay as they are."""
     key = key.strip()
-    match under:
-        case ("model", "overrides") | ("experiments", _):
-            return key.replace("-", "_")
-        case ("tool_calls", "speculation_toggle", *_) | ("experiments",):
-            return key
-        case ("engine" | "releases", "flags" | "env", *_) | ("model", "overrides", *_):
-            return key
-        case ("tuning", "keys", *_):
-            return key
-        case ("topk_sweep", "arms", *_) | ("negative_cases",) | ("negative_cases", _, "set", *_):
-            return key
+    if under == ("model", "overrides") or (under[:1] == ("experiments",) and len(under) == 2):
+        return key.replace("-", "_")
+    if _holds_names(under):
+        return key
     return key.replace("-", "_").lower()
+
+
+def _holds_names(path: KeyPath) -> bool:
+    """Whether the keys at this path are names that someone chose, and not settings of ours."""
+
+    def starts_with(pattern: KeyPath) -> bool:
+        return len(path) >= len(pattern) and all(map(fnmatchcase, path, pattern))
+
+    is_in_a_mapping = any(map(starts_with, schema.paths(dict)))
+    is_a_section = any(
+        len(known) == len(path) and starts_with(known) for known in schema.sections()
+    )
+    return is_in_a_mapping and not is_a_section
 
 
 def _canonical(value: Any, under: tuple[str, ...]) -> Any:
@@ -261,13 +311,17 @@ def _without(given: Json, release: Any) -> Any:
 
 
 def _with_variables(data: Json) -> Json:
-    given = {name: value for name in VARIABLES if (value := os.environ.get(name, "").strip())}
-    if section(data, "topk_sweep").get("key", "index_topk") != "index_topk":
-        given.pop("TOPKS", None)
-    changes: list[tuple[str, Any]] = [(VARIABLES[name], value) for name, value in given.items()]
+    keys = variables(data)
+    given = {name: value for name in keys if (value := os.environ.get(name, "").strip())}
+    changes: list[tuple[str, Any]] = [(keys[name], value) for name, value in given.items()]
     if "MODEL_ID" in given and given["MODEL_ID"] != section(data, "model").get("id"):
         changes.append(("model.revision", None))  # the pin was the other model's
     return _apply(data, changes)
+
+
+def from_a_run(data: Json, origin: str) -> Profile:
+    """A run's profile. It has a section for each experiment that was installed at the time."""
+    return from_json(_installed(data), origin)
 
 
 def from_json(data: Json, origin: str) -> Profile:
@@ -284,7 +338,7 @@ def from_json(data: Json, origin: str) -> Profile:
 
 def _checked(data: Json, origin: str) -> Profile:
     try:
-        return Profile.model_validate(data)
+        return schema.whole().model_validate(data)
     except ValidationError as error:
         problems = [_explain(problem) for problem in error.errors()[:20]]
     separator = " " if len(problems) == 1 else "\n  "
@@ -295,7 +349,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"] if not isinstance(part, int)]
     key = ".".join(path)
     if problem["type"] == "extra_forbidden":
-        every = list(_keys(Profile, ()))
+        every = schema.every_path()
         as_deep = [k for k in every if len(k) == len(path)]
         siblings = [k[-1] for k in as_deep if all(map(fnmatchcase, path, k[:-1]))]
         if len(path) == 1:
@@ -314,18 +368,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
         message = "must hold 'key: value' lines, with a space after each colon"
     else:
         message = f"{problem['msg'].removeprefix('Input ')}, not {str(problem['input'])[:60]!r}"
-    variable = next((n for n, k in VARIABLES.items() if k.startswith(key) and key), None)
+    variable = next((n for n, k in variables({}).items() if k.startswith(key) and key), None)
     if variable and os.environ.get(variable, "\0") in message:
         message += f" (from {variable})"
     return f"{key}: {message}." if key else f"{message}."
-
-
-def _keys(model: type[Section], under: tuple[str, ...]) -> Iterable[tuple[str, ...]]:
-    """Every key of the schema, as a path. A * stands for a name that the user chooses."""
-    for name, field in model.model_fields.items():
-        yield (*under, name)
-        inner = get_args(field.annotation)
-        path = (*under, name, "*") if inner[:1] == (str,) else (*under, name)
-        for kind in (field.annotation, *inner):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from _keys(kind, path)

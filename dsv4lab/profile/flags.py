@@ -5,12 +5,44 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from dsv4lab.base.files import Json, section
+from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json, section
-from dsv4lab.profile import values
-from dsv4lab.profile.values import KEYS
 
-SHORT: dict[str, str] = KEYS["short_flags"]
+# Flags that the workbench passes itself, and the setting to use instead of each.
+MANAGED = {
+    "host": "engine.host",
+    "port": "engine.port",
+    "model": "model.dir",
+    "served-model-name": "model.served_name",
+}
+# vLLM's short flags. A profile stores the long name.
+SHORT = {
+    "ac": "attention-config",
+    "asc": "api-server-count",
+    "cc": "compilation-config",
+    "dc": "diffusion-config",
+    "dcp": "decode-context-parallel-size",
+    "dp": "data-parallel-size",
+    "dpa": "data-parallel-address",
+    "dpb": "data-parallel-backend",
+    "dpe": "data-parallel-external-lb",
+    "dph": "data-parallel-hybrid-lb",
+    "dpl": "data-parallel-size-local",
+    "dpm": "data-parallel-multi-port-external-lb",
+    "dpn": "data-parallel-rank",
+    "dpp": "data-parallel-rpc-port",
+    "dpr": "data-parallel-start-rank",
+    "ep": "enable-expert-parallel",
+    "n": "nnodes",
+    "o": "optimization-level",
+    "pcp": "prefill-context-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "q": "quantization",
+    "r": "node-rank",
+    "sc": "speculative-config",
+    "tp": "tensor-parallel-size",
+}
 # vLLM's own flags for single keys of the speculative config
 SHORT_SPECULATION = {
     "spec-method": "method",
@@ -56,7 +88,7 @@ def setting(key: str, value: Any) -> tuple[str, Any]:
 
 def checked(name: str, value: Any) -> Any:
     """The checked and typed value of an engine's flag."""
-    if key := KEYS["managed_flags"].get(name):
+    if key := MANAGED.get(name):
         raise ValueError(f"set {key} instead of the flag '{name}'")
     if name in SECRET_FLAGS:
         raise ValueError(f"'{name}' would be stored. Export VLLM_API_KEY or HF_TOKEN")

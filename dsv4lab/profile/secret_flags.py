@@ -9,9 +9,9 @@ import re
 import shlex
 from typing import Any
 
-from dsv4lab import credentials, files, privacy
+from dsv4lab.base import credentials, files, privacy
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
 from dsv4lab.profile.flags import SECRET_FLAGS
 
 PREFIX = "DSV4LAB_SECRET_"

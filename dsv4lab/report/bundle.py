@@ -12,10 +12,11 @@ from typing import Any
 import jinja2
 import yaml
 
-from dsv4lab import experiments, files, privacy, workspace
+from dsv4lab import experiments, workspace
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import Json, expand, section
+from dsv4lab.base.privacy import Scrubber
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json, expand, section
-from dsv4lab.privacy import Scrubber
 from dsv4lab.profile import secret_flags
 from dsv4lab.report import documents, published, site, summary, wheel
 from dsv4lab.report.bundle_settings import Portable, portable

@@ -5,25 +5,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dsv4lab import files, privacy
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import Json, expand, section
+from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json, expand, section
 from dsv4lab.patches import pack
-from dsv4lab.privacy import Scrubber
-from dsv4lab.profile import change, holders, launch_paths, values
+from dsv4lab.profile import change, holders, launch_paths, placed_arms, schema, value
+from dsv4lab.profile.sections import Mark
 from dsv4lab.report import summary
-from dsv4lab.results import Results
 from dsv4lab.runs import Run
+from dsv4lab.runs.results import Results
 from dsv4lab.server import engines, provenance, snapshot
 
-OF_THIS_MACHINE = (
-    *("model.run_dir", "engine.python", "patches.vllm_dir", "ray.address"),
-    *("profiling.against", "accuracy.against", "gemms.logs", "gemms.traces"),
-)
-COPIED = (  # the files and folders that these settings name
-    *("patches.pack", "patches.gemm_tables", "tool_calls.files", "needle.text"),
-    *("profiling.rules", "accuracy.data_dir"),
-)
 MAX_COPIED_BYTES = 256 << 20  # of one of them
 
 
@@ -78,8 +72,8 @@ class Portable:
 def portable(run: Run, out: Path) -> Portable:
     """Copy the files that the run's settings name into `out`, and point the settings at them."""
     made = Portable(out, run.scrubber(), _settings(run))
-    for dotted in COPIED:
-        is_list = dotted in values.KEYS["path_lists"]
+    for dotted in schema.keys(Mark.BUNDLED):
+        is_list = dotted in schema.keys(Mark.PATHS)
         for holder, key in holders(made.settings, dotted):
             given: Any = values.paths(holder[key]) if is_list else [holder[key]]
             if copies := [made.copy(dotted, Path(each)) for each in given if each]:
@@ -104,22 +98,22 @@ def portable(run: Run, out: Path) -> Portable:
 def _settings(run: Run) -> Json:
     """The run's settings, with the seed and revision that give the same trials and weights."""
     profile = run.profile
-    changes: dict[str, object] = dict.fromkeys(OF_THIS_MACHINE)
+    changes: dict[str, object] = dict.fromkeys(schema.keys(Mark.LOCAL))
     if profile.model.source != "local":
         changes["model.dir"] = None
-    if (given := summary.parameters(run)).get("needle.seed", profile.needle.seed) is None:
+    if (given := summary.parameters(run)).get("needle.seed", value(profile, "needle.seed")) is None:
         changes["needle.seed"] = run.seed
     if profile.model.source == "huggingface" and (pin := Results(run, "download").fact("revision")):
         changes["model.revision"] = pin
     settings = change(profile, given | changes).model_dump(mode="json", exclude_defaults=True)
     # The user's own patches are named by the run's copy of them, which lies in the bundle.
-    for arm, changes in {"": {}, **profile.topk_sweep.arms}.items():
+    for key, arm, changes in [("", "", {}), *placed_arms(profile)]:
         variant = change(profile, changes)
         kept = provenance.kept_patches(run, variant)
         if kept and (not arm or variant.patches.files != profile.patches.files):
             own = [f"runs/{run.name}/patches/{kept.name}"]
             if arm:
-                settings["topk_sweep"]["arms"][arm]["patches.files"] = own
+                section(settings, *key.split("."), arm)["patches.files"] = own
             else:
                 settings["patches"]["files"] = own
     return settings

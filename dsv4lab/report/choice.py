@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dsv4lab import workspace
+from dsv4lab.base.files import expand
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.files import expand
 from dsv4lab.report import published, summary
 from dsv4lab.report.forms import Form, Names, read_form
 from dsv4lab.runs import Run, every_run, find_run, run_folder

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import nh3
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+from dsv4lab.base.privacy import Scrubber
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
-from dsv4lab.privacy import Scrubber
 from dsv4lab.runs import Run
-from dsv4lab.server import logs
+from dsv4lab.tools.diagnosis import logs
 
 ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "details": {"open"}}
 TAGS = nh3.ALLOWED_TAGS - {"img"}

@@ -3,18 +3,18 @@
 from typing import Any
 
 from dsv4lab import experiments, profile
+from dsv4lab.base.files import Json
+from dsv4lab.base.typed import values
 from dsv4lab.client import prompts
 from dsv4lab.client.reply import MAX_STORED_CHARS
 from dsv4lab.conclusion import clip, say
 from dsv4lab.experiments import load, needle, rates
 from dsv4lab.experiments.needle.reading import TRIAL_COLUMNS
 from dsv4lab.experiments.stats import Cell, cold, grouped
-from dsv4lab.files import Json
 from dsv4lab.frames import columns
-from dsv4lab.profile import values
-from dsv4lab.report import failures, published, redrawn, summary
-from dsv4lab.results import Results, stored_rows
-from dsv4lab.runs import HELPING, Run
+from dsv4lab.report import failures, presentation, published, redrawn, summary
+from dsv4lab.runs import Run
+from dsv4lab.runs.results import Results, stored_rows
 from dsv4lab.server import provenance
 
 OPENED = 12  # of a cell's trials
@@ -64,7 +64,11 @@ def _table(kind: str, name: str, title: Any, rows: list[Json], **more: Any) -> l
 
 
 def _stored(run: Run, stage: str) -> list[Json]:
-    asked = [r for r in run.records.last_attempts(stage=stage) if r["kind"] not in HELPING]
+    asked = [
+        r
+        for r in run.records.last_attempts(stage=stage)
+        if r["kind"] not in experiments.helper_kinds()
+    ]
     trials = cold([record for record in asked if record["kind"] == "needle"])
     names = [name for name in ("arm", "value") if any(r.get(name) for r in trials)]
     rows = [{name: r.get(name) for name in (*names, *TRIAL_COLUMNS)} for r in trials]
@@ -85,7 +89,7 @@ def _stored(run: Run, stage: str) -> list[Json]:
 def beside(run: Run, stage: Json, studies: list[str]) -> list[Json]:
     """A published figure to show beside the run's own, never without how the two differ."""
     name = stage["name"]
-    pair = experiments.every(name)[name].beside
+    pair = presentation.of(name).beside
     if not pair or "published" in run.read() or f"published-{pair.study}" not in studies:
         return []
     file = f"figure-{pair.figure}"
@@ -138,7 +142,7 @@ def _asked(run: Run, record: Any) -> Json:
     if not set(ASKED_WITH) <= record.keys():  # a published one
         return {}
     settings = {f"model.overrides.{key}": v for key, v in run.profile.model.overrides.items()}
-    swept = run.profile.topk_sweep.key
+    swept = str(profile.value(run.profile, "topk_sweep.key"))
     if "value" in record:
         settings[swept] = values.infer(values.Bare(record["value"]))
     settings |= provenance.settings_of(run, [record])[0]

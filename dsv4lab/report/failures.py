@@ -5,12 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import clip, say
 from dsv4lab.experiments import negative, stats
-from dsv4lab.files import Json
-from dsv4lab.records import UNANSWERED
 from dsv4lab.runs import Run
-from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_request
+from dsv4lab.runs.records import UNANSWERED
+from dsv4lab.tools.diagnosis import KINDS, Diagnosis, diagnose_request
 
 DIAGNOSED = 5  # of a stage's different errors
 
@@ -63,8 +63,14 @@ def _from_requests(run: Run, stage: str) -> Iterator[Json]:
     yield from kinds.values()
     if wrong := [r for r in asked if r["outcome"] != "done" and stats.is_right(r) is False]:
         lines = [f"{r.get('key') or r['kind']} -> {clip(r['answer'], 200)!r}" for r in wrong[:3]]
-        fix = "To find the condition, run `dsv4lab canary` and `dsv4lab audit`."
-        found = asdict(Diagnosis("wrong_answer", {}, lines, say(fix)))
+        found = asdict(
+            Diagnosis(
+                "wrong_answer",
+                {},
+                lines,
+                say("To find the condition, run `dsv4lab canary` and `dsv4lab audit`."),
+            )
+        )
         yield _shown(run, stage, wrong[0], "", found, len(wrong))
 
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, TypeVar
 
 import pydantic
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.profile import values
 
 Names = Annotated[list[str], pydantic.BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 

@@ -8,14 +8,15 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from dsv4lab import display, files
+from dsv4lab import display
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+from dsv4lab.base.language import LANGUAGES, translate
+from dsv4lab.base.privacy import Scrubber
 from dsv4lab.conclusion import seconds_label, tokens_label
-from dsv4lab.files import Json
-from dsv4lab.language import LANGUAGES, translate
-from dsv4lab.privacy import Scrubber
 from dsv4lab.report import documents, exhibits, failures, summary
-from dsv4lab.results import as_csv
 from dsv4lab.runs import Run
+from dsv4lab.runs.results import as_csv
 
 TEMPLATES = Path(__file__).parent / "templates"
 INFIX = {"en": "", "zh": ".zh"}  # of a page's or a picture's file

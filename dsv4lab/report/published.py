@@ -11,16 +11,18 @@ from typing import Annotated, Literal
 from filelock import FileLock
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from dsv4lab import experiments, files, workspace
+from dsv4lab import experiments, workspace
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, as_sentence
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.files import Json
 from dsv4lab.lab import Lab
 from dsv4lab.profile import from_json
 from dsv4lab.profile.fields import Count, Depth, Loose, Positive, Tokens
+from dsv4lab.report import presentation
 from dsv4lab.report.forms import Form, Names, read_form
 from dsv4lab.runs import FORMAT, Run, RunInfo
-from dsv4lab.server.diagnosis import KINDS
+from dsv4lab.tools.diagnosis import KINDS
 from dsv4lab.verdicts import FAILED, PASSED
 
 FOLDER = Path(__file__).parent / "studies"
@@ -148,7 +150,7 @@ def _fill(made: Run, name: str, study: Json) -> None:
     files.write_json(made.path / "run.json", info)
     for experiment in experiments.every().values():
         lab = Lab(made, settings, experiment.name)
-        if conclusion := experiment.published(lab, study):
+        if conclusion := presentation.of(experiment.name).published(lab, study):
             lab.results.conclude(_as_stated(conclusion))
     others, tables = Lab(made, settings, OTHERS), study.get("tables", {})
     if unshown := "load" not in study and study.get("other_results"):
@@ -164,4 +166,4 @@ def _fill(made: Run, name: str, study: Json) -> None:
 def _as_stated(conclusion: Conclusion) -> Conclusion:
     """A study's figures are all that there is. No reader can ask its server for more."""
     judged = [check for check in conclusion.checks if check.verdict in (PASSED, FAILED)]
-    return replace(conclusion, checks=judged or [experiments.PUBLISHED])
+    return replace(conclusion, checks=judged or [presentation.PUBLISHED])

@@ -6,14 +6,15 @@ They are drawn from its tables and records. One that holds a verdict is not, as 
 import contextlib
 from collections.abc import Callable
 
-from dsv4lab import files, pictures
+from dsv4lab.base import files, pictures
+from dsv4lab.base.files import Json
 from dsv4lab.display import Figure
 from dsv4lab.errors import LabError
 from dsv4lab.experiments import load, needle, stats, tool_calls
 from dsv4lab.experiments.sweep import exhibits
 from dsv4lab.experiments.sweep.series import Series
-from dsv4lab.files import Json
-from dsv4lab.results import Results
+from dsv4lab.experiments.sweep.stage import SweepSettings
+from dsv4lab.runs.results import Results
 from dsv4lab.server import provenance
 
 
@@ -28,7 +29,7 @@ def _arms(results: Results) -> list[Series]:
     for (arm,), trials in stats.grouped(_rows(results, "trials-trials"), "arm").items():
         values = list(dict.fromkeys(trial["value"] for trial in trials))
         lengths = sorted({trial["target_tokens"] for trial in trials})
-        series = Series(arm or "", results.run.profile.topk_sweep.key, values, lengths)
+        series = Series(arm or "", SweepSettings.of(results.run.profile).key, values, lengths)
         series.own, series.trials = str(own[series.name]), list(trials)
         series.timings = [record for record in timed if record.get("arm", "") == series.name]
         found.append(series)

@@ -14,17 +14,18 @@ from pathlib import Path
 from filelock import FileLock
 from markupsafe import Markup
 
-from dsv4lab import display, files, privacy, workspace
+from dsv4lab import display, workspace
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import Json, expand
+from dsv4lab.base.privacy import Scrubber
 from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import REPORT
-from dsv4lab.files import Json, expand
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.privacy import Scrubber
 from dsv4lab.report import article, documents, onefile, pages, summary
 from dsv4lab.report.choice import Choice, Title, is_hidden
-from dsv4lab.results import as_csv
 from dsv4lab.runs import Run, every_run, scan
+from dsv4lab.runs.results import as_csv
 from dsv4lab.verdicts import Check
 
 MARK = ".dsv4lab-site"
@@ -180,9 +181,8 @@ def link(index: Path, text: str = "Open the report") -> None:
 
 
 def conclude(index: Path) -> Conclusion:
-    text = "Runs in the report: {count}. It opens at {path}"
     shown = [path for path in index.parent.glob("runs/*") if not path.name.startswith("published-")]
-    line = say(text, count=len(shown), path=str(index))
+    line = say("Runs in the report: {count}. It opens at {path}", count=len(shown), path=str(index))
     checks = [
         Check.fact(say("The site has {page}", page=name), index.with_name(name).is_file())
         for name in (*pages.PAGES.values(), onefile.NAME)

@@ -6,17 +6,18 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dsv4lab import experiments, files, verdicts, workspace
+from dsv4lab import experiments, verdicts, workspace
 from dsv4lab import profile as profiles
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, as_sentence, clip, joined, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import REPORT, Experiment
-from dsv4lab.files import Json
 from dsv4lab.patches import catalogue, fast
 from dsv4lab.profile.flags import speculation
-from dsv4lab.report import failures
-from dsv4lab.results import Results, stored_rows
+from dsv4lab.report import failures, presentation
 from dsv4lab.runs import Run
+from dsv4lab.runs.results import Results, stored_rows
 from dsv4lab.server import engines, provenance, snapshot
 from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED, SKIPPED
 
@@ -102,9 +103,9 @@ def _stage(run: Run, stage: Experiment, met: list[Json]) -> Json:
         state["status"] = SKIPPED
     elif not state["ran"] and state["status"] == SKIPPED:  # an earlier stage failed
         state["status"] = "not reached"
-    executed, guide = run.path / "notebooks" / stage.notebook, OUTLINE["stages"].get(name, {})
-    state |= {"name": name, "title": stage.title, "place": stage.place, "failures": own}
-    state |= {"about": guide.get("about"), "leads": guide.get("leads")}
+    executed, guide = run.path / "notebooks" / stage.notebook, presentation.of(name)
+    state |= {"name": name, "title": stage.title, "place": guide.place, "failures": own}
+    state |= {"about": guide.about, "leads": guide.leads}
     state |= {"notebook": executed.stem if executed.is_file() else None} | stored
     if state["conclusion"]:
         state["conclusion"] = state["conclusion"] | {"facts": {}}
@@ -149,8 +150,9 @@ def _gaps(stage: Json) -> list[Json]:
     if stage["concluded"] and conclusion["verdict"] == stage["status"]:
         return list(conclusion["reasons"])
     if stage.get("damaged"):
-        text = "A stored file is damaged. `dsv4lab run --resume RUN` makes it again."
-        return [say(text).to_json()]
+        return [
+            say("A stored file is damaged. `dsv4lab run --resume RUN` makes it again.").to_json()
+        ]
     if stage["status"] == NOT_JUDGED and stage.get("reason"):
         return [as_sentence(clip(stage["reason"], 300)).to_json()]
     return [say("Its last attempt left no conclusion. Run its notebook to the end.").to_json()]
@@ -186,7 +188,7 @@ def facts(run: Run, stages: list[str], one: str | None = None) -> list[Json]:
 def _workload(run: Run, stage: str) -> Sentence | None:
     asked = [] if "published" in run.read() else run.records.last_attempts(stage=stage)
     experiment = experiments.every(stage)[stage]
-    said = experiment.workload(asked)
+    said = presentation.of(stage).workload(asked)
     return say("{stage}: {line}", stage=say(experiment.title), line=said) if said else None
 
 
@@ -273,8 +275,9 @@ def _bottlenecks(run: Run) -> Iterator[Sentence]:
         if id in known and (kernel := known[id].slows):
             yield say("The patch {id} runs this in plain torch: {kernel}.", id=id, kernel=kernel)
     if flags.get("enforce-eager"):
-        text = "Eager mode: no graphs are captured, so every step pays Python's launch overhead."
-        yield say(text)
+        yield say(
+            "Eager mode: no graphs are captured, so every step pays Python's launch overhead."
+        )
     if engines.is_vllm(run.profile) and not speculation(flags):
         yield say("No speculative decoding.")
 
@@ -331,7 +334,7 @@ def command(run: Run) -> str:
     if not (nearest := _from_shipped(run)):
         return f"dsv4lab bundle {run.name} --out repro && repro/scripts/run.sh"
     name, settings = nearest[0], nearest[1] | parameters(run)
-    if run.profile.needle.seed is None and run.records.of("needle"):
+    if profiles.value(run.profile, "needle.seed") is None and run.records.of("needle"):
         settings.setdefault("needle.seed", run.seed)
     words = ["dsv4lab", "run", name]
     if (machine := info.get("machine", {})).get("emulated"):  # it makes its own interpreter

@@ -13,16 +13,20 @@ from subprocess import PIPE, STDOUT, Popen
 import ipywidgets as w
 from packaging.version import Version
 
-from dsv4lab import display, pictures, privacy, processes
+from dsv4lab import display
 from dsv4lab import profile as profiles
+from dsv4lab.base import pictures, privacy, processes
+from dsv4lab.base.files import Json
 from dsv4lab.client.prompts import KEYS_PER_TASK
 from dsv4lab.conclusion import tokens_label
-from dsv4lab.experiments import every, launch, needle
-from dsv4lab.files import Json
-from dsv4lab.report import exhibits, published, site, summary
-from dsv4lab.results import Results
+from dsv4lab.experiments import launch, needle
+from dsv4lab.experiments.needle.stage import NeedleSettings
+from dsv4lab.report import exhibits, presentation, published, site, summary
 from dsv4lab.runs import Run, every_run
-from dsv4lab.server import kv, logs, provenance, registry
+from dsv4lab.runs.results import Results
+from dsv4lab.server import provenance, registry
+from dsv4lab.tools import kv_plan as kv
+from dsv4lab.tools.diagnosis import logs
 
 WRAPPING = {"flex_flow": "row wrap"}
 BADGES = {  # as in the report
@@ -204,7 +208,7 @@ def needle_playground(profile: str = "mini") -> None:
         served = profiles.load(up.profile) if up and up.profile in profiles.names() else loaded
         options = {"url": up.url, "model": up.model} if up else {"url": url.value}
         options |= {"lengths": length.value, "depths": round(depth.value, 2), "task": task.value}
-        options |= {"repeats": repeats.value, "style": served.needle.style}
+        options |= {"repeats": repeats.value, "style": NeedleSettings.of(served).style}
         earlier.update(every_run("needle"))
         job.start("needle", *(f"--{name}={value}" for name, value in options.items()))
         job.lines.insert(0, f"Asked {up.title if up else url.value}:")
@@ -265,7 +269,7 @@ def run_browser() -> None:
     def list_stages(_: object) -> None:
         names = list(chosen.value.read()["stages"]) if chosen.value else []
         stage.options = names
-        stage.value = min(names, key=lambda name: every(name)[name].place, default=None)
+        stage.value = min(names, key=lambda name: presentation.of(name).place, default=None)
         draw(None)
 
     def draw(_: object) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from dsv4lab.server import logs
+from dsv4lab.tools.diagnosis import logs
 
 LOCKS = ("build/lock_*", "build/*/build/lock")  # under the folder that AITER builds in
 WAITING = re.compile(r"waiting for baton release at (/.*\S)")

@@ -13,9 +13,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dsv4lab import files, privacy, processes, workspace
+from dsv4lab import workspace
+from dsv4lab.base import files, privacy, processes
+from dsv4lab.base.files import Json, expand
 from dsv4lab.errors import Failed
-from dsv4lab.files import Json, expand
 from dsv4lab.patches import pack
 from dsv4lab.profile.schema import Engine, Profile
 from dsv4lab.server import environment, indexes, weights

@@ -13,10 +13,11 @@ from typing import Any
 
 import psutil
 
-from dsv4lab import files, privacy, processes, workspace
+from dsv4lab import workspace
+from dsv4lab.base import files, privacy, processes
+from dsv4lab.base.files import Json
+from dsv4lab.base.processes import Output
 from dsv4lab.conclusion import Conclusion, bytes_label, say
-from dsv4lab.files import Json
-from dsv4lab.processes import Output
 from dsv4lab.verdicts import Check
 
 _FILE = files.data_beside(__file__, "environment.yaml")
@@ -306,9 +307,11 @@ def conclude(report: Json) -> Conclusion:
         lines.append(say("It differs from {study} in: {what}.", study=study, what=differing))
     else:
         lines.append(say("It matches {study}.", study=study))
-    text = "{tool} did not work: {state}"
     broken = report.get("broken_tools", ())
-    warnings = [say(text, tool=name, state=report["tools"][name]) for name in broken]
+    warnings = [
+        say("{tool} did not work: {state}", tool=name, state=report["tools"][name])
+        for name in broken
+    ]
     return Conclusion(lines, warnings, checks=_checks(report))
 
 

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from dsv4lab import experiments
 from dsv4lab import profile as profiles
-from dsv4lab.files import Json
+from dsv4lab.base.files import Json
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.profile.flags import speculation, speculation_flags
-from dsv4lab.profile.schema import Model
-from dsv4lab.server import canary, patching
+from dsv4lab.server import patching
+from dsv4lab.server.weights import canary
 
 CANARY_RECALL_TOKENS = 8192  # beyond this the canary misses needles on a sound stack too
 
@@ -20,7 +21,7 @@ def load(name: str | Path, settings: Settings = None, version: Version | None = 
     fitted = to_release(loaded, version)
     if fitted.model.source == "canary":
         fitted = profiles.change(profiles.change(fitted, _canary_limits(fitted)), settings)
-        fitted = profiles.change(fitted, {"model.id": _with_drafter(str(fitted.model.id), fitted)})
+        fitted = profiles.change(fitted, {"model.id": with_drafter(str(fitted.model.id), fitted)})
     fitted = patching.with_kernels(fitted)
     changed = profiles.differences(loaded, fitted)
     said = [f"{k}={profiles.written(new)}" for k, (_, new) in changed.items() if k != "releases"]
@@ -39,16 +40,6 @@ def to_release(profile: Profile, version: Version | None = None) -> Profile:
     return profile
 
 
-def canary_model(profile: Profile) -> Model:
-    return Model(source="canary", id=f"canary-{profile.canary.size}")
-
-
-def deep_canary_model(profile: Profile) -> Model:
-    """The canary with the real model's layers and the profile's drafter. A CPU keeps to four."""
-    shape = "canary-tiny" if profile.canary.size == "tiny" else canary.DEEP
-    return Model(source="canary", id=_with_drafter(shape, profile))
-
-
 def _drafter(profile: Profile) -> str | None:
     """Which of the canary's drafters the profile's speculation needs."""
     drafting = speculation(profile.engine.flags)
@@ -57,7 +48,7 @@ def _drafter(profile: Profile) -> str | None:
     return named[0] if named and not drafting.get("model") else None
 
 
-def _with_drafter(id: str, profile: Profile) -> str:
+def with_drafter(id: str, profile: Profile) -> str:
     drafter = _drafter(profile)
     return f"{canary.split(id)[0]}-{drafter}" if drafter else id
 
@@ -87,16 +78,7 @@ def canary_engine(profile: Profile) -> Json:
 
 def _canary_limits(profile: Profile) -> Json:
     """The changes that keep every stage within what the canary can do. It calls no tools."""
-    needles = {
-        name: {"tokens": min(case.tokens or 0, CANARY_RECALL_TOKENS)}
-        for name, case in profile.negative_cases.items()
-        if case.provoke == "needle"
-    }
-    return canary_engine(profile) | {
-        "needle.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.needle.lengths],
-        "audit.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.audit.lengths],
-        "accuracy.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.accuracy.lengths],
-        "topk_sweep.lengths": [min(n, CANARY_RECALL_TOKENS) for n in profile.topk_sweep.lengths],
-        "tool_calls": {"pass_mark": 0, "bfcl_pass_mark": 0, "speculation_toggle": {}},
-        **({"negative_cases": needles} if needles else {}),
-    }
+    changes = canary_engine(profile)
+    for section in experiments.sections():
+        changes |= section.for_the_canary(profile, CANARY_RECALL_TOKENS)
+    return changes

@@ -13,24 +13,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dsv4lab import files, privacy, processes, workspace
+from dsv4lab import workspace
+from dsv4lab.base import files, privacy, processes
+from dsv4lab.base.progress import QUIET_S
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed, Stopped
 from dsv4lab.profile import Profile, secret_flags
 from dsv4lab.runs import Run
-from dsv4lab.server import (
-    build_locks,
-    deploy,
-    engines,
-    logs,
-    offload,
-    patching,
-    registry,
-    surroundings,
-    weights,
-)
-from dsv4lab.server.diagnosis import Diagnosis, after_exit, diagnose_file
+from dsv4lab.server import build_locks, engines, offload, patching, registry, surroundings, weights
 from dsv4lab.server.registry import RunningServer, User
+from dsv4lab.tools import deploy
+from dsv4lab.tools.diagnosis import Diagnosis, after_exit, diagnose_file, logs
 
 ANY_PORT = "<a free port>"
 READ_AT_START = re.compile(r"^(VLLM|AITER|DSV4LAB_SECRET)_|_VISIBLE_DEVICES$")  # by the engine
@@ -269,7 +262,7 @@ def _await_ready(
             raise ServerFailed(what, diagnose_file(log).as_kind("build_lock", "stale"), server.log)
         news, last_line = next(progress)
         news = news if verbose else []
-        if not news and now - last_shown > processes.QUIET_S:
+        if not news and now - last_shown > QUIET_S:
             news = [f"still starting: {last_line}"]
         for line in news:
             print(f"  {now - started:4.0f} s  {line[:160]}")

@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from dsv4lab import profile
+from dsv4lab.base.files import Json
 from dsv4lab.client.endpoint import Endpoint, connect
 from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Sentence, say, seconds_label
 from dsv4lab.errors import BadInput, Failed, Stopped
-from dsv4lab.files import Json
 from dsv4lab.profile import Profile
-from dsv4lab.records import Failure, Request
 from dsv4lab.runs import Run
+from dsv4lab.runs.records import Failure, Request
 from dsv4lab.server import (
     engines,
     external,
-    kv,
+    kv_budget,
     launch,
-    logs,
     patching,
     preflight,
     provenance,
@@ -29,10 +28,10 @@ from dsv4lab.server import (
     snapshot,
     surroundings,
 )
-from dsv4lab.server.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_request
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.preflight.problems import Problem
 from dsv4lab.server.registry import RunningServer
+from dsv4lab.tools.diagnosis import KINDS, Diagnosis, diagnose_file, diagnose_request, logs
 
 # The sections of a profile that say how a server is run and asked.
 SECTIONS = ("model", "engine", "patches", "stack", "requests")
@@ -211,12 +210,12 @@ class Server:
         except ServerFailed as error:
             vars(self).pop("identity", None)  # the weights may be mended before the next try
             self.record_failure(error)
-            kv.remember(self.run, self.profile, error.diagnosis.figures)
+            kv_budget.remember(self.run, self.profile, error.diagnosis.figures)
             raise
         if started:
             log, seconds = Path(server.log), round(time.monotonic() - began, 1)
             figures = diagnose_file(log).figures
-            kv.remember(self.run, self.profile, figures)
+            kv_budget.remember(self.run, self.profile, figures)
             facts = {"log": log.name, "settings": self.differences, "figures": figures}
             self.store({"kind": "launch", "start": server.mark, "seconds": seconds, **facts})
             if verbose:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dsv4lab import files, overlay, patches, processes, workspace
+from dsv4lab import patches, workspace
+from dsv4lab.base import files, overlay, processes
+from dsv4lab.base.files import Json
+from dsv4lab.base.progress import Progress
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.files import Json
 from dsv4lab.patches import Install, catalogue, fast, own, pack, status, tables
 from dsv4lab.patches.defects import Defect
 from dsv4lab.patches.status import Survey
@@ -141,15 +143,21 @@ def _add_kernels(survey: Survey, name: str, engine: Engine | None) -> None:
     """They come last, since each was timed against what the other patches leave."""
     trial = fast.read(name)
     if not (trial and engine) or trial.canary is False or trial.stack != stack(survey, engine):
-        text = (
-            "The kernels are off: the trial {name} is missing, failed the canary, or was of "
-            "another GPU, software or patches."
+        survey.kernel_warnings.append(
+            say(
+                "The kernels are off: the trial {name} is missing, failed the canary, or was "
+                "of another GPU, software or patches.",
+                name=name,
+            )
         )
-        survey.kernel_warnings.append(say(text, name=name))
         return
     if not trial.canary:
-        text = "The kernels of the trial {name} are on, and have not passed the canary yet."
-        survey.kernel_warnings.append(say(text, name=name))
+        survey.kernel_warnings.append(
+            say(
+                "The kernels of the trial {name} are on, and have not passed the canary yet.",
+                name=name,
+            )
+        )
     for path, content in fast.Site(survey.install, survey.files).switched(trial).items():
         survey.files[path], survey.built[fast.ID] = content, "ours"
         survey.changed_by.setdefault(path, []).append(fast.ID)
@@ -238,7 +246,7 @@ def check_imports(planned: Survey, path: Path, python: str, env: dict[str, str])
     build_locks.clear(path / "aiter" / "jit")
     argv = [python, "-B", "-c", IMPORT, str(path), "vllm", *modules]
     env = env | variables(planned, env, path)
-    with processes.ticking("importing the patched vLLM"):
+    with Progress("importing the patched vLLM"):
         problem = processes.run(argv, IMPORT_TIMEOUT_S, env).problem
     if problem:
         raise Failed(

@@ -8,24 +8,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from dsv4lab import files
+from dsv4lab import experiments
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
 from dsv4lab.patches import pack, status
-from dsv4lab.profile import Profile, can_change_a_result, change, differences
+from dsv4lab.profile import Profile, arms, can_change_a_result, change, differences
 from dsv4lab.profile.schema import Model
 from dsv4lab.runs import Run, study_runs
-from dsv4lab.server import (
-    engines,
-    environment,
-    external,
-    fitting,
-    patching,
-    shards,
-    surroundings,
-    weights,
-)
+from dsv4lab.server import engines, environment, external, patching, surroundings, weights
+from dsv4lab.server.weights import shards
 
 SAMPLE_BYTES = 64 << 10
 PLACES = ("model.dir", "engine.python", "patches.pack", "patches.vllm_dir", "patches.files")
@@ -98,7 +91,7 @@ def server_changed(run: Run, profile: Profile) -> str | None:
 def _variants(profile: Profile) -> list[Profile]:
     """The profile, and the arms of its sweep that can be made."""
     found = [profile]
-    for changes in profile.topk_sweep.arms.values():
+    for changes in arms(profile).values():
         with contextlib.suppress(BadInput):  # the preflight reports it
             found.append(change(profile, changes))
     return found
@@ -234,12 +227,12 @@ def _models_asked(run: Run, stage: str | None) -> list[tuple[Model, str | None]]
     """Each model that a stage's stored requests went to, with its arm's engine."""
     asked = [r for r in run.records.of() if "outcome" in r and stage in (None, r.get("stage"))]
     asked = list({(r.get("arm"), r.get("start")): r for r in asked}.values())
-    arms, found = run.read().get("arms", {}), []
+    engines_of, found = run.read().get("arms", {}), []
     for record, settings in zip(asked, settings_of(run, asked), strict=True):
         arm, own = record.get("arm", ""), {k: settings[k] for k in MODEL_KEYS if k in settings}
         with contextlib.suppress(BadInput):
-            variant = change(run.profile, run.profile.topk_sweep.arms.get(arm, {}) | own)
-            found.append((variant.model, record.get("engine") or arms.get(arm)))
+            variant = change(run.profile, arms(run.profile).get(arm, {}) | own)
+            found.append((variant.model, record.get("engine") or engines_of.get(arm)))
     return found
 
 
@@ -252,7 +245,7 @@ def facts(run: Run, stage: str | None = None, profile: Profile | None = None) ->
     if published := info.get("published"):
         return {name: published[name] for name in ("model", "engine", "hardware")}
     known, asked = info.get("machine") or {}, _models_asked(run, stage)
-    planned = fitting.canary_model(profile) if stage == "canary" else profile.model
+    planned = experiments.every(stage)[stage].model(profile) if stage else profile.model
     models = [model for model, _ in asked] or [planned]
     found: Json = {"model": " / ".join(dict.fromkeys(map(weights.title, models)))}
     found |= {"asked": bool(asked), "stand_in": any(model.stand_in for model in models)}
@@ -280,8 +273,11 @@ def is_recast(run: Run) -> bool:
 
 def model_named(found: Json) -> Any:
     """The model of some `facts`, with its label if it is a stand-in."""
-    text = "{model}, a stand-in for DeepSeek-V4-Flash"
-    return say(text, model=found["model"]) if found.get("stand_in") else found["model"]
+    return (
+        say("{model}, a stand-in for DeepSeek-V4-Flash", model=found["model"])
+        if found.get("stand_in")
+        else found["model"]
+    )
 
 
 def source(run: Run, stage: str | None = None, profile: Profile | None = None) -> Sentence:
@@ -290,16 +286,23 @@ def source(run: Run, stage: str | None = None, profile: Profile | None = None) -
     model = model_named(found)
     values = {"model": model, "engine": found["engine"], "hardware": found["hardware"]}
     if published := info.get("published"):
-        text = "Published by {credit}. Not measured here. Its model is {model}, on {hardware}."
-        return say(text, credit=published["credit"], model=model, hardware=found["hardware"])
+        return say(
+            "Published by {credit}. Not measured here. Its model is {model}, on {hardware}.",
+            credit=published["credit"],
+            model=model,
+            hardware=found["hardware"],
+        )
     if not found["asked"] and not stage:
         return say("This run holds no request. Its profile names {model}.", model=model)
     if not profile.launches:
-        text = "Measured: {model}, at {url}, on hardware that the workbench cannot see."
         asked = run.requests(stage=stage)
         urls = [r.get("settings", {}).get("engine.url", run.profile.engine.url) for r in asked]
         where = " / ".join(map(str, dict.fromkeys(urls or [profile.engine.url])))
-        return say(text, model=model, url=where)
+        return say(
+            "Measured: {model}, at {url}, on hardware that the workbench cannot see.",
+            model=model,
+            url=where,
+        )
     if (info.get("machine") or {}).get("emulated"):
         return say("Emulated: {model}, with {engine} on {hardware}.", **values)
     return say("Measured: {model}, with {engine} on {hardware}.", **values)

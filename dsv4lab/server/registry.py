@@ -14,9 +14,10 @@ import psutil
 from filelock import FileLock
 from pydantic import TypeAdapter
 
-from dsv4lab import files, privacy, processes, workspace
+from dsv4lab import workspace
+from dsv4lab.base import files, privacy, processes
+from dsv4lab.base.processes import ProcessId
 from dsv4lab.errors import BadInput
-from dsv4lab.processes import ProcessId
 
 
 @dataclass(frozen=True)

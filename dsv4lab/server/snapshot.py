@@ -8,9 +8,9 @@ import os
 import re
 from collections.abc import Mapping
 
-from dsv4lab import files, privacy
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput, LabError
-from dsv4lab.files import Json
 from dsv4lab.patches import status
 from dsv4lab.runs import Run
 from dsv4lab.server import engines, patching, provenance

@@ -16,7 +16,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from dsv4lab import files, privacy, workspace
+from dsv4lab import workspace
+from dsv4lab.base import files, privacy
 from dsv4lab.conclusion import joined, say
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import Profile
@@ -127,8 +128,9 @@ def changed(run: Run, profile: Profile) -> str | None:
         if name.startswith("$"):
             before = then.get(name, say("not set"))
             after = now.get(name, say("not set"))
-            text = "{name} was {before} and is {after}"
-            differences.append(say(text, name=name[1:], before=before, after=after))
+            differences.append(
+                say("{name} was {before} and is {after}", name=name[1:], before=before, after=after)
+            )
         elif name in then and name in now:  # the others are those of a sweep's other arms
             differences.append(say("{name} has been edited", name=name))
     return joined(differences, "{first}; {second}") if differences else None

@@ -13,9 +13,10 @@ from pathlib import Path
 import images
 from packaging.version import InvalidVersion, Version
 
-from dsv4lab import files, processes, workspace
+from dsv4lab import workspace
+from dsv4lab.base import files, processes
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
 from dsv4lab.patches import install_at, parse_version
 from dsv4lab.profile.schema import Engine
 from dsv4lab.server import engines, environment

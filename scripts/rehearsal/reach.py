@@ -16,9 +16,10 @@ from pathlib import Path
 
 from authors import Authors, Edit
 
-from dsv4lab import files, runs
+from dsv4lab import runs
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput, LabError
-from dsv4lab.files import Json
 from dsv4lab.patches import catalogue, status
 from dsv4lab.patches.status import Survey
 from dsv4lab.runs import Run

@@ -18,12 +18,13 @@ import differences
 import engine
 import reach
 
-from dsv4lab import cli, processes
+from dsv4lab import cli, experiments
+from dsv4lab.base import processes
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput, LabError
-from dsv4lab.files import Json
 from dsv4lab.profile import Profile
-from dsv4lab.server import environment, fitting, kv
-from dsv4lab.server.kv import NoRule
+from dsv4lab.server import environment, fitting, kv_budget
+from dsv4lab.tools.kv_plan import NoRule
 
 # The canary has 4 layers for the real model's 43, so any GPU would hold any KV cache for it. This
 # pool is as tight as the real one: a full-length request fits, and twice that does not.
@@ -66,7 +67,7 @@ def fitted(name: str, settings: list[str]) -> Profile:
 def scaled(profile: Profile) -> Json:
     """Memory in proportion to the canary, which also lets several rehearsals share a GPU."""
     try:
-        pool = int(POOL_TO_NEED * kv.budget_of(profile).plan.needed_bytes())
+        pool = int(POOL_TO_NEED * kv_budget.budget_of(profile).plan.needed_bytes())
     except NoRule:
         pool = SPARE_POOL_BYTES
     flags = {"kv-cache-memory-bytes": pool, "gpu-memory-utilization": 0.02}
@@ -106,7 +107,7 @@ def settings_for(args: argparse.Namespace) -> list[str]:
         problem = processes.run([str(stack.python), "-c", CAN_PLANT, fault], 600).problem
         if problem:
             raise BadInput(problem)
-    model = fitting.canary_model(emulated)
+    model = experiments.find("canary").model(emulated)
     ours += words({"model": {"source": model.source, "id": model.id}})
     theirs += words(experts_setting(emulated))  # after theirs, which may say "auto"
     return ours + words(scaled(fitted(args.profile, ours + theirs))) + theirs

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from dsv4lab.experiments.canary import needles, probes
-from dsv4lab.server import canary
+from dsv4lab.server.weights import canary
 
 BLOCK_BYTES = 1_002_240
 HOW_IT_FAILS = {"always", "decode", "missed", "silent", "tokenizer", "crash"}

@@ -6,7 +6,8 @@ import harness
 import pytest
 import wheels
 
-from dsv4lab import files, patches
+from dsv4lab import patches
+from dsv4lab.base import files
 from dsv4lab.patches import PATCHED, Context, Source, catalogue
 from dsv4lab.patches.catalogue import causal_verify
 from dsv4lab.patches.catalogue.causal_verify import FILE

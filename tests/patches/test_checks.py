@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pytest
 import wheels
 
-from dsv4lab import overlay, patches
+from dsv4lab import patches
+from dsv4lab.base import overlay
 from dsv4lab.patches import PATCHED, Context, Source, Unrecognised, catalogue, status
 
 PREFILL = """

@@ -8,7 +8,8 @@ import wheels
 from harness import surveyed
 from helpers import FAKES, cli, cli_json, sets
 
-from dsv4lab import files, overlay, patches, verdicts
+from dsv4lab import patches, verdicts
+from dsv4lab.base import files, overlay
 from dsv4lab.patches import Source, catalogue, own, status
 from dsv4lab.patches.catalogue import causal_verify
 from dsv4lab.profile.schema import Engine, Patches

@@ -15,7 +15,8 @@ import wheels
 from helpers import ROOT
 from packaging.version import Version
 
-from dsv4lab import files, profile
+from dsv4lab import profile
+from dsv4lab.base import files
 from dsv4lab.errors import BadInput
 from dsv4lab.patches import Finding, catalogue, install_at, status
 from dsv4lab.runs import Run

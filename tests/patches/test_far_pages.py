@@ -12,7 +12,8 @@ import pytest
 import wheels
 from helpers import ROOT
 
-from dsv4lab import files, patches, profile
+from dsv4lab import patches, profile
+from dsv4lab.base import files
 from dsv4lab.patches import PATCHED, Context, fast, status
 from dsv4lab.patches.catalogue import SPARSE_OPS
 from dsv4lab.patches.catalogue import aiter_64bit_offsets as offsets

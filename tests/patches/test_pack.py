@@ -5,7 +5,8 @@ import wheels
 import yaml
 from packaging.version import Version
 
-from dsv4lab import files, patches, profile
+from dsv4lab import patches, profile
+from dsv4lab.base import files
 from dsv4lab.errors import BadInput
 from dsv4lab.patches import Source, pack, status
 from dsv4lab.patches.catalogue import SPARSE_OPS

@@ -5,11 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsv4lab import display
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, say
-from dsv4lab.experiments import BadInput, Experiment, Figure, Json, Lab, row_of
+from dsv4lab.display import Figure
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import row_of
 from dsv4lab.experiments.accuracy import fingerprint, harness, reading, scores
 from dsv4lab.experiments.accuracy.fingerprint import Fingerprint, Part
+from dsv4lab.experiments.accuracy.stage import AccuracySettings
 from dsv4lab.frames import Frame, to_frame
+from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, run_folder
 from dsv4lab.verdicts import Check
 
@@ -33,7 +38,7 @@ class Result:
 
 def plan(lab: Lab) -> Result:
     """Read the fingerprint to compare with, and find the task and its data. No server is asked."""
-    settings = lab.profile.accuracy
+    settings = AccuracySettings.of(lab.profile)
     folder = settings.against and run_folder(settings.against)
     other_run = Run(folder) if folder else None
     if other_run and other_run.key == lab.run.key and not lab.backend.differences:
@@ -134,19 +139,8 @@ def _own_fingerprint(records: list[Any]) -> Fingerprint:
     return fingerprint.of_records(own)
 
 
-def _paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
+def paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
     for part in fingerprint.compare(_own_fingerprint(first), _own_fingerprint(second)):
         sides = [f"noise {part.noise:.2g}", f"distance {part.distance or 0:.2g}"]
         yield row_of(f"fingerprint, {part.part}", sides, part.verdict)
     yield from scores.paired(scores.latest(first), scores.latest(second))
-
-
-Experiment(
-    "06c",
-    "accuracy",
-    "Accuracy",
-    switch="accuracy.enabled",
-    place=25,
-    asks=("fingerprint", "lm_eval"),
-    paired=_paired,
-).register()

@@ -14,14 +14,18 @@ from typing import Any, Literal, NamedTuple
 
 import pydantic
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+from dsv4lab.base.privacy import Scrubber
 from dsv4lab.client import background, logprobs, prompts
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.logprobs import Step
 from dsv4lab.client.reply import REFUSED, server_fault
 from dsv4lab.conclusion import Sentence, clip, say, tokens_label
-from dsv4lab.errors import Failed, NotJudged
-from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, stats
-from dsv4lab.privacy import Scrubber
+from dsv4lab.errors import BadInput, Failed, NotJudged
+from dsv4lab.experiments import stats
+from dsv4lab.experiments.accuracy.stage import AccuracySettings
+from dsv4lab.lab import Lab
 from dsv4lab.runs import find_run
 from dsv4lab.server import provenance
 
@@ -114,7 +118,7 @@ def is_usable(record: Any) -> bool:
 
 def ask(lab: Lab, baseline: Fingerprint | None = None) -> list[Any]:
     """Ask every text alone and among other streams. It stops after a record that is no use."""
-    limit, lengths = lab.profile.engine.max_model_len, lab.profile.accuracy.lengths
+    limit, lengths = lab.profile.engine.max_model_len, AccuracySettings.of(lab.profile).lengths
     limit = limit if limit and lab.profile.launches else lab.endpoint.max_model_len
     if limit and max(lengths, default=0) > limit:
         raise BadInput(f"accuracy.lengths is over this server's limit of {limit:,} tokens.")
@@ -138,7 +142,7 @@ def keep(lab: Lab, records: list[Any]) -> Fingerprint:
     """Make the fingerprint, and write it into the run, unless that file is the baseline."""
     taken = of_records(records)
     taken.source = Scrubber()(provenance.source(lab.run, lab.stage, lab.profile))
-    path, against = lab.run.path / FILE, lab.profile.accuracy.against
+    path, against = lab.run.path / FILE, AccuracySettings.of(lab.profile).against
     is_baseline = against and files.expand(against).resolve() == path.resolve()
     if not (is_baseline or lab.backend.differences):  # under other settings it is not the run's own
         files.write(path, taken.model_dump_json())
@@ -164,8 +168,11 @@ def is_lost(record: Any) -> bool:
 
 def why_unusable(record: Any) -> Sentence:
     if record["error"]:
-        text = "A {length} text of the fingerprint got no answer: {error}"
-        return say(text, length=record["length"], error=clip(record["error"], 300))
+        return say(
+            "A {length} text of the fingerprint got no answer: {error}",
+            length=record["length"],
+            error=clip(record["error"], 300),
+        )
     if not record["steps"]:
         return say("A {length} text of the fingerprint got no logprobs.", length=record["length"])
     return background.NOT_HELD

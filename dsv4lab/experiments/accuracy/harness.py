@@ -19,15 +19,18 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from dsv4lab import files, privacy, processes, workspace
+from dsv4lab import workspace
+from dsv4lab.base import children, files, privacy
+from dsv4lab.base.files import Json
+from dsv4lab.base.progress import Progress
 from dsv4lab.client import form
-from dsv4lab.client.endpoint import is_local
+from dsv4lab.client.endpoint import Endpoint, is_local
 from dsv4lab.client.reply import MAX_STORED_CHARS, Reply
 from dsv4lab.conclusion import clip
-from dsv4lab.errors import Failed, NotJudged, suggest
-from dsv4lab.experiments import BadInput, Endpoint, Json, Lab
+from dsv4lab.errors import BadInput, Failed, NotJudged, suggest
 from dsv4lab.experiments.accuracy.scores import PUBLISHED_SHOTS, PUBLISHED_TASK
-from dsv4lab.profile.schema import Accuracy
+from dsv4lab.experiments.accuracy.stage import AccuracySettings
+from dsv4lab.lab import Lab
 from dsv4lab.server import engines, weights
 
 ENVIRONMENT = "lm-eval"
@@ -119,7 +122,7 @@ def data_files(folder: Path, subset: str | None) -> dict[str, list[Path]]:
 class Task:
     """A task with its data. All that can be wrong with them shows before a server is started."""
 
-    def __init__(self, settings: Accuracy) -> None:
+    def __init__(self, settings: AccuracySettings) -> None:
         self.name, self.file = str(settings.task), task_file(str(settings.task))
         self.sources = _with_includes(self.file) if self.file else {}
         self.config: Json = dict(ChainMap(*self.sources.values()))
@@ -163,7 +166,7 @@ class Task:
 
 
 def _command(lab: Lab, endpoint: Endpoint, task: Task, folder: Path) -> list[str]:
-    settings = lab.profile.accuracy
+    settings = AccuracySettings.of(lab.profile)
     model: Json = {"model": endpoint.model, "base_url": f"{endpoint.url}/v1/completions"}
     model |= {"num_concurrent": settings.streams, "timeout": int(endpoint.timeout_s) or 1}
     model |= {"max_gen_toks": settings.max_tokens, "tokenized_requests": False}
@@ -198,8 +201,8 @@ def _execute(argv: list[str], env: dict[str, str], log: Path) -> str | None:
     with (
         files.writing(log),
         log.open("a", encoding="utf-8") as file,
-        processes.tied(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
-        processes.ticking("running lm-eval", lambda: progress),
+        children.tied(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
+        Progress("running lm-eval", note=lambda: progress),
     ):
         output = io.TextIOWrapper(process.stdout or io.BytesIO(), errors="replace")
         for line in map(privacy.redact, output):
@@ -246,7 +249,7 @@ def _cache_name(lab: Lab) -> str:
 
     The name is stored like an answer. So a new cache starts when stored answers no longer count.
     """
-    settings, records = lab.profile.accuracy, lab.run.records
+    settings, records = AccuracySettings.of(lab.profile), lab.run.records
     parts = [lab.backend.identity.answers, settings.streams, settings.max_tokens]
 
     def begin(endpoint: Endpoint) -> Json:
@@ -261,7 +264,7 @@ def _cache_name(lab: Lab) -> str:
 
 def run(lab: Lab, task: Task) -> Any:
     """Run the task, and return its record. The cases are records with the same `batch`."""
-    settings = lab.profile.accuracy
+    settings = AccuracySettings.of(lab.profile)
     question = settings.model_dump(include=DECIDING) | {"content": task.content}
 
     def request(endpoint: Endpoint) -> Json:

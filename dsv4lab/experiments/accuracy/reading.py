@@ -4,13 +4,15 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from dsv4lab import files
+from dsv4lab.base import files
 from dsv4lab.client import form
 from dsv4lab.conclusion import Conclusion, Sentence, say
-from dsv4lab.experiments import Lab, stats
+from dsv4lab.experiments import stats
 from dsv4lab.experiments.accuracy import fingerprint
 from dsv4lab.experiments.accuracy.fingerprint import Fingerprint, Part
-from dsv4lab.experiments.sweep.series import idle_indexer
+from dsv4lab.experiments.accuracy.stage import AccuracySettings
+from dsv4lab.experiments.needle.indexer import idle_indexer
+from dsv4lab.lab import Lab
 from dsv4lab.verdicts import Check
 
 ECHO_END_CHARS = 20  # of a prompt, by which its end is found in a reply that repeats it
@@ -35,7 +37,9 @@ def _answers(lab: Lab, records: list[Any]) -> Conclusion:
     """One check for each length and asking. After a request that was no use, none was sent."""
     found, last = Conclusion([]), records[-1]
     groups = stats.grouped(records, "length", "asking")
-    lengths = Counter(length for length, _ in fingerprint.texts(lab.profile.accuracy.lengths))
+    lengths = Counter(
+        length for length, _ in fingerprint.texts(AccuracySettings.of(lab.profile).lengths)
+    )
     for length, planned in lengths.items():
         names = {
             "alone": say("{length} texts, alone", length=length),
@@ -58,7 +62,7 @@ def _form(lab: Lab, records: list[Any]) -> Conclusion:
     """Fail on garbled text, which can agree with itself too. A stand-in may babble on raw text."""
     if lab.strength == "weak":
         return Conclusion([])
-    texts = fingerprint.texts(lab.profile.accuracy.lengths)
+    texts = fingerprint.texts(AccuracySettings.of(lab.profile).lengths)
     prompts = {files.digest(text): text for _, text in texts}
     replies = []
     for record in records:
@@ -78,7 +82,7 @@ def _noise(lab: Lab, taken: Fingerprint) -> Conclusion:
     parts = fingerprint.distances(taken)
     text = "The fingerprint has {steps} steps. Among other streams it moves by {noise:.2g}."
     line = say(text, steps=sum(map(len, parts.values())), noise=fingerprint.noise(taken))
-    longest = max(lab.profile.accuracy.lengths, default=1)
+    longest = max(AccuracySettings.of(lab.profile).lengths, default=1)
     found = Conclusion([line], idle_indexer(lab.profile, longest))
     for part, gaps in parts.items():
         name = say("agreement with itself in {part}", part=part)
@@ -90,18 +94,25 @@ def _noise(lab: Lab, taken: Fingerprint) -> Conclusion:
         else:
             found.checks.append(Check.fact(name, True))
     if tokens := fingerprint.impossible_tokens(taken):
-        text = "It wrote {token}, which it all but ruled out when it was asked the same again."
-        found.lines.append(say(text, token=repr(tokens[0])))
+        found.lines.append(
+            say(
+                "It wrote {token}, which it all but ruled out when it was asked the same again.",
+                token=repr(tokens[0]),
+            )
+        )
         found.checks.append(Check.fact(say("the tokens that it wrote"), False))
     if any(check.fault for check in found.checks):
-        text = "That is no rounding: the server does not agree with itself. Run the audit."
-        found.lines.append(say(text))
+        found.lines.append(
+            say("That is no rounding: the server does not agree with itself. Run the audit.")
+        )
     return found
 
 
 def with_no_baseline(lab: Lab) -> Conclusion:
-    text = "Nothing was compared. To compare another run with it, set against to {path}"
-    why = say(text, path=str(lab.run.path / fingerprint.FILE))
+    why = say(
+        "Nothing was compared. To compare another run with it, set against to {path}",
+        path=str(lab.run.path / fingerprint.FILE),
+    )
     return Conclusion([], checks=[Check.not_offered(say("a change of the model"), why)])
 
 
@@ -144,9 +155,16 @@ def _finding(parts: list[Part]) -> Sentence:
             text = "The model may have changed in: {parts}. Too few steps differ to be sure."
         line = say(text, parts=", ".join(part.part for part in changed or over))
         worst = max(changed or over, key=lambda part: part.distance or 0)
-        text = "{line} The largest distance is {distance:.2g}, against a limit of {limit:.2g}."
-        return say(text, line=line, distance=worst.distance or 0, limit=worst.limit)
+        return say(
+            "{line} The largest distance is {distance:.2g}, against a limit of {limit:.2g}.",
+            line=line,
+            distance=worst.distance or 0,
+            limit=worst.limit,
+        )
     if alike:
-        text = "No change was found in: {parts}. One below {limit:.2g} would not show."
-        return say(text, parts=", ".join(p.part for p in alike), limit=max(p.limit for p in alike))
+        return say(
+            "No change was found in: {parts}. One below {limit:.2g} would not show.",
+            parts=", ".join(p.part for p in alike),
+            limit=max(p.limit for p in alike),
+        )
     return say("The two fingerprints have too little in common to be compared.")

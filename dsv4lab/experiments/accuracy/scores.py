@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, say
-from dsv4lab.experiments import Json, Lab, row_of, stats
+from dsv4lab.experiments import row_of, stats
+from dsv4lab.experiments.accuracy.stage import AccuracySettings
+from dsv4lab.lab import Lab
 from dsv4lab.verdicts import Check
 
 # vLLM's recipe for DeepSeek-V4-Flash: lm-eval's GSM8K, 8-shot, at 128 streams.
@@ -53,16 +56,24 @@ def conclude(
         facts = {name: row[name] for name in ("task", "metric", "score")}
         line = say("{task} scores {score:.3f} ({metric}).", **facts)
         if row["low"] is not None:
-            text = "{line} Its 95% interval is {low:.3f} to {high:.3f}, over {cases} cases."
             count = row["cases"] or len(cases)
-            line = say(text, line=line, low=row["low"], high=row["high"], cases=count)
+            line = say(
+                "{line} Its 95% interval is {low:.3f} to {high:.3f}, over {cases} cases.",
+                line=line,
+                low=row["low"],
+                high=row["high"],
+                cases=count,
+            )
         found += Conclusion([line], headlines=[("Accuracy", line)])
         if row["published"]:
-            text = (
-                "vLLM's recipe reports {score} for DeepSeek-V4-Flash, with {shots} shots and 128 "
-                "streams."
+            found.lines.append(
+                say(
+                    "vLLM's recipe reports {score} for DeepSeek-V4-Flash, with {shots} shots "
+                    "and 128 streams.",
+                    score=PUBLISHED_SCORE,
+                    shots=PUBLISHED_SHOTS,
+                )
             )
-            found.lines.append(say(text, score=PUBLISHED_SCORE, shots=PUBLISHED_SHOTS))
     ours, baseline = by_prompt(cases), baseline or {}
     compared = {task for task, _ in baseline.keys() & ours.keys()}
     for (task,), group in stats.grouped(cases, "task").items():
@@ -81,7 +92,7 @@ def _of_task(
     lab: Lab, evaluation: Any, task: str, cell: stats.Cell, is_compared: bool
 ) -> Conclusion:
     """Judge a score by the pass mark, or else by the published score, or else by the other run."""
-    name, mark = say("the score of {task}", task=task), lab.profile.accuracy.pass_mark
+    name, mark = say("the score of {task}", task=task), AccuracySettings.of(lab.profile).pass_mark
     check = Check.on(name, [evaluation], planned=len(cell.trials), judged=cell.judged)
     if not mark and lab.strength == "weak":
         why = say("A stand-in has no score to reach, unless accuracy.pass_mark sets one.")
@@ -90,8 +101,12 @@ def _of_task(
         why = say("Its cases are not scored as right or wrong, so read its figures yourself.")
         return Conclusion([], checks=[replace(check, missing=why)])
     if cell.is_below(mark or 0):
-        text = "{what}: {score} right, which is below the pass mark of {mark:.0%}."
-        line = say(text, what=task, score=cell.score, mark=mark or 0)
+        line = say(
+            "{what}: {score} right, which is below the pass mark of {mark:.0%}.",
+            what=task,
+            score=cell.score,
+            mark=mark or 0,
+        )
         if not mark:
             line = say("With no right answer, nothing shows that the server works.")
         return Conclusion([line], checks=[replace(check, fault=True)], facts={"below_mark": True})
@@ -108,25 +123,51 @@ def _against_published(check: Check, cell: stats.Cell, shots: int) -> Conclusion
     low, high = cell.interval
     is_less = high < PUBLISHED_SCORE - SHORTFALL
     if is_less and shots == PUBLISHED_SHOTS:
-        text = "This server scores clearly less. For another model, set accuracy.pass_mark."
-        return Conclusion([say(text)], checks=[replace(check, fault=True)])
+        return Conclusion(
+            [say("This server scores clearly less. For another model, set accuracy.pass_mark.")],
+            checks=[replace(check, fault=True)],
+        )
     if is_less:
-        text = "It is clearly less, but with other shots. Ask with 8, or set accuracy.pass_mark."
-        check = replace(check, missing=say(text))
+        check = replace(
+            check,
+            missing=say(
+                "It is clearly less, but with other shots. Ask with 8, or set accuracy.pass_mark."
+            ),
+        )
     elif low < LOWEST_SHOWN:
-        text = "The cases are too few to rule out a score under {score}. Raise accuracy.cases."
-        check = replace(check, missing=say(text, score=LOWEST_SHOWN))
+        check = replace(
+            check,
+            missing=say(
+                "The cases are too few to rule out a score under {score}. Raise accuracy.cases.",
+                score=LOWEST_SHOWN,
+            ),
+        )
     return Conclusion([], checks=[check])
 
 
 def _against_baseline(row: Json) -> Conclusion:
-    text = "Case by case against the other run: {lost} lost and {won} won. Verdict: {verdict}."
-    line = say(text, lost=row["lost"], won=row["won"], verdict=say(row["verdict"]))
+    line = say(
+        "Case by case against the other run: {lost} lost and {won} won. Verdict: {verdict}.",
+        lost=row["lost"],
+        won=row["won"],
+        verdict=say(row["verdict"]),
+    )
     name = say("the comparison with the other run")
     if row["verdict"] != stats.TOO_FEW:
         return Conclusion([line], checks=[Check.fact(name, row["verdict"] != stats.WORSE)])
-    text = "The cases are too few to rule out a change of {share:.0%}. Raise accuracy.cases."
-    return Conclusion([line], checks=[Check.not_made(name, say(text, share=WIDEST_CHANGE))])
+    return Conclusion(
+        [line],
+        checks=[
+            Check.not_made(
+                name,
+                say(
+                    "The cases are too few to rule out a change of {share:.0%}. Raise "
+                    "accuracy.cases.",
+                    share=WIDEST_CHANGE,
+                ),
+            )
+        ],
+    )
 
 
 def latest(records: list[Any]) -> Outcomes:

@@ -14,19 +14,32 @@ from dataclasses import replace
 from typing import Any
 
 from dsv4lab import display, verdicts
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, Sentence, clip, joined, lengths_label, say, seconds_label
-from dsv4lab.experiments import Experiment, Figure, Json, Lab, row_of, stats
+from dsv4lab.display import Figure
+from dsv4lab.experiments import row_of, stats
 from dsv4lab.experiments.audit import cache_use, chats, decoding, replay, streams, usage
 from dsv4lab.experiments.audit.examining import CHECKS, OF_CHATS, examine
 from dsv4lab.experiments.audit.probes import TEXT
 from dsv4lab.experiments.audit.requests import SHORT_ANSWER_TOKENS
 from dsv4lab.experiments.audit.state import Audit, is_right
-from dsv4lab.experiments.sweep.series import idle_indexer
+from dsv4lab.experiments.needle.indexer import idle_indexer
 from dsv4lab.frames import Frame, to_frame
+from dsv4lab.lab import Lab
 from dsv4lab.profile.flags import speculation
 from dsv4lab.verdicts import Check
 
-__all__ = ["conclude", "cost", "examine", "example", "figure", "listing", "replay", "show", "table"]
+__all__ = [
+    "conclude",
+    "cost",
+    "examine",
+    "example",
+    "figure",
+    "listing",
+    "replay",
+    "show",
+    "table",
+]
 # About so many tokens has each of the small prompts.
 STORY_TOKENS, CHAT_TOKENS, TOOL_TOKENS, OTHER_STREAM_TOKENS = 24, 44, 200, 70
 THOUGHT_TOKENS = 100
@@ -58,18 +71,34 @@ def cost(lab: Lab) -> list[Sentence]:
     written = stories * SHORT_ANSWER_TOKENS + min(settings.output_tokens, audit.limit)
     written += talks * THOUGHT_TOKENS + texts * decoding.DECODED_TOKENS
     written += settings.streams * OTHER_STREAM_TOKENS
-    text = (
-        "The audit sends about {requests:,} requests, with {prompt:,} tokens to prefill and about "
-        "{output:,} to write. It asks up to {again:,} tokens again, which a prefix cache makes "
-        "cheap."
-    )
     requests = len(sizes) + len(again)
-    lines = [say(text, requests=requests, prompt=sum(sizes), again=sum(again), output=written)]
+    lines = [
+        say(
+            "The audit sends about {requests:,} requests, with {prompt:,} tokens to prefill "
+            "and about {output:,} to write. It asks up to {again:,} tokens again, which a "
+            "prefix cache makes cheap.",
+            requests=requests,
+            prompt=sum(sizes),
+            again=sum(again),
+            output=written,
+        )
+    ]
     timed = [r for r in stats.cold(lab.run.records.of("needle")) if r["outcome"] == "pass"]
     if rates := {r["target_tokens"]: r["seconds"] / r["target_tokens"] for r in timed}:
         seconds = sum(n * rates[min(rates, key=lambda seen: abs(seen - n))] for n in sizes)
-        lines.append(say(TEXT["time"], time=seconds_label(max(seconds, 1))))
-    return [*lines, say(TEXT["more"])]
+        lines.append(
+            say(
+                "Going by this run's needles, the prefills take about {time}.",
+                time=seconds_label(max(seconds, 1)),
+            )
+        )
+    return [
+        *lines,
+        say(
+            "A server without /tokenize gets one more prefill of each length. Confirming a "
+            "miss, or narrowing down a finding, takes more requests of that size or smaller."
+        ),
+    ]
 
 
 def example(lab: Lab) -> str:
@@ -165,13 +194,10 @@ def _longest_prompt(audit: Audit) -> int:
 
 def _not_tried(audit: Audit) -> Sentence:
     records = [record for record in audit.asker.records.values() if "flaw" not in record]
-    text = (
-        "Not tried: prompts over {prompt:,} tokens, answers over {answer:,} tokens, more than "
-        "{streams} streams, a cache that has been used further, "
-        "and long prompts with tools or JSON."
-    )
     return say(
-        text,
+        "Not tried: prompts over {prompt:,} tokens, answers over {answer:,} tokens, more than "
+        "{streams} streams, a cache that has been used further, and long prompts with tools "
+        "or JSON.",
         prompt=_longest_prompt(audit),
         answer=max(record["completion_tokens"] or 0 for record in records),
         streams=audit.settings.streams if audit.status("streams") == verdicts.PASSED else 1,
@@ -182,8 +208,17 @@ def _excused(audit: Audit) -> list[Sentence]:
     """What explains the wrong replies in the figure of an audit that passed."""
     records = audit.asker.records.values()
     count = sum(record["check"] in OF_CHATS and "flaw" in record for record in records)
-    text = "Chats with a flaw that the model may make by itself, and which is excused: {count}."
-    return [say(text, count=count)] if count else []
+    return (
+        [
+            say(
+                "Chats with a flaw that the model may make by itself, and which is excused: "
+                "{count}.",
+                count=count,
+            )
+        ]
+        if count
+        else []
+    )
 
 
 def conclude(audit: Audit) -> Conclusion:
@@ -194,20 +229,44 @@ def conclude(audit: Audit) -> Conclusion:
         findings.append({"check": finding.check, "message": finding.line, "request": None})
         if finding.rounds:
             findings[-1]["request"] = path = str(replay.save(audit.lab, finding))
-            lines.append(say(TEXT["replay"], path=path))
+            lines.append(
+                say("To send that again: dsv4lab audit --url URL --replay {path}", path=path)
+            )
     checks, statuses = list(_checks(audit)), _statuses(audit)
     verdict = verdicts.decide(checks)
     made = sum(status == verdicts.PASSED for status in statuses.values())
     if findings:
-        lines.insert(0, say(TEXT["fails"], count=len(findings)))
+        lines.insert(
+            0, say("The server gives wrong answers. Findings: {count}.", count=len(findings))
+        )
     elif verdict == verdicts.PASSED:
         longest = _longest_prompt(audit)
-        lines = [say(TEXT["passes"], made=made, longest=longest), cache_use.reach(audit)]
-        lines += [_not_tried(audit), say(TEXT["unseen"])]
+        lines = [
+            say(
+                "The audit found nothing wrong in {made} checks, with prompts of up to "
+                "{longest:,} tokens.",
+                made=made,
+                longest=longest,
+            ),
+            cache_use.reach(audit),
+        ]
+        lines += [
+            _not_tried(audit),
+            say(
+                "It cannot see a rare fault, or a model that has only become less accurate. "
+                "For that, use the accuracy notebook."
+            ),
+        ]
         notes += idle_indexer(audit.lab.profile, longest) + _excused(audit)
     else:
-        text = "The audit could not judge every check. It found nothing wrong in {made} of {total}."
-        lines = [say(text, made=made, total=len(statuses))]
+        lines = [
+            say(
+                "The audit could not judge every check. It found nothing wrong in {made} of "
+                "{total}.",
+                made=made,
+                total=len(statuses),
+            )
+        ]
     facts: Json = {"findings": findings}
     facts["skipped"] = [{"check": check, "message": why} for check, why in audit.skipped]
     facts["not_judged"] = [{"check": check, "message": why} for check, why in audit.left_open]
@@ -216,7 +275,7 @@ def conclude(audit: Audit) -> Conclusion:
     return Conclusion(lines, notes, badges=[badge], facts=facts, checks=checks)
 
 
-def _paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
+def paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
     old, new = (
         next((r["statuses"] for r in records if r["kind"] == "audit_checks"), Json())
         for records in (first, second)
@@ -226,14 +285,3 @@ def _paired(first: list[Any], second: list[Any]) -> Iterator[Json]:
         if {verdicts.PASSED, verdicts.FAILED}.intersection(pair):
             verdict = stats.SAME if pair[0] == pair[1] else stats.TURNS.get(pair, stats.UNLIKE)
             yield row_of(f"audit, {check}", pair, verdict)
-
-
-Experiment(
-    "06b",
-    "audit",
-    "Audit",
-    switch="audit.enabled",
-    place=5,
-    asks=("audit", "audit_steps"),
-    paired=_paired,
-).register()

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.experiments.audit.probes import Probe
+from dsv4lab.experiments.audit.records import AuditRecord
 from dsv4lab.experiments.audit.state import Audit, is_certain, is_right, is_wrong
-from dsv4lab.records import AuditRecord
 
 CONTROLS = 8  # fresh needles in a row that must go wrong
 MOST_FILLERS = 64
@@ -40,11 +40,12 @@ def _fresh(audit: Audit, probe: Probe) -> Probe:
 
 def _find(audit: Audit, probe: Probe, record: AuditRecord) -> None:
     used = used_tokens(audit, record["start"])
-    text = (
+    condition = say(
         "Once the cache has been used far (after {used:,} tokens of traffic, a prompt of "
-        "{tokens:,} tokens that was right at first)"
+        "{tokens:,} tokens that was right at first)",
+        used=used,
+        tokens=probe.tokens,
     )
-    condition = say(text, used=used, tokens=probe.tokens)
     tries = used // probe.tokens + CONTROLS
     audit.find("cache_use", condition, record, [probe], tries=tries, advice=ADVICE)
 
@@ -102,6 +103,9 @@ def reach(audit: Audit) -> Sentence:
     text = "The last needles came after the audit had put {used:,} tokens into the cache."
     line = say(text, used=audit.used_tokens)
     if audit.served_tokens:
-        text = "{line} By /metrics, the server had handled {served:,} tokens since its start."
-        return say(text, line=line, served=audit.served_tokens)
+        return say(
+            "{line} By /metrics, the server had handled {served:,} tokens since its start.",
+            line=line,
+            served=audit.served_tokens,
+        )
     return line

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from random import Random
 
+from dsv4lab.base.files import Json
 from dsv4lab.client import prompts
 from dsv4lab.conclusion import say
-from dsv4lab.experiments import Json
 
 PLAIN = "plain"
 # Each shape of a chat, with the condition that it gives a finding.

@@ -6,16 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.client import background, logprobs, traffic
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.logprobs import Step, steps_of
 from dsv4lab.client.reply import PASSING
 from dsv4lab.conclusion import Sentence, say
-from dsv4lab.experiments import Endpoint, Json, Lab, needle
-from dsv4lab.experiments.audit.probes import TEXT, WORDS, Asker, Declined, NoAnswer, NoLoad
+from dsv4lab.experiments import needle
+from dsv4lab.experiments.audit.probes import WORDS, Asker, Declined, NoAnswer, NoLoad
 from dsv4lab.experiments.audit.requests import Request
 from dsv4lab.experiments.audit.state import Audit, Finding
 from dsv4lab.experiments.audit.streams import LONGEST_TOKENS
+from dsv4lab.lab import Lab
 from dsv4lab.profile.flags import speculation
 
 DECODED_TOKENS = 144  # past the sliding window
@@ -123,11 +126,13 @@ class Text:
             for prefilled in steps_of(record)[:1]:
                 if is_impossible(step, prefilled):
                     best = max(prefilled.top, key=prefilled.top.__getitem__)
-                    text = (
+                    return say(
                         "step {step} wrote {token}, which a prefill of the same text finds "
-                        "impossible (it expects {expected})"
+                        "impossible (it expects {expected})",
+                        step=at + 1,
+                        token=repr(step.token),
+                        expected=repr(best),
                     )
-                    return say(text, step=at + 1, token=repr(step.token), expected=repr(best))
         return None
 
     def _suspects(self) -> Iterator[tuple[int, Step]]:
@@ -161,11 +166,17 @@ def disagreement(pairs: list[tuple[Step, Step]]) -> Sentence | None:
     if len(apart) < max(FEWEST_STEPS, DISAGREEING_SHARE * len(pairs)):
         return None
     if not all(step.top for pair in apart for step in pair):
-        return say(TEXT["no_numbers"])
+        return say("the logprobs are missing or are not numbers")
     decoded, prefilled = (max(step.top.items(), key=lambda item: item[1]) for step in apart[0])
     tops = {"decoded": "{!r} at {:.2f}".format(*decoded)}
     tops["prefilled"] = "{!r} at {:.2f}".format(*prefilled)
-    return say(TEXT["apart"], count=len(apart), steps=len(pairs), **tops)
+    return say(
+        "the logprobs differ from a prefill of the same tokens at {count} of {steps} steps: "
+        "first {decoded}, against {prefilled}",
+        count=len(apart),
+        steps=len(pairs),
+        **tops,
+    )
 
 
 def short_texts(audit: Audit) -> int:
@@ -175,14 +186,19 @@ def short_texts(audit: Audit) -> int:
 def _cases(audit: Audit) -> Iterator[tuple[Sentence, str, int, int]]:
     """Each case's condition and prompt, with its tokens to decode and its streams."""
     seed, opening = audit.lab.run.seed % 10**6, WORDS["opening"]
-    yield say(TEXT["when decode"]), f"{seed + 1}.{opening}", DECODED_TOKENS, 1
+    yield say("In decoding"), f"{seed + 1}.{opening}", DECODED_TOKENS, 1
     for sound in audit.sound_tokens[2:3]:
         tokens = min(sound, audit.limit - LONG_DECODED_TOKENS - 64, LONGEST_TOKENS)
         whole = needle.prompt(audit.asker.labs["completion"], needle.Trial(tokens, 0))
         prompt = whole.rpartition(" ...")[0] + " ..." + opening
-        yield say(TEXT["when decode long"], tokens=tokens), prompt, LONG_DECODED_TOKENS, 1
+        yield (
+            say("In decoding after a prompt of about {tokens:,} tokens", tokens=tokens),
+            prompt,
+            LONG_DECODED_TOKENS,
+            1,
+        )
     if audit.streams > 1:
-        condition = say(TEXT["when decode streams"], streams=audit.streams)
+        condition = say("In decoding among {streams} concurrent streams", streams=audit.streams)
         yield condition, f"{seed + audit.streams}.{opening}", LONG_DECODED_TOKENS, audit.streams
 
 
@@ -190,7 +206,7 @@ def _find(audit: Audit, condition: Sentence, evidence: Sentence, text: Text, tri
     body = {"prompt": text.prompt, "max_tokens": text.max_tokens, "logprobs": logprobs.TOP}
     request = Request(path="/v1/completions", body=body | {"temperature": 0})
     rounds = [[request] * text.streams]
-    advice = say(TEXT["try decode"])
+    advice = say("Try --enforce-eager, then no --speculative-config.")
     audit.findings.append(Finding("decode", condition, evidence, advice, rounds, tries))
 
 
@@ -204,7 +220,7 @@ def check(audit: Audit) -> None:
             audit.leave_open("decode", background.NOT_HELD)
             continue
         if not text.steps and "decode" not in audit.made:
-            return audit.skip("decode", say(TEXT["no_logprobs"]))
+            return audit.skip("decode", say("The server gives no logprobs for a completion."))
         pairs = text.pairs()
         if evidence := disagreement(pairs):
             return _find(audit, condition, evidence, text, 1)
@@ -219,7 +235,7 @@ def check(audit: Audit) -> None:
         prompt = f"{audit.lab.run.seed % 10**6}. {WORDS['short']['completion'].format(topic)}Once"
         text = Text(audit.asker, prompt, DECODED_TOKENS)
         if evidence := text.impossible_token():
-            return _find(audit, say(TEXT["when decode"]), evidence, text, REPLAY_TRIES)
+            return _find(audit, say("In decoding"), evidence, text, REPLAY_TRIES)
     return None
 
 
@@ -247,8 +263,16 @@ def drafts(audit: Audit, before: Json, after: Json) -> None:
     if drafted >= FEWEST_DRAFTS:
         audit.made.add("drafts")
         if accepted < LOWEST_ACCEPTANCE * drafted:
-            evidence = say(TEXT["rejected"], share=accepted / drafted, count=int(drafted))
-            condition, advice = say(TEXT["when drafts"]), say(TEXT["try drafts"])
+            evidence = say(
+                "only {share:.0%} of {count:,} draft tokens were accepted, though the answers "
+                "copy the prompt",
+                share=accepted / drafted,
+                count=int(drafted),
+            )
+            condition, advice = (
+                say("With speculative decoding"),
+                say("Try without --speculative-config, and measure GSM8K both ways."),
+            )
             audit.findings.append(Finding("drafts", condition, evidence, advice, []))
     elif speculation(audit.lab.profile.engine.flags):
-        audit.skip("drafts", say(TEXT["no_drafts"]))
+        audit.skip("drafts", say("/metrics showed too few drafts."))

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import Failed, Stopped
-from dsv4lab.experiments import Lab
 from dsv4lab.experiments.audit import cache_use, chats, decoding, stories, streams, usage
 from dsv4lab.experiments.audit.lengths import Lengths, StillThinking
 from dsv4lab.experiments.audit.probes import NO_OVERLAP, TEXT, Declined, NoAnswer, NoLoad, Refused
 from dsv4lab.experiments.audit.state import TRY_PARSERS, Audit, is_leak
+from dsv4lab.lab import Lab
 from dsv4lab.profile.flags import speculation
 from dsv4lab.verdicts import NOT_JUDGED
 
@@ -34,7 +34,7 @@ def examine(lab: Lab) -> Audit:
     """Make every check. One whose result would only repeat an earlier finding is not judged."""
     audit = Audit(lab)
     lengths = Lengths(audit)
-    why = say(TEXT["hidden"])
+    why = say("An earlier finding would hide its result.")
     try:
         _make_checks(audit, lengths)
     except StillThinking:
@@ -44,7 +44,7 @@ def examine(lab: Lab) -> Audit:
         why = _refusal(error)
         audit.leave_open(audit.asker.check, why)
     except NoAnswer as error:
-        why = say(TEXT["stopped"])
+        why = say("The audit stopped at a request with no answer.")
         _unanswered(audit, error)
     _stray_flaw(audit)
     lengths.what_was_not_seen()
@@ -90,7 +90,14 @@ def _stray_flaw(audit: Audit) -> None:
             continue
         if record["key"] and audit.is_flawed(probe, record):
             condition = say("Now and then, with no pattern")
-            advice = TRY_PARSERS if is_leak(record) else say(TEXT["try short"])
+            advice = (
+                TRY_PARSERS
+                if is_leak(record)
+                else say(
+                    "Try VLLM_ROCM_USE_AITER=0, and run `dsv4lab canary` and `dsv4lab patch "
+                    "status` on this stack."
+                )
+            )
             audit.find(record["check"], condition, record, [probe], tries=32, advice=advice)
             return
 
@@ -104,7 +111,7 @@ def _make(audit: Audit, check: str, make: Callable[[Audit], None]) -> None:
         audit.leave_open(check, NO_OVERLAP)
     except (Refused, Declined) as error:
         if isinstance(error, Refused) and check in OPTIONAL:
-            audit.skip(check, say(TEXT["refused"], error=error.reason))
+            audit.skip(check, say("The server refused its request: {error}", error=error.reason))
             return
         audit.leave_open(check, _refusal(error))
         audit.streams = min(audit.streams, 1)  # the other checks can do without company
@@ -117,19 +124,21 @@ def _is_cache_use(audit: Audit, since: int) -> bool:
     if audit.status("cache_use") != "failed":
         return False
     for hidden in audit.findings[since:-1]:
-        audit.leave_open(hidden.check, say(TEXT["hidden"]))
+        audit.leave_open(hidden.check, say("An earlier finding would hide its result."))
     del audit.findings[since:-1]
     return True
 
 
 def _refusal(error: NoAnswer) -> Sentence:
-    text = "The server refused a request. Mend the cause, and run the audit again: {error}"
-    return say(text, error=error.reason)
+    return say(
+        "The server refused a request. Mend the cause, and run the audit again: {error}",
+        error=error.reason,
+    )
 
 
 def _condition(audit: Audit, error: NoAnswer) -> Sentence:
     if not error.probes:
-        return say(TEXT["when logprobs"])
+        return say("When asked for the logprobs of decoding")
     first = error.probes[0]
     if isinstance(first, chats.Chat):
         condition = chats.CONDITIONS[first.shape]
@@ -137,16 +146,16 @@ def _condition(audit: Audit, error: NoAnswer) -> Sentence:
     if first.sampled and audit.asker.check == "sampling":
         return stories.WHEN_SAMPLING
     if len(error.probes) > 1:
-        return say(TEXT["when many"], streams=len(error.probes))
+        return say("With {streams} concurrent streams", streams=len(error.probes))
     if not first.tokens:
-        return say(TEXT["when writing"], tokens=first.output_tokens)
+        return say("When writing an answer of up to {tokens:,} tokens", tokens=first.output_tokens)
     name = "when cache" if audit.asker.check == "cache" else "when truncated"
     return say(TEXT[name], tokens=first.tokens)
 
 
 def _unanswered(audit: Audit, error: NoAnswer) -> None:
     """Make a finding of a request with no answer, and have the server's state diagnosed."""
-    check, advice = audit.asker.check, say(TEXT["try failed"])
+    check, advice = audit.asker.check, say("Give the server's log to `dsv4lab diagnose`.")
     rounds = [error.probes] * (1 + (check == "cache")) if error.probes else []
     audit.find(check, _condition(audit, error), error.record, *rounds, advice=advice)
     try:

@@ -8,7 +8,8 @@ from dsv4lab.client.reply import hit_cache
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import needle, stats
 from dsv4lab.experiments.audit import cache_use
-from dsv4lab.experiments.audit.probes import MIDDLE, TEXT, Probe, Refused
+from dsv4lab.experiments.audit.probes import MIDDLE, Probe, Refused
+from dsv4lab.experiments.audit.records import AuditRecord
 from dsv4lab.experiments.audit.state import (
     DOUBTFUL,
     NO_LIMIT,
@@ -20,8 +21,7 @@ from dsv4lab.experiments.audit.state import (
     is_right,
     is_wrong,
 )
-from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
-from dsv4lab.records import AuditRecord
+from dsv4lab.model import COMPRESSION, WINDOW_TOKENS
 
 Asked = tuple[Probe, AuditRecord]
 CONFIRMING_MISSES, CLEARING_PASSES = 4, 2
@@ -61,14 +61,28 @@ class Lengths:
             try:
                 if not self._group(counts):
                     if counts != audit.counts[-1]:
-                        audit.leave_open("length", say(TEXT["not_longer"], tokens=counts[-1]))
+                        audit.leave_open(
+                            "length",
+                            say(
+                                "Prompts beyond {tokens:,} tokens were not asked, since a "
+                                "shorter one went wrong.",
+                                tokens=counts[-1],
+                            ),
+                        )
                     return
             except Refused as error:  # a server that states no limit may still have one
                 status = error.record["http_status"]
                 too_long = status == 413 or (status == 400 and TOO_LONG.search(error.reason))
                 if not (too_long and audit.limit == NO_LIMIT and audit.sound_tokens):
                     raise
-                audit.skip("length", say(TEXT["too_long"], tokens=counts[0], error=error.reason))
+                audit.skip(
+                    "length",
+                    say(
+                        "The server refused a prompt of {tokens:,} tokens: {error}",
+                        tokens=counts[0],
+                        error=error.reason,
+                    ),
+                )
                 break
 
     def finish(self) -> None:
@@ -90,7 +104,13 @@ class Lengths:
             if audit.style != "chat":
                 raise
             audit.style = audit.story_style = "completion"
-            audit.skip("short", say(TEXT["no_chat"], error=error.reason))
+            audit.skip(
+                "short",
+                say(
+                    "The server refused a chat request, so completions were used: {error}",
+                    error=error.reason,
+                ),
+            )
             record = self.asker.ask(audit.needle(tokens))
         if record["reasoning"]:
             audit.answer_tokens = max(audit.answer_tokens, min(THINKING_TOKENS, audit.limit // 4))
@@ -135,14 +155,27 @@ class Lengths:
         shown = [miss for miss in misses if is_certain(miss[1])] or misses
         if chance < UNLIKELY or any(is_certain(record) for _, record in misses):
             probe, record = shown[0]
-            self.audit.find("length", say(TEXT["when often"], **facts), record, [probe], tries=8)
+            self.audit.find(
+                "length",
+                say(
+                    "Often at a prompt length of about {tokens:,} tokens, with no steady "
+                    "pattern ({count} of {asked} needles)",
+                    **facts,
+                ),
+                record,
+                [probe],
+                tries=8,
+            )
             return True
         if chance < DOUBTFUL:
-            text = (
-                "At about {tokens:,} tokens, {count} of {asked} needles were missed. "
-                "Measure that rate with `dsv4lab needle`."
+            self.audit.leave_open(
+                "length",
+                say(
+                    "At about {tokens:,} tokens, {count} of {asked} needles were missed. "
+                    "Measure that rate with `dsv4lab needle`.",
+                    **facts,
+                ),
             )
-            self.audit.leave_open("length", say(text, **facts))
         return False
 
     def _from_the_start(self, tokens: int) -> Asked | None:
@@ -158,7 +191,16 @@ class Lengths:
             return shorter
         del self.verdicts[tokens, 0.0]
         self.asked = {p: r for p, r in self.asked.items() if (p.tokens, p.depth) != (tokens, 0.0)}
-        audit.skip("length", say(TEXT["model_limit"], tokens=tokens, right=nearly))
+        audit.skip(
+            "length",
+            say(
+                "A needle at the very start was found at {right:,} tokens, and not at "
+                "{tokens:,}. That is so near the limit that it may be the model's own, and it "
+                "was not judged.",
+                tokens=tokens,
+                right=nearly,
+            ),
+        )
         return None
 
     def ask(self, tokens: int, depth: float, words: int) -> Asked:
@@ -194,7 +236,14 @@ class Lengths:
         short = (audit.needle(audit.counts[0][0], words=words) for words in range(CHAT_TRIES))
         if works := any(is_right(self.asker.ask(probe)) for probe in short):
             audit.style, audit.extra = "completion", 0
-            audit.skip("length", say(TEXT["evades"], tokens=evaded.tokens))
+            audit.skip(
+                "length",
+                say(
+                    "In chat the model gave no key at {tokens:,} tokens, and as a completion "
+                    "it found it. So from there on the needles were completions.",
+                    tokens=evaded.tokens,
+                ),
+            )
         return works
 
     def wrong(self, tokens: int, depth: float = MIDDLE) -> Asked | None:
@@ -221,8 +270,11 @@ class Lengths:
         """Find out whether all longer prompts go wrong, or one remainder, or one boundary."""
         audit, tokens = self.audit, probe.tokens
         if record["outcome"] == "truncated":
-            condition = say(TEXT["when truncated"], tokens=tokens)
-            advice = say(TEXT["try truncated"])
+            condition = say("At a prompt length of {tokens:,} tokens", tokens=tokens)
+            advice = say(
+                "Raise --max-model-len, and turn off truncate_prompt_tokens or a proxy's own "
+                "truncation."
+            )
             return audit.find("length", condition, record, [probe], advice=advice)
         self.has_controlled = True
         if cache_use.has_turned(audit):
@@ -237,16 +289,32 @@ class Lengths:
         if not (self._is_steady(tokens, False) and self._is_steady(right, True)):
             near = [r for p, r in self.asked.items() if abs(p.tokens - tokens) <= COMPRESSION]
             counts = {"count": sum(not is_right(r) for r in near), "asked": len(near)}
-            condition = say(TEXT["when often"], tokens=tokens, **counts)
+            condition = say(
+                "Often at a prompt length of about {tokens:,} tokens, with no steady pattern "
+                "({count} of {asked} needles)",
+                tokens=tokens,
+                **counts,
+            )
             return audit.find(self.asker.check, condition, record, [probe], tries=8)
         if repeats:
             found = sorted({n % COMPRESSION for n in (tokens, *beside) if self.wrong(n)})
             remainders = ", ".join(map(str, found))
-            condition = say(TEXT["when remainder"], remainders=remainders, tokens=tokens)
+            condition = say(
+                "At prompt lengths with a remainder of {remainders} modulo 4, such as "
+                "{tokens:,} tokens",
+                remainders=remainders,
+                tokens=tokens,
+            )
         else:
             multiple = round(tokens / WINDOW_TOKENS) * WINDOW_TOKENS
             step = audit.block if multiple % audit.block == 0 else WINDOW_TOKENS
-            condition = say(TEXT["when boundary"], tokens=tokens, step=step, off=tokens - multiple)
+            condition = say(
+                "At a prompt length of exactly {tokens:,} tokens (a multiple of {step}, "
+                "{off:+}), and not near it",
+                tokens=tokens,
+                step=step,
+                off=tokens - multiple,
+            )
         audit.made |= {"length"} if audit.sound_tokens else set()
         return audit.find("token_count", condition, record, [probe])
 
@@ -265,7 +333,15 @@ class Lengths:
             if "flaw" in (told := self.asker.ask(story)):
                 probe, record = story, told
             tokens = record["prompt_tokens"] or probe.tokens
-            return audit.find("short", say(TEXT["when short"], tokens=tokens), record, [probe])
+            return audit.find(
+                "short",
+                say(
+                    "Always, even for a short prompt of {tokens:,} tokens asked alone and greedily",
+                    tokens=tokens,
+                ),
+                record,
+                [probe],
+            )
         low = max(shorter)
         for _ in range(HALVINGS):
             if (middle := (low + probe.tokens) // 2) > low:
@@ -297,7 +373,13 @@ class Lengths:
         if not all(is_right(self.asker.together([twin])[0]) for twin in twins):
             return False
         condition = say("When the reply is not streamed (streamed replies are right)")
-        advice = TRY_PARSERS if is_leak(record) else say(TEXT["try streamed"])
+        advice = (
+            TRY_PARSERS
+            if is_leak(record)
+            else say(
+                "Try without --tool-call-parser and --reasoning-parser, and without any proxy."
+            )
+        )
         self.audit.find("short", condition, record, [probe], advice=advice)
         return True
 
@@ -311,7 +393,11 @@ class Lengths:
             self.again.append(record)
             misses += [] if is_right(record) else [record]
             if is_certain(record) or len(misses) == min(3, len(right)):
-                condition = say(TEXT["when cache"], tokens=probe.tokens)
+                condition = say(
+                    "On a prefix cache hit, when a prompt of {tokens:,} tokens that was right "
+                    "cold is asked again",
+                    tokens=probe.tokens,
+                )
                 return self.audit.find("cache", condition, record, [probe], [probe])
             if not (misses or hit_cache(record)):
                 break
@@ -323,7 +409,11 @@ class Lengths:
         if audit.status("cache") == "failed" or not self.again:
             return
         if misses := sum(map(is_wrong, self.again)):
-            line = say(TEXT["cached_misses"], count=misses)
+            line = say(
+                "Needles that were found cold and missed from the cache, too few to judge: "
+                "{count}.",
+                count=misses,
+            )
             if stats.chance(misses, len(self.again)) < DOUBTFUL:
                 audit.leave_open("cache", line)
             else:
@@ -333,9 +423,15 @@ class Lengths:
         if True in hits or (None in hits and (hit_tokens or 0) >= tokens / 2):
             audit.made.add("cache")
         elif False in hits or hit_tokens is not None:
-            audit.skip("cache", say(TEXT["no_cache"]))
+            audit.skip("cache", say("The prefix cache served no prompt."))
         else:
-            audit.skip("cache", say(TEXT["unconfirmed_cache"]))
+            audit.skip(
+                "cache",
+                say(
+                    "The server does not report cached tokens, so the repeated prompts may "
+                    "not have met the cache."
+                ),
+            )
 
     def stray_misses(self) -> None:
         """Judge the misses that did not come again. A few are the model's; many are not."""
@@ -345,17 +441,47 @@ class Lengths:
         counts = {"count": len(misses), "asked": len(self.asked)}
         if stats.chance(len(misses), len(self.asked)) < UNLIKELY:
             probe, record = min(misses, key=lambda miss: miss[0].tokens)
-            self.audit.find("length", say(TEXT["when random"], **counts), record, [probe], tries=8)
+            self.audit.find(
+                "length",
+                say(
+                    "At random lengths ({count} of {asked} needles, too many for chance)", **counts
+                ),
+                record,
+                [probe],
+                tries=8,
+            )
         else:
             places = ", ".join(f"{n:,}" for n in sorted({probe.tokens for probe, _ in misses}))
-            self.audit.notes.append(say(TEXT["stray_misses"], places=places, **counts))
+            self.audit.notes.append(
+                say(
+                    "Needles that were missed, but not again with other keys: {count} of "
+                    "{asked}, at {places} tokens.",
+                    places=places,
+                    **counts,
+                )
+            )
 
     def what_was_not_seen(self) -> None:
         audit = self.audit
         if (longest := max(audit.settings.lengths, default=0)) > audit.limit:
-            audit.skip("length", say(TEXT["over_limit"], tokens=longest, limit=audit.limit))
+            audit.skip(
+                "length",
+                say(
+                    "A length of {tokens:,} is over the server's limit, so it was shortened "
+                    "to fit {limit:,}.",
+                    tokens=longest,
+                    limit=audit.limit,
+                ),
+            )
         reached = {record["prompt_tokens"] for record in self.asked.values()}
         planned = [n for group in audit.counts if group[0] in audit.sound_tokens for n in group]
         if inexact := [n for n in planned if n not in reached]:
-            audit.skip("token_count", say(TEXT["inexact"], counts=", ".join(map(str, inexact))))
+            audit.skip(
+                "token_count",
+                say(
+                    "These counts were not reached, or the server does not report its counts: "
+                    "{counts}.",
+                    counts=", ".join(map(str, inexact)),
+                ),
+            )
             audit.made -= {"token_count"} if inexact == planned else set()

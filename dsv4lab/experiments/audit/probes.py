@@ -12,18 +12,22 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.client import background, form, stream
 from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM
-from dsv4lab.client.endpoint import Unanswered
+from dsv4lab.client.endpoint import Endpoint, Unanswered
 from dsv4lab.client.reply import REFUSED, Reply, server_fault
 from dsv4lab.conclusion import clip, say
 from dsv4lab.errors import TooLong
-from dsv4lab.experiments import Endpoint, Json, Lab, needle
+from dsv4lab.experiments import needle
 from dsv4lab.experiments.audit import chats
 from dsv4lab.experiments.audit.chats import Chat
+from dsv4lab.experiments.audit.records import AuditRecord
 from dsv4lab.experiments.audit.requests import SHORT_ANSWER_TOKENS, Request
-from dsv4lab.records import UNANSWERED, AuditRecord
+from dsv4lab.experiments.needle.stage import NeedleSettings
+from dsv4lab.lab import Lab
+from dsv4lab.runs.records import UNANSWERED
 
 TEXT = files.data_beside(__file__, "sentences.yaml")
 WORDS = files.data_beside(__file__, "prompts.yaml")
@@ -95,7 +99,7 @@ class Asker:
 
     @cached_property
     def _wording(self) -> str:
-        settings = self.lab.profile.needle
+        settings = NeedleSettings.of(self.lab.profile)
         return files.digest(settings.language, needle.filler_of(settings, 0)[1])
 
     def ask(self, probe: Probe | Chat, again: int = 0) -> AuditRecord:

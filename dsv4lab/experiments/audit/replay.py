@@ -8,24 +8,26 @@ from typing import Annotated
 import pydantic
 from pydantic import Field
 
-from dsv4lab import files, privacy
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import Json
 from dsv4lab.client import background
 from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, clip, say
-from dsv4lab.experiments import Json, Lab, stats
+from dsv4lab.experiments import stats
 from dsv4lab.experiments.audit import cache_use, decoding
 from dsv4lab.experiments.audit.probes import (
     NO_OVERLAP,
-    TEXT,
     Asker,
     Declined,
     NoAnswer,
     NoLoad,
     send_together,
 )
+from dsv4lab.experiments.audit.records import AuditRecord
 from dsv4lab.experiments.audit.requests import Request
 from dsv4lab.experiments.audit.state import Finding, evidence, is_certain, is_right, is_wrong
-from dsv4lab.records import UNANSWERED, AuditRecord
+from dsv4lab.lab import Lab
+from dsv4lab.runs.records import UNANSWERED
 from dsv4lab.verdicts import Check
 
 Round = Annotated[list[Request], Field(min_length=1, max_length=4096)]
@@ -77,7 +79,9 @@ def _round(lab: Lab, replay: Replay, requests: list[Request]) -> tuple[list[Audi
 
 
 def _refused(record: AuditRecord) -> Unjudged:
-    return Unjudged(say(TEXT["refused"], error=clip(record["error"] or "", 200)))
+    return Unjudged(
+        say("The server refused its request: {error}", error=clip(record["error"] or "", 200))
+    )
 
 
 def _wrong_decoding(lab: Lab, replay: Replay) -> Sentence | None:
@@ -96,7 +100,7 @@ def _wrong_decoding(lab: Lab, replay: Replay) -> Sentence | None:
         if wrong:
             return wrong
         if len(pairs) < decoding.FEWEST_STEPS:
-            raise Unjudged(say(TEXT["no_logprobs"]))
+            raise Unjudged(say("The server gives no logprobs for a completion."))
     return None
 
 
@@ -132,7 +136,14 @@ def run(lab: Lab, replay: Replay) -> Conclusion:
         wrong = _wrong_decoding(lab, replay) if replay.check == "decode" else _wrong(lab, replay)
     except Unjudged as error:
         return Conclusion([], facts=facts, checks=[Check.not_made(name, error.args[0])])
-    line = say(TEXT["still_wrong"], evidence=wrong) if wrong else say(TEXT["now_right"])
+    line = (
+        say("The stored request still goes wrong: {evidence}.", evidence=wrong)
+        if wrong
+        else say(
+            "The stored request is now answered rightly. Only a whole audit shows that the "
+            "server is."
+        )
+    )
     if wrong:
         facts["findings"].append({"check": replay.check, "message": line})
     return Conclusion([line], facts=facts, checks=[Check.fact(name, holds=not wrong)])

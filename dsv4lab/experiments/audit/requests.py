@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 import pydantic
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.client import form, stream
 from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM
-from dsv4lab.client.endpoint import Prompt
+from dsv4lab.client.endpoint import Endpoint, Prompt
 from dsv4lab.client.reply import Reply, arguments_text, content_of
 from dsv4lab.conclusion import say
-from dsv4lab.experiments import Endpoint, Json, Lab, needle
+from dsv4lab.experiments import needle
+from dsv4lab.lab import Lab
 
 BROKEN_JSON, BROKEN_CALL = say("broken JSON"), say("a broken tool call")
 NO_CALL = say("text in place of a tool call")

@@ -6,12 +6,16 @@ from typing import Any
 
 from dsv4lab.client import form
 from dsv4lab.conclusion import Sentence, clip, say
-from dsv4lab.experiments import BadInput, Lab, stats
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import stats
 from dsv4lab.experiments.audit.chats import Chat
 from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Probes
+from dsv4lab.experiments.audit.records import AuditRecord
 from dsv4lab.experiments.audit.requests import Request
-from dsv4lab.experiments.sweep.series import COMPRESSION, WINDOW_TOKENS
-from dsv4lab.records import AuditRecord
+from dsv4lab.experiments.audit.stage import AuditSettings
+from dsv4lab.experiments.needle.stage import NeedleSettings
+from dsv4lab.lab import Lab
+from dsv4lab.model import COMPRESSION, WINDOW_TOKENS
 from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED, SKIPPED, Verdict
 
 V4_BLOCK_TOKENS = 256  # a multiple of every other usual block size too
@@ -39,18 +43,24 @@ class Finding:
     @property
     def line(self) -> Sentence:
         parts = {"condition": self.condition, "evidence": self.evidence, "advice": self.advice}
-        return say(TEXT["finding"], **parts)
+        return say("{condition}, {evidence}. {advice}", **parts)
 
 
 def evidence(record: AuditRecord) -> Sentence:
     """What is wrong with a reply, as the end of a sentence."""
     if record["error"]:
-        return say(TEXT["failed"], error=clip(record["error"], 300).rstrip("."))
+        return say("the request failed: {error}", error=clip(record["error"], 300).rstrip("."))
     if "flaw" in record:
-        return say(TEXT["flawed"], flaw=say(record["flaw"]), text=repr(record["flaw_text"]))
+        return say(
+            "the reply has {flaw}: {text}", flaw=say(record["flaw"]), text=repr(record["flaw_text"])
+        )
     if record["outcome"] == "cut_off":
-        return say(TEXT["cut_off"], answer=stats.excerpt(record))
-    return say(TEXT["missed"], key=str(record["key"]), answer=stats.excerpt(record))
+        return say("the tokens ran out before any key: {answer}", answer=stats.excerpt(record))
+    return say(
+        "the key was {key}, and it answered {answer}",
+        key=str(record["key"]),
+        answer=stats.excerpt(record),
+    )
 
 
 def is_certain(record: AuditRecord) -> bool:
@@ -101,13 +111,13 @@ class Audit:
 
     def __post_init__(self) -> None:
         profile = self.lab.profile
-        self.asker, self.settings = Asker(self.lab), profile.audit
+        self.asker, self.settings = Asker(self.lab), AuditSettings.of(profile)
         self.streams = self.settings.streams  # the most that are not known to go wrong
-        self.style: str = profile.needle.style  # of the needles
+        self.style: str = NeedleSettings.of(profile).style  # of the needles
         self.story_style = "chat"
         stated = profile.engine.max_model_len if profile.launches else None
         self.limit = stated or self.lab.endpoint.max_model_len or NO_LIMIT
-        self.answer_tokens = profile.needle.max_tokens
+        self.answer_tokens = NeedleSettings.of(profile).max_tokens
         self.extra = 0  # by which the usage differs from a count
         block = profile.engine.flags.get("block-size", V4_BLOCK_TOKENS)
         self.block = math.lcm(WINDOW_TOKENS, block)

@@ -7,21 +7,25 @@ from statistics import median
 from dsv4lab.client import form
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.audit.probes import TEMPERATURE, TEXT, TOP_P, Probe, Refused
+from dsv4lab.experiments.audit.probes import TEMPERATURE, TOP_P, Probe, Refused
+from dsv4lab.experiments.audit.records import AuditRecord
 from dsv4lab.experiments.audit.requests import SHORT_ANSWER_TOKENS
 from dsv4lab.experiments.audit.state import UNLIKELY, Audit
-from dsv4lab.records import AuditRecord
 
 Flawed = tuple[Probe, AuditRecord, list[Probe]]  # with the round that it was in
 STORY_PROMPT_TOKENS = 128  # at most
 SAME_PLACE = 1.1  # loops that start within this ratio of each other start at one place
-WHEN_SAMPLING = say(TEXT["when sampling"], temperature=TEMPERATURE, top_p=TOP_P)
+WHEN_SAMPLING = say(
+    "When sampling at temperature {temperature} and top_p {top_p} (greedy is right)",
+    temperature=TEMPERATURE,
+    top_p=TOP_P,
+)
 
 
 def writes(audit: Audit, check: str) -> bool:
     """Whether the model can write a few words greedily. If not, the check cannot be made."""
     if audit.lab.profile.model.is_ours:
-        audit.skip(check, say(TEXT["no_prose"]))
+        audit.skip(check, say("This model writes no free text."))
         return False
     try:
         record = audit.asker.ask(probe := Probe(audit.story_style))
@@ -35,12 +39,16 @@ def writes(audit: Audit, check: str) -> bool:
     # A stand-in that knows only needles may go on with one letter or sign.
     is_mute = audit.lab.strength == "weak" and not is_words
     if is_mute and record.get("flaw") in (None, form.LOOP):
-        audit.skip(check, say(TEXT["no_prose"]))
+        audit.skip(check, say("This model writes no free text."))
     elif "flaw" in record:
         if audit.status("short") != "failed":
-            audit.find("short", say(TEXT["when story"]), record, [probe])
+            audit.find(
+                "short", say("When asked for free text, alone and greedily"), record, [probe]
+            )
     elif not said:
-        audit.leave_open(check, say(TEXT["thinks"]))
+        audit.leave_open(
+            check, say("The model thinks although it was told not to, and wrote no text.")
+        )
     else:
         if record["reasoning"]:  # a token has 3 characters or more
             audit.asker.story_room = len(record["reasoning"]) // 3 + SHORT_ANSWER_TOKENS
@@ -82,7 +90,7 @@ def _stop_at_once(audit: Audit) -> bool:
 
 def sampling(audit: Audit) -> None:
     if not audit.settings.samples:
-        return audit.skip("sampling", say(TEXT["no_samples"]))
+        return audit.skip("sampling", say("audit.samples is 0."))
     if not writes(audit, "sampling"):
         return None
     print(f"{audit.settings.samples} sampled stories")
@@ -92,22 +100,40 @@ def sampling(audit: Audit) -> None:
         # A weak model slips only in the far tail of its tokens, and top_k cuts that off.
         with contextlib.suppress(Refused):
             again, asked = _flawed(audit, replace(like, narrow=True), 2 * audit.settings.samples)
-            audit.notes += [] if again else [say(TEXT["slip"], flaw=say(flawed[0][1]["flaw"]))]
+            audit.notes += (
+                []
+                if again
+                else [
+                    say(
+                        "A sampled story had {flaw}. That did not come again among the 20 "
+                        "likeliest tokens, so it is taken for the model's own slip.",
+                        flaw=say(flawed[0][1]["flaw"]),
+                    )
+                ]
+            )
             flawed = again
     if not flawed and _stop_at_once(audit):
-        text = (
-            "Sampled stories end after a word or two, unlike a greedy one, so they show nothing. "
-            "Read them in the table of requests."
+        return audit.leave_open(
+            "sampling",
+            say(
+                "Sampled stories end after a word or two, unlike a greedy one, so they show "
+                "nothing. Read them in the table of requests."
+            ),
         )
-        return audit.leave_open("sampling", say(text))
     if not flawed:
         return audit.made.add("sampling")
     probe, record, _ = min(flawed, key=lambda each: each[0].serial % 2)  # a seeded one if we can
     if audit.streams > 1 and "flaw" not in audit.asker.ask(probe):
         greedy, _ = _flawed(audit, Probe(audit.story_style), 2 * asked)
         for _, shown, probes in [each for each in greedy if each[1]["flaw"] != form.LOOP][:1]:
-            condition = say(TEXT["when many stories"], streams=audit.streams)
-            advice = say(TEXT["try streams"], right=1)
+            condition = say(
+                "With {streams} concurrent streams of free text, even greedily",
+                streams=audit.streams,
+            )
+            advice = say(
+                "Try --enforce-eager, then no --speculative-config, then --max-num-seqs {right}.",
+                right=1,
+            )
             return audit.find("streams", condition, shown, probes, tries=8, advice=advice)
     tries = audit.settings.samples if probe.serial % 2 else 8
     return audit.find("sampling", WHEN_SAMPLING, record, [probe], tries=tries)
@@ -136,11 +162,22 @@ def long_answer(audit: Audit) -> None:
             probe = replace(first, words=words, output_tokens=length, narrow=narrow)
             again = audit.asker.ask(probe)
             if "flaw" in again and not _rambling(audit, record, again):
-                condition = say(TEXT["when long_answer"], tokens=again["flaw_token"])
+                condition = say(
+                    "Late in a long answer, after about {tokens:,} output tokens",
+                    tokens=again["flaw_token"],
+                )
                 return audit.find("long_answer", condition, again, [probe], tries=3)
         if "flaw" in again:
-            return audit.skip("long_answer", say(TEXT["rambles"]))
-        audit.notes.append(say(TEXT["long_once"], flaw=say(record["flaw"])))
+            return audit.skip(
+                "long_answer",
+                say(
+                    "The model repeats whole sentences, at no fixed place. A weak one does "
+                    "that by itself."
+                ),
+            )
+        audit.notes.append(
+            say("One long answer had {flaw}, and two more did not.", flaw=say(record["flaw"]))
+        )
         record = again
     written = record["completion_tokens"] or len(record["answer"]) // 4
     if record["finish_reason"] == "length" or written >= 0.9 * tokens:
@@ -170,6 +207,15 @@ def _forced(audit: Audit, like: Probe, written: int) -> None:
         if is_early or max(starts) > SAME_PLACE * min(starts):
             break
     else:
-        condition = say(TEXT["when long_answer"], tokens=min(starts))
+        condition = say(
+            "Late in a long answer, after about {tokens:,} output tokens", tokens=min(starts)
+        )
         return audit.find("long_answer", condition, record, [probe])
-    return audit.skip("long_answer", say(TEXT["ended"], tokens=written))
+    return audit.skip(
+        "long_answer",
+        say(
+            "The model ended after {tokens:,} tokens, and what it wrote when forced on cannot "
+            "be judged.",
+            tokens=written,
+        ),
+    )

@@ -5,9 +5,9 @@ from statistics import fmean
 
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.audit.probes import TEXT, Declined, NoLoad, Probe
+from dsv4lab.experiments.audit.probes import Declined, NoLoad, Probe
+from dsv4lab.experiments.audit.records import AuditRecord
 from dsv4lab.experiments.audit.state import UNLIKELY, Audit, is_certain, is_right
-from dsv4lab.records import AuditRecord
 
 NEEDLES = 32  # at least, in rounds where the streams are fewer
 LONG_NEEDLES, LONGEST_TOKENS = 8, 8200
@@ -61,7 +61,12 @@ def _wrong(audit: Audit, streams: int) -> Shown | None:
     if not _are_few(together):
         _too_many(audit, together, last_miss)
     elif fmean(together) < fmean(alone):
-        line = say(TEXT["stream_misses"], count=together.count(False), asked=len(together))
+        line = say(
+            "Needles that were missed among other streams: {count} of {asked}. That is more "
+            "than alone, but it may be chance.",
+            count=together.count(False),
+            asked=len(together),
+        )
         audit.notes.append(line)
     return None
 
@@ -75,17 +80,31 @@ def _too_many(audit: Audit, found: list[bool], shown: Shown) -> None:
     probes, record = shown
     counts = {"count": found.count(False), "asked": len(found)}
     if stats.chance(found.count(False), len(found)) < UNLIKELY:
-        condition, advice = say(TEXT["when random"], **counts), say(TEXT["try short"])
+        condition, advice = (
+            say("At random lengths ({count} of {asked} needles, too many for chance)", **counts),
+            say(
+                "Try VLLM_ROCM_USE_AITER=0, and run `dsv4lab canary` and `dsv4lab patch "
+                "status` on this stack."
+            ),
+        )
         tries = -(-NEEDLES // len(probes))
         audit.find("streams", condition, record, probes, tries=tries, advice=advice)
     else:
-        audit.leave_open("streams", say(TEXT["many_misses"], **counts))
+        audit.leave_open(
+            "streams",
+            say(
+                "Of {asked} needles, {count} were missed. That is more than a sound model "
+                "misses, and may still be chance. Run `dsv4lab canary` on this stack, or ask "
+                "more with `dsv4lab needle`.",
+                **counts,
+            ),
+        )
 
 
 def check(audit: Audit) -> None:
     """Ask with all the streams. If that goes wrong, search for the fewest that do."""
     if audit.streams < 2:
-        return audit.skip("streams", say(TEXT["one_stream"]))
+        return audit.skip("streams", say("audit.streams is 1."))
     print(f"Needles in {audit.streams} streams")
     if not (shown := _wrong(audit, audit.streams)):
         return audit.made.add("streams")
@@ -100,12 +119,26 @@ def check(audit: Audit) -> None:
             wrong, shown = middle, found
         else:
             right = middle
-    condition, advice = say(TEXT["when streamed"]), say(TEXT["try streamed"])
+    condition, advice = (
+        say("When the reply is streamed, even in a single stream"),
+        say("Try without --tool-call-parser and --reasoning-parser, and without any proxy."),
+    )
     if right:
-        condition = say(TEXT["when streams"], wrong=wrong, right=right)
-        advice = say(TEXT["try streams"], right=right)
+        condition = say(
+            "With {wrong} concurrent streams (not seen with {right})", wrong=wrong, right=right
+        )
+        advice = say(
+            "Try --enforce-eager, then no --speculative-config, then --max-num-seqs {right}.",
+            right=right,
+        )
     elif wrong > 1:
-        condition, advice = say(TEXT["when many"], streams=wrong), say(TEXT["try streams"], right=1)
+        condition, advice = (
+            say("With {streams} concurrent streams", streams=wrong),
+            say(
+                "Try --enforce-eager, then no --speculative-config, then --max-num-seqs {right}.",
+                right=1,
+            ),
+        )
     audit.streams = min(right, 1)  # a rare fault may have hidden in the others
     tries = -(-NEEDLES // wrong)
     return audit.find("streams", condition, shown[1], shown[0], tries=tries, advice=advice)

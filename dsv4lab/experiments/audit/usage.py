@@ -14,10 +14,11 @@ from dsv4lab.conclusion import say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.audit import chats, stories
 from dsv4lab.experiments.audit.chats import Chat
-from dsv4lab.experiments.audit.probes import TEXT, Refused
+from dsv4lab.experiments.audit.probes import Refused
+from dsv4lab.experiments.audit.records import AuditRecord
 from dsv4lab.experiments.audit.requests import json_object
 from dsv4lab.experiments.audit.state import DOUBTFUL, UNLIKELY, Audit, is_right, is_wrong
-from dsv4lab.records import AuditRecord
+from dsv4lab.experiments.needle.stage import NeedleSettings
 
 ANSWER_TOKENS = 192
 WEAK_TOKENS = 64  # a weak model may ramble up to any limit
@@ -52,7 +53,7 @@ def _chat(audit: Audit, shape: str, thinking: bool, streamed: bool) -> Chat:
     tokens = THINKING_ROOM if thinking else ANSWER_TOKENS
     if audit.lab.strength == "weak":
         tokens = THINKING_ROOM // 4 if thinking else WEAK_TOKENS
-    tokens = max(min(tokens, audit.limit // 2), audit.lab.profile.needle.max_tokens)
+    tokens = max(min(tokens, audit.limit // 2), NeedleSettings.of(audit.lab.profile).max_tokens)
     return Chat(shape, thinking, streamed, tokens)
 
 
@@ -94,8 +95,11 @@ def _ask(audit: Audit, check: str, manners: list[Chat]) -> list[Asked]:
         try:
             asked.append((chat, audit.asker.ask(chat)))
         except Refused as error:
-            text = "{when}, the server refuses a request: {error}"
-            why = say(text, when=chats.CONDITIONS[chat.shape], error=error.reason)
+            why = say(
+                "{when}, the server refuses a request: {error}",
+                when=chats.CONDITIONS[chat.shape],
+                error=error.reason,
+            )
             audit.skip(check, why)
     wrong = [(chat, record) for chat, record in asked if _stays_wrong(audit, chat, record)]
     if wrong:
@@ -117,8 +121,10 @@ def _ask_shapes(audit: Audit, check: str, shapes: Iterable[str]) -> None:
     if any("flaw" not in record for _, record in asked):
         audit.made.add(check)
     elif asked:
-        text = "Every reply fell into a loop, so this stand-in shows nothing of the server."
-        audit.leave_open(check, say(text))
+        audit.leave_open(
+            check,
+            say("Every reply fell into a loop, so this stand-in shows nothing of the server."),
+        )
 
 
 def thinking(audit: Audit) -> None:
@@ -157,7 +163,16 @@ def _many_thoughts(audit: Audit) -> None:
     if chance < UNLIKELY:
         return _thinks_wrongly(audit, missed, len(asked))
     if chance < DOUBTFUL:
-        audit.leave_open("thinking", say(TEXT["many_misses"], count=len(missed), asked=len(asked)))
+        audit.leave_open(
+            "thinking",
+            say(
+                "Of {asked} needles, {count} were missed. That is more than a sound model "
+                "misses, and may still be chance. Run `dsv4lab canary` on this stack, or ask "
+                "more with `dsv4lab needle`.",
+                count=len(missed),
+                asked=len(asked),
+            ),
+        )
     audit.made.add("thinking")
     if sum(record["outcome"] == "cut_off" for _, record in asked) > MOST_CUT_OFF * len(asked):
         audit.leave_open("thinking", RAN_OUT)
@@ -171,8 +186,7 @@ def _is_slip(chat: Chat, record: AuditRecord) -> bool:
 
 def _thinks_wrongly(audit: Audit, wrong: list[Asked], asked: int) -> None:
     chat, record = wrong[0]
-    text = "With thinking on ({count} of {asked} replies)"
-    condition = say(text, count=len(wrong), asked=asked)
+    condition = say("With thinking on ({count} of {asked} replies)", count=len(wrong), asked=asked)
     audit.find("thinking", condition, record, [chat], tries=2 * THOUGHTS, advice=ADVICE["thinking"])
 
 
@@ -197,8 +211,10 @@ def structured(audit: Audit) -> None:
         if objects:
             audit.made.add("structured")
         elif asked:
-            text = "{when}, the server writes no JSON."
-            audit.skip("structured", say(text, when=chats.CONDITIONS[shape]))
+            audit.skip(
+                "structured",
+                say("{when}, the server writes no JSON.", when=chats.CONDITIONS[shape]),
+            )
         if shape == "json_schema" and any("city" in found for found in objects):
             is_enforced = True
             _ask(audit, "structured", [replace(chat, held_to_format=True) for chat, _ in asked])
@@ -211,7 +227,7 @@ def tools(audit: Audit) -> None:
     shapes = list(chats.TOOL_USES)
     if audit.status("conversations") == "failed":  # a result comes after earlier turns
         shapes.remove("tool result")
-        audit.leave_open("tools", say(TEXT["hidden"]))
+        audit.leave_open("tools", say("An earlier finding would hide its result."))
     _ask_shapes(audit, "tools", shapes)
     if "tools" in audit.made and audit.status("tools") != "failed" and audit.lab.strength != "weak":
         _lost_calls(audit)

@@ -6,15 +6,19 @@ This module reads its answers: which part is suspect, what to try, and what was 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dsv4lab import files, verdicts
+from dsv4lab import verdicts
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, Sentence, clip, lengths_label, say
-from dsv4lab.experiments import Experiment, Json, Profile, not_ours, stats
+from dsv4lab.experiments import stats
 from dsv4lab.experiments.canary import checks, coverage, exhibits, probes, starts
 from dsv4lab.experiments.canary.asking import ALONE, CACHED, DRAFTED, FAR, LOW, NEAR, TOGETHER
 from dsv4lab.experiments.canary.checks import Group, NeedleCheck, ProbeCheck
 from dsv4lab.experiments.canary.exhibits import TEXT, gib_label
+from dsv4lab.experiments.canary.records import CanaryRecord
+from dsv4lab.experiments.canary.stage import CanarySettings
 from dsv4lab.experiments.canary.starts import Result
-from dsv4lab.records import CanaryRecord
+from dsv4lab.profile import Profile
 from dsv4lab.server import engines, patching
 from dsv4lab.verdicts import Check
 
@@ -85,11 +89,22 @@ def _wrong(check: Group) -> Sentence:
     if isinstance(check, ProbeCheck):
         about = say(probes.KINDS[check.token]["about"])
         values = ", ".join(f"{reading:.2f}" for reading in check.records[0]["readings"])
-        return say(TEXT["misreading"], check=way, probe=about, readings=values)
+        return say(
+            "Asked {check}, the probe of {probe} read {readings}, where 1 is right. The first "
+            "reading is the prefill's.",
+            check=way,
+            probe=about,
+            readings=values,
+        )
     facts: Json = {"check": way, "lengths": lengths_label(check.lengths)}
     facts.update(found=check.found, asked=len(check.records))
     facts.update(error=check.mean_error, first=check.prefill_error or 0.0, worst=check.worst_error)
-    return say(TEXT["wrong"], **facts)
+    return say(
+        "Asked {check} at {lengths} tokens, it found {found} of {asked} keys, with a top-5 "
+        "error of {error:.2f} ({first:.2f} on the first token, {worst:.2f} on the worst "
+        "needle).",
+        **facts,
+    )
 
 
 def findings(result: Result) -> Iterator[Finding]:
@@ -98,28 +113,61 @@ def findings(result: Result) -> Iterator[Finding]:
         diagnosis = failure["diagnosis"]
         facts = {"kind": diagnosis["kind"], "what": failure["what"], "fix": diagnosis["fix"] or ""}
         evidence = " ".join(diagnosis["evidence"][-3:])
-        lines = [say(TEXT["server_failed"], evidence=evidence, **facts)]
+        lines = [
+            say(
+                "The canary's server failed ({kind}). {what} {evidence} {fix}",
+                evidence=evidence,
+                **facts,
+            )
+        ]
         part = ADDED_PARTS[FAR] if result.lost_at_bytes else None
         if part:
-            lines.append(say(TEXT["lost_far"], distance=gib_label(result.lost_at_bytes)))
+            lines.append(
+                say(
+                    "It was lost while it answered in blocks beyond {distance}.",
+                    distance=gib_label(result.lost_at_bytes),
+                )
+            )
             lines += _advice(part, result.lab.profile)
         yield Finding("server", lines, part)
     answered = [record for record in result.records if not record["error"]]
     if errors := [error for record in result.records if (error := record["error"])]:
-        line = say(TEXT["no_answer"], count=len(errors), error=clip(errors[0], 300))
+        line = say(
+            "Requests with no answer: {count}. The first: {error}",
+            count=len(errors),
+            error=clip(errors[0], 300),
+        )
         yield Finding("answers", [line], is_fault=any(map(coverage.is_lost, result.records)))
     if not all(record["step_errors"] for record in answered):
-        yield Finding("logprobs", [say(TEXT["no_logprobs"])], is_fault=False)
+        yield Finding(
+            "logprobs",
+            [say("The server gave no logprobs, so its answers cannot be judged.")],
+            is_fault=False,
+        )
     if misread := [r for r in answered if r["prompt_tokens"] != r["expected_tokens"]]:
         expected, served = misread[0]["expected_tokens"], str(misread[0]["prompt_tokens"])
-        line = say(TEXT["misread"], expected=expected, served=served)
+        line = say(
+            "A prompt of {expected} tokens was read as {served}, so suspect the tokenizer.",
+            expected=expected,
+            served=served,
+        )
         yield Finding("tokens", [line], "tokenizer")
         return
     yield from _failed_checks(result, checks.judged(answered))
     if misplaced := checks.misplaced(answered):
         yield Finding(misplaced[0]["check"], [coverage.misplaced_line(result)], is_fault=False)
     if checks.lacks_drafts(answered):
-        yield Finding(DRAFTED, [say(TEXT["no_drafts"])], is_fault=False)
+        yield Finding(
+            DRAFTED,
+            [
+                say(
+                    "/metrics is missing or shows no accepted draft, though the probes' "
+                    "drafts should be right. So speculation does not work, or was not "
+                    "examined."
+                )
+            ],
+            is_fault=False,
+        )
 
 
 def _failed_checks(result: Result, answered: list[CanaryRecord]) -> Iterator[Finding]:
@@ -130,7 +178,7 @@ def _failed_checks(result: Result, answered: list[CanaryRecord]) -> Iterator[Fin
     first, part = failed[0], _suspect(failed[0], every)
     lines = [_wrong(first)]
     if isinstance(first, NeedleCheck):
-        lines.append(say(TEXT["rounding"]))
+        lines.append(say("Rounding gives about 0.05."))
     if part:
         lines += _advice(part, result.lab.profile)
     yield Finding(first.name, lines, part)
@@ -167,7 +215,7 @@ def conclude(result: Result) -> Conclusion:
         lines = [say("The canary fails."), *faults]
     else:
         lines = [say("The canary found no fault, and could not examine all that it planned.")]
-    stops_a_run = profile.canary.required and "command" not in result.lab.run.read()
+    stops_a_run = CanarySettings.of(profile).required and "command" not in result.lab.run.read()
     if verdict != verdicts.PASSED and stops_a_run:
         lines.append(say("To go on all the same, pass --force."))
     python = engines.find(profile.engine)
@@ -187,30 +235,21 @@ def not_covered(made: list[Check]) -> list[Sentence]:
 
 
 def _what_held(result: Result, facts: Json) -> Iterator[Sentence]:
-    yield say(TEXT["passes"], error=facts["top5_error"], **facts["needles"])
-    yield say(TEXT["probes_pass"], **facts["probes"])
+    yield say(
+        "The canary passes: {found} of {asked} needles, and a top-5 error of {error:.2f}.",
+        error=facts["top5_error"],
+        **facts["needles"],
+    )
+    yield say("{right} of {asked} probes read as they should.", **facts["probes"])
     if result.reached_bytes:
-        yield say(TEXT["reached"], distance=gib_label(result.reached_bytes))
+        yield say(
+            "The answers are also right in blocks that lie beyond {distance} of the KV pool.",
+            distance=gib_label(result.reached_bytes),
+        )
     if any(record["check"] == DRAFTED for record in result.records):
-        yield say(TEXT["same_with_drafts"])
-    yield say(TEXT["unseen"], tokens=coverage.longest_tokens(result.records))
-
-
-def skip_reason(profile: Profile) -> str | None:
-    if not profile.canary.enabled:
-        return "The profile does not set canary.enabled."
-    if engines.is_vllm(profile) and (profile.engine.python or not profile.engine.install):
-        return None
-    return not_ours(profile) or "The canary needs a vLLM for a GPU."
-
-
-Experiment(
-    "01b",
-    "canary",
-    "Canary",
-    skip_reason,
-    default_profile="dsw",
-    blocks=lambda profile: profile.canary.required,
-    blocks_a_resume=True,
-    place=60,
-).register()
+        yield say("With speculation the answers are the same, and drafts were accepted.")
+    yield say(
+        "The canary tried no prompt beyond {tokens:,} tokens, no load from a CPU tier, no "
+        "sampling and no tool call.",
+        tokens=coverage.longest_tokens(result.records),
+    )

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.client import traffic
-from dsv4lab.experiments import Endpoint, Json, Lab
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.experiments.canary.needles import COMPARED, OWN_TOPK, Needle
 from dsv4lab.experiments.canary.probes import Probe
-from dsv4lab.records import CanaryRecord
+from dsv4lab.experiments.canary.records import CanaryRecord
+from dsv4lab.lab import Lab
 from dsv4lab.server import registry
 
 ALONE, CACHED, TOGETHER, LOW = "alone", "cached", "together", "low top-k"

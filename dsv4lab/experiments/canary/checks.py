@@ -4,8 +4,8 @@ from statistics import fmean
 
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.canary.asking import ALONE, CACHED, DRAFTED, FAR, LOW, NEAR, TOGETHER
-from dsv4lab.experiments.sweep.series import coverage
-from dsv4lab.records import CanaryRecord
+from dsv4lab.experiments.canary.records import CanaryRecord
+from dsv4lab.model import coverage
 
 SIMPLEST_FIRST = (ALONE, CACHED, TOGETHER, LOW, NEAR, FAR, DRAFTED)
 # Of the mean top-5 error. docs/canary.md has the figures behind them.

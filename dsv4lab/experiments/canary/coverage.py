@@ -12,10 +12,11 @@ from dsv4lab.conclusion import Sentence, clip, lengths_label, say
 from dsv4lab.experiments.canary import checks, probes
 from dsv4lab.experiments.canary.asking import ALONE, CACHED, DRAFTED, FAR, LOW, NEAR, TOGETHER
 from dsv4lab.experiments.canary.checks import NeedleCheck
-from dsv4lab.experiments.canary.exhibits import TEXT, gib_label, way_of
+from dsv4lab.experiments.canary.exhibits import gib_label, way_of
 from dsv4lab.experiments.canary.needles import LOW_TOPK
+from dsv4lab.experiments.canary.records import CanaryRecord
+from dsv4lab.experiments.canary.stage import CanarySettings
 from dsv4lab.experiments.canary.starts import Result
-from dsv4lab.records import CanaryRecord
 from dsv4lab.server import fitting
 from dsv4lab.verdicts import Check
 
@@ -59,7 +60,7 @@ def _of_a_group(group: checks.Group, result: Result) -> Check:
     if errors := [error for record in records if (error := record["error"])]:
         missing = say("The first error: {error}", error=clip(errors[0], 300))
     elif len(judged) < len(records):
-        missing = say(TEXT["no_logprobs"])
+        missing = say("The server gave no logprobs, so its answers cannot be judged.")
     elif checks.misplaced(records):
         missing = misplaced_line(result)
     fault = wrong or any(map(is_lost, records))
@@ -67,7 +68,12 @@ def _of_a_group(group: checks.Group, result: Result) -> Check:
 
 
 def misplaced_line(result: Result) -> Sentence:
-    return say(TEXT["misplaced"], distance=gib_label(max(result.lab.profile.canary.distances)))
+    return say(
+        "The server's log does not show that blocks lay where the canary asked, so the KV "
+        "pool was not examined up to {distance}. That needs the patch block_placement, which "
+        "needs the engine's source. To do without, start a new run with canary.distances=[].",
+        distance=gib_label(max(CanarySettings.of(result.lab.profile).distances)),
+    )
 
 
 def _asked(result: Result, way: str) -> list[CanaryRecord]:
@@ -79,7 +85,7 @@ def _left_out(result: Result) -> Iterator[Check]:
     overrides = [f"config.json's {key}" for key in profile.model.overrides]
     if names := ", ".join([*fitting.left_out(profile), *overrides]):
         yield Check.not_offered(names, say("The canary cannot be served with that."))
-    if (size := profile.canary.size) != "full":
+    if (size := CanarySettings.of(profile).size) != "full":
         why = say("canary.size is {size}.", size=size)
         yield Check.not_offered(say("the real widths"), why)
         if size == "tiny":
@@ -108,8 +114,10 @@ def _cache_and_batch(result: Result) -> Iterator[Check]:
     if flags.get("enable-prefix-caching") is False or flags.get("disable-prefix-caching"):
         yield Check.not_offered(name, say("The profile turns it off."))
     elif not any(map(hit_cache, _asked(result, CACHED))):
-        text = "It served no prompt. If this vLLM has none, set enable-prefix-caching to false."
-        yield Check.not_made(name, say(text))
+        yield Check.not_made(
+            name,
+            say("It served no prompt. If this vLLM has none, set enable-prefix-caching to false."),
+        )
     if not _asked(result, TOGETHER) or flags.get("max-num-seqs") == 1:
         why = say("The profile has one needle, or a max-num-seqs of 1.")
         yield Check.not_offered(say("requests in one batch"), why)
@@ -117,7 +125,7 @@ def _cache_and_batch(result: Result) -> Iterator[Check]:
 
 def _low_topk(result: Result) -> Iterator[Check]:
     name = say("index_topk {topk}", topk=LOW_TOPK)
-    if not result.lab.profile.canary.low_topk:
+    if not CanarySettings.of(result.lab.profile).low_topk:
         yield Check.not_offered(name, say("canary.low_topk is false."))
     elif refused := result.low_topk_refused:
         kind, what = refused["diagnosis"]["kind"], refused["what"]
@@ -128,7 +136,7 @@ def _low_topk(result: Result) -> Iterator[Check]:
 
 
 def _far_blocks(result: Result) -> Iterator[Check]:
-    distances = result.lab.profile.canary.distances
+    distances = CanarySettings.of(result.lab.profile).distances
     why = NOT_REACHED
     if result.all_is_well and not result.failure and not _asked(result, NEAR):
         why = say("The indexer never had to select. Allow a needle of 4K, or set canary.low_topk.")
@@ -148,4 +156,10 @@ def _speculation(result: Result) -> Iterator[Check]:
     elif not _asked(result, DRAFTED):
         yield Check.not_made(name, NOT_REACHED)
     elif checks.lacks_drafts(result.records):
-        yield Check.not_made(name, say(TEXT["no_drafts"]))
+        yield Check.not_made(
+            name,
+            say(
+                "/metrics is missing or shows no accepted draft, though the probes' drafts "
+                "should be right. So speculation does not work, or was not examined."
+            ),
+        )

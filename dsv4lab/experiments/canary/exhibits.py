@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from dsv4lab import display, files
+from dsv4lab import display
+from dsv4lab.base import files
 from dsv4lab.conclusion import Sentence, lengths_label, say, tokens_label
-from dsv4lab.experiments import Figure, Lab
+from dsv4lab.display import Figure
 from dsv4lab.experiments.canary import checks, probes
 from dsv4lab.experiments.canary.asking import FAR
 from dsv4lab.experiments.canary.checks import NeedleCheck, ProbeCheck, top5_error
+from dsv4lab.experiments.canary.records import CanaryRecord
 from dsv4lab.experiments.canary.starts import Result
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.records import CanaryRecord
+from dsv4lab.lab import Lab
 
 TEXT = files.data_beside(__file__, "sentences.yaml")
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.client import prompts
-from dsv4lab.experiments import Json
-from dsv4lab.server import canary
+from dsv4lab.server.weights import canary
 
 REFERENCE = Path(__file__).with_name("reference.json")
 OWN_TOPK, LOW_TOPK = canary.CONFIG["index_topk"], 16

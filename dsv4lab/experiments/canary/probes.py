@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from dsv4lab import files
-from dsv4lab.experiments import Json
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.experiments.canary.needles import LOW_TOPK, OWN_TOPK, finite
-from dsv4lab.server import canary
+from dsv4lab.server.weights import canary
 
 REFERENCE = Path(__file__).with_name("gauges.json")
 KINDS: dict[str, Json] = files.data_beside(__file__, "probes.yaml")

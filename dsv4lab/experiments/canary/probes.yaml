@@ -1,4 +1,5 @@
-# The probes, by their token in server/canary.yaml. server/circuits.py says how each works.
+# The probes, by their token in server/weights/canary/canary.yaml.
+# circuits.py, beside that file, says how each works.
 #
 #   about    what it reads, as the verdict names it. zh.yaml has its Chinese
 #   part     the suspect in parts.yaml

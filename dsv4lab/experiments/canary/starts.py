@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from dsv4lab.experiments import BadInput, Json, Lab, Profile
-from dsv4lab.experiments.canary import checks, needles, probes
+from dsv4lab.base.files import Json
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments.canary import checks, needles, probes, stage
 from dsv4lab.experiments.canary.asking import (
     ALONE,
     CACHED,
@@ -21,12 +22,18 @@ from dsv4lab.experiments.canary.asking import (
 )
 from dsv4lab.experiments.canary.needles import LOW_TOPK, OWN_TOPK, Needle
 from dsv4lab.experiments.canary.probes import Probe
-from dsv4lab.experiments.sweep.series import coverage
+from dsv4lab.experiments.canary.records import CanaryRecord
+from dsv4lab.experiments.canary.stage import CanarySettings
+from dsv4lab.lab import Lab
+from dsv4lab.model import coverage
 from dsv4lab.patches import catalogue
+from dsv4lab.profile import Profile
 from dsv4lab.profile.flags import speculation_flags
-from dsv4lab.records import CanaryRecord, Failure
-from dsv4lab.server import engines, fitting, kv, lifecycle, patching, weights
+from dsv4lab.runs.records import Failure
+from dsv4lab.server import engines, fitting, kv_budget, lifecycle, patching, weights
 from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.weights.canary import DEEP
+from dsv4lab.tools import kv_plan
 
 PLACEMENT = "block_placement"
 FAR_NEEDLES = 2  # at each distance. A token takes ten times as long with 43 layers
@@ -50,14 +57,14 @@ class Result:
 
 def serving(lab: Lab, topk: int = OWN_TOPK) -> Lab:
     """A lab that serves the canary with the profile's engine, patches, environment and flags."""
-    changes = _changes(lab.profile, fitting.canary_model(lab.profile).id, topk)
+    changes = _changes(lab.profile, stage.model(lab.profile).id, topk)
     # Some kernels refuse so low a value, which says nothing against the profile's own.
     return _without_speculation(lab.at(changes, planned=topk == LOW_TOPK))
 
 
 def _deep(lab: Lab, topk: int) -> Lab:
     """The same with the real model's layers, and the drafter that the profile asks for."""
-    deep = lab.at(_changes(lab.profile, fitting.deep_canary_model(lab.profile).id, topk))
+    deep = lab.at(_changes(lab.profile, _deep_model_id(lab.profile), topk))
     flags = {
         "kv-cache-memory-bytes": _pool_bytes(deep.profile),
         "num-gpu-blocks-override": None,
@@ -71,6 +78,12 @@ def _without_speculation(lab: Lab) -> Lab:
     return lab.at({"engine.flags": flags}, planned=lab.backend.planned) if flags else lab
 
 
+def _deep_model_id(profile: Profile) -> str:
+    """The canary with the real model's layers and the profile's drafter. A CPU keeps to four."""
+    shape = "canary-tiny" if CanarySettings.of(profile).size == "tiny" else DEEP
+    return fitting.with_drafter(shape, profile)
+
+
 def _changes(profile: Profile, model: str | None, topk: int) -> Json:
     changes = fitting.canary_engine(profile) | {
         "model": {"source": "canary", "id": model, "overrides": {}},
@@ -80,7 +93,7 @@ def _changes(profile: Profile, model: str | None, topk: int) -> Json:
         "topk_sweep.values": [],
         "negative_cases": {},
     }
-    if profile.canary.distances:  # on every start, so that all share one overlay
+    if CanarySettings.of(profile).distances:  # on every start, so that all share one overlay
         skipped = catalogue.skipped(profile.patches.skip)
         changes["patches.enable"] = sorted({*profile.patches.enable, PLACEMENT})
         changes["patches.skip"] = [id for id in skipped if id != PLACEMENT]
@@ -89,17 +102,17 @@ def _changes(profile: Profile, model: str | None, topk: int) -> Json:
 
 def _pool_bytes(profile: Profile) -> int:
     """A KV pool that reaches the last distance, and passes vLLM's own check at the start."""
-    sizes = [int(max(profile.canary.distances, default=0) * MARGIN) + ROOM_BYTES]
-    with contextlib.suppress(kv.NoRule):
-        plan = kv.budget_of(profile).plan
-        needed = plan.needed_bytes(profile.canary.longest if plan.auto else None)
+    sizes = [int(max(CanarySettings.of(profile).distances, default=0) * MARGIN) + ROOM_BYTES]
+    with contextlib.suppress(kv_plan.NoRule):
+        plan = kv_budget.budget_of(profile).plan
+        needed = plan.needed_bytes(CanarySettings.of(profile).longest if plan.auto else None)
         sizes.append(int(needed * MARGIN) + plan.layout.block_bytes)
     return max(sizes)
 
 
 def examine(lab: Lab) -> Result:
     """Serve the canary, and ask its needles and probes in each way."""
-    settings, result = lab.profile.canary, Result(lab)
+    settings, result = CanarySettings.of(lab.profile), Result(lab)
     longest = min(settings.longest, lab.profile.engine.max_model_len or settings.longest)
     asked = needles.chosen(longest, settings.needles)
     if not asked:
@@ -153,7 +166,7 @@ def _at_low_topk(result: Result, asked: list[Needle]) -> None:
 def _in_far_blocks(result: Result, items: list[Needle | Probe], topk: int) -> None:
     """First in the pool's lowest blocks, so that a failure further on is due to the distance."""
     lab = _prepared(_without_speculation(_deep(result.lab, topk)))
-    for distance in (0, *lab.profile.canary.distances):
+    for distance in (0, *CanarySettings.of(lab.profile).distances):
         way = Way(FAR if distance else NEAR, topk, distance)
         _start_for(lab, way, items)
         try:

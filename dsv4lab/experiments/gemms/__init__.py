@@ -3,15 +3,18 @@
 import time
 from pathlib import Path
 
-from dsv4lab import files
+from dsv4lab.base import files
 from dsv4lab.conclusion import Conclusion, clip, joined, say
 from dsv4lab.errors import Failed, NotJudged
-from dsv4lab.experiments import Experiment, Lab, Profile, not_ours, profiling, tuning
+from dsv4lab.experiments import profiling, tuning
 from dsv4lab.experiments.gemms import shapes as missing
 from dsv4lab.experiments.gemms.clock import Clock
+from dsv4lab.experiments.gemms.stage import GemmSettings
 from dsv4lab.experiments.gemms.tuner import Aiter
 from dsv4lab.experiments.tuning import Point, Result, visits
+from dsv4lab.experiments.tuning.stage import TuningSettings
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.lab import Lab
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Row, Shape
 from dsv4lab.server import engines, launch, patching
@@ -53,15 +56,19 @@ def _rows_in_force(lab: Lab, preshuffled: bool) -> list[Row]:
 
 def _under_load(lab: Lab) -> Lab:
     """The lab that measures the gain: throughput, with enough rounds to confirm it."""
-    settings = {"streams": lab.profile.gemms.streams, "rate": None, "rank_by": "output_throughput"}
-    return lab.at({"tuning": settings | {"rounds": max(lab.profile.tuning.rounds, 3)}})
+    settings = {
+        "streams": GemmSettings.of(lab.profile).streams,
+        "rate": None,
+        "rank_by": "output_throughput",
+    }
+    return lab.at({"tuning": settings | {"rounds": max(TuningSettings.of(lab.profile).rounds, 3)}})
 
 
 def collect(lab: Lab) -> Frame:
     """Put the server under load, and rank the shapes that its logs and traces show no row for."""
-    from dsv4lab import traces
+    from dsv4lab.tools import traces
 
-    settings, survey = lab.profile.gemms, patching.require(lab.profile)
+    settings, survey = GemmSettings.of(lab.profile), patching.require(lab.profile)
     known = {kind: _rows_in_force(lab, kind) for kind in tables.NAMES}
     _aiter(lab).script(preshuffled=False)  # a missing tuner is reported before a launch
     paths = [lab.run.path / record["trace"] for record in profiling.captured(lab.run).values()]
@@ -85,7 +92,7 @@ def collect(lab: Lab) -> Frame:
 
 def tune(lab: Lab, shapes: Rows) -> Frame:
     """Tune the first `gemms.shapes` within `gemms.budget_s`. Each row is stored as it comes."""
-    settings, aiter, (gpu, units) = lab.profile.gemms, _aiter(lab), _gpu(lab)
+    settings, aiter, (gpu, units) = GemmSettings.of(lab.profile), _aiter(lab), _gpu(lab)
     chosen = [Shape(*(row[n] for n in Shape._fields)) for row in to_rows(shapes)[: settings.shapes]]
     ids = {shape: files.digest("gemm", shape, gpu, units, settings.err_ratio) for shape in chosen}
     left = [shape for shape in chosen if not lab.run.records.with_id(ids[shape])]
@@ -173,10 +180,31 @@ def _of_shapes(missing: int, results: list[str]) -> Conclusion:
     """Whether the tuner got through the shapes that it was given."""
     name = say("the tuning of shapes")
     if not missing:
-        return Conclusion([], checks=[Check.not_offered(name, say(TEXT["none_missing"]))])
-    found = Conclusion([say(TEXT["counts"], tuned=results.count("tuned"), missing=missing)])
+        return Conclusion(
+            [],
+            checks=[
+                Check.not_offered(
+                    name,
+                    say(
+                        "No log or trace shows a block-scaled FP8 GEMM that lacks a row. If "
+                        "AITER's log is silenced, run notebook 09b with enforce-eager first."
+                    ),
+                )
+            ],
+        )
+    found = Conclusion(
+        [
+            say(
+                "Shapes with no row: {missing}. Tuned: {tuned}.",
+                tuned=results.count("tuned"),
+                missing=missing,
+            )
+        ]
+    )
     if count := results.count("no kernel"):
-        found.warnings.append(say(TEXT["no_kernel"], count=count))
+        found.warnings.append(
+            say("Shapes with no kernel within gemms.err_ratio: {count}.", count=count)
+        )
     unfinished = {
         "out_of_time": results.count("out of time"),
         "timed_out": results.count("timed out"),
@@ -196,17 +224,32 @@ def _of_table(lab: Lab, result: Result) -> Conclusion:
         found.checks.append(new.audit.check)
         found.warnings += new.audit.notes
     figures = {k: p.figure(result.rank_by) or 0.0 for k, p in (("old", old), ("new", new))}
-    figures["streams"] = lab.profile.gemms.streams
+    figures["streams"] = GemmSettings.of(lab.profile).streams
     if wrong := next((point for point in (new, old) if point.fault and point.judged), None):
-        line = say(TEXT["faulty"], rows=say(wrong.name), fault=clip(str(wrong.fault), 500))
+        line = say(
+            "The table is not kept. The server failed {rows}: {fault}",
+            rows=say(wrong.name),
+            fault=clip(str(wrong.fault), 500),
+        )
     elif found.verdict != PASSED:
-        line = say(TEXT["not_judged"])
+        line = say("The table is not kept, since the server is not known to be right with it.")
     elif result.winner is new and result.confirmed:
-        line, found.facts["kept"] = say(TEXT["kept"], **figures), True
+        line, found.facts["kept"] = (
+            say(
+                "The table is kept: {old:.4g} became {new:.4g} tok/s at streams = {streams}. "
+                "Fresh restarts confirmed it, and the audit found no fault.",
+                **figures,
+            ),
+            True,
+        )
         kept = lab.at({"patches.gemm_tables": new.lab.profile.patches.gemm_tables})
         found.lines.append(tuning.save(kept, "tuned GEMM tables", "gemms"))
     else:
-        line = say(TEXT["no_gain"], **figures)
+        line = say(
+            "The table is not kept: {new:.4g} against {old:.4g} tok/s at streams = {streams}. "
+            "Fresh restarts did not confirm a gain of 5% or more.",
+            **figures,
+        )
     found.lines.insert(0, line)
     found.headlines.append(("GEMM tables", line))
     return found
@@ -223,22 +266,3 @@ def conclude(lab: Lab, shapes: Rows, tuned: Rows, result: Result | None) -> Conc
         why = say("It was not tried on the server. Run the whole notebook.")
         found.checks.append(Check.not_made(say("the table"), why))
     return found + _of_shapes(len(to_rows(shapes)), results)
-
-
-def _obstacle(profile: Profile) -> str | None:
-    if engines.in_container(profile.engine):
-        return "The tuner runs in the engine's interpreter. Run the workbench inside the image."
-    if engines.is_vllm(profile) and (profile.engine.python or not profile.engine.install):
-        return None
-    return not_ours(profile) or "The tuner is AITER's, and needs a vLLM for an AMD GPU."
-
-
-Experiment(
-    "09d",
-    "gemms",
-    "GEMM tables",
-    _obstacle,
-    switch="gemms.enabled",
-    default_profile="dsw",
-    place=34,
-).register()

@@ -7,16 +7,20 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import Json, Profile
+from dsv4lab.experiments.gemms.stage import GemmSettings
+from dsv4lab.experiments.load.stage import LoadSettings
+from dsv4lab.experiments.profiling.stage import ProfilingSettings
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Row, Shape
+from dsv4lab.profile import Profile
 from dsv4lab.profile.flags import speculation
 from dsv4lab.server import weights
-from dsv4lab.server.diagnosis.unpacking import Unpacked
+from dsv4lab.tools.diagnosis.unpacking import Unpacked
 
 if TYPE_CHECKING:
-    from dsv4lab.traces import Trace
+    from dsv4lab.tools.traces import Trace
 
 MISSED = re.compile(
     r"M:(\d{1,9}), N:(\d{1,9}), K:(\d{1,9})\b.{0,200}?not found tuned config in ([^\n,]{1,500})"
@@ -53,7 +57,11 @@ def in_logs(paths: Iterable[Path], named: Mapping[str, bool]) -> tuple[set[Shape
 def _decode_rows(profile: Profile) -> set[int]:
     """The M of a decode step, at each number of streams that the profile measures."""
     drafts = speculation(profile.engine.flags).get("num_speculative_tokens")
-    streams = {*profile.load.streams, profile.gemms.streams, profile.profiling.streams}
+    streams = {
+        *LoadSettings.of(profile).streams,
+        GemmSettings.of(profile).streams,
+        ProfilingSettings.of(profile).streams,
+    }
     most = profile.engine.flags.get("max-num-seqs", max(streams))
     width = 1 + drafts if isinstance(drafts, int) else 1
     return {tables.widest_m(min(count, most) * width, 0) for count in streams}
@@ -67,7 +75,7 @@ def ranked(
     M is rounded as AITER does in the end, so one row serves many lines of a log.
     """
     rows = {kind: set(map(tables.shape_of, known[kind])) for kind in known}
-    decoding, answer = _decode_rows(profile), profile.load.output_tokens
+    decoding, answer = _decode_rows(profile), LoadSettings.of(profile).output_tokens
     layers = (weights.known_config(profile.model) or {}).get("num_hidden_layers", 1)
     serves: dict[Shape, int] = defaultdict(int)
     traced: dict[Shape, float] = defaultdict(float)

@@ -8,14 +8,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsv4lab import files, processes, workspace
+from dsv4lab import workspace
+from dsv4lab.base import children, files
+from dsv4lab.base import progress as progress_bar
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed
 from dsv4lab.experiments.gemms.clock import Clock
 from dsv4lab.experiments.gemms.progress import Keep, Progress
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Shape
-from dsv4lab.server import build_locks, logs
+from dsv4lab.server import build_locks
+from dsv4lab.tools.diagnosis import logs
 
 SCRIPT = "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py"
 # Until AITER 0.1.10 the preshuffled kind has a script of its own.
@@ -122,8 +125,8 @@ class Aiter:
         try:
             with (
                 log.open("ab") as output,
-                processes.tied(argv, env=env, cwd=cwd, stdout=output, stderr=output) as process,
-                processes.ticking("tuning", note),
+                children.tied(argv, env=env, cwd=cwd, stdout=output, stderr=output) as process,
+                progress_bar.Progress("tuning", note=note),
             ):
                 return _follow(process, clock, progress)
         finally:

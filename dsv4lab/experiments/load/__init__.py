@@ -7,26 +7,22 @@ from statistics import median
 from typing import Any
 
 from dsv4lab import display
+from dsv4lab.base.files import Json
 from dsv4lab.client import latency, traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import Conclusion, Sentence, joined, say
-from dsv4lab.experiments import (
-    PUBLISHED,
-    Beside,
-    Experiment,
-    Hook,
-    Json,
-    Lab,
-    Profile,
-    stats,
-)
+from dsv4lab.experiments import stats
 from dsv4lab.experiments.load import judging, samples
 from dsv4lab.experiments.load.judging import caveats as caveats
 from dsv4lab.experiments.load.judging import checks as checks
 from dsv4lab.experiments.load.judging import is_broken as is_broken
 from dsv4lab.experiments.load.samples import SHAPE as SHAPE
+from dsv4lab.experiments.load.stage import LoadSettings
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.lab import Hook, Lab
+from dsv4lab.profile import Profile
+from dsv4lab.report.presentation import PUBLISHED
 from dsv4lab.verdicts import NOT_JUDGED, PASSED, decide
 
 WARM_UP_TOKENS = 16
@@ -43,7 +39,7 @@ CROSS: Json = {"color": display.RED, "markersize": 12, "mew": 2, "zorder": 3}
 
 
 def _question(lab: Lab, streams: int, repeat: int, requests: int | None = None) -> Json:
-    load = lab.profile.load
+    load = LoadSettings.of(lab.profile)
     question = load.model_dump(include=SHAPE)
     question["output_tokens"] = load.output_tokens_at.get(streams, load.output_tokens)
     count = requests or streams * load.rounds
@@ -72,7 +68,9 @@ def measured(
     prepare: Hook = None,
 ) -> Json:
     """The record of a level: of so many streams, or of requests that arrive by `plan_s`."""
-    settings = lab.profile.load.model_copy(update={"output_tokens": question["output_tokens"]})
+    settings = LoadSettings.of(lab.profile).model_copy(
+        update={"output_tokens": question["output_tokens"]}
+    )
     streams = question.get("max_concurrency", 1)
 
     def run(endpoint: Endpoint) -> Json:
@@ -131,7 +129,7 @@ def up_to_date(lab: Lab, level: Json) -> Json:
 
 def with_goodput(lab: Lab, level: Json) -> Json:
     """A stored level under today's targets. Other targets need no new request."""
-    if level.get("targets_ms", {}) == (targets_ms := lab.profile.load.goodput):
+    if level.get("targets_ms", {}) == (targets_ms := LoadSettings.of(lab.profile).goodput):
         return level
     return level | latency.goodput(_requests_of(lab, level), targets_ms)
 
@@ -165,7 +163,7 @@ def _form(lab: Lab, flaws: Iterator[Json], completed: int, temperature: float) -
 
 def sweep(lab: Lab) -> list[Json]:
     """Measure the profile's levels. Repeats take turns, so that a drift favours no level."""
-    settings = lab.profile.load
+    settings = LoadSettings.of(lab.profile)
     return [level(lab, n, repeat) for repeat in range(settings.repeats) for n in settings.streams]
 
 
@@ -198,20 +196,33 @@ def _line(level: Json) -> Sentence:
         return say("Streams {streams}: every request failed.", streams=streams)
     figures = {"streams": streams, "total": total, "ttft": level["median_ttft_ms"] / 1000}
     if not (each := level["median_decode_tok_s"]):  # no reply came in more than one piece
-        text = "Streams {streams}: {total:.1f} tok/s in all; a median of {ttft:.2f} s TTFT."
-        return with_shares(say(text, **figures), level)
-    text = (
-        "Streams {streams}: {total:.1f} tok/s in all; "
-        "medians of {each:.1f} tok/s a stream and {ttft:.2f} s TTFT."
+        return with_shares(
+            say(
+                "Streams {streams}: {total:.1f} tok/s in all; a median of {ttft:.2f} s TTFT.",
+                **figures,
+            ),
+            level,
+        )
+    return with_shares(
+        say(
+            "Streams {streams}: {total:.1f} tok/s in all; medians of {each:.1f} tok/s a "
+            "stream and {ttft:.2f} s TTFT.",
+            each=each,
+            **figures,
+        ),
+        level,
     )
-    return with_shares(say(text, each=each, **figures), level)
 
 
 def with_shares(line: Sentence, level: Json) -> Sentence:
     """A level's sentence, followed by its goodput and its bad replies."""
     if level.get("good_share") is not None:
-        text = "{line} Goodput: {goodput:.3g} requests a second, {share:.1%} of those sent."
-        line = say(text, line=line, goodput=level["request_goodput"], share=level["good_share"])
+        line = say(
+            "{line} Goodput: {goodput:.3g} requests a second, {share:.1%} of those sent.",
+            line=line,
+            goodput=level["request_goodput"],
+            share=level["good_share"],
+        )
     if share := level.get("bad_share"):
         return say("{line} Bad replies: {share:.1%}.", line=line, share=share)
     return line
@@ -256,12 +267,16 @@ def _summary(levels: list[Json], best: Json | None, all_sound: bool) -> Conclusi
 
 
 def _in_plain_words(level: Json) -> Sentence:
-    text = (
-        "With requests sent {streams} at a time, the server wrote {total:.1f} tokens a second in "
-        "all, and a typical reply began after {ttft:.2f} s."
-    )
     figures = {"total": level["output_throughput"], "ttft": (level["median_ttft_ms"] or 0) / 1000}
-    return with_shares(say(text, streams=level["max_concurrency"], **figures), level)
+    return with_shares(
+        say(
+            "With requests sent {streams} at a time, the server wrote {total:.1f} tokens a "
+            "second in all, and a typical reply began after {ttft:.2f} s.",
+            streams=level["max_concurrency"],
+            **figures,
+        ),
+        level,
+    )
 
 
 def findings(levels: list[Json]) -> list[Sentence]:
@@ -290,8 +305,8 @@ def conclude(levels: Rows, profile: Profile | None = None) -> Conclusion:
         warnings = [say("Streams {streams}: {line}", streams=streams, line=line) for line in said]
         found += Conclusion(findings(group), warnings, checks=own)
     if profile:
-        for streams in profile.load.streams:
-            if len(groups.get(streams, [])) < profile.load.repeats:
+        for streams in LoadSettings.of(profile).streams:
+            if len(groups.get(streams, [])) < LoadSettings.of(profile).repeats:
                 found.checks.append(judging.not_measured({"max_concurrency": streams}))
     best = max(sound, key=itemgetter("output_throughput"), default=None)
     summary = _summary(rows, best, len(sound) == len(groups))
@@ -343,7 +358,7 @@ def show(lab: Lab, levels: Rows) -> None:
     lab.table("server", "From the server", table(levels, SERVER))
 
 
-def _published(lab: Lab, study: Json) -> Conclusion | None:
+def published(lab: Lab, study: Json) -> Conclusion | None:
     names = ("max_concurrency", "output_throughput", "median_decode_tok_s", "median_ttft_ms")
     if not (levels := [dict(zip(names, row, strict=True)) for row in study.get("load", ())]):
         return None
@@ -356,26 +371,16 @@ def _published(lab: Lab, study: Json) -> Conclusion | None:
 
 
 def workload(records: list[Any]) -> Sentence | None:
-    text = "{words} words in, {tokens} tokens out, temperature {temperature}, top_p {top_p}"
     keys = ("prompt_words", "output_tokens", "temperature", "top_p")
     shapes = stats.grouped(samples.levels_of(records), *keys)
-    said = [say(text, words=w, tokens=n, temperature=t, top_p=p) for w, n, t, p in shapes]
+    said = [
+        say(
+            "{words} words in, {tokens} tokens out, temperature {temperature}, top_p {top_p}",
+            words=w,
+            tokens=n,
+            temperature=t,
+            top_p=p,
+        )
+        for w, n, t, p in shapes
+    ]
     return joined(said, "{first}; {second}") if said else None
-
-
-Experiment(
-    "08",
-    "load",
-    "Load",
-    needs=(
-        *("load.streams", "load.rates", "load.search_rate"),
-        *("load.prefill_tokens", "load.isolation_tokens"),
-    ),
-    place=30,
-    published=_published,
-    beside=Beside("mi300x", "curves"),
-    workload=workload,
-    asks=("needle", "stream"),
-    verdicts=samples.verdicts,
-    durations=samples.durations,
-).register()

@@ -10,9 +10,10 @@ A level of 8 streams with 16 requests has three checks:
 from collections.abc import Iterator
 from operator import itemgetter
 
+from dsv4lab.base.files import Json
 from dsv4lab.client import form, latency
 from dsv4lab.conclusion import Sentence, bytes_label, clip, say
-from dsv4lab.experiments import Json, stats
+from dsv4lab.experiments import stats
 from dsv4lab.verdicts import Check
 
 BUSY_CPU_SHARE = 0.85
@@ -64,10 +65,14 @@ def answers_check(level: Json) -> Check:
 
 
 def unanswered(level: Json) -> Sentence:
-    text = "At {level}, {count} of {total} requests got no answer. The first: {error}"
     error = clip("".join(level["errors"][:1]), 300)
     counts = {"count": level["failed"], "total": level["num_prompts"]}
-    return say(text, level=label(level), error=error, **counts)
+    return say(
+        "At {level}, {count} of {total} requests got no answer. The first: {error}",
+        level=label(level),
+        error=error,
+        **counts,
+    )
 
 
 # The form of the replies
@@ -168,10 +173,15 @@ def form_check(levels: list[Json], others: list[list[Json]] | None = None) -> Ch
 def garbled(levels: list[Json]) -> Sentence:
     """How many replies of one level's repeats have a flaw, with the first."""
     first = next(flaw for level in levels for flaw in level.get("flaws") or ())
-    text = "At {level}, {count} of {total} replies are garbled. One has {flaw}: {text}"
     counts = {"count": num_flawed(levels), "total": _total(levels, "num_prompts")}
     flaw, quoted = say(first["flaw"]), repr(first["text"])
-    return say(text, level=label(levels[0]), flaw=flaw, text=quoted, **counts)
+    return say(
+        "At {level}, {count} of {total} replies are garbled. One has {flaw}: {text}",
+        level=label(levels[0]),
+        flaw=flaw,
+        text=quoted,
+        **counts,
+    )
 
 
 # The load
@@ -195,20 +205,27 @@ def _why_it_did_not_hold(level: Json) -> str:
     if not level["completed"]:
         return say("No request was answered.")
     if level["num_prompts"] < streams:
-        text = "Only {count} requests were sent. Send at least one for each stream."
-        return say(text, count=level["num_prompts"])
-    if not _reached(level, streams) and not level["failed"]:
-        text = "At most {count} requests were open at once. Ask for longer or more replies."
-        return say(text, count=level["peak_streams"])
-    if _client_was_behind(level):
-        text = (
-            "The client could not keep up: it used {share:.0%} of a core and ran {lag:.0f} ms "
-            "late. Lower the load, or give the client a free core."
+        return say(
+            "Only {count} requests were sent. Send at least one for each stream.",
+            count=level["num_prompts"],
         )
-        return say(text, share=level["client_cpu_share"], lag=level["client_lag_ms"])
+    if not _reached(level, streams) and not level["failed"]:
+        return say(
+            "At most {count} requests were open at once. Ask for longer or more replies.",
+            count=level["peak_streams"],
+        )
+    if _client_was_behind(level):
+        return say(
+            "The client could not keep up: it used {share:.0%} of a core and ran {lag:.0f} ms "
+            "late. Lower the load, or give the client a free core.",
+            share=level["client_cpu_share"],
+            lag=level["client_lag_ms"],
+        )
     if level["cached_requests"]:
-        text = "The prefix cache served a part of {count} prompts. Raise prompt_words."
-        return say(text, count=level["cached_requests"])
+        return say(
+            "The prefix cache served a part of {count} prompts. Raise prompt_words.",
+            count=level["cached_requests"],
+        )
     return ""
 
 
@@ -238,15 +255,22 @@ def caveats(level: Json) -> Iterator[Sentence]:
     if level["without_usage"]:
         yield say("The server gave no usage, so chunks were counted as tokens.")
     if level.get("asked_again"):
-        text = "Requests that waited for a busy server, which their times include: {count}."
-        yield say(text, count=level["asked_again"])
+        yield say(
+            "Requests that waited for a busy server, which their times include: {count}.",
+            count=level["asked_again"],
+        )
     if level["total_output_tokens"] < 0.9 * level["completed"] * level["output_tokens"]:
-        text = "The average reply ended after {mean:.0f} of {limit} tokens."
         mean = level["total_output_tokens"] / level["completed"]
-        yield say(text, mean=mean, limit=level["output_tokens"])
+        yield say(
+            "The average reply ended after {mean:.0f} of {limit} tokens.",
+            mean=mean,
+            limit=level["output_tokens"],
+        )
     if level["preemptions"]:
         yield say("Requests were preempted for lack of KV cache.")
     headroom_bytes = (level["gpu_total_bytes"] or 1e18) - (level["gpu_used_bytes"] or 0)
     if headroom_bytes < THIN_HEADROOM_BYTES:
-        text = "GPU headroom fell to {size}. A first long request may fail."
-        yield say(text, size=bytes_label(headroom_bytes))
+        yield say(
+            "GPU headroom fell to {size}. A first long request may fail.",
+            size=bytes_label(headroom_bytes),
+        )

@@ -5,8 +5,9 @@ from operator import itemgetter
 from statistics import geometric_mean
 from typing import Any
 
+from dsv4lab.base.files import Json
 from dsv4lab.client import latency
-from dsv4lab.experiments import Duration, Json, Verdict, prefill, stats
+from dsv4lab.experiments import Duration, Verdict, prefill, stats
 from dsv4lab.experiments.load import judging
 
 SHAPE = {"prompt_words", "output_tokens", "temperature", "top_p", "ignore_eos", "style"}

@@ -10,12 +10,14 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, cast
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+from dsv4lab.base.privacy import MASK, mask
 from dsv4lab.client import prompts
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import MAX_STORED_CHARS
 from dsv4lab.conclusion import tokens_label
-from dsv4lab.errors import Failed
-from dsv4lab.experiments import BadInput, Endpoint, Experiment, Json, Lab
+from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments.needle.concluding import cached_pairs, caveats, conclude
 from dsv4lab.experiments.needle.judging import inspected, judge, names_a_key, near_miss, quoted
 from dsv4lab.experiments.needle.reading import (
@@ -28,10 +30,10 @@ from dsv4lab.experiments.needle.reading import (
     verdicts,
     workload,
 )
+from dsv4lab.experiments.needle.records import NeedleRecord
+from dsv4lab.experiments.needle.stage import NeedleSettings
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.privacy import MASK, mask
-from dsv4lab.profile.schema import Needle
-from dsv4lab.records import NeedleRecord
+from dsv4lab.lab import Lab
 
 __all__ = ["Trial", "Wording", "ask", "conclude", "grid", "heatmap", "measure", "prompt", "show"]
 # For the other experiments
@@ -104,10 +106,11 @@ def _code(function: Any) -> Any:
 
 
 def _seed(lab: Lab) -> int:
-    return lab.run.seed if lab.profile.needle.seed is None else lab.profile.needle.seed
+    seed = NeedleSettings.of(lab.profile).seed
+    return lab.run.seed if seed is None else seed
 
 
-def filler_of(settings: Needle, seed: int) -> tuple[prompts.Filler, str]:
+def filler_of(settings: NeedleSettings, seed: int) -> tuple[prompts.Filler, str]:
     """The filler, and a name that changes when its text does."""
     if settings.text is None:
         return prompts.generated_filler(settings.language, seed), "generated"
@@ -117,7 +120,7 @@ def filler_of(settings: Needle, seed: int) -> tuple[prompts.Filler, str]:
 
 def task_of(lab: Lab, trial: Trial, wording: Wording = SHIPPED) -> prompts.Task:
     """What the trial hides and asks."""
-    settings = lab.profile.needle
+    settings = NeedleSettings.of(lab.profile)
     kind = settings.task, settings.language, settings.style
     return wording.applied(prompts.draw_task(*kind, seed=_seed(lab), **vars(trial)), trial)
 
@@ -132,7 +135,7 @@ def check_lengths(lengths: list[int], limit: int | None) -> None:
 
 def prompt(lab: Lab, trial: Trial, wording: Wording = SHIPPED, heading: str | None = None) -> str:
     """The text that the model gets in this trial. It leaves room for the answer."""
-    settings, limit = lab.profile.needle, lab.backend.max_model_len
+    settings, limit = NeedleSettings.of(lab.profile), lab.backend.max_model_len
     if not 0 <= trial.depth <= 1:
         raise BadInput(f"A needle's depth lies between 0 and 1, and {trial.depth} does not.")
     check_lengths([trial.tokens], limit)
@@ -157,7 +160,7 @@ def fitting(lab: Lab, tokens: int, max_tokens: int) -> int:
 
 def _question(lab: Lab, trial: Trial, wording: Wording, cache: str) -> Json:
     """All that decides a trial's answer, the server aside. The same question is asked only once."""
-    settings, seed = lab.profile.needle, _seed(lab)
+    settings, seed = NeedleSettings.of(lab.profile), _seed(lab)
     question: Json = {"target_tokens": trial.tokens, "depth": trial.depth, "repeat": trial.repeat}
     question.update(cache=cache, key=" ".join(task_of(lab, trial, wording).keys))
     question.update(filler=filler_of(settings, seed)[1], seed=seed)
@@ -168,7 +171,7 @@ def _question(lab: Lab, trial: Trial, wording: Wording, cache: str) -> Json:
 
 def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold") -> NeedleRecord:
     """Ask one trial, and return its record. Another `cache` label asks the same prompt again."""
-    settings, task = lab.profile.needle, task_of(lab, trial, wording)
+    settings, task = NeedleSettings.of(lab.profile), task_of(lab, trial, wording)
     question = _question(lab, trial, wording, cache)
 
     def request(endpoint: Endpoint) -> Json:
@@ -215,7 +218,7 @@ def _line(record: NeedleRecord) -> str:
 
 def grid(lab: Lab, wording: Wording = SHIPPED) -> list[NeedleRecord]:
     """Ask the profile's lengths x depths x repeats, shortest first."""
-    settings = lab.profile.needle
+    settings = NeedleSettings.of(lab.profile)
     places = itertools.product(settings.lengths, settings.depths, range(settings.repeats))
     planned = [Trial(*place) for place in places]
     stored = all(lab.stored("needle", _question(lab, t, wording, "cold")) for t in planned)
@@ -243,15 +246,3 @@ def measure(lab: Lab, wording: Wording = SHIPPED) -> Frame:
     """Ask the profile's grid. The frame has a row a trial, those of earlier grids included."""
     grid(lab, wording)
     return to_frame({**trial, **trial.get("settings", {})} for trial in answered(lab, wording))
-
-
-Experiment(
-    "06",
-    "needle",
-    "Needles",
-    needs=("needle.lengths",),
-    place=20,
-    workload=workload,
-    asks=("needle",),
-    verdicts=verdicts,
-).register()

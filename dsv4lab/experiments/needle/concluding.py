@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from dsv4lab.base.files import Json
 from dsv4lab.client.reply import hit_cache, server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say, tokens_label
-from dsv4lab.experiments import BadInput, Json, stats
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import stats
 from dsv4lab.experiments.needle.judging import quoted
+from dsv4lab.experiments.needle.records import NeedleRecord
 from dsv4lab.experiments.stats import Cell
 from dsv4lab.frames import Rows, to_rows
-from dsv4lab.records import NeedleRecord
 from dsv4lab.verdicts import Check
 
 CONDITIONS = ("task", "language", "style", "wording", "arm", "value", "settings")
@@ -39,19 +41,33 @@ def caveats(trials: list[NeedleRecord]) -> list[Sentence]:
     """What a reader has to know before trusting these trials' rates."""
     found = Cell(trials).unanswered()
     if cut_off := Cell(trials).count("cut_off"):
-        text = "Answers cut off by needle.max_tokens, and not counted as wrong: {count}."
-        found.insert(0, say(text, count=cut_off))
+        found.insert(
+            0,
+            say(
+                "Answers cut off by needle.max_tokens, and not counted as wrong: {count}.",
+                count=cut_off,
+            ),
+        )
     for trial in (trial for trial in trials if trial["outcome"] != "truncated"):
         if 0 < (tokens := trial.get("prompt_tokens") or 0) < 0.98 * trial["target_tokens"] - 8:
-            text = "To leave room for the answer, a prompt of {length} had only {tokens} tokens."
-            found.append(say(text, length=tokens_label(trial["target_tokens"]), tokens=tokens))
+            found.append(
+                say(
+                    "To leave room for the answer, a prompt of {length} had only {tokens} tokens.",
+                    length=tokens_label(trial["target_tokens"]),
+                    tokens=tokens,
+                )
+            )
             break
     if retried := sum(trial.get("attempt", 1) > 1 for trial in trials):
-        text = "Trials that were asked again, whose earlier attempts stay in the records: {count}."
-        found.append(say(text, count=retried))
+        found.append(
+            say(
+                "Trials that were asked again, whose earlier attempts stay in the records: "
+                "{count}.",
+                count=retried,
+            )
+        )
     if warm := sum(bool(hit_cache(trial)) for trial in stats.cold(trials)):
-        text = "Trials meant to be cold that hit the prefix cache: {count}."
-        found.append(say(text, count=warm))
+        found.append(say("Trials meant to be cold that hit the prefix cache: {count}.", count=warm))
     return found
 
 
@@ -64,11 +80,18 @@ def conclude(trials: Rows, pass_mark: float = 1.0) -> Conclusion:
     if any(trial.get("wording") for trial in rows):
         found.warnings.append(say("The needle's wording, key or judge was not the one that ships."))
     if whole.judged:
-        text = (
-            "The model gave back {passed} of {judged} keys hidden in prompts of {lengths} tokens."
-        )
         counts: Json = {"passed": whole.passed, "judged": len(whole.trials)}
-        found.headlines.append(("Needles", say(text, lengths=_lengths(whole), **counts)))
+        found.headlines.append(
+            (
+                "Needles",
+                say(
+                    "The model gave back {passed} of {judged} keys hidden in prompts of "
+                    "{lengths} tokens.",
+                    lengths=_lengths(whole),
+                    **counts,
+                ),
+            )
+        )
     found += (
         _other_settings(rows) + _each_length(whole, pass_mark) + _from_the_cache(rows, pass_mark)
     )
@@ -83,8 +106,10 @@ def _other_settings(rows: list[Any]) -> Conclusion:
     if not (rows and all(row.get("settings") for row in rows)):
         return Conclusion([])
     varied = dict.fromkeys(f"{k}={v}" for row in rows for k, v in row["settings"].items())
-    text = "These needles say nothing of the run's own settings. They were asked with {settings}."
-    line = say(text, settings=", ".join(varied))
+    line = say(
+        "These needles say nothing of the run's own settings. They were asked with {settings}.",
+        settings=", ".join(varied),
+    )
     return Conclusion([line], headlines=[("Needles", line)])
 
 
@@ -116,10 +141,18 @@ def _summary(whole: Cell) -> list[Sentence]:
         each = (f"{tokens_label(n)} {cell.score}" for (n,), cell in sorted(cells.items()))
         lines.append(say("By length: {scores}.", scores=", ".join(each)))
     for miss in [trial for trial in whole.trials if trial["outcome"] == "wrong"][:3]:
-        text = "A miss at {length}, depth {depth:.0%}: the key was {key}, and it answered {answer}."
         answer = miss["near_miss"] or quoted(miss["answer"])
         length = tokens_label(miss["target_tokens"])
-        lines.append(say(text, length=length, depth=miss["depth"], key=miss["key"], answer=answer))
+        lines.append(
+            say(
+                "A miss at {length}, depth {depth:.0%}: the key was {key}, and it answered "
+                "{answer}.",
+                length=length,
+                depth=miss["depth"],
+                key=miss["key"],
+                answer=answer,
+            )
+        )
     return lines
 
 
@@ -173,8 +206,12 @@ def _from_the_cache(trials: list[NeedleRecord], pass_mark: float) -> Conclusion:
     confirmed = sum(pair["confirmed"] == "yes" for pair in pairs)
     found = Conclusion([say(text, count=len(pairs), confirmed=confirmed)])
     if differing := sum({pair["cold"], pair["cached"]} == {"pass", "wrong"} for pair in pairs):
-        text = "Prompts with one outcome when cold and another when cached: {count}."
-        found.warnings.append(say(text, count=differing))
+        found.warnings.append(
+            say(
+                "Prompts with one outcome when cold and another when cached: {count}.",
+                count=differing,
+            )
+        )
     missed_cold = {_place(trial) for trial in stats.cold(trials) if trial["outcome"] != "pass"}
     again = [trial for trial in trials if trial.get("cache") == "cached"]
     # A second miss says nothing of the cache, unless it is garbled or got no answer.
@@ -182,8 +219,13 @@ def _from_the_cache(trials: list[NeedleRecord], pass_mark: float) -> Conclusion:
     alike = [trial for trial in alike if not trial.get("flaw")]
     cell = Cell([trial for trial in again if trial not in alike])
     if not cell.clean() and cell.trials:
-        text = "Of {count} keys that were found cold, {passed} were found from the cache."
-        found.lines.append(say(text, count=len(cell.trials), passed=cell.passed))
+        found.lines.append(
+            say(
+                "Of {count} keys that were found cold, {passed} were found from the cache.",
+                count=len(cell.trials),
+                passed=cell.passed,
+            )
+        )
     for name, group in _conditions(cell.trials):
         found += _against_the_mark(say("{name}, asked again", name=name), group, pass_mark)
     found.checks.append(_was_cached(again))

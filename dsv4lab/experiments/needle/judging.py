@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from dsv4lab.client import form
 from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import clip
-from dsv4lab.experiments import Lab
+from dsv4lab.lab import Lab
 
 WORD = re.compile(r"[A-Za-z0-9]+(?:(?:[_-]+|(?<=\d)\.(?=\d))[A-Za-z0-9]+)*")
 KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[_-]).*|[A-Z]+_[A-Z]+")

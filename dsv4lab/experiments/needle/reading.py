@@ -6,11 +6,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dsv4lab import display
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, lengths_label, percent, say, tokens_label
-from dsv4lab.experiments import Figure, Json, Lab, Verdict, stats
+from dsv4lab.display import Figure
+from dsv4lab.experiments import Verdict, stats
 from dsv4lab.experiments.needle.concluding import cached_pairs
 from dsv4lab.experiments.stats import Cell, Cells
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.lab import Lab
 
 TRIAL_COLUMNS = (
     *("target_tokens", "prompt_tokens", "depth", "repeat", "outcome", "key", "near_miss"),

@@ -7,21 +7,30 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, say, seconds_label
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import Beside, Experiment, Json, Lab, needle, prefill, stats
+from dsv4lab.experiments import needle, stats
 from dsv4lab.experiments.sweep import analysis, points
 from dsv4lab.experiments.sweep.analysis import conclude
 from dsv4lab.experiments.sweep.design import Arm, FrontierSearch, arms, cell_size, whole_cell
 from dsv4lab.experiments.sweep.exhibits import show, trials
 from dsv4lab.experiments.sweep.points import Executor, Point
 from dsv4lab.experiments.sweep.series import TEXT, Series
-from dsv4lab.records import UNJUDGED, SizedRequest
-from dsv4lab.server.diagnosis import Diagnosis
+from dsv4lab.lab import Lab
+from dsv4lab.runs.records import UNJUDGED, SizedRequest
+from dsv4lab.tools.diagnosis import Diagnosis
 
-__all__ = ["arms", "conclude", "measure", "run", "show", "trials"]
+__all__ = [
+    "TEXT",
+    "arms",
+    "conclude",
+    "measure",
+    "run",
+    "show",
+    "trials",
+]
 REPORT_EVERY_S = 30
-NOT_OURS = "A sweep restarts the server, and this one was started by someone else."
 # Of a published study's rows
 NEEDLE_COLUMNS = ("value", "target_tokens", "depth", "outcome", "seconds", "answer")
 TIMING_COLUMNS = ("value", "target_tokens", "prompt_tokens", "ttft_s")
@@ -170,32 +179,20 @@ def published_series(study: Json) -> list[Series]:
         series = Series(name, "index_topk", values, lengths, own, trials=found)
         series.timings = records("prefill", TIMING_COLUMNS, timings, phase="sweep", time=0)
         if "profiled" in arm:
-            series.notes.append(say(TEXT["profiled"], value=arm["profiled"]))
+            series.notes.append(
+                say(
+                    "The baseline, {value}, comes from an earlier run with a profiler "
+                    "attached, which may have slowed it.",
+                    value=arm["profiled"],
+                )
+            )
         results.append(series)
     return results
 
 
-def _published(lab: Lab, study: Json) -> Conclusion | None:
+def published(lab: Lab, study: Json) -> Conclusion | None:
     if not (results := published_series(study)):
         return None
     lab.backend.store(*(dict(r) for series in results for r in (*series.trials, *series.timings)))
     show(lab, results)
     return conclude(results)
-
-
-Experiment(
-    "09",
-    "topk_sweep",
-    "Sweep",
-    lambda profile: None if profile.launches else NOT_OURS,
-    needs=("topk_sweep.values",),
-    default_profile="mini",
-    outlives_its_server=True,
-    place=10,
-    published=_published,
-    beside=Beside("dsw", "coverage"),
-    workload=needle.workload,
-    asks=("needle",),
-    verdicts=needle.verdicts,
-    durations=prefill.durations,
-).register()

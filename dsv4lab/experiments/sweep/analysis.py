@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
+from dsv4lab.base.files import Json
 from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, joined, lengths_label, say, tokens_label
-from dsv4lab.experiments import Json, needle, stats
+from dsv4lab.experiments import needle, stats
 from dsv4lab.experiments.stats import FASTER, SAME, SLOWER, TOO_FEW, Cell, Comparison
 from dsv4lab.experiments.sweep import checks
 from dsv4lab.experiments.sweep.indexer import coverage_cells, indexer_health
-from dsv4lab.experiments.sweep.series import TEXT, TOPK, Series, coverage
+from dsv4lab.experiments.sweep.series import TEXT, Series
+from dsv4lab.model import TOPK, coverage
 
 WINS = (f"{FASTER}, confirmed", f"{FASTER}, provisional")
 
@@ -20,7 +22,14 @@ def redundant(values_at: dict[int, list[str]]) -> list[Sentence]:
     for length in sorted(values_at, reverse=True):
         whole = [value for value in values_at[length] if coverage(int(value), length) == 1]
         if len(whole) > 1:
-            return [say(TEXT["redundant"], values=", ".join(whole), length=tokens_label(length))]
+            return [
+                say(
+                    "index_topk {values} all keep the whole context up to {length} tokens, so "
+                    "a difference between them there cannot come from sparser attention.",
+                    values=", ".join(whole),
+                    length=tokens_label(length),
+                )
+            ]
     return []
 
 
@@ -96,15 +105,34 @@ def _timing_line(series: Series, length: int, timed: Comparison) -> Sentence:
     rival = pair[1] if pair else timed.baseline
     verdict = standing(series, length, timed, *pair) if pair else timed.verdict(best, rival)
     if verdict == SAME and pair:
-        return say(TEXT["not_confirmed"], **facts)
+        return say(
+            "{what}: no difference. {key} {value} looked faster, and fresh restarts did not "
+            "confirm it.",
+            **facts,
+        )
     if verdict == SAME:
-        return say(TEXT["within_noise"], what=facts["what"], drift=math.expm1(timed.drift))
+        return say(
+            "{what}: no difference. No setting is fastest beyond the noise and the drift of "
+            "{drift:+.0%}.",
+            what=facts["what"],
+            drift=math.expm1(timed.drift),
+        )
     if best == rival:
-        return say(TEXT["too_few_runs"], **facts)
+        return say(
+            "{what}: the lowest observed is with {key} {value}. Verdict: too few runs.", **facts
+        )
     ratio = math.exp(timed.level(best) - timed.level(rival))
-    gain = TEXT["prefill_gain"] if series.times_prefill else TEXT["gain"]
+    gain = (
+        "{lower:.1%} lower than with {rival} (effective prefill {higher:.1%} higher)"
+        if series.times_prefill
+        else "{lower:.1%} lower than with {rival}"
+    )
     facts["gain"] = say(gain, rival=rival, lower=1 - ratio, higher=1 / ratio - 1)
-    return say(TEXT["fastest"], **facts, verdict=say(verdict))
+    return say(
+        "{what}: the lowest observed is with {key} {value}, {gain}. Verdict: {verdict}.",
+        **facts,
+        verdict=say(verdict),
+    )
 
 
 def timing_table(series: Series) -> Iterator[Json]:
@@ -134,17 +162,33 @@ def _findings(series: Series) -> Iterator[Sentence]:
         facts = {"key": series.key, "lengths": lengths_label(lengths)}
         if value is None:
             if near := [n for n in lengths if series.shows_nothing(n)]:
-                yield say(TEXT["in_window"], lengths=lengths_label(near))
+                yield say(
+                    "At {lengths} tokens every needle is in the sliding window, so nothing is "
+                    "shown about index_topk. Add a depth nearer the start.",
+                    lengths=lengths_label(near),
+                )
             lengths = [n for n in lengths if n not in near]
             failing = [n for n in lengths if any(series.cell(v, n).missed for v in series.values)]
             if failing:
-                yield say(TEXT["none_passed"], key=series.key, lengths=lengths_label(failing))
+                yield say(
+                    "At {lengths} tokens no value of {key} passed every trial.",
+                    key=series.key,
+                    lengths=lengths_label(failing),
+                )
             if unjudged := [n for n in lengths if n not in failing]:
-                yield say(TEXT["too_few_answers"], lengths=lengths_label(unjudged))
+                yield say(
+                    "At {lengths} tokens too few answers came to judge any value.",
+                    lengths=lengths_label(unjudged),
+                )
         elif unsafe := [n for n in series.lengths if series.cell(value, n).missed]:
-            yield say(TEXT["use_with_care"], value=value, unsafe=lengths_label(unsafe), **facts)
+            yield say(
+                "Use {key} {value} at {lengths} tokens. It is not safe at {unsafe}.",
+                value=value,
+                unsafe=lengths_label(unsafe),
+                **facts,
+            )
         else:
-            yield say(TEXT["use"], value=value, **facts)
+            yield say("Use {key} {value} at {lengths} tokens.", value=value, **facts)
     for length, timed in series.comparisons().items():
         if len(timed.blocks) > 1:
             yield _timing_line(series, length, timed)
@@ -152,7 +196,13 @@ def _findings(series: Series) -> Iterator[Sentence]:
         yield (health := indexer_health(series)).sentence
         if health.boundary:
             (low, high), length_label = health.boundary, tokens_label(health.length)
-            yield say(TEXT["boundary"], low=low, high=high, length=length_label)
+            yield say(
+                "At {length} tokens the boundary lies between coverage {low:.4g}, the highest "
+                "that missed, and {high:.4g}.",
+                low=low,
+                high=high,
+                length=length_label,
+            )
 
 
 def _warnings(series: Series) -> Iterator[Sentence]:
@@ -160,7 +210,12 @@ def _warnings(series: Series) -> Iterator[Sentence]:
     yield from needle.caveats([trial for trial in series.trials if not server_fault(trial)])
     yield from Cell(checks.garbled(series, starved=True)).flaws()
     for length, passed, missed in series.reversals() if series.key == TOPK else ():
-        yield say(TEXT["not_monotonic"], length=tokens_label(length), passed=passed, missed=missed)
+        yield say(
+            "Not monotonic at {length} tokens: {passed} passed, and the larger {missed} missed.",
+            length=tokens_label(length),
+            passed=passed,
+            missed=missed,
+        )
 
 
 def _in_plain_words(series: Series) -> Sentence | None:
@@ -169,13 +224,30 @@ def _in_plain_words(series: Series) -> Sentence | None:
     lost = chosen.pop(None, [])
     missed = {length for (_, length), cell in series.cells.items() if cell.missed}
     if chosen:
-        each = (say(TEXT["at"], value=str(v), lengths=lengths_label(n)) for v, n in chosen.items())
-        lines.append(say(TEXT["found_all"], key=series.key, choices=joined(each, TEXT["and"])))
-        lines += [say(TEXT["others_missed"])] if missed - set(lost) else []
+        each = (
+            say("{value} at {lengths} tokens", value=str(v), lengths=lengths_label(n))
+            for v, n in chosen.items()
+        )
+        lines.append(
+            say(
+                "The model found every hidden key with {key} {choices}.",
+                key=series.key,
+                choices=joined(each, "{first}; {second}"),
+            )
+        )
+        lines += [say("Some other values missed keys.")] if missed - set(lost) else []
     if failing := [n for n in lost if n in missed]:
-        lines.append(say(TEXT["none_passed"], key=series.key, lengths=lengths_label(failing)))
+        lines.append(
+            say(
+                "At {lengths} tokens no value of {key} passed every trial.",
+                key=series.key,
+                lengths=lengths_label(failing),
+            )
+        )
     if unknown := [n for n in lost if n not in missed]:
-        lines.append(say(TEXT["nothing_shown"], lengths=lengths_label(unknown)))
+        lines.append(
+            say("At {lengths} tokens the trials decide nothing.", lengths=lengths_label(unknown))
+        )
     verdict = indexer_health(series).verdict if coverage_cells(series) else None
     if verdict in ("sound", "suspect"):
         lines.append(say(TEXT["seems_sound" if verdict == "sound" else "seems_suspect"]))
@@ -195,6 +267,8 @@ def conclude(results: list[Series]) -> Conclusion:
             tried = {n: series.tried(n) for n in {*series.lengths, *series.comparisons()}}
             warnings += [line for line in redundant(tried) if line not in warnings]
         if line := _in_plain_words(series):
-            named = say(TEXT["variant"], arm=series.name, line=line) if series.name else line
+            named = (
+                say("Variant “{arm}”: {line}", arm=series.name, line=line) if series.name else line
+            )
             headlines.append(("What to use", named))
     return Conclusion(lines, warnings, headlines=headlines) + checks.conclude(results)

@@ -7,14 +7,20 @@ from typing import Any
 from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, say, tokens_label
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.sweep.series import TOPK, Series, coverage
+from dsv4lab.experiments.sweep.series import Series
+from dsv4lab.model import TOPK, coverage
 from dsv4lab.verdicts import Check
 
 
 def _name(what: Sentence, series: Series, value: str, length: int) -> Sentence:
-    text = "{what} with {key} {value} at {length}"
     return series.named(
-        say(text, what=what, key=series.key, value=value, length=tokens_label(length))
+        say(
+            "{what} with {key} {value} at {length}",
+            what=what,
+            key=series.key,
+            value=value,
+            length=tokens_label(length),
+        )
     )
 
 
@@ -59,8 +65,11 @@ def _timings(series: Series) -> Iterator[Check]:
 
 def _unfinished(series: Series) -> Iterator[Check]:
     for value, failure in series.failures.items():
-        text = "Its server failed ({kind}): {what} Mend that, or leave the value out."
-        why = say(text, kind=failure["diagnosis"]["kind"], what=failure["what"])
+        why = say(
+            "Its server failed ({kind}): {what} Mend that, or leave the value out.",
+            kind=failure["diagnosis"]["kind"],
+            what=failure["what"],
+        )
         name = say("{key} {value}", key=series.key, value=value)
         yield Check.not_made(series.named(name), why)
 

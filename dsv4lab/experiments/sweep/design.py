@@ -6,15 +6,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsv4lab import profile
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, lengths_label, say
-from dsv4lab.experiments import BadInput, Json, Lab, stats
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import stats
 from dsv4lab.experiments.needle import Trial
+from dsv4lab.experiments.needle.records import NeedleRecord
+from dsv4lab.experiments.points.keys import swept_path
 from dsv4lab.experiments.sweep.analysis import redundant
-from dsv4lab.experiments.sweep.series import TEXT, TOPK, in_window
+from dsv4lab.experiments.sweep.stage import SweepSettings
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.profile.schema import Sweep
-from dsv4lab.records import NeedleRecord
-from dsv4lab.server import preflight, provenance, weights
+from dsv4lab.lab import Lab
+from dsv4lab.model import TOPK, in_window
+from dsv4lab.server import provenance, weights
 
 
 def label(value: Any) -> str:
@@ -28,7 +32,7 @@ class Arm:
     name: str
     path: str  # of the swept setting in the profile
     key: str  # the last part of that path
-    settings: Sweep
+    settings: SweepSettings
     labs: dict[str, Lab]  # by value, ascending
     own: str | None
     baseline: str
@@ -50,7 +54,7 @@ def arms(lab: Lab) -> list[Arm]:
     """Plan the profile's sweep, and check each of its values."""
     if not lab.profile.launches:
         raise BadInput("A sweep restarts the server, so it needs a profile that launches one.")
-    declared = lab.profile.topk_sweep.arms or {"": {}}
+    declared = SweepSettings.of(lab.profile).arms or {"": {}}
     labs = {name: lab.at(changes) for name, changes in declared.items()}
     design = [_arm(name, each) for name, each in labs.items()]
     if any(each.backend.engine_label for each in labs.values()):
@@ -59,11 +63,11 @@ def arms(lab: Lab) -> list[Arm]:
 
 
 def _arm(name: str, lab: Lab) -> Arm:
-    sweep = lab.profile.topk_sweep
+    sweep = SweepSettings.of(lab.profile)
     if not sweep.values or not (sweep.lengths or sweep.timing_lengths):
         raise BadInput("A sweep needs topk_sweep.values, and lengths or timing_lengths.")
     config = weights.config(lab.profile.model)
-    path = preflight.swept_path(lab.profile, config)
+    path = swept_path(lab.profile, config, SweepSettings.of(lab.profile).key, "topk_sweep.key")
     key = path.rpartition(".")[2]
     current = profile.value(lab.profile, path)
     own = config.get(key) if path.startswith("model.overrides.") else current
@@ -102,21 +106,28 @@ def summary(design: list[Arm]) -> list[Sentence]:
     totals = {"restarts": sum(n for n, _ in work), "requests": sum(n.total() for _, n in work)}
     lines = [say("The sweep takes at most {restarts} restarts and {requests} requests.", **totals)]
     if count := sum(len(a.labs) * a.settings.confirm_restarts for a in design if a.times_again):
-        text = "Confirming a faster setting takes up to {count} more restarts."
-        lines.append(say(text, count=count))
+        lines.append(
+            say("Confirming a faster setting takes up to {count} more restarts.", count=count)
+        )
     for arm in (arm for arm in design if arm.key == TOPK):
         lengths = [*arm.settings.lengths, *arm.settings.timing_lengths]
         lines += redundant({length: list(arm.labs) for length in lengths})
         if near := [n for n in arm.settings.lengths if in_window(n, min(arm.settings.depths))]:
-            lines.append(say(TEXT["in_window"], lengths=lengths_label(near)))
+            lines.append(
+                say(
+                    "At {lengths} tokens every needle is in the sliding window, so nothing is "
+                    "shown about index_topk. Add a depth nearer the start.",
+                    lengths=lengths_label(near),
+                )
+            )
     return list(dict.fromkeys(lines))
 
 
-def cell_size(settings: Sweep) -> int:
+def cell_size(settings: SweepSettings) -> int:
     return len(settings.depths) * settings.repeats
 
 
-def whole_cell(settings: Sweep, length: int) -> list[Trial]:
+def whole_cell(settings: SweepSettings, length: int) -> list[Trial]:
     return [Trial(length, depth, n) for depth in settings.depths for n in range(settings.repeats)]
 
 
@@ -130,7 +141,7 @@ class FrontierSearch:
     grid's even where recall is not monotonic.
     """
 
-    settings: Sweep
+    settings: SweepSettings
     misses: list[Trial] = field(default_factory=list)
     settled: set[int] = field(default_factory=set)
     to_check: set[int] = field(default_factory=set)  # settled at the value before this one

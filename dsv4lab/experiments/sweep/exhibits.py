@@ -6,11 +6,13 @@ from typing import Any
 
 from dsv4lab import display
 from dsv4lab.conclusion import tokens_label
-from dsv4lab.experiments import Figure, Lab, needle
+from dsv4lab.display import Figure
+from dsv4lab.experiments import needle
 from dsv4lab.experiments.sweep import analysis
 from dsv4lab.experiments.sweep.indexer import coverage_cells, coverage_table, indexer_health
 from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.frames import Frame, to_frame
+from dsv4lab.lab import Lab
 
 PHASES = {"sweep": "sweep", "again": "baseline again", "confirm": "fresh restart"}
 

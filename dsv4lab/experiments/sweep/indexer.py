@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, say, tokens_label
-from dsv4lab.experiments import Json, stats
+from dsv4lab.experiments import stats
 from dsv4lab.experiments.stats import Cell
-from dsv4lab.experiments.sweep.series import TEXT, TOPK, Series, coverage, in_window
+from dsv4lab.experiments.sweep.series import TEXT, Series
+from dsv4lab.model import TOPK, coverage, in_window
 
 LOW_COVERAGE = 1 / 8
 SHORTEST_TELLING_TOKENS = 2048  # in shorter prompts even the miniature's weak indexer passes
@@ -52,7 +54,13 @@ def indexer_health(series: Series) -> Health:
     A verdict and its boundary come from one length, since a model's recall differs by length too.
     """
     if not (tried := sorted({trial["target_tokens"] for trial in series.trials}, reverse=True)):
-        return Health("inconclusive", say(TEXT["cannot_tell"]))
+        return Health(
+            "inconclusive",
+            say(
+                "These cells cannot tell a sound indexer from a weak one. Add a value whose "
+                "coverage is about 1/8 at the longest length."
+            ),
+        )
     cells = coverage_cells(series)
     at = {length: [point for point in cells if point.length == length] for length in tried}
     telling = {n: _telling(at[n]) for n in tried}
@@ -60,7 +68,13 @@ def indexer_health(series: Series) -> Health:
     for length in tried:
         if any(_beyond_chance(at[length], cut, chances) for cut in telling[length]):
             worst = max(point.coverage for point in telling[length] if point.cell.missed)
-            said = say(TEXT["suspect"], length=tokens_label(length), coverage=worst)
+            said = say(
+                "Recall needs high coverage: it missed at {length} tokens with {coverage:.4g} "
+                "of the context kept. That is evidence, not proof, that the indexer is "
+                "suspect, and that a higher index_topk only hides it.",
+                length=tokens_label(length),
+                coverage=worst,
+            )
             return Health("suspect", said, _boundary(at[length]), length)
     longest = at[tried[0]]
     held = [point for point in longest if point.coverage <= LOW_COVERAGE and point.passes]
@@ -72,7 +86,13 @@ def indexer_health(series: Series) -> Health:
     elif held and tried[0] < SHORTEST_TELLING_TOKENS:
         why = "too_short"
     elif held:
-        said = say(TEXT["sound"], length=tokens_label(tried[0]), coverage=held[0].coverage)
+        said = say(
+            "Recall holds at low coverage: every key was found at {length} tokens with "
+            "{coverage:.2g} of the context kept. That is evidence, not proof, that the "
+            "indexer is sound.",
+            length=tokens_label(tried[0]),
+            coverage=held[0].coverage,
+        )
         return Health("sound", said, _boundary(longest), tried[0])
     elif longest and all(p.cell.missed for p in longest):
         why = "not_selection" if longest[-1].coverage == 1 else "every_value_missed"

@@ -14,23 +14,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsv4lab import files, profile, workspace
+from dsv4lab import profile, workspace
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.experiments import Json, needle, prefill
+from dsv4lab.experiments import needle, prefill
+from dsv4lab.experiments.needle.records import NeedleRecord
+from dsv4lab.experiments.sweep.stage import RaySettings, SweepSettings
 from dsv4lab.lab import Lab, Observer
-from dsv4lab.records import Failure, NeedleRecord, Timing
 from dsv4lab.runs import Run, RunInfo
-from dsv4lab.server import (
-    diagnosis,
-    engines,
-    lifecycle,
-    patching,
-    provenance,
-    registry,
-    surroundings,
-    weights,
-)
+from dsv4lab.runs.records import Failure, Timing
+from dsv4lab.server import engines, lifecycle, patching, provenance, registry, surroundings, weights
 from dsv4lab.server.launch import ServerFailed
+from dsv4lab.tools import diagnosis
 
 # What Ray starts for this machine alone listens on loopback, and reports to nobody.
 ALONE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -59,7 +55,7 @@ Executor = Callable[[Work, Observer], Iterator[Point]]  # gives each point back 
 
 def measure(lab: Lab, point: Point, observe: Observer) -> Point:
     """Measure one point. A server that fails to start, or keeps dying, is a result too."""
-    labels, settings = {"arm": point.arm, "value": point.value}, lab.profile.topk_sweep
+    labels, settings = {"arm": point.arm, "value": point.value}, SweepSettings.of(lab.profile)
     lab = lab.target(labels, fresh=point.phase != "sweep", observe=observe)
     done = replace(point, trials=[], timings=[])
     timed = prefill.behind if settings.timing == "isolation" else prefill.cold
@@ -136,7 +132,7 @@ def _task(task: RayTask) -> Iterator[tuple[str, Any]]:
 
 
 def _resources(ray: Any, lab: Lab) -> Json:
-    settings, engine = lab.profile.ray, lab.profile.engine
+    settings, engine = RaySettings.of(lab.profile), lab.profile.engine
     gpus, cpus = settings.gpus_per_point, settings.cpus_per_point
     if gpus is None:
         on_a_cpu = engine.install or engine.flags.get("device") == "cpu"
@@ -193,7 +189,7 @@ def _execute(ray: Any, work: Work, observe: Observer) -> Iterator[Point]:
 @contextlib.contextmanager
 def executor(lab: Lab) -> Iterator[Executor]:
     """A function that measures points: on Ray if the profile has its address, or else in turn."""
-    if not (address := lab.profile.ray.address):
+    if not (address := RaySettings.of(lab.profile).address):
         yield lambda work, observe: (measure(*each, observe) for each in work)
         return
     os.environ.update(ALONE if address == "local" else workspace.NO_TELEMETRY)

@@ -3,36 +3,15 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from dsv4lab import files
+from dsv4lab.base import files
 from dsv4lab.conclusion import Sentence, say
-from dsv4lab.experiments import Profile, stats
+from dsv4lab.experiments import stats
+from dsv4lab.experiments.needle.records import NeedleRecord
 from dsv4lab.experiments.stats import Cell, Comparison
-from dsv4lab.records import Failure, NeedleRecord, Timing
-from dsv4lab.server import weights
+from dsv4lab.model import TOPK, in_window
+from dsv4lab.runs.records import Failure, Timing
 
-TOPK = "index_topk"
-COMPRESSION = 4  # index_topk counts entries that each stand for four tokens
-WINDOW_TOKENS = 128  # the sliding window sees these whatever the indexer selects
 TEXT = files.data_beside(__file__, "sentences.yaml")
-
-
-def coverage(index_topk: int, tokens: int) -> float:
-    """The share of the context that the indexer may keep."""
-    return min(1.0, COMPRESSION * index_topk / tokens)
-
-
-def idle_indexer(profile: Profile, tokens: int) -> list[Sentence]:
-    """A warning, if our server's index_topk is so high that prompts of this length keep all."""
-    config = (weights.known_config(profile.model) or {}) if profile.launches else {}
-    topk = (config | profile.model.overrides).get(TOPK) if profile.launches else None
-    if not isinstance(topk, int) or coverage(topk, tokens) < 1:
-        return []
-    return [say(TEXT["idle_indexer"], topk=topk, tokens=COMPRESSION * topk)]
-
-
-def in_window(tokens: int, depth: float | None) -> bool:
-    """Whether a needle lies so near the end that the indexer has no say in finding it."""
-    return depth is not None and tokens * (1 - depth) <= WINDOW_TOKENS
 
 
 @dataclass

@@ -8,18 +8,34 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
-from dsv4lab import display, files
+from dsv4lab import display
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.client import background, prompts, stream
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import Conclusion, clip, say, tokens_label
-from dsv4lab.experiments import PUBLISHED, Experiment, Figure, Json, Lab, Verdict, needle, stats
+from dsv4lab.display import Figure
+from dsv4lab.experiments import Verdict, needle, stats
+from dsv4lab.experiments.load.stage import LoadSettings
 from dsv4lab.experiments.tool_calls import cases, reading
 from dsv4lab.experiments.tool_calls.reading import CONDITIONS, PLAIN, Condition, conclude
+from dsv4lab.experiments.tool_calls.records import ToolCall
+from dsv4lab.experiments.tool_calls.stage import ToolCallSettings
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
-from dsv4lab.records import ToolCall
+from dsv4lab.lab import Lab
+from dsv4lab.report.presentation import PUBLISHED
 
-__all__ = ["CONDITIONS", "PLAIN", "Condition", "ask", "conclude", "measure", "rates", "show"]
+__all__ = [
+    "CONDITIONS",
+    "PLAIN",
+    "Condition",
+    "ask",
+    "conclude",
+    "measure",
+    "rates",
+    "show",
+]
 
 
 class _Load:
@@ -33,7 +49,7 @@ class _Load:
         key = (endpoint.start, streams)  # each start of the server needs its own load
         if key not in self.running:
             self.stack.close()
-            load = background.load(endpoint, self.lab.profile.load, streams)
+            load = background.load(endpoint, LoadSettings.of(self.lab.profile), streams)
             self.running = {key: self.stack.enter_context(load)}
         return self.running[key]
 
@@ -59,7 +75,7 @@ def messages_of(lab: Lab, case: cases.Case, condition: Condition = PLAIN) -> lis
         serial = files.digest(case.name, asdict(condition), lab.run.seed)  # defeats the cache
         asked = f"Unrelated notes {serial[:6]}:{notes} ...\n\n{messages[-1]['content']}"
         messages[-1] = {"role": "user", "content": asked}
-    if lab.profile.tool_calls.tools_in_prompt:
+    if ToolCallSettings.of(lab.profile).tools_in_prompt:
         words = cases.SPELT_OUT
         listed = "\n".join(json.dumps(tool["function"]) for tool in case.tools)
         system = {"role": "system", "content": words["system"].format(tools=listed)}
@@ -81,7 +97,7 @@ def _drops_tools(lab: Lab, case: cases.Case) -> bool:
 
 
 def _settings(lab: Lab) -> Json:
-    return lab.profile.tool_calls.model_dump(include={"max_tokens", "tools_in_prompt"})
+    return ToolCallSettings.of(lab.profile).model_dump(include={"max_tokens", "tools_in_prompt"})
 
 
 def _converse(
@@ -90,7 +106,10 @@ def _converse(
     """Ask for the call. If it is right and the case has a result, ask for the answer too."""
 
     def chat(messages: list[Json]) -> Reply:
-        options: Json = {"max_tokens": lab.profile.tool_calls.max_tokens, "tools": case.tools}
+        options: Json = {
+            "max_tokens": ToolCallSettings.of(lab.profile).max_tokens,
+            "tools": case.tools,
+        }
         if condition.streamed:
             reply: Reply = stream.ask(endpoint, [messages], "chat", **options)[0]
         else:
@@ -117,7 +136,7 @@ def _converse(
 
 def _ask(lab: Lab, case: cases.Case, condition: Condition, load: _Load) -> ToolCall:
     def request(endpoint: Endpoint) -> Json:
-        unseen = _drops_tools(lab, case) and not lab.profile.tool_calls.tools_in_prompt
+        unseen = _drops_tools(lab, case) and not ToolCallSettings.of(lab.profile).tools_in_prompt
         messages = messages_of(lab, case, condition)
         if condition.load_streams:
             others = load.on(endpoint, condition.load_streams)
@@ -146,7 +165,7 @@ def ask(lab: Lab, case: cases.Case, condition: Condition = PLAIN) -> ToolCall:
 
 def own_suites(lab: Lab) -> list[ToolCall]:
     """Ask our own cases and the user's under each of the profile's conditions."""
-    settings = lab.profile.tool_calls
+    settings = ToolCallSettings.of(lab.profile)
     chosen = [case for suite in settings.suites for case in cases.own(suite)]
     chosen += [case for path in settings.files for case in cases.from_file(Path(path))]
     with contextlib.ExitStack() as stack:
@@ -156,7 +175,7 @@ def own_suites(lab: Lab) -> list[ToolCall]:
 
 
 def bfcl_subset(lab: Lab) -> list[ToolCall]:
-    count = lab.profile.tool_calls.bfcl_cases
+    count = ToolCallSettings.of(lab.profile).bfcl_cases
     return [ask(lab, case) for case in cases.bfcl(count)] if count else []
 
 
@@ -218,14 +237,21 @@ def show(lab: Lab, calls: Rows) -> None:
     lab.table("calls", "Every call", listing(calls), folded=True)
 
 
-def _published(lab: Lab, study: Json) -> Conclusion | None:
-    text = "Exact calls on the study's own BFCL subset: {low} to {high} of {total}."
+def published(lab: Lab, study: Json) -> Conclusion | None:
     if "bfcl" not in study:
         return None
-    return Conclusion([say(text, **study["bfcl"])], checks=[PUBLISHED])
+    return Conclusion(
+        [
+            say(
+                "Exact calls on the study's own BFCL subset: {low} to {high} of {total}.",
+                **study["bfcl"],
+            )
+        ],
+        checks=[PUBLISHED],
+    )
 
 
-def _verdicts(records: list[Any]) -> Iterator[Verdict]:
+def verdicts(records: list[Any]) -> Iterator[Verdict]:
     yield from needle.verdicts(records)  # those with and without speculation
     for r in (r for r in records if r["kind"] == "tool_call"):
         cell = (r["case"], str(r.get("settings")), *(r[name] for name in CONDITIONS))
@@ -235,18 +261,3 @@ def _verdicts(records: list[Any]) -> Iterator[Verdict]:
         yield Verdict(total, None, cell, right)
         for when in [CONDITIONS[name] for name in CONDITIONS if r[name]] or ["plain"]:
             yield Verdict(None, f"tool calls, {when}", (r["suite"], *cell), right)
-
-
-Experiment(
-    "07",
-    "tool_calls",
-    "Tool calls",
-    needs=(
-        *("tool_calls.suites", "tool_calls.files"),
-        *("tool_calls.bfcl_cases", "tool_calls.speculation_toggle"),
-    ),
-    place=40,
-    published=_published,
-    asks=("needle", "tool_call"),
-    verdicts=_verdicts,
-).register()

@@ -13,11 +13,12 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from dsv4lab import files
-from dsv4lab.client import form, tool_files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+from dsv4lab.client import form
 from dsv4lab.client.reply import Reply, arguments_text
 from dsv4lab.conclusion import clip
-from dsv4lab.experiments import Json
+from dsv4lab.experiments.tool_calls import tool_files
 from dsv4lab.server import engines
 
 RELEASE = "bfcl-eval==2026.3.23"

@@ -12,13 +12,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dsv4lab.base.files import Json
 from dsv4lab.client import background, form
 from dsv4lab.client.reply import REFUSED, server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, joined, say, tokens_label
-from dsv4lab.experiments import Json, Profile, stats
+from dsv4lab.experiments import stats
+from dsv4lab.experiments.tool_calls.stage import ToolCallSettings
 from dsv4lab.frames import Rows, to_rows
-from dsv4lab.profile.schema import ToolCalls
-from dsv4lab.records import UNJUDGED
+from dsv4lab.profile import Profile
+from dsv4lab.runs.records import UNJUDGED
 from dsv4lab.verdicts import Check
 
 # For a model that is no stand-in, where the profile sets no mark. Our own cases are easy ones.
@@ -43,7 +45,7 @@ PLAIN = Condition()
 Place = tuple[str, Condition]  # a suite, and how it was asked
 
 
-def conditions(settings: ToolCalls) -> Iterator[Condition]:
+def conditions(settings: ToolCallSettings) -> Iterator[Condition]:
     """The conditions that the profile asks for. Those under load come last."""
     loads = sorted({0, settings.load_streams})
     paddings = sorted({0, settings.long_prompt_tokens or 0})
@@ -79,7 +81,7 @@ def _name(suite: str, condition: Condition) -> Sentence:
     return joined(parts, "{first}, {second}")
 
 
-def _cells(records: list[Json], settings: ToolCalls) -> dict[Place, stats.Cell]:
+def _cells(records: list[Json], settings: ToolCallSettings) -> dict[Place, stats.Cell]:
     """The calls by suite and condition. A place that was planned and never asked is empty."""
     suites = [*settings.suites, *(Path(path).name for path in settings.files)]
     planned: list[Place] = list(itertools.product(suites, conditions(settings)))
@@ -91,11 +93,11 @@ def _cells(records: list[Json], settings: ToolCalls) -> dict[Place, stats.Cell]:
     return cells
 
 
-def _own_mark(suite: str, settings: ToolCalls) -> float | None:
+def _own_mark(suite: str, settings: ToolCallSettings) -> float | None:
     return settings.bfcl_pass_mark if suite == "bfcl" else settings.pass_mark
 
 
-def _mark(suite: str, settings: ToolCalls, is_weak: bool) -> float:
+def _mark(suite: str, settings: ToolCallSettings, is_weak: bool) -> float:
     """The share of right calls that a suite needs. With 0, its rate is only reported."""
     mark = _own_mark(suite, settings)
     if mark is not None or is_weak:
@@ -134,13 +136,17 @@ def _turned(cells: dict[Place, stats.Cell]) -> Iterator[tuple[Place, list[Json]]
 
 def _scores(records: list[Json]) -> Iterator[Sentence]:
     for (suite,), cell in stats.cells(records, "suite").items():
-        text = "{suite}: {passed} of {asked} calls were right."
-        yield say(text, suite=suite, passed=cell.passed, asked=len(cell.trials))
+        yield say(
+            "{suite}: {passed} of {asked} calls were right.",
+            suite=suite,
+            passed=cell.passed,
+            asked=len(cell.trials),
+        )
         if rest := faults(cell.trials):
             yield say("{suite}, the rest: {faults}.", suite=suite, faults=rest)
 
 
-def _judged(records: list[Json], settings: ToolCalls, is_weak: bool) -> Conclusion:
+def _judged(records: list[Json], settings: ToolCallSettings, is_weak: bool) -> Conclusion:
     found = Conclusion(list(_scores(records)))
     cells = _cells(records, settings)
     checks: dict[Place, Check] = {}
@@ -148,12 +154,21 @@ def _judged(records: list[Json], settings: ToolCalls, is_weak: bool) -> Conclusi
         mark = _mark(place[0], settings, is_weak)
         checks[place] = _check(_name(*place), cell, mark, is_weak)
         if mark and cell.is_below(mark):
-            text = "{what}: {score} right, which is below the pass mark of {mark:.0%}."
-            found.lines.append(say(text, what=_name(*place), score=cell.score, mark=mark))
+            found.lines.append(
+                say(
+                    "{what}: {score} right, which is below the pass mark of {mark:.0%}.",
+                    what=_name(*place),
+                    score=cell.score,
+                    mark=mark,
+                )
+            )
             found.facts["below_mark"] = True
     for place, turned in _turned(cells):
-        text = "{what}: cases that otherwise pass fail here: {faults}."
-        line = say(text, what=_name(*place), faults=faults(turned))
+        line = say(
+            "{what}: cases that otherwise pass fail here: {faults}.",
+            what=_name(*place),
+            faults=faults(turned),
+        )
         if is_weak or _own_mark(place[0], settings):
             found.warnings.append(line)
         else:
@@ -190,7 +205,7 @@ def conclude(calls: Rows, profile: Profile, strength: form.Model = "strong") -> 
 
     With no pass mark, a stand-in needs only one right call and replies in form.
     """
-    records, settings = counted(calls), profile.tool_calls
+    records, settings = counted(calls), ToolCallSettings.of(profile)
     is_weak = profile.model.stand_in or strength == "weak"
     excused = []
     # A stand-in copies the tools that are spelt out to it, or loops on them, on a sound server too.

@@ -1,13 +1,18 @@
 """The same greedy requests with and without speculative decoding. It must change no outcome."""
 
+from dsv4lab.base.files import Json
 from dsv4lab.client import prompts, traffic
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, say, tokens_label
-from dsv4lab.experiments import BadInput, Endpoint, Json, Lab, launch, needle
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import launch, needle
+from dsv4lab.experiments.launch.stage import GateSettings, Question
+from dsv4lab.experiments.tool_calls.stage import ToolCallSettings
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
+from dsv4lab.lab import Lab
 from dsv4lab.profile.flags import speculation
-from dsv4lab.profile.schema import Question
-from dsv4lab.records import UNANSWERED
+from dsv4lab.runs.records import UNANSWERED
 from dsv4lab.verdicts import Check
 
 COPY_TOKENS = 96
@@ -25,7 +30,10 @@ def _answer(lab: Lab, question: Question, limit: int) -> Json:
 
 def _side(lab: Lab) -> Json:
     """Ask one server every request, and return the records by name."""
-    gates, lengths = lab.profile.gates, lab.profile.tool_calls.speculation_lengths
+    gates, lengths = (
+        GateSettings.of(lab.profile),
+        ToolCallSettings.of(lab.profile).speculation_lengths,
+    )
     found: Json = {}
     grid = {"lengths": lengths, "repeats": 1, "compare_cached": True}
     for t in needle.grid(lab.at({"needle": grid})) if lengths else ():
@@ -42,7 +50,7 @@ def _side(lab: Lab) -> Json:
 
 def compare(lab: Lab) -> Frame:
     """Ask the same requests with and without speculation. It costs two restarts of the server."""
-    toggle = lab.profile.tool_calls.speculation_toggle
+    toggle = ToolCallSettings.of(lab.profile).speculation_toggle
     if not toggle or not lab.profile.launches:
         return to_frame([])
     labs = {bool(speculation(each.profile.engine.flags)): each for each in (lab, lab.at(toggle))}
@@ -90,8 +98,12 @@ def _ran(rows: list[Json]) -> Check:
     name = say("that speculation ran")
     if any(row["draft_acceptance"] for row in rows):
         return Check.fact(name, True)
-    text = "/metrics showed no accepted draft. Check the drafter, and leave disable-log-stats out."
-    return Check.not_made(name, say(text))
+    return Check.not_made(
+        name,
+        say(
+            "/metrics showed no accepted draft. Check the drafter, and leave disable-log-stats out."
+        ),
+    )
 
 
 def conclude(compared: Rows) -> Conclusion:
@@ -99,11 +111,15 @@ def conclude(compared: Rows) -> Conclusion:
     if not (rows := to_rows(compared)):
         return Conclusion([])
     outcomes = sum(row["with"] == row["without"] for row in rows)
-    text = (
-        "With and without speculation, of {count} requests {outcomes} had the same outcome and "
-        "{texts} the same text."
-    )
-    lines = [say(text, count=len(rows), outcomes=outcomes, texts=sum(r["same_text"] for r in rows))]
+    lines = [
+        say(
+            "With and without speculation, of {count} requests {outcomes} had the same "
+            "outcome and {texts} the same text.",
+            count=len(rows),
+            outcomes=outcomes,
+            texts=sum(r["same_text"] for r in rows),
+        )
+    ]
     if changed := "; ".join(row["request"] for row in rows if _is_changed(row)):
         lines.append(say("These pass only without speculation: {requests}.", requests=changed))
     if garbled := "; ".join(row["request"] for row in rows if row["flaw"]):

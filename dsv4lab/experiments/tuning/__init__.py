@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from dsv4lab import files, profile
+from dsv4lab import profile
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import (
     Conclusion,
     Sentence,
@@ -19,10 +21,14 @@ from dsv4lab.conclusion import (
     say,
     seconds_label,
 )
-from dsv4lab.experiments import BadInput, Experiment, Json, Lab, load, not_ours
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import load
+from dsv4lab.experiments.audit.stage import AuditSettings
 from dsv4lab.experiments.tuning import rounds, visits
+from dsv4lab.experiments.tuning.preflight import tuned_paths
+from dsv4lab.experiments.tuning.stage import LOAD_FIGURES, TuningSettings
+from dsv4lab.lab import Lab
 from dsv4lab.patches import fast
-from dsv4lab.profile.fields import LOAD_FIGURES
 from dsv4lab.server import patching, preflight, weights
 from dsv4lab.verdicts import NOT_JUDGED, Check
 
@@ -111,7 +117,7 @@ class Result:
 
 def plan(lab: Lab) -> list[Point]:
     """The profile's own point and those of `tuning.keys`, each checked by the preflight."""
-    if not (paths := preflight.tuned_paths(lab.profile)):
+    if not (paths := tuned_paths(lab.profile)):
         raise BadInput("Tuning needs tuning.keys, such as {max-num-batched-tokens: [2K, 8K]}.")
     config = weights.config(lab.profile.model)
 
@@ -160,13 +166,21 @@ def _check(point: Point) -> None:
 
 def _most_visits(points: list[Point]) -> int:
     left = sum(not point.fault for point in points)
-    return sum(min(n + 1, left) for n in rounds.sizes(left, points[0].lab.profile.tuning.rounds))
+    return sum(
+        min(n + 1, left)
+        for n in rounds.sizes(left, TuningSettings.of(points[0].lab.profile).rounds)
+    )
 
 
 def cost(points: list[Point]) -> Sentence:
     """What the sweep will take."""
     out = sum(point.ruled_out for point in points)
-    return say(TEXT["cost"], points=len(points), out=out, restarts=_most_visits(points))
+    return say(
+        "Points: {points}, of which the preflight rules out {out}. At most {restarts} restarts.",
+        points=len(points),
+        out=out,
+        restarts=_most_visits(points),
+    )
 
 
 def measure(points: list[Point], audit: bool | None = None) -> Result:
@@ -176,8 +190,8 @@ def measure(points: list[Point], audit: bool | None = None) -> Result:
     without it. Visits that were made already cost nothing.
     """
     lab, by_name = points[0].lab, {point.name: point for point in points}
-    settings, most, seconds = lab.profile.tuning, _most_visits(points), list[float]()
-    audit = lab.profile.audit.enabled if audit is None else audit
+    settings, most, seconds = TuningSettings.of(lab.profile), _most_visits(points), list[float]()
+    audit = AuditSettings.of(lab.profile).enabled if audit is None else audit
     result = Result(points, settings.rank_by, audit)
     for point in points:
         point.levels, point.fault = [], point.fault if point.ruled_out else None
@@ -216,7 +230,10 @@ def measure(points: list[Point], audit: bool | None = None) -> Result:
 
 def _visit(point: Point, turn: int) -> str:
     """Add a level to the point, or its fault, and say which."""
-    found, figure = visits.visit(point.lab, point.name, turn), point.lab.profile.tuning.rank_by
+    found, figure = (
+        visits.visit(point.lab, point.name, turn),
+        TuningSettings.of(point.lab.profile).rank_by,
+    )
     if found.level and found.level.get(figure) is not None:
         point.levels.append(found.level)
         return f"{figure} {found.level[figure]:.4g}"
@@ -231,29 +248,37 @@ def save(lab: Lab, what: str, name: str = "tuned") -> Sentence:
     changes: Json = {"name": f"{lab.profile.name[:50]}-{name}", "about": about}
     changes |= {"tuning.keys": {}, "gemms.enabled": False}
     profile.save(profile.change(lab.profile, changes), path := lab.run.path / f"{name}.yaml")
-    return say(TEXT["written"], path=str(path))
+    return say("To use it: dsv4lab run {path}", path=str(path))
 
 
 def _gain(result: Result, winner: Point) -> Sentence:
     """How the winner stands against the profile's own settings."""
     if winner is (own := result.points[0]):
-        return say(TEXT["own_is_best"])
+        return say("That is the profile's own setting.")
     if own.fault:
-        return say(TEXT["own_is_out"], fault=clip(own.fault, 300))
+        return say("The profile's own setting is not ranked: {fault}", fault=clip(own.fault, 300))
     ours, theirs = (point.figure(result.rank_by) or 0.0 for point in (winner, own))
     verdict = {True: "confirmed", False: "within_noise", None: "too_few"}[result.confirmed]
-    return say(TEXT["gain"], ours=ours, theirs=theirs, verdict=say(TEXT[verdict]))
+    return say(
+        "It has {ours:.4g}, against {theirs:.4g} with the profile's own setting. {verdict}",
+        ours=ours,
+        theirs=theirs,
+        verdict=say(TEXT[verdict]),
+    )
 
 
 def _caveats(result: Result) -> Iterator[Sentence]:
-    text = "{name}: {line}"
     for point in result.points:
         if point.audit:
             yield from point.audit.notes
         if point.fault and point.judged and not point.ruled_out:
-            yield say(TEXT["not_ranked"], name=point.name, fault=clip(point.fault, 500))
+            yield say(
+                "{name} is not ranked: {fault}", name=point.name, fault=clip(point.fault, 500)
+            )
         for level in point.levels if point is result.winner else ():
-            yield from (say(text, name=point.name, line=line) for line in load.caveats(level))
+            yield from (
+                say("{name}: {line}", name=point.name, line=line) for line in load.caveats(level)
+            )
 
 
 def _checks(result: Result) -> list[Check]:
@@ -276,42 +301,78 @@ def conclude(lab: Lab, result: Result) -> Conclusion:
     points, warnings = result.points, list(dict.fromkeys(_caveats(result)))
     ranked = sum(bool(point.levels) and not point.fault for point in points)
     out, levels = sum(p.ruled_out for p in points), sum(len(p.levels) for p in points)
-    counts = say(TEXT["counts"], levels=levels, points=len(points), ranked=ranked, out=out)
+    counts = say(
+        "Points: {points}. Ranked: {ranked}. Ruled out with no launch: {out}. Levels of load: "
+        "{levels}.",
+        levels=levels,
+        points=len(points),
+        ranked=ranked,
+        out=out,
+    )
     checks = _checks(result)
     (lab.run.path / "tuned.yaml").unlink(missing_ok=True)
     if not (winner := result.winner):
-        lines = [say(TEXT["no_winner"], figure=result.rank_by), counts]
+        lines = [
+            say(
+                "No winner was found that passed its checks and had a {figure} above zero.",
+                figure=result.rank_by,
+            ),
+            counts,
+        ]
         return Conclusion(lines, warnings, checks=checks)
     if winner.awaits_audit:
-        line = say(TEXT["audit_open"], figure=result.rank_by, name=winner.name)
+        line = say(
+            "The best {figure} observed is with {name}. Its audit was not judged, so it is "
+            "not known to be right, and no profile was written.",
+            figure=result.rank_by,
+            name=winner.name,
+        )
         return Conclusion([line, counts], warnings, checks=checks, headlines=[("Tuning", line)])
-    settings, is_own, gain = lab.profile.tuning, winner is points[0], _gain(result, winner)
+    settings, is_own, gain = (
+        TuningSettings.of(lab.profile),
+        winner is points[0],
+        _gain(result, winner),
+    )
     where = say("{rate:g} requests a second", rate=settings.rate or 0)
     where = where if settings.rate else say("streams = {streams}", streams=settings.streams)
-    best = say(TEXT["best"], figure=result.rank_by, where=where, name=winner.name)
+    best = say(
+        "The best {figure} observed at {where} is with {name}.",
+        figure=result.rank_by,
+        where=where,
+        name=winner.name,
+    )
     checked = TEXT["checked_and_audited" if result.audited and not is_own else "checked"]
     lines = [best, gain, say(checked, lengths=lengths_label(visits.lengths(lab))), counts]
     if winner.kernels is not None:
-        lines.append(say(TEXT["kernels_differ"]))
+        lines.append(
+            say(
+                "The fast kernels were tried only with the profile's own settings, so some "
+                "points ran without them. To see what a setting does by itself, compare the "
+                "points with fast_kernels off."
+            )
+        )
     lines.append(save(winner.lab, winner.name))
     facts = {"winner": winner.settings, "confirmed": result.confirmed}
     facts["figures"] = {name: winner.figure(name) for name in LOAD_FIGURES}
-    figure = say(TEXT["throughput"]) if result.rank_by == "output_throughput" else result.rank_by
+    figure = say("tokens a second") if result.rank_by == "output_throughput" else result.rank_by
     if is_own:
-        plain = say(TEXT["own_did_best"], count=ranked, figure=figure)
+        plain = say(
+            "Of {count} combinations of settings under load, the profile's own did best in "
+            "{figure}.",
+            count=ranked,
+            figure=figure,
+        )
     else:
-        plain = joined([say(TEXT["did_best"], count=ranked, name=winner.name, figure=figure), gain])
+        plain = joined(
+            [
+                say(
+                    "Of {count} combinations of settings under load, {name} did best in {figure}.",
+                    count=ranked,
+                    name=winner.name,
+                    figure=figure,
+                ),
+                gain,
+            ]
+        )
     topic = "What to use" if result.confirmed or is_own else "Tuning"
     return Conclusion(lines, warnings, checks=checks, headlines=[(topic, plain)], facts=facts)
-
-
-Experiment(
-    "09c",
-    "tuning",
-    "Tuning",
-    not_ours,
-    needs=("tuning.keys",),
-    outlives_its_server=True,
-    place=12,
-    workload=load.workload,
-).register()

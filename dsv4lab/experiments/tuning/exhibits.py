@@ -1,10 +1,12 @@
 """The table of a tuning's points, and the trade-off between throughput and latency."""
 
 from dsv4lab import display
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import clip, say
-from dsv4lab.experiments import Figure, Json, Lab
+from dsv4lab.display import Figure
 from dsv4lab.experiments.tuning import Point, Result
 from dsv4lab.frames import Frame, to_frame
+from dsv4lab.lab import Lab
 
 THROUGHPUT = "output_throughput"
 LATENCIES = ("p90_ttft_ms", "median_tpot_ms")

@@ -4,9 +4,15 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from dsv4lab.base.files import Json
+from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, joined, say, tokens_label
-from dsv4lab.experiments import Endpoint, Json, Lab, audit, launch, load, needle, rates, stats
+from dsv4lab.experiments import audit, launch, load, needle, rates, stats
+from dsv4lab.experiments.load.stage import LoadSettings
+from dsv4lab.experiments.needle.stage import NeedleSettings
+from dsv4lab.experiments.tuning.stage import TuningSettings
+from dsv4lab.lab import Lab
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.verdicts import FAILED, PASSED, Check
 
@@ -36,8 +42,8 @@ class Audited:
 
 def lengths(lab: Lab) -> list[int]:
     """The lengths of the needles that a point must find."""
-    shortest = lab.profile.needle.lengths[:1] or [needle.fitting(lab, USUAL_TOKENS, 0)]
-    return lab.profile.tuning.lengths or shortest
+    shortest = NeedleSettings.of(lab.profile).lengths[:1] or [needle.fitting(lab, USUAL_TOKENS, 0)]
+    return TuningSettings.of(lab.profile).lengths or shortest
 
 
 def _fault(text: str, *, final: bool, judged: bool = True) -> Json:
@@ -81,7 +87,7 @@ def _unsound(level: Json) -> Json | None:
 
 
 def _under_load(lab: Lab, turn: int, start: str) -> Json:
-    settings, lab = lab.profile.tuning, lab.at(None)
+    settings, lab = TuningSettings.of(lab.profile), lab.at(None)
     lab.labels = lab.labels | {"visit": len(lab.run.records.of("visit"))}  # never an older level
     load.warm_up(lab, settings.streams)
     if settings.rate:
@@ -111,8 +117,8 @@ def visit(lab: Lab, point: str, turn: int) -> Visit:
         return bool(record["final"] and (record["fault"] or not _unsound(level_of(record))))
 
     question = {"turn": turn, "lengths": lengths(lab)}
-    question |= lab.profile.tuning.model_dump(include={"streams", "rate"})
-    question |= lab.profile.load.model_dump(mode="json", include=WORKLOAD)
+    question |= TuningSettings.of(lab.profile).model_dump(include={"streams", "rate"})
+    question |= LoadSettings.of(lab.profile).model_dump(mode="json", include=WORKLOAD)
     try:
         record = lab.measure("visit", question, request, valid=is_settled)
     except ServerFailed as error:

@@ -7,7 +7,7 @@ request of its own, as vLLM itself does with more draft tokens.
 
 import ast
 
-from dsv4lab.files import Json
+from dsv4lab.base.files import Json
 from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised
 from dsv4lab.patches import catalogue as shared
 from dsv4lab.patches.catalogue import PAGED_SCORES, SPARSE_OPS, calls, nodes, only, statements

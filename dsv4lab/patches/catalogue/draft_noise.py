@@ -3,7 +3,7 @@
 import ast
 import re
 
-from dsv4lab.files import Json
+from dsv4lab.base.files import Json
 from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised
 from dsv4lab.patches.catalogue import calls, has_dspark, keywords, names, nodes, only, says
 from dsv4lab.profile.flags import speculation

@@ -2,7 +2,7 @@
 
 import ast
 
-from dsv4lab.files import Json
+from dsv4lab.base.files import Json
 from dsv4lab.patches import PATCHED, About, Context, Finding, Source, Unrecognised
 from dsv4lab.patches.catalogue import calls, only
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from pydantic import Field
 
-from dsv4lab import files, privacy
+from dsv4lab.base import files, privacy
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput
 from dsv4lab.report import onefile
@@ -64,8 +64,10 @@ def _credits(placer: Placer) -> str:
         for stage in told["stages"]:
             if stage["name"] in told["unjudged"]:
                 said += stage["finding"]
-        text = "Its results for “{stage}” are from an earlier attempt."
-        said += [say(text, stage=say(stage)) for stage in sorted(source.earlier)]
+        said += [
+            say("Its results for “{stage}” are from an earlier attempt.", stage=say(stage))
+            for stage in sorted(source.earlier)
+        ]
         words = " ".join(map(placer.text, said))
         lines.append(f"- **{escaped(placer.text(told['title']))}** · {escaped(words)}")
     heading = placer.text(say("Where the data comes from"))

@@ -10,7 +10,7 @@ import yaml
 from dsv4lab import experiments
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput
-from dsv4lab.report import exhibits
+from dsv4lab.report import exhibits, presentation
 from dsv4lab.report.article.names import Placer, Source
 from dsv4lab.report.summary import OUTLINE
 from dsv4lab.runs import Run, run_folder
@@ -77,10 +77,10 @@ def write(runs: list[Run], code: str, path: Path) -> str:
             for held in section["holds"]:
                 names = [f"{alias}.{name}" for name in _names(source, held)]
                 placed = [f"{{{{ {name} }}}}" for name in names if _exists(placer, name)]
-                about = OUTLINE["stages"].get(held, {}).get("about")
-                if placed and about and held not in explained:
+                meaning = presentation.of(held).about
+                if placed and meaning and held not in explained:
                     explained.add(held)
-                    body.append(t(about))
+                    body.append(t(meaning))
                 body += placed
             parts += [f"### {{{{ {alias}.title }}}}", *body] if body and len(runs) > 1 else body
         if len(parts) == before:

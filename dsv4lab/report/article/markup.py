@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import nh3
 
-from dsv4lab import files
+from dsv4lab.base import files
 from dsv4lab.errors import BadInput
 from dsv4lab.report.article.names import Placer
 

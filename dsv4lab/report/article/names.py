@@ -7,11 +7,11 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from dsv4lab import display
+from dsv4lab.base.files import Json
+from dsv4lab.base.language import translate
 from dsv4lab.conclusion import fill, percent, say, tokens_label
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.files import Json
 from dsv4lab.frames import columns
-from dsv4lab.language import translate
 from dsv4lab.report import exhibits, pages, summary
 from dsv4lab.report.choice import Title
 from dsv4lab.runs import Run
@@ -19,7 +19,8 @@ from dsv4lab.verdicts import PASSED
 
 MAX_ROWS = 200
 PLACED = re.compile(
-    r"(?P<path>[^\[|]+?)\s*(?:\[(?P<where>[^\]]*)\]\s*(?:\.(?P<columns>[^|]+?))?)?\s*(?:\|(?P<extra>.*))?",
+    ""
+    "(?P<path>[^\\[|]+?)\\s*(?:\\[(?P<where>[^\\]]*)\\]\\s*(?:\\.(?P<columns>[^|]+?))?)?\\s*(?:\\|(?P<extra>.*))?",
     re.DOTALL,
 )
 BETWEEN_TESTS = re.compile("[,，](?=[^,，]*=)")

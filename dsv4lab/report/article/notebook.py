@@ -6,14 +6,14 @@ from pathlib import Path
 
 import nh3
 
-from dsv4lab import files
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+from dsv4lab.base.privacy import Scrubber
 from dsv4lab.errors import BadInput
-from dsv4lab.files import Json
-from dsv4lab.privacy import Scrubber
 from dsv4lab.report import documents
 from dsv4lab.report.article import comments
 from dsv4lab.report.article.names import fenced
-from dsv4lab.server.logs import uncoloured
+from dsv4lab.tools.diagnosis.logs import uncoloured
 
 # HTML on one line, with no braces or backticks, passes through Markdown as it is.
 INERT = str.maketrans({"\n": "&#10;", "{": "&#123;", "`": "&#96;"})

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from dsv4lab import files, privacy
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import expand
 from dsv4lab.errors import BadInput
-from dsv4lab.files import expand
 from dsv4lab.report import article, pages, site
 from dsv4lab.report.choice import Choice
 

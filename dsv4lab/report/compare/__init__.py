@@ -13,16 +13,16 @@ from functools import cached_property
 from typing import Any
 
 from dsv4lab import experiments, profile
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import Duration, Experiment, row_of
 from dsv4lab.experiments.stats import BETTER, CHANGED, SAME, UNLIKE, WORSE, grouped
-from dsv4lab.files import Json
-from dsv4lab.records import UNANSWERED
 from dsv4lab.report.compare import pass_rates, timings
 from dsv4lab.report.compare.differences import changes as changes
 from dsv4lab.report.compare.differences import unrecorded as unrecorded
 from dsv4lab.report.compare.timings import NO_WORSE
 from dsv4lab.runs import Run
+from dsv4lab.runs.records import UNANSWERED
 from dsv4lab.server.external import STARTED_KEY
 from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED, SKIPPED, Check
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from dsv4lab import files, profile
-from dsv4lab.files import Json
+from dsv4lab import profile
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.report import summary
 from dsv4lab.runs import Run
 from dsv4lab.server.external import STARTED_KEY

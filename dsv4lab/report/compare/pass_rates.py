@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
+from dsv4lab.base.files import Json
 from dsv4lab.experiments import row_of
 from dsv4lab.experiments.stats import BETTER, SAME, TOO_FEW, UNLIKE, WORSE, Z95, fisher, wilson
-from dsv4lab.files import Json
 from dsv4lab.report.compare.timings import NO_WORSE
 
 CHANCE = 0.02  # of any false alarm among the rates. Fisher's test stays well below it

@@ -16,9 +16,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
+from dsv4lab.base.files import Json
 from dsv4lab.experiments import Duration, row_of
 from dsv4lab.experiments.stats import BETTER, SAME, TOO_FEW, WORSE, t_quantile
-from dsv4lab.files import Json
 
 NO_WORSE = "no regression"
 MARGIN = math.log(1.1)  # a slowdown of this size must not pass

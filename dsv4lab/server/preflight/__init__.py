@@ -1,4 +1,8 @@
-"""Finds what is wrong with a profile before its launch. Nothing is started or changed."""
+"""Finds what is wrong with a profile before its launch. Nothing is started or changed.
+
+An experiment adds checks in its own preflight.py. Its CHECKS are of the settings alone, and its
+LAUNCH_CHECKS look at the engine that would be launched.
+"""
 
 from collections.abc import Callable
 
@@ -8,9 +12,6 @@ from dsv4lab.server.preflight.deployment import require_deployable as require_de
 from dsv4lab.server.preflight.engine import defects as defects
 from dsv4lab.server.preflight.problems import Problem, Problems, gathered
 from dsv4lab.server.preflight.settings import address as address
-from dsv4lab.server.preflight.settings import expected_kinds as expected_kinds
-from dsv4lab.server.preflight.settings import swept_path as swept_path
-from dsv4lab.server.preflight.settings import tuned_paths as tuned_paths
 from dsv4lab.server.preflight.verdict import checks as checks
 
 OVERRIDE = "To launch all the same, pass --force or set engine.ignore_preflight=true."
@@ -26,8 +27,10 @@ def check(profile: Profile, *, launch: bool = True) -> list[Problem]:
     chosen: list[Callable[[Profile], Problems]] = [*settings.OF_AN_EXTERNAL_SERVER]
     if profile.launches:
         chosen = [*settings.CHECKS]
+    chosen += settings.of_the_experiments("CHECKS")
     if profile.launches and launch:
         chosen += [*model.CHECKS, *engine.CHECKS, *machine.CHECKS, paths.missing]
+        chosen += settings.of_the_experiments("LAUNCH_CHECKS")
     return gathered(chosen, profile)
 
 

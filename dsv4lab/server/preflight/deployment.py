@@ -4,9 +4,9 @@ from dsv4lab import profile as profiles
 from dsv4lab import verdicts
 from dsv4lab.errors import Failed, NotJudged
 from dsv4lab.profile import Profile
-from dsv4lab.server import deploy
 from dsv4lab.server.preflight import engine, model
 from dsv4lab.server.preflight.problems import gathered
+from dsv4lab.tools import deploy
 from dsv4lab.verdicts import Check
 
 OVERRIDE = "To write the stack all the same, pass --force."

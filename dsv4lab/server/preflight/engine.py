@@ -4,15 +4,17 @@ import ast
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from dsv4lab.errors import BadInput, suggest
+from dsv4lab.model import is_v4
 from dsv4lab.patches import Install, Source, Unrecognised, catalogue, pack, parse_version, status
-from dsv4lab.profile import Profile, change, values
+from dsv4lab.profile import Profile, change, placed_arms
 from dsv4lab.profile.flags import speculation
-from dsv4lab.server import deploy, engines, patching, weights
-from dsv4lab.server.kv_layout import is_v4
+from dsv4lab.server import engines, patching, weights
 from dsv4lab.server.preflight.problems import Problems, config_of, error, error_if, warning
+from dsv4lab.tools import deploy
 
 FRONT_END = [f"vllm/entrypoints/{place}/cli_args.py" for place in ("common", "launchers", "openai")]
 PARSER = "vllm/utils/argparse_utils.py"
@@ -118,19 +120,19 @@ def defects(profile: Profile) -> Problems:
 def _arms(profile: Profile) -> Problems:
     """Try each arm's own patches now, and not when the sweep reaches it."""
     own = profile.patches
-    for name, changes in profile.topk_sweep.arms.items():
+    for key, name, changes in placed_arms(profile):
         try:
             arm = change(profile, changes)
             found = patching.known_defects(arm)
         except BadInput as mistake:
-            yield error("settings", f"topk_sweep.arms.{name}: {mistake}")
+            yield error("settings", f"{key}.{name}: {mistake}")
             continue
         compared = (arm.patches.skip, arm.patches.files) != (own.skip, own.files)
         exempt = arm.model.source == "canary" or arm.engine.ignore_preflight
         for defect in found:
             if defect not in patching.known_defects(profile):
                 allowed = exempt or (compared and defect.chosen)
-                message = f"topk_sweep.arms.{name}: {defect.sentence}"
+                message = f"{key}.{name}: {defect.sentence}"
                 yield error_if(not allowed, KNOWN_DEFECT, message)
 
 
@@ -155,12 +157,12 @@ def _rocm_switches(profile: Profile) -> Problems:
         yield error("speculative_config", f"{why} Set engine.env.VLLM_USE_V2_MODEL_RUNNER=1.")
 
 
-def _index_topk(profile: Profile) -> Problems:
+def index_topk(profile: Profile, swept: Sequence[int] = ()) -> Problems:
+    """Whether the engine takes the model's index_topk, and the values that a sweep would try."""
     planned, own = patching.plan(profile), config_of(profile).get("index_topk")
     if not planned or not isinstance(own, int):
         return
-    sweep, given = profile.topk_sweep, profile.engine.flags
-    swept = [values.count(value) for value in sweep.values] if sweep.key == "index_topk" else []
+    given = profile.engine.flags
     first_release = planned.install.version.release[:2] == (0, 20)
     asserted = first_release and planned.findings["topk_fallback"].status == "needed"
     in_torch = "topk_fallback" in planned.built
@@ -177,5 +179,5 @@ def _index_topk(profile: Profile) -> Problems:
             yield error_if(value == own, "index_topk", f"{said} will be refused: {why}.")
 
 
-OF_THE_FLAGS = (_flags, _experts, _index_topk, _rocm_switches)  # the same on any machine
+OF_THE_FLAGS = (_flags, _experts, index_topk, _rocm_switches)  # the same on any machine
 CHECKS = (defects, _interpreter, _version, *OF_THE_FLAGS, _variables, _patches, _arms)

@@ -2,14 +2,15 @@
 
 import psutil
 
-from dsv4lab import processes, workspace
+from dsv4lab import workspace
+from dsv4lab.base import processes
 from dsv4lab.conclusion import bytes_label
 from dsv4lab.profile import Profile
 from dsv4lab.server import engines, environment, patching, registry, weights
-from dsv4lab.server.kv import DEFAULT_GPU_SHARE, GIB
 from dsv4lab.server.offload import SHM, stale
 from dsv4lab.server.preflight.engine import known_flags
 from dsv4lab.server.preflight.problems import Problems, error, error_if, warning
+from dsv4lab.tools.kv_plan import DEFAULT_GPU_SHARE, GIB
 
 LEAST_DISK_BYTES, AMPLE_DISK_BYTES = 50 << 20, 2 << 30
 LEAST_SHM_BYTES = 200 << 20  # for the message queues between workers

@@ -2,13 +2,15 @@
 
 import math
 
+from dsv4lab.model import is_v4
 from dsv4lab.profile import Profile
 from dsv4lab.profile.flags import speculation
-from dsv4lab.server import canary, engines, kv, patching, shards, weights
-from dsv4lab.server.kv import GIB, NoRule
-from dsv4lab.server.kv_layout import is_v4
+from dsv4lab.server import engines, kv_budget, patching, weights
 from dsv4lab.server.preflight.problems import Problems, config_of, error, error_if, warning
 from dsv4lab.server.preflight.settings import too_long
+from dsv4lab.server.weights import canary, shards
+from dsv4lab.tools import kv_plan
+from dsv4lab.tools.kv_plan import GIB, NoRule
 
 PARALLEL_DRAFTERS = ("dspark", "dflash")
 DEFAULT_SEQUENCES, DEFAULT_BATCHED_TOKENS = 1024, 8192  # vLLM's, on a GPU of 70 GiB or more
@@ -37,9 +39,11 @@ def _weights(profile: Profile) -> Problems:
 
 def _model_length(profile: Profile) -> Problems:
     config, flags = config_of(profile), profile.engine.flags
-    limit, asked = kv.length_limit(config), profile.engine.max_model_len
+    limit, asked = kv_plan.length_limit(config), profile.engine.max_model_len
     if limit and asked and asked > limit:
-        allowed = kv.allows_longer(engines.variables(profile.engine)) or "hf-overrides" in flags
+        allowed = (
+            kv_plan.allows_longer(engines.variables(profile.engine)) or "hf-overrides" in flags
+        )
         message = f"max-model-len is {asked:,}, over the model's limit of {limit:,}."
         yield error_if(not allowed, "max_model_len", message)
 
@@ -47,7 +51,7 @@ def _model_length(profile: Profile) -> Problems:
 def _cache_dtype(profile: Profile) -> Problems:
     v4 = is_v4(config_of(profile)) and engines.is_vllm(profile)
     if v4 and not str(profile.engine.flags.get("kv-cache-dtype")).startswith("fp8"):
-        version = kv.version_of(profile)
+        version = kv_budget.version_of(profile)
         certain = version and version.release[:2] == (0, 20)
         yield error_if(certain, "kv_cache_dtype", "DeepSeek-V4 needs kv-cache-dtype fp8.")
 
@@ -62,7 +66,7 @@ def _canary_size(profile: Profile) -> Problems:
 
 def _speculation(profile: Profile) -> Problems:
     flags, config = profile.engine.flags, config_of(profile)
-    drafting, version = speculation(flags), kv.version_of(profile)
+    drafting, version = speculation(flags), kv_budget.version_of(profile)
     method, tokens = str(drafting.get("method")), drafting.get("num_speculative_tokens")
     block = config.get("dspark_block_size")
     kind = "speculative_config"
@@ -97,10 +101,10 @@ def _token_budget(profile: Profile) -> Problems:
 
 
 def _kv_budget(profile: Profile) -> Problems:
-    if not (kv.version_of(profile) and weights.known_config(profile.model)):
+    if not (kv_budget.version_of(profile) and weights.known_config(profile.model)):
         return
     try:
-        found = kv.budget_of(profile)
+        found = kv_budget.budget_of(profile)
     except NoRule as why:
         yield warning("none", f"The KV budget was not checked. {why}")
         return
@@ -115,7 +119,7 @@ def _kv_budget(profile: Profile) -> Problems:
     flags = profile.engine.flags
     if cards and cards[0].total_bytes:
         pool = flags.get("kv-cache-memory-bytes")
-        share = 1 if pool else flags.get("gpu-memory-utilization", kv.DEFAULT_GPU_SHARE)
+        share = 1 if pool else flags.get("gpu-memory-utilization", kv_plan.DEFAULT_GPU_SHARE)
         split = math.prod(flags.get(f"{way}-parallel-size", 1) for way in ("tensor", "data"))
         left = cards[0].total_bytes * share - weights.weight_bytes(profile.model) / split
         # Only a warning, since a loader may drop or shrink some of the stored weights.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from dsv4lab.base.files import Json
 from dsv4lab.errors import LabError
-from dsv4lab.files import Json
 from dsv4lab.profile import Profile
 from dsv4lab.server import weights
 
@@ -21,6 +21,7 @@ class Problem:
 
 
 Problems = Iterable[Problem]
+Check = Callable[[Profile], Problems]
 error, warning = partial(Problem, "error"), partial(Problem, "warning")
 
 

@@ -4,19 +4,15 @@ import ipaddress
 import os
 from collections.abc import Callable
 from operator import attrgetter
-from pathlib import Path
 
-from dsv4lab.client import tool_files
+from dsv4lab import experiments
+from dsv4lab.base.typed import values
 from dsv4lab.conclusion import lengths_label
-from dsv4lab.errors import BadInput, suggest
-from dsv4lab.files import Json
 from dsv4lab.patches import catalogue, fast
-from dsv4lab.profile import Profile, change, values
-from dsv4lab.profile.flags import spelt
-from dsv4lab.profile.values import KEYS
+from dsv4lab.profile import Profile, schema
+from dsv4lab.profile.sections import Mark
 from dsv4lab.server import engines, weights
-from dsv4lab.server.diagnosis import KINDS
-from dsv4lab.server.preflight.problems import Problem, Problems, config_of, error, warning
+from dsv4lab.server.preflight.problems import Check, Problem, Problems, config_of, error, warning
 
 
 def _url(profile: Profile) -> Problems:
@@ -44,7 +40,7 @@ def _prompt_lengths(profile: Profile) -> Problems:
 
 
 def too_long(profile: Profile, limit: int, problem: Callable[[str, str], Problem]) -> Problems:
-    for key in KEYS["prompt_lengths"]:
+    for key in schema.keys(Mark.PROMPTS):
         asked = values.many(attrgetter(key)(profile) or [])
         if over := [length for length in asked if length > limit]:
             message = f"{key} has {lengths_label(over)}, over the max-model-len of {limit:,}."
@@ -52,19 +48,14 @@ def too_long(profile: Profile, limit: int, problem: Callable[[str, str], Problem
 
 
 def _config_keys(profile: Profile) -> Problems:
-    """Try the overrides of the profile, its sweep and its negative cases. A mistake raises."""
-    arms = [change(profile, arm) for arm in profile.topk_sweep.arms.values()] or [profile]
-    cases = [change(profile, case.set) for case in profile.negative_cases.values()]
-    for variant in (profile, *arms, *cases):
-        for value in variant.topk_sweep.values if variant.topk_sweep.key == "index_topk" else ():
-            change(variant, {"model.overrides.index_topk": value})
-        if config := weights.known_config(variant.model):
-            weights.overridden(variant.model, config)
-            if variant.topk_sweep.values and variant in arms:
-                path = swept_path(variant, config)
-                for value in variant.topk_sweep.values:
-                    change(variant, {path: value})
+    try_overrides(profile)
     return []
+
+
+def try_overrides(profile: Profile) -> None:
+    """Raise if the profile overrides a key that its model's config.json lacks."""
+    if config := weights.known_config(profile.model):
+        weights.overridden(profile.model, config)
 
 
 def _patch_names(profile: Profile) -> Problems:
@@ -76,68 +67,10 @@ def _patch_names(profile: Profile) -> Problems:
             yield warning("patch", f"{message} Only {source} can supply it.")
 
 
-def expected_kinds(profile: Profile) -> list[Problem]:
-    """An error for each negative case whose `expect` is not a kind of failure."""
-    problems = []
-    for name, case in profile.negative_cases.items():
-        if case.expect not in KINDS:
-            message = f"negative_cases.{name}.expect: no failure is called '{case.expect}'."
-            hint = suggest(case.expect, KINDS) or f" The kinds are: {', '.join(KINDS)}."
-            problems.append(error("settings", message + hint))
-    return problems
+def of_the_experiments(name: str) -> list[Check]:
+    """The checks that the experiments list under this name, each in its preflight.py."""
+    return [check for part in experiments.parts("preflight") for check in getattr(part, name, ())]
 
 
-def _own_files(profile: Profile) -> Problems:
-    """Read the user's tool cases and rules for traces. A mistake raises."""
-    for path in profile.tool_calls.files:
-        tool_files.read(Path(path))
-    if profile.profiling.rules:
-        from dsv4lab.traces.rules import Rules
-
-        Rules(Path(profile.profiling.rules))
-    return []
-
-
-def _tuned_keys(profile: Profile) -> Problems:
-    """Try each value that the tuning names. A mistake raises."""
-    for path, listed in tuned_paths(profile).items():
-        for value in listed:
-            change(profile, {path: value})
-    return []
-
-
-def tuned_paths(profile: Profile) -> dict[str, list[object]]:
-    """The values of tuning.keys, by the dotted setting that each key names."""
-    keys, config = profile.tuning.keys, weights.known_config(profile.model) or {"index_topk": None}
-    paths = {swept_path(profile, config, key): listed for key, listed in keys.items()}
-    if len(paths) < len(keys):
-        raise BadInput("tuning.keys names one setting twice, in two spellings.")
-    return paths
-
-
-def swept_path(profile: Profile, config: Json, key: str | None = None) -> str:
-    """The dotted setting that a swept key names: a key of config.json, or else a flag."""
-    origin = "tuning.keys" if key else "topk_sweep.key"
-    key = (key or profile.topk_sweep.key).strip()
-    if key.startswith(("engine.env.", "model.overrides.", "patches.")):
-        return key
-    name = key.removeprefix("engine.flags.").lstrip("-").replace("-", "_")
-    if name in config and not key.startswith(("--", "engine.")):
-        return f"model.overrides.{name}"
-    if name == "index_topk":
-        raise BadInput(weights.NO_INDEXER.format(model=weights.title(profile.model)))
-    if key == name and (hint := suggest(name, config, cutoff=0.85)):
-        raise BadInput(f"{origin}: config.json has no '{key}'.{hint}")
-    return f"engine.flags.{spelt(key.removeprefix('engine.flags.'))}"
-
-
-OF_AN_EXTERNAL_SERVER = (_url, expected_kinds, _own_files)
-CHECKS = (
-    address,
-    _prompt_lengths,
-    _config_keys,
-    _patch_names,
-    expected_kinds,
-    _own_files,
-    _tuned_keys,
-)
+OF_AN_EXTERNAL_SERVER = (_url,)
+CHECKS = (address, _prompt_lengths, _config_keys, _patch_names)

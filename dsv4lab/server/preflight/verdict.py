@@ -11,8 +11,9 @@ from dsv4lab.conclusion import say
 from dsv4lab.errors import LabError
 from dsv4lab.patches import status
 from dsv4lab.profile import Profile
-from dsv4lab.server import deploy, engines, kv, patching, weights
+from dsv4lab.server import engines, kv_budget, patching, weights
 from dsv4lab.server.preflight.problems import Problem
+from dsv4lab.tools import deploy, kv_plan
 from dsv4lab.verdicts import Check
 
 
@@ -55,8 +56,8 @@ def _kv_budget(profile: Profile) -> Iterator[Check]:
     if not engines.is_vllm(profile):
         return
     try:
-        plan = kv.budget_of(profile).plan
-    except kv.NoRule as why:
+        plan = kv_budget.budget_of(profile).plan
+    except kv_plan.NoRule as why:
         yield Check.not_offered(name, str(why))
         return
     if plan.kv_bytes is not None and not plan.has_room:

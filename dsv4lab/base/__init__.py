@@ -1,0 +1,1 @@
+"""What every part needs: files, processes, privacy and language. None of it knows of a run."""

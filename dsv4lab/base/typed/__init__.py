@@ -1,0 +1,1 @@
+"""Settings as people type or paste them: YAML within limits, and quantities such as 32K."""

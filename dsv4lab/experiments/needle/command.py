@@ -1,0 +1,63 @@
+"""The command `needle`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from dsv4lab import profile
+from dsv4lab.base.files import Json
+from dsv4lab.cli import stage
+from dsv4lab.cli.common import AsJson, Outputs, answering, use_outputs
+from dsv4lab.cli.stage import ModelName, Style, Timeout, Url, Weak
+from dsv4lab.client.endpoint import connect
+from dsv4lab.experiments import needle as needles
+from dsv4lab.experiments import stats
+from dsv4lab.experiments.needle.stage import NeedleSettings
+from dsv4lab.frames import to_rows
+
+app = typer.Typer()
+
+
+@app.command()
+def needle(
+    url: Url,
+    lengths: Annotated[str, Option(help="Prompt tokens, such as 2K,8K.")] = "2K,8K",
+    depths: Annotated[str, Option(help="From 0, the start, to 1.")] = "0,0.5,1",
+    repeats: int = 1,
+    timeout: Timeout = "1h",
+    model: ModelName = None,
+    style: Style = "chat",
+    task: Annotated[str, Option(help="single, multi_key or multi_value.")] = "single",
+    language: Annotated[str, Option(help="en or zh.")] = "en",
+    text: Annotated[Path | None, Option(help="A file of your own to use as filler.")] = None,
+    seed: Annotated[int | None, Option(help="By default, a fresh one.")] = None,
+    max_tokens: Annotated[str, Option(help="Room for the answer.")] = "64",
+    thinking: bool = False,
+    weak: Weak = False,
+    compare_cached: Annotated[bool, Option(help="Ask one prompt a cell twice.")] = False,
+    out: Outputs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Hide keys in long prompts and ask for them back. Exits 0 only if every trial passes."""
+    with answering(as_json) as answer:
+        use_outputs(out)
+        own: Json = {"lengths": lengths, "depths": depths, "repeats": repeats, "seed": seed}
+        own |= {"style": style, "task": task, "language": language, "text": text}
+        own |= {"max_tokens": max_tokens, "compare_cached": compare_cached, "pass_mark": 1}
+        loaded = profile.change(
+            stage.external("needle", url, model, timeout, thinking, weak), {"needle": own}
+        )
+        needles.filler_of(
+            NeedleSettings.of(loaded), 0
+        )  # a mistake is reported before a run is made
+        server = connect(url, model, timeout_s=loaded.requests.timeout_s)
+        needles.check_lengths(NeedleSettings.of(loaded).lengths, server.max_model_len)
+        with stage.lab_for(loaded, "needle") as lab:
+            trials = needles.grid(lab)
+            needles.show(lab, trials)
+            answer |= stage.conclude(lab, needles.conclude(trials, 1))
+            print(f"Heatmap: {lab.results.folder / 'figure-heatmap.png'}")
+        cells = to_rows(stats.rates(trials, by=["target_tokens", "depth"]))
+        answer |= {"trials": trials, "cells": cells}

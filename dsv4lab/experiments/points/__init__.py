@@ -1,0 +1,1 @@
+"""Restarting a server through a set of points, each with other settings."""

@@ -1,0 +1,14 @@
+"""How the report presents this experiment."""
+
+from dsv4lab.conclusion import say
+from dsv4lab.report.presentation import Presentation
+
+Presentation(
+    "profiling",
+    place=32,
+    about=say(
+        "A profiler times each part of the model while it reads a prompt (prefill) and "
+        "while it writes (decode)."
+    ),
+    leads=("figure-shares",),
+).register()

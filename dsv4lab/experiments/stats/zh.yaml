@@ -1,0 +1,10 @@
+# This folder's sentences in Chinese, each under its English.
+"Requests with no answer, not counted as wrong: {count}. The first: {error}": "没有得到回答、不计为答错的请求：{count} 个。第一个：{error}"
+"no difference": "无差异"
+"too few runs": "次数太少"
+"Prompts that the server truncated, and so not judged: {count}. The first: {error}.": "被服务截短、因而未判定的提示词：{count} 个。第一个：{error}。"
+"improvement": "改善"
+"not comparable": "不可比较"
+"regression": "退化"
+"Answers ran out of tokens. Raise max_tokens, and run the stage again.": "回答用完了 token。请调大 max_tokens，再运行这个阶段。"
+"The server read only a part of the prompt. Raise its limit, or ask less.": "服务只读取了提示的一部分。请调高它的长度上限，或缩短提示。"

@@ -1,0 +1,14 @@
+"""What is stored of a tool call. docs/runs.md says what the keys mean."""
+
+from dsv4lab.runs.records import Request
+
+
+class ToolCall(Request, total=False):
+    suite: str
+    case: str
+    content: str  # a hash of the case
+    streamed: bool
+    padding_tokens: int
+    load_streams: int
+    detail: str
+    calls: str

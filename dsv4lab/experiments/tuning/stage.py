@@ -1,0 +1,101 @@
+"""The settings of the tuning, and its place in a run."""
+
+import math
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dsv4lab.base.files import Json
+from dsv4lab.base.typed import values
+from dsv4lab.errors import suggest
+from dsv4lab.experiments import Experiment, not_ours
+from dsv4lab.experiments.load.stage import LoadSettings
+from dsv4lab.profile import Profile
+from dsv4lab.profile.fields import (
+    Lengths,
+    Positive,
+    Rate,
+    Streams,
+    Text,
+    distinct,
+)
+from dsv4lab.profile.sections import (
+    ExperimentSettings,
+    Prompts,
+)
+
+MAX_POINTS = 256
+GOODPUT_FIGURES = ("request_goodput", "good_share")
+LOAD_FIGURES = (
+    *("output_throughput", "request_throughput", "total_token_throughput"),
+    *GOODPUT_FIGURES,
+    *(
+        f"{statistic}_{name}"
+        for statistic in ("mean", "median", "p10", "p90", "p99")
+        for name in ("ttft_ms", "tpot_ms", "itl_ms", "e2el_ms", "decode_tok_s")
+    ),
+)
+
+
+def _swept(given: Any, prefix: str = "") -> Any:
+    """Each key with its list of values. `--set` makes a mapping of a key with dots."""
+    if isinstance(given, str):  # from papermill: a mapping in braces, or a=1,2 b=3,4
+        pairs = dict(re.findall(r"([\w.-]+)=(\S+)", given))
+        given = values.parse(given, "tuning.keys") if "{" in given or not pairs else pairs
+    if not isinstance(given, dict):
+        return given
+    found: Json = {}
+    for name, item in given.items():
+        if isinstance(item, dict):
+            found |= _swept(item, f"{prefix}{name}.")
+        elif item is not None:
+            found[prefix + name] = distinct(values.infer(values.many(item)))
+    return found
+
+
+def _load_figure(name: str) -> str:
+    if (name := name.strip().lower().replace("-", "_")) not in LOAD_FIGURES:
+        hint = suggest(name, LOAD_FIGURES) or " Try output_throughput or p99_ttft_ms."
+        raise ValueError(f"a level of load has no figure {name[:60]!r}.{hint}".rstrip("."))
+    return name
+
+
+Swept = Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(_swept)]
+LoadFigure = Annotated[Text, AfterValidator(_load_figure)]
+
+
+class TuningSettings(ExperimentSettings):
+    section = "tuning"
+
+    keys: Swept = {}
+    rank_by: LoadFigure = "output_throughput"
+    streams: Streams = 8
+    rate: Rate | None = None
+    rounds: Annotated[Positive, Field(le=10)] = 4
+    lengths: Annotated[Prompts[Lengths], Field(max_length=16)] = []
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if (points := math.prod(map(len, self.keys.values()))) > MAX_POINTS:
+            raise ValueError(f"{points:,} points is over the limit of {MAX_POINTS}")
+        return self
+
+    @classmethod
+    def check(cls, profile: Profile) -> None:
+        rank_by = cls.of(profile).rank_by
+        if rank_by in GOODPUT_FIGURES and not LoadSettings.of(profile).goodput:
+            raise ValueError(f"tuning.rank_by {rank_by} needs targets in load.goodput")
+
+
+Experiment(
+    "09c",
+    "tuning",
+    "Tuning",
+    not_ours,
+    settings=(TuningSettings,),
+    needs=("tuning.keys",),
+    builds_on=("audit",),
+    outlives_its_server=True,
+    helper_kinds=("visit",),
+).register()

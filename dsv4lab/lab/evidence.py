@@ -1,0 +1,290 @@
+"""Which stored answers count, and the checks that every conclusion gets.
+
+An experiment judges the answers that it is given. This module asks whether those were all that the
+notebook asked, and whether they came from the server as it is now. docs/verdicts.md has the rules.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+from dsv4lab.client.reply import server_fault
+from dsv4lab.conclusion import Conclusion, Sentence, as_sentence, clip, say
+from dsv4lab.lab.ledger import Ledger
+from dsv4lab.runs.records import UNJUDGED
+from dsv4lab.runs.results import Results
+from dsv4lab.server.lifecycle import Server
+from dsv4lab.verdicts import FAILED, Check
+
+OWN_TEST = say("its author's own test")
+
+
+class Evidence:
+    """The evidence of one opened lab. The labs that `at` and `target` make share it."""
+
+    def __init__(self, results: Results, server: Server) -> None:
+        self.results = results
+        self.run = results.run
+        self.ledger = Ledger()
+        self.is_read = False  # the user named the run, so its stored answers stand
+        self._own_server = server
+        self._servers = {files.digest(None): server}  # that were asked, by their settings
+
+    def add(self, record: Any, server: Server) -> None:
+        self.ledger.add(record)
+        self._servers[files.digest(record.get("settings"))] = server
+
+    def stands(self, record: Any, server: Server) -> bool:
+        """Whether a stored answer is evidence for the server as it is now."""
+        if self.is_read:
+            return True
+        is_its_own = server.gave(record)
+        if is_its_own is not None:
+            return is_its_own
+        # Nothing shows whether it is the same server. A stage that has concluded asks again.
+        return bool(record["kind"] == "ask" or record["time"] > self.results.concluded_at())
+
+    def in_words(self, sentence: str, holds: bool | None) -> Conclusion:
+        """A user's own conclusion. `holds` is the result of their own test, if they gave one."""
+        requests = [record for record in self._in_view() if "outcome" in record]
+        checks = [Check.fact(OWN_TEST, holds is not False)]
+        wrong = sum(map(_is_wrong, requests))
+        if self.results.is_shipped:
+            checks.append(
+                Check.not_made(
+                    say("the stage's own checks"),
+                    say(
+                        "A sentence does not judge a shipped stage. Give the stage a name of "
+                        "your own."
+                    ),
+                )
+            )
+        elif wrong and holds is None:
+            checks = [
+                Check.not_made(
+                    OWN_TEST,
+                    say(
+                        "Of {total} answers, {count} were wrong. Say with passed= whether "
+                        "that passes.",
+                        count=wrong,
+                        total=len(requests),
+                    ),
+                )
+            ]
+        if not requests and not self.results.is_shipped:
+            why = say("This stage asked it nothing.")
+            checks.append(Check.not_offered(say("the server's answers"), why))
+        return Conclusion([as_sentence(sentence)], checks=checks) + _of_requests(requests)
+
+    def _in_view(self) -> list[Any]:
+        """What the lab's frame has: what this notebook asked, or else all of the stage's."""
+        return list(self.ledger.records().values()) or self.run.requests(stage=self.results.stage)
+
+    def beside_an_experiment(self, holds: bool | None) -> Conclusion:
+        """What a user adds to an experiment's conclusion: a test, and questions of their own."""
+        checks = [Check.fact(OWN_TEST, False)] if holds is False else []
+        asked = self.ledger.records().values() if self.results.optional else ()
+        own = [record for record in asked if record["kind"] == "ask"]
+        return Conclusion([], checks=checks) + _of_requests(own)
+
+    def settle(self, conclusion: Conclusion) -> Json:
+        """Add the checks of the evidence itself to a conclusion, and store it."""
+        asked = self.ledger.records()
+        ids = dict.fromkeys(id for check in conclusion.checks for id in check.answers)
+        cited = self._last_attempts(ids)
+        # Rows that were made by hand name no record. They are taken to be of the stage's own kind.
+        like = cited or [{"kind": self.results.stage, "id": None}]
+        added = _left_out(like, [record for record in self._in_view() if "id" in record])
+
+        if how := self._other_server(conclusion, cited, asked):
+            added.checks.append(
+                Check.not_made(
+                    say("the answers"),
+                    say(
+                        "They are not all from the server as it is now: {how}. Run the "
+                        "notebook again.",
+                        how=how,
+                    ),
+                )
+            )
+
+        used = asked | {record["id"]: record for record in cited}
+        since = max(self.results.opened_at, self.results.concluded_at())
+        if older := [record for record in used.values() if record["time"] < since]:
+            added.lines.append(_when_given(older))
+
+        # The report leaves out the failures of these, such as that of a field since mended.
+        stored = self.run.records.last_attempts("ask", self.results.stage)
+        if dropped := [r["id"] for r in stored if r["error"] and r["id"] not in used]:
+            added.facts["no_longer_asked"] = dropped
+
+        notes = dict.fromkeys(note for server in self._servers.values() for note in server.notes)
+        added.warnings += [note for note in notes if note not in conclusion.warnings]
+        if self.results.is_shipped:
+            added += self._failures_that_stand(conclusion, set(ids))
+        return self.results.conclude(conclusion + added)
+
+    def _last_attempts(self, ids: Iterable[str]) -> list[Any]:
+        return [attempts[-1] for attempts in map(self.run.records.with_id, ids) if attempts]
+
+    def _failures_that_stand(self, conclusion: Conclusion, cited: set[str]) -> Conclusion:
+        """Keep a failure until its answers are judged again. Other questions mend nothing."""
+        parameters = self.results.parameters
+        standing = []
+        for failure in self.results.fact("standing_failures") or ():
+            if failure["parameters"] == parameters:
+                continue
+            unjudged = self._last_attempts(set(failure["answers"]) - cited)
+            own = [record for record in unjudged if "settings" not in record]
+            if any(self.stands(record, self._own_server) for record in own):
+                standing.append(failure)
+        found = Conclusion([])
+        if standing:
+            why = say(
+                "With other parameters, this server failed: {checks}. Go back to those, or "
+                'open the lab with run="new".',
+                checks=", ".join(dict.fromkeys(each["check"] for each in standing)),
+            )
+            found.checks.append(Check.not_made(say("an earlier failure"), why))
+        new = [
+            {"check": str(check.name), "parameters": parameters, "answers": check.answers}
+            for check in conclusion.checks
+            if check.verdict == FAILED and check.answers
+        ]
+        if standing or new:
+            found.facts["standing_failures"] = standing + new
+        return found
+
+    def _other_server(self, conclusion: Conclusion, cited: list[Any], asked: Json) -> str | None:
+        """Why the answers of a conclusion do not all speak of the server as it is now."""
+        starts = {start for check in conclusion.checks for start in check.servers}
+        if starts - {record.get("start") for record in self.run.records.of()}:
+            return say("some are of another run")
+        if self.results.is_shipped and any("engine.url" in r.get("settings", {}) for r in cited):
+            return say("some are from another address than this run's")
+        opened_at = self.results.opened_at
+        unasked = [r for r in cited if r["id"] not in asked and r["time"] < opened_at]
+        if not all(self.stands(record, self._own_server) for record in unasked):
+            return say("some are from an earlier time, and were not asked again")
+        for settings, server in self._servers.items():
+            given = [record for record in cited if files.digest(record.get("settings")) == settings]
+            is_only_read = self.is_read and all(record["time"] < opened_at for record in given)
+            if given and not is_only_read and (how := server.changed(given)):
+                return how
+        return None
+
+
+def _of_requests(records: list[Any]) -> Conclusion:
+    """Judge requests that no experiment judged: each must have an answer that is in form."""
+    excused = [record for record in records if record.get("may_fail")]
+    records = [record for record in records if not record.get("may_fail")]
+    unanswered = [record for record in records if record["outcome"] in UNJUDGED]
+    garbled = [record for record in records if record.get("flaw")]
+    found = Conclusion([])
+    if unanswered:
+        error = clip(unanswered[0].get("error") or say("it ran out of tokens"), 300)
+        found.lines.append(
+            say(
+                "Requests with no answer: {count} of {total}. The first: {error}",
+                count=len(unanswered),
+                total=len(records),
+                error=error,
+            )
+        )
+    if garbled:
+        answer = repr(clip(garbled[0].get("answer") or garbled[0].get("reasoning") or "", 120))
+        found.lines.append(
+            say(
+                "Garbled replies: {count}. The first has {flaw}: {answer}",
+                count=len(garbled),
+                flaw=say(garbled[0]["flaw"]),
+                answer=answer,
+            )
+        )
+        found.lines.append(say("Give may_fail=True to a request whose reply is meant to look so."))
+    if excused:
+        found.warnings.append(
+            say(
+                "Requests that were allowed to fail, and are not judged: {count}.",
+                count=len(excused),
+            )
+        )
+    if records:
+        advice = say("Mend the requests. Give may_fail=True to one that is meant to be refused.")
+        check = Check.on(
+            say("the requests of this notebook"),
+            records,
+            judged=len(records) - len(unanswered),
+            fault=bool(garbled) or any(map(server_fault, unanswered)),
+            missing=advice if unanswered else "",
+        )
+        found.checks.append(check)
+    return found
+
+
+def _is_wrong(record: Any) -> bool:
+    return record["outcome"] not in ("pass", "done", *UNJUDGED)
+
+
+def _left_out(cited: list[Any], asked: list[Any]) -> Conclusion:
+    """Tell of the requests that went wrong, and that the conclusion was not given.
+
+    Those of its own series keep it from passing. Those that the notebook tried on the side, under
+    other settings or in other words, are only counted.
+    """
+    ids = {record["id"] for record in cited}
+    kinds = {record["kind"] for record in cited}
+    others = [record for record in asked if record["id"] not in ids and record["kind"] in kinds]
+    series = {_series(record) for record in cited}
+    own = [record for record in others if _series(record) in series]
+    aside = [record for record in others if _series(record) not in series]
+    found = Conclusion([])
+    if bad := sum(map(_went_wrong, own)):
+        why = say(
+            "This notebook asked {count} more than the conclusion was given, and {bad} of "
+            "them did not pass. Conclude on all of them.",
+            count=len(own),
+            bad=bad,
+        )
+        found.checks.append(
+            Check.on(say("requests that were left out"), own, judged=0, missing=why)
+        )
+    if bad := sum(map(_went_wrong, aside)):
+        found.lines.append(
+            say(
+                "This says nothing of {count} requests with other settings or wording, of "
+                "which {bad} did not pass.",
+                count=len(aside),
+                bad=bad,
+            )
+        )
+    return found
+
+
+def _series(record: Any) -> str:
+    return str([record.get(name) for name in ("kind", "settings", "wording")])
+
+
+def _went_wrong(record: Any) -> bool:
+    is_sound = record.get("outcome") in ("pass", "done") and not record.get("flaw")
+    return not (is_sound or record.get("may_fail"))
+
+
+def _when_given(records: list[Any]) -> Sentence:
+    """The sentence that dates the stored answers on which a result rests."""
+    times = [record["time"] for record in records]
+    first, last = (date(moment) for moment in (min(times), max(times)))
+    if first == last:
+        return say("Stored results reused: {count}, given at {time}.", count=len(times), time=last)
+    return say(
+        "Stored results reused: {count}, given from {first} to {last}.",
+        count=len(times),
+        first=first,
+        last=last,
+    )
+
+
+def date(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment).astimezone():%Y-%m-%d %H:%M %z}"

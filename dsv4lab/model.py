@@ -1,0 +1,33 @@
+"""Facts about DeepSeek-V4 that several parts of the workbench need.
+
+Its attention reads two things: a window of the latest tokens, and the `index_topk` entries that an
+indexer picks from the rest. An entry stands for four tokens. So at 32K tokens, an index_topk of
+512 covers 4 * 512 / 32768 = 6% of the prompt.
+"""
+
+import re
+
+from dsv4lab.base.files import Json
+
+TOPK = "index_topk"  # its key in config.json
+COMPRESSION = 4  # tokens for each entry that the indexer picks
+WINDOW_TOKENS = 128  # the sliding window sees these whatever the indexer picks
+
+
+def is_v4(config: Json, name: str = "") -> bool:
+    """Whether a model is DeepSeek-V4. Its `name` decides only where its config is not known."""
+    if "DeepseekV4ForCausalLM" in str(config.get("architectures")):
+        return True  # a requantised config may have another model type
+    if "model_type" in config:
+        return bool(config["model_type"] == "deepseek_v4")
+    return bool(re.search("deepseek.?v4", name, re.IGNORECASE))
+
+
+def coverage(index_topk: int, tokens: int) -> float:
+    """The share of the context that the indexer may keep."""
+    return min(1.0, COMPRESSION * index_topk / tokens)
+
+
+def in_window(tokens: int, depth: float | None) -> bool:
+    """Whether a needle lies so near the end that the indexer has no say in finding it."""
+    return depth is not None and tokens * (1 - depth) <= WINDOW_TOKENS

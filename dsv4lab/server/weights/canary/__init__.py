@@ -1,0 +1,141 @@
+"""The canary's checkpoint: a small DeepSeek-V4 in the real format, made from the miniature."""
+
+import functools
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dsv4lab import workspace
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+
+if TYPE_CHECKING:
+    from dsv4lab.server.weights.canary.widening import Tensors, Widening
+
+INDEX = "model.safetensors.index.json"
+MINIATURE = workspace.PACKAGE / "miniature"
+RECIPE = "recipe-2"  # names the bytes that are made. Change it with them, and with the reference
+# The shape of DeepSeek-V4-Flash, from its config.json, with the miniature's four layers.
+CONFIG = files.read_json(Path(__file__).with_name("canary_config.json"))
+_FILE = files.data_beside(__file__, "canary.yaml")
+SHAPES, UNFIT_FLAGS = _FILE["shapes"], _FILE["unfit_flags"]
+DRAFTER_LAYERS: dict[str, int] = _FILE["drafter_layers"]
+SPECIAL: dict[str, str] = _FILE["special_tokens"]
+PROBE_TOKENS: list[str] = _FILE["probe_tokens"]
+DEEP = "canary-deep"
+
+
+def split(id: str) -> tuple[str, str | None]:
+    """An id's shape and drafter. Those of canary-deep-mtp are canary-deep and mtp."""
+    shape, _, drafter = id.rpartition("-")
+    return (shape, drafter) if drafter in DRAFTER_LAYERS else (id, None)
+
+
+def config(id: str) -> Json:
+    shape, drafter = split(id)
+    made: Json = CONFIG | SHAPES[shape]["config"]
+    if drafter:
+        made["compress_ratios"] = made["compress_ratios"] + [0] * DRAFTER_LAYERS[drafter]
+        made["num_nextn_predict_layers"] = 1
+    if drafter == "dspark":  # as in the checkpoint -0731
+        made["dspark_block_size"] = 5
+        made["dspark_markov_rank"] = 256
+        made["dspark_noise_token_id"] = token_id("<unused0>")
+        made["dspark_target_layer_ids"] = list(range(made["num_hidden_layers"])[-3:])
+    return made
+
+
+def shards(id: str) -> list[str]:
+    """One for each layer, those of the drafter too."""
+    count = len(config(id)["compress_ratios"])
+    return [f"model-{layer + 1:05}-of-{count:05}.safetensors" for layer in range(count)]
+
+
+def file_sizes(id: str) -> dict[str, int]:
+    """About how many bytes each file takes, for the disk check and for progress."""
+    small = ("config.json", "tokenizer.json", "tokenizer_config.json", INDEX)
+    layer_bytes = SHAPES[split(id)[0]]["layer_bytes"]
+    return dict.fromkeys(small, 50_000) | dict.fromkeys(shards(id), layer_bytes)
+
+
+def chat(question: str) -> str:
+    """A question in the chat format, as the text of a completion."""
+    return SPECIAL["<bos>"] + SPECIAL["<user>"] + question + SPECIAL["<assistant>"]
+
+
+def miniature() -> "Tensors":
+    from safetensors.numpy import load_file
+
+    parts = ("backbone.safetensors", "sound/indexer.safetensors")
+    tensors = (item for part in parts for item in load_file(MINIATURE / part).items())
+    return {name.removeprefix("model."): values for name, values in tensors}
+
+
+def tokenizer() -> Json:
+    text = (MINIATURE / "tokenizer.json").read_text(encoding="utf-8")
+    for old, new in SPECIAL.items():
+        text = text.replace(f'"{old}"', f'"{new}"')
+    made: Json = json.loads(text)
+    first, added = len(made["model"]["vocab"]), made["added_tokens"]
+    thinking = ["<think>", "</think>"]  # the reasoning parser looks for these
+    spare = CONFIG["vocab_size"] - first - len(thinking) - len(PROBE_TOKENS)
+    words = [*thinking, *(f"<unused{n}>" for n in range(spare)), *PROBE_TOKENS]
+    for id, word in enumerate(words, first):
+        added.append(added[0] | {"id": id, "content": word, "special": False})
+    return made
+
+
+@functools.cache
+def token_id(word: str) -> int:
+    made = tokenizer()
+    added = {token["content"]: token["id"] for token in made["added_tokens"]}
+    return int((made["model"]["vocab"] | added)[word])
+
+
+def _layers(widening: "Widening") -> Iterator["Tensors"]:
+    """The model's layers: the miniature's four, and idle ones wherever it has more."""
+    ratios = widening.config["compress_ratios"][: widening.config["num_hidden_layers"]]
+    last_heavy = max(place for place, ratio in enumerate(ratios) if ratio == 128)
+    working = [0, 1, last_heavy - 1, last_heavy]
+    idle_layer = functools.cache(widening.idle_layer)
+    for place, ratio in enumerate(ratios):
+        if place in working:
+            number = working.index(place)
+            layer = widening.layer(number, seed=1 + number)
+        else:
+            layer = idle_layer(CONFIG["compress_ratios"].index(ratio))
+        named = {f"layers.{place}.{name}": values for name, values in layer.items()}
+        yield named | (widening.ends() if place == 0 else {})
+
+
+def write(id: str, folder: Path) -> None:
+    """Write every file. The same id always gives the same bytes."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    from dsv4lab.server.weights.canary import drafters
+    from dsv4lab.server.weights.canary.circuits import Circuits
+    from dsv4lab.server.weights.canary.widening import Widening
+
+    widening = Widening(miniature(), config(id), Circuits(config(id), PROBE_TOKENS))
+    layers, drafter = _layers(widening), split(id)[1]
+    if drafter:
+        drafting = drafters.layers(widening, drafter, DRAFTER_LAYERS[drafter], token_id("_"))
+        layers = itertools.chain(layers, drafting)
+    places: dict[str, str] = {}
+    for shard, tensors in zip(shards(id), layers, strict=True):
+        draft = folder / f"{shard}.incomplete"
+        save_file({k: np.ascontiguousarray(v) for k, v in tensors.items()}, draft, {"format": "pt"})
+        draft.chmod(0o644)
+        draft.replace(folder / shard)
+        places |= dict.fromkeys(tensors, shard)
+    names = {"bos_token": SPECIAL["<bos>"], "eos_token": SPECIAL["<eos>"], "pad_token": "<pad>"}
+    for name, content in {
+        INDEX: {"metadata": {}, "weight_map": places},
+        "tokenizer.json": tokenizer(),
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", **names},
+        "config.json": config(id),
+    }.items():
+        files.write_json(folder / name, content)

@@ -1,0 +1,156 @@
+"""Reads the lines of an engine's log, without their colours and prefixes."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsv4lab.base import files, privacy
+
+COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+PASTED_COLOUR = re.compile(r"(?:\^\[|#033|\ufffd)?\[\d\d?(?:;\d{1,3}){0,4}m")
+PASTED_MARKS = str.maketrans("\xa0‘’“”", " ''\"\"")
+PROGRESS = re.compile("|".join(files.data_beside(__file__, "startup_steps.yaml")))
+TAIL_BYTES = 256 << 10
+QUIET_LEVELS = ("DEBUG", "INFO", "WARNING")
+PREFIX = re.compile(
+    r"""(?:\s{0,8}(?:
+        (?P<process>\([\w .:=-]{1,60}pid=\d+[^)]{0,60}\)|\[rank\d+\]):?  # vLLM, Ray and torch
+      | \[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,20}(?:Z|[+-][\d:]{4,5})?(?:[\w ]{0,24}\])?  # a time
+      | [A-Z][a-z]{2}\ [ \d]\d\ {1,2}[\d:.]{8,16}(?:\ \S{1,60}\ \S{1,60}\]:)?        # syslog
+      | (?:[\w.-]{1,60}\s{0,20})?\|(?=\s)                            # Docker Compose
+      | std(?:out|err)\ [FP](?=\s)                                   # Kubernetes
+      | \[(?:pod/[^\]]{1,100}|Error|Info|\w{1,60}\.py:\d+)\]:?
+      | \(Process\) | \[/bin/sh\]: | >(?=\ )                        # PAI, and a quotation
+      | \[?(?P<letter>[IWE])\d{3,4}\ [\d:.]{8,20}\ [^\]]{1,120}\]    # torch's own logger
+      | (?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL)
+        (?::|\ \d\d-\d\d\ [\d:.]{8,16}(?:\ [\w./]{1,80}:\d+\]|\ \[[^\]]{1,120}\])?)
+      | [^(]{1,50}?(?=\((?:APIServer|EngineCore|Worker)|(?:INFO|WARNING)\ \d\d-\d\d\ )  # others
+    )){0,8}\ ?""",
+    re.VERBOSE,
+)
+LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR"}
+NEW_MESSAGE = re.compile(
+    r"Traceback|\s*File \"|[\w.]{0,99}(Error|Exception): |:\d:|Memory access|\S{1,99}: error: "
+)
+# These are warnings, at whatever level they were logged.
+WARNING = re.compile(
+    r"\S{0,300}:\d+: \w*Warning: |(?:\[\w+\] )?(?:W(?:arning|ARNING)\b|Failed to import)"
+)
+
+
+def decoded(data: bytes) -> str:
+    """Text from UTF-8 or GBK. Programs that share a log may each use their own."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return data.decode()
+    pieces = data.splitlines(keepends=True)
+    if len(pieces) == 1:
+        return files.as_gbk(data) or data.decode(errors="replace")
+    return files.as_gbk(data) or "".join(map(decoded, pieces))
+
+
+def uncoloured(text: str) -> str:
+    return COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def plain(line: str) -> str:
+    """A line without colours, prefixes or secrets."""
+    line = uncoloured(line)
+    prefix = PREFIX.match(line)
+    if prefix and prefix[0].strip():
+        line = line[prefix.end() :].lstrip()
+    return str(privacy.redact(line.rstrip()))
+
+
+def tail(path: Path, lines: int) -> str:
+    if not path.exists():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - max(TAIL_BYTES, 500 * lines), 0))
+        text = decoded(file.read())
+    return str(privacy.redact(uncoloured("\n".join(text.splitlines()[-lines:]))))
+
+
+def follow(path: Path) -> Iterator[tuple[list[str], str]]:
+    """Follow a log. Each turn gives the new steps of start-up, and the latest line."""
+    offset, last_line, last_bar = 0, "no output yet", ""
+    while True:
+        with path.open("rb") as file:
+            file.seek(offset)
+            data = file.read()
+        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        offset, steps = offset + whole, []
+        for line in filter(None, map(plain, decoded(data[:whole]).splitlines())):
+            last_line = line
+            bar = re.sub(r"\d%.*", "", line)  # a progress bar is shown once every ten percent
+            if PROGRESS.search(line) and bar != last_bar:
+                steps.append(line)
+                last_bar = bar
+        yield steps, last_line
+
+
+def first_missing(path: Path, texts: list[str]) -> str | None:
+    """The first of `texts` that the log does not hold after the one before it."""
+    waiting = list(texts)
+    with path.open("rb") as file:
+        for line in file:
+            rest = uncoloured(decoded(line))
+            while waiting and waiting[0] in rest:
+                rest = rest.partition(waiting.pop(0))[2]
+    return waiting[0] if waiting else None
+
+
+def excerpt(path: Path, lines: int) -> list[str]:
+    """The last lines, short and plain enough to keep with a failure."""
+    return [plain(line)[:400] for line in tail(path, lines).splitlines()]
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    level: str  # such as INFO, or empty
+    process: str  # the prefix that names who wrote it, or empty
+    continues: bool  # it is the rest of a line that was wrapped
+
+    @property
+    def quiet(self) -> bool:
+        return self.level in QUIET_LEVELS
+
+
+def lines(text: str, width: int) -> list[Line]:
+    """Lines without their prefixes. The rest of one that was wrapped at `width` keeps its level."""
+    found: list[Line] = []
+    before = ""
+    for raw in map(_unwrapped, uncoloured(text).replace("\0", "").splitlines()):
+        prefix = PREFIX.match(raw)
+        assert prefix  # it may be empty
+        body = raw[prefix.end() :]
+        wrapped = 0 < width <= len(before) + len(raw.partition(" ")[0])
+        if found and wrapped and body.strip() == raw.strip() and not NEW_MESSAGE.match(body):
+            found.append(Line(raw, found[-1].level, found[-1].process, True))
+        else:
+            level = prefix["level"] or LEVELS.get(prefix["letter"], "")
+            if level not in QUIET_LEVELS and WARNING.match(body):
+                level = "WARNING"
+            found.append(Line(body, level, prefix["process"] or "", False))
+        before = raw
+    return found
+
+
+def _unwrapped(raw: str) -> str:
+    """A line out of Docker's JSON, and without what a paste did to colours, spaces and quotes."""
+    if raw.startswith('{"log":"'):
+        with contextlib.suppress(ValueError, RecursionError):
+            raw = uncoloured(str(json.loads(raw)["log"])).rstrip()
+    if not raw.isascii():
+        raw = raw.translate(PASTED_MARKS)
+    return PASTED_COLOUR.sub("", raw) if "0m" in raw else raw
+
+
+def wrap_width(text: str) -> int:
+    """The width that a terminal or a mail program wrapped this at, or 0."""
+    widths = sorted(map(len, set(uncoloured(text).splitlines())), reverse=True)
+    return widths[0] if len(widths) > 2 and widths[0] <= 260 and widths[0] - widths[1] <= 3 else 0

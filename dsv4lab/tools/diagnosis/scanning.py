@@ -1,0 +1,167 @@
+"""Finds the lines of interest in a log, in one pass and little memory.
+
+The log and the patterns are both lower-cased and lose all their white space, so that a message is
+found however it was wrapped.
+"""
+
+import functools
+import itertools
+import re
+import string
+from bisect import bisect_right
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ahocorasick_rs import BytesAhoCorasick
+
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
+from dsv4lab.tools.diagnosis import logs, tracebacks
+from dsv4lab.tools.diagnosis.kinds import KINDS
+
+HOLE = re.compile(r"(\.\.\.|\{\w+~?\})")
+NUMBER = r"-?\d{1,20}(?:,\d{3}(?![\d.]))*(?:\.\d+)?"
+GIB_IN = {"bytes": 2**-30, "kib": 2**-20, "mib": 2**-10, "gib": 1, "tib": 2**10, "gb": 1e9 / 2**30}
+LOOK_AHEAD = 3000  # characters of the next block, so that a message across the joint is whole
+TAIL_BLOCKS = 24  # these are always read closely
+CLOSE_READINGS = 50  # for each pattern before that, since a log can repeat one without end
+READ_ON = 4  # blocks after a close reading, which hold the rest of a traceback
+# Of the other roles, one line a block is enough.
+REPEATED = ("milestone", "ready", "wrapper", "stopping", "build_lock", "built")
+LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+
+_FILE = files.data_beside(__file__, "landmarks.yaml")
+MARKS: dict[str, str] = _FILE["marks"]
+FACTS: dict[str, str] = _FILE["facts"]
+PHASES: dict[str, dict[str, str]] = _FILE["phases"]
+VERSIONS = [
+    (name, re.compile(line.replace("{version}", r"(\d{1,4}\.\d{1,4}(?:[\w.+]{0,60}\w)?)")))
+    for name, text in _FILE["versions"].items()
+    for line in text.splitlines()
+]
+
+
+@dataclass(frozen=True)
+class Event:
+    """A line of interest. `role` names a kind, a mark, a fact or a phase, or is "versions"."""
+
+    role: str
+    quiet: bool = False
+    lines: list[str] = field(default_factory=list)
+    figures: Json = field(default_factory=dict)
+
+
+def _squash(text: str) -> str:
+    return "".join(text.lower().split())
+
+
+@functools.cache
+def _regex(pattern: str) -> re.Pattern[str]:
+    """The expression that finds a line of failures.yaml in squashed text."""
+    parts = HOLE.split(_squash(pattern))
+    return re.compile("".join(_hole(p) if i % 2 else re.escape(p) for i, p in enumerate(parts)))
+
+
+def _hole(hole: str) -> str:
+    if hole == "...":
+        return ".{0,160}?"
+    name = hole.strip("{~}")
+    unit = f"(?P<{name}__unit>{'|'.join(GIB_IN)})" if "~" in hole else ""
+    return f"(?P<{name}>{NUMBER}){unit}"
+
+
+def find(patterns: str, text: str) -> Json | None:
+    """The figures of those `patterns`, one a line, that are in `text`. None if none is."""
+    squashed = _squash(text)
+    found = [match for line in patterns.splitlines() if (match := _regex(line).search(squashed))]
+    return {k: v for match in found for k, v in _figures(match).items()} if found else None
+
+
+def _figures(match: re.Match[str]) -> Json:
+    groups, figures = match.groupdict(), {}
+    for name, text in groups.items():
+        if not name.endswith("__unit"):
+            digits = text.replace(",", "")[:40]
+            value = float(digits) if "." in digits else int(digits)
+            unit = groups.get(f"{name}__unit", "gib")
+            figures[name] = value if unit == "gib" else float(f"{value * GIB_IN[unit]:.4g}")
+    return figures
+
+
+@functools.cache
+def _patterns() -> tuple[list[tuple[str, str]], BytesAhoCorasick]:
+    """Every pattern with its role, and a fast search for the longest fixed part of each."""
+    roles = {name: kind.patterns for name, kind in KINDS.items()} | MARKS | FACTS
+    roles |= {name: phase.get("after", "") for name, phase in PHASES.items()}
+    table = [(role, line) for role, text in roles.items() for line in text.splitlines() if line]
+    anchors = [max(HOLE.split(_squash(line))[::2], key=len) for _, line in table]
+    return table, BytesAhoCorasick([anchor.encode() for anchor in anchors])
+
+
+def _candidates(squashed: bytes) -> set[int]:
+    matches = _patterns()[1].find_matches_as_indexes(squashed, overlapping=True)
+    return {match[0] for match in matches}
+
+
+def kind_in(text: str) -> str:
+    """The kind of the known message in `text`, or nothing."""
+    squashed, found = _squash(text), []
+    for index in _candidates(squashed.encode(errors="replace")):
+        role, pattern = _patterns()[0][index]
+        if role in KINDS and (match := _regex(pattern).search(squashed)):
+            found.append((KINDS[role].rank, match.start(), index, role))
+    return min(found)[-1] if found else ""
+
+
+def scan(blocks: Iterable[str]) -> Iterator[Event | tracebacks.Raised]:
+    """A log's events and errors, in order."""
+    waiting: deque[str] = deque()
+    readings: Counter[int] = Counter()
+    reader, read_on = tracebacks.Reader(), READ_ON
+    for block in blocks:
+        waiting.append(block)
+        if len(waiting) > TAIL_BLOCKS:
+            text, ahead = waiting.popleft(), waiting[0][:LOOK_AHEAD]
+            data = logs.uncoloured(text + ahead).encode(errors="replace")
+            found = _candidates(data.translate(LOWER, b" \t\r\n"))
+            readings.update(found)
+            is_news = any(readings[index] <= CLOSE_READINGS for index in found)
+            read_on = READ_ON if is_news else read_on - 1
+            if read_on >= 0:
+                yield from _read(text, ahead, reader)
+    for text, ahead in itertools.pairwise([*waiting, ""]):
+        yield from _read(text, ahead[:LOOK_AHEAD], reader)
+
+
+def _read(text: str, ahead: str, reader: tracebacks.Reader) -> list[Event | tracebacks.Raised]:
+    """What begins in `text`, in order. It may end in `ahead`."""
+    width = logs.wrap_width(text + ahead)
+    text = logs.uncoloured(text)
+    own = len(text.replace("\0", "").splitlines())
+    lines = logs.lines(text + ahead, width)
+    pieces = [_squash(line.text) for line in lines]
+    starts = [0, *itertools.accumulate(map(len, pieces))]
+    whole = "".join(pieces)
+    versions = {name: match[1] for name, regex in VERSIONS if (match := regex.search(text))}
+    events: list[tuple[int, Event | tracebacks.Raised]] = [(0, Event("versions", figures=versions))]
+    for index in sorted(_candidates(whole.encode(errors="replace"))):
+        role, pattern = _patterns()[0][index]
+        told: set[bool] = set()
+        for match in _regex(pattern).finditer(whole):
+            first, last = (bisect_right(starts, at) - 1 for at in (match.start(), match.end() - 1))
+            quiet = lines[first].quiet
+            if first >= own or (quiet in told and role not in REPEATED):
+                continue
+            told.add(quiet)
+            figures = _figures(match)
+            if role in KINDS:
+                nearby = whole[max(match.start() - 250, 0) : match.end() + 700]
+                figures |= find(KINDS[role].figures, nearby) or {}
+            reach = 2 if width else 0
+            shown = [line.text.strip() for line in lines[max(first - reach, 0) : last + 1 + reach]]
+            events.append((match.start(), Event(role, quiet, shown, figures)))
+    for end, line in zip(starts[1:], lines[:own], strict=False):
+        if raised := reader.read(line):
+            events.append((end - 1, raised))
+    return [event for _, event in sorted(events, key=lambda pair: pair[0])]

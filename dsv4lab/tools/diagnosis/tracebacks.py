@@ -1,0 +1,208 @@
+"""Reads the errors in a log: Python's tracebacks, crash dumps and the last words of native code.
+
+Processes write into one log at once, so each has its own traceback in progress.
+"""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from dsv4lab.base import files
+from dsv4lab.tools.diagnosis.logs import Line
+
+_FILE = files.data_beside(__file__, "tracebacks.yaml")
+NATIVE = {name: re.compile(text, re.VERBOSE) for name, text in _FILE["native"].items()}
+HINT, ECHO, HARMLESS, HANDLED, QUOTE = (
+    re.compile(_FILE[name], re.VERBOSE) for name in ("hint", "echo", "harmless", "handled", "quote")
+)
+FRAME = re.compile(r'File "?([^",]{1,300}?)"?(?:, line |:)(\d{1,7})(,?) in ([\w<>.]{1,99})')
+NAME = r"(?:[A-Za-z_]\w{0,40}\.){0,8}"
+TYPED = rf"({NAME}(?:[A-Z]\w{{0,60}})?(?:Error|Exception|Interrupt))(?:\(\w{{1,60}}\))?"
+EXCEPTION = re.compile(rf"\s{{0,12}}(?:E {{3,12}})?{TYPED}(?::\s|:?\s*$)")
+INSIDE = re.compile(rf"(?:^|[\]):|>] |[`'\"]){TYPED}: ")  # after a prefix that we do not know
+ANY_CLASS = re.compile(
+    rf"({NAME}[A-Z][a-z]+[A-Z]\w{{0,60}}|[a-z_]\w{{0,40}}\.{NAME}[A-Z]\w{{0,60}})(?:: |$)"
+)
+OURS = re.compile(r"(?:vllm|aiter)(?:_[a-z]+)?/(?!.*lib\w*/python|torch_compile_cache)")
+CHECKOUT = re.compile(rf".*/(?={OURS.pattern})")
+MAX_TEXT, MAX_FRAMES, MAX_PROCESSES, MAX_MORE_LINES = 1500, 200, 256, 40
+
+
+@dataclass
+class Raised:
+    """One error. Of a chain it is the innermost, with the frames and words of the outer ones."""
+
+    type: str  # a Python class, or a name under `native` in tracebacks.yaml
+    message: str
+    frames: list[str] = field(default_factory=list)  # "path:line in function", outermost first
+    level: str = ""
+    more: str = ""  # the rest of the message, and the messages of the errors around it
+    source: str = ""  # the line that raised it, which is shown if it has no message
+    quoted: bool = False  # another process passed it on, without its class
+
+    def __str__(self) -> str:
+        if self.quoted or self.is_native:
+            return self.message
+        if self.message:
+            return f"{self.type}: {self.message}"
+        return f"{self.type} from `{self.source}`" if self.source else self.type
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether it says only that something else failed."""
+        return bool(ECHO.search(str(self)))
+
+    @property
+    def is_native(self) -> bool:
+        return self.type in NATIVE
+
+    @property
+    def is_second_hand(self) -> bool:
+        """Whether another error in the same log is likely to say more."""
+        return self.quoted or self.type in ("abort", "nan")
+
+    @property
+    def alarms(self) -> set[str]:
+        """What it shows of those things that no healthy log has."""
+        return {name for name in _FILE["alarms"] if NATIVE[name].search(self.message)}
+
+    @property
+    def stack(self) -> str:
+        return "\n".join(self.frames)
+
+    @property
+    def frame(self) -> str:
+        """The last frame in vLLM or AITER."""
+        return next(filter(OURS.match, reversed(self.frames)), "")
+
+
+@dataclass
+class _Process:
+    frames: list[str] = field(default_factory=list)
+    source: str | None = None  # the line after the last frame
+    last: Raised | None = None
+    link: str = ""  # the line that chains the next exception to `last`
+    open_lines: int = 0  # how many more lines may belong to `last`
+    harmless: bool = False
+    dumping: bool = False  # a crash dump is listing the thread that crashed
+
+
+class Reader:
+    """Takes a log's lines in order. An error that it has returned may grow with later lines."""
+
+    def __init__(self) -> None:
+        self._processes: dict[str, _Process] = {}
+
+    def read(self, line: Line) -> Raised | None:
+        """The error that this line begins, if any."""
+        if len(self._processes) > MAX_PROCESSES:
+            del self._processes[next(iter(self._processes))]
+        state = self._processes.setdefault(line.process, _Process())
+        text = line.text[:MAX_TEXT].rstrip()
+        if line.level in ("INFO", "DEBUG"):
+            return _aside(text)
+        if not text or _read_stack(state, text):
+            return None
+        if line.continues and state.last and state.open_lines == MAX_MORE_LINES:
+            state.last.message = (state.last.message + text)[:MAX_TEXT]
+            return None
+        raised = _exception(text, state) or _native(text)
+        if raised is None or (state.open_lines and state.last and _details(state.last, raised)):
+            if state.last and state.last.level == line.level:
+                _read_more(state, text)
+            if state.frames and state.source is None:
+                state.source = text.strip()
+            return None
+        raised.level = "WARNING" if state.harmless else line.level
+        if not raised.is_native:
+            raised.frames, raised.source = state.frames, state.source or ""
+            state.frames, state.source, state.harmless = [], None, False
+        inner, link, state.link = state.last, state.link, ""
+        if link and inner and not inner.is_echo:
+            if "During" in link and HANDLED.match(str(inner)) and not raised.is_echo:
+                vars(inner).update(vars(raised))  # the first was expected, and caught
+            else:
+                inner.frames = [*raised.frames, *inner.frames][-MAX_FRAMES:]
+                inner.more = f"{inner.more}\n{raised}"[: 2 * MAX_TEXT]
+            return None
+        state.last, state.open_lines = raised, MAX_MORE_LINES
+        state.dumping = raised.type in ("segfault", "abort")
+        return raised
+
+
+def _read_stack(state: _Process, text: str) -> bool:
+    """Note a line of a stack, or one that announces it. False for any other line."""
+    if frame := FRAME.search(text):
+        path, number, comma, function = frame.groups()
+        _, installed, path = path.rpartition("-packages/")
+        if not installed and (checkout := CHECKOUT.match(path)):
+            path = path[checkout.end() :]
+        shown = f"{path}:{number} in {function}"
+        if comma:
+            state.frames, state.source = [*state.frames[-MAX_FRAMES:], shown], None
+        elif state.dumping and state.last and len(state.last.frames) < MAX_FRAMES:
+            state.last.frames.insert(0, shown)
+    elif "most recent call first" in text:
+        state.dumping = not text.lstrip().startswith("Thread")
+    elif "Traceback (most recent" in text:
+        state.frames = []
+    elif "direct cause of the following" in text or "During handling of the above" in text:
+        state.link = text
+    elif HARMLESS.match(text):
+        state.harmless = True
+    else:
+        return False
+    state.open_lines = 0
+    return True
+
+
+def _exception(text: str, state: _Process) -> Raised | None:
+    found = EXCEPTION.match(text)
+    if not found and not text.startswith("  "):  # that would be a line of source
+        found = (state.frames and ANY_CLASS.match(text)) or INSIDE.search(text, 0, 300)
+    if not found or found[1] == "Error":
+        return None
+    raised = Raised(found[1], text[found.end() :].strip())
+    if quote := QUOTE.match(raised.message):
+        raised.message, raised.quoted = quote["cause"], True
+    if nested := EXCEPTION.match(raised.message):
+        return Raised(nested[1], raised.message[nested.end() :])
+    return raised
+
+
+def _native(text: str) -> Raised | None:
+    if not HINT.search(text.lower()):
+        return None
+    found = (Raised(name, text.strip()) for name, regex in NATIVE.items() if regex.search(text))
+    return next(found, None)
+
+
+def _aside(text: str) -> Raised | None:
+    """An alarm in a line that is no error. One with a quotation may only repeat a prompt."""
+    raised = None if "'" in text or '"' in text else _native(text)
+    return replace(raised, level="WARNING") if raised and raised.alarms else None
+
+
+def _details(last: Raised, raised: Raised) -> bool:
+    """Whether `raised` is only a further line of the message of `last`."""
+    return raised.type == "native" and not (last.is_native or last.is_echo)
+
+
+def _read_more(state: _Process, text: str) -> None:
+    """Some errors say what is wrong only on a later line."""
+    last = state.last
+    if not (last and state.open_lines):
+        return
+    state.open_lines -= 1
+    text, lines_read = text.strip(), MAX_MORE_LINES - state.open_lines
+    if last.type.endswith("CompilationError"):  # Triton's: source, a caret, and then the cause
+        if last.more == "^":
+            last.message, state.open_lines = f"{last.message} {text}", 0
+        last.more = "^" if text == "^" else ""
+    elif last.type.endswith("ValidationError") and "validation error" in last.message:
+        last.message = f"{last.message}: {text.partition(' [type=')[0]}"[:MAX_TEXT]
+        if "[type=" in text or " error, " in text or lines_read == 2:
+            state.open_lines = 0
+    elif lines_read == 1 and last.message.endswith(":"):
+        last.message = f"{last.message} {text}"
+    elif lines_read <= 2 and last.message:
+        last.more += f"\n{text}"

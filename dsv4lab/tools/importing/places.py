@@ -1,0 +1,77 @@
+"""Where a launch's paths and its port are on this machine."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from dsv4lab.base import files
+from dsv4lab.errors import BadInput
+from dsv4lab.tools.importing.launches import Launch, listed
+from dsv4lab.tools.importing.reading import Reading, said
+
+
+@dataclass
+class Places:
+    launch: Launch
+    reading: Reading
+
+    @cached_property
+    def mounts(self) -> dict[str, str]:
+        """The host's path or the volume's name, by the path in the container."""
+        service, found = self.launch.service or {}, {}
+        for entry in listed(service.get("volumes")):
+            text = re.sub("\0(\\w+):", "\0\\1;", str(entry))  # that colon separates nothing
+            keys = files.section(entry) or dict(re.findall(r"(?:^|,)(\w+)=([^,]*)", text))
+            source, target, *_ = (*text.split(":"), "")
+            source = keys.get("source") or keys.get("src") or source
+            target = keys.get("target") or keys.get("dst") or keys.get("destination") or target
+            source = re.sub("\0(\\w+);", "\0\\1:", str(source))
+            if source.startswith((".", "~")):
+                source = os.path.normpath(Path(service["folder"], files.expand(source)))
+            found[os.path.normpath(str(target))] = source
+        return {target: source for target, source in found.items() if target.startswith("/")}
+
+    def on_host(self, text: str) -> str:
+        """The path that the text names, as it is on this machine. Other text stays."""
+        path = self.launch.command.path(text)
+        relative = re.match(r"\.\.?(/|$)", text)
+        if self.launch.service is None:  # the engine will start in another folder
+            exists = re.search(r"^[^/].*[./]", text) and os.path.exists(path)  # noqa: PTH110
+            return path if relative or exists else text
+        return (self.mounted(path) if relative or text.startswith("/") else None) or text
+
+    def mounted(self, path: str) -> str | None:
+        """The host's path for one in the container. A named volume has none."""
+        for target, source in sorted(self.mounts.items(), reverse=True):
+            if f"{path}/".startswith(f"{target}/") and source.startswith(("/", "\0")):
+                return source + path.removeprefix(target)
+        return None
+
+    def carried(self, text: str, in_container: bool) -> str:
+        """A flag's or a variable's text for the profile, with a note if it is a path that moves."""
+        if (moved := self.on_host(text)) == text or "\0" in moved:
+            return text
+        self.reading.notes.append(said("mounted" if in_container else "moved", old=text, new=moved))
+        return text if in_container else moved
+
+    def config(self, name: str) -> str:
+        """The text of the file that --config names. Empty if it cannot be read."""
+        path = self.launch.command.path(name)
+        if self.launch.service is not None and path not in self.reading.written:
+            path = self.mounted(path) or ""
+        try:
+            return self.reading.text_of(path)
+        except BadInput as error:
+            self.reading.leave(f"--config {name}", str(error).rstrip("."))
+            return ""
+
+    def port(self, inside: str) -> str:
+        """The host's port that leads to this one."""
+        for entry in listed((self.launch.service or {}).get("ports")):
+            keys = files.section(entry)
+            text = f"{keys.get('published')}:{keys.get('target')}" if keys else str(entry)
+            if found := re.fullmatch(rf"(?:.*:)?(\d+):{re.escape(inside)}(?:/tcp)?", text):
+                return found[1]
+        return inside

@@ -1,0 +1,5 @@
+# This folder's sentences in Chinese, each under its English.
+"compressed KV and indexer": "压缩 KV 与索引器"
+"sliding window": "滑动窗口"
+"keys and values": "键与值"
+"blocks": "块数"

@@ -1,0 +1,73 @@
+"""The rules that place a kernel in a path: a user's own, and then those of rules.yaml."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Self
+
+import pydantic
+from pydantic import Field
+
+from dsv4lab.base import files
+from dsv4lab.base.typed import values
+from dsv4lab.conclusion import say
+from dsv4lab.errors import BadInput
+
+OTHER = "other"
+MAX_RULES = 200
+MAX_NAME_CHARS = 2000  # of a name, this many are searched
+
+
+class Rule(pydantic.BaseModel, extra="forbid"):
+    """One entry of rules.yaml, which explains the fields."""
+
+    path: Annotated[str, Field(pattern=r"^\w[\w -]{0,39}$")]
+    kernel: re.Pattern[str] | None = None
+    frame: re.Pattern[str] | None = None
+    advice: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_one_pattern(self) -> Self:
+        if bool(self.kernel) == bool(self.frame):
+            raise ValueError("it needs either kernel or frame")
+        return self
+
+
+class Rules:
+    """The rules in order. A match is a rule's index, and `none` stands for no match."""
+
+    def __init__(self, own: Path | None = None) -> None:
+        shipped = [Rule(**entry) for entry in files.data_beside(__file__, "rules.yaml")]
+        theirs = _read(own) if own else []
+        self.rules = [*theirs, *shipped]
+        self.none = len(self.rules)
+        self.paths = [*(rule.path for rule in self.rules), OTHER]
+        self.advice: dict[str, str] = {r.path: say(r.advice) for r in shipped if r.advice}
+        self.advice |= {rule.path: rule.advice for rule in reversed(theirs) if rule.advice}
+        # Some frames hold an object's address, so their names have no end.
+        self.of_frame = functools.lru_cache(50_000)(self._search("frame"))
+        self.of_kernel = self._search("kernel")
+
+    def _search(self, field: str) -> Callable[[str], int]:
+        """A function that gives the first rule whose `field` matches a name."""
+        given = [(index, getattr(rule, field)) for index, rule in enumerate(self.rules)]
+        patterns = [(index, re.compile(p.pattern, re.IGNORECASE)) for index, p in given if p]
+        return lambda name: next(
+            (index for index, p in patterns if p.search(name, 0, MAX_NAME_CHARS)), self.none
+        )
+
+
+def _read(path: Path) -> list[Rule]:
+    entries = values.parse(files.read_text(path, values.MAX_BYTES), path.name)
+    if not isinstance(entries, list) or len(entries) > MAX_RULES:
+        example = "- {path: moe, kernel: my_experts}"
+        raise BadInput(f"{path} must list up to {MAX_RULES} rules, such as: {example}")
+    try:
+        return pydantic.TypeAdapter(list[Rule]).validate_python(entries)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        index, *key = problem["loc"]
+        message = problem["msg"].removeprefix("Value error, ")
+        where = "".join(f", '{name}'" for name in key)
+        raise BadInput(f"{path}, rule {int(index) + 1}{where}: {message}.") from None
