@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import yaml
 from fake_server import FakeServer
-from helpers import FAKES, spare_port, write_model
+from helpers import FAKES, ROOT, spare_port, write_model
 from hypothesis import HealthCheck, settings
 
 from dsv4lab import profile, workspace
@@ -26,6 +26,25 @@ settings.load_profile("seeded")
 INSTALLED = workspace.cache()
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def is_installed(folder):
+    return (workspace.PACKAGE / "experiments" / folder / "__init__.py").exists()
+
+
+def pytest_ignore_collect(collection_path):
+    """The tests of an experiment go with it."""
+    is_of_an_experiment = collection_path.parent == ROOT / "tests" / "experiments"
+    if is_of_an_experiment and collection_path.is_dir() and not is_installed(collection_path.name):
+        return True
+    return None
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for folder in marker.args:
+            if not is_installed(folder):
+                pytest.skip(f"the experiment {folder} has been removed")
 
 
 def pytest_collection_modifyitems(items):

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
 
@@ -74,9 +75,15 @@ def lab_on(server, *settings, stage="needle"):
 
 
 def cli(*arguments, **options):
-    argv = [BIN / "dsv4lab", *map(str, arguments)]
-    options.setdefault("stdout", subprocess.PIPE)
-    done = subprocess.run(argv, stderr=subprocess.PIPE, text=True, **options)
+    """Run the command. With `fresh`, or an option that only a new interpreter heeds, start one."""
+    words = list(map(str, arguments))
+    if options.pop("fresh", False) or options.keys() - {"cwd", "input"}:
+        options.setdefault("stdout", subprocess.PIPE)
+        done = subprocess.run(
+            [BIN / "dsv4lab", *words], stderr=subprocess.PIPE, text=True, **options
+        )
+    else:
+        done = forked.run(words, **options)
     assert "Traceback (most recent" not in done.stderr, done.stderr
     return done
 

@@ -22,7 +22,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -87,6 +87,7 @@ class Experiment:
     default_profile: str = "cpu"  # until the user chooses one
     model: Callable[[Profile], Model] = lambda profile: profile.model  # that it asks
     helper_kinds: tuple[str, ...] = ()  # of records that only prepare or sum up other requests
+    folder: str | None = None  # its package's dotted name, unless it is a single module
     # For the pipeline
     blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
     blocks_a_resume: bool = False  # also one that leaves this stage out
@@ -103,9 +104,9 @@ class Experiment:
         """The name of its executed notebook."""
         return f"{self.number}_{self.name}.ipynb"
 
-    def register(self) -> None:
-        """Add it to the table."""
-        _registered[self.name] = self
+    def register(self, folder: str | None = None) -> None:
+        """Add it to the table. A stage.py gives its `__package__` as the folder."""
+        _registered[self.name] = replace(self, folder=folder)
 
     def skip_reason(self, profile: Profile, named: bool = False) -> str | None:
         if self.switch and not (named or attrgetter(self.switch)(profile)):

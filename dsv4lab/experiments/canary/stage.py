@@ -73,4 +73,4 @@ Experiment(
     model=model,
     blocks=lambda profile: CanarySettings.of(profile).required,
     blocks_a_resume=True,
-).register()
+).register(__package__)

@@ -44,4 +44,4 @@ Experiment(
     builds_on=("profiling", "tuning"),
     default_profile="dsw",
     helper_kinds=("visit",),
-).register()
+).register(__package__)

@@ -35,4 +35,4 @@ Experiment(
     needs=("needle.lengths",),
     asks=("needle",),
     verdicts=deferred("dsv4lab.experiments.needle:verdicts"),
-).register()
+).register(__package__)

@@ -15,11 +15,13 @@ def _no_patches(profile: Profile) -> str | None:
     return None
 
 
-Experiment("01", "environment", "Environment").register()
-Experiment("02", "download", "Download", not_ours, blocks=lambda _: True, prepares=True).register()
+Experiment("01", "environment", "Environment").register(__package__)
+Experiment("02", "download", "Download", not_ours, blocks=lambda _: True, prepares=True).register(
+    __package__
+)
 Experiment(
     "03", "runtime_tree", "Runtime tree", not_ours, blocks=lambda _: True, prepares=True
-).register()
+).register(__package__)
 # The launch's preflight refuses a server that lacks a needed patch, and honours --force.
-Experiment("04", "patches", "Patches", _no_patches, prepares=True).register()
-Experiment("11", REPORT, "Report").register()
+Experiment("04", "patches", "Patches", _no_patches, prepares=True).register(__package__)
+Experiment("11", REPORT, "Report").register(__package__)

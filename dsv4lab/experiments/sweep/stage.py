@@ -80,4 +80,4 @@ Experiment(
     asks=("needle",),
     verdicts=deferred("dsv4lab.experiments.needle:verdicts"),
     durations=deferred("dsv4lab.experiments.prefill:durations"),
-).register()
+).register(__package__)

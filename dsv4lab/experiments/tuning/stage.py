@@ -98,4 +98,4 @@ Experiment(
     builds_on=("audit",),
     outlives_its_server=True,
     helper_kinds=("visit",),
-).register()
+).register(__package__)
