@@ -5,14 +5,35 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import clip, say
-from dsv4lab.experiments import negative, stats
+from dsv4lab.experiments import stats
 from dsv4lab.runs import Run
-from dsv4lab.runs.records import UNANSWERED
+from dsv4lab.runs.records import UNANSWERED, Failure
+from dsv4lab.runs.results import Results
 from dsv4lab.tools.diagnosis import KINDS, Diagnosis, diagnose_request
 
 DIAGNOSED = 5  # of a stage's different errors
+UNPLANNED = "unplanned"  # the `result` of such a failure, in the table of negative cases
+
+
+def unplanned(run: Run) -> list[Failure]:
+    """The stored failures that no negative case provoked. Those that are alike count as one."""
+    stored = [failure for failure in run.records.of("failure") if not failure["planned"]]
+    stages = {failure["stage"] for failure in stored}
+    dropped = {stage: Results(run, stage).fact("no_longer_asked") or () for stage in stages}
+    alike: dict[str, Failure] = {}
+    for failure in stored:
+        stage = failure["stage"]
+        if failure.get("of_request") in dropped[stage]:
+            continue
+        likeness = files.digest(stage, failure["settings"], failure["diagnosis"]["kind"])
+        if likeness not in alike:
+            name = f"{stage} {len(alike) + 1}"
+            alike[likeness] = failure | {"name": name, "result": UNPLANNED, "times": 0}
+        alike[likeness]["times"] += 1
+    return list(alike.values())
 
 
 def log_file(run: Run, name: str | None) -> Path | None:
@@ -76,7 +97,7 @@ def _from_requests(run: Run, stage: str) -> Iterator[Json]:
 
 def of(run: Run) -> list[Json]:
     """Failures that are alike count as one. Those that a restart overcame are listed too."""
-    met = negative.unplanned(run)
+    met = unplanned(run)
     found = [_shown(run, f["stage"], f, f["what"], f["diagnosis"], f["times"]) for f in met]
     told = {failure["stage"] for failure in found}
     for name, state in run.read()["stages"].items():
