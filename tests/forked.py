@@ -31,6 +31,11 @@ def _start():
         forkserver.ensure_running()
 
 
+def python_is_set_otherwise():
+    """Whether a test has changed a variable that Python reads at its start."""
+    return any(name.startswith("PYTHON") for name, _ in os.environ.items() ^ AT_THE_START.items())
+
+
 def run(arguments, cwd=None, input=""):
     """Like subprocess.run with text and captured output."""
     _start()

@@ -75,9 +75,9 @@ def lab_on(server, *settings, stage="needle"):
 
 
 def cli(*arguments, **options):
-    """Run the command. With `fresh`, or an option that only a new interpreter heeds, start one."""
+    """Run the command, in a fork unless the test sets something that only a new process heeds."""
     words = list(map(str, arguments))
-    if options.pop("fresh", False) or options.keys() - {"cwd", "input"}:
+    if options.keys() - {"cwd", "input"} or forked.python_is_set_otherwise():
         options.setdefault("stdout", subprocess.PIPE)
         done = subprocess.run(
             [BIN / "dsv4lab", *words], stderr=subprocess.PIPE, text=True, **options
