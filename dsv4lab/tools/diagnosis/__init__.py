@@ -2,15 +2,14 @@
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from dsv4lab.base import privacy
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
-from dsv4lab.runs.records import Request
 from dsv4lab.tools.diagnosis import kinds, scanning, suspects
 from dsv4lab.tools.diagnosis.kinds import KINDS as KINDS
 from dsv4lab.tools.diagnosis.scanning import MARKS, PHASES
@@ -141,8 +140,11 @@ def after_exit(found: Diagnosis, status: int | None) -> Diagnosis:
     return found.as_kind("unknown", "vanished" if status is None else "exited")
 
 
-def diagnose_request(record: Request, log: Path | None = None) -> Diagnosis:
-    """Why one request got no answer, from its error and from the server's log."""
+def diagnose_request(record: Mapping[str, Any], log: Path | None = None) -> Diagnosis:
+    """Why one request got no answer, from its error and from the server's log.
+
+    `record` has the request's `error`, its `outcome`, and perhaps its `http_status`.
+    """
     error, status = str(record["error"]), record.get("http_status") or 0
     figures = {"http_status": status} if status else {}
     if scanning.find(MARKS["refusal"], error) is not None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
-from dsv4lab.patches.tables import Shape
 from dsv4lab.tools.traces import timeline
 from dsv4lab.tools.traces.rules import OTHER, Rules
 from dsv4lab.tools.traces.timeline import Array, Launches, NoKernels, Timeline
@@ -43,7 +43,7 @@ class Trace:
     lacks_graphs: bool = False  # it has their launches, and not their kernels
     kernel_ms: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     launches: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
-    shape_ms: dict[Shape, float] = field(default_factory=lambda: defaultdict(float))
+    shape_ms: dict[Any, float] = field(default_factory=lambda: defaultdict(float))
     ranks: list[Json] = field(default_factory=list)
     advice: dict[str, str] = field(default_factory=dict)
     warnings: list[Sentence] = field(default_factory=list)

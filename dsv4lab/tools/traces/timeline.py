@@ -10,7 +10,7 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
-from dsv4lab.patches.tables import Shape
 from dsv4lab.tools.traces import reading
 from dsv4lab.tools.traces.rules import MAX_NAME_CHARS, Rules
 
@@ -31,6 +30,15 @@ WAITS = re.compile(r"Synchronize|Memcpy")  # calls in which the CPU may wait for
 STEP = re.compile(r"execute_(?:\d+_)?context_(?:([1-9])|.*generation_[1-9])")
 TUNABLE = re.compile(r"(?:vllm::rocm_aiter_|aiter::)gemm_a8w8_blockscale(_bpreshuffle)?")
 MAX_KEPT, MAX_NAMES = 30_000_000, 100_000
+
+
+class GemmShape(NamedTuple):
+    """One of AITER's block-scaled FP8 products: M rows, times a weight of N by K."""
+
+    preshuffled: bool
+    m: int
+    n: int
+    k: int
 
 
 class _Rows:
@@ -80,7 +88,7 @@ class Launches:
     launched: Array  # when the CPU's call for each ended. NaN where that is not in the trace
     replayed: Array  # whether a graph launched it
     waits: tuple[Array, Array]  # the spans in which the launching thread waited for the GPU
-    shapes: dict[Shape, float]  # the time of each product's kernels
+    shapes: dict[GemmShape, float]  # the time of each product's kernels
     devices: int  # in the file
     graphs: int  # launches of a graph
     empty_graphs: int  # those of them that have no kernel in the file
@@ -98,7 +106,7 @@ class _Collector:
         self.operators = _Rows(4)  # start, end, name, thread
         self.calls = _Rows(5)  # start, end, name, thread, correlation
         self.frames: dict[Any, _Rows] = defaultdict(functools.partial(_Rows, 2))  # by thread, rule
-        self.products: dict[Any, _Rows] = defaultdict(functools.partial(_Rows, 2))  # thread, Shape
+        self.products: dict[Any, _Rows] = defaultdict(functools.partial(_Rows, 2))  # thread, shape
 
     @property
     def distinct(self) -> int:
@@ -147,10 +155,10 @@ class _Collector:
         return np.array([bool(re.search(pattern, name)) for name in self.names])
 
 
-def _shape(name: str, arguments: Json) -> Shape | None:
+def _shape(name: str, arguments: Json) -> GemmShape | None:
     match TUNABLE.match(name), arguments.get("Input Dims"):
         case re.Match() as found, [[int(m), int(k)], [int(n), int(same)], *_] if k == same:
-            return Shape(bool(found[1]), m, n, k)
+            return GemmShape(bool(found[1]), m, n, k)
     return None
 
 
@@ -203,7 +211,7 @@ def _of_the_gpu(header: Json, seen: _Collector) -> Timeline:
     call[id[call] != correlation] = -1
     replayed = seen.named("GraphLaunch")[called[call].astype(int)] & (call >= 0)
     launcher, at = np.where(replayed, -1, thread[call]), began[call]
-    shapes: dict[Shape, float] = defaultdict(float)
+    shapes: dict[GemmShape, float] = defaultdict(float)
     for (own, shape), spans in seen.products.items():
         shapes[shape] += (end - start)[(launcher == own) & _inside(at, *spans.columns())].sum()
     main = np.bincount(thread[call].astype(int) + 1).argmax() - 1
