@@ -1,97 +1,168 @@
-"""Every sentence that can reach the report has its Chinese."""
+"""Every sentence that can reach the report has its Chinese, in a file that is there with it."""
 
 import ast
+import functools
+import inspect
+import io
 import json
 import re
+from collections import defaultdict
+from pathlib import Path
 from string import Formatter
 
+from babel.messages.extract import extract
 from helpers import ROOT
 
 from dsv4lab import experiments
-from dsv4lab.base import language
-from dsv4lab.client import form
+from dsv4lab.base import files, language
 from dsv4lab.conclusion import say
-from dsv4lab.experiments import audit, canary, fast_kernels, gemms, stats, tuning
-from dsv4lab.experiments.sweep import analysis
-from dsv4lab.report import summary
-from dsv4lab.tools import traces
 from dsv4lab.tools.diagnosis import KINDS
+from dsv4lab.tools.traces.rules import Rules
 
-SHOWN = ("table", "trials", "text", "figure")
+PACKAGE = ROOT / "dsv4lab"
+EXPERIMENTS = PACKAGE / "experiments"
+CORE = "the core"
+ALWAYS_THERE = {"launch", "needle", "load", "prefill", "rates", "stats", "points", "preparation"}
 NEVER_IN_THE_REPORT = (
-    "primer.py",
-    "design.py",
-    "site.py",
-    "widgets.py",
-    "template.ipynb",
-    "00_start_here.ipynb",
-    "11_report.ipynb",
+    "experiments/primer/*",
+    "experiments/sweep/design.py",
+    "patches/catalogue/*",
+    "report/site.py",
+    "report/widgets.py",
+    "notebooks/template.ipynb",
+    "notebooks/00_start_here.ipynb",
+    "notebooks/11_report.ipynb",
 )
+# Babel's keywords: for each function, which of its arguments is the sentence.
+SAY = {"say": (1,)}
+# lab.table("name", "Title", rows). A call with fewer arguments is another function of that name.
+TITLES = {"show": dict.fromkeys((3, 4, 5), (2,))}
+SHOWING = re.compile(r"\.(?:table|trials|text|figure)\(")
+# Words that records store as they are, and that the report shows.
+STORED_WORDS = {
+    *("empty text", "a loop", "an echo of the prompt", "a stray script", "tool markup"),
+    *("a special token", "broken characters", "an end inside its reasoning"),
+    *("debris in place of words", "truncated", "garbled"),
+    *("regression", "improvement", "changed", "not comparable"),
+}
 
 
-def texts(node):
-    if isinstance(node, ast.IfExp):
-        return texts(node.body) + texts(node.orelse)
-    return [node.value] if isinstance(node, ast.Constant) and isinstance(node.value, str) else []
+def read_yaml(path):
+    return files.data_beside(str(path), path.name) or {}
 
 
-def assigned(node):
-    """The names that a statement sets, with their values."""
-    if not isinstance(node, ast.Assign):
-        return []
-    target, value = node.targets[0], node.value
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        return list(zip(map(ast.unparse, target.elts), value.elts, strict=False))
-    return [(ast.unparse(target), value)]
+def part_of(path):
+    """The optional experiment that a file belongs to, or else the core."""
+    if path.suffix == ".ipynb":
+        return part_of_stage(experiments.find(path.name))
+    if not path.parent.is_relative_to(EXPERIMENTS) or path.parent == EXPERIMENTS:
+        return CORE
+    return part_of_folder(path.relative_to(EXPERIMENTS).parts[0])
 
 
-def templates():
-    found = {stage.title for stage in experiments.every().values()}
-    found |= {part["suspicion"] for part in canary.PARTS.values()}
-    found |= {kind["about"] for kind in canary.probes.KINDS.values()}
-    found |= {*canary.TEXT.values(), *analysis.TEXT.values(), *audit.TEXT.values()}
-    found |= {*tuning.TEXT.values(), *gemms.TEXT.values(), *traces.TEXT.values()}
-    found |= {*traces.Rules().advice.values(), gemms.WITH, gemms.WITHOUT}
-    found |= {*fast_kernels.STATUSES.values(), *fast_kernels.WARNINGS.values(), "Kernels"}
-    found |= {
-        form.EMPTY,
-        form.UNFINISHED,
-        form.DEBRIS,
-        form.LOOP,
-        form.ECHO,
-        form.STRAY,
-        *form.LEAKS,
-        audit.probes.FOREIGN,
-    }
-    found |= {stats.WORSE, stats.BETTER, stats.CHANGED, stats.UNLIKE, "truncated", "garbled"}
-    found |= {section[key] for section in summary.OUTLINE["sections"] for key in ("title", "hint")}
-    found |= {
-        text for kind in KINDS.values() for text in (kind.cause, *(s for _, s in kind.sentences))
-    }
-    for path in (*ROOT.glob("dsv4lab/**/*.py"), *ROOT.glob("notebooks/*.ipynb")):
-        source = path.read_text()
-        if path.suffix == ".ipynb":
-            cells = json.loads(source)["cells"]
-            source = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code")
-        if path.name in NEVER_IN_THE_REPORT or path.parent.name == "catalogue":
-            continue
-        for node in ast.walk(ast.parse(source)):
-            called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
-            if called == "say" or (called in SHOWN and len(node.args) > 2):
-                found.update(texts(node.args[called != "say"]))
-            for name, value in assigned(node) if "say(" in source else ():
-                if name in ("text", "said", "what", "gain", "fix", "caveat"):
-                    found.update(texts(value))
-    for page in ROOT.glob("dsv4lab/report/templates/*.html"):
-        found.update(text for _, text in re.findall(r"""\bt\((["'])(.+?)\1\)""", page.read_text()))
-    return found - {"", "{text}"}
+def part_of_stage(stage):
+    """A stage's folder is the one that defines its settings, or else has its name."""
+    if stage.settings:
+        return part_of(Path(inspect.getmodule(stage.settings[0]).__file__))
+    return part_of_folder(stage.name)
 
 
-def test_every_template_is_translated_with_the_same_values():
+def part_of_folder(name):
+    is_optional = (EXPERIMENTS / name).is_dir() and name not in ALWAYS_THERE
+    return name if is_optional else CORE
+
+
+def code_of(path):
+    if path.suffix == ".py":
+        return path.read_text()
+    cells = json.loads(path.read_text())["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+def extracted(method, source, keywords):
+    messages = extract(method, io.BytesIO(source.encode()), keywords, options={"silent": "false"})
+    return {text for _, text, _, _ in messages}
+
+
+def sentences_in_code(source):
+    sentences = set()
+    if "say(" in source:
+        sentences |= extracted("python", source, SAY)
+    if SHOWING.search(source):  # they are renamed, since Babel takes `text[:9]` for a call too
+        sentences |= extracted("python", SHOWING.sub(".show(", source), TITLES)
+    if not sentences:
+        return sentences
+    # Babel joins the two texts of `"a" if c else "b"` into one, which nobody says.
+    nodes = ast.walk(ast.parse(source))
+    return sentences & {node.value for node in nodes if isinstance(node, ast.Constant)}
+
+
+def sources():
+    """The modules, and the notebooks but for those of experiments that have been removed."""
+    yield from PACKAGE.rglob("*.py")
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        is_of_a_stage = path.name[0].isdigit()
+        if not is_of_a_stage or experiments.find(path.name).number != experiments.OWN:
+            yield path
+
+
+def sentences_in_data():
+    """The sentences of the core that are data, and so stand in no call."""
+    yield from STORED_WORDS
+    yield from Rules().advice.values()
+    for kind in KINDS.values():
+        yield kind.cause
+        yield from (text for _, text in kind.sentences)
+    for outline in PACKAGE.rglob("outline.yaml"):
+        for section in read_yaml(outline)["sections"]:
+            yield section["title"]
+            yield section["hint"]
+
+
+@functools.cache
+def sentences_by_part():
+    parts = defaultdict(set)
+    for path in sources():
+        if not any(map(path.match, NEVER_IN_THE_REPORT)):
+            parts[part_of(path)] |= sentences_in_code(code_of(path))
+    for page in PACKAGE.glob("report/**/*.html"):
+        parts[CORE] |= extracted("jinja2.ext:babel_extract", page.read_text(), {"t": (1,)})
+    for stage in experiments.every().values():
+        parts[part_of_stage(stage)].add(stage.title)
+    parts[CORE].update(sentences_in_data())
+    return {part: sentences - {"{text}"} for part, sentences in parts.items()}
+
+
+def test_each_sentence_has_its_chinese_in_its_own_folder_or_in_the_core():
+    translated = defaultdict(set)
+    for path in PACKAGE.rglob("zh.yaml"):
+        translated[part_of(path)].update(read_yaml(path))
+    lacking = [
+        (part, sentence)
+        for part, sentences in sentences_by_part().items()
+        for sentence in sorted(sentences - translated[part] - translated[CORE])
+    ]
+    assert lacking == []
+
+
+def test_sentences_are_found_in_code_notebooks_and_pages():
+    code = 'say("A" " b", c=say("C")); lab.table("n", "Title", rows); load.table(levels, "x")'
+    assert sentences_in_code(code) == {"A b", "C", "Title"}
+    assert {"Launch command", "The flow"} <= sentences_by_part()[CORE]
+
+
+def test_no_two_files_give_a_sentence_different_chinese():
+    translations = defaultdict(set)
+    for path in PACKAGE.rglob("zh.yaml"):
+        for english, chinese in read_yaml(path).items():
+            translations[english].add(chinese)
+    assert {english: each for english, each in translations.items() if len(each) > 1} == {}
+
+
+def test_the_chinese_has_the_same_values_as_the_english():
     def holes(template):
         return {part[1:] for part in Formatter().parse(template) if part[1]}
 
-    assert sorted(templates() - language.chinese().keys()) == []
     for english, chinese in language.chinese().items():
         assert holes(english) == holes(chinese), english
 
