@@ -12,7 +12,7 @@ from dsv4lab.base.files import Json
 from dsv4lab.base.typed import values
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
-from dsv4lab.patches import Install, defects, parse_version, tables
+from dsv4lab.patches import Install, defects, images, parse_version, tables
 from dsv4lab.patches.defects import Defect
 from dsv4lab.profile import flags
 from dsv4lab.profile.schema import Engine
@@ -21,7 +21,7 @@ MAX_FILE_BYTES = 256 << 20
 COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 IN_PACKAGES = re.compile(r"/.*?/(?:site|dist)-packages/(.+)")
 KNOWN = files.data_beside(__file__, "pack.yaml")
-IMAGES: dict[str, dict[str, str]] = KNOWN["images"]
+IMAGES = images.BY_DIGEST
 OWN_FLAGS = ("host", "port", "served-model-name")  # the workbench sets these
 
 
@@ -209,8 +209,7 @@ def _service(folder: Path) -> Json:
 
 def image_packages(image: str) -> dict[str, str]:
     """The versions that an image's digest or tag tells."""
-    tag = re.search(r":v(\d+\.\d+\.\d+)(@|$)", image)
-    return IMAGES.get(image.rpartition("@")[2]) or ({"vllm": tag[1]} if tag else {})
+    return images.packages(image)
 
 
 def image_version(image: str) -> str | None:

@@ -1,10 +1,4 @@
-# What is known of the MI300X study's image and of its overlay pack.
-
-# The versions in an image, by its digest.
-images:
-  sha256:e68d18b2ba50298661bfc49baf01158fbf036645c2362cccf3e8a7a79fe6c69a:
-    vllm: 0.26.1rc1.dev229+g124154a88.rocm723
-    aiter: 0.1.19
+# What is known of the MI300X study's overlay pack.
 
 fork: github.com/Vercantez/deepseek-v4-flash-mi300x
 

@@ -72,6 +72,10 @@ class Survey:
         """The engine's variables that each name a file of the overlay."""
         return self.pack.variables | self.tables.variables
 
+    def content(self) -> str:
+        """A name for what the overlay changes, the same on every machine."""
+        return files.digest({p: hashlib.sha256(d).hexdigest() for p, d in self.files.items()})
+
 
 @files.without_collection()
 def survey(

@@ -2,8 +2,8 @@ import hashlib
 
 import pytest
 import wheels
-import yaml
 from packaging.version import Version
+from packs import AITER, MOE, NIGHTLY, SITE, write_pack
 
 from dsv4lab import patches, profile
 from dsv4lab.base import files
@@ -12,12 +12,6 @@ from dsv4lab.patches import Source, pack, status
 from dsv4lab.patches.catalogue import SPARSE_OPS
 from dsv4lab.server import patching
 
-SITE = "/usr/local/lib/python3.12/dist-packages"
-MOE, AITER, _ = pack.KNOWN["defects"]
-(DIGEST,) = pack.IMAGES
-NIGHTLY = pack.IMAGES[DIGEST]["vllm"]
-TABLE = "gfx,cu_num,M,N,K\ngfx942,304,1,2,3\n"
-
 
 @pytest.fixture
 def nightly(tmp_path):
@@ -25,33 +19,6 @@ def nightly(tmp_path):
     (tmp_path / "aiter" / "__init__.py").touch()
     roots = {"vllm": wheels.vllm("0.26.0") / "vllm", "aiter": tmp_path / "aiter"}
     return patches.Install(Version(NIGHTLY), roots)
-
-
-def write_pack(
-    folder, image=f"vllm/vllm-openai-rocm@{DIGEST}", more=(), moe="moe = 1\n", **service_keys
-):
-    volumes = [
-        "./cache:/root/.aiter",
-        f"./patches/moe.py:{SITE}/{MOE}:ro",
-        {"type": "bind", "source": "./patches/mqa.py", "target": f"{SITE}/{AITER}"},
-        "./tuning/gemm.csv:/opt/tables/gemm.csv:ro",
-        *more,
-    ]
-    service = {"image": image, "volumes": volumes, "environment": ["TABLE=/opt/tables/gemm.csv"]}
-    service |= service_keys
-    contents = {
-        "patches/spare.py": "spare = 1\n",
-        "patches/moe.py": moe,
-        "patches/mqa.py": "mqa = 1\n",
-        "tuning/gemm.csv": TABLE,
-    }
-    contents["compose.yaml"] = yaml.safe_dump({"services": {"inference": service}})
-    for name, text in contents.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    sums = [f" {hashlib.sha256(t.encode()).hexdigest()}  {n}\r\n" for n, t in contents.items()]
-    (folder / "SHA256SUMS").write_text("".join(sums))
-    return folder
 
 
 def planned_with(nightly, folder, units=304, **contents):
