@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dsv4lab.notebook import open, use
-    from dsv4lab.runs import frame
+    from dsv4lab.runs.framing import frame
 
 __all__ = ["frame", "open", "use"]
 
@@ -13,6 +13,6 @@ __all__ = ["frame", "open", "use"]
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a command pays only for what it imports itself.
     if name in __all__:
-        module = "runs" if name == "frame" else "notebook"
+        module = "runs.framing" if name == "frame" else "notebook"
         return getattr(importlib.import_module(f"dsv4lab.{module}"), name)
     raise AttributeError(f"module 'dsv4lab' has no attribute {name!r}")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
     Frame = object
 
-__all__ = ["Frame", "Rows", "columns", "to_frame", "to_json", "to_rows"]
+__all__ = ["Frame", "Rows", "columns", "from_columns", "to_frame", "to_json", "to_rows"]
 Rows = Frame | Iterable[Mapping[str, Any]]
 
 
@@ -22,16 +22,23 @@ def columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 def to_frame(rows: Iterable[Mapping[str, Any]], *names: str) -> Frame:
     """The rows as a DataFrame, with all their columns or with those named."""
+    rows = list(rows)
+    return from_columns({name: [row.get(name) for row in rows] for name in names or columns(rows)})
+
+
+def from_columns(values: Mapping[str, list[Any]]) -> Frame:
     import pandas as pd
 
-    def column(values: list[Any]) -> Any:
-        # Left to itself, pandas makes floats of counts with gaps, and plain text of sentences.
-        kinds = set(map(type, values))
-        kept = "Int64" if kinds == {int, type(None)} else object if Sentence in kinds else None
-        return pd.Series(values, dtype=kept)
+    series = {name: pd.Series(each, dtype=_dtype(each)) for name, each in values.items()}
+    return pd.DataFrame(series)
 
-    rows = list(rows)
-    return pd.DataFrame({n: column([row.get(n) for row in rows]) for n in names or columns(rows)})
+
+def _dtype(values: list[Any]) -> Any:
+    """Left to itself, pandas makes floats of counts with gaps, and plain text of sentences."""
+    kinds = set(map(type, values))
+    if kinds == {int, type(None)}:
+        return "Int64"
+    return object if Sentence in kinds else None
 
 
 def to_rows(data: Any) -> list[Any]:
@@ -40,22 +47,26 @@ def to_rows(data: Any) -> list[Any]:
     An index with names or text becomes columns, and a missing value becomes None.
     """
     if hasattr(data, "reset_index"):
-        labelled = any(data.index.names) or data.index.dtype.kind != "i"
-        frame = data
-        if data.ndim == 1:  # a count has no name, or that of its groups
-            frame = data.to_frame("value" if data.name in (None, *data.index.names) else data.name)
-        elif data.columns.name:  # after a pivot, a bare 0 or True would say nothing
-            frame = data.add_prefix(f"{data.columns.name} ")
-        frame = frame.reset_index(allow_duplicates=True) if labelled else frame
-        names = [" ".join(map(str, n)).strip() if type(n) is tuple else str(n) for n in frame]
-        if len(set(names)) < len(names):
-            raise BadInput(f"Two columns of this table have one name: {', '.join(names)}.")
-        cells = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
-        return [dict(zip(names, map(to_json, row), strict=True)) for row in cells]
+        return _rows_of_a_frame(data)
     rows = list(data) if isinstance(data, Iterable) else [data]
     if not all(isinstance(row, Mapping) for row in rows):
         raise BadInput(f"A table is a DataFrame or a list of dicts, not {repr(data)[:80]}.")
     return rows
+
+
+def _rows_of_a_frame(data: Any) -> list[dict[str, Any]]:
+    frame = data
+    if data.ndim == 1:  # a count has no name, or that of its groups
+        frame = data.to_frame("value" if data.name in (None, *data.index.names) else data.name)
+    elif data.columns.name:  # after a pivot, a bare 0 or True would say nothing
+        frame = data.add_prefix(f"{data.columns.name} ")
+    if any(data.index.names) or data.index.dtype.kind != "i":
+        frame = frame.reset_index(allow_duplicates=True)
+    names = [" ".join(map(str, n)).strip() if type(n) is tuple else str(n) for n in frame]
+    if len(set(names)) < len(names):
+        raise BadInput(f"Two columns of this table have one name: {', '.join(names)}.")
+    cells = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+    return [dict(zip(names, map(to_json, row), strict=True)) for row in cells]
 
 
 def to_json(value: Any) -> Any:
@@ -65,7 +76,9 @@ def to_json(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+        if math.isnan(value):
+            return None
+        return value if math.isfinite(value) else str(value)
     if isinstance(value, Mapping):
         return {str(key): to_json(item) for key, item in value.items()}
     return [to_json(item) for item in value] if isinstance(value, list | tuple) else str(value)

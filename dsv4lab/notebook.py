@@ -1,7 +1,5 @@
-"""`dsv4lab.open`, and the watch on the kernel that makes a notebook safe to play in."""
+"""`dsv4lab.open`: from a notebook's parameters to a profile, a run and a lab."""
 
-import ast
-import contextlib
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -11,13 +9,13 @@ import psutil
 
 from dsv4lab import display, experiments, workspace
 from dsv4lab import profile as profiles
-from dsv4lab.base import files, pictures, privacy
+from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.base.processes import ProcessId
 from dsv4lab.base.typed.values import BOOLEANS
-from dsv4lab.errors import BadInput, Failed, LabError, suggest
-from dsv4lab.experiments import OWN, Experiment
-from dsv4lab.lab import SCRATCH, Lab
+from dsv4lab.errors import BadInput, suggest
+from dsv4lab.experiments import Experiment
+from dsv4lab.lab import SCRATCH, Lab, cells
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.runs import Run, find_run
 from dsv4lab.runs.results import Results
@@ -59,52 +57,77 @@ def open(
     """
     os.environ.update(workspace.NO_TELEMETRY)
     experiment = experiments.find(stage or SCRATCH)
-    # papermill passes `-p keep_server false` as text, which Python would take for true.
-    if (keep := (BOOLEANS | {"1": True, "0": False}).get(str(keep_server).strip().lower())) is None:
-        raise BadInput(f"keep_server is True or False, not {keep_server!r}.")
-    section = experiment.name if stage else "needle"
-    if stage and experiment.number == OWN:
-        section = f"experiments.{section}"
-        if hint := suggest(stage, experiments.every(), cutoff=0.8):
-            print(f"{stage} is taken for a stage of your own.{hint}")
-    for key in parameters:
-        if hint := suggest(key, ("profile", "stage", "settings", "keep_server"), cutoff=0.85):
-            raise BadInput(f"dsv4lab.open has no argument '{key}'.{hint}")
-    is_own = experiment.number == OWN
-    own = {}
-    for key, value in parameters.items():
-        is_a_word = stage and is_own and isinstance(value, str) and value  # "none" may be meant
-        if is_a_word or not _unset(value):
-            own[f"{section}.{key}"] = value
+    keep = _truth_of(keep_server)
+    if stage and experiment.is_own and (hint := suggest(stage, experiments.every(), cutoff=0.8)):
+        print(f"{stage} is taken for a stage of your own.{hint}")
+    changes = _as_settings(parameters, experiment if stage else experiments.default())
     settings = None if _unset(settings) else settings
-    is_named = not (_unset(run) or run == "new")
-    if not is_named:
+
+    run_is_named = not (_unset(run) or run == "new")
+    if run_is_named:
+        named = _named_run(str(run), profile)
+        wanted = profiles.change(named.profile, settings)
+        earlier: Run | None = named.adopt(wanted)
+    else:
         name = _chosen(experiment.default_profile) if _unset(profile) else str(profile)
         wanted = fitting.load(name, settings)
-        found = None if run == "new" else provenance.continuable(wanted)
-        if found and not is_own and _must_ask_again(found, experiment.name):
-            print(f"The server may have changed since the run {found.name}, so it is asked again.")
-            found = None
-    else:
-        found = find_run(str(run))
-        _check_profile(found, profile)
-        found = found.adopt(wanted := profiles.change(found.profile, settings))
-    effective = profiles.change(wanted, own)
-    lab = Lab(found or Run.create(wanted), effective, experiment.name, keep)
-    _join(lab.run, is_new=not found)
-    lab.evidence.is_read = is_named and not lab.run.runner()
-    lab.results.optional, lab.results.is_shipped = is_own, not is_own
-    lab.results.shown, lab.results.parameters = True, _parameters(lab, wanted, list(own))
-    if skipped := experiment.skip_reason(effective, named=True):
-        if experiment.name not in lab.run.read()["stages"]:
-            lab.run.update_stage(experiment.name, status="skipped", reason=skipped)
-        print(f"Skipped. {skipped}")
-    if shell := display.shell():
-        pictures.offer_font()
-        _watch.start(shell, lab, experiment, bool(skipped))
-    elif skipped:
-        raise SystemExit(0)
+        earlier = None if run == "new" else _run_to_continue(wanted, experiment)
+    effective = profiles.change(wanted, changes)
+    current = earlier or Run.create(wanted)
+    _join(current, is_new=not earlier)
+
+    is_own = experiment.is_own
+    results = Results(current, experiment.name, optional=is_own, is_shipped=not is_own, shown=True)
+    results.parameters = _parameters(results, effective, wanted, list(changes))
+    is_read = run_is_named and not current.runner()
+    lab = Lab(current, effective, experiment.name, keep, results=results, run_was_named=is_read)
+    _begin(lab, experiment)
     return lab
+
+
+def _truth_of(keep_server: bool | str) -> bool:
+    """papermill passes `-p keep_server false` as text, which Python would take for true."""
+    words = BOOLEANS | {"1": True, "0": False}
+    word = str(keep_server).strip().lower()
+    if word not in words:
+        raise BadInput(f"keep_server is True or False, not {keep_server!r}.")
+    return words[word]
+
+
+def _as_settings(parameters: Json, experiment: Experiment) -> Json:
+    """The keywords that were given, as settings of the experiment's section."""
+    settings = {}
+    for name, value in parameters.items():
+        if hint := suggest(name, ("profile", "stage", "settings", "keep_server"), cutoff=0.85):
+            raise BadInput(f"dsv4lab.open has no argument '{name}'.{hint}")
+        is_a_word = experiment.is_own and isinstance(value, str) and value  # "none" may be meant
+        if is_a_word or not _unset(value):
+            settings[f"{experiment.section}.{name}"] = value
+    return settings
+
+
+def _run_to_continue(wanted: Profile, experiment: Experiment) -> Run | None:
+    run = provenance.continuable(wanted)
+    if run and not experiment.is_own and _must_ask_again(run, experiment.name):
+        print(f"The server may have changed since the run {run.name}, so it is asked again.")
+        return None
+    return run
+
+
+def _begin(lab: Lab, experiment: Experiment) -> None:
+    """Watch the notebook's cells. A script ends here if its stage does not apply."""
+    reason = experiment.skip_reason(lab.profile, named=True)
+    if reason:
+        if experiment.name not in lab.run.read()["stages"]:
+            lab.run.update_stage(experiment.name, status="skipped", reason=reason)
+        print(f"Skipped. {reason}")
+    if shell := display.shell():
+        from dsv4lab.base import pictures
+
+        pictures.offer_font()
+        cells.watch.start(shell, lab, experiment, skipped=bool(reason))
+    elif reason:
+        raise SystemExit(0)
 
 
 def _must_ask_again(run: Run, stage: str) -> bool:
@@ -116,21 +139,25 @@ def _must_ask_again(run: Run, stage: str) -> bool:
     return not is_interrupted and not external.is_the_same(run)
 
 
-def _check_profile(run: Run, named: str | Path | None) -> None:
-    if _unset(named) or str(named) == run.profile.name:
-        return
-    if (name := profiles.load(str(named)).name) != run.profile.name:
+def _named_run(name: str, profile: str | Path | None) -> Run:
+    """The run with this name. If a profile is named too, the run must be of that one."""
+    run = find_run(name)
+    if _unset(profile) or str(profile) == run.profile.name:
+        return run
+    profile_name = profiles.load(str(profile)).name
+    if profile_name != run.profile.name:
         raise BadInput(
-            f"The run {run.name} is of the profile {run.profile.name}, and not of {name}. "
+            f"The run {run.name} is of the profile {run.profile.name}, and not of {profile_name}. "
             "Leave out the profile or the run."
         )
+    return run
 
 
 def _join(run: Run, is_new: bool) -> None:
     runner = run.runner()
     if not runner:
         print(f"{'A new' if is_new else 'Continuing the'} run of {run.profile.name}: {run.path}")
-    elif runner.pid == psutil.Process(os.getppid()).ppid():  # its kernels are its grandchildren
+    elif runner.pid == psutil.Process(os.getppid()).ppid():  # a notebook is its grandchild
         with run.editing() as info:
             info["kernel"] = asdict(ProcessId.of())
     else:
@@ -140,107 +167,21 @@ def _join(run: Run, is_new: bool) -> None:
     run.records.recover_spilled()
 
 
-def _parameters(lab: Lab, base: Profile, keys: list[str]) -> Json:
+def _parameters(results: Results, effective: Profile, of_the_run: Profile, keys: list[str]) -> Json:
     """The settings that would give the stage's results. Lists add up, as its results do."""
-    state = lab.run.read()["stages"].get(lab.stage, {})
-    earlier, ran = state.get("parameters", {}), bool(lab.results.read()["conclusion"])
-    found = {}
+    earlier = results.run.read()["stages"].get(results.stage, {}).get("parameters", {})
+    has_concluded = bool(results.read()["conclusion"])
+    parameters = {}
     for key in dict.fromkeys([*earlier, *keys]):
-        new, old = profiles.value(lab.profile, key), earlier.get(key, profiles.value(base, key))
-        both = ran and isinstance(new, list) and isinstance(old, list)
-        found[key] = [*old, *(item for item in new if item not in old)] if both else new
-    return {key: value for key, value in found.items() if value != profiles.value(base, key)}
+        default = profiles.value(of_the_run, key)
+        old = earlier.get(key, default)
+        value = profiles.value(effective, key)
+        if has_concluded and isinstance(value, list) and isinstance(old, list):
+            value = [*old, *(item for item in value if item not in old)]
+        if value != default:
+            parameters[key] = value
+    return parameters
 
 
 def _unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.lower() in ("", "none", "null"))
-
-
-class _Watch(ast.NodeTransformer):
-    """Follows the cells of this kernel on behalf of the lab that was opened last."""
-
-    lab: Lab
-    running: Any = None  # the cell
-
-    def start(self, shell: Any, lab: Lab, experiment: Experiment, skipped: bool) -> None:
-        self.shell, self.lab, self.experiment, self.skipped = shell, lab, experiment, skipped
-        self.cells: dict[object, Json] = {}
-        self.undefined: set[str] = set()  # what the skipped cells would have assigned
-        self.saved = 0
-        self.before_cell(self.running)
-        if self not in shell.ast_transformers:
-            shell.ast_transformers.append(self)
-            shell.events.register("pre_run_cell", self.before_cell)
-            shell.events.register("post_run_cell", self.after_cell)
-            if hasattr(shell, "kernel"):
-                shell.display_pub.register_hook(self.on_display)
-
-    def on_display(self, message: Json) -> Json:
-        """Add what a cell displays to IPython's history, which has what it prints."""
-        from IPython.core.history import HistoryOutput
-
-        if data := message["content"].get("data"):
-            outputs = self.shell.history_manager.outputs[self.shell.displayhook.prompt_count]
-            outputs.append(HistoryOutput("display_data", data))
-        return message
-
-    def visit_Module(self, cell: ast.Module) -> ast.Module:
-        """In a skipped stage, leave out each cell that builds on its lab."""
-        names = [node for node in ast.walk(cell) if isinstance(node, ast.Name) and self.skipped]
-        assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
-        labs = {name.id for name in names if self.shell.user_ns.get(name.id) is self.lab}
-        if assigned & labs or not (labs or self.undefined & {name.id for name in names}):
-            return cell
-        self.undefined |= assigned
-        print("Skipped.")
-        return ast.Module([], [])
-
-    def before_cell(self, info: Any) -> None:
-        """A cell that is run again replaces what it asked and showed. JupyterLab names each."""
-        self.running = info
-        cell = getattr(info, "cell_id", None) or object()
-        self.lab.evidence.ledger.begin_cell(cell)
-        self.lab.results.begin_cell(cell)
-
-    def after_cell(self, result: Any) -> None:
-        if self.skipped or not result:
-            return
-        error, results = result.error_in_exec or result.error_before_exec, self.lab.results
-        if error:
-            self.lab.evidence.ledger.break_off_cell()
-        else:
-            results.end_cell()
-        with contextlib.suppress(LabError, OSError):  # a full disk, which the cell has shown
-            if error and not results.conclusions:
-                self._fail(error)
-            if not self.lab.run.runner() and (not error or results.conclusions > self.saved):
-                self._keep(result)
-
-    def _fail(self, error: BaseException) -> None:
-        """Only a failure of what is examined counts. A slip of the user's does so in a batch."""
-        in_a_batch = self.lab.run.runner()
-        if in_a_batch or (isinstance(error, Failed) and self.lab.stage != SCRATCH):
-            self.lab.results.fail(error)
-        if not (in_a_batch or self.lab.backend.keep):
-            self.lab.release()
-
-    def _keep(self, result: Any) -> None:
-        """Remember the cell. After a conclusion, store the cells as the executed notebook."""
-        from jupyter_client.jsonutil import json_clean
-        from nbformat import v4
-
-        cell = v4.new_code_cell(result.info.raw_cell, execution_count=result.execution_count)
-        for output in self.shell.history_manager.outputs.get(result.execution_count, ()):
-            data = {kind: item for kind, item in output.bundle.items() if "widget" not in kind}
-            if "stream" in data:
-                cell.outputs.append(v4.new_output("stream", text="".join(data["stream"])))
-            else:
-                cell.outputs.append(v4.new_output("display_data", json_clean(data)))
-        self.cells[result.info.cell_id or result.execution_count] = cell
-        if self.lab.results.conclusions > self.saved:
-            self.saved = self.lab.results.conclusions
-            book = privacy.mask_notebook(v4.new_notebook(cells=list(self.cells.values())))
-            files.write_json(self.lab.run.path / "notebooks" / self.experiment.notebook, book)
-
-
-_watch = _Watch()

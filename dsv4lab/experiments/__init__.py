@@ -87,6 +87,7 @@ class Experiment:
     default_profile: str = "cpu"  # until the user chooses one
     model: Callable[[Profile], Model] = lambda profile: profile.model  # that it asks
     helper_kinds: tuple[str, ...] = ()  # of records that only prepare or sum up other requests
+    is_the_default: bool = False  # see `default`
     folder: str | None = None  # its package's dotted name, unless it is a single module
     # For the pipeline
     blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
@@ -98,6 +99,18 @@ class Experiment:
     verdicts: Callable[[list[Any]], Iterable[Verdict]] = lambda records: ()
     durations: Callable[[list[Any]], Iterable[Duration]] = lambda records: ()
     paired: Callable[[list[Any], list[Any]], Iterable[Json]] = lambda first, second: ()  # own rows
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is a notebook of the user's, and not a shipped stage."""
+        return self.number == OWN
+
+    @property
+    def section(self) -> str:
+        """The dotted key of its own settings."""
+        if self.is_own:
+            return f"experiments.{self.name}"
+        return self.settings[0].section if self.settings else self.name
 
     @property
     def notebook(self) -> str:
@@ -129,7 +142,7 @@ class Experiment:
         """Its notebook in the workspace, which the user may have edited, or else as it ships."""
         for folder in (workspace.root() / "notebooks", workspace.shipped("notebooks")):
             for path in sorted(folder.glob("*.ipynb")):
-                is_own = self.number == OWN and _stage_name(path.name) == self.name
+                is_own = self.is_own and _stage_name(path.name) == self.name
                 if is_own or path.name == self.notebook:
                     return path
         return None
@@ -144,6 +157,11 @@ def every(*own: str) -> dict[str, Experiment]:
     found = {name: _own(name) for name in own if name not in _registered} | _registered
     order = sorted(found.values(), key=lambda each: each.number.replace(OWN, OWN_PLACE))
     return {experiment.name: experiment for experiment in order}
+
+
+def default() -> Experiment:
+    """The experiment that a lab with no stage has settings for, and that any stage may ask."""
+    return next(experiment for experiment in every().values() if experiment.is_the_default)
 
 
 @functools.cache
@@ -188,12 +206,7 @@ def _read_declarations() -> None:
 def _own(name: str) -> Experiment:
     if not re.fullmatch(r"\w[\w-]{0,63}", name):
         raise BadInput(f"A stage's name is up to 64 letters, digits, - and _, not {name[:80]!r}.")
-    return Experiment(OWN, name, name.replace("_", " "), verdicts=_own_needles)
-
-
-def _own_needles(records: list[Any]) -> Iterable[Verdict]:
-    """A stage of the user's may ask needles, which `compare` then reads as it does any others."""
-    return every()["needle"].verdicts(records)
+    return Experiment(OWN, name, name.replace("_", " "), verdicts=default().verdicts)
 
 
 def _stage_name(notebook: str) -> str:

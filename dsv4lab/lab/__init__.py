@@ -1,30 +1,43 @@
-"""The one object of a notebook: it asks a server, stores the answers, and keeps what is shown."""
+"""The one object of a notebook: it asks a server, stores the answers, and keeps what is shown.
+
+    lab = dsv4lab.open("mini", stage="mine")
+    lab.ask("What is the capital of France?")    # `ask` builds the question for `measure`
+    lab.table("answers", "Answers", lab.frame())
+    lab.conclude("It answers.")
+
+`measure` is the way of a request: it returns the stored answer, or else asks the `backend` and adds
+the answer to the run. The server's and the client's code is loaded with the first question.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import copy
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from types import EllipsisType
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from dsv4lab import display, profile, verdicts
-from dsv4lab.base import files, pictures, privacy
+from dsv4lab import display, experiments, profile, verdicts
+from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.client import form
-from dsv4lab.client.endpoint import Endpoint, Unanswered
-from dsv4lab.client.reply import is_final
 from dsv4lab.conclusion import Conclusion, as_sentence
 from dsv4lab.errors import BadInput, Failed, NotJudged
-from dsv4lab.frames import Frame, Rows, to_frame, to_json
-from dsv4lab.lab import asking
-from dsv4lab.lab.evidence import Evidence
+from dsv4lab.frames import Frame, Rows, to_json
+from dsv4lab.lab.ledger import Ledger
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.runs import Run
 from dsv4lab.runs.records import UNANSWERED, Ask
 from dsv4lab.runs.results import Results
-from dsv4lab.server import provenance, registry
-from dsv4lab.server.lifecycle import Server
+
+if TYPE_CHECKING:
+    from dsv4lab.client import form
+    from dsv4lab.client.endpoint import Endpoint
+    from dsv4lab.lab.evidence import Evidence
+    from dsv4lab.server.lifecycle import Server
+    from dsv4lab.server.registry import RunningServer
 
 SCRATCH = "scratch"  # the stage of a lab that names none
 Hook = Callable[[], object] | None  # called just before a request that is really sent
@@ -35,14 +48,38 @@ class Lab:
     """A profile at work on one stage of a run. `dsv4lab.open` makes one."""
 
     def __init__(
-        self, run: Run, profile: Profile, stage: str = SCRATCH, keep_server: bool = False
+        self,
+        run: Run,
+        profile: Profile,
+        stage: str = SCRATCH,
+        keep_server: bool = False,
+        *,
+        results: Results | None = None,
+        run_was_named: bool = False,
     ) -> None:
-        self.run, self.profile, self.stage = run, profile, stage
-        self.results = Results(run, stage)
-        self.backend = Server(run, profile, stage, keep_server)
+        self.run = run
+        self.profile = profile
+        self.stage = stage
+        self.keep_server = keep_server
+        self.results = results or Results(run, stage)
+        self.ledger = Ledger()
         self.labels: Json = {"stage": stage}  # stored with each request, and part of its id
         self.observer: Observer | None = None
-        self.evidence = Evidence(self.results, self.backend)
+        self._run_was_named = run_was_named
+
+    @cached_property
+    def backend(self) -> Server:
+        """The profile's server. It starts only when something has to be asked."""
+        from dsv4lab.server.lifecycle import Server
+
+        return Server(self.run, self.profile, self.stage, self.keep_server)
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """Which stored answers count, and the checks that every conclusion gets."""
+        from dsv4lab.lab.evidence import Evidence
+
+        return Evidence(self.results, self.backend, self.ledger, is_read=self._run_was_named)
 
     def __repr__(self) -> str:
         return f"<Lab: the stage {self.stage} of the run {self.run.name}>"
@@ -50,8 +87,8 @@ class Lab:
     @property
     def settings(self) -> Json:
         """This stage's own section of the profile."""
-        key = f"experiments.{self.stage}" if self.results.optional else self.stage
-        return dict(profile.value(self.profile, key) or {})
+        section = experiments.every(self.stage)[self.stage].section
+        return dict(profile.value(self.profile, section) or {})
 
     @property
     def strength(self) -> form.Model:
@@ -63,7 +100,7 @@ class Lab:
 
         `planned` says that a failure is wanted, so no preflight prevents it.
         """
-        other = copy.copy(self)
+        other = self._copy()
         other.profile = profile.change(self.profile, settings)
         if other.profile.model != self.profile.model:  # it needs a runtime tree of its own
             other.profile = profile.change(other.profile, {"model.run_dir": None})
@@ -78,9 +115,15 @@ class Lab:
         `labels` go into its records. With `fresh`, its first request restarts the server.
         `observe` takes the place of all printing.
         """
-        other = copy.copy(self)
-        other.labels, other.observer = self.labels | (labels or {}), observe or self.observer
+        other = self._copy()
+        other.labels = self.labels | (labels or {})
+        other.observer = observe or self.observer
         other.backend = replace(self.backend, fresh=fresh, verbose=not other.observer)
+        return other
+
+    def _copy(self) -> Self:
+        other = copy.copy(self)
+        other.evidence = self.evidence  # one notebook has one, whatever it varies
         return other
 
     # The server
@@ -90,12 +133,14 @@ class Lab:
         """The server's API. Asking for it starts the server, if need be."""
         return self.backend.endpoint()
 
-    def server(self, fresh: bool = False) -> registry.RunningServer:
+    def server(self, fresh: bool = False) -> RunningServer:
         """The running server that matches the profile, or a new one."""
         return self.backend.start(fresh)
 
     def release(self) -> None:
         """Stop the run's servers, unless another run uses them."""
+        from dsv4lab.server import registry
+
         registry.release(self.run.key)
 
     # Asking
@@ -121,15 +166,21 @@ class Lab:
         samples with no `seed` gets a sample of its own. With `may_fail`, an error or a garbled
         reply does not keep the stage from passing.
         """
-        asked, columns = to_json(messages or prompt), to_json(columns)
+        from dsv4lab.lab import asking
+
+        asked = to_json(messages or prompt)
+        columns = to_json(columns)
         if not asked or (messages and prompt) or style not in ("chat", "completion"):
             raise BadInput("Give either a prompt or messages, in the style chat or completion.")
         asking.check_columns(columns, self.labels)
-        body = asking.body(columns, max_tokens, tools, logprobs, style) | to_json(extra_body or {})
+        body = asking.body(columns, max_tokens, tools, logprobs, style)
+        body |= to_json(extra_body or {})
         question = asking.Question(asked, body, style, thinking)
-        stored = columns | question.columns() | ({"may_fail": True} if may_fail else {})
+        stored = columns | question.columns()
+        if may_fail:
+            stored["may_fail"] = True
         if question.is_sampled:
-            number = self.evidence.ledger.next_sample(self._id("ask", stored))
+            number = self.ledger.next_sample(self._id("ask", stored))
             stored |= question.columns(sample=number)
 
         def send(endpoint: Endpoint) -> Json:
@@ -149,7 +200,7 @@ class Lab:
         request: Callable[[Endpoint], Json],
         *,
         line: Callable[[Any], str | None] | None = None,
-        prepare: Callable[[], object] | None = None,
+        prepare: Hook = None,
         valid: Callable[[Any], bool] | None = None,
         recover: bool = True,
     ) -> Any:
@@ -161,36 +212,44 @@ class Lab:
         """
         id = self._id(kind, question)
         with self.run.records.asking(id):
-            if (record := self.stored(kind, question)) and (not valid or valid(record)):
+            record = self.stored(kind, question)
+            if record and (valid is None or valid(record)):
                 return self.observe(record, reused=True)
             self.results.touch()
             while True:
                 if prepare:
                     prepare()
-                endpoint = self.endpoint
-                try:
-                    record = self._store(kind, id, endpoint, question | request(endpoint))
-                except Unanswered as error:  # a token count that the request needed
-                    lost = self._store("counting", f"counting for {id}", endpoint, error.record)
-                    if not self.backend.recover(lost):
-                        raise
+                record = self._attempt(kind, id, question, request)
+                if record is None:
                     continue
                 self.observe(record, reused=False)
-                if line and not self.observer and (said := line(record)):
-                    print(said)
-                failed = record["outcome"] in UNANSWERED
-                if not (failed and recover and self.backend.recover(record)):
+                if line and not self.observer and (text := line(record)):
+                    print(text)
+                is_unanswered = record["outcome"] in UNANSWERED
+                if not (is_unanswered and recover and self.backend.recover(record)):
                     return record
+
+    def _attempt(
+        self, kind: str, id: str, question: Json, request: Callable[[Endpoint], Json]
+    ) -> Any:
+        """Send the request once, and store its record. None if the server was lost before that."""
+        from dsv4lab.client.endpoint import Unanswered
+
+        endpoint = self.endpoint
+        try:
+            return self._store(kind, id, endpoint, question | request(endpoint))
+        except Unanswered as error:  # a token count that the request needed
+            lost = self._store("counting", f"counting for {id}", endpoint, error.record)
+            if self.backend.recover(lost):
+                return None
+            raise
 
     def stored(self, kind: str, question: Json) -> Any:
         """The last attempt at a question. None if there is none, or it deserves another."""
-        last = next(reversed(self.run.records.with_id(self._id(kind, question))), None)
-        if last and not self.evidence.stands(last, self.backend):
-            return None
-        if last and last["outcome"] == "timeout":
-            waited_as_long = last["seconds"] >= 0.99 * self.profile.requests.timeout_s
-            return last if waited_as_long and not self.backend.was_lost_after(last) else None
-        return last if last and is_final(last) else None
+        attempts = self.run.records.with_id(self._id(kind, question))
+        if attempts and self.evidence.needs_no_retry(attempts[-1], self.backend):
+            return attempts[-1]
+        return None
 
     def answers(
         self, kind: str, question_of: Callable[[Any], Json], valid: Callable[[Any], bool] = bool
@@ -200,13 +259,15 @@ class Lab:
         `question_of` says how a record's question would be put now. One that differs is left out,
         and so is one that `valid` turns down. The conclusion must account for all the others.
         """
-        records = self.run.records.last_attempts(kind, self.stage)
-        labelled = [record for record in records if self.labels.items() <= record.items()]
-        found = [r for r in labelled if r["id"] == self._id(kind, question_of(r))]
-        found = [r for r in found if self.evidence.stands(r, self.backend) and valid(r)]
-        for record in found:
-            self.evidence.add(record, self.backend)
-        return found
+        answers = []
+        for record in self.run.records.last_attempts(kind, self.stage):
+            has_our_labels = self.labels.items() <= record.items()
+            if not has_our_labels or record["id"] != self._id(kind, question_of(record)):
+                continue
+            if self.evidence.stands(record, self.backend) and valid(record):
+                self.evidence.add(record, self.backend)
+                answers.append(record)
+        return answers
 
     def count(self, prompt: str, style: str = "chat") -> int:
         """A prompt's tokens. Counts are stored, since without /tokenize each costs a prefill."""
@@ -230,8 +291,9 @@ class Lab:
         return files.digest(kind, self.backend.identity.answers, self.labels, question)
 
     def _store(self, kind: str, id: str, endpoint: Endpoint, facts: Json) -> Any:
-        head = {"kind": kind, "id": id, "attempt": len(self.run.records.with_id(id)) + 1}
-        return self.backend.store(head | {"start": endpoint.start} | self.labels | facts)
+        attempt = len(self.run.records.with_id(id)) + 1
+        head = {"kind": kind, "id": id, "attempt": attempt, "start": endpoint.start}
+        return self.backend.store(head | self.labels | facts)
 
     # Results
 
@@ -240,11 +302,13 @@ class Lab:
 
         With `earlier`, or before anything is asked, it has all that the stage has ever asked.
         """
-        asked = {} if earlier else self.evidence.ledger.records()
+        from dsv4lab.runs import framing
+
+        asked = {} if earlier else self.ledger.records()
         kinds = {record["kind"] for record in asked.values()}
         records = self.run.requests(kind, self.stage)
         current = [r for r in records if r.get("id") in asked or r["kind"] not in kinds]
-        return to_frame(self.run.with_settings(current))
+        return framing.of_records(self.run, current)
 
     def table(self, name: str, title: str, rows: Rows, folded: bool = False) -> None:
         """Show a DataFrame or a list of dicts, and keep it for the report."""
@@ -256,10 +320,7 @@ class Lab:
 
     def text(self, name: str, title: str, text: str, folded: bool = False) -> None:
         """Show plain text, and keep it for the report."""
-        text = privacy.mask(text)
-        self.results.add("text", name, title, {"txt": text} if text else {}, folded=folded)
-        if text and self.results.shown:
-            display.text(privacy.mask(title), text, folded)
+        self.results.add_text(name, title, text, folded)
 
     def figure(self, name: str, title: str, figure: Any) -> None:
         """Show a Figure, an Axes or a seaborn grid, and keep it for the report. None is left out.
@@ -267,14 +328,10 @@ class Lab:
         A line under the picture says what it was measured on, and so travels with a download.
         It is drawn in English and in Chinese.
         """
-        scrub, saved = self.run.scrubber(), {}
-        source = provenance.source(self.run, self.stage, self.profile)
-        for code, mark in () if figure is None else (("en", ""), ("zh", "zh.")):
-            for kind, image in pictures.captioned(figure, source, code, scrub).items():
-                saved[mark + kind] = image
-        self.results.add("figure", name, title, saved)
-        if saved and self.results.shown:
-            display.figure(name, privacy.mask(title), saved["png"])
+        from dsv4lab.lab import figures
+
+        images = {} if figure is None else figures.images(self, figure)
+        self.results.add_figure(name, title, images)
 
     def conclude(self, conclusion: Conclusion | str, passed: bool | EllipsisType = ...) -> None:
         """End the stage. What it has shown replaces the stage's earlier results.
@@ -291,22 +348,30 @@ class Lab:
             conclusion = self.evidence.in_words(conclusion, holds)
         else:
             conclusion += self.evidence.beside_an_experiment(holds)
-        if self.results.optional:  # on the run's card it has its own line, and is no gate
-            topic, first = self.stage.replace("_", " "), conclusion.lines[:1]
-            headlines = [(topic, as_sentence(line)) for line in first]
-            conclusion = replace(conclusion, badges=[], headlines=headlines)
+        if self.results.optional:
+            conclusion = self._as_a_headline(conclusion)
         stored = self.evidence.settle(conclusion)
         display.conclusion(stored)
         if not self.run.runner():  # a runner has the next stage's notebook, and server, to mind
-            for stale in self.run.path.glob(f"notebooks/*_{self.stage}.ipynb"):
-                if stale.stem.partition("_")[2] == self.stage:
-                    stale.unlink()
+            self._remove_executed_notebook()
             self.backend.leave()
-        said = " ".join(line["text"] for line in stored["lines"])
+        text = " ".join(line["text"] for line in stored["lines"])
         if stored["verdict"] == verdicts.FAILED:
-            raise Failed(said)
+            raise Failed(text)
         if stored["verdict"] == verdicts.NOT_JUDGED:
-            raise NotJudged(said)
+            raise NotJudged(text)
+
+    def _as_a_headline(self, conclusion: Conclusion) -> Conclusion:
+        """A stage of the user's has one line on the run's card, and is no gate."""
+        topic = self.stage.replace("_", " ")
+        headlines = [(topic, as_sentence(line)) for line in conclusion.lines[:1]]
+        return replace(conclusion, badges=[], headlines=headlines)
+
+    def _remove_executed_notebook(self) -> None:
+        """The stored one shows the conclusion that has just been replaced."""
+        for path in self.run.path.glob(f"notebooks/*_{self.stage}.ipynb"):
+            if path.stem.partition("_")[2] == self.stage:
+                path.unlink()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.client.reply import server_fault
+from dsv4lab.client.reply import is_final, server_fault
 from dsv4lab.conclusion import Conclusion, Sentence, as_sentence, clip, say
 from dsv4lab.lab.ledger import Ledger
 from dsv4lab.runs.records import UNJUDGED
@@ -24,11 +24,11 @@ OWN_TEST = say("its author's own test")
 class Evidence:
     """The evidence of one opened lab. The labs that `at` and `target` make share it."""
 
-    def __init__(self, results: Results, server: Server) -> None:
+    def __init__(self, results: Results, server: Server, ledger: Ledger, is_read: bool) -> None:
         self.results = results
         self.run = results.run
-        self.ledger = Ledger()
-        self.is_read = False  # the user named the run, so its stored answers stand
+        self.ledger = ledger
+        self.is_read = is_read  # the user named the run, so its stored answers stand
         self._own_server = server
         self._servers = {files.digest(None): server}  # that were asked, by their settings
 
@@ -45,6 +45,15 @@ class Evidence:
             return is_its_own
         # Nothing shows whether it is the same server. A stage that has concluded asks again.
         return bool(record["kind"] == "ask" or record["time"] > self.results.concluded_at())
+
+    def needs_no_retry(self, record: Any, server: Server) -> bool:
+        """Whether a stored attempt settles its question, so that it is not asked again."""
+        if not self.stands(record, server):
+            return False
+        if record["outcome"] == "timeout":
+            waited_as_long = record["seconds"] >= 0.99 * server.profile.requests.timeout_s
+            return waited_as_long and not server.was_lost_after(record)
+        return is_final(record)
 
     def in_words(self, sentence: str, holds: bool | None) -> Conclusion:
         """A user's own conclusion. `holds` is the result of their own test, if they gave one."""

@@ -14,7 +14,7 @@ from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import BadInput, LabError, suggest
-from dsv4lab.experiments import OWN, REPORT, Experiment
+from dsv4lab.experiments import REPORT, Experiment
 from dsv4lab.lab import evidence
 from dsv4lab.profile import Profile, Settings, change
 from dsv4lab.runs import Run, StageState, Status, every_run, find_run, run_folder, study_runs
@@ -35,7 +35,7 @@ def validate(profiles: Sequence[Profile], only: Sequence[str] = ()) -> None:
     if errors:
         raise BadInput("\n".join(errors))
     for name in only or [name for profile in profiles for name in profile.experiments]:
-        if (stage := experiments.runnable(name)).number == OWN and "run" not in _declared(stage):
+        if (stage := experiments.runnable(name)).is_own and "run" not in _declared(stage):
             raise BadInput(
                 f"{stage.source()} needs a cell tagged 'parameters' that sets run, and must pass "
                 "that to dsv4lab.open. notebooks/template.ipynb shows how."
@@ -205,7 +205,7 @@ def _execute_stage(run: Run, stage: Experiment) -> Status:
     print(f"[{stage.name}]", flush=True)
     began, results = time.monotonic(), Results(run, stage.name)
     parameters = {"profile": run.profile.name, "run": str(run.path), "keep_server": False}
-    if stage.number == OWN:
+    if stage.is_own:
         parameters["stage"] = stage.name
         parameters = {name: parameters[name] for name in _declared(stage) if name in parameters}
     results.begin()

@@ -1,9 +1,8 @@
-"""A run: its folder, its run.json, and its records as a DataFrame. docs/runs.md has the format."""
+"""A run: its folder, its run.json, and how runs are found. docs/runs.md has the format."""
 
 import itertools
 import secrets
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -20,19 +19,13 @@ from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json, expand
 from dsv4lab.base.processes import ProcessId
 from dsv4lab.errors import BadInput, Failed, suggest
-from dsv4lab.frames import Frame, columns, to_frame
+from dsv4lab.frames import Frame
 from dsv4lab.profile import Profile
+from dsv4lab.runs import migrations
 from dsv4lab.runs.records import Records
 from dsv4lab.verdicts import Verdict
 
 FORMAT = 1
-# A run stores every setting, also those that nobody set. These were once 0 by default.
-FORMER_MARKS = (
-    "needle.pass_mark",
-    "accuracy.pass_mark",
-    "tool_calls.pass_mark",
-    "tool_calls.bfcl_pass_mark",
-)
 
 
 Status = Verdict | Literal["interrupted"]
@@ -58,7 +51,7 @@ class RunInfo(TypedDict, total=False):
     machine: Json
     content: dict[str, str]
     surroundings: dict[str, str]  # what else reached its server, or told that server's process
-    defaults: int  # 2, or absent in a run from the time of the FORMER_MARKS
+    defaults: int  # 2, or absent in a run that has an earlier release's defaults
     replaces: str  # the run that was to be resumed, and whose server had changed
     own_patches: dict[str, str]
     arms: dict[str, str]
@@ -75,7 +68,7 @@ class RunInfo(TypedDict, total=False):
     notes: dict[str, list[str]]
     file: str
     runner: Json
-    kernel: Json
+    kernel: Json  # the Jupyter kernel in which its runner has a notebook at work
 
 
 RUN_INFO = TypeAdapter(RunInfo)
@@ -88,13 +81,8 @@ class Run:
 
     @classmethod
     def create(cls, settings: Profile, **facts: Any) -> Self:
-        now, runs = datetime.now().astimezone(), workspace.outputs() / "runs"
-        with files.writing(runs):
-            runs.mkdir(parents=True, exist_ok=True)
-            for suffix in itertools.chain([""], (f".{n}" for n in itertools.count(2))):
-                with suppress(FileExistsError):
-                    (path := runs / f"{now:%Y%m%d-%H%M%S}{suffix}-{settings.name}").mkdir()
-                    break
+        now = datetime.now().astimezone()
+        path = _new_folder(f"{now:%Y%m%d-%H%M%S}", settings.name)
         info = RunInfo(
             format=FORMAT,
             defaults=2,
@@ -120,10 +108,8 @@ class Run:
     def profile(self) -> Profile:
         """Its settings. A pass mark of 0 that was only a default gives way to today's."""
         info = self.read()
-        for key in () if "defaults" in info else FORMER_MARKS:
-            section, name = key.split(".")
-            if files.section(info["profile"], section).get(name) == 0:
-                del info["profile"][section][name]
+        if "defaults" not in info:
+            migrations.drop_former_defaults(info["profile"])
         return profile.from_a_run(info["profile"], f"The run {self.name}")
 
     @cached_property
@@ -140,8 +126,10 @@ class Run:
 
     def frame(self, kind: str | None = None, stage: str | None = None) -> Frame:
         """The last attempt at each request, one a row. A setting that was varied is a column."""
-        _hint_at_a_slip([self], kind, stage)
-        return to_frame(self.with_settings(self.requests(kind, stage)))
+        from dsv4lab.runs import framing
+
+        framing.warn_of_a_typo([self], kind, stage)
+        return framing.of_records(self, self.requests(kind, stage))
 
     def requests(self, kind: str | None = None, stage: str | None = None) -> list[Any]:
         """The last attempt at each request. Helping requests are left out, unless of `kind`."""
@@ -150,22 +138,6 @@ class Run:
             return records
         helpers = experiments.helper_kinds()
         return [r for r in records if "outcome" in r and r["kind"] not in helpers]
-
-    def with_settings(self, records: list[Any], every_setting: bool = False) -> list[Json]:
-        """Records as rows, with the settings that were varied among them, or with all."""
-        own, stages = dict(_flat(self.profile.model_dump(mode="json"))), self.read()["stages"]
-        varied = columns(record.get("settings", {}) for record in records)
-        shown = [key for key in own if every_setting and profile.can_change_a_result(key)]
-        taken = set(columns(records))  # a column of the user's may be called name, or study
-        base = {key: own.get(key) for key in (*varied, *shown) if key not in taken}
-        given = {n: dict(_flat(s.get("parameters", {}))) for n, s in stages.items() if shown}
-        return [
-            {key: value for key, value in record.items() if key != "settings"}
-            | base
-            | given.get(record.get("stage"), {})
-            | dict(_flat(record.get("settings", {})))
-            for record in records
-        ]
 
     def read(self) -> RunInfo:
         """run.json, as it is now."""
@@ -189,7 +161,8 @@ class Run:
     @contextmanager
     def editing(self) -> Iterator[RunInfo]:
         with self.locked():
-            yield (info := self.read())
+            info = self.read()
+            yield info
             files.write_json(self.path / "run.json", info)
 
     def update_stage(self, stage: str, **facts: Unpack[StageState]) -> None:
@@ -199,18 +172,24 @@ class Run:
 
     def differences(self, wanted: Profile) -> dict[str, tuple[Any, Any]]:
         """The settings in which `wanted` differs. A newer section or default does not count."""
-        info, changed = self.read(), profile.differences(self.profile, wanted)
-        if "defaults" not in info and changed.get("load.ignore_eos") == (True, False):
-            del changed["load.ignore_eos"]
-        return {key: pair for key, pair in changed.items() if key.split(".")[0] in info["profile"]}
+        info = self.read()
+        has_former_defaults = "defaults" not in info
+        changed = {}
+        for key, values in profile.differences(self.profile, wanted).items():
+            if key.split(".")[0] not in info["profile"]:
+                continue
+            if not (has_former_defaults and migrations.is_a_new_default(key, *values)):
+                changed[key] = values
+        return changed
 
     def adopt(self, wanted: Profile) -> "Run":
         """This run with `wanted`'s paths and timeouts. Any other difference is refused."""
         changed = self.differences(wanted)
         fixed = [key for key in changed if profile.can_change_a_result(key)]
-        if said := "; ".join("{} was {} and is {}".format(key, *changed[key]) for key in fixed[:5]):
+        if fixed:
+            how = "; ".join("{} was {} and is {}".format(key, *changed[key]) for key in fixed[:5])
             raise BadInput(
-                f"The run {self.name} has other settings: {said}. To go on with its own, name the "
+                f"The run {self.name} has other settings: {how}. To go on with its own, name the "
                 "run and change nothing. For the new ones, leave out --resume or run."
             )
         if changed and not self.runner():
@@ -229,9 +208,10 @@ class Run:
         with self.editing() as info:
             if other := self.runner():
                 raise BadInput(f"The run {self.name} is in progress, in process {other.pid}.")
-            # A killed runner's kernel may still be asking, and would double what we ask.
-            if "kernel" in info and (kernel := ProcessId(**info.pop("kernel")).process()):
-                kernel.kill()
+            # A killed runner's notebook may still be asking, and would double what we ask.
+            left_over = info.pop("kernel", None)
+            if left_over and (process := ProcessId(**left_over).process()):
+                process.kill()
             info["runner"] = asdict(ProcessId.of())
         try:
             yield
@@ -241,59 +221,34 @@ class Run:
                 info.pop("kernel", None)
 
 
-def _flat(settings: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys and their values. A list is written as text, so that pandas can group by it."""
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", profile.written(value) if isinstance(value, list) else value
-
-
-def frame(
-    runs: Run | str | Path | Iterable[Run | str | Path] | None = None,
-    kind: str | None = None,
-    stage: str | None = None,
-) -> Frame:
-    """The requests of many runs in one DataFrame, with each run's settings as columns.
-
-    `runs` names runs, or a profile for all of its runs. By default it is every run.
-    """
-    given = [runs] if isinstance(runs, Run | str | Path) else every_run() if runs is None else runs
-    found = [
-        run
-        for each in given
-        for run in ([each] if isinstance(each, Run) else every_run(str(each)) or [find_run(each)])
-    ]
-    _hint_at_a_slip(found, kind, stage)
-    return to_frame(
-        {"run": run.name, "profile": run.profile.name} | row
-        for run in dict.fromkeys(found)
-        for row in run.with_settings(run.requests(kind, stage), every_setting=True)
-    )
-
-
-def _hint_at_a_slip(runs: list[Run], kind: str | None, stage: str | None) -> None:
-    """Say so when a frame is empty because no record has that kind or stage."""
-    for key, wanted in (("kind", kind), ("stage", stage)):
-        if wanted is None:
-            continue
-        known = {record[key] for run in runs for record in run.records.of() if key in record}
-        if wanted not in known:
-            hint = suggest(wanted, known) or f" There are: {', '.join(sorted(known)) or 'none'}."
-            warnings.warn(f"No record has the {key} '{wanted}'.{hint}", stacklevel=3)
+def _new_folder(time: str, profile_name: str) -> Path:
+    """Make a folder that no other run has. Runs of the same second get a number."""
+    runs = workspace.outputs() / "runs"
+    path = runs / f"{time}-{profile_name}"
+    numbers = itertools.count(2)
+    with files.writing(runs):
+        runs.mkdir(parents=True, exist_ok=True)
+        while True:
+            try:
+                path.mkdir()
+            except FileExistsError:
+                path = runs / f"{time}.{next(numbers)}-{profile_name}"
+            else:
+                return path
 
 
 def scan() -> tuple[list[Run], list[str]]:
     """The readable runs, oldest first, and why each of the others cannot be opened."""
-    found, problems = {}, []
+    order: dict[Run, tuple[float, str]] = {}
+    problems = []
     for file in sorted((workspace.outputs() / "runs").glob("*/run.json")):
         run = Run(file.parent)
         try:
-            found[run] = datetime.fromisoformat(run.read()["created"]).timestamp(), run.profile.name
+            created = datetime.fromisoformat(run.read()["created"])
+            order[run] = created.timestamp(), run.profile.name
         except (BadInput, ValueError) as error:
             problems.append(str(error))
-    return sorted(found, key=found.__getitem__), problems
+    return sorted(order, key=order.__getitem__), problems
 
 
 def every_run(profile_name: str | None = None) -> list[Run]:

@@ -48,7 +48,8 @@ def as_csv(rows: list[Json], **origin: str) -> str:
     taken = columns(rows)
     origin = {f"from_{name}" if name in taken else name: text for name, text in origin.items()}
     rows = [row | origin for row in rows]
-    names, text = [*taken, *origin], io.StringIO()
+    names = [*taken, *origin]
+    text = io.StringIO()
     cells = [names, *([display.plain(row.get(name)) for name in names] for row in rows)]
     csv.writer(text).writerows(map(inert, row) for row in cells)
     return "\ufeff" + text.getvalue()  # the mark makes Excel read UTF-8
@@ -76,7 +77,8 @@ class Results:
     @property
     def folder(self) -> Path:
         """Where the results are. A kill in the middle of their replacement leaves them aside."""
-        usual, aside = (self.run.path / parent / self.stage for parent in ("stages", ASIDE))
+        usual = self.run.path / "stages" / self.stage
+        aside = self.run.path / ASIDE / self.stage
         return aside if aside.is_dir() and not usual.exists() else usual
 
     def concluded_at(self) -> float:
@@ -106,13 +108,12 @@ class Results:
 
         `damaged` names a file that is lost or empty. Running the stage again mends it.
         """
-        path, blank = self.folder / "index.json", Json(conclusion=None, exhibits=[])
+        path = self.folder / "index.json"
+        blank = Json(conclusion=None, exhibits=[])
         try:
             index = files.read_json(path) if path.exists() else blank
-            if index["conclusion"] and "facts" not in index["conclusion"]:
+            if index["conclusion"]:
                 index["conclusion"] = migrations.conclusion(self.folder, index)
-            if index["conclusion"] and "verdict" not in index["conclusion"]:
-                index["conclusion"] = migrations.with_verdict(index["conclusion"])
             lost = [name for entry in index["exhibits"] for name in self._lost(entry)]
         except (BadInput, KeyError, TypeError):
             return blank | {"damaged": path.name}
@@ -173,7 +174,8 @@ class Results:
         stored["time"] = round(time.time(), 3)
         self.end_cell()
         self.begin()
-        new, usual = self.run.path / ".new", self.run.path / "stages" / self.stage
+        new = self.run.path / ".new"
+        usual = self.run.path / "stages" / self.stage
         aside = self.run.path / ASIDE / self.stage
         with self.run.locked():
             shutil.rmtree(new, ignore_errors=True)
@@ -189,8 +191,7 @@ class Results:
                 aside.parent.rmdir()
         self._concluded = 0, 0.0
         self.conclusions += 1
-        said = " ".join(line["text"] for line in stored["lines"])
-        reason = None if stored["passed"] else said
+        reason = None if stored["passed"] else " ".join(line["text"] for line in stored["lines"])
         self._set(conclusion.verdict, reason=reason, stale=False, parameters=self.parameters)
         return stored
 
@@ -205,6 +206,17 @@ class Results:
         if self.shown:
             masked = rows if isinstance(data, list) else to_frame(rows)
             display.table(name, privacy.mask(title), masked, more.get("folded", True))
+
+    def add_text(self, name: str, title: str, text: str, folded: bool) -> None:
+        text = privacy.mask(text)
+        self.add("text", name, title, {"txt": text} if text else {}, folded=folded)
+        if text and self.shown:
+            display.text(privacy.mask(title), text, folded)
+
+    def add_figure(self, name: str, title: str, images: dict[str, bytes]) -> None:
+        self.add("figure", name, title, images)
+        if images and self.shown:
+            display.figure(name, privacy.mask(title), images["png"])
 
     def add(self, kind: str, name: str, title: str, contents: Json, **more: Any) -> None:
         """Add an exhibit's files, by suffix. A name that is used again keeps its place."""
@@ -230,11 +242,11 @@ class Results:
         if (kind, name) not in self._stems:
             plain = re.sub(r"[^\w-]+", "-", f"{kind}-{name[-120:]}").strip("-")
             taken = {stem.casefold() for stem in self._stems.values()}
-            numbered = (f"{plain}-{number}" for number in itertools.count(2))
-            free = (
-                stem for stem in itertools.chain([plain], numbered) if stem.casefold() not in taken
-            )
-            self._stems[kind, name] = next(free)
+            stem = plain
+            numbers = itertools.count(2)
+            while stem.casefold() in taken:
+                stem = f"{plain}-{next(numbers)}"
+            self._stems[kind, name] = stem
         return self._stems[kind, name]
 
     def _write(self, folder: Path, index: Json, *exhibits: tuple[Json, Json]) -> None:
@@ -247,6 +259,7 @@ class Results:
         files.write_json(folder / "index.json", written)
 
     def _set(self, status: Any, **facts: Any) -> None:
-        seconds, stale = round(time.monotonic() - self._began, 1), bool(self.read()["conclusion"])
+        seconds = round(time.monotonic() - self._began, 1)
+        stale = bool(self.read()["conclusion"])
         state: Json = {"seconds": seconds, "reason": None, "bad_input": False, "stale": stale}
         self.run.update_stage(self.stage, status=status, **state | facts)

@@ -223,7 +223,7 @@ def own_vllm(toy, tmp_path):
 
 
 def edit_in_place(source):
-    source.write_text(source.read_text().replace(">= 0.5 and", ">= 9e9 and"))
+    source.write_text(source.read_text().replace(">= 0.5 and", ">= 9000 and"))
 
 
 @pytest.mark.parametrize("change", ["VLLM_ROCM_USE_AITER", "MY_KERNEL", "source"])

@@ -33,6 +33,7 @@ Experiment(
     "Needles",
     settings=(NeedleSettings,),
     needs=("needle.lengths",),
+    is_the_default=True,
     asks=("needle",),
     verdicts=deferred("dsv4lab.experiments.needle:verdicts"),
 ).register(__package__)
