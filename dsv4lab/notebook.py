@@ -19,7 +19,7 @@ from dsv4lab.lab import SCRATCH, Lab, cells
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.runs import Run, find_run
 from dsv4lab.runs.results import Results
-from dsv4lab.server import external, fitting, provenance
+from dsv4lab.server import continuing, fitting
 
 
 def use(profile: str | Path | None = None) -> str:
@@ -107,8 +107,8 @@ def _as_settings(parameters: Json, experiment: Experiment) -> Json:
 
 
 def _run_to_continue(wanted: Profile, experiment: Experiment) -> Run | None:
-    run = provenance.continuable(wanted)
-    if run and not experiment.is_own and _must_ask_again(run, experiment.name):
+    run = continuing.continuable(wanted)
+    if run and not experiment.is_own and continuing.must_ask_again(run, experiment.name):
         print(f"The server may have changed since the run {run.name}, so it is asked again.")
         return None
     return run
@@ -128,15 +128,6 @@ def _begin(lab: Lab, experiment: Experiment) -> None:
         cells.watch.start(shell, lab, experiment, skipped=bool(reason))
     elif reason:
         raise SystemExit(0)
-
-
-def _must_ask_again(run: Run, stage: str) -> bool:
-    """Whether a stage has concluded on someone else's server, which may have changed since."""
-    if run.profile.launches or not run.requests(stage=stage):
-        return False
-    concluded_at = Results(run, stage).concluded_at()
-    is_interrupted = any(request["time"] > concluded_at for request in run.requests(stage=stage))
-    return not is_interrupted and not external.is_the_same(run)
 
 
 def _named_run(name: str, profile: str | Path | None) -> Run:

@@ -1,4 +1,7 @@
-"""The `dsv4lab` command."""
+"""The `dsv4lab` command.
+
+Every module with commands is read at each start. So a command imports its work when it runs.
+"""
 
 import atexit
 import functools
@@ -10,9 +13,20 @@ from typing import Annotated
 
 import typer
 
-from dsv4lab import workspace
+from dsv4lab import experiments, workspace
 from dsv4lab.base import privacy
-from dsv4lab.cli import examine, importing, patch, trace
+from dsv4lab.cli import (
+    compare,
+    examine,
+    importing,
+    patch,
+    plan,
+    publish,
+    run,
+    server,
+    setting_up,
+    trace,
+)
 from dsv4lab.errors import LabError
 
 app = typer.Typer(
@@ -23,13 +37,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.add_typer(examine.app)
-app.add_typer(importing.app)
-app.add_typer(trace.app)
-app.add_typer(patch.app, name="patch")
-# These commands load few modules.
-QUICK = {"check", "env", "verify", "diagnose", "plan", "import", "patch", "trace"}
-QUICK |= {"--version", "--build"}
 
 
 @app.callback(invoke_without_command=True)
@@ -45,12 +52,11 @@ def options(
 
 @functools.cache
 def whole_app() -> typer.Typer:
-    """The command with all its subcommands, also those that are slow to import."""
-    from dsv4lab import experiments
-    from dsv4lab.cli import compare, publish, server, study
-
-    for module in (study, *experiments.parts("command"), publish, compare):
+    """The command with all its subcommands. An experiment's are in its command.py."""
+    own = (run, setting_up, examine, plan, importing, trace, publish, compare)
+    for module in (*own, *experiments.parts("command")):
         app.add_typer(module.app)
+    app.add_typer(patch.app, name="patch")
     app.add_typer(server.app, name="server")
     return app
 
@@ -64,17 +70,21 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    if not set(sys.argv[1:2]) & QUICK:
-        whole_app()
     try:
         _clear_orphans()
-        # `--resume=RUN` means the same as `--resume RUN`.
-        parts = [w.split("=", 1) if w.startswith("--resume=") else [w] for w in sys.argv[1:]]
-        app([word for part in parts for word in part], prog_name="dsv4lab")
+        whole_app()(_arguments(), prog_name="dsv4lab")
     except LabError as error:
         _leave(str(error), error.exit_status)
     except OSError as error:
         _leave(f"{error.filename}: {error.strerror}." if error.filename else str(error), 1)
+
+
+def _arguments() -> list[str]:
+    """The command line's words. `--resume=RUN` means the same as `--resume RUN`."""
+    words = []
+    for word in sys.argv[1:]:
+        words += word.split("=", 1) if word.startswith("--resume=") else [word]
+    return words
 
 
 def _clear_orphans() -> None:

@@ -20,6 +20,10 @@ ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile's
 SET_HELP = "Change a setting, such as needle.lengths=2K,8K."
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help=SET_HELP)]
 AnyProfile = Annotated[str | None, typer.Argument(metavar="[PROFILE]", help="A name or path.")]
+DEFAULT_PROFILES = ["cpu", "mini"]
+Profiles = Annotated[
+    list[str] | None, typer.Argument(help="Names or paths. By default cpu, then mini.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Outputs = Annotated[Path | None, typer.Option("--out", help="The folder for runs/ and site/.")]
 

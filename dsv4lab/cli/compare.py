@@ -1,17 +1,19 @@
 """The command `compare`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dsv4lab.base.files import Json
 from dsv4lab.cli.common import AsJson, answering, judged, tell
-from dsv4lab.report import compare as comparing
-from dsv4lab.report.choice import Choice
-from dsv4lab.report.compare import Comparison
-from dsv4lab.runs import Run, run_folder
 from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED
+
+if TYPE_CHECKING:
+    from dsv4lab.report.compare import Comparison
+    from dsv4lab.runs import Run
 
 app = typer.Typer()
 RUNS_HELP = "A run, a profile or a study. Or several runs of the same settings, with commas."
@@ -20,6 +22,9 @@ MOST_NAMES = 8
 
 
 def _find(given: str) -> list[Run]:
+    from dsv4lab.report.choice import Choice
+    from dsv4lab.runs import run_folder
+
     names = [given] if run_folder(given) else [name.strip() for name in given.split(",")]
     return [Choice.stored().find(name) for name in [name for name in names if name] or [given]]
 
@@ -72,6 +77,9 @@ def compare(first: Runs, second: Runs, as_json: AsJson = False) -> None:
 
     Exits 1 on a regression, and 3 if one can be neither shown nor ruled out.
     """
+    from dsv4lab.report import compare as comparing
+    from dsv4lab.report.compare import Comparison
+
     with answering(as_json) as answer:
         old, new = _find(first), _find(second)
         found = Comparison(old, new)

@@ -1,17 +1,20 @@
-"""What the commands share that run one stage without its notebook, and store it as a run."""
+"""Running one stage from a command, with no notebook. It is stored as a run like any other."""
 
-import contextlib
+from __future__ import annotations
+
 import sys
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from dsv4lab import display, profile
+from dsv4lab import display
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion
-from dsv4lab.lab import Lab, for_command
-from dsv4lab.profile import Profile
+
+if TYPE_CHECKING:
+    from dsv4lab.lab import Lab
+    from dsv4lab.profile import Profile
 
 Url = Annotated[str, Option(help="The server, with or without /v1.")]
 ModelName = Annotated[str | None, Option(help="By default, the first that /v1/models lists.")]
@@ -21,31 +24,58 @@ WEAK_HELP = "The model is a small stand-in, which may ramble or evade a question
 Weak = Annotated[bool, Option("--stand-in", help=WEAK_HELP)]
 
 
-@contextlib.contextmanager
-def lab_for(loaded: Profile, stage: str, **facts: object) -> Iterator[Lab]:
-    with for_command(loaded, stage, sys.argv[1:], **facts) as lab:
-        yield lab
-    print(f"Stored in {lab.run.path}")
-
-
-def conclude(lab: Lab, conclusion: Conclusion) -> Json:
-    """Store and print the conclusion, and return the keys that every such command answers."""
-    stored = lab.evidence.settle(conclusion)
-    print(*display.conclusion_lines(stored), sep="\n")
-    answer = {"ok": stored["passed"], "verdict": stored["verdict"], "run": str(lab.run.path)}
-    if model := lab.run.read().get("served_model"):
-        answer["model"] = model
-    return answer
-
-
 def external(
-    name: str, url: str, model: str | None, timeout: str, thinking: bool, weak: bool
+    name: str, url: str, model: str | None, timeout: str, thinking: bool, weak: bool, sections: Json
 ) -> Profile:
     """The profile of a command that asks someone else's server."""
+    from dsv4lab import profile
+
     settings = {
         "name": name,
         "model": {"served_name": model, "stand_in": weak},
         "engine": {"kind": "external", "url": url},
         "requests": {"timeout_s": timeout, "thinking": thinking},
     }
-    return profile.from_json(settings, f"dsv4lab {name}")
+    return profile.change(profile.from_json(settings, f"dsv4lab {name}"), sections)
+
+
+def run(
+    loaded: Profile,
+    stage: str,
+    work: Callable[[Lab], Conclusion],
+    check_limit: Callable[[int | None], None] = lambda max_model_len: None,
+) -> Json:
+    """Do the work in a new run, and return the keys that every such command answers.
+
+    A mistake is reported before the run is made. For that, `check_limit` gets the max-model-len of
+    someone else's server.
+    """
+    from dsv4lab.client.endpoint import connect
+    from dsv4lab.lab import for_command
+    from dsv4lab.server import launcher
+
+    facts = {}
+    if launcher.of(loaded).starts_server:
+        _require_an_engine(loaded)
+        facts["only"] = [stage]
+    else:
+        url = str(loaded.engine.url)
+        server = connect(url, loaded.model.served_name, timeout_s=loaded.requests.timeout_s)
+        check_limit(server.max_model_len)
+    with for_command(loaded, stage, sys.argv[1:], **facts) as lab:
+        stored = lab.evidence.settle(work(lab))
+    print(*display.conclusion_lines(stored), sep="\n")
+    print(f"Stored in {lab.run.path}")
+    answer = {"ok": stored["passed"], "verdict": stored["verdict"], "run": str(lab.run.path)}
+    if model := lab.run.read().get("served_model"):
+        answer["model"] = model
+    return answer
+
+
+def _require_an_engine(loaded: Profile) -> None:
+    from dsv4lab import pipeline
+    from dsv4lab.server import engines, launcher
+
+    pipeline.validate([loaded])
+    if launcher.of(loaded).is_on_this_machine:
+        engines.require(loaded.engine)

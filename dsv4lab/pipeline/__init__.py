@@ -1,25 +1,19 @@
-"""`dsv4lab run`: which runs a batch works on, and papermill on each notebook in order."""
+"""`dsv4lab run`: each notebook of a run, in order."""
 
-import contextlib
-import logging
-import sys
-import threading
-import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from dsv4lab import display, experiments, verdicts
-from dsv4lab.base import files, privacy
-from dsv4lab.base.files import Json
-from dsv4lab.conclusion import seconds_label
-from dsv4lab.errors import BadInput, LabError, suggest
+from dsv4lab import experiments, verdicts
+from dsv4lab.errors import BadInput, suggest
 from dsv4lab.experiments import REPORT, Experiment
 from dsv4lab.lab import evidence
-from dsv4lab.profile import Profile, Settings, change
-from dsv4lab.runs import Run, StageState, Status, every_run, find_run, run_folder, study_runs
+from dsv4lab.pipeline import stage as stages
+from dsv4lab.pipeline.resuming import to_resume as to_resume
+from dsv4lab.profile import Profile
+from dsv4lab.runs import Run, StageState
 from dsv4lab.runs.results import Results
-from dsv4lab.server import engines, fitting, preflight, provenance, registry
+from dsv4lab.server import engines, preflight, provenance, registry
 
 NOT_PASSED = ("failed", "not judged")
 LOST = ("unknown", "not_generating", "worker_lost")
@@ -34,28 +28,27 @@ def validate(profiles: Sequence[Profile], only: Sequence[str] = ()) -> None:
     ]
     if errors:
         raise BadInput("\n".join(errors))
-    for name in only or [name for profile in profiles for name in profile.experiments]:
-        if (stage := experiments.runnable(name)).is_own and "run" not in _declared(stage):
-            raise BadInput(
-                f"{stage.source()} needs a cell tagged 'parameters' that sets run, and must pass "
-                "that to dsv4lab.open. notebooks/template.ipynb shows how."
-            )
-        text = Path(str(stage.source())).read_text(encoding="utf-8")
-        for key in {key for each in profiles for key in each.experiments.get(stage.name, ())}:
-            if key not in text:
-                print(f"Warning: {stage.source()} never names experiments.{stage.name}.{key}.")
-        for other in {other for each in profiles for other in each.experiments} - {*only}:
+    sections = {name for profile in profiles for name in profile.experiments}
+    for name in only or sorted(sections):
+        stage = experiments.runnable(name)
+        if stage.is_own:
+            _validate_own(stage, profiles)
+        for other in sections - {*only}:
             if only and suggest(other, [stage.name], cutoff=0.8):
                 experiments.runnable(other)  # it may be this stage's section, mistyped
 
 
-def _declared(stage: Experiment) -> list[str]:
-    import papermill
-
-    try:
-        return list(papermill.inspect_notebook(str(stage.source())))
-    except (ValueError, KeyError, AttributeError) as error:
-        raise BadInput(f"{stage.source()} is not a Python notebook: {error}") from None
+def _validate_own(stage: Experiment, profiles: Sequence[Profile]) -> None:
+    if "run" not in stages.declared_parameters(stage):
+        raise BadInput(
+            f"{stage.source()} needs a cell tagged 'parameters' that sets run, and must pass "
+            "that to dsv4lab.open. notebooks/template.ipynb shows how."
+        )
+    # Only a hint: a key that the notebook never names may be mistyped.
+    text = Path(str(stage.source())).read_text(encoding="utf-8")
+    for key in {key for profile in profiles for key in profile.experiments.get(stage.name, ())}:
+        if key not in text:
+            print(f"Warning: {stage.source()} never names experiments.{stage.name}.{key}.")
 
 
 def create(profiles: Sequence[Profile], only: Sequence[str]) -> list[Run]:
@@ -63,49 +56,6 @@ def create(profiles: Sequence[Profile], only: Sequence[str]) -> list[Run]:
     validate(profiles, only)
     batch = uuid.uuid4().hex[:8]
     return [Run.create(each, batch=batch, only=list(only)) for each in profiles]
-
-
-def to_resume(names: Sequence[str], settings: Settings) -> list[Run]:
-    """The named runs, or the latest of the named profiles. With no name, the latest batch."""
-    if names:
-        return [_on_todays_server(_named(name, settings)) for name in names]
-    started = [run for run in every_run() if "batch" in run.read() and "replaces" not in run.read()]
-    if not started:
-        raise BadInput("There is no run to resume. Leave out --resume to start one.")
-    runs = [run for run in started if run.read()["batch"] == started[-1].read()["batch"]]
-    return [_on_todays_server(run.adopt(change(run.profile, settings))) for run in runs]
-
-
-def _named(name: str, settings: Settings) -> Run:
-    if run_folder(name) or name[:1].isdigit():
-        run = find_run(name)
-        return run.adopt(change(run.profile, settings))
-    wanted = fitting.load(name, settings)
-    if not (runs := study_runs(wanted.name)):
-        raise BadInput(f"{wanted.name} has no run to resume. Leave out --resume to start one.")
-    return runs[0].adopt(wanted)
-
-
-def _on_todays_server(run: Run) -> Run:
-    """The run itself, or one with its settings if its server has changed. No run mixes two."""
-    info = run.read()
-    first = info.get("replaces", run.name)
-    others = [other for other in every_run(run.profile.name) if other.name != run.name]
-    family = [other for other in others if other.read().get("replaces", other.name) == first]
-    how = provenance.server_changed(run, run.profile)
-    if not how and run.records.of():
-        return run
-    if how:
-        print(f"The run {run.name} measured another server: {how}. Its answers are not reused.")
-    for other in reversed(family):
-        if other.records.of() and not provenance.server_changed(other, run.profile):
-            return other.adopt(run.profile)
-    if not how:
-        return run
-    if run.profile.launches:
-        print("To go on with that run, stop this one, undo the change, and resume again.")
-    kept = {key: value for key, value in info.items() if key in ("batch", "only")}
-    return Run.create(run.profile, replaces=first, **kept)
 
 
 def _skip_reason(run: Run, stage: Experiment, only: Sequence[str]) -> str | None:
@@ -119,59 +69,86 @@ def _wanted(run: Run, only: Sequence[str]) -> list[str]:
     return list(only or run.read().get("only") or experiments.every(*run.profile.experiments))
 
 
+def _is_done(run: Run, stage: Experiment) -> bool:
+    """Whether the stage has passed, with whole results and no hole from a lost server."""
+    if run.read()["stages"].get(stage.name, {}).get("status") != "passed":
+        return False
+    if "damaged" in Results(run, stage.name).read():
+        return False
+    failures = [each for each in run.records.of("failure") if each["stage"] == stage.name]
+    lost_its_server = any(each["diagnosis"]["kind"] in LOST for each in failures)
+    return not (stage.outlives_its_server and lost_its_server)
+
+
 def _left_to_do(run: Run, only: Sequence[str]) -> list[Experiment]:
-    """The stages to run. One that passed is left, unless a lost server made a hole in it."""
-    info = run.read()
+    """The stages to run. If any has work to do, the preparations and the report are made again."""
     names = _wanted(run, only)
-    stages = experiments.every(*names)
-    holed = {f["stage"] for f in run.records.of("failure") if f["diagnosis"]["kind"] in LOST}
-    passed = {name for name, state in info["stages"].items() if state["status"] == "passed"}
-    passed -= {name for name in passed if "damaged" in Results(run, name).read()}
-    done = {n for n in passed & stages.keys() if not (stages[n].outlives_its_server and n in holed)}
-    left = set(names) - done
-    if any(not _skip_reason(run, stages[name], only) for name in left - {REPORT}):
-        left |= {name for name in done if stages[name].prepares} | ({REPORT} & set(names))
-    return [stage for name, stage in stages.items() if name in left]
+    wanted = [stage for stage in experiments.every(*names).values() if stage.name in names]
+    left = [stage for stage in wanted if not _is_done(run, stage)]
+    if any(stage.name != REPORT and not _skip_reason(run, stage, only) for stage in left):
+        return [each for each in wanted if each in left or each.prepares or each.name == REPORT]
+    return left
 
 
 def execute(run: Run, only: Sequence[str] = ()) -> list[StageState]:
     """Run what is left of the named stages, or of the run's own, and return how each stands."""
     print(f"\n{'Resuming the run' if run.read()['stages'] else 'Run'} {run.name}: {run.path}")
-    blocked, names = None, _wanted(run, only)
+    names = _wanted(run, only)
     with run.claimed():
         try:
             engines.ensure(run.profile.engine)
             provenance.pin(run)
             run.records.recover_spilled()
-            left, states = _left_to_do(run, only), run.read()["stages"]
-            for name, stage in experiments.every(*names).items():
-                status = states.get(name, {}).get("status")
-                if stage in left:
-                    continue
-                if name in names:
-                    when = evidence.date(Results(run, name).concluded_at())
-                    print(f"[{name}] passed earlier, at {when}, and is not asked again")
-                elif status in NOT_PASSED and stage.blocks_a_resume and stage.blocks(run.profile):
-                    blocked = f"{_stopped_by(name, status)} To go on, pass --force."
-                    names.append(name)
-            for stage in left:
-                if stage.name == REPORT:
-                    registry.release(run.key)
-                    blocked = None
-                if reason := _skip_reason(run, stage, only) or blocked:
-                    run.update_stage(stage.name, status="skipped", reason=reason)
-                    print(f"[{stage.name}] skipped. {reason}")
-                    continue
-                status = _execute_stage(run, stage)
-                _doubt_earlier_processes(run, stage.name)
-                if status not in ("passed", "skipped") and stage.blocks(run.profile):
-                    blocked = _stopped_by(stage.name, status)
+            left = _left_to_do(run, only)
+            _list_those_done(run, names, left)
+            blocked = None
+            for name, status in _earlier_blocks(run, names).items():
+                blocked = f"{_stopped_by(name, status)} To go on, pass --force."
+                names.append(name)
+            _execute_stages(run, left, only, blocked)
         finally:
             registry.release(run.key)
     states = run.read()["stages"]
     if names != [REPORT] and states.get(REPORT, {}).get("status") == "passed":
         del states[REPORT]  # a report that was built says nothing of the server
     return [state for name, state in states.items() if name in names]
+
+
+def _list_those_done(run: Run, names: list[str], left: list[Experiment]) -> None:
+    for name, stage in experiments.every(*names).items():
+        if name in names and stage not in left:
+            when = evidence.date(Results(run, name).concluded_at())
+            print(f"[{name}] passed earlier, at {when}, and is not asked again")
+
+
+def _earlier_blocks(run: Run, names: list[str]) -> dict[str, str]:
+    """The status of each stage that is left out this time, and whose failure still ends the run."""
+    states = run.read()["stages"]
+    blocks = {}
+    for name, stage in experiments.every().items():
+        status = states.get(name, {}).get("status", "")
+        still_counts = stage.blocks_a_resume and stage.blocks(run.profile)
+        if name not in names and status in NOT_PASSED and still_counts:
+            blocks[name] = status
+    return blocks
+
+
+def _execute_stages(
+    run: Run, left: list[Experiment], only: Sequence[str], blocked: str | None
+) -> None:
+    """`blocked` is the reason why nothing but the report may run, if there is one."""
+    for stage in left:
+        if stage.name == REPORT:
+            registry.release(run.key)
+            blocked = None
+        if reason := _skip_reason(run, stage, only) or blocked:
+            run.update_stage(stage.name, status="skipped", reason=reason)
+            print(f"[{stage.name}] skipped. {reason}")
+            continue
+        status = stages.execute(run, stage)
+        _doubt_earlier_processes(run, stage.name)
+        if status not in ("passed", "skipped") and stage.blocks(run.profile):
+            blocked = _stopped_by(stage.name, status)
 
 
 def _doubt_earlier_processes(run: Run, latest: str) -> None:
@@ -199,69 +176,3 @@ def exit_status(states: Sequence[StageState]) -> int:
     if verdict == verdicts.SKIPPED:
         print("Every stage was skipped, so nothing was judged.")
     return verdicts.EXIT_STATUS[verdict]
-
-
-def _execute_stage(run: Run, stage: Experiment) -> Status:
-    print(f"[{stage.name}]", flush=True)
-    began, results = time.monotonic(), Results(run, stage.name)
-    parameters = {"profile": run.profile.name, "run": str(run.path), "keep_server": False}
-    if stage.is_own:
-        parameters["stage"] = stage.name
-        parameters = {name: parameters[name] for name in _declared(stage) if name in parameters}
-    results.begin()
-    try:
-        error = _papermill(stage, run.path / "notebooks" / stage.notebook, parameters)
-    finally:
-        run.update_stage(stage.name, seconds=round(time.monotonic() - began, 1))
-    state = run.read()["stages"][stage.name]
-    if type(error).__name__ == "DeadKernelError":
-        run.update_stage(stage.name, status="interrupted", reason="The kernel died.")
-    elif not state["reason"] and (error or state["status"] == "interrupted"):
-        unfinished = f"The notebook ended without a conclusion for the stage {stage.name}."
-        reason = str(getattr(error, "evalue", error) or unfinished)
-        run.update_stage(stage.name, status="failed", reason=reason)
-    state = run.read()["stages"][stage.name]
-    conclusion = None if state.get("stale") else results.read()["conclusion"]
-    lines = display.conclusion_lines(conclusion) if conclusion else []
-    if state["reason"] and (not conclusion or conclusion["passed"]):  # an error, not a verdict
-        lines.append(state["reason"])
-    for line in lines:
-        print(f"  {privacy.mask(line)}")
-    print(f"[{stage.name}] {state['status']} in {seconds_label(state['seconds'])}", flush=True)
-    return state["status"]
-
-
-def _papermill(stage: Experiment, output: Path, parameters: Json) -> Exception | None:
-    from dsv4lab.pipeline import jupyter
-
-    jupyter.template()  # it imports while we do
-    import papermill
-
-    kernel = jupyter.manager()
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    output.parent.mkdir(exist_ok=True)
-    errors: list[Exception] = []
-
-    options = {"kernel_name": "python3", "km": kernel, "start_timeout": 300}
-    options |= {"progress_bar": False, "stdout_file": sys.stdout}
-    options["extra_arguments"] = ["--log-level=ERROR", "--HistoryManager.enabled=False"]
-
-    def work() -> None:
-        try:
-            papermill.execute_notebook(stage.source(), output, parameters, **options)
-        except Exception as error:
-            errors.append(error)
-
-    # In the main thread nbclient would take Ctrl-C for itself, and report a dead kernel.
-    worker = threading.Thread(target=work, daemon=True)
-    worker.start()
-    try:
-        worker.join()
-    finally:
-        jupyter.end(kernel)
-        worker.join(5)
-        kernel.cleanup_connection_file()
-        with contextlib.suppress(LabError):  # a cell may have printed a key
-            if (masked := privacy.mask_notebook(book := files.read_json(output))) != book:
-                files.write_json(output, masked)
-    return errors[0] if errors else None

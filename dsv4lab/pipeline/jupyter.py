@@ -1,4 +1,4 @@
-"""A new kernel for each notebook of a batch, forked from one process that has the slow imports.
+"""A new Jupyter kernel for each notebook of a batch, forked from a process with the slow imports.
 
 A fork shares nothing with the notebooks before it, and saves seconds of importing.
 """
@@ -23,12 +23,19 @@ from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 
 from dsv4lab.errors import Failed
 
-SLOW_IMPORTS = ("ipykernel.kernelapp", "scrapbook", "seaborn", "openai", "dsv4lab.notebook")
+SLOW_IMPORTS = (
+    "ipykernel.kernelapp",
+    "scrapbook",
+    "seaborn",
+    "openai",
+    "dsv4lab.notebook",
+    "dsv4lab.lab.evidence",
+)
 # As in any kernel, the working folder goes on the path only after the imports.
 START = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as k; k.main()"
 
 
-class _Kernel(psutil.Process):
+class _ForeignProcess(psutil.Process):
     """A process that is not our child, as jupyter_client wants to see it."""
 
     def poll(self) -> int | None:
@@ -45,7 +52,7 @@ class _Forked(LocalProvisioner):
         if not (pid := parent.stdout.readline()):
             template.cache_clear()
             raise Failed("No kernel could be started. The lines above may say why.")
-        self.process, self.pid = _Kernel(int(pid)), int(pid)  # type: ignore[assignment]
+        self.process, self.pid = _ForeignProcess(int(pid)), int(pid)  # type: ignore[assignment]
         return self.connection_info
 
 

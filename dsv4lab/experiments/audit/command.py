@@ -6,13 +6,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from dsv4lab import profile
-from dsv4lab.base.files import Json, expand
+from dsv4lab.base.files import expand
 from dsv4lab.cli import stage
 from dsv4lab.cli.common import AsJson, Outputs, answering, use_outputs
 from dsv4lab.cli.stage import ModelName, Style, Timeout, Url, Weak
-from dsv4lab.client.endpoint import connect
-from dsv4lab.experiments import audit as audits
+from dsv4lab.conclusion import Conclusion
 
 app = typer.Typer()
 
@@ -38,21 +36,31 @@ def audit(
 
     Exits 1 on a finding, and 3 if a check could not be judged.
     """
+    from dsv4lab.experiments import audit as audits
+    from dsv4lab.lab import Lab
+
     with answering(as_json) as answer:
         use_outputs(out)
-        own: Json = {"lengths": lengths, "streams": streams, "samples": samples}
-        own |= {"output_tokens": output_tokens, "enabled": True}
-        changes = {"audit": own, "needle": {"style": style, "max_tokens": max_tokens}}
-        loaded = profile.change(
-            stage.external("audit", url, model, timeout, thinking, weak), changes
-        )
-        stored = replay and audits.replay.load(expand(replay))
-        connect(url, model, timeout_s=loaded.requests.timeout_s)
-        with stage.lab_for(loaded, "audit") as lab:
+        audit = {
+            "enabled": True,
+            "lengths": lengths,
+            "streams": streams,
+            "samples": samples,
+            "output_tokens": output_tokens,
+        }
+        sections = {"audit": audit, "needle": {"style": style, "max_tokens": max_tokens}}
+        loaded = stage.external("audit", url, model, timeout, thinking, weak, sections)
+        stored = audits.replay.load(expand(replay)) if replay else None
+
+        def work(lab: Lab) -> Conclusion:
             if stored:
                 conclusion = audits.replay.run(lab, stored)
             else:
                 print(*audits.cost(lab), sep="\n")
-                audits.show(lab, result := audits.examine(lab))
+                result = audits.examine(lab)
+                audits.show(lab, result)
                 conclusion = audits.conclude(result)
-            answer |= stage.conclude(lab, conclusion) | conclusion.facts
+            answer.update(conclusion.facts)
+            return conclusion
+
+        answer |= stage.run(loaded, "audit", work)

@@ -2,13 +2,10 @@
 
 import typer
 
-from dsv4lab import pipeline
 from dsv4lab.cli import stage
 from dsv4lab.cli.common import AsJson, Outputs, ProfileName, Set, answering, use_outputs
+from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import canary as canaries
-from dsv4lab.experiments.canary.stage import skip_reason
-from dsv4lab.server import engines, fitting
 
 app = typer.Typer()
 
@@ -18,16 +15,22 @@ def canary(
     name: ProfileName, settings: Set = None, out: Outputs = None, as_json: AsJson = False
 ) -> None:
     """Check that the profile's stack computes DeepSeek-V4 correctly. It needs no download."""
+    from dsv4lab.experiments import canary as canaries
+    from dsv4lab.experiments.canary.stage import skip_reason
+    from dsv4lab.lab import Lab
+    from dsv4lab.server import fitting
+
     with answering(as_json) as answer:
         use_outputs(out)
         loaded = fitting.load(name, [*(settings or ()), "canary.enabled=true"])
         if reason := skip_reason(loaded):
             raise BadInput(f"{reason} To try it without an AMD GPU, use scripts/rehearse.sh.")
-        pipeline.validate([loaded])
-        if not engines.in_container(loaded.engine):
-            engines.require(loaded.engine)
-        with stage.lab_for(loaded, "canary", only=["canary"]) as lab:
+
+        def work(lab: Lab) -> Conclusion:
             result = canaries.examine(lab)
             canaries.show(lab, result)
             conclusion = canaries.conclude(result)
-            answer |= stage.conclude(lab, conclusion) | conclusion.facts
+            answer.update(conclusion.facts)
+            return conclusion
+
+        answer |= stage.run(loaded, "canary", work)

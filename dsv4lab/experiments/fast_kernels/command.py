@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dsv4lab import display, pipeline
+from dsv4lab import display
 from dsv4lab.cli.common import (
     AsJson,
     Outputs,
@@ -16,14 +16,11 @@ from dsv4lab.cli.common import (
     use_outputs,
 )
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import fast_kernels
-from dsv4lab.patches import fast
-from dsv4lab.server import fitting
 
 app = typer.Typer()
 
 
-@app.command(fast_kernels.COMMAND)
+@app.command("fast-kernels")
 def kernels(
     name: ProfileName,
     again: Annotated[bool, typer.Option("--again", help="Though a trial is stored.")] = False,
@@ -32,6 +29,11 @@ def kernels(
     as_json: AsJson = False,
 ) -> None:
     """Check and time our Triton kernels on this GPU, and switch on those that are faster."""
+    from dsv4lab import pipeline
+    from dsv4lab.experiments import fast_kernels
+    from dsv4lab.patches import fast
+    from dsv4lab.server import fitting
+
     with answering(as_json) as answer:
         use_outputs(out)
         loaded = fitting.load(name, settings)

@@ -1,19 +1,22 @@
 """The command `bench`."""
 
-from typing import Annotated
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from dsv4lab import profile
 from dsv4lab.base.files import Json
 from dsv4lab.cli import stage
 from dsv4lab.cli.common import AsJson, Outputs, answering, tell, use_outputs
 from dsv4lab.cli.stage import ModelName, Style, Timeout, Url, Weak
-from dsv4lab.client.endpoint import connect
+from dsv4lab.conclusion import Conclusion
 from dsv4lab.display import cell_text
-from dsv4lab.experiments import load, rates
-from dsv4lab.experiments.load.stage import MAX_REQUESTS
+from dsv4lab.errors import BadInput
+
+if TYPE_CHECKING:
+    from dsv4lab.lab import Lab
 
 app = typer.Typer()
 REQUESTS_HELP = "Default: 2 a stream, or the rate times the duration."
@@ -24,7 +27,7 @@ IGNORE_EOS_HELP = "Force replies to the full length. A flaw in forced text canno
 def bench(
     url: Url,
     streams: Annotated[int | None, Option(help="Default: 8.")] = None,
-    requests: Annotated[int | None, Option(min=1, max=MAX_REQUESTS, help=REQUESTS_HELP)] = None,
+    requests: Annotated[int | None, Option(min=1, help=REQUESTS_HELP)] = None,
     rate: Annotated[float | None, Option(help="Requests a second, in place of streams.")] = None,
     arrivals: Annotated[str, Option(help="poisson or constant.")] = "poisson",
     duration: Annotated[str, Option(help="Of the arrivals at a rate.")] = "30s",
@@ -48,38 +51,65 @@ def bench(
 
     Exits 1 on a lost request or a garbled reply, and 3 if the level cannot be judged.
     """
+    from dsv4lab.experiments import load, rates
+    from dsv4lab.experiments.load.stage import MAX_REQUESTS
+
     with answering(as_json) as answer:
         use_outputs(out)
-        own: Json = {"style": style, "ignore_eos": ignore_eos, "goodput": goodput}
-        own |= {"prompt_words": prompt_words, "output_tokens": output_tokens}
-        own |= {"temperature": temperature, "top_p": top_p, "good_share": good_share}
-        own |= {"rates": rate, "arrivals": arrivals, "search_rate": search}
-        own["duration_s"] = requests / rate if requests and rate and rate > 0 else duration
-        if not (at_a_rate := search or rate is not None):
-            own["streams"] = 8 if streams is None else streams
-        elif streams:
+        if requests and requests > MAX_REQUESTS:
+            raise BadInput(f"--requests is over the limit of {MAX_REQUESTS:,}.")
+        is_at_a_rate = search or rate is not None
+        if is_at_a_rate and streams:
             print("Warning: requests at a rate are never held back, so --streams does nothing.")
         if search and requests and rate is None:
             print("Warning: a search goes by --duration, so --requests does nothing.")
-        loaded = profile.change(
-            stage.external("bench", url, model, timeout, thinking, weak), {"load": own}
-        )
-        connect(url, model, timeout_s=loaded.requests.timeout_s)
-        with stage.lab_for(loaded, "load") as lab:
-            quiet = lab.target(observe=lambda *_: None)
+        section: Json = {
+            "style": style,
+            "ignore_eos": ignore_eos,
+            "goodput": goodput,
+            "prompt_words": prompt_words,
+            "output_tokens": output_tokens,
+            "temperature": temperature,
+            "top_p": top_p,
+            "good_share": good_share,
+            "rates": rate,
+            "arrivals": arrivals,
+            "search_rate": search,
+            "duration_s": duration,
+        }
+        if requests and rate and rate > 0:
+            section["duration_s"] = requests / rate
+        if not is_at_a_rate:
+            section["streams"] = 8 if streams is None else streams
+        loaded = stage.external("bench", url, model, timeout, thinking, weak, {"load": section})
+
+        def work(lab: Lab) -> Conclusion:
             if search:
                 levels = rates.search(lab)
                 rates.show(lab, levels)
-            elif rate:
-                levels = [rates.level(quiet, rate, requests=requests)]
+                level = rates.highest(levels, loaded) or levels[-1]
             else:
-                levels = [load.level(quiet, own["streams"], requests=requests)]
-            conclusion = rates.conclude(levels, loaded) if at_a_rate else load.conclude(levels)
-            level = rates.highest(levels, loaded) or levels[-1] if search else levels[0]
-            if not search:  # no DataFrame is made: pandas would double the client's memory
-                (row,) = load.figures(levels, rates.COLUMNS if rate else load.COLUMNS)
-                lab.table("levels", "Levels", [row])
-                lab.table("server", "From the server", load.figures(levels, load.SERVER))
-                tell(as_json, *(f"{name:22}{cell_text(name, v)}" for name, v in row.items()))
-            answer |= level | stage.conclude(lab, conclusion) | conclusion.facts
-            answer["warnings"] = conclusion.warnings
+                level = _one_level(lab, rate, requests, as_json)
+                levels = [level]
+            conclusion = rates.conclude(levels, loaded) if is_at_a_rate else load.conclude(levels)
+            answer.update(level | conclusion.facts, warnings=conclusion.warnings)
+            return conclusion
+
+        answer |= stage.run(loaded, "load", work)
+
+
+def _one_level(lab: Lab, rate: float | None, requests: int | None, as_json: bool) -> Json:
+    """Measure and show a level. No DataFrame is made: pandas would double the client's memory."""
+    from dsv4lab.experiments import load, rates
+    from dsv4lab.experiments.load.stage import LoadSettings
+
+    quiet = lab.target(observe=lambda *_: None)
+    if rate:
+        level = rates.level(quiet, rate, requests=requests)
+    else:
+        level = load.level(quiet, LoadSettings.of(lab.profile).streams[0], requests=requests)
+    (row,) = load.figures([level], rates.COLUMNS if rate else load.COLUMNS)
+    lab.table("levels", "Levels", [row])
+    lab.table("server", "From the server", load.figures([level], load.SERVER))
+    tell(as_json, *(f"{name:22}{cell_text(name, value)}" for name, value in row.items()))
+    return level

@@ -1,20 +1,16 @@
 """The command `needle`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from dsv4lab import profile
-from dsv4lab.base.files import Json
 from dsv4lab.cli import stage
 from dsv4lab.cli.common import AsJson, Outputs, answering, use_outputs
 from dsv4lab.cli.stage import ModelName, Style, Timeout, Url, Weak
-from dsv4lab.client.endpoint import connect
-from dsv4lab.experiments import needle as needles
-from dsv4lab.experiments import stats
-from dsv4lab.experiments.needle.stage import NeedleSettings
+from dsv4lab.conclusion import Conclusion
 from dsv4lab.frames import to_rows
 
 app = typer.Typer()
@@ -41,23 +37,36 @@ def needle(
     as_json: AsJson = False,
 ) -> None:
     """Hide keys in long prompts and ask for them back. Exits 0 only if every trial passes."""
+    from dsv4lab.experiments import needle as needles
+    from dsv4lab.experiments import stats
+    from dsv4lab.experiments.needle.stage import NeedleSettings
+    from dsv4lab.lab import Lab
+
     with answering(as_json) as answer:
         use_outputs(out)
-        own: Json = {"lengths": lengths, "depths": depths, "repeats": repeats, "seed": seed}
-        own |= {"style": style, "task": task, "language": language, "text": text}
-        own |= {"max_tokens": max_tokens, "compare_cached": compare_cached, "pass_mark": 1}
-        loaded = profile.change(
-            stage.external("needle", url, model, timeout, thinking, weak), {"needle": own}
-        )
-        needles.filler_of(
-            NeedleSettings.of(loaded), 0
-        )  # a mistake is reported before a run is made
-        server = connect(url, model, timeout_s=loaded.requests.timeout_s)
-        needles.check_lengths(NeedleSettings.of(loaded).lengths, server.max_model_len)
-        with stage.lab_for(loaded, "needle") as lab:
+        section = {
+            "lengths": lengths,
+            "depths": depths,
+            "repeats": repeats,
+            "seed": seed,
+            "style": style,
+            "task": task,
+            "language": language,
+            "text": text,
+            "max_tokens": max_tokens,
+            "compare_cached": compare_cached,
+        }
+        loaded = stage.external("needle", url, model, timeout, thinking, weak, {"needle": section})
+        settings = NeedleSettings.of(loaded)
+        needles.filler_of(settings, 0)  # a mistake is reported before a run is made
+
+        def work(lab: Lab) -> Conclusion:
             trials = needles.grid(lab)
             needles.show(lab, trials)
-            answer |= stage.conclude(lab, needles.conclude(trials, 1))
             print(f"Heatmap: {lab.results.folder / 'figure-heatmap.png'}")
-        cells = to_rows(stats.rates(trials, by=["target_tokens", "depth"]))
-        answer |= {"trials": trials, "cells": cells}
+            answer["trials"] = trials
+            answer["cells"] = to_rows(stats.rates(trials, by=["target_tokens", "depth"]))
+            return needles.conclude(trials)
+
+        check_limit = functools.partial(needles.check_lengths, settings.lengths)
+        answer |= stage.run(loaded, "needle", work, check_limit)

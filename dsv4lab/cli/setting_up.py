@@ -1,74 +1,31 @@
-"""Commands that set the workbench up, and run a study."""
+"""The commands that set up an engine, a workspace, Jupyter or a deployment."""
 
-import json
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from dsv4lab import experiments, notebook, pipeline, profile, workspace
+from dsv4lab import workspace
 from dsv4lab.base.files import expand
-from dsv4lab.cli.common import Outputs, ProfileName, Set, use_outputs
+from dsv4lab.cli.common import DEFAULT_PROFILES, ProfileName, Profiles, Set
 from dsv4lab.errors import BadInput
-from dsv4lab.report import site
-from dsv4lab.server import engines, fitting, patching, preflight, weights
-from dsv4lab.tools import deploy
 
 app = typer.Typer()
-DEFAULT_PROFILES = ["cpu", "mini"]
-FORCED = ("engine.ignore_preflight=true", "canary.required=false")
-RESUME_HELP = "Go on with the named runs, the profiles' latest, or the latest batch."
 STACK_FORCE_HELP = "Even if it will not start, or may answer wrongly."
-Profiles = Annotated[list[str] | None, Argument(help="Names or paths. By default cpu, then mini.")]
-
-
-@app.command()
-def run(
-    profiles: Profiles = None,
-    only: Annotated[list[str] | None, Option(metavar="STAGE", help="Run only this stage.")] = None,
-    settings: Set = None,
-    url: Annotated[str | None, Option(help="Probe this server, and start none.")] = None,
-    out: Outputs = None,
-    resume: Annotated[bool, Option("--resume", help=RESUME_HELP)] = False,
-    force: Annotated[bool, Option("--force", help="Ignore the preflight and the canary.")] = False,
-) -> None:
-    """Run the notebooks in order, and print the path of the report."""
-    use_outputs(out)
-    settings = [*(settings or ()), *(FORCED if force else ())]
-    chosen = [experiments.runnable(name).name for names in only or () for name in names.split(",")]
-    if url:
-        settings += ["engine.kind=external", f"engine.url={json.dumps(url)}"]
-    if resume:
-        runs = pipeline.to_resume(profiles or [], settings)
-        pipeline.validate([], chosen)
-    else:
-        names = profiles or (["endpoint"] if url else DEFAULT_PROFILES)
-        runs = pipeline.create([fitting.load(name, settings) for name in names], chosen)
-    states, index = [], workspace.outputs() / "site" / "index.html"
-    try:
-        for each in runs:
-            began = time.time()
-            states += pipeline.execute(each, chosen)
-    except KeyboardInterrupt:
-        print("\nInterrupted. Every finished request is stored. To go on: dsv4lab run --resume")
-        raise typer.Exit(130) from None
-    reported = runs[-1].read()["stages"].get("report", {}).get("status") == "passed"
-    if not (reported and index.exists() and index.stat().st_mtime > began):
-        site.build()
-    print(f"\nReport: {index}")
-    raise typer.Exit(pipeline.exit_status(states))
 
 
 @app.command()
 def setup(profiles: Profiles = None, settings: Set = None) -> None:
     """Install the profiles' engines and download their models."""
+    from dsv4lab import profile
+    from dsv4lab.server import engines, launcher, weights
+
     for each in [profile.load(name, settings) for name in profiles or DEFAULT_PROFILES]:
-        if not each.launches:
+        if not launcher.of(each).starts_server:
             raise BadInput(f"The profile {each.name} starts no server, so it needs no set-up.")
         python = engines.ensure(each.engine) or engines.require(each.engine)
         folder = weights.fetch(each.model)["folder"]
@@ -78,6 +35,8 @@ def setup(profiles: Profiles = None, settings: Set = None) -> None:
 @app.command()
 def use(name: ProfileName) -> None:
     """Choose the profile of every notebook that names none."""
+    from dsv4lab import notebook
+
     notebook.use(name)
 
 
@@ -92,6 +51,10 @@ def stack(
     force: Annotated[bool, Option("--force", help=STACK_FORCE_HELP)] = False,
 ) -> None:
     """Write a Docker Compose deployment of the profile, behind Caddy."""
+    from dsv4lab import profile
+    from dsv4lab.server import fitting, patching, preflight
+    from dsv4lab.tools import deploy
+
     caddyfile = deploy.caddyfile(domain, allow, allow_everyone)
     image = patching.in_image(profile.load(name, settings))
     loaded = fitting.load(name, settings, image.version if image else None)
@@ -117,8 +80,8 @@ def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     print(f"In {folder}, open notebooks/00_start_here.ipynb, or run `dsv4lab run mini`.")
 
 
-@app.command()
-def kernel(
+@app.command("kernel")
+def register_with_jupyter(
     widgets: Annotated[bool, Option("--widgets", help="If JupyterLab shows no widgets.")] = False,
 ) -> None:
     """Offer this environment as a kernel in any JupyterLab of this user. No package is touched."""
