@@ -170,6 +170,13 @@ def sections() -> list[type[ExperimentSettings]]:
     return [section for experiment in every().values() for section in experiment.settings]
 
 
+@functools.cache
+def removed() -> set[str]:
+    """The stages whose notebook ships, and whose code has been deleted."""
+    notebooks = workspace.shipped("notebooks").glob("[0-9]*.ipynb")
+    return {_stage_name(path.name) for path in notebooks} - every().keys()
+
+
 def helper_kinds() -> set[str]:
     """The kinds of record that only prepare other requests, or sum them up."""
     return {"counting"}.union(*(experiment.helper_kinds for experiment in every().values()))

@@ -5,8 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,11 @@ from dsv4lab.base import files
 from dsv4lab.base.files import Json, expand, section
 from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.profile import flags, launch_paths, schema, secret_flags
+from dsv4lab.profile import flags, layers, schema
+from dsv4lab.profile.layers import Settings as Settings
 from dsv4lab.profile.schema import Profile as Profile
 from dsv4lab.profile.sections import ANY_NAME, KeyPath, Mark
 
-Settings = Mapping[str, Any] | Iterable[str] | str | None
 MAX_EXTENDS = 8
 # The environment variables that set a key, unless model.from_variables is false.
 VARIABLES = {
@@ -33,9 +32,7 @@ VARIABLES = {
     "SERVED_MODEL_NAME": "model.served_name",
     "MAX_MODEL_LEN": "engine.flags.max-model-len",
 }
-FLAGS = (("engine", "flags"), ("releases", "flags"))
 ENDINGS = (".yaml", ".yml")
-HUBS = {"huggingface", "modelscope"}
 
 
 def names() -> list[str]:
@@ -48,7 +45,8 @@ def find(name: str | Path, child: Path | None = None) -> Path:
 
     `child` is a profile that extends it. The search then starts in that folder, and skips `child`.
     """
-    name, beside = str(name), child.parent if child else Path.cwd()
+    name = str(name)
+    beside = child.parent if child else Path.cwd()
     spellings = [stem + end for stem in (name, name.replace("_", "-")) for end in ENDINGS]
     for folder in (beside, *_own_folders(), workspace.shipped("params")):
         for path in (folder / expand(name), *(folder / spelling for spelling in spellings)):
@@ -75,20 +73,21 @@ def written(value: object) -> str:
 def load(profile: str | Path, settings: Settings = None) -> Profile:
     """The profile with this name or path, with `settings` (KEY=VALUE, or a mapping) on top."""
     path = find(profile)
-    data, changes = _read(path, ()), _pairs(settings)
-    changed = _apply(data, changes)
+    data = _read(path, ())
+    changes = layers.pairs(settings)
+    changed = layers.apply(data, changes)
     # Variables would hide a malformed section from the schema.
     their_sections = {key.partition(".")[0] for key in variables({}).values()} - {"engine"}
     well_formed = all(isinstance(changed.get(key) or {}, dict) for key in their_sections)
     switch = str(section(changed, "model").get("from_variables")).lower()
     if well_formed and switch not in ("false", "no", "off", "0"):
-        changed = _apply(_with_variables(data), changes)
+        changed = layers.apply(_with_variables(data), changes)
     return _checked(changed, path.name)
 
 
 def change(profile: Profile, settings: Settings) -> Profile:
     """A copy of `profile` with `settings` applied, checked like any other."""
-    changed = _apply(profile.model_dump(mode="json"), _pairs(settings))
+    changed = layers.apply(profile.model_dump(mode="json"), layers.pairs(settings))
     return _checked(changed, f"profile {profile.name}")
 
 
@@ -127,7 +126,8 @@ def placed_arms(profile: Profile) -> Iterable[tuple[str, str, Json]]:
 
 def value(profile: Profile, dotted_key: str) -> Any:
     """The setting with this key, or None."""
-    return flags.at(profile.model_dump(mode="json"), dotted_key)
+    its_section = profile.model_dump(mode="json", include={dotted_key.partition(".")[0]})
+    return flags.at(its_section, dotted_key)
 
 
 def holders(data: Json, dotted_key: str) -> Iterable[tuple[Json, str]]:
@@ -157,7 +157,8 @@ def differences(first: Profile, second: Profile) -> dict[str, tuple[Any, Any]]:
 def _unlike(old: Json, new: Json, prefix: str) -> Iterable[tuple[str, tuple[Any, Any]]]:
     """Each key that differs. A removed mapping is named whole, as `--set` would remove it."""
     for key in old | new:
-        before, after = old.get(key), new.get(key)
+        before = old.get(key)
+        after = new.get(key)
         if isinstance(after, dict) and isinstance(before, dict | None):
             yield from _unlike(before or {}, after, f"{prefix}{key}.")
         elif before != after:
@@ -184,27 +185,29 @@ def _read(path: Path, children: tuple[Path, ...]) -> Json:
     raw = values.parse(files.read_text(path, values.MAX_BYTES), path.name)
     if not isinstance(raw, dict):
         raise BadInput(f"{path.name} must hold settings as 'key: value' lines.")
-    data: Json = secret_flags.lifted(launch_paths.resolved(_canonical(raw, ()), path.parent))
+    data = layers.normalised(raw, path.parent)
     if path.parent == workspace.shipped("params").resolve():
-        data = _installed(data, "extends")
-    for name, key in schema.paths(Mark.PATH):
-        if isinstance(given := section(data, name).get(key), str):
-            data[name][key] = _beside(path, given)
-    for dotted in schema.keys(Mark.PATHS):
-        for holder, key in holders(data, dotted):
-            if isinstance(named := values.paths(holder[key]), list):
-                holder[key] = [_beside(path, str(each)) for each in named]
+        data = {name: data[name] for name in data if name not in experiments.removed()}
+    _resolve_paths(data, path)
     data.setdefault("name", re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:64])
     parent = data.pop("extends", None)
     if not isinstance(parent, str | None):
         raise BadInput(f"{path.name}: 'extends' takes one profile's name or path.")
-    return _layered({} if parent is None else _read(find(parent, path), (*children, path)), [data])
+    inherited = {} if parent is None else _read(find(parent, path), (*children, path))
+    return layers.layered(inherited, [data])
 
 
-def _installed(data: Json, *kept: str) -> Json:
-    """Our own data, less the sections of experiments that have been removed."""
-    known = {*schema.whole().model_fields, *kept}
-    return {name: settings for name, settings in data.items() if name in known}
+def _resolve_paths(data: Json, file: Path) -> None:
+    """Let each path in a profile's raw data start from the folder of its file."""
+    for name, key in schema.paths(Mark.PATH):
+        given = section(data, name).get(key)
+        if isinstance(given, str):
+            data[name][key] = _beside(file, given)
+    for dotted in schema.keys(Mark.PATHS):
+        for holder, key in holders(data, dotted):
+            listed = values.paths(holder[key])
+            if isinstance(listed, list):
+                holder[key] = [_beside(file, str(each)) for each in listed]
 
 
 def _beside(profile: Path, given: str) -> str:
@@ -215,113 +218,19 @@ def _beside(profile: Path, given: str) -> str:
     return str(profile.parent / expand(expanded))
 
 
-def _spell(key: str, under: tuple[str, ...]) -> str:
-    """The one spelling of a key. Names that the user or another program chose stay as they are."""
-    key = key.strip()
-    if under == ("model", "overrides") or (under[:1] == ("experiments",) and len(under) == 2):
-        return key.replace("-", "_")
-    if _holds_names(under):
-        return key
-    return key.replace("-", "_").lower()
-
-
-def _holds_names(path: KeyPath) -> bool:
-    """Whether the keys at this path are names that someone chose, and not settings of ours."""
-
-    def starts_with(pattern: KeyPath) -> bool:
-        return len(path) >= len(pattern) and all(map(fnmatchcase, path, pattern))
-
-    is_in_a_mapping = any(map(starts_with, schema.paths(dict)))
-    is_a_section = any(
-        len(known) == len(path) and starts_with(known) for known in schema.sections()
-    )
-    return is_in_a_mapping and not is_a_section
-
-
-def _canonical(value: Any, under: tuple[str, ...]) -> Any:
-    """A value with each key in its one spelling. `under` is the path to the value."""
-    if under[:1] == ("experiments",) and len(under) > 2:
-        return value  # the user's own data
-    if isinstance(value, list):
-        return [_canonical(item, under) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    result: Json = {}
-    for key, item in value.items():
-        name = _spell(str(key), under)
-        if under in FLAGS:
-            name, item = flags.setting(name, item)
-        if name in result:
-            raise BadInput(f"'{'.'.join((*under, name))}' is given twice, in two spellings.")
-        result[name] = _canonical(item, (*under, name))
-    return result
-
-
-def _merge(base: Json, top: Json) -> Json:
-    merged = values.merged(base, top)
-    if given := section(top, "engine", "flags"):
-        own = flags.merged(section(base, "engine", "flags"), given)
-        merged["engine"] = merged["engine"] | {"flags": own}
-    return merged
-
-
-def _pairs(settings: Settings) -> list[tuple[str, Any]]:
-    if isinstance(settings, Mapping):
-        return list(settings.items())
-    if isinstance(settings, str):
-        settings = re.split(r"\s+(?=[\w.+-]+=)", settings.strip())
-    pairs = []
-    for setting in filter(None, settings or ()):
-        key, equals, text = str(setting).partition("=")
-        if not equals or not key.strip():
-            raise BadInput(f"'{str(setting)[:60]}' is not KEY=VALUE, such as needle.lengths=2K,8K.")
-        pairs.append((key, values.parse(text, f"The value of {key[:80]}")))
-    return pairs
-
-
-def _apply(data: Json, changes: Iterable[tuple[str, Any]]) -> Json:
-    layers = []
-    for key, value in changes:
-        parts = values.check_key(f"engine.flags.{key}" if key.startswith("-") else key).split(".")
-        if tuple(_spell(part, ()) for part in parts[:2]) in FLAGS and parts[2:]:
-            parts[2:] = [".".join(parts[2:])]  # a dotted flag is one key
-        for part in reversed(parts):
-            value = {part: value}
-        values.check(value, f"The value of {key[:80]}")
-        layers.append(secret_flags.lifted(launch_paths.resolved(_canonical(value, ()), Path())))
-    return _layered(data, layers)
-
-
-def _layered(base: Json, layers: list[Json]) -> Json:
-    """Merge layers onto `base`. A new hub drops its revision, and a flag beats its `releases`."""
-    top = functools.reduce(values.merged, layers, Json())
-    merged = functools.reduce(_merge, layers, base)
-    sources = {str(section(data, "model").get("source")).lower() for data in (base, merged)}
-    if sources == HUBS and "revision" not in section(top, "model"):
-        merged = _merge(merged, {"model": {"revision": None}})  # it was the other hub's commit
-    given = section(top, "engine", "flags")
-    if given and "releases" not in top and isinstance(base.get("releases"), list):
-        merged = merged | {"releases": [_without(given, entry) for entry in base["releases"]]}
-    return merged
-
-
-def _without(given: Json, release: Any) -> Any:
-    own = section(release, "flags")
-    return release | {"flags": flags.yielding(own, given)} if own else release
-
-
 def _with_variables(data: Json) -> Json:
     keys = variables(data)
     given = {name: value for name in keys if (value := os.environ.get(name, "").strip())}
     changes: list[tuple[str, Any]] = [(keys[name], value) for name, value in given.items()]
     if "MODEL_ID" in given and given["MODEL_ID"] != section(data, "model").get("id"):
         changes.append(("model.revision", None))  # the pin was the other model's
-    return _apply(data, changes)
+    return layers.apply(data, changes)
 
 
 def from_a_run(data: Json, origin: str) -> Profile:
     """A run's profile. It has a section for each experiment that was installed at the time."""
-    return from_json(_installed(data), origin)
+    installed = schema.whole().model_fields
+    return from_json({name: data[name] for name in data if name in installed}, origin)
 
 
 def from_json(data: Json, origin: str) -> Profile:
@@ -340,35 +249,8 @@ def _checked(data: Json, origin: str) -> Profile:
     try:
         return schema.whole().model_validate(data)
     except ValidationError as error:
-        problems = [_explain(problem) for problem in error.errors()[:20]]
+        from dsv4lab.profile.mistakes import explain
+
+        problems = [explain(problem, variables({})) for problem in error.errors()[:20]]
     separator = " " if len(problems) == 1 else "\n  "
     raise BadInput(f"{origin}:{separator}{separator.join(problems)}")
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    path = [str(part) for part in problem["loc"] if not isinstance(part, int)]
-    key = ".".join(path)
-    if problem["type"] == "extra_forbidden":
-        every = schema.every_path()
-        as_deep = [k for k in every if len(k) == len(path)]
-        siblings = [k[-1] for k in as_deep if all(map(fnmatchcase, path, k[:-1]))]
-        if len(path) == 1:
-            siblings.append("extends")
-        elsewhere = [".".join(k) for k in every if k[-1] == path[-1] and "*" not in k]
-        if path[-1] == "index_topk":
-            elsewhere = ["model.overrides.index_topk"]
-        hint = f" Did you mean '{elsewhere[0]}'?" if len(elsewhere) == 1 else ""
-        hint = hint or suggest(path[-1], siblings) or f" Known here: {', '.join(siblings)}."
-        return f"unknown key '{key[:100]}'.{hint}"
-    if problem["type"] == "value_error":
-        message = str(problem["ctx"]["error"])
-    elif problem["type"] == "missing":
-        message = "is missing"
-    elif problem["type"] in ("model_type", "dict_type"):
-        message = "must hold 'key: value' lines, with a space after each colon"
-    else:
-        message = f"{problem['msg'].removeprefix('Input ')}, not {str(problem['input'])[:60]!r}"
-    variable = next((n for n, k in variables({}).items() if k.startswith(key) and key), None)
-    if variable and os.environ.get(variable, "\0") in message:
-        message += f" (from {variable})"
-    return f"{key}: {message}." if key else f"{message}."

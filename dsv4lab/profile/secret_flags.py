@@ -31,8 +31,11 @@ def lifted(data: Any, key: str = "") -> Any:
     elif ".flags." in key and name not in SECRET_FLAGS and type(data) is not bool and data:
         text = str(data)
         whole = credentials.names_one(name, text) and (isinstance(data, str) or "passw" in name)
-        for start, end in reversed(privacy.merged([(0, len(text))] if whole else _found(text))):
-            data = text = f"{text[:start]}${{{_put_aside(name, text[start:end])}}}{text[end:]}"
+        spans = [(0, len(text))] if whole else _found(text)
+        for start, end in reversed(privacy.merged(spans)):
+            variable = _put_aside(name, text[start:end])
+            text = f"{text[:start]}${{{variable}}}{text[end:]}"
+            data = text
     return data
 
 

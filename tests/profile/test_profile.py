@@ -389,3 +389,11 @@ def test_quoted_text_and_a_text_block_stay_as_they_are(text, indent, gap):
     lines += [f"{indent}first", f"{indent}\tx{text}x"]
     read = values.parse("top:\n" + "".join(f"{indent}{line}\n" for line in lines), "x")
     assert read["top"] == {"double": text, "single": [text], "block": f"first\n\tx{text}x\n"}
+
+
+def test_a_mistyped_section_is_refused_in_the_folder_of_the_shipped_profiles(tmp_path, monkeypatch):
+    shipped = workspace.shipped
+    (tmp_path / "mine.yaml").write_text("engine: {kind: external}\nneddle: {lengths: 1K}\n")
+    monkeypatch.setattr(workspace, "shipped", lambda n: tmp_path if n == "params" else shipped(n))
+    with pytest.raises(BadInput, match="Did you mean 'needle'"):
+        profile.load("mine")
