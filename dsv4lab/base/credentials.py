@@ -89,7 +89,6 @@ LOGIN = re.compile(
          (?=@(?!sha256:){HOST})""",
     re.VERBOSE | re.ASCII,
 )
-LONG_WORD = re.compile(r"(?<![\w+/=-])(?!_Z)[\w-]{24,512}(?![\w+/])", re.ASCII)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -142,11 +141,12 @@ def names_one(name: str, value: str) -> bool:
     return sure is not None and not _is_harmless(value) and _looks_like_one(value)
 
 
-def _follows(name: str, found: re.Match[str], value: str, quoted: bool) -> bool:
+def _follows(name: str, label: re.Match[str], value: str, quoted: bool) -> bool:
     """Whether a value that follows a secret name in some text is a credential."""
-    between, sign = found["between"], found["sign"]
+    between = label["between"]
+    sign = label["sign"]
     is_variable = name.isupper() and "_" in name and " =" not in between
-    sure, is_password = _is_sure(name, is_variable), "passw" in name.lower()
+    sure = _is_sure(name, is_variable)
     if _is_harmless(value):
         return False
     if is_variable and not variable_holds_one(name, value):
@@ -158,53 +158,51 @@ def _follows(name: str, found: re.Match[str], value: str, quoted: bool) -> bool:
         return bool(spoken) and "," not in between and _looks_like_one(value)
     is_code = CODE.fullmatch(value[:200]) or value.rstrip(")").lower() in name.lower()
     is_prose = between != "=" and re.fullmatch(r"[A-Za-z]{,15}\W*", value)
-    may_be_either = not is_password or re.match(r"[\w.]*passw|[a-z_.]+[(\[]", value)
+    # A password may be any word, so only the plainest code is taken for code.
+    may_be_either = "passw" not in name.lower() or re.match(r"[\w.]*passw|[a-z_.]+[(\[]", value)
     if not quoted and (is_code or is_prose) and may_be_either:
         return False
     return bool(sure) or _looks_like_one(value)
 
 
 def _named(text: str) -> Iterator[Span]:
+    """Where a credential follows its name, as in `--api-key X` or `"password": "X"`."""
     done = 0
-    for found in NAMED.finditer(text):
-        start = found.start()
-        in_a_word = not found["sign"] and found[0].islower() and text[start - 1 : start].islower()
+    for label in NAMED.finditer(text):
+        start = label.start()
+        in_a_word = not label["sign"] and label[0].islower() and text[start - 1 : start].islower()
         if start < done or in_a_word:
             continue
         before = NAME_BEFORE.search(text[max(start - 40, 0) : start])
-        name = f"{before and before[0]}{found[0]}"
-        if _is_sure(name, True) is None or not (given := VALUE.match(text, found.end("between"))):
+        name = f"{before and before[0]}{label[0]}"
+        if _is_sure(name, variable=True) is None:
+            continue
+        given = VALUE.match(text, label.end("between"))
+        if not given:
             continue
         value = given["value"].partition("&")[0] if name[0] in "?&" else given["value"]
-        if _follows(name, found, value, bool(given["quote"])):
-            yield given.start("value"), (done := given.start("value") + len(value))
+        if _follows(name, label, value, quoted=bool(given["quote"])):
+            done = given.start("value") + len(value)
+            yield given.start("value"), done
             while given["list"] and (item := NEXT_ITEM.match(text, done)):
-                yield item.start(1), (done := item.end(1))
+                done = item.end(1)
+                yield item.span(1)
         elif len(value) > 500:  # or each name within it would read all of it again
             done = given.end() - 100
 
 
 def find(text: str) -> list[Span]:
     """Where the text holds a credential by its shape, or as the login of a URL."""
-    shaped = (each for shape in SHAPES for each in shape.finditer(text))
-    spans = [m.span(m.lastindex or 0) for m in shaped if not IN_A_WORD.match(text, m.start())]
-    spans += [each.span() for each in LOGIN.finditer(text)] if "@" in text else []
+    spans = []
+    for shape in SHAPES:
+        for match in shape.finditer(text):
+            if not IN_A_WORD.match(text, match.start()):
+                spans.append(match.span(match.lastindex or 0))
+    if "@" in text:
+        spans += [match.span() for match in LOGIN.finditer(text)]
     return [span for span in spans if not STAND_IN.fullmatch(text, *span)]
 
 
 def find_all(text: str) -> list[Span]:
     """Like `find`, and also what follows a secret name. The places may overlap."""
     return [*find(text), *_named(text)] if len(text) >= 8 else []
-
-
-def random_words(text: str) -> Iterator[Span]:
-    """Long words that mix capitals, small letters and digits by chance, as generated keys do.
-
-    A hash has no capitals, and a name in code changes between the three far less often.
-    """
-    for found in LONG_WORD.finditer(text):
-        for part in re.findall(r"[A-Za-z0-9]{24,}", found[0]):
-            runs = [re.findall(kind, part) for kind in ("[A-Z]+", "[a-z]+", r"\d+")]
-            varied = all(len(set("".join(letters))) >= 4 for letters in runs[:2])
-            if varied and runs[2] and len(runs[0]) >= 4 and sum(map(len, runs)) >= len(part) / 2:
-                yield found.span()

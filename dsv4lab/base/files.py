@@ -1,17 +1,15 @@
 """Reading text as people save it, and writing so that a crash leaves no half file."""
 
-import codecs
 import contextlib
 import errno
 import gc
 import hashlib
 import json
 import os
-import re
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import yaml
 
@@ -22,9 +20,21 @@ T = TypeVar("T")
 JSON_LIMIT_BYTES = 64 << 20
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
-ASCII = bytes(range(128))
-UTF8_WIDE = re.compile(rb"[\xe2-\xe9\xef][\x80-\xbf]{2}")  # Chinese, and the blocks of a bar
-GBK_COMMON = re.compile(rb"[\xa1-\xa3\xb0-\xd7][\xa1-\xfe]")  # punctuation, and 3,755 characters
+UTF_8 = "utf-8-sig"  # with or without a BOM
+# The encodings that we read, the preferred first: charset-normalizer's name, and Python's codec.
+ENCODINGS = {
+    "ascii": UTF_8,
+    "utf_8": UTF_8,
+    "utf_16": "utf-16",
+    "gb18030": "gb18030",  # it includes GBK
+    "utf_16_le": "utf-16-le",
+    "utf_16_be": "utf-16-be",
+}
+# For a file, the library judges how much each reading looks like text. Only that tells UTF-16 with
+# no BOM from UTF-8, and Latin-1 from GBK. Its default threshold, 0.2, refuses some short files.
+FOR_A_FILE: Json = {"cp_isolation": list(ENCODINGS), "threshold": 0.5}
+# A program's output can look like anything. With no sample to judge, valid UTF-8 is always UTF-8.
+FOR_OUTPUT: Json = {"cp_isolation": ["utf_8", "gb18030"], "steps": 1, "chunk_size": 0}
 
 
 def expand(path: str | Path) -> Path:
@@ -32,38 +42,32 @@ def expand(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def encoding_of(head: bytes) -> str:
-    """The encoding that a file's first bytes point to."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    sample = head[:400]
-    for name, high_bytes in (("utf-16-le", sample[1::2]), ("utf-16-be", sample[::2])):
-        if len(sample) / 4 < high_bytes.count(0) > 0.9 * sample.count(0):
-            return name
-    return "utf-8-sig"
+def encoding_of(data: bytes, options: Json = FOR_A_FILE) -> str | None:
+    """The codec that reads these bytes. None if they are not UTF-8, UTF-16 or GB18030."""
+    from charset_normalizer import from_bytes
 
-
-def as_gbk(data: bytes) -> str | None:
-    """The text of bytes that are not UTF-8, if they read as Chinese in GBK or GB18030.
-
-    Latin-1 and damaged UTF-8 often decode as GBK too, but into rare characters that stand alone.
-    """
-    high = len(data.translate(None, ASCII))
-    if 3 * len(UTF8_WIDE.findall(data)) > 0.7 * high:
-        return None
-    common = 2 * len(GBK_COMMON.findall(data))
-    with contextlib.suppress(UnicodeDecodeError):
-        if common > high / 2 and re.search(rb"[\x81-\xfe]{4}", data):
-            return data.decode("gb18030").removeprefix("\ufeff")
-    return None
+    names = {match.encoding for match in from_bytes(data, preemptive_behaviour=False, **options)}
+    return next((codec for name, codec in ENCODINGS.items() if name in names), None)
 
 
 def as_text(data: bytes) -> str:
-    """The text of bytes that a program wrote. What is not text becomes replacement marks."""
-    return data.decode(encoding_of(data), errors="replace")
+    """The text that a program wrote, in UTF-8 or GBK. Other bytes become replacement marks.
+
+    Unless all of it is UTF-8, each line is read by itself. So a stray byte harms only its own line,
+    and programs that share a log may each use their own encoding.
+    """
+    if data.isascii():  # which spares the library's import
+        return data.decode()
+    encoding = encoding_of(data, FOR_OUTPUT)
+    if encoding != UTF_8:
+        lines = data.splitlines(keepends=True)
+        if len(lines) > 1:
+            return "".join(map(as_text, lines))
+    return data.decode(encoding or UTF_8, errors="replace")
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
+    """The text of a file that a person saved, in UTF-8, UTF-16 or GBK, with plain line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(limit_bytes + 1)
@@ -71,13 +75,12 @@ def read_text(path: Path, limit_bytes: int) -> str:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > limit_bytes:
         raise BadInput(f"{path} is over the limit of {limit_bytes:,} bytes.")
-    try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError as error:
-        text = as_gbk(data) or ""
-        if not text:
-            where = f"{path}, line {len(data[: error.start + 1].splitlines())}"
-            raise BadInput(f"{where}: not UTF-8 text. Save the file as UTF-8.") from None
+    encoding = encoding_of(data)
+    if encoding is None:
+        readable_start = data.decode(errors="replace").partition("\ufffd")[0]
+        line = readable_start.count("\n") + 1
+        raise BadInput(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.")
+    text = data.decode(encoding).removeprefix("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -152,7 +155,8 @@ def map_named_text(
         }
     if isinstance(data, list | tuple):  # long lists of floats are common, and are spared the calls
         return [
-            v if type(v) is float else map_named_text(v, change, keep, drop, name) for v in data
+            item if type(item) is float else map_named_text(item, change, keep, drop, name)
+            for item in data
         ]
     return data
 
@@ -189,28 +193,6 @@ def write(path: Path, content: str | bytes, durable: bool = False) -> None:
             draft.unlink(missing_ok=True)
 
 
-def copy_into(source: Path, target: Path) -> None:
-    """Copy a folder's files into another. Hidden ones, which may vouch for the rest, go last."""
-    for path in sorted(source.rglob("*"), key=lambda path: path.name.startswith(".")):
-        if path.is_file():
-            write(target / path.relative_to(source), path.read_bytes())
-
-
-def require_ours(folder: Path, marker: str | None, what: str, ignore: Collection[str] = ()) -> None:
-    """Refuse to write `what`, such as "a report", into a folder that holds the user's files.
-
-    A folder with the file `marker` is ours. Hidden files, and the names in `ignore`, do not count.
-    With no marker the folder must be quite empty.
-    """
-    held = {path.name for path in folder.glob("[!.]*" if marker else "*")} - set(ignore)
-    if not held and not folder.is_file():
-        return
-    if not marker:
-        raise BadInput(f"{folder} is not empty. Choose another folder with --out.")
-    if not (folder / marker).exists():
-        raise BadInput(f"{folder} holds something other than {what}. Choose an empty folder.")
-
-
 def json_text(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
@@ -225,7 +207,13 @@ def digest(*values: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def checksums(contents: Iterable[tuple[str, bytes]]) -> bytes:
-    """A SHA256SUMS file for these names and contents, in their order."""
-    lines = (f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in contents)
-    return "".join(lines).encode()
+if TYPE_CHECKING:
+    from dsv4lab.base.folders import checksums as checksums
+    from dsv4lab.base.folders import copy_into as copy_into
+    from dsv4lab.base.folders import require_ours as require_ours
+else:
+
+    def __getattr__(name):
+        if name not in ("checksums", "copy_into", "require_ours"):
+            raise AttributeError(name)
+        return getattr(__import__("dsv4lab.base.folders").base.folders, name)

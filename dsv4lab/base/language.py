@@ -1,6 +1,11 @@
-"""The workbench's words in Chinese. zh.yaml is keyed by the English.
+"""The workbench's words in Chinese. Each zh.yaml is keyed by the English.
 
-What has no translation stays in English.
+A sentence is stored with its template and its values, and is translated by that template:
+
+    say("Only {count} were ever open at once.", count=3)    最多只有 3 个连接同时打开。
+
+A figure's label, a cell and some old records are plain text. `phrase` looks such text up whole, and
+then tries the keys that have holes, such as "{:n} tokens". What has no Chinese stays in English.
 """
 
 import functools
@@ -9,12 +14,14 @@ from typing import Any
 
 from dsv4lab import workspace
 from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.conclusion import fill
 
 LANGUAGES = ("en", "zh")
 HOLES = {"{}": "(.+?)", "{:n}": r"(\d[\d.,]*[KM]?)"}  # in a key: any text, and a number
+HOLE = re.compile(r"(\{(?::n)?\})")
 # These values of a sentence are our own words, though they are stored as plain text.
-OURS = ("hardware", "engine", "what", "fault", "credit", "detail")
+OUR_VALUES = ("hardware", "engine", "what", "fault", "credit", "detail")
 LONGEST_PHRASE = 400
 
 
@@ -27,12 +34,28 @@ def chinese() -> dict[str, str]:
     return lines
 
 
-@functools.cache
-def _patterns() -> list[tuple[re.Pattern[str], str]]:
-    keys = sorted((k for k in chinese() if any(hole in k for hole in HOLES)), key=len, reverse=True)
-    parts = (re.split(r"(\{(?::n)?\})", key) for key in keys)
-    patterns = ("".join(HOLES.get(part) or re.escape(part) for part in each) for each in parts)
-    return [(re.compile(each), chinese()[key]) for each, key in zip(patterns, keys, strict=True)]
+def translate(code: str, said: Any) -> str:
+    """A phrase, a stored sentence, or a mapping of languages to an author's own texts."""
+    if hasattr(said, "to_json"):
+        said = said.to_json()
+    if not isinstance(said, dict):
+        return phrase(str(said)) if code == "zh" else str(said)
+    if "template" in said:
+        return _sentence(said) if code == "zh" else str(said["text"])
+    any_language = next(iter(said.values()))
+    return str(said.get(code) or any_language)
+
+
+def _sentence(stored: Json) -> str:
+    """A stored sentence in Chinese."""
+    values = dict(stored["values"])
+    for name, value in values.items():
+        if type(value) is dict or (name in OUR_VALUES and type(value) is str):
+            values[name] = translate("zh", value)
+    try:  # a run's own template is never formatted, since a run may come from anyone
+        return fill(chinese()[stored["template"]], values)
+    except (KeyError, ValueError, IndexError):
+        return phrase(str(stored["text"]))
 
 
 def phrase(text: str) -> str:
@@ -41,30 +64,27 @@ def phrase(text: str) -> str:
         return chinese()[text]
     if "\n" in text:
         return "\n".join(map(phrase, text.split("\n")))
-    for end in reversed([found.end() for found in re.finditer(r"\. ", text[:LONGEST_PHRASE])]):
-        if text[: end - 1] in chinese():  # a fix is several of our sentences
-            return phrase(text[: end - 1]) + phrase(text[end:])
-    for pattern, translated in _patterns() if len(text) <= LONGEST_PHRASE else ():
-        if found := pattern.fullmatch(text):
-            return translated.format(*map(phrase, found.groups()))
+    if first := _known_start(text):  # a fix is several of our sentences
+        return phrase(first) + phrase(text.removeprefix(f"{first} "))
+    if len(text) <= LONGEST_PHRASE:
+        for pattern, translated in _keys_with_holes():
+            if match := pattern.fullmatch(text):
+                return translated.format(*map(phrase, match.groups()))
     return text
 
 
-def translate(code: str, said: Any) -> str:
-    """A phrase, a stored sentence, or a mapping of languages to an author's own texts."""
-    if hasattr(said, "to_json"):
-        said = said.to_json()
-    if not isinstance(said, dict):
-        return phrase(str(said)) if code == "zh" else str(said)
-    if "template" not in said:
-        return str(said.get(code) or next(iter(said.values())))
-    if code != "zh":
-        return str(said["text"])
-    values = {
-        name: translate(code, v) if type(v) is dict or (name in OURS and type(v) is str) else v
-        for name, v in said["values"].items()
-    }
-    try:  # a run's own template is never formatted, since a run may come from anyone
-        return fill(chinese()[said["template"]], values)
-    except (KeyError, ValueError, IndexError):
-        return phrase(str(said["text"]))
+def _known_start(text: str) -> str | None:
+    """The longest run of whole sentences that starts the text and has a line in Chinese."""
+    stops = re.finditer(r"\.(?= )", text[:LONGEST_PHRASE])
+    starts = [text[: stop.end()] for stop in stops]
+    return next((start for start in reversed(starts) if start in chinese()), None)
+
+
+@functools.cache
+def _keys_with_holes() -> list[tuple[re.Pattern[str], str]]:
+    """A pattern for each key that has holes, with its Chinese. The longest key comes first."""
+    patterns = []
+    for key in sorted(filter(HOLE.search, chinese()), key=len, reverse=True):
+        parts = [HOLES.get(part) or re.escape(part) for part in HOLE.split(key)]
+        patterns.append((re.compile("".join(parts)), chinese()[key]))
+    return patterns

@@ -4,7 +4,6 @@ Directories are real and each file is its own link, so nothing written in the tr
 original. Deleting the tree undoes everything.
 """
 
-import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,53 +29,69 @@ class Built:
 
 def listing(source: Path, prefix: str = "", bytecode: bool = False) -> dict[str, Path]:
     """The files under `source`, by relative name. Hidden ones are left out."""
-    found, skipped = {}, None if bytecode else "__pycache__"
+    paths = {}
+    skipped = None if bytecode else "__pycache__"
     for folder, subfolders, names in os.walk(source, followlinks=True):
         subfolders[:] = [name for name in subfolders if name[0] != "." and name != skipped]
         inside = prefix + folder[len(str(source)) + 1 :]
         for name in names:
             if name[0] != ".":
-                found[f"{inside}/{name}".replace("//", "/").lstrip("/")] = Path(folder, name)
-    return found
+                relative = f"{inside}/{name}".replace("//", "/").lstrip("/")
+                paths[relative] = Path(folder, name)
+    return paths
 
 
 def overlaps(first: Path, second: Path) -> bool:
-    first, second = first.resolve(), second.resolve()
+    """Whether one of the two folders lies in the other."""
+    first = first.resolve()
+    second = second.resolve()
     return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def build(tree: Path, links: Mapping[str, Path], real: Mapping[str, bytes]) -> Built:
     """Bring `tree` to this content. A file in it that we did not make is set aside, not lost."""
     built = Built(tree, sorted(links.keys() - real.keys()))
+    wanted = {*links, *real}
     with FileLock(tree / ".dsv4lab-lock"):
-        ours = set(files.read_json(tree / MANIFEST)["files"] if (tree / MANIFEST).exists() else ())
-        wanted = {*links, *real}
+        manifest = tree / MANIFEST
+        ours = set(files.read_json(manifest)["files"]) if manifest.exists() else set()
         for folder in {(tree / name).parent for name in wanted}:
             _make_real_folder(tree, folder)
         for name in sorted(wanted):
             path = tree / name
-            if path.is_symlink():
-                if name not in real and path.readlink() == links[name]:
-                    continue
-            elif name in real and path.is_file() and path.read_bytes() == real[name]:
+            content = real[name] if name in real else links[name]
+            if _already_is(path, content):
                 continue
-            elif path.exists() and name not in ours:
-                spares = (Path(f"{path}{'.orig' * times}") for times in itertools.count(1))
-                spare = next(spare for spare in spares if not spare.exists())
-                built.set_aside.append(path.rename(spare).name)
+            if not path.is_symlink() and path.exists() and name not in ours:
+                built.set_aside.append(_set_aside(path))
             path.unlink(missing_ok=True)
-            if name in real:
-                files.write(path, real[name])
+            if isinstance(content, bytes):
+                files.write(path, content)
             else:
-                path.symlink_to(links[name])
+                path.symlink_to(content)
             built.changed.append(name)
         dangling = {path.name for path in tree.iterdir() if not path.exists()}
         for name in sorted((ours | dangling) - wanted):
             (tree / name).unlink(missing_ok=True)
             built.changed.append(name)
         if ours != wanted:
-            files.write_json(tree / MANIFEST, {"files": sorted(wanted)})
+            files.write_json(manifest, {"files": sorted(wanted)})
     return built
+
+
+def _already_is(path: Path, content: bytes | Path) -> bool:
+    """Whether the path is a real file with these bytes, or a link to this path."""
+    if path.is_symlink():
+        return path.readlink() == content
+    return isinstance(content, bytes) and path.is_file() and path.read_bytes() == content
+
+
+def _set_aside(path: Path) -> str:
+    """Rename a file to NAME.orig, or to NAME.orig.orig if that is taken. Return its new name."""
+    spare = Path(f"{path}.orig")
+    while spare.exists():
+        spare = Path(f"{spare}.orig")
+    return path.rename(spare).name
 
 
 def _make_real_folder(tree: Path, folder: Path) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dsv4lab.base.language import phrase, translate
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.conclusion import Sentence
 from dsv4lab.errors import BadInput
 
@@ -30,11 +30,13 @@ def _font() -> str:
 
 def offer_font() -> None:
     """Let matplotlib fall back on our font, if it is loaded. The user's fonts come first."""
-    if (mpl := sys.modules.get("matplotlib")) and _font() not in mpl.rcParams["font.family"]:
+    mpl = sys.modules.get("matplotlib")
+    if mpl and _font() not in mpl.rcParams["font.family"]:
         mpl.rcParams["font.family"] = [*mpl.rcParams["font.family"], FONT]
 
 
 def _is_wide(text: str) -> bool:
+    """Whether the text has Chinese, or other characters of double width."""
     return max(text, default="") >= FIRST_CJK
 
 
@@ -52,14 +54,16 @@ def _reworded(figure: Any, reword: Reword) -> Iterator[None]:
             ticks.update(labels)
             old = axis.major.formatter
             given = old.format_ticks(axis.get_majorticklocs())
-            if (changed := [reword(label) for label in given]) != given:
+            changed = [reword(label) for label in given]
+            if changed != given:
                 undo.callback(setattr, axis.major, "formatter", old)
                 axis.major.formatter = FixedFormatter(changed)
                 axis.get_majorticklabels()
         for text in figure.findobj(Text):
-            if text not in ticks and (new := reword(text.get_text())) != text.get_text():
-                undo.callback(text.set_text, text.get_text())
-                text.set_text(new)
+            if text not in ticks:
+                old_text = text.get_text()
+                undo.callback(text.set_text, old_text)
+                text.set_text(reword(old_text))
             if _is_wide(text.get_text()) and _font() not in text.get_fontfamily():
                 text.set_fontfamily([*text.get_fontfamily(), FONT])
         yield
@@ -77,10 +81,12 @@ def save(
     """A Figure, Axes or seaborn grid as image files, with a caption under it."""
     from matplotlib.figure import Figure
 
-    figure = getattr(drawn.flat[0] if hasattr(drawn, "flat") else drawn, "figure", None)
+    first = drawn.flat[0] if hasattr(drawn, "flat") else drawn  # of an array of Axes
+    figure = getattr(first, "figure", None)
     if not isinstance(figure, Figure):
         raise BadInput(f"A figure is a Figure, an Axes or a seaborn grid, not {repr(drawn)[:80]}.")
-    wide, buffers = _is_wide(caption), {kind: io.BytesIO() for kind in kinds}
+    wide = _is_wide(caption)
+    buffers = {kind: io.BytesIO() for kind in kinds}
     lines = textwrap.fill(caption, int(figure.get_figwidth() * (13 if wide else 17)))
     look: dict[str, Any] = {"size": 7.5, "color": "#555555", "va": "top", "parse_math": False}
     look["family"] = ["DejaVu Sans", _font()] if wide else ["DejaVu Sans"]

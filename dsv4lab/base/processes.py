@@ -15,41 +15,19 @@ import time
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import Any, Self
+from typing import Any
 
 import psutil
 
+from dsv4lab.base import files
+from dsv4lab.base.process_id import ProcessId as ProcessId
+from dsv4lab.base.process_id import is_running
 from dsv4lab.workspace import NO_TELEMETRY
 
 MARK = "DSV4LAB_SERVER"
 MAX_OUTPUT_BYTES = 16 << 20
 # An engine binds its port long after we pick it, and Linux gives those from 32768 up to anyone.
 PORTS = range(20000, 30000)
-
-
-@dataclass(frozen=True)
-class ProcessId:
-    """Names one process. The start time tells it from a later one with the same pid."""
-
-    pid: int
-    started: float
-
-    @classmethod
-    def of(cls, pid: int | None = None) -> Self:
-        pid = pid or os.getpid()
-        return cls(pid, psutil.Process(pid).create_time())
-
-    def process(self) -> psutil.Process | None:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            # The start time is derived from the boot time, which moves a little with the clock.
-            if abs(process.create_time() - self.started) < 1.5 and _running(process):
-                return process
-        return None
-
-    @property
-    def alive(self) -> bool:
-        return self.process() is not None
 
 
 @dataclass(frozen=True)
@@ -98,10 +76,12 @@ def run(argv: Sequence[str], timeout_s: float, env: Mapping[str, str] | None = N
                     process.wait(2)
         out.seek(0)
         err.seek(0)
-        text, errors = (file.read(MAX_OUTPUT_BYTES).decode(errors="replace") for file in (out, err))
+        text = files.as_text(out.read(MAX_OUTPUT_BYTES))
+        errors = files.as_text(err.read(MAX_OUTPUT_BYTES))
     if status == 0:
         return Output(text)
-    last_line = ((errors.strip() or text.strip()).splitlines() or [""])[-1]
+    lines = (errors.strip() or text.strip()).splitlines()
+    last_line = lines[-1] if lines else ""
     return Output(text, f"exit status {status}: {last_line[:400]}", broken=True)
 
 
@@ -113,22 +93,16 @@ def marked(mark: str) -> dict[str, str]:
 
 def members(mark: str, leader: ProcessId | None) -> list[psutil.Process]:
     """The live processes of a server: its leader, those with its mark, and their children."""
-    found = {head} if leader and (head := leader.process()) else set()
+    head = leader.process() if leader else None
+    family = {head} if head else set()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.pid != os.getpid() and process.environ().get(MARK) == mark:
-                found.add(process)
-    for process in list(found):
+                family.add(process)
+    for process in list(family):
         with contextlib.suppress(psutil.Error):
-            found.update(process.children(recursive=True))
-    return [process for process in found if _running(process)]
-
-
-def _running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+            family.update(process.children(recursive=True))
+    return [process for process in family if is_running(process)]
 
 
 def end(mark: str, leader: ProcessId | None, grace_s: float) -> None:
@@ -140,11 +114,11 @@ def end(mark: str, leader: ProcessId | None, grace_s: float) -> None:
         _signal([head], signal.SIGTERM, grace_s)
     _signal(everyone, signal.SIGTERM, min(grace_s, 2))
     for _ in range(5):  # a dying process may have started another
-        left = [*filter(_running, everyone), *members(mark, leader)]
+        left = [*filter(is_running, everyone), *members(mark, leader)]
         if not left:
             break
         _signal(left, signal.SIGKILL, 6)
-    if head and not _running(head):
+    if head and not is_running(head):
         with contextlib.suppress(ChildProcessError):
             os.waitpid(head.pid, os.WNOHANG)
 
@@ -155,14 +129,18 @@ def _signal(processes: list[psutil.Process], number: signal.Signals, wait_s: flo
         with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
             process.send_signal(number)
     deadline = time.monotonic() + wait_s
-    while any(map(_running, processes)) and time.monotonic() < deadline:
+    while any(map(is_running, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
 def claim_port(host: str, port: int | None, promised: Container[int] = ()) -> int | None:
     """`port` if it is free, and None if it is taken. For None, a free one that is not promised."""
-    drawn = [each for each in random.SystemRandom().sample(PORTS, 100) if each not in promised]
-    for candidate in [port] if port else drawn:
+    if port:
+        candidates = [port]
+    else:
+        drawn = random.SystemRandom().sample(PORTS, 100)
+        candidates = [each for each in drawn if each not in promised]
+    for candidate in candidates:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             with contextlib.suppress(OSError):

@@ -8,7 +8,9 @@
 In a log, that prints `asking: 12 of 40, 00:31 so far, about 01:12 left` every half minute.
 """
 
+import contextlib
 import contextvars
+import io
 import sys
 import threading
 from collections.abc import Callable
@@ -39,7 +41,8 @@ class Progress:
         self._bar = tqdm(
             desc=what,
             total=total,
-            file=sys.stdout,
+            file=sys.stdout if self._has_a_terminal else io.StringIO(),  # then it only counts
+            disable=False,  # whatever TQDM_DISABLE says, since a disabled bar does not count
             leave=False,
             smoothing=0,
             miniters=0,
@@ -57,6 +60,7 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         self._thread.join()
+        self._bar.clear()  # `write` may have drawn it early, and then `close` would leave it
         self._bar.close()
 
     def advance(self, done: int = 1) -> None:
@@ -69,6 +73,7 @@ class Progress:
 
     def write(self, line: str) -> None:
         """Print a line of results, above the bar if there is one."""
+        line = privacy.mask(line)
         if self._has_a_terminal:
             self._bar.write(line, file=sys.stdout)
         else:
@@ -81,7 +86,8 @@ class Progress:
 
     def _tick(self) -> None:
         while not self._ended.wait(REDRAW_S if self._has_a_terminal else QUIET_S):
-            self._bar.set_postfix_str(privacy.redact(self._note()), refresh=False)
+            with contextlib.suppress(OSError):  # a note may look at a file that has just gone
+                self._bar.set_postfix_str(privacy.redact(self._note()), refresh=False)
             if self._has_a_terminal:
                 self._bar.update(0)
             else:

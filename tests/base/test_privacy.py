@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import dsv4lab
 from dsv4lab import profile
-from dsv4lab.base import files, privacy
+from dsv4lab.base import files, privacy, publishing
 from dsv4lab.conclusion import clip
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.lab import Lab
@@ -113,20 +113,20 @@ def test_a_planted_secret_is_masked_and_what_is_around_it_stays(seed):
             place.format("\0").split("\0")[1] + f"\n{after}"
         )
         assert privacy.mask(text) == text
-        assert privacy.redact(masked) == masked and not list(privacy.suspects(masked, "x"))
-        assert next(privacy.suspects(text, "x")).startswith(("x, line 2", "x, line 3"))
-        assert not any(part in "".join(privacy.suspects(text, "x")) for part in parts)
+        assert privacy.redact(masked) == masked and not list(publishing.suspects(masked, "x"))
+        assert next(publishing.suspects(text, "x")).startswith(("x, line 2", "x, line 3"))
+        assert not any(part in "".join(publishing.suspects(text, "x")) for part in parts)
 
 
 @pytest.mark.parametrize("text", INTACT, ids=range(len(INTACT)))
 def test_flags_code_and_needles_stay_intact(text):
-    assert privacy.Scrubber()(text) == text
+    assert publishing.Scrubber()(text) == text
 
 
 def test_a_key_with_no_name_and_no_known_shape_is_not_published():
     rng = Random(0)
     keys = ["".join(rng.choices(ALNUM, k=40)) for _ in range(200)]
-    assert sum(key in privacy.Scrubber()(f"got {key} back") for key in keys) <= 20
+    assert sum(key in publishing.Scrubber()(f"got {key} back") for key in keys) <= 20
 
 
 def test_a_cut_leaves_no_half_of_a_key(monkeypatch):
@@ -147,7 +147,7 @@ def test_a_cut_leaves_no_half_of_a_key(monkeypatch):
 )
 def test_a_name_goes_from_paths_and_never_from_flags(name, text, scrubbed, monkeypatch):
     monkeypatch.setenv("LOGNAME", name)
-    assert privacy.Scrubber()(text) == (scrubbed or text)
+    assert publishing.Scrubber()(text) == (scrubbed or text)
 
 
 @pytest.mark.parametrize(
@@ -406,12 +406,14 @@ def test_nothing_is_written_while_something_looks_like_a_credential(serve, tmp_p
         ("cases.json", '{"prompt": "Log in with password=hunter22"}', "utf-8-sig"),
         ("cases.json", '# mine\n{"prompt": "Log in with password=hunter22"}', "utf-8"),
         ("filler.txt", "Log in with password=hunter22", "utf-16"),
+        ("filler.txt", "Log in with password=hunter22", "utf-16-le"),
+        ("filler.txt", "请用密码：hunter22 登录", "gbk"),
     ],
-    ids=range(4),  # a test's id is put in a variable, where its password would become known
+    ids=range(6),  # a test's id is put in a variable, where its password would become known
 )
 def test_a_copied_file_is_scanned_however_it_was_saved(name, text, encoding, tmp_path):
     files.write(tmp_path / "bundle" / name, text.encode(encoding))
     with pytest.raises(Failed, match=f"{name}, line") as refused:
-        privacy.require_clean(tmp_path / "bundle", "The bundle")
+        publishing.require_clean(tmp_path / "bundle", "The bundle")
     assert "hunter22" not in str(refused.value)
-    privacy.require_clean(tmp_path / "bundle", "The bundle", allowed=["hunter22"])
+    publishing.require_clean(tmp_path / "bundle", "The bundle", allowed=["hunter22"])

@@ -15,7 +15,6 @@ from helpers import BIN
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab.base import files
 from dsv4lab.errors import BadInput
 from dsv4lab.tools.diagnosis import diagnose_stream, logs, unpacking
 
@@ -131,34 +130,14 @@ def test_a_log_in_gbk(data, tmp_path):
     assert logs.tail(tmp_path / "log", 1) == FULL
 
 
-@given(
-    st.text("模型加载完成显存不足请稍后再试，。", min_size=4),
-    st.integers(0, 99),
-    st.integers(128, 255),
-)
-def test_gbk_is_read_and_utf8_with_a_bad_byte_is_not_taken_for_it(text, place, byte):
-    assert files.as_gbk(f"a: 问题{text}𠀀\n".encode("gb18030")) == f"a: 问题{text}𠀀\n"
-    data = text.encode()
-    place = 3 * (place % len(text))
-    assert files.as_gbk(data[:place] + bytes([byte]) + data[place:]) is None
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "gb18030", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("before", ["", CHATTER.decode()], ids=["short", "long"])
+def test_a_log_in_each_encoding(encoding, before):
+    assert diagnose(f"{before}{FULL}\n".encode(encoding)).exception == FULL
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Müller", "latin-1"),
-        ("Größe", "latin-1"),
-        ("CONFIGURAÇÃO", "latin-1"),
-        ("créées", "cp1252"),
-        ("модель", "cp1251"),
-    ],
-)
-def test_another_encoding_is_refused_and_not_misread(text, encoding, tmp_path):
-    (tmp_path / "a.yaml").write_bytes(f"a: 1\nb: {text}\n".encode(encoding))
-    with pytest.raises(BadInput, match="line 2: not UTF-8"):
-        files.read_text(tmp_path / "a.yaml", 99)
-
-
-def test_a_text_file_in_gbk(tmp_path):
-    (tmp_path / "a.yaml").write_bytes("# 显存不足时调低\r\na: 1\r\n".encode("gbk"))
-    assert files.read_text(tmp_path / "a.yaml", 99) == "# 显存不足时调低\na: 1\n"
+@given(st.integers(0, 40), st.integers(128, 255), st.integers(0, 12))
+def test_a_stray_byte_or_a_cut_in_another_line_leaves_the_chinese_whole(place, byte, cut):
+    before = "INFO 正在加载模型权重 100%|████|\n".encode()
+    damaged = before[:place] + bytes([byte]) + before[place:]
+    assert diagnose(damaged + FAILED + b"INFO " + "正在退出".encode()[:cut]).exception == FULL

@@ -63,13 +63,13 @@ def mistake(node: yaml.Node, text: str) -> str | None:
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode) or value.value != "":
             continue
-        has_no_colon = ":" not in text[key.end_mark.index : value.end_mark.index]
-        has_no_colon &= value.end_mark.index >= key.end_mark.index  # an alias lies earlier
-        if has_no_colon and ":" in key.value:
+        is_an_alias = value.end_mark.index < key.end_mark.index  # its value lies earlier
+        if is_an_alias or ":" in text[key.end_mark.index : value.end_mark.index]:
+            continue
+        if ":" in key.value:
             return f"{key.value[:60]!r} needs a space after its colon"
-        if has_no_colon:
-            return (
-                f"{key.value[:60]!r} has no value, since a comma ends a value inside braces. "
-                "Put text that has a comma in quotes, and leave out thousands separators"
-            )
+        return (
+            f"{key.value[:60]!r} has no value, since a comma ends a value inside braces. "
+            "Put text that has a comma in quotes, and leave out thousands separators"
+        )
     return None

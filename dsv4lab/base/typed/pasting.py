@@ -12,6 +12,7 @@ import yaml
 LIKE_SPACES = {"\u00a0": " ", "\u3000": "  ", "\u200b": ""}
 TAB_WIDTH = 2
 FENCE = re.compile(r"(?m)^```\w*[ \t\u00a0]*$")
+INDENTED_LINE = re.compile(r"( *)([^ \n].*)")
 MAX_DEPTH = 64  # more than any reader allows. YAML's scanner is slow on deeper text
 
 
@@ -43,8 +44,10 @@ def _with_spaces(text: str, keep_tabs: bool) -> Iterator[str]:
 def _scalars(text: str) -> Iterator[yaml.ScalarEvent]:
     depth = 0
     for event in yaml.parse(text, Loader=yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             return
         if isinstance(event, yaml.ScalarEvent):
@@ -64,10 +67,10 @@ def _literal_spans(text: str) -> Iterator[tuple[int, int]]:
     for scalar in _scalars(text):
         if not (scalar.style and scalar.start_mark and scalar.end_mark):
             continue
-        lines = re.compile(r"( *)([^ \n].*)")
-        found = list(lines.finditer(text, scalar.start_mark.index, scalar.end_mark.index))
+        lines = list(INDENTED_LINE.finditer(text, scalar.start_mark.index, scalar.end_mark.index))
         if scalar.style in "'\"":
-            yield from (line.span(2) for line in found)
+            yield from (line.span(2) for line in lines)
             continue
-        for line in found[1:]:  # the first has only the block's | or >
-            yield line.start() + len(found[1][1]), line.end()
+        for line in lines[1:]:  # the first has only the block's | or >
+            indentation = lines[1][1]
+            yield line.start() + len(indentation), line.end()

@@ -45,16 +45,10 @@ def parse(text: str, origin: str, deepest: int = MAX_DEPTH, *, foreign: bool = F
     A comma that may have cut a value in two is refused. A `foreign` file is another program's, so
     its commas mean what they mean to that program.
     """
-    mixed = "\n\t" in text and "\n " in text
+    mixes_indents = "\n\t" in text and "\n " in text
     text = pasting.tidy(text)
     try:
-        depth = nodes = 0
-        for event in yaml.parse(text, Loader=yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            nodes += isinstance(event, yaml.NodeEvent)
-            # Refused here, before the composer can overflow the stack. Half may be keys.
-            _within_limits(origin, depth, nodes // 2, deepest)
+        _check_size(text, origin, deepest)
         node = yaml.compose(text, Loader=yaml.BaseLoader)
         if node is None:
             return None
@@ -66,11 +60,27 @@ def parse(text: str, origin: str, deepest: int = MAX_DEPTH, *, foreign: bool = F
         raise BadInput(f"{origin} has an escape that is no character. {BACKSLASH}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with tabs or with spaces, and not with both." if mixed else ""
-        hint = f" {BACKSLASH}" if "escape" in str(error.problem) else hint
+        hint = ""
+        if "escape" in str(error.problem):
+            hint = f" {BACKSLASH}"
+        elif mixes_indents:
+            hint = " Indent with tabs or with spaces, and not with both."
         raise BadInput(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise BadInput(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _check_size(text: str, origin: str, deepest: int) -> None:
+    """Refuse YAML that is too deep or too long, before its composer can overflow the stack."""
+    depth = nodes = 0
+    for event in yaml.parse(text, Loader=yaml.BaseLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if isinstance(event, yaml.NodeEvent):
+            nodes += 1
+        _within_limits(origin, depth, nodes // 2, deepest)  # half of the nodes may be keys
 
 
 def _check_commas(node: yaml.Node, text: str, origin: str) -> None:
@@ -93,7 +103,8 @@ def _within_limits(origin: str, depth: int, count: int, deepest: int = MAX_DEPTH
 
 def check(data: Any, origin: str, deepest: int = MAX_DEPTH) -> None:
     """Hold data that did not come from YAML to the same limits of depth and count."""
-    waiting, count = [(data, 0)], 1
+    waiting = [(data, 0)]
+    count = 1
     while waiting:
         value, depth = waiting.pop()
         if isinstance(value, Mapping | list | tuple | range):
@@ -113,8 +124,8 @@ def merged(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """`top` on `base`. Mappings merge, an empty one empties, and all else replaces."""
     result = dict(base)
     for key, value in top.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both and value else value
+        are_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if are_mappings and value else value
     return result
 
 
@@ -137,20 +148,20 @@ def _plain(node: yaml.Node, origin: str, depth: int, counter: Iterator[int], dee
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, origin, depth + 1, counter, deepest) for item in node.value]
     inherited: dict[str, Any] = {}
-    own: dict[str, Any] = {}
+    given: dict[str, Any] = {}
     for key, item in node.value:
         where = f"{origin}, line {key.start_mark.line + 1}"
         if not isinstance(key, yaml.ScalarNode):
             raise BadInput(f"{where}: a key must be a name.")
-        if key.value in own:
+        if key.value in given:
             raise BadInput(f"{where}: '{key.value}' is given twice.")
         value = _plain(item, origin, depth + 1, counter, deepest)
         bases = value if isinstance(value, list) else [value]
         if key.value == "<<" and all(isinstance(base, dict) for base in bases):
             inherited |= {name: item for base in reversed(bases) for name, item in base.items()}
         else:
-            own[_characters(key.value)] = value
-    return inherited | own
+            given[_characters(key.value)] = value
+    return inherited | given
 
 
 def _quantity(value: object, units: dict[str, Any], example: str) -> Decimal:
@@ -170,7 +181,8 @@ def count(value: object) -> int:
 
 
 def positive(value: object) -> int:
-    if not 0 < (number := count(value)) < 1 << 31:
+    number = count(value)
+    if not 0 < number < 1 << 31:
         raise ValueError(f"{str(value)!r} is not between 1 and 2 billion")
     return number
 

@@ -42,14 +42,7 @@ WARNING = re.compile(
 )
 
 
-def decoded(data: bytes) -> str:
-    """Text from UTF-8 or GBK. Programs that share a log may each use their own."""
-    with contextlib.suppress(UnicodeDecodeError):
-        return data.decode()
-    pieces = data.splitlines(keepends=True)
-    if len(pieces) == 1:
-        return files.as_gbk(data) or data.decode(errors="replace")
-    return files.as_gbk(data) or "".join(map(decoded, pieces))
+decoded = files.as_text
 
 
 def uncoloured(text: str) -> str:
@@ -70,7 +63,7 @@ def tail(path: Path, lines: int) -> str:
         return ""
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - max(TAIL_BYTES, 500 * lines), 0))
-        text = decoded(file.read())
+        text = files.as_text(file.read())
     return str(privacy.redact(uncoloured("\n".join(text.splitlines()[-lines:]))))
 
 
@@ -83,7 +76,7 @@ def follow(path: Path) -> Iterator[tuple[list[str], str]]:
             data = file.read()
         whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         offset, steps = offset + whole, []
-        for line in filter(None, map(plain, decoded(data[:whole]).splitlines())):
+        for line in filter(None, map(plain, files.as_text(data[:whole]).splitlines())):
             last_line = line
             bar = re.sub(r"\d%.*", "", line)  # a progress bar is shown once every ten percent
             if PROGRESS.search(line) and bar != last_bar:
@@ -97,7 +90,7 @@ def first_missing(path: Path, texts: list[str]) -> str | None:
     waiting = list(texts)
     with path.open("rb") as file:
         for line in file:
-            rest = uncoloured(decoded(line))
+            rest = uncoloured(files.as_text(line))
             while waiting and waiting[0] in rest:
                 rest = rest.partition(waiting.pop(0))[2]
     return waiting[0] if waiting else None

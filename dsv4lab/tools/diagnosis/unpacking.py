@@ -13,13 +13,18 @@ from typing import IO, Any
 
 from dsv4lab.base import files
 from dsv4lab.errors import BadInput
-from dsv4lab.tools.diagnosis import logs
 
 BLOCK_BYTES = 32 << 10
 MAX_LOG_BYTES = 4 << 30
 MAX_MEMBERS = 200
 MAX_LAYERS = 3
-OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+MOST_EXTRA_JUNK_BLOCKS = 32  # with more of them than of text, the rest is not read
+HEAD_BYTES = 4096  # these tell the encoding
+WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be")
+ZIP = b"PK\x03\x04"
+UNREADABLE = (b"PK\x05\x06", b"%PDF", b"\x28\xb5\x2f\xfd")  # an empty zip, a PDF, and zstd
+Opener = Callable[[IO[bytes]], Any]
+OPENERS: dict[bytes, Opener] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ": lzma.open,
     b"BZh": bz2.open,
@@ -35,7 +40,8 @@ class _Source(io.RawIOBase):
 
     def __init__(self, stream: IO[bytes], problems: list[str]) -> None:
         self._read = getattr(stream, "read1", stream.read)  # read() drops what precedes the damage
-        self._problems, self._ended = problems, False
+        self._problems = problems
+        self._ended = False
         self.head = self._unread = self._block()
 
     def _block(self) -> bytes:
@@ -43,7 +49,8 @@ class _Source(io.RawIOBase):
         try:
             while len(data) < BLOCK_BYTES and not self._ended:
                 more = self._read(BLOCK_BYTES)
-                data, self._ended = data + more, not more
+                data += more
+                self._ended = not more
         except DAMAGE:
             self._problems.append("The file is damaged or cut short.")
             self._ended = True
@@ -72,17 +79,17 @@ class Unpacked:
 
     def _logs(self, stream: IO[bytes], layers: int) -> Iterator[Iterator[str]]:
         source: Any = _Source(stream, self.problems)
-        opener = next((f for magic, f in OPENERS.items() if source.head.startswith(magic)), None)
+        opener = _opener_for(source.head)
         if layers and opener:
             yield from self._logs(opener(source), layers - 1)
-        elif layers and source.head.startswith(b"PK\x03\x04"):
+        elif layers and source.head.startswith(ZIP):
             with tempfile.TemporaryFile() as copy:  # a zip is read from its end, and a pipe is not
                 copy.writelines(self._counted(source))
                 for member in self._zipped(copy):
                     yield from self._logs(member, layers - 1)
         elif source.head[257:262] == b"ustar":
             self.problems.append("This is a tar archive. Unpack it, or pipe it in with tar -xOf.")
-        elif opener or source.head.startswith((b"PK\x05\x06", b"%PDF", b"\x28\xb5\x2f\xfd")):
+        elif opener or source.head.startswith(UNREADABLE):
             self.problems.append(NOT_TEXT)
         else:
             yield self._blocks(source)
@@ -91,7 +98,9 @@ class Unpacked:
         try:
             archive = zipfile.ZipFile(file)
             members = [
-                m for m in archive.infolist() if m.file_size and "__MACOSX" not in m.filename
+                member
+                for member in archive.infolist()
+                if member.file_size and "__MACOSX" not in member.filename
             ]
             self._members += len(members)
             if self._members > MAX_MEMBERS:
@@ -101,8 +110,9 @@ class Unpacked:
             if not members or "[Content_Types].xml" in archive.namelist():  # Word or Excel
                 raise BadInput(NOT_TEXT)
             for member in members:
+                has_a_password = member.flag_bits & 1
                 # Python unpacks the other methods with no bound on memory.
-                if member.flag_bits & 1 or member.compress_type > zipfile.ZIP_DEFLATED:
+                if has_a_password or member.compress_type > zipfile.ZIP_DEFLATED:
                     self.problems.append("The zip has a password or a rare method. Unpack it.")
                 else:
                     yield archive.open(member)
@@ -118,22 +128,34 @@ class Unpacked:
 
     def _blocks(self, source: _Source) -> Iterator[str]:
         """Blocks of whole lines. A crash can leave zeros or some junk in a log, but not mostly."""
-        encoding = files.encoding_of(source.head)
-        utf16 = codecs.getincrementaldecoder(encoding)("replace") if "16" in encoding else None
-        rest, text_blocks, junk_blocks = b"", 0, 0
-        for data in self._counted(source):
-            data = (utf16.decode(data).encode() if utf16 else data).replace(b"\0", b"")
-            sample = data[:2000]
-            if len(sample.translate(None, CONTROL)) < 0.95 * len(sample):
+        pieces = self._counted(source)
+        encoding = files.encoding_of(source.head[:HEAD_BYTES])
+        if encoding in WIDE_ENCODINGS:  # in these, the byte of a line's end is in other letters too
+            pieces = (text.encode() for text in codecs.iterdecode(pieces, encoding, "replace"))
+        rest = b""
+        text_blocks = junk_blocks = 0
+        for piece in pieces:
+            data = piece.replace(b"\0", b"")
+            if _is_junk(data):
                 junk_blocks += 1
             elif data:
                 text_blocks += 1
-            if junk_blocks > text_blocks + 32:
+            if junk_blocks > text_blocks + MOST_EXTRA_JUNK_BLOCKS:
                 break
             data = rest + data
-            cut = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1 or len(data)
-            rest = data[cut:]
-            yield logs.decoded(data[:cut].removeprefix(codecs.BOM_UTF8))
-        yield logs.decoded(rest)
+            end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1 or len(data)
+            rest = data[end:]
+            yield files.as_text(data[:end])
+        yield files.as_text(rest)
         if source.head and junk_blocks >= text_blocks:
             self.problems.append(NOT_TEXT)
+
+
+def _is_junk(data: bytes) -> bool:
+    """Whether the bytes have as many control characters as a binary file has."""
+    sample = data[:2000]
+    return len(sample.translate(None, CONTROL)) < 0.95 * len(sample)
+
+
+def _opener_for(head: bytes) -> Opener | None:
+    return next((opener for magic, opener in OPENERS.items() if head.startswith(magic)), None)

@@ -16,6 +16,7 @@ from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
 
+HEAD_BYTES = 4096  # these tell the encoding
 BLOCK_CHARS = 1 << 20
 MAX_VALUE_CHARS = 16 << 20
 MAX_TRACE_BYTES = 16 << 30
@@ -38,7 +39,8 @@ class _Text:
         is_gzip = packed.read(2) == b"\x1f\x8b"
         packed.seek(0)
         data: Any = gzip.open(packed) if is_gzip else packed  # noqa: SIM115
-        encoding = files.encoding_of(data.peek(400))
+        encoding = files.encoding_of(data.read(HEAD_BYTES)) or files.UTF_8
+        data.seek(0)
         self.source = io.TextIOWrapper(data, encoding, errors="replace", newline="")
 
     def refused(self, why: str) -> BadInput:

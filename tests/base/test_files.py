@@ -1,0 +1,68 @@
+"""Bytes become text, as people and programs save them."""
+
+from random import Random
+
+import pytest
+from helpers import ROOT
+
+from dsv4lab.base import files
+from dsv4lab.errors import BadInput
+
+ENCODINGS = ["utf-8", "utf-8-sig", "gbk", "gb18030", "utf-16", "utf-16-le", "utf-16-be"]
+COMMENTS = ["改", "注释", "显存不足时调低", "配置文件，请勿修改。"]
+# What programs print, and what does not look like text.
+PIECES = [
+    *("100%|██████████| 4/4 [00:01<00:00]\r", "\x1b[32mOK\x1b[0m\n", "^^^^~~~\n", "=====>", "$@"),
+    *("\b\b\b", "\x01", "\x07", "é", "😀", " ", "abc", "\n", "# coding: gbk\n", *COMMENTS),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "a.yaml").write_bytes(data)
+        return files.read_text(tmp_path / "a.yaml", 1 << 20)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_short_file_with_one_chinese_comment(encoding, read):
+    for comment in COMMENTS:
+        for text in (f"# {comment}\nextends: cpu\n", f"a: 1 # {comment}\n"):
+            assert read(text.replace("\n", "\r\n").encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_each_shipped_profile(encoding, read):
+    for path in ROOT.glob("params/*.yaml"):
+        text = f"{path.read_text()}# 显存不足时调低\n"
+        assert read(text.encode(encoding)) == text
+
+
+def test_output_in_utf8_is_always_read_as_utf8():
+    rng = Random(0)
+    for _ in range(3000):
+        text = "".join(rng.choices([*PIECES, "\0"], k=rng.choice([1, 2, 3, 8, 50])))
+        assert files.as_text(text.encode()) == text
+
+
+def test_a_file_in_utf8_that_is_full_of_bars_and_control_characters_is_read_as_utf8(read):
+    rng = Random(0)
+    for _ in range(300):
+        text = "".join(rng.choices(PIECES, k=rng.choice([100, 1000])))
+        assert read(text.encode()) == text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def test_any_output_is_read_and_its_other_lines_stay_whole():
+    rng = Random(0)
+    for _ in range(500):
+        junk = rng.randbytes(rng.randrange(20))
+        text = files.as_text("模型\n".encode() + junk + "\n显存不足".encode("gbk"))
+        assert text.startswith("模型\n") and text.endswith("\n显存不足")
+
+
+@pytest.mark.parametrize("text", ["Müller", "Größe", "CONFIGURAÇÃO", "créées"])
+def test_latin_1_is_refused_and_not_misread(text, read):
+    with pytest.raises(BadInput, match="line 2: not UTF-8"):
+        read(f"a: 1\nb: {text}\n".encode("latin-1"))
