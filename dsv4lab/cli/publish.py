@@ -1,8 +1,10 @@
 """Commands that turn stored runs into a site, an article or a bundle."""
 
+from __future__ import annotations
+
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -14,13 +16,9 @@ from dsv4lab.cli.common import use_outputs
 from dsv4lab.conclusion import clip
 from dsv4lab.errors import BadInput
 from dsv4lab.frames import columns
-from dsv4lab.report import bundle as packing
-from dsv4lab.report import site, summary
-from dsv4lab.report.article import draft as drafting
-from dsv4lab.report.article import output
-from dsv4lab.report.article.names import Placer, Source
-from dsv4lab.report.choice import Choice
-from dsv4lab.runs import every_run
+
+if TYPE_CHECKING:
+    from dsv4lab.report.choice import Choice
 
 app = typer.Typer()
 RUN_HELP = "A run's folder or name, a profile for its latest run, or a published study."
@@ -31,6 +29,8 @@ Language = StrEnum("Language", ["en", "zh"])
 
 
 def _choice(outputs: Path | None = None) -> Choice:
+    from dsv4lab.report.choice import Choice
+
     if outputs is not None and not (expand(outputs) / "runs").is_dir():
         raise BadInput(f"{outputs} holds no runs/ folder.")
     use_outputs(outputs)
@@ -45,6 +45,8 @@ def report(
     outputs: Outputs = None,
 ) -> None:
     """Build the static site, by default from every run. outputs/report.yaml keeps a choice."""
+    from dsv4lab.report import site
+
     choice, only = _choice(outputs), None
     if runs:  # a run that is named here is shown, whatever the file hides
         choice = choice.model_copy(update={"hide": [], "runs": []})
@@ -60,6 +62,10 @@ def draft(
     outputs: Outputs = None,
 ) -> None:
     """Write a first draft of an article, by default from the runs of the latest batch."""
+    from dsv4lab.report import summary
+    from dsv4lab.report.article import draft as drafting
+    from dsv4lab.runs import every_run
+
     choice = _choice(outputs)
     path = expand(out or ("article.zh.md" if language == "zh" else "article.md"))
     if path.exists():
@@ -77,6 +83,9 @@ def draft(
 @app.command()
 def names(run: RunName, outputs: Outputs = None) -> None:
     """List what an article can place from a run."""
+    from dsv4lab.report.article import draft as drafting
+    from dsv4lab.report.article.names import Placer, Source
+
     source = Source(_choice(outputs).find(run))
     placer = Placer({(alias := drafting.alias_of(source.run)): source}, "en")
     for name, item in sorted(source.items.items()):
@@ -93,6 +102,8 @@ def article(
     outputs: Outputs = None,
 ) -> None:
     """Build Markdown or a notebook into a site, one HTML file, and Markdown with images."""
+    from dsv4lab.report.article import output
+
     _choice(outputs)
     for form, written in output.write(paths, out or workspace.outputs() / "article").items():
         print(f"{form}: {', '.join(map(str, written))}")
@@ -104,6 +115,8 @@ def bundle(
     out: Annotated[Path | None, Option(help="By default in outputs/bundles.")] = None,
 ) -> None:
     """Pack a run as a reproduction folder, with checksums and no weights."""
+    from dsv4lab.report import bundle as packing
+
     if "published" in (found := _choice().find(run)).read():
         raise BadInput(f"{found.name} was not measured here, so there is nothing to repeat.")
     print(f"Bundle: {packing.write(found, out or workspace.outputs() / 'bundles' / found.name)}")
