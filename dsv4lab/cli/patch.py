@@ -13,12 +13,17 @@ from dsv4lab.cli.common import AnyProfile, AsJson, Set, answering, judged, tell
 from dsv4lab.errors import BadInput
 
 if TYPE_CHECKING:
-    from dsv4lab.patches.status import Survey
+    from dsv4lab.patches.survey import Survey
     from dsv4lab.profile import Profile
 
 app = typer.Typer(help="Look at a vLLM, and build the patches that it needs.", no_args_is_help=True)
 ASSUMED_GPU = "gfx942"
-SOURCES = {"pack": " (from the pack)", "table": " (from your table)", "yours": " (from your files)"}
+SUPPLIERS = {
+    "pack": " (from the pack)",
+    "table": " (from your table)",
+    "yours": " (from your files)",
+}
+FILE_KEYS = ("path", "patches", "sha256")
 Vllm = Annotated[Path | None, Option(help="A folder with vllm/ and its dist-info.")]
 Gpu = Annotated[str | None, Option(help="An architecture such as gfx942. By default, detected.")]
 Units = Annotated[int | None, Option("--compute-units", help="By default, detected.")]
@@ -30,31 +35,34 @@ def _survey(
     name: str | None,
     settings: list[str] | None,
     vllm: Path | None,
-    kernels: bool = True,
+    with_kernels: bool = True,
     **options: object,
 ) -> tuple["Profile", "Survey"]:
-    """The profile and its survey. With no profile, any launch on an AMD GPU is considered."""
-    from dsv4lab import patches, profile
-    from dsv4lab.server import engines, fitting, patching
+    """The profile and its survey. With no profile, any launch on an AMD GPU is considered.
+
+    `options` are settings of the section `patches`. Those that are None were not given.
+    """
+    from dsv4lab import profile
+    from dsv4lab.server import engines, fitting, launcher, patching
 
     gc.disable()  # the command ends soon, and collecting its syntax trees would take a third of it
     given = {f"patches.{key}": value for key, value in options.items() if value is not None}
     loaded = profile.change(profile.load(name or "dsw", settings), given)
-    found = patches.install_at(vllm) if vllm else patching.installed(loaded)
-    if found is None and engines.in_container(loaded.engine):
-        raise BadInput("The image's vLLM version is not known. State it with --pack-version.")
-    if found is None:
+    install = patching.install_at(vllm) if vllm else patching.installed(loaded)
+    if install is None:
+        if isinstance(launcher.of(loaded), launcher.Compose):
+            raise BadInput("The image's vLLM version is not known. State it with --pack-version.")
         raise BadInput(f"{engines.missing(loaded.engine)} Or name a folder with --vllm.")
     python = None if vllm else engines.find(loaded.engine)
     if not name and not loaded.patches.gpu and not patching.amd_gpu(python):
         print(f"No AMD GPU was found, so {ASSUMED_GPU} is assumed.")
         loaded = profile.change(loaded, {"patches.gpu": ASSUMED_GPU})
-    engine = fitting.to_release(loaded, found.version).engine if name else None
-    if not kernels:
+    engine = fitting.to_release(loaded, install.version).engine if name else None
+    if not with_kernels:
         loaded = profile.change(loaded, {"patches.kernels": None})
     elif name and not vllm:
         loaded = patching.with_kernels(loaded)
-    return loaded, patching.survey_of(found, loaded.patches, python, engine)
+    return loaded, patching.survey_of(install, loaded.patches, python, engine)
 
 
 @app.command()
@@ -74,7 +82,9 @@ def status(
     """
     with answering(as_json) as answer:
         options: Json = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
-        answer |= _answer(_survey(name, settings, vllm, gpu=gpu, **options)[1], as_json)
+        _, survey = _survey(name, settings, vllm, gpu=gpu, **options)
+        _print_status(survey, as_json)
+        answer |= _answer(survey)
 
 
 @app.command()
@@ -90,25 +100,33 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     """Build the overlay tree. The installed vLLM is not touched."""
-    from dsv4lab.patches import status
+    from dsv4lab.patches import building
     from dsv4lab.server import engines, patching
 
     with answering(as_json) as answer:
         options: Json = {"pack": pack, "pack_version": pack_version, "compute_units": compute_units}
-        loaded, planned = _survey(name, settings, vllm, gpu=gpu, **options)
-        built = status.build(planned, out or patching.location(planned))
-        listed = [{key: row[key] for key in ("path", "patches", "sha256")} for row in built.files]
-        answer |= _answer(planned, as_json) | {"overlay": str(built.path), "files": listed}
-        imported = bool(planned.files) and not vllm
-        answer |= {"changed": len(built.changed), "imported": imported}
-        unimported = "compile; they were not imported, since --vllm names no interpreter"
-        checked = unimported if vllm else "import"
-        if imported:
+        loaded, survey = _survey(name, settings, vllm, gpu=gpu, **options)
+        built = building.build(survey, out or patching.location(survey))
+        can_import = bool(survey.files) and not vllm
+        _print_status(survey, as_json)
+        answer |= _answer(survey)
+        answer["overlay"] = str(built.path)
+        answer["files"] = [{key: row[key] for key in FILE_KEYS} for row in built.files]
+        answer["changed"] = len(built.changed)
+        answer["imported"] = can_import
+
+        differing = f"{len(built.files)} files differ from the installed ones"
+        if can_import:
             python = engines.require(loaded.engine)
-            patching.check_imports(planned, built.path, python, loaded.engine.env)
-        differing = f"{len(listed)} files differ from the installed ones, and {checked}."
-        tell(as_json, "", differing if listed else "There is nothing to patch.")
-        tell(as_json, f"Overlay: {built.path}{'' if built.changed else ' (nothing changed)'}")
+            patching.check_imports(survey, built.path, python, loaded.engine.env)
+            outcome = f"{differing}, and import."
+        elif built.files:
+            why = "they were not imported, since --vllm names no interpreter"
+            outcome = f"{differing}, and compile; {why}."
+        else:
+            outcome = "There is nothing to patch."
+        unchanged = "" if built.changed else " (nothing changed)"
+        tell(as_json, "", outcome, f"Overlay: {built.path}{unchanged}")
 
 
 @app.command()
@@ -123,49 +141,65 @@ def edit(
 ) -> None:
     """Make a copy of an installed file to edit. It has the patches that the profile builds."""
     from dsv4lab.base import files, overlay
-    from dsv4lab.patches import own
+    from dsv4lab.patches import own, paths
 
     with answering(as_json) as answer:
-        plain = [*(settings or ()), "patches.files=[]"]
-        planned = _survey(name, plain, vllm, kernels=False, gpu=gpu)[1]
-        install, out = planned.install, files.expand(out).absolute()
+        without_own_files = [*(settings or ()), "patches.files=[]"]
+        _, survey = _survey(name, without_own_files, vllm, with_kernels=False, gpu=gpu)
+        install = survey.install
+        out = files.expand(out).absolute()
         if install.unseen:
             raise BadInput("The source is in the image. Name a copy of its packages with --vllm.")
         if any(overlay.overlaps(out / root.name, root) for root in install.roots.values()):
             raise BadInput(f"{out} holds the installed packages. Choose another folder with --out.")
-        path = own.installed_path(file, install)
-        if (out / path).exists():
-            raise BadInput(
-                f"{out / path} exists, and may hold your edits. Delete it to start again."
-            )
-        text = own.text_of(path, install, planned.files) or ""
-        files.write(out / path, own.stamped(path, text, install))
-        included = planned.changed_by.get(path, [])
-        answer |= {"file": str(out / path), "path": path, "patches": included}
-        tell(as_json, f"Edit {out / path}")
-        tell(as_json, *([f"It already has: {', '.join(included)}."] if included else []))
+        path = paths.installed_path(file, install)
+        copy = out / path
+        if copy.exists():
+            raise BadInput(f"{copy} exists, and may hold your edits. Delete it to start again.")
+        text = own.text_of(path, install, survey.files) or ""
+        files.write(copy, own.stamped(path, text, install))
+
+        included = survey.changed_by.get(path, [])
+        answer |= {"file": str(copy), "path": path, "patches": included}
+        tell(as_json, f"Edit {copy}")
+        if included:
+            tell(as_json, f"It already has: {', '.join(included)}.")
         tell(
             as_json, f"To use it, name its folder in the profile, or pass --set patches.files={out}"
         )
 
 
-def _answer(planned: "Survey", as_json: bool) -> Json:
-    from dsv4lab.patches import status
+def _print_status(survey: "Survey", as_json: bool) -> None:
+    """Print each patch's status, the user's own changes, and then the warnings."""
+    from dsv4lab.patches import assessment, status
 
-    rows, version = status.described(planned), str(planned.install.version)
-    tell(as_json, f"vLLM {version} on {planned.gpu or 'a machine with no AMD GPU'}")
-    for row in rows:
-        source = SOURCES.get(row["built"], "")
-        if row["id"] in planned.broken or (row["status"] == "needed" and not row["built"]):
-            source = " (NOT BUILT)"
+    tell(as_json, f"vLLM {survey.install.version} on {survey.gpu or 'a machine with no AMD GPU'}")
+    for row in status.rows(survey):
+        note = SUPPLIERS.get(row["built"] or "", "")
+        if row["id"] in survey.broken or (row["status"] == "needed" and not row["built"]):
+            note = " (NOT BUILT)"
         detail = textwrap.fill(f"{row['reason']} Evidence: {row['evidence']}", 96)
-        tell(as_json, f"{row['status']:15} {row['id']}{source}", textwrap.indent(detail, "    "))
-    for path, names in planned.changed_by.items():
-        if theirs := [name for name in names if name in planned.own.names]:
-            tell(as_json, f"{'yours':15} {path}: {', '.join(theirs)}")
-    lesser = status.lesser_warnings if planned.install.unseen else status.remarks
-    warnings = [*lesser(planned), *status.alarms(planned)]  # the last line is the one that is seen
-    tell(as_json, status.UNTRIED, *(f"Warning: {line}" for line in warnings))
-    defects = [defect.sentence for defect in status.known_defects(planned)]
-    facts = judged(status.checks(planned)) | {"vllm": version, "gpu": planned.gpu}
-    return facts | {"patches": rows, "warnings": status.warnings(planned), "defects": defects}
+        tell(as_json, f"{row['status']:15} {row['id']}{note}", textwrap.indent(detail, "    "))
+    for path, names in survey.changed_by.items():
+        if own_files := [name for name in names if name in survey.own.names]:
+            tell(as_json, f"{'yours':15} {path}: {', '.join(own_files)}")
+    lesser = assessment.lesser_warnings if survey.install.unseen else assessment.remarks
+    warnings = [*lesser(survey), *assessment.alarms(survey)]  # the last line is the one seen
+    tell(as_json, status.NOT_RUN_ON_AMD, *(f"Warning: {line}" for line in warnings))
+
+
+def _answer(survey: "Survey") -> Json:
+    """The status for --json. Each patch's row also has its symptom, conditions and risk."""
+    from dsv4lab.patches import assessment, catalogue, status
+
+    rows = []
+    for row in status.rows(survey):
+        patch = catalogue.patches()[row["id"]]
+        rows.append({**row, "symptom": patch.symptom, "applies": patch.applies, "risk": patch.risk})
+    return judged(assessment.checks(survey)) | {
+        "vllm": str(survey.install.version),
+        "gpu": survey.gpu,
+        "patches": rows,
+        "warnings": assessment.warnings(survey),
+        "defects": [defect.sentence for defect in assessment.known_defects(survey)],
+    }

@@ -1,6 +1,13 @@
 """What a patch is, and the installed source that it reads and edits.
 
-Edits are held in memory and built into an overlay. The installed packages never change.
+Edits are held in memory and built into an overlay. The installed packages never change. The rest
+of the workbench comes here through server/patching. In the order of the work:
+
+    catalogue/     one module a patch, with a check and an edit
+    sources.py     puts a pack, the catalogue, tables, the user's files and the kernels in a survey
+    assessment.py  says whether the surveyed vLLM answers rightly, and status.py shows that
+    building.py    writes the overlay, and naming.py names it for the ids of records
+    runtime/       is copied into the overlay, and runs inside the engine
 """
 
 import ast
@@ -9,16 +16,18 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
-from dsv4lab.base.files import Json, expand
+from dsv4lab.base import files
+from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
 
 RUNTIME = Path(__file__).parent / "runtime"
+RUNTIME_IN_OVERLAY = "vllm/_dsv4lab/"
+PACKAGES = ("vllm", "aiter", "triton_kernels")  # those that can be patched
 Definition = ast.FunctionDef | ast.ClassDef
 _parse: Callable[[str], ast.Module] = functools.lru_cache(maxsize=128)(ast.parse)
 
@@ -27,12 +36,20 @@ class Unrecognised(Exception):
     """The source is not what a patch was written for. It is then left for review."""
 
 
+def read_source(file: Path) -> str:
+    """The text of a module, with plain line ends."""
+    return files.as_text(file.read_bytes()).replace("\r\n", "\n")
+
+
 class Source:
     """The files of installed packages. A path starts with the package: vllm/config/kernel.py."""
 
-    def __init__(self, roots: Mapping[str, Path]) -> None:
+    def __init__(self, roots: Mapping[str, Path], overlay: Mapping[str, bytes] = {}) -> None:
+        """`roots` has each package's folder. The modules of `overlay` replace installed ones."""
         self.roots = roots
-        self.edited: dict[str, str] = {}
+        self.edited = {
+            path: files.as_text(data) for path, data in overlay.items() if path.endswith(".py")
+        }
 
     def installed(self, path: str) -> Path | None:
         package, _, inside = path.partition("/")
@@ -52,8 +69,8 @@ class Source:
         if not (file := self.installed(path)):
             raise Unrecognised(f"there is no {path}")
         try:
-            return file.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
+            return read_source(file)
+        except OSError as error:
             raise Unrecognised(f"{path} cannot be read: {error}") from None
 
     def tree(self, path: str) -> ast.Module:
@@ -67,7 +84,9 @@ class Source:
         """A function or class by dotted name, at any depth under its parent."""
         parent, _, last = name.rpartition(".")
         scope = self.lookup(path, parent) if parent else self.tree(path)
-        return next((d for d in _definitions(scope) if d.name == last), None) if scope else None
+        if not scope:
+            return None
+        return next((each for each in _definitions(scope) if each.name == last), None)
 
     def find(self, path: str, name: str) -> Definition:
         if found := self.lookup(path, name):
@@ -86,14 +105,15 @@ class Source:
 
     def replace(self, path: str, node: ast.stmt | ast.expr, new: str) -> None:
         """Put `new` in a node's place, decorators included. Earlier nodes of `path` go stale."""
-        lines = self.text(path).encode().split(b"\n")
+        lines = self.text(path).encode().split(b"\n")  # a node's columns count bytes
         last = (node.end_lineno or node.lineno) - 1
         first = _first_line(node)
         indent = len(lines[first]) - len(lines[first].lstrip())
         margin = " " * (node.col_offset if isinstance(node, ast.stmt) else indent)
         body = textwrap.indent(textwrap.dedent(new).strip("\n"), margin).lstrip()
-        before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
-        self.splice(path, first, last + 1, before.decode() + body + after.decode())
+        before = lines[first][: node.col_offset].decode()
+        after = lines[last][node.end_col_offset :].decode()
+        self.splice(path, first, last + 1, before + body + after)
 
     def insert(self, path: str, node: ast.stmt, new: str, *, after: bool = False) -> None:
         """Add statements before or after a statement, at its indentation."""
@@ -104,8 +124,7 @@ class Source:
     def add_runtime(self, *modules: str) -> None:
         """Copy modules of patches/runtime/ into the overlay, as vllm._dsv4lab.<module>."""
         for module in ("__init__", *modules):
-            text = (RUNTIME / f"{module}.py").read_text(encoding="utf-8")
-            self.write(f"vllm/_dsv4lab/{module}.py", text)
+            self.edited[f"{RUNTIME_IN_OVERLAY}{module}.py"] = read_source(RUNTIME / f"{module}.py")
 
 
 def _definitions(scope: ast.AST) -> Iterator[Definition]:
@@ -125,6 +144,8 @@ Status = Literal["needed", "fixed_upstream", "use_flag", "not_applicable", "opti
 
 @dataclass(frozen=True)
 class Finding:
+    """What a patch's check says of one vLLM. docs/patches.md explains each status."""
+
     status: Status
     reason: str
     edit: Callable[[Source], None] | None = None  # a cure that takes the place of the usual edit
@@ -144,6 +165,7 @@ class Context:
     variables: Mapping[str, str] = field(default_factory=dict)  # those of AITER that are set
 
     def launched_with(self, test: Callable[[Json], object]) -> bool:
+        """Whether vLLM may be started with flags that pass the test."""
         return self.flags is None or bool(test(self.flags))
 
 
@@ -202,14 +224,15 @@ def parse_version(text: str) -> Version:
 
 def install_at(folder: Path) -> Install:
     """The vLLM in a folder that holds vllm/ and its dist-info."""
-    folder = expand(folder).absolute()
+    from importlib.metadata import distributions
+
+    folder = files.expand(folder).absolute()
     if folder.name == "vllm" and (folder / "__init__.py").is_file():
         folder = folder.parent
     if not (folder / "vllm" / "__init__.py").is_file():
         raise BadInput(f"{folder} holds no vllm/ package.")
-    installed = distributions(path=[str(folder)])
-    named = [d for d in installed if re.fullmatch(r"vllm([-_](cpu|rocm))?", d.name or "")]
-    if not named:
-        raise BadInput(f"{folder} holds no dist-info for vllm, so its version is unknown.")
-    roots = {name: folder / name for name in ("vllm", "aiter", "triton_kernels")}
-    return Install(parse_version(named[0].version), {n: p for n, p in roots.items() if p.is_dir()})
+    roots = {name: folder / name for name in PACKAGES if (folder / name).is_dir()}
+    for distribution in distributions(path=[str(folder)]):
+        if re.fullmatch(r"vllm([-_](cpu|rocm))?", distribution.name or ""):
+            return Install(parse_version(distribution.version), roots)
+    raise BadInput(f"{folder} holds no dist-info for vllm, so its version is unknown.")

@@ -11,6 +11,8 @@ from dsv4lab.patches import Finding
 
 @dataclass(frozen=True)
 class Defect:
+    """A defect that changes answers. Its sentence says what it is, and what cures it."""
+
     sentence: Sentence
     chosen: bool = False  # the user's own patches.skip or patches.files leaves it in
 
@@ -47,9 +49,9 @@ def not_built(id: str, finding: Finding) -> Defect:
     return _defect(what, cure)
 
 
-def in_pack(file: str, defect: str, commit: str, fork: str) -> Defect:
+def in_pack(file: str, defect: Sentence, commit: str, fork: str) -> Defect:
     cure = say("Take that file from commit {commit} of {fork}.", commit=commit, fork=fork)
     return _defect(
-        say("The pack's {file} is its first release: {defect}.", file=file, defect=say(defect)),
+        say("The pack's {file} is its first release: {defect}.", file=file, defect=defect),
         cure,
     )

@@ -49,10 +49,14 @@ def place_in_tree(changed: PatchedFile) -> str | None:
 
 def written(path: str, changed: PatchedFile) -> str:
     """One file's diff with nothing but its hunks: no author, time or folder."""
-    new = changed.source_file == NO_FILE
-    lines = [f"diff --git a/{path} b/{path}", *(["new file mode 100644"] if new else [])]
-    lines += [f"--- {NO_FILE if new else f'a/{path}'}", f"+++ b/{path}"] if changed else []
-    return "\n".join([*lines, *(str(hunk).rstrip("\n") for hunk in changed), ""])
+    is_new = changed.source_file == NO_FILE
+    lines = [f"diff --git a/{path} b/{path}"]
+    if is_new:
+        lines.append("new file mode 100644")
+    if hunks := [str(hunk).rstrip("\n") for hunk in changed]:
+        old_name = NO_FILE if is_new else f"a/{path}"
+        lines += [f"--- {old_name}", f"+++ b/{path}", *hunks]
+    return "".join(f"{line}\n" for line in lines)
 
 
 class _File:
@@ -72,7 +76,8 @@ class _File:
         # Only the places of the rarest line are tried, outwards from where it is expected.
         offset = min(range(len(wanted)), key=lambda n: len(self.places[wanted[n]]))
         places = self.places[wanted[offset]]
-        first, middle = bisect_left(places, start + offset), bisect_left(places, near + offset)
+        first = bisect_left(places, start + offset)
+        middle = bisect_left(places, near + offset)
         earlier = (places[n] - offset for n in reversed(range(first, middle)))
         later = (places[n] - offset for n in range(middle, len(places)))
         for place in heapq.merge(earlier, later, key=lambda place: abs(place - near)):
@@ -90,31 +95,35 @@ class _File:
 
 
 def _lines(hunk: Hunk) -> tuple[list[str], list[str]]:
-    old, new = (
-        [line.value.rstrip() for line in side]
-        for side in (hunk.source_lines(), hunk.target_lines())
-    )
+    old = [line.value.rstrip() for line in hunk.source_lines()]
+    new = [line.value.rstrip() for line in hunk.target_lines()]
     return old, new
 
 
 def apply(changed: PatchedFile, text: str) -> str:
+    """The text after one file's hunks. Raises Mismatch if one of them does not apply."""
     lines = text.removesuffix("\n").split("\n") if text else []
     file = _File(lines)
     result: list[str] = []
-    done = shift = 0
+    done = 0  # the number of the file's lines that have been copied or removed
+    shift = 0  # how far the last hunk was from where its header says
     for number, hunk in enumerate(changed, 1):
         old, new = _lines(hunk)
-        stated = hunk.source_start - bool(hunk.source_length)
+        # A header counts from 1. For a hunk that only adds lines, it names the line before them.
+        stated = hunk.source_start - 1 if hunk.source_length else hunk.source_start
         place = file.find(old, done, stated + shift)
         if place is None:
             header = str(hunk).partition("\n")[0][:200]
             raise Mismatch(f"hunk {number} ({header}) does not apply: {file.why_not(old, new)}")
         result += lines[done:place]
-        done, shift = place, place - stated
+        done = place
+        shift = place - stated
         for line in hunk:
             if line.is_added:
                 result.append(line.value.rstrip("\n"))
             elif line.is_context:  # it stays as the file has it
                 result.append(lines[done])
-            done += line.is_context or line.is_removed
+                done += 1
+            elif line.is_removed:
+                done += 1
     return "".join(f"{line}\n" for line in [*result, *lines[done:]])

@@ -1,29 +1,53 @@
-"""Where the Triton kernels go into a vLLM, and the stored trials that say which of them are on."""
+"""The workbench's own Triton kernels: where each goes into a vLLM, and the code that puts it there.
 
-import ast
+kernels.yaml lists them, and runtime/fast/ holds them. A tryout (tryouts.py) says which are on.
+"""
+
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple, TypedDict
 
-import pydantic
-
-from dsv4lab import workspace
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.patches import RUNTIME, Install, Source, Unrecognised
-from dsv4lab.patches.catalogue import calls, nodes
+from dsv4lab.patches import RUNTIME, Finding, Patch, Source, Unrecognised, naming, syntax
+from dsv4lab.patches.tryouts import Tile, TilesBySize, Tryout
+from dsv4lab.patches.tryouts import folder as folder
+
+Trial = Tryout
+
+
+class Kernel(TypedDict):
+    """One entry of kernels.yaml, which explains the fields."""
+
+    replaces: list[list[str]]
+    sizes: list[int]
+    tiles: list[Tile]
+
 
 ID = "fast_kernels"
-KERNELS: dict[str, Json] = files.data_beside(__file__, "kernels.yaml")
-FOR_TRIALS = ("cases", "trial")  # modules that a server does not need
+KERNELS: dict[str, Kernel] = files.data_beside(__file__, "kernels.yaml")
+ONLY_FOR_TRYOUTS = ("cases", "trial")  # modules of runtime/fast/ that a server does not need
 SWITCH = """
 # dsv4lab's Triton kernel, at the sizes where it was right and faster on this GPU.
 from vllm._dsv4lab import fast as _dsv4lab_fast
 
 {target} = _dsv4lab_fast.instead({target}, {launcher!r}, {tiles!r})
 """
+OFFER = Finding("optional", "For speed only. `dsv4lab fast-kernels` tries them on your GPU.")
+# The kernels' row among the patches in `dsv4lab patch status`.
+LISTED = Patch(
+    ID,
+    check=lambda source, context: OFFER,
+    edit=None,
+    symptom="Sparse attention, mHC, the indexer or the experts are slower than they could be.",
+    applies="Any version, on the GPU and the software on which they were right and faster.",
+    risk="Their sums round differently, so a greedy answer can change at a near tie.",
+    evidence="Behaviour tested, in Triton's interpreter and on an H200. Compiles for gfx942 and "
+    "gfx950. Passed the canary in emulation, on vLLM 0.20.1 and 0.26.0.",
+    files=(),
+    affects_answers=False,
+)
 
 
 class Hook(NamedTuple):
@@ -31,125 +55,60 @@ class Hook(NamedTuple):
 
     file: str  # inside vllm/
     target: str
-    launcher: str
-    called_as: str = ""  # where a fallback's module can be there for the sake of another function
+    launcher: str  # as module.function, inside runtime/fast/
+    called_as: str = ""  # a call that some patch must make, if the file may be there without it
 
     @property
     def path(self) -> str:
         return f"vllm/{self.file}"
 
 
-class Row(pydantic.BaseModel):
-    """What became of one kernel at one size. docs/kernels.md explains each status."""
-
-    kernel: str
-    tokens: pydantic.PositiveInt
-    status: Literal["on", "slower", "wrong", "crashed", "unlike", "failed"]
-    current_ms: float | None = None
-    ms: float | None = None
-    error: float | None = None  # also None for NaN, or for whole numbers that differ
-    tile: dict[str, int] | None = None
-    reason: str | None = None
-
-
-class Trial(pydantic.BaseModel):
-    """The kernels' results on one GPU and its software. Its file is named after it."""
-
-    stack: Json
-    created: str
-    rows: list[Row]
-    canary: bool | None = None  # whether it passed with the kernels on
-    canary_said: list[Json] = []  # why it failed, or else what it did not cover
-
-    def tried(self) -> set[tuple[str, int]]:
-        return {(row.kernel, row.tokens) for row in self.rows}
-
-    @property
-    def name(self) -> str:
-        return f"{files.digest(self.stack)[:6]}-{files.digest(self.created)[:6]}"
-
-    def tiles(self) -> dict[str, dict[int, dict[str, int] | None]]:
-        """The tile for each size, of the kernels that are on at any. One wrong size is too many."""
-        on = {row.kernel for row in self.rows if row.status == "on"}
-        on -= {row.kernel for row in self.rows if row.status in ("wrong", "crashed", "unlike")}
-        return {
-            name: {
-                r.tokens: r.tile if r.status == "on" else None
-                for r in self.rows
-                if r.kernel == name
-            }
-            for name in KERNELS
-            if name in on
-        }
-
-    def save(self) -> None:
-        files.write_json(folder() / f"{self.name}.json", self.model_dump(mode="json"))
-
-
-def folder() -> Path:
-    return workspace.outputs() / "kernels"
-
-
-def read(name: str) -> Trial | None:
-    if not (path := folder() / f"{name}.json").is_file():
-        return None
-    return files.read_as(Trial.model_validate, path, "is not a trial of the kernels, so delete it")
-
-
-def latest(stack: Json) -> Trial | None:
-    """The newest trial on this GPU and software."""
-    found = [read(path.stem) for path in folder().glob(f"{files.digest(stack)[:6]}-*.json")]
-    return max(filter(None, found), key=lambda trial: trial.created, default=None)
-
-
-def _parameters(function: ast.AST) -> list[str]:
-    return [argument.arg for argument in nodes(nodes(function, ast.arguments)[0], ast.arg)]
-
-
 @dataclass
 class Site:
-    """A vLLM as it will run, with every other patch, the pack and the user's own changes."""
+    """A vLLM as it will run without the kernels: with the pack and every patch."""
 
-    install: Install
-    patched: Mapping[str, bytes]
-
-    def __post_init__(self) -> None:
-        self.source = Source(self.install.roots)
-        code = {path: data for path, data in self.patched.items() if path.endswith(".py")}
-        self.source.edited = {path: data.decode("utf-8-sig") for path, data in code.items()}
-
-    def _takes(self, hook: Hook) -> bool:
-        """Whether the function is there, with no parameter that the launcher lacks."""
-        module, _, name = hook.launcher.partition(".")
-        launcher = Source({"fast": RUNTIME / "fast"}).find(f"fast/{module}.py", name)
-        ours = _parameters(launcher)[1:]
-        if hook.target.startswith("torch.ops."):  # compiled, so only its calls can be read
-            used = calls(self.source.tree(hook.path), hook.target.rpartition(".")[2])
-            return {(len(call.args), len(call.keywords)) for call in used} == {(len(ours), 0)}
-        theirs = _parameters(self.source.find(hook.path, hook.target))
-        is_called = any(hook.called_as in text for text in ("", *self.source.edited.values()))
-        return is_called and theirs == ours[: len(theirs)]
+    source: Source
 
     def hooks(self) -> dict[str, Hook]:
         """For each kernel that has a place here, the function that it would replace."""
-        found: dict[str, Hook] = {}
-        for name, kernel in KERNELS.items():
-            for hook in (Hook(*each) for each in kernel["replaces"]):
-                with contextlib.suppress(Unrecognised):
-                    if name not in found and self._takes(hook):
-                        found[name] = hook
-        return found
+        hooks = {name: self._first_hook(kernel) for name, kernel in KERNELS.items()}
+        return {name: hook for name, hook in hooks.items() if hook}
+
+    def _first_hook(self, kernel: Kernel) -> Hook | None:
+        for fields in kernel["replaces"]:
+            hook = Hook(*fields)
+            with contextlib.suppress(Unrecognised):
+                if self._fits(hook):
+                    return hook
+        return None
+
+    def _fits(self, hook: Hook) -> bool:
+        """Whether the function is there, with no parameter that the launcher lacks."""
+        module, _, name = hook.launcher.partition(".")
+        launcher = Source({"fast": RUNTIME / "fast"}).find(f"fast/{module}.py", name)
+        ours = syntax.parameters(launcher)[1:]  # the first is the tile
+        if hook.target.startswith("torch.ops."):  # compiled, so only its calls can be read
+            calls = syntax.calls(self.source.tree(hook.path), hook.target.rpartition(".")[2])
+            return {(len(call.args), len(call.keywords)) for call in calls} == {(len(ours), 0)}
+        theirs = syntax.parameters(self.source.find(hook.path, hook.target))
+        if theirs != ours[: len(theirs)]:
+            return False
+        edited = self.source.edited.values()
+        return not hook.called_as or any(hook.called_as in text for text in edited)
 
     def code(self) -> str:
-        """A name for all that a trial compared: our kernels, and the files that they go into."""
-        ours = [path.read_text(encoding="utf-8") for path in sorted(RUNTIME.rglob("*.py"))]
-        theirs = [self.source.text(hook.path) for hook in self.hooks().values()]
-        return files.digest(KERNELS, ours, theirs)
+        """A name for all that a tryout compared: our kernels, and the files that they go into."""
+        paths = [hook.path for hook in self.hooks().values()]
+        hooked = [naming.hashed_text(path, self.source.text(path)) for path in paths]
+        return files.digest(KERNELS, naming.of_runtime(), hooked)
 
-    def switched(self, trial: Trial) -> dict[str, bytes]:
-        """The files that switch a trial's kernels on."""
+    def stack(self, machine: Json) -> Json:
+        """All that a tryout depends on, given the GPU and the software. It holds only there."""
+        return machine | {"code": self.code()}
+
+    def switched_on(self, tiles: Mapping[str, TilesBySize]) -> dict[str, bytes]:
+        """The overlay's files that switch these kernels on, each with its tiles."""
         texts: dict[str, str] = {}
-        tiles = trial.tiles()
         for name, hook in self.hooks().items():
             if name in tiles:
                 before = texts.get(hook.path) or self.source.text(hook.path)
@@ -157,6 +116,8 @@ class Site:
                 texts[hook.path] = f"{before.rstrip()}\n\n{switch}"
         if not texts:
             return {}
-        runtime, modules = Source({}), (path.stem for path in (RUNTIME / "fast").glob("*.py"))
-        runtime.add_runtime(*(f"fast/{module}" for module in modules if module not in FOR_TRIALS))
+        runtime = Source({})
+        for file in (RUNTIME / "fast").glob("*.py"):
+            if file.stem not in ONLY_FOR_TRYOUTS:
+                runtime.add_runtime(f"fast/{file.stem}")
         return {path: text.encode() for path, text in (texts | runtime.edited).items()}

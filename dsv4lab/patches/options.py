@@ -3,7 +3,7 @@
 import ast
 import re
 
-from dsv4lab.patches import Install, Source, Unrecognised, catalogue
+from dsv4lab.patches import Install, Source, Unrecognised, syntax
 
 FRONT_END = [f"vllm/entrypoints/{place}/cli_args.py" for place in ("common", "launchers", "openai")]
 ENGINE = "vllm/engine/arg_utils.py"
@@ -21,7 +21,7 @@ def flags(install: Install) -> set[str]:
         return set()
     names = [*_fields(front_end), *_added_arguments(front_end), *_added_arguments(engine)]
     known = {name.replace("_", "-").removeprefix("no-") for name in names}
-    if source.exists(PARSER) and "--disable-" in catalogue.constants(source.tree(PARSER)):
+    if source.exists(PARSER) and "--disable-" in syntax.constants(source.tree(PARSER)):
         # This parser gives each --enable-x a --disable-x, and the other way round.
         for old, new in (("enable-", "disable-"), ("disable-", "enable-")):
             known |= {new + name.removeprefix(old) for name in known if name.startswith(old)}
@@ -30,14 +30,14 @@ def flags(install: Install) -> set[str]:
 
 def _fields(tree: ast.Module) -> list[str]:
     """The fields of every class. In the front end, each of them is a flag."""
-    statements = [node for kind in catalogue.nodes(tree, ast.ClassDef) for node in kind.body]
+    statements = [node for kind in syntax.nodes(tree, ast.ClassDef) for node in kind.body]
     return [ast.unparse(node.target) for node in statements if isinstance(node, ast.AnnAssign)]
 
 
 def _added_arguments(tree: ast.Module) -> list[str]:
     """The long flags that calls of `add_argument` name."""
     names = []
-    for call in catalogue.calls(tree, "add_argument"):
+    for call in syntax.calls(tree, "add_argument"):
         words = [str(word.value) for word in call.args if isinstance(word, ast.Constant)]
         names += [word.removeprefix("--") for word in words if word.startswith("--")]
     return names

@@ -1,37 +1,40 @@
-"""An overlay pack: whole replacement files, laid out like the MI300X study's repository."""
+"""An overlay pack: whole replacement files, laid out like the MI300X study's repository.
+
+Its compose file mounts each file over an installed one, or names it in a variable:
+
+    ./patches/moe.py:/usr/local/lib/python3.12/dist-packages/vllm/moe.py   becomes vllm/moe.py
+    ./tuning/gemm.csv:/opt/tables/gemm.csv                                 becomes tuning/gemm.csv
+"""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json
-from dsv4lab.base.typed import values
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.errors import BadInput
-from dsv4lab.patches import Install, defects, images, parse_version, tables
+from dsv4lab.patches import Install, defects, images, pack_folder, parse_version, study_pack, tables
 from dsv4lab.patches.defects import Defect
-from dsv4lab.profile import flags
-from dsv4lab.profile.schema import Engine
+from dsv4lab.patches.pack_folder import Mount
+from dsv4lab.patches.pack_folder import contents as contents
+from dsv4lab.profile.flags import at
 
-MAX_FILE_BYTES = 256 << 20
-COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 IN_PACKAGES = re.compile(r"/.*?/(?:site|dist)-packages/(.+)")
-KNOWN = files.data_beside(__file__, "pack.yaml")
-IMAGES = images.BY_DIGEST
-OWN_FLAGS = ("host", "port", "served-model-name")  # the workbench sets these
 
 
 @dataclass
 class Pack:
+    """A pack, as far as it fits one vLLM and GPU."""
+
     files: dict[str, bytes] = field(default_factory=dict)  # by path in the overlay
     variables: dict[str, str] = field(default_factory=dict)  # each names one of those paths
     warnings: list[Sentence] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)  # its other variables, which are not applied
-    flags: dict[str, str] = field(default_factory=dict)  # likewise; a switch has no text
+    flags: dict[str, str] = field(default_factory=dict)  # nor are its flags
     mends: list[str] = field(default_factory=list)  # patches that its files are known to hold
     defects: dict[str, Defect] = field(default_factory=dict)  # by path, those that it is known for
     doubts: dict[str, Sentence] = field(default_factory=dict)  # by path, those that it may have
@@ -43,181 +46,47 @@ def read(
     """The pack's files, once it has been checked against this vLLM, GPU and its compute units."""
     if not folder.is_dir():
         raise BadInput(f"The overlay pack {folder} is not a folder.")
-    verified = _verified(folder)
-    service = _service(folder)
-    _check_version(str(service.get("image")), made_for, install)
-    variables, mounts = _variables(service), list(_mounts(service))
-    named = {path: name for name, path in variables.items()}
-    pack, scripts = Pack(flags=_flags(service)), []
-    unfit_tables = []
-    for source, target in mounts:
-        inside = IN_PACKAGES.fullmatch(target)
-        if not inside and not target.endswith(".csv"):
-            if (folder / source).is_file():  # and not a folder for caches or dumps
-                scripts.append(PurePosixPath(source).name)
-            continue
-        path = inside[1] if inside else f"tuning/{PurePosixPath(target).name}"
-        package = path.partition("/")[0]
-        if ".." in target.split("/") or "/" not in path or not package.isidentifier():
-            raise BadInput(f"The pack's target {target} is not inside a package.")
-        content = verified.get(_inside(folder, source))
+    verified = pack_folder.verified(folder)
+    service = pack_folder.service(folder)
+    _require_version(service.image, made_for, install)
+
+    pack = Pack(env=dict(service.variables), flags=service.flags)
+    variable_of = {target: name for name, target in service.variables.items()}
+    has_a_foreign_table = False
+    for mount in filter(_is_for_the_overlay, service.mounts):
+        path = _path_in_overlay(mount)
+        variable = variable_of.get(mount.target, "")
+        content = verified.get(pack_folder.inside(folder, mount.source))
         if content is None:
-            raise BadInput(f"The pack mounts {source}, which its SHA256SUMS does not list.")
-        if path.endswith(".csv"):
-            what, text = f"The pack's table {source}", content.decode("utf-8-sig", "replace")
-            rows = tables.parse(text, what)
-            if unfit := _for_another_gpu(rows, source, gpu, units):
-                pack.warnings.append(unfit)
-                unfit_tables.append(target)
-                continue
-            pack.warnings += tables.check(rows, what, gpu, units)
-        if inside and not install.unseen and not install.root(package):
-            pack.warnings.append(
-                say(
-                    "The pack's {file} is left out, because {package} is not installed.",
-                    file=source,
-                    package=package,
-                )
-            )
-            continue
-        pack.files[path] = content
-        if target in named:
-            pack.variables[named[target]] = path
-    if not pack.files and not unfit_tables:
+            raise BadInput(f"The pack mounts {mount.source}, which its SHA256SUMS does not list.")
+        if path.endswith(".csv") and not _table_fits(pack, mount, content, gpu, units):
+            has_a_foreign_table = True
+            pack.env.pop(variable, None)
+        elif _has_a_place(pack, mount, path, install):
+            pack.files[path] = content
+            if variable:
+                pack.variables[variable] = path
+                pack.env.pop(variable, None)
+    if not pack.files and not has_a_foreign_table:
         raise BadInput(f"The compose file of {folder} mounts no file of an installed package.")
-    if scripts:
-        pack.warnings.append(
-            say(
-                "The pack's own start-up is not run, so what these change is not applied: {names}.",
-                names=", ".join(scripts),
-            )
-        )
-    mounted = {(folder / source).resolve() for source, _ in mounts}
-    homes = {path.parent for path in mounted} - {folder.resolve()}
-    spare = [p for p in verified if p.parent in homes and p.suffix in (".py", ".csv")]
-    if spare := [path for path in spare if path not in mounted]:
-        pack.warnings.append(
-            say(
-                "The pack's compose file does not mount these, so they are not applied: {names}.",
-                names=", ".join(path.name for path in spare),
-            )
-        )
-    tables_named = {*pack.variables, *(named.get(target) for target in unfit_tables)}
-    pack.env = {k: v for k, v in variables.items() if k not in tables_named}
+
+    _warn_of_scripts(pack, folder, service.mounts)
+    _warn_of_unmounted_files(pack, folder, service.mounts, list(verified))
     pack.warnings = list(dict.fromkeys(pack.warnings))
-    _recognise(pack)
+    _recognise_the_studys_files(pack)
     return pack
 
 
-def _for_another_gpu(
-    rows: list[tables.Row], file: str, gpu: str | None, units: int | None
-) -> Sentence | None:
-    """The warning for a sound table that has no row for this GPU."""
-    tuned = sorted({row["cu_num"] for row in rows if row.get("cu_num")})
-    if not tuned or tables.for_gpu(rows, gpu, units):
-        return None
-    return say(
-        "The pack's table {file} is left out: it is tuned for another GPU, with {units} "
-        "compute units. That costs only speed. Notebook 09d tunes tables for this GPU.",
-        file=PurePosixPath(file).name,
-        units=", ".join(tuned),
-    )
-
-
-def unlike(pack: Pack, engine: Engine) -> list[Sentence]:
-    """Warnings that name the pack's variables and flags where the profile has other ones."""
-
-    def differs(flag: str, value: str) -> bool:
-        given = engine.flags.get(flag, flags.at(engine.flags, flag))
-        if not value:
-            return engine.flags.get(flag.removeprefix("no-")) != (not flag.startswith("no-"))
-        return value.replace(" ", "") not in (str(given), json.dumps(given, separators=(",", ":")))
-
-    env = privacy.mask_variables({k: v for k, v in pack.env.items() if engine.env.get(k) != v})
-    variables = [f"{name}={value}" for name, value in env.items()]
-    others = [f"--{name}" for name, value in pack.flags.items() if differs(name, value)]
-    differing = {"engine.env": variables, "engine.flags": others}
-    return [
-        say(
-            "The pack's compose file has other settings than {key}, and they are not applied: "
-            "{names}.",
-            key=key,
-            names=", ".join(names),
-        )
-        for key, names in differing.items()
-        if names
-    ]
-
-
-def _flags(service: Json) -> dict[str, str]:
-    command = service.get("command") or []
-    found: dict[str, str] = {}
-    for word in map(str, command if isinstance(command, list) else str(command).split()):
-        if re.match("--?[A-Za-z]", word):
-            name, _, value = word.partition("=")
-            found[flags.spelt(name)] = value
-        elif found:
-            found[next(reversed(found))] += word
-    return {name: value for name, value in found.items() if name not in OWN_FLAGS}
-
-
-def _inside(folder: Path, name: str) -> Path:
-    path = (folder / name).resolve()
-    if not path.is_relative_to(folder.resolve()):
-        raise BadInput(f"The pack's path {name} leaves the pack.")
-    return path
-
-
-def _verified(folder: Path) -> dict[Path, bytes]:
-    """The content of each file in SHA256SUMS. It is read once, so it cannot change unchecked."""
-    found, wrong = {}, []
-    lines = files.read_text(_inside(folder, "SHA256SUMS"), 1 << 20).splitlines()
-    for number, line in enumerate(map(str.strip, lines), 1):
-        if not line or line.startswith("#"):
-            continue
-        if not (entry := re.fullmatch(r"([0-9a-fA-F]{64})\s+\*?([^\0]+)", line)):
-            raise BadInput(f"The pack's SHA256SUMS, line {number}, is not a checksum and a name.")
-        path = _inside(folder, entry[2])
-        if not path.is_file():
-            wrong.append(f"{entry[2]} is missing")
-        elif path.stat().st_size > MAX_FILE_BYTES:
-            raise BadInput(f"The pack's {entry[2]} is over the limit of {MAX_FILE_BYTES:,} bytes.")
-        elif hashlib.sha256(content := path.read_bytes()).hexdigest() != entry[1].lower():
-            wrong.append(f"{entry[2]} differs")
-        else:
-            found[path] = content
-    if wrong:
-        raise BadInput(f"The pack does not match its SHA256SUMS: {'; '.join(wrong[:10])}.")
-    return found
-
-
-def contents(folder: Path) -> dict[Path, bytes]:
-    """The files that make up a pack, by their paths within it."""
-    own = [_inside(folder, name) for name in ("SHA256SUMS", *COMPOSE_NAMES, "LICENSE", "NOTICE")]
-    found = _verified(folder) | {path: path.read_bytes() for path in own if path.is_file()}
-    return {path.relative_to(folder.resolve()): content for path, content in found.items()}
-
-
-def _service(folder: Path) -> Json:
-    name = next((name for name in COMPOSE_NAMES if (folder / name).exists()), COMPOSE_NAMES[0])
-    text = files.read_text(_inside(folder, name), values.MAX_BYTES)
-    compose = values.parse(text, name, foreign=True)
-    if service := files.section(compose, "services", "inference"):
-        return service
-    raise BadInput(f"The pack's {name} has no service named inference.")
-
-
 def image_packages(image: str) -> dict[str, str]:
-    """The versions that an image's digest or tag tells."""
     return images.packages(image)
 
 
 def image_version(image: str) -> str | None:
-    return image_packages(image).get("vllm")
+    return images.packages(image).get("vllm")
 
 
-def _check_version(image: str, made_for: str | None, install: Install) -> None:
-    version = image_version(image) or made_for
+def _require_version(image: str, made_for: str | None, install: Install) -> None:
+    version = images.packages(image).get("vllm") or made_for
     if version is None:
         raise BadInput(
             f"The pack is made for the image {image}, whose vLLM version is not known. "
@@ -230,39 +99,124 @@ def _check_version(image: str, made_for: str | None, install: Install) -> None:
         )
 
 
-def _variables(service: Json) -> dict[str, str]:
-    given = service.get("environment") or {}
-    if isinstance(given, dict):
-        return {str(name): str(value) for name, value in given.items()}
-    return dict(str(entry).partition("=")[::2] for entry in given)
+def _is_for_the_overlay(mount: Mount) -> bool:
+    """Whether it is a package's file or a table. The other mounts are scripts and folders."""
+    return bool(IN_PACKAGES.fullmatch(mount.target)) or mount.target.endswith(".csv")
 
 
-def _mounts(service: Json) -> Iterator[tuple[str, str]]:
-    for volume in service.get("volumes") or ():
-        if isinstance(volume, dict):
-            yield str(volume.get("source")), str(volume.get("target"))
-        elif len(parts := str(volume).split(":")) > 1:
-            yield parts[0], parts[1]
+def _path_in_overlay(mount: Mount) -> str:
+    in_packages = IN_PACKAGES.fullmatch(mount.target)
+    path = in_packages[1] if in_packages else f"tuning/{PurePosixPath(mount.target).name}"
+    package, slash, _ = path.partition("/")
+    if ".." in mount.target.split("/") or not slash or not package.isidentifier():
+        raise BadInput(f"The pack's target {mount.target} is not inside a package.")
+    return path
 
 
-def _recognise(pack: Pack) -> None:
-    """Note what pack.yaml knows of the pack's files, by their checksums."""
-    digests = {path: hashlib.sha256(content).hexdigest() for path, content in pack.files.items()}
-    for id, known in KNOWN["mends"].items():
-        if all(digests.get(path, "").startswith(start) for path, start in known.items()):
+def _table_fits(pack: Pack, mount: Mount, data: bytes, gpu: str | None, units: int | None) -> bool:
+    """Whether a table has a row for this GPU. If it has not, the pack gets a warning."""
+    label = f"The pack's table {mount.source}"
+    rows = tables.parse(files.as_text(data), label)
+    tuned_for = sorted({row["cu_num"] for row in rows if row.get("cu_num")})
+    if tuned_for and not tables.for_gpu(rows, gpu, units):
+        pack.warnings.append(
+            say(
+                "The pack's table {file} is left out: it is tuned for another GPU, with {units} "
+                "compute units. That costs only speed. Notebook 09d tunes tables for this GPU.",
+                file=PurePosixPath(mount.source).name,
+                units=", ".join(tuned_for),
+            )
+        )
+        return False
+    pack.warnings += tables.check(rows, label, gpu, units)
+    return True
+
+
+def _has_a_place(pack: Pack, mount: Mount, path: str, install: Install) -> bool:
+    """Whether the file's package is installed. If it is not, the pack gets a warning."""
+    package = path.partition("/")[0]
+    if not IN_PACKAGES.fullmatch(mount.target) or install.unseen or install.root(package):
+        return True
+    pack.warnings.append(
+        say(
+            "The pack's {file} is left out, because {package} is not installed.",
+            file=mount.source,
+            package=package,
+        )
+    )
+    return False
+
+
+def _warn_of_scripts(pack: Pack, folder: Path, mounts: list[Mount]) -> None:
+    others = [mount.source for mount in mounts if not _is_for_the_overlay(mount)]
+    if scripts := [source for source in others if (folder / source).is_file()]:
+        pack.warnings.append(
+            say(
+                "The pack's own start-up is not run, so what these change is not applied: {names}.",
+                names=", ".join(PurePosixPath(script).name for script in scripts),
+            )
+        )
+
+
+def _warn_of_unmounted_files(
+    pack: Pack, folder: Path, mounts: list[Mount], listed: list[Path]
+) -> None:
+    """Name the code and tables that lie beside mounted files, and are not mounted themselves."""
+    mounted = {(folder / mount.source).resolve() for mount in mounts}
+    subfolders = {path.parent for path in mounted} - {folder.resolve()}
+    beside = [path for path in listed if path.parent in subfolders and path not in mounted]
+    if names := [path.name for path in beside if path.suffix in (".py", ".csv")]:
+        pack.warnings.append(
+            say(
+                "The pack's compose file does not mount these, so they are not applied: {names}.",
+                names=", ".join(names),
+            )
+        )
+
+
+def _recognise_the_studys_files(pack: Pack) -> None:
+    """Note the fixes and the defects that study_pack.py knows by their checksums."""
+    checksums = {path: hashlib.sha256(content).hexdigest() for path, content in pack.files.items()}
+    for id, holders in study_pack.MENDS.items():
+        if all(checksums.get(path, "").startswith(start) for path, start in holders.items()):
             pack.mends.append(id)
-    for path, known in KNOWN["defects"].items():
-        if path not in digests or digests[path].startswith(known["mended"]):
+    for path, first in study_pack.DEFECTS.items():
+        if path not in checksums or checksums[path].startswith(first.mended_checksum):
             continue
-        name, commit, fork = PurePosixPath(path).name, known["commit"], KNOWN["fork"]
-        if digests[path].startswith(known["first"]):
-            pack.defects[path] = defects.in_pack(name, known["defect"], commit, fork)
-        defect = say(known["defect"])
+        name = PurePosixPath(path).name
+        if checksums[path].startswith(first.checksum):
+            pack.defects[path] = defects.in_pack(name, first.defect, first.commit, study_pack.FORK)
         pack.doubts[path] = say(
             "ANSWERS MAY BE WRONG: check that the pack's {file} has commit {commit} of "
             "{fork}. In the first release {defect}.",
             file=name,
-            defect=defect,
-            commit=commit,
-            fork=fork,
+            defect=first.defect,
+            commit=first.commit,
+            fork=study_pack.FORK,
         )
+
+
+def warn_of_other_settings(pack: Pack, flags: Json, env: Mapping[str, str]) -> None:
+    """Name the pack's variables and flags where the engine is started with other ones."""
+    variables = {name: value for name, value in pack.env.items() if env.get(name) != value}
+    other_variables = [f"{k}={v}" for k, v in privacy.mask_variables(variables).items()]
+    other_flags = [f"--{k}" for k, v in pack.flags.items() if not _has_flag(flags, k, v)]
+    for key, names in (("engine.env", other_variables), ("engine.flags", other_flags)):
+        if names:
+            pack.warnings.append(
+                say(
+                    "The pack's compose file has other settings than {key}, and they are not "
+                    "applied: {names}.",
+                    key=key,
+                    names=", ".join(names),
+                )
+            )
+
+
+def _has_flag(flags: Json, name: str, text: str) -> bool:
+    """Whether a profile's flags say the same as `--name text` on a command line."""
+    if not text:
+        is_switched_on = not name.startswith("no-")
+        return bool(flags.get(name.removeprefix("no-")) == is_switched_on)
+    value = flags.get(name, at(flags, name))
+    return text.replace(" ", "") in (str(value), json.dumps(value, separators=(",", ":")))

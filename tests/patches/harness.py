@@ -17,7 +17,7 @@ from pathlib import Path
 import wheels
 
 from dsv4lab import patches, workspace
-from dsv4lab.patches import status
+from dsv4lab.patches import building, sources
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 RUNNER = """
@@ -42,13 +42,13 @@ def scratch():
 
 @functools.cache
 def surveyed(version, gpu="gfx942"):
-    return status.survey(patches.install_at(wheels.vllm(version)), gpu)
+    return sources.survey(patches.install_at(wheels.vllm(version)), gpu)
 
 
 @functools.cache
 def patched(version, gpu="gfx942"):
     """The overlay with every needed patch."""
-    return status.build(surveyed(version, gpu), scratch() / f"{version}-{gpu}").path
+    return building.build(surveyed(version, gpu), scratch() / f"{version}-{gpu}").path
 
 
 @functools.cache

@@ -4,10 +4,10 @@ import hashlib
 
 import yaml
 
-from dsv4lab.patches import images, pack
+from dsv4lab.patches import images, study_pack
 
 SITE = "/usr/local/lib/python3.12/dist-packages"
-MOE, AITER, _ = pack.KNOWN["defects"]
+MOE, AITER, _ = study_pack.DEFECTS
 (DIGEST,) = images.BY_DIGEST
 NIGHTLY = images.BY_DIGEST[DIGEST]["vllm"]
 TABLE = "gfx,cu_num,M,N,K\ngfx942,304,1,2,3\n"

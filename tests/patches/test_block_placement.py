@@ -5,7 +5,7 @@ import wheels
 from harness import outcomes
 
 from dsv4lab import patches
-from dsv4lab.patches import status
+from dsv4lab.patches import building, sources
 
 
 @pytest.mark.slow
@@ -14,6 +14,6 @@ def test_only_a_request_that_asks_is_placed(tmp_path):
     before = outcomes("placed_blocks", stock)
     assert "AssertionError: [1, 2, 3]" in before["a_request_lies_where_it_asked"]
     assert before["other_requests_are_left_to_vllm"] is None
-    survey = status.survey(patches.install_at(stock), None, enable=["block_placement"])
-    after = outcomes("placed_blocks", status.build(survey, tmp_path / "overlay").path)
+    survey = sources.survey(patches.install_at(stock), None, enable=["block_placement"])
+    after = outcomes("placed_blocks", building.build(survey, tmp_path / "overlay").path)
     assert list(after.values()) == [None] * 3, after

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import catalogue_page
 import pytest
 import wheels
 from harness import patched, surveyed
@@ -13,7 +14,7 @@ from helpers import ROOT, cli, cli_json
 
 from dsv4lab import patches, profile
 from dsv4lab.errors import Failed
-from dsv4lab.patches import catalogue, status
+from dsv4lab.patches import building, catalogue, fast, sources, status
 from dsv4lab.server import patching
 from dsv4lab.server.launch import ServerFailed
 
@@ -63,38 +64,38 @@ def test_a_build_is_complete_repeatable_and_leaves_the_wheel_alone(version, tmp_
     for row in built["files"]:
         assert hashlib.sha256((out / row["path"]).read_bytes()).hexdigest() == row["sha256"]
         assert f"+++ b/{row['path']}" in (out / "diffs" / f"{row['path']}.diff").read_text()
-    assert status.build(surveyed(version), out).changed == []
-    again = status.survey(patches.install_at(out), "gfx942")
+    assert building.build(surveyed(version), out).changed == []
+    again = sources.survey(patches.install_at(out), "gfx942")
     assert [id for id, finding in again.findings.items() if finding.status == "needed"] == []
     assert state() == before
 
 
 def test_status_imports_nothing_from_vllm_and_says_what_is_untried():
     script = (
-        "import sys; from dsv4lab.cli import app; app(sys.argv[1:], standalone_mode=False);"
+        "import sys; from dsv4lab import cli; cli.whole_app()(sys.argv[1:], standalone_mode=False);"
         "assert not {'vllm', 'torch'} & set(sys.modules)"
     )
     argv = [sys.executable, "-c", script, "patch", "status", "--vllm", wheels.vllm("0.20.1")]
     env = os.environ | {"PYTHONPATH": str(wheels.vllm("0.20.1"))}
     said = subprocess.run(argv, env=env, capture_output=True, text=True, check=True).stdout
-    assert said.count("has run on an AMD GPU") == 1 and "Upgrading to vLLM" in said
+    assert status.NOT_RUN_ON_AMD in said and catalogue.patches()["e8m0_scales"].upgrade in said
 
 
 def test_source_that_is_not_recognised_is_never_patched(tmp_path):
     shutil.copytree(patched("0.20.1"), tmp_path / "site", symlinks=True)
     for path in surveyed("0.20.1").files:
         (tmp_path / "site" / path).write_text("rewritten = True\n")
-    result = status.survey(patches.install_at(tmp_path / "site"), "gfx942")
+    result = sources.survey(patches.install_at(tmp_path / "site"), "gfx942")
     assert result.files == {}
     assert {result.findings[id].status for id in surveyed("0.20.1").built} == {"review"}
 
 
 def test_the_gpu_and_the_flags_decide_what_applies():
     found = patches.install_at(wheels.vllm("0.26.0"))
-    assert status.survey(found, None).files == {}
-    plain = status.survey(found, "gfx950", {})
+    assert sources.survey(found, None).files == {}
+    plain = sources.survey(found, "gfx950", {})
     assert not {"indexer_fnuz_writer", "draft_noise", "kv_load_fence"} & plain.built.keys()
-    assert "bitmatrix_mask" not in status.survey(found, "gfx942", skip=["bitmatrix_mask"]).built
+    assert "bitmatrix_mask" not in sources.survey(found, "gfx942", skip=["bitmatrix_mask"]).built
 
 
 def test_an_overlay_is_never_written_over_anything_else(tmp_path):
@@ -118,8 +119,18 @@ def test_an_overlay_that_does_not_import_is_not_launched(lab_for, tmp_path):
     assert lab.run.records.of("launch") == []
 
 
-def test_the_docs_state_every_patchs_evidence():
-    page = (ROOT / "docs" / "patches.md").read_text()
-    for id, each in catalogue.patches().items():
-        assert f"`{id}`" in page and each.evidence in page
+def test_the_docs_table_is_generated_from_the_catalogue():
+    cure = "Run: python tests/patches/catalogue_page.py"
+    assert catalogue_page.PAGE.read_text() == catalogue_page.up_to_date(), cure
+
+
+def test_the_cpu_profile_exercises_an_overlay():
     assert profile.load("cpu").patches.enable == ["load_marker"]
+
+
+def test_the_kernels_are_listed_and_skipped_like_a_patch_but_are_no_module():
+    survey = surveyed("0.26.0")
+    assert fast.ID == patching.FAST_KERNELS and fast.ID not in catalogue.modules()
+    assert fast.ID in catalogue.skipped(["all"])
+    optional = [row["id"] for row in status.rows(survey) if row["status"] == "optional"]
+    assert fast.ID in optional and optional == sorted(optional)

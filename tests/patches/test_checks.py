@@ -10,7 +10,15 @@ import wheels
 
 from dsv4lab import patches
 from dsv4lab.base import overlay
-from dsv4lab.patches import PATCHED, Context, Source, Unrecognised, catalogue, status
+from dsv4lab.patches import (
+    PATCHED,
+    Context,
+    Source,
+    Unrecognised,
+    catalogue,
+    sources,
+    status,
+)
 
 PREFILL = """
 def fp8_mqa_logits(launch):
@@ -139,7 +147,7 @@ class Busy(ast.NodeTransformer):
 @pytest.mark.parametrize("version", ["0.20.1", "0.22.1", "0.26.0", "0.35.0"])
 def test_unrelated_edits_nearby_change_no_status(version, tmp_path):
     found = patches.install_at(wheels.vllm(version))
-    before = status.survey(found, "gfx942")
+    before = sources.survey(found, "gfx942")
     read = {path for patch in catalogue.patches().values() for path in patch.files}
     read |= {*before.files, catalogue.WRITERS, catalogue.READERS, catalogue.ROCM_LAYER}
     edited = {}
@@ -149,13 +157,13 @@ def test_unrelated_edits_nearby_change_no_status(version, tmp_path):
         )
         edited[path] = text.encode()
     overlay.build(tmp_path, overlay.listing(found.roots["vllm"], "vllm/"), edited)
-    after = status.survey(replace(found, roots={"vllm": tmp_path / "vllm"}), "gfx942")
+    after = sources.survey(replace(found, roots={"vllm": tmp_path / "vllm"}), "gfx942")
     assert after.findings == before.findings and after.changed_by == before.changed_by
 
 
 def test_a_review_that_can_affect_answers_points_to_the_canary(tmp_path):
     def doubts(install):
-        found = status.survey(install, "gfx942")
+        found = sources.survey(install, "gfx942")
         reviewed = [id for id, finding in found.findings.items() if finding.status == "review"]
         return reviewed, status.conclude(found).lines[0]
 

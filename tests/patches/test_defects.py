@@ -10,7 +10,15 @@ from helpers import FAKES, cli, cli_json, sets
 
 from dsv4lab import patches, verdicts
 from dsv4lab.base import files, overlay
-from dsv4lab.patches import Source, catalogue, own, status
+from dsv4lab.patches import (
+    Source,
+    assessment,
+    building,
+    catalogue,
+    own,
+    sources,
+    status,
+)
 from dsv4lab.patches.catalogue import causal_verify
 from dsv4lab.profile.schema import Engine, Patches
 from dsv4lab.report import site
@@ -31,20 +39,20 @@ def stock_rope():
 
 
 def defects(survey):
-    return [defect.sentence for defect in status.known_defects(survey)]
+    return [defect.sentence for defect in assessment.known_defects(survey)]
 
 
 def with_copy(tmp_path, text, version="0.28.0", **options):
     files.write(tmp_path / "mine" / ROPE, text)
     theirs = own.read([tmp_path / "mine"], install(version))
-    return status.survey(install(version), "gfx942", theirs=theirs, **options)
+    return sources.survey(install(version), "gfx942", own=theirs, **options)
 
 
 @pytest.mark.parametrize("version", ["0.20.1", "0.22.1", "0.26.0", "0.28.0", "0.30.0", "0.35.0"])
 def test_a_release_is_wholly_mended_and_its_image_is_known_by_its_version(version):
     read = surveyed(version)
-    assert status.alarms(read) == [] and verdicts.decide(status.checks(read)) == "passed"
-    unread = status.survey(replace(read.install, roots={}, unseen=True), "gfx942")
+    assert assessment.alarms(read) == [] and verdicts.decide(assessment.checks(read)) == "passed"
+    unread = sources.survey(replace(read.install, roots={}, unseen=True), "gfx942")
     needed, known = (
         {id for id, finding in each.findings.items() if finding.status == "needed"}
         for each in (read, unread)
@@ -62,9 +70,9 @@ def test_every_patch_that_affects_answers_has_an_edit_and_its_versions():
 
 
 def test_skipping_a_fix_for_a_crash_is_only_a_warning():
-    survey = status.survey(install("0.20.1"), "gfx942", skip=["sparse_decode_fallback"])
+    survey = sources.survey(install("0.20.1"), "gfx942", skip=["sparse_decode_fallback"])
     assert defects(survey) == []
-    assert "sparse_decode_fallback is needed" in status.warnings(survey)[0]
+    assert "sparse_decode_fallback is needed" in assessment.warnings(survey)[0]
 
 
 def test_a_defect_whose_edit_does_not_apply_is_not_put_down_for_review(tmp_path):
@@ -72,8 +80,8 @@ def test_a_defect_whose_edit_does_not_apply_is_not_put_down_for_review(tmp_path)
     unknown = text.replace("B = q.shape[0]", causal_verify.WHOLE_REQUEST).encode()
     links = overlay.listing(install("0.26.0").roots["vllm"], "vllm/")
     overlay.build(tmp_path, links, {causal_verify.FILE: unknown})
-    survey = status.survey(replace(install("0.26.0"), roots={"vllm": tmp_path / "vllm"}), "gfx942")
-    (defect,) = status.known_defects(survey)
+    survey = sources.survey(replace(install("0.26.0"), roots={"vllm": tmp_path / "vllm"}), "gfx942")
+    (defect,) = assessment.known_defects(survey)
     assert "causal_verify is not built" in defect.sentence and not defect.chosen
     assert causal_verify.FILE not in survey.files
 
@@ -86,7 +94,7 @@ def test_a_users_file_that_brings_the_defect_back(version, tmp_path):
 
 def test_a_users_own_fix_takes_the_place_of_a_skipped_one(tmp_path):
     survey = with_copy(tmp_path, Source(install("0.35.0").roots).text(ROPE), skip=["window_rope"])
-    assert status.alarms(survey) == [] and survey.built["window_rope"] == "yours"
+    assert assessment.alarms(survey) == [] and survey.built["window_rope"] == "yours"
     untouched = with_copy(tmp_path, stock_rope() + "mine = 1\n", skip=["window_rope"])
     assert "patches.skip leaves out" in defects(untouched)[0]
 
@@ -94,7 +102,7 @@ def test_a_users_own_fix_takes_the_place_of_a_skipped_one(tmp_path):
 @pytest.mark.parametrize("skip", [[], ["window_rope"]])
 def test_a_users_file_that_is_not_recognised_is_a_doubt(skip, tmp_path):
     survey = with_copy(tmp_path, "rewritten = True\n", skip=skip)
-    (said,) = status.alarms(survey)
+    (said,) = assessment.alarms(survey)
     assert status.conclude(survey).verdict == "not judged"
     assert "MAY BE WRONG" in said and "window_rope" in said
 
@@ -108,15 +116,15 @@ def test_status_and_the_notebook_say_so_loudly():
     )
     code, answer = cli_json("patch", "status", *where)
     assert code == 1 and "window_rope" in answer["defects"][0]
-    concluded = status.conclude(status.survey(install(), "gfx942", skip=["window_rope"]))
+    concluded = status.conclude(sources.survey(install(), "gfx942", skip=["window_rope"]))
     assert LOUD in concluded.lines[0] and concluded.headlines == [("Patches", concluded.lines[0])]
     assert concluded.verdict == "failed"
 
 
 def test_a_rocm_build_with_no_gpu_in_sight_is_not_judged():
     rocm = replace(install(), version=patches.parse_version("0.28.0+rocm723"))
-    assert status.conclude(status.survey(rocm, None)).verdict == "not judged"
-    assert status.conclude(status.survey(install(), None)).verdict == "passed"
+    assert status.conclude(sources.survey(rocm, None)).verdict == "not judged"
+    assert status.conclude(sources.survey(install(), None)).verdict == "passed"
 
 
 def test_no_build_of_aiter_can_write_through_a_link(tmp_path):
@@ -124,9 +132,9 @@ def test_no_build_of_aiter_can_write_through_a_link(tmp_path):
         files.write(tmp_path / "site" / name, "")
     files.write(tmp_path / "site/aiter/jit/module_a.so", "")
     roots = {name: tmp_path / "site" / name for name in ("vllm", "aiter")}
-    survey = status.survey(replace(install(), roots=roots), None)
+    survey = sources.survey(replace(install(), roots=roots), None)
     survey.files["aiter/mine.py"], survey.changed_by["aiter/mine.py"] = b"", ["mine"]
-    linked = status.build(survey, tmp_path / "overlay").linked
+    linked = building.build(survey, tmp_path / "overlay").linked
     assert [name for name in linked if "/jit/" in name] == ["aiter/jit/module_a.so"]
 
 
@@ -190,6 +198,7 @@ def test_speculation_gets_its_fixes_however_it_may_be_asked_for(flags, built):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("canary")
 def test_the_canary_fails_on_a_known_defect_that_it_does_not_see(defective, toy):
     settings = sets(*defective, SKIP, "canary={size: tiny, needles: 1, distances: []}")
     code, answer = cli_json("canary", toy, *settings)
@@ -200,6 +209,7 @@ def test_the_canary_fails_on_a_known_defect_that_it_does_not_see(defective, toy)
     assert code == 0 and LOUD in answer["defects"][0]
 
 
+@pytest.mark.needs("sweep")
 def test_a_stock_arm_and_a_negative_case_are_launched(defective, lab_for):
     lab = lab_for(*defective, "topk_sweep.arms={stock: {patches.skip: all}}")
     patching.build(lab.profile)
@@ -210,12 +220,14 @@ def test_a_stock_arm_and_a_negative_case_are_launched(defective, lab_for):
     assert lab_for(*defective, SKIP).at({}, planned=True).endpoint.url
 
 
+@pytest.mark.needs("sweep")
 def test_an_arm_does_not_excuse_the_run_itself(defective, lab_for):
     lab = lab_for(*defective, "patches.skip=all", "topk_sweep.arms={stock: {patches.skip: all}}")
     with pytest.raises(ServerFailed, match=LOUD):
         lab.at(lab.profile.topk_sweep.arms["stock"]).server()
 
 
+@pytest.mark.needs("sweep")
 def test_an_arm_that_would_be_refused_is_named_before_the_sweep(defective, lab_for):
     arms = "topk_sweep.arms={amd: {patches.gpu: gfx942}}"
     assert levels(lab_for(SKIP, arms).profile) == ["error"]

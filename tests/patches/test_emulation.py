@@ -18,7 +18,13 @@ from packaging.version import Version
 from dsv4lab import profile
 from dsv4lab.base import files
 from dsv4lab.errors import BadInput
-from dsv4lab.patches import Finding, catalogue, install_at, status
+from dsv4lab.patches import (
+    Finding,
+    building,
+    catalogue,
+    install_at,
+    sources,
+)
 from dsv4lab.runs import Run
 from dsv4lab.server import patching
 
@@ -210,8 +216,8 @@ def toy_survey(tmp_path, monkeypatch):
         catalogue.patches()["bitmatrix_mask"], check=lambda *arguments: Finding("needed", "")
     )
     toys = {id: replace(template, edit=functools.partial(zero_to_one, id)) for id in OUTCOMES}
-    monkeypatch.setattr(catalogue, "patches", lambda: toys)
-    survey = status.survey(install_at(tmp_path / "stock"), "gfx942")
+    monkeypatch.setattr(catalogue, "modules", lambda: toys)
+    survey = sources.survey(install_at(tmp_path / "stock"), "gfx942")
     monkeypatch.setattr(patching, "require", lambda profile: survey)
     return survey
 
@@ -230,7 +236,7 @@ def serve_and_die(overlay, log):
 @pytest.mark.engine
 @pytest.mark.slow
 def test_a_killed_server_leaves_which_patches_it_ran(toy_survey, tmp_path):
-    overlay = status.build(toy_survey, tmp_path / "overlay").path
+    overlay = building.build(toy_survey, tmp_path / "overlay").path
     run = Run.create(profile.load("dsw"))
     with pytest.raises(BadInput, match="No rehearsal has started a patched server"):
         reach.report(run)

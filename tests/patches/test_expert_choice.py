@@ -7,7 +7,7 @@ from helpers import ROOT
 from packaging.version import Version
 
 from dsv4lab import patches, profile
-from dsv4lab.patches import status
+from dsv4lab.patches import sources
 from dsv4lab.server import fitting
 
 EMULATION = ROOT / "scripts" / "rehearsal" / "site"
@@ -50,5 +50,5 @@ def test_dsw_keeps_the_unfused_experts_while_aiters_cannot_route_by_a_table():
 
 def test_a_profile_with_aiters_experts_is_not_told_to_change_the_flag():
     install = patches.install_at(wheels.vllm("0.36.0"))
-    survey = status.survey(install, "gfx942", {"moe-backend": AITERS})
+    survey = sources.survey(install, "gfx942", {"moe-backend": AITERS})
     assert survey.findings["mxfp4_unfused"].status == "not_applicable"

@@ -14,7 +14,15 @@ from helpers import ROOT
 
 from dsv4lab import patches, profile
 from dsv4lab.base import files
-from dsv4lab.patches import PATCHED, Context, fast, status
+from dsv4lab.patches import (
+    PATCHED,
+    Context,
+    assessment,
+    building,
+    fast,
+    sources,
+    tryouts,
+)
 from dsv4lab.patches.catalogue import SPARSE_OPS
 from dsv4lab.patches.catalogue import aiter_64bit_offsets as offsets
 from dsv4lab.server import patching
@@ -53,8 +61,8 @@ def outcomes():
         "edited": {},
         "ours": {"variables": prebuilt, "skip": ["draft_lengths"]},
     }.items():
-        survey = status.survey(install(), "gfx942", **options)
-        trees[name] = str(status.build(survey, harness.scratch() / f"far-{name}").path)
+        survey = sources.survey(install(), "gfx942", **options)
+        trees[name] = str(building.build(survey, harness.scratch() / f"far-{name}").path)
     variables = {"TREES": json.dumps(trees), "AITER": str(STAND_IN), "REHEARSAL_DEVICE": "cpu"}
     triton = wheels.unpacked("triton==3.6.0")
     return harness.outcomes("far_pages", triton, TRITON_INTERPRET="1", **variables)
@@ -89,7 +97,7 @@ def test_a_shape_that_a_kernel_cannot_serve_is_refused_and_not_handed_on():
 def judged(tmp_path, small, large=NARROW, old="", new=""):
     text = KERNEL.replace("SMALL_PAGES", small).replace("LARGE_PAGES", large).replace(old, new)
     files.write(tmp_path / offsets.FILE, text)
-    return status.survey(install(tmp_path / "aiter"), "gfx942")
+    return sources.survey(install(tmp_path / "aiter"), "gfx942")
 
 
 def changed(survey):
@@ -122,13 +130,13 @@ def test_one_narrow_load_is_enough_and_only_that_one_is_edited(tmp_path):
 )
 def test_our_kernel_takes_over_from_one_that_is_not_recognised(load, tmp_path):
     survey = judged(tmp_path, load)
-    assert changed(survey) == {SPARSE_OPS} and status.alarms(survey) == []
-    again = fast.Site(survey.install, survey.files).source
+    assert changed(survey) == {SPARSE_OPS} and assessment.alarms(survey) == []
+    again = survey.patched_source()
     assert offsets.check(again, Context(survey.install.version, "gfx942")) == PATCHED
 
 
 def test_our_kernel_takes_over_where_aiter_has_no_source(tmp_path):
-    assert changed(status.survey(install(tmp_path), "gfx942")) == {SPARSE_OPS}
+    assert changed(sources.survey(install(tmp_path), "gfx942")) == {SPARSE_OPS}
 
 
 def test_our_kernel_takes_over_from_a_prebuilt_one_wherever_that_is_asked_for(monkeypatch):
@@ -143,13 +151,12 @@ def test_our_kernel_takes_over_from_a_prebuilt_one_wherever_that_is_asked_for(mo
 
 
 def test_a_trial_that_finds_our_kernel_slower_leaves_it_in_place(tmp_path):
-    survey = status.survey(install(tmp_path), "gfx942")
+    survey = sources.survey(install(tmp_path), "gfx942")
     rows = [
-        fast.Row(kernel="indexer_decode", tokens=8, status="slower"),
-        fast.Row(kernel="indexer_decode", tokens=64, status="on", tile={"KEYS": 128}),
+        tryouts.Row(kernel="indexer_decode", tokens=8, status="slower"),
+        tryouts.Row(kernel="indexer_decode", tokens=64, status="on", tile={"KEYS": 128}),
     ]
-    switched = fast.Site(survey.install, survey.files).switched(
-        fast.Trial(stack={}, created="", rows=rows)
-    )
+    tiles = tryouts.Tryout(stack={}, created="", rows=rows).tiles()
+    switched = fast.Site(survey.patched_source()).switched_on(tiles)
     assert switched[SPARSE_OPS].startswith(survey.files[SPARSE_OPS].rstrip())
     assert b"return wide_indexer.scores(" in switched[SPARSE_OPS]

@@ -17,9 +17,8 @@ from hypothesis import strategies as st
 import dsv4lab
 from dsv4lab import patches, profile
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import needle, sweep
-from dsv4lab.experiments.sweep import design, exhibits
-from dsv4lab.patches import diffs, own, status
+from dsv4lab.experiments import needle
+from dsv4lab.patches import assessment, diffs, own, sources
 from dsv4lab.patches.catalogue import SPARSE_OPS
 from dsv4lab.report import bundle
 from dsv4lab.runs import every_run
@@ -40,7 +39,7 @@ def stock(path, version="0.28.0"):
 
 def surveyed(*paths, version="0.28.0", **options):
     install = patches.install_at(wheels.vllm(version))
-    return status.survey(install, "gfx942", theirs=own.read(map(str, paths), install), **options)
+    return sources.survey(install, "gfx942", own=own.read(map(str, paths), install), **options)
 
 
 def written(path, text):
@@ -136,7 +135,7 @@ def test_a_pull_request_adds_files_and_its_tests_are_left_out(tmp_path):
     text = longer_wait()[0] + added + diff_of("tests/test_envs.py", "a\n", "b\n")
     found = surveyed(written(tmp_path / "pr.diff", text))
     assert found.files["vllm/new.py"] == b"x = 1\n"
-    assert any("left out: tests/test_envs.py" in line for line in status.warnings(found))
+    assert any("left out: tests/test_envs.py" in line for line in assessment.warnings(found))
 
 
 @pytest.mark.parametrize(
@@ -233,14 +232,14 @@ def test_a_copy_has_our_patches_and_is_tied_to_its_release(tmp_path):
 
 def test_skipping_a_patch_that_a_copy_may_hold_is_warned_of(tmp_path):
     copy = written(tmp_path / SPARSE_OPS, surveyed().files[SPARSE_OPS].decode())
-    (said,) = status.remarks(surveyed(copy, skip=["deterministic_topk", "bitmatrix_mask"]))
+    (said,) = assessment.remarks(surveyed(copy, skip=["deterministic_topk", "bitmatrix_mask"]))
     assert "may still hold deterministic_topk" in said
-    assert not status.remarks(surveyed(copy, skip=["bitmatrix_mask"]))
+    assert not assessment.remarks(surveyed(copy, skip=["bitmatrix_mask"]))
 
 
 def test_a_copy_of_the_stock_file_warns_that_it_undoes_our_patch(tmp_path):
     found = surveyed(written(tmp_path / SPARSE_OPS, stock(SPARSE_OPS)))
-    first, *rest = status.warnings(found)
+    first, *rest = assessment.warnings(found)
     assert "deterministic_topk" in first and "KNOWN WRONG ANSWERS" in first
     assert any("lack lines of the patch deterministic_topk" in line for line in rest)
 
@@ -282,7 +281,11 @@ def test_an_edit_makes_another_run_and_never_joins_the_old_one(toy, mine):
     assert second.run != first.run and outcome(second) == "pass"
 
 
+@pytest.mark.needs("sweep")
 def test_a_sweep_has_a_stock_arm_a_patched_one_and_another_release(toy, mine, tmp_path):
+    from dsv4lab.experiments import sweep
+    from dsv4lab.experiments.sweep import design, exhibits
+
     newer = shutil.copytree(FAKES, tmp_path / "newer")
     metadata = next(newer.glob("*-info/METADATA"))
     metadata.write_text(metadata.read_text().replace("0.32.0", "0.36.0"))
@@ -314,6 +317,7 @@ def test_a_sweep_has_a_stock_arm_a_patched_one_and_another_release(toy, mine, tm
     assert folder.startswith(str(tmp_path / "bundle"))
 
 
+@pytest.mark.needs("sweep")
 def test_the_preflight_tries_the_patch_of_each_arm(toy, mine):
     mine.write_text(diff_of("vllm/__init__.py", "gone\n", "new\n"))
     loaded = profile.load(toy, {"topk_sweep.arms": {"mine": {"patches.files": str(mine)}}})

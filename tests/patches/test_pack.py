@@ -8,7 +8,7 @@ from packs import AITER, MOE, NIGHTLY, SITE, write_pack
 from dsv4lab import patches, profile
 from dsv4lab.base import files
 from dsv4lab.errors import BadInput
-from dsv4lab.patches import Source, pack, status
+from dsv4lab.patches import Source, assessment, building, pack, sources, study_pack
 from dsv4lab.patches.catalogue import SPARSE_OPS
 from dsv4lab.server import patching
 
@@ -23,20 +23,20 @@ def nightly(tmp_path):
 
 def planned_with(nightly, folder, units=304, **contents):
     supplied = pack.read(write_pack(folder, **contents), nightly, "gfx942", units)
-    return status.survey(nightly, "gfx942", pack=supplied)
+    return sources.survey(nightly, "gfx942", pack=supplied)
 
 
 def test_a_packs_file_that_has_the_fix_replaces_our_patch_to_it(nightly, tmp_path):
-    mended = status.survey(nightly, "gfx942").files[MOE].decode() + "# of the pack\n"
+    mended = sources.survey(nightly, "gfx942").files[MOE].decode() + "# of the pack\n"
     planned = planned_with(nightly, tmp_path / "pack", moe=mended)
-    out = status.build(planned, tmp_path / "out").path
+    out = building.build(planned, tmp_path / "out").path
     assert [(out / path).read_text() for path in (MOE, AITER)] == [mended, "mqa = 1\n"]
     assert (out / "aiter" / "__init__.py").is_symlink()
     by = [planned.built[id] for id in ("bitmatrix_mask", "gemm_tuning_tables", "kv_load_fence")]
     assert by == ["pack", "pack", "ours"]
     assert patching.variables(planned, {}, out)["TABLE"] == str(out / "tuning" / "gemm.csv")
-    assert status.known_defects(planned) == []
-    silu, offsets = status.in_doubt(planned)  # neither file is one whose checksum is known
+    assert assessment.known_defects(planned) == []
+    silu, offsets = assessment.in_doubt(planned)  # neither file is one whose checksum is known
     assert "swiglu_limit" in silu and "2 GiB" in offsets and "MAY BE WRONG" in silu
 
 
@@ -44,7 +44,7 @@ def test_a_packs_file_that_still_has_the_defect_gets_our_edit_on_top(nightly, tm
     planned = planned_with(
         nightly, tmp_path / "pack", moe=Source(nightly.roots).text(MOE) + "# of the pack\n"
     )
-    ours = status.survey(nightly, "gfx942").files[MOE]
+    ours = sources.survey(nightly, "gfx942").files[MOE]
     assert planned.files[MOE] == ours + b"# of the pack\n"
     assert planned.changed_by[MOE] == ["pack", "bitmatrix_mask"]
     assert b"wide_indexer.scores" in planned.files[SPARSE_OPS]  # its AITER kernel is not known
@@ -52,25 +52,27 @@ def test_a_packs_file_that_still_has_the_defect_gets_our_edit_on_top(nightly, tm
 
 def test_a_packs_file_that_is_not_recognised_is_not_taken_for_the_fix(nightly, tmp_path):
     planned = planned_with(nightly, tmp_path / "pack")
-    assert "bitmatrix_mask" not in planned.built and "bitmatrix_mask" in status.alarms(planned)[0]
+    assert (
+        "bitmatrix_mask" not in planned.built and "bitmatrix_mask" in assessment.alarms(planned)[0]
+    )
 
 
 def test_files_that_are_known_by_their_checksums(nightly, tmp_path, monkeypatch):
     digest = hashlib.sha256(b"moe = 1\n").hexdigest()[:16]
-    monkeypatch.setitem(pack.KNOWN["mends"], "bitmatrix_mask", {MOE: digest})
-    monkeypatch.setitem(pack.KNOWN["defects"][MOE], "first", digest)
+    monkeypatch.setitem(study_pack.MENDS, "bitmatrix_mask", {MOE: digest})
+    monkeypatch.setitem(study_pack.DEFECTS, MOE, study_pack.DEFECTS[MOE]._replace(checksum=digest))
     planned = planned_with(nightly, tmp_path / "pack")
-    (defect,) = status.known_defects(planned)
+    (defect,) = assessment.known_defects(planned)
     assert "swiglu_limit" in defect.sentence and "commit 6391290" in defect.sentence
     assert planned.built["bitmatrix_mask"] == "pack" and not defect.chosen
-    assert not any("swiglu_limit" in doubt for doubt in status.in_doubt(planned))
+    assert not any("swiglu_limit" in doubt for doubt in assessment.in_doubt(planned))
 
 
 def test_on_other_compute_units_a_pack_loses_only_its_tables(nightly, tmp_path):
     whole, less = (planned_with(nightly, tmp_path / "pack", units) for units in (304, 80))
     assert whole.files.keys() - less.files.keys() == {"tuning/gemm.csv"}
     assert less.variables == less.pack.env == {} and "gemm_tuning_tables" not in less.built
-    (said,) = set(status.warnings(less)) - set(status.warnings(whole))
+    (said,) = set(assessment.warnings(less)) - set(assessment.warnings(whole))
     assert "gemm.csv is left out" in said and "304 compute units" in said
 
 
@@ -101,12 +103,12 @@ def test_whatever_is_not_applied_is_named(nightly, tmp_path):
 
 
 def test_an_aiter_from_source_keeps_its_kernels_sources_beside_it(nightly, tmp_path):
-    sources = ("csrc/a.cu", "hsa/gfx942/a.co", "3rdparty/composable_kernel/a.hpp")
-    for name in sources:
+    names = ("csrc/a.cu", "hsa/gfx942/a.co", "3rdparty/composable_kernel/a.hpp")
+    for name in names:
         files.write(tmp_path / name, name)
     supplied = pack.read(write_pack(tmp_path / "pack"), nightly, "gfx942", 304)
-    out = status.build(status.survey(nightly, "gfx942", pack=supplied), tmp_path / "out").path
-    assert tuple((out / name).read_text() for name in sources) == sources
+    out = building.build(sources.survey(nightly, "gfx942", pack=supplied), tmp_path / "out").path
+    assert tuple((out / name).read_text() for name in names) == names
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,12 @@ import pytest
 import wheels
 from helpers import ROOT
 
-from dsv4lab.patches import RUNTIME, fast, status
+from dsv4lab.patches import (
+    RUNTIME,
+    building,
+    fast,
+    tryouts,
+)
 
 EMULATION = ROOT / "scripts" / "rehearsal" / "site"
 ONLY_IN_0_20 = {"mhc_head", "norms", "topk", "output_projection", "compressor_gemm"}
@@ -36,7 +41,7 @@ def outcomes(module, *paths, **variables):
 
 def site(version):
     survey = harness.surveyed(version)
-    return fast.Site(survey.install, survey.files)
+    return fast.Site(survey.patched_source())
 
 
 @functools.cache
@@ -44,13 +49,13 @@ def switched_on(version):
     """The overlay with every needed patch and every kernel."""
     survey = copy.deepcopy(harness.surveyed(version))
     rows = [
-        fast.Row(kernel=name, tokens=8, status="on", tile=kernel["tiles"][0])
+        tryouts.Row(kernel=name, tokens=8, status="on", tile=kernel["tiles"][0])
         for name, kernel in fast.KERNELS.items()
     ]
-    added = site(version).switched(fast.Trial(stack={}, created="", rows=rows))
+    added = site(version).switched_on(tryouts.Tryout(stack={}, created="", rows=rows).tiles())
     survey.files |= added
     survey.changed_by |= {path: [fast.ID] for path in added}
-    return status.build(survey, harness.scratch() / f"{version}-kernels").path
+    return building.build(survey, harness.scratch() / f"{version}-kernels").path
 
 
 @pytest.mark.parametrize("scenario", [*fast.KERNELS, *OF_THE_TRIAL])

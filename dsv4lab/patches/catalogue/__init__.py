@@ -1,34 +1,52 @@
 """One module a patch, named by its id. It has ABOUT, `check` and usually `edit`.
 
-Here is what several of them share: files of vLLM, and small questions about syntax trees.
+A module takes all that it needs from here: what several patches know of vLLM's files, and the
+questions about syntax trees of syntax.py.
 """
 
 import ast
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.patches import RUNTIME as RUNTIME_FOLDER
-from dsv4lab.patches import About, Context, Definition, Finding, Patch, Source, Unrecognised
-
-N = TypeVar("N", bound=ast.AST)
+from dsv4lab.patches import About, Context, Definition, Finding, Patch, Source, Unrecognised, fast
+from dsv4lab.patches.syntax import assignment as assignment
+from dsv4lab.patches.syntax import assignments as assignments
+from dsv4lab.patches.syntax import calls as calls
+from dsv4lab.patches.syntax import constants as constants
+from dsv4lab.patches.syntax import keywords as keywords
+from dsv4lab.patches.syntax import names as names
+from dsv4lab.patches.syntax import nodes as nodes
+from dsv4lab.patches.syntax import only as only
+from dsv4lab.patches.syntax import parameters as parameters
+from dsv4lab.patches.syntax import says as says
+from dsv4lab.patches.syntax import signature as signature
+from dsv4lab.patches.syntax import statement as statement
+from dsv4lab.patches.syntax import statements as statements
 
 
 @functools.cache
+def modules() -> dict[str, Patch]:
+    """This folder's patches by id, in the alphabetical order in which they are applied."""
+    by_id = {}
+    for id in sorted(module.name for module in pkgutil.iter_modules(__path__)):
+        if not id.startswith("_"):
+            module = importlib.import_module(f"{__name__}.{id}")
+            by_id[id] = Patch(id, module.check, getattr(module, "edit", None), **vars(module.ABOUT))
+    return by_id
+
+
 def patches() -> dict[str, Patch]:
-    """Every patch by its id, in the alphabetical order in which they are applied."""
-    found = {}
-    for id in sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_")):
-        module = importlib.import_module(f"{__name__}.{id}")
-        found[id] = Patch(id, module.check, getattr(module, "edit", None), **vars(module.ABOUT))
-    return found
+    """All that patches.skip can name and `patch status` lists: the modules and the fast kernels."""
+    return dict(sorted((modules() | {fast.ID: fast.LISTED}).items()))
 
 
 def require(ids: Iterable[str]) -> None:
+    """Raise BadInput if one of these names no patch."""
     for id in ids:
         if id not in patches():
             known = ", ".join(patches())
@@ -37,7 +55,9 @@ def require(ids: Iterable[str]) -> None:
 
 def skipped(names: Iterable[str]) -> list[str]:
     """The ids that patches.skip names. `all` stands for every one."""
-    ids = [id for name in names for id in (patches() if name == "all" else [name])]
+    ids: list[str] = []
+    for name in names:
+        ids += patches() if name == "all" else [name]
     require(ids)
     return ids
 
@@ -52,7 +72,8 @@ WRITERS = f"{V4_OPS}/fused_compress_quant_cache.py"
 READERS = f"{V4_OPS}/cache_utils.py"
 # Later releases keep the model in a folder of its own.
 MODEL = "vllm/models/deepseek_v4"
-ATTENTION, ROCM_LAYER = f"{MODEL}/attention.py", f"{MODEL}/amd/rocm.py"
+ATTENTION = f"{MODEL}/attention.py"
+ROCM_LAYER = f"{MODEL}/amd/rocm.py"
 RUNTIME = "vllm._dsv4lab"
 # For the patches that give vLLM 0.20's DeepSeek-V4 a path on ROCm, which later releases have.
 Backport = functools.partial(About, applies="vLLM 0.20 on any AMD GPU.", upgrade="vLLM 0.26.0")
@@ -88,7 +109,8 @@ class Known:
         """Call `replacement`, named as module.function, where it calls `function`."""
         call = only(calls(self.find(source), function), f"call of {function}")
         source.replace(self.path, call.func, replacement)
-        if not self.uses(source, module := replacement.partition(".")[0]):
+        module = replacement.partition(".")[0]
+        if not self.uses(source, module):
             self.add_import(source, module)
 
 
@@ -149,18 +171,18 @@ def takes(source: Source, known: Known, function: str, replacement: str) -> None
     call = only(calls(known.find(source), function), f"call of {function}")
     module, _, name = replacement.partition(".")
     ours = Source({"runtime": RUNTIME_FOLDER}).find(f"runtime/{module}.py", name)
-    accepted = nodes(ours, ast.arguments)[0]
+    accepted = signature(ours)
     wanted = {argument.arg for argument in [*accepted.args[len(call.args) :], *accepted.kwonlyargs]}
     given = {keyword.arg for keyword in call.keywords}
-    unwanted = len(call.args) > len(accepted.args) or (given - wanted and not accepted.kwarg)
-    if unwanted or wanted - given:
+    has_too_many = len(call.args) > len(accepted.args)
+    has_unknown_names = bool(given - wanted) and not accepted.kwarg
+    if has_too_many or has_unknown_names or wanted - given:
         raise Unrecognised(f"{known.name} passes other arguments to {function} than it used to")
 
 
 def has_parameters(source: Source, known: Known, *wanted: str) -> None:
     """Raise Unrecognised unless the function has parameters of these names."""
-    signature = nodes(known.find(source), ast.arguments)[0]
-    if missing := set(wanted) - {argument.arg for argument in nodes(signature, ast.arg)}:
+    if missing := set(wanted) - set(parameters(known.find(source))):
         raise Unrecognised(f"{known.name} has no parameter {min(missing)}")
 
 
@@ -187,71 +209,9 @@ def rocm_path(source: Source, *functions: str) -> Finding | None:
     return None
 
 
-def nodes(scope: ast.AST, kind: type[N], where: Callable[[N], object] = bool) -> list[N]:
-    """The nodes of one kind under `scope`, in the order of the text."""
-    found = [node for node in ast.walk(scope) if isinstance(node, kind) and where(node)]
-    return sorted(found, key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
-
-
-def only(found: list[N], what: str) -> N:
-    if len(found) != 1:
-        raise Unrecognised(f"expected one {what}, and found {len(found)}")
-    return found[0]
-
-
-def names(scope: ast.AST) -> set[str]:
-    """Every name, attribute and import that the code uses. Comments and strings do not count."""
-    fields = {ast.Name: "id", ast.Attribute: "attr", ast.alias: "name", ast.ImportFrom: "module"}
-    return {getattr(n, fields[type(n)]) or "" for n in ast.walk(scope) if type(n) in fields}
-
-
-def constants(scope: ast.AST) -> set[object]:
-    return {node.value for node in nodes(scope, ast.Constant)}
-
-
-def calls(scope: ast.AST, name: str) -> list[ast.Call]:
-    """The calls of a function or method of this name."""
-    return nodes(
-        scope, ast.Call, lambda c: name == getattr(c.func, "attr", getattr(c.func, "id", 0))
-    )
-
-
-def statement(scope: ast.AST, function: str) -> ast.stmt:
-    """The one simple statement that calls a function."""
-    found = nodes(scope, ast.stmt, lambda s: not hasattr(s, "body") and calls(s, function))
-    return only(found, f"call of {function}")
-
-
-def statements(scope: ast.AST, text: str) -> list[ast.stmt]:
-    """The statements under `scope` that say the same as `text`."""
-    wanted = ast.parse(text).body[0]
-    dumped = ast.dump(wanted)
-    return nodes(scope, type(wanted), lambda node: ast.dump(node) == dumped)
-
-
-def says(scope: ast.AST, text: str) -> bool:
-    """Whether this statement or expression is anywhere under `scope`."""
-    wanted = ast.parse(text).body[0]
-    part = wanted.value if isinstance(wanted, ast.Expr) else wanted
-    return bool(nodes(scope, type(part), lambda node: ast.dump(node) == ast.dump(part)))
-
-
-def assignments(scope: ast.AST, name: str) -> list[ast.Assign]:
-    return nodes(scope, ast.Assign, lambda node: ast.unparse(node.targets[0]) == name)
-
-
 def has_dspark(source: Source) -> bool:
     """Whether DSpark runs on ROCm. vLLM 0.25 has it for NVIDIA alone."""
     if source.exists(f"{MODEL}/nvidia/dspark.py"):
         return source.exists(f"{MODEL}/amd/dspark.py")
     config = "vllm/config/speculative.py"
     return not source.exists(config) or "dspark" in constants(source.tree(config))
-
-
-def assignment(scope: ast.AST, name: str) -> ast.Assign:
-    return only(assignments(scope, name), f"assignment to {name}")
-
-
-def keywords(scope: ast.AST, name: str) -> list[ast.expr]:
-    """What the calls under `scope` pass under this name."""
-    return [found.value for found in nodes(scope, ast.keyword, lambda node: node.arg == name)]

@@ -61,10 +61,11 @@ def edit(source: Source) -> None:
     for path in LAUNCHERS:
         for option in reversed(_pdl_options(source, path)):
             line = source.text(path).split("\n")[option.lineno - 1]
-            rest, found = re.subn(r"launch_pdl=False,?", "", line)
-            if not found:
+            rest, num_removed = re.subn(r"launch_pdl=False,?", "", line)
+            if not num_removed:
                 raise Unrecognised(f"{path} sets launch_pdl in an unknown way")
-            source.splice(path, option.lineno - 1, option.lineno, *filter(str.strip, [rest]))
+            remaining_lines = [rest] if rest.strip() else []
+            source.splice(path, option.lineno - 1, option.lineno, *remaining_lines)
     setup = source.find(LAYER, f"{WRAPPER}.__init__")
     streams = nodes(setup, ast.Assign, lambda a: "aux_stream_list" in names(a.targets[0]))
     source.replace(LAYER, only(streams, "list of streams"), ONE_STREAM)

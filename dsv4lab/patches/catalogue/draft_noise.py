@@ -51,7 +51,8 @@ def edit(source: Source) -> None:
     source.replace(FILE, _key(source), ast.unparse(_key(source)) + APART)
     # In vLLM 0.26 and 0.27 only NVIDIA's drafter has this attribute, which sampling reads.
     if source.exists(DRAFTER) and ID_MAP not in names(source.tree(DRAFTER)):
-        for read in nodes(source.tree(FILE), ast.Attribute, lambda node: node.attr == ID_MAP)[::-1]:
+        reads = nodes(source.tree(FILE), ast.Attribute, lambda node: node.attr == ID_MAP)
+        for read in reversed(reads):
             source.replace(FILE, read, f'getattr({ast.unparse(read.value)}, "{ID_MAP}", None)')
 
 

@@ -20,9 +20,10 @@ def check(source: Source, context: Context) -> Finding:
     if statements(source.find(FILE, PREPARE), DECODE):
         return PATCHED
     # The whole file names the type even in 0.20.1, for DeepGEMM's sake.
-    products = source.find(FILE, "w8a8_triton_block_scaled_mm"), source.tree(source.first(*AITER))
-    loads = context.gpu != "gfx942" or E8M0 in names(source.find(FILE, PREPARE))
-    if loads and all(E8M0 in names(product) for product in products):
+    in_triton = E8M0 in names(source.find(FILE, "w8a8_triton_block_scaled_mm"))
+    in_aiter = E8M0 in names(source.tree(source.first(*AITER)))
+    in_loading = context.gpu != "gfx942" or E8M0 in names(source.find(FILE, PREPARE))
+    if in_loading and in_triton and in_aiter:
         return Finding("fixed_upstream", "Loading, Triton and AITER each handle e8m0 scales.")
     recognise(source, Known(FILE, "_upcast_e8m0_to_fp32", "exp_bits << 23"))
     return Finding("needed", "The FP8 linear layers use their e8m0 scales undecoded.")

@@ -12,6 +12,6 @@ ABOUT = About(
     applies="Any version with AITER, on a GPU with as many compute units as the tables name.",
     risk="A table's kernel numbers hold only for the AITER that it was tuned with.",
     evidence="Not tested: there is no source to check, and a gain shows only on the GPU.",
-    files=(),
+    files=("*.csv",),
     affects_answers=False,
 )

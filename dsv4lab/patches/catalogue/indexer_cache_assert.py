@@ -70,7 +70,7 @@ def _refusals(source: Source) -> list[ast.Assert]:
 def check(source: Source, context: Context) -> Finding:
     if _refusals(source):
         shared.recognise(source, READER, shared.key_writer(source))
-        if len(nodes(INDEXER.find(source), ast.arguments)[0].args) != ARGUMENTS:
+        if len(shared.signature(INDEXER.find(source)).args) != ARGUMENTS:
             raise Unrecognised(f"{INDEXER.name} takes other arguments than it used to")
         return Finding("needed", "The indexer refuses a cache that the compressor has filled.")
     if shared.keywords(FORWARD.find(source), SKIP):
@@ -83,7 +83,8 @@ def check(source: Source, context: Context) -> Finding:
 def _only_with_keys(source: Source, first: ast.stmt, last: ast.stmt, otherwise: str = "") -> None:
     """Put a run of statements under a test for keys."""
     lines = source.text(SPARSE_OPS).split("\n")
-    start, end, margin = first.lineno - 1, last.end_lineno, " " * first.col_offset
+    start, end = first.lineno - 1, last.end_lineno
+    margin = " " * first.col_offset
     block = [f"{margin}if k is not None:", textwrap.indent("\n".join(lines[start:end]), "    ")]
     if otherwise:
         block += [f"{margin}else:", textwrap.indent(otherwise, f"{margin}    ")]
@@ -95,10 +96,10 @@ def edit(source: Source) -> None:
     reader = INDEXER.find(source)
     paged = shared.statement(reader, "rocm_fp8_paged_mqa_logits")
     _only_with_keys(source, paged, paged, DECODE)
-    gathered = shared.assignment(reader, "k_fp8"), shared.statement(reader, "rocm_fp8_mqa_logits")
-    _only_with_keys(source, *gathered, PREFILL)
-    inserted = shared.assignment(reader, "k"), shared.statement(reader, "indexer_k_quant_and_cache")
-    _only_with_keys(source, *inserted)
+    gather = shared.assignment(reader, "k_fp8")
+    _only_with_keys(source, gather, shared.statement(reader, "rocm_fp8_mqa_logits"), PREFILL)
+    keys = shared.assignment(reader, "k")
+    _only_with_keys(source, keys, shared.statement(reader, "indexer_k_quant_and_cache"))
     INDEXER.add_import(source, "indexer_logits")
     devices = nodes(PROFILE.find(source), ast.Attribute, lambda a: ast.unparse(a) == "k.device")
     source.replace(SPARSE_OPS, only(devices, "use of k.device"), "hidden_states.device")

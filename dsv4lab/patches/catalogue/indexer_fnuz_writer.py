@@ -42,7 +42,7 @@ def _reads_tiles(source: Source) -> bool:
         shared.recognise(source, IS_FLAT, flat)
         return False
     shared.recognise(source, GATHER)
-    defaults = shared.nodes(GATHER.find(source), ast.arguments)[0].defaults
+    defaults = shared.signature(GATHER.find(source)).defaults
     tiles = [ast.unparse(size) for size in defaults[:2]]
     shuffled = {ast.unparse(value) for value in shared.keywords(paged, "Preshuffle")}
     if tiles != ["16", "16"] or shuffled not in ({"block_size > 1"}, {"block_size == 64"}):
@@ -76,7 +76,8 @@ def edit(source: Source) -> None:
         source.replace(writer.path, only(statements(writer.find(source), old), old), new)
     reader = source.lookup(SPARSE_OPS, NATIVE.name) or INDEXER.find(source)
     if calls(reader, FLAT_GATHER):  # DeepSeek-V3.2, which inserts its own keys, keeps that one
-        tiled, flat = (shared.statement(reader, name) for name in (GATHER.name, FLAT_GATHER))
+        tiled = shared.statement(reader, GATHER.name)
+        flat = shared.statement(reader, FLAT_GATHER)
         both = f"if skip_k_cache_insert:\n    {ast.unparse(tiled)}\nelse:\n    {ast.unparse(flat)}"
         source.replace(SPARSE_OPS, flat, both)
 

@@ -33,13 +33,15 @@ def _guard(source: Source) -> ast.If:
 
 def _ops(source: Source) -> dict[str, str]:
     """The ops that this release has. Each new body must use every argument that matters."""
-    found = {name: body for name, body in OPS.items() if body != BOTH or source.lookup(FILE, name)}
-    for name, body in found.items():
+    ops = dict(OPS)
+    if not source.lookup(FILE, "mhc_fused_post_pre"):
+        del ops["mhc_fused_post_pre"]
+    for name, body in ops.items():
         given = {argument.arg for argument in nodes(source.find(FILE, name), ast.arg)}
         used = {node.id for node in nodes(ast.parse(body), ast.Name)}
         if given - TUNING != used - {"_dsv4lab_mhc"}:
             raise Unrecognised(f"{name} takes other arguments than it used to")
-    return found
+    return ops
 
 
 def check(source: Source, context: Context) -> Finding:

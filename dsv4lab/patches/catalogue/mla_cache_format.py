@@ -49,7 +49,7 @@ def edit(source: Source) -> None:
     statement = shared.statement(writer.find(source), OPERATOR)
     arguments = [ast.unparse(argument) for argument in calls(statement, OPERATOR)[0].args]
     pads = isinstance(statement, ast.Return)  # from 0.22 it returns the queries, with more heads
-    if len(arguments) != 8 + pads:
+    if len(arguments) != (9 if pads else 8):
         raise Unrecognised(f"{OPERATOR} takes other arguments than it used to")
     ending = PADDED.format(heads=arguments.pop(6)) if pads else ""
     source.replace(writer.path, statement, f"qnorm_rope.insert({', '.join(arguments)})\n{ending}")

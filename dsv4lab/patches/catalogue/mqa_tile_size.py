@@ -1,6 +1,7 @@
 """Shrinks the tiles of AITER's indexer kernels to fit gfx942's 64 KiB of shared memory."""
 
 import ast
+from typing import NamedTuple
 
 from dsv4lab.patches import PATCHED, Context, Finding, Source, Unrecognised
 from dsv4lab.patches import catalogue as shared
@@ -10,7 +11,14 @@ from dsv4lab.patches.catalogue import SPARSE_OPS, Backport, constants, names, no
 PREFILL = ("aiter/ops/triton/fp8_mqa_logits.py", "aiter/ops/triton/attention/fp8_mqa_logits.py")
 DECODE = ("aiter/ops/triton/pa_mqa_logits.py", "aiter/ops/triton/attention/pa_mqa_logits.py")
 TILE = 64
-Setting = tuple[str, ast.expr, int]  # a file, a number in it, and the most that it may be
+
+
+class Setting(NamedTuple):
+    """A number in one of AITER's files, and the most that it may be."""
+
+    path: str
+    value: ast.expr
+    limit: int
 
 
 def _number(value: ast.expr) -> int:
@@ -36,7 +44,10 @@ def _prefill(source: Source) -> list[Setting]:
     tiles = [ast.unparse(node.value) for node in shared.assignments(function, "block_kv")]
     if "gfx942" in constants(function) and str(TILE) in tiles:  # AITER chooses by architecture
         return []
-    return [(path, _passed(function, "BLOCK_KV"), TILE), (path, _passed(function, "num_stages"), 1)]
+    return [
+        Setting(path, _passed(function, "BLOCK_KV"), TILE),
+        Setting(path, _passed(function, "num_stages"), 1),
+    ]
 
 
 def _decode(source: Source) -> Setting:
@@ -45,11 +56,13 @@ def _decode(source: Source) -> Setting:
     function = source.find(path, "deepgemm_fp8_paged_mqa_logits_stage1")
     signature = only(nodes(function, ast.arguments), "signature")
     defaults = zip(reversed(signature.args), reversed(signature.defaults), strict=False)
-    return path, only([value for arg, value in defaults if arg.arg == "ChunkK"], "ChunkK"), TILE
+    chunk = only([value for arg, value in defaults if arg.arg == "ChunkK"], "ChunkK")
+    return Setting(path, chunk, TILE)
 
 
 def _too_large(source: Source) -> list[Setting]:
-    return [each for each in (*_prefill(source), _decode(source)) if _number(each[1]) > each[2]]
+    settings = [*_prefill(source), _decode(source)]
+    return [setting for setting in settings if _number(setting.value) > setting.limit]
 
 
 def check(source: Source, context: Context) -> Finding:

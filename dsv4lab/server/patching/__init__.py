@@ -24,7 +24,7 @@ from dsv4lab.server import launcher
 if TYPE_CHECKING:
     from dsv4lab.patches import Install as Install
     from dsv4lab.patches.defects import Defect as Defect
-    from dsv4lab.patches.status import Survey as Survey
+    from dsv4lab.patches.survey import Survey as Survey
     from dsv4lab.profile import Profile
     from dsv4lab.server.patching.lookups import *  # noqa: F403
     from dsv4lab.server.patching.overlays import *  # noqa: F403

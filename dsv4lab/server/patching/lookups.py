@@ -156,6 +156,6 @@ def slowed_kernel(id: str) -> str | None:
 
 def pack_contents(folder: Path) -> dict[Path, bytes]:
     """The files that make up an overlay pack, by their paths within it."""
-    from dsv4lab.patches import pack
+    from dsv4lab.patches import pack_folder
 
-    return pack.contents(folder)
+    return pack_folder.contents(folder)

@@ -10,8 +10,8 @@ from dsv4lab import workspace
 from dsv4lab.base import files, overlay, processes
 from dsv4lab.base.progress import Progress
 from dsv4lab.errors import Failed
-from dsv4lab.patches import status
-from dsv4lab.patches.status import Survey
+from dsv4lab.patches import building
+from dsv4lab.patches.survey import Survey
 from dsv4lab.profile import Profile
 from dsv4lab.server import build_locks, engines
 from dsv4lab.server.patching import surveys
@@ -70,7 +70,7 @@ def build(profile: Profile) -> overlay.Built | None:
         return None
     path = location(survey)
     with FileLock(f"{path}.lock"):  # or a second run's check would unmark the first one's overlay
-        built = status.build(survey, path)
+        built = building.build(survey, path)
         if built.changed or not is_built(survey):
             check_imports(survey, path, engines.require(profile.engine), profile.engine.env)
     return built

@@ -8,6 +8,7 @@ import pytest
 import yaml
 from helpers import FAKES
 
+from dsv4lab import experiments
 from dsv4lab.base import files
 from dsv4lab.patches import fast
 
@@ -32,6 +33,7 @@ def gpu(toy, tmp_path, monkeypatch):
         (programs / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("FAKE_TRIED", str(tmp_path / "tried"))
-    canary = {"size": "small", "needles": 1, "low_topk": False, "distances": []}
-    toy.write_text(yaml.safe_dump(yaml.safe_load(toy.read_text()) | {"canary": canary}))
+    if "canary" in experiments.every():
+        canary = {"size": "small", "needles": 1, "low_topk": False, "distances": []}
+        toy.write_text(yaml.safe_dump(yaml.safe_load(toy.read_text()) | {"canary": canary}))
     return toy
