@@ -18,7 +18,10 @@ from dsv4lab.errors import BadInput
 from dsv4lab.frames import columns
 
 if TYPE_CHECKING:
+    from dsv4lab.report.article.names import Item
+    from dsv4lab.report.article.placing import Placer
     from dsv4lab.report.choice import Choice
+    from dsv4lab.runs import Run
 
 app = typer.Typer()
 RUN_HELP = "A run's folder or name, a profile for its latest run, or a published study."
@@ -29,6 +32,7 @@ Language = StrEnum("Language", ["en", "zh"])
 
 
 def _choice(outputs: Path | None = None) -> Choice:
+    """The author's report.yaml. From here on, `outputs` is where runs are looked for."""
     from dsv4lab.report.choice import Choice
 
     if outputs is not None and not (expand(outputs) / "runs").is_dir():
@@ -47,7 +51,8 @@ def report(
     """Build the static site, by default from every run. outputs/report.yaml keeps a choice."""
     from dsv4lab.report import site
 
-    choice, only = _choice(outputs), None
+    choice = _choice(outputs)
+    only = None
     if runs:  # a run that is named here is shown, whatever the file hides
         choice = choice.model_copy(update={"hide": [], "runs": []})
         only = choice.chosen(hide or (), [choice.find(name) for name in runs])
@@ -62,37 +67,55 @@ def draft(
     outputs: Outputs = None,
 ) -> None:
     """Write a first draft of an article, by default from the runs of the latest batch."""
-    from dsv4lab.report import summary
     from dsv4lab.report.article import draft as drafting
-    from dsv4lab.runs import every_run
 
     choice = _choice(outputs)
-    path = expand(out or ("article.zh.md" if language == "zh" else "article.md"))
+    default = "article.zh.md" if language == "zh" else "article.md"
+    path = expand(out or default)
     if path.exists():
         raise BadInput(f"{path} exists, and may hold your writing. Name another file with --out.")
-    stored = [run for run in every_run() if not summary.is_empty(run)]
-    batch = stored[-1].read().get("batch") if stored else None
-    latest = [run for run in stored if batch and run.read().get("batch") == batch] or stored[-1:]
-    if not (chosen := list(dict.fromkeys(map(choice.find, runs or ()))) or latest):
+    chosen = list(dict.fromkeys(map(choice.find, runs))) if runs else _latest_batch()
+    if not chosen:
         raise BadInput("There is no run yet. To try it: dsv4lab draft published-dsw")
     files.write(path, drafting.write(chosen, language.value, path))
     print(f"Draft of {', '.join(run.name for run in chosen)}: {path}")
     print(f"Write your own words into it, and then run: dsv4lab article {path}")
 
 
+def _latest_batch() -> list[Run]:
+    """The runs of the latest batch, or the latest run alone if it is of none."""
+    from dsv4lab.report import statuses
+    from dsv4lab.runs import every_run
+
+    stored = [run for run in every_run() if not statuses.is_empty(run)]
+    batch = stored[-1].read().get("batch") if stored else None
+    if not batch:
+        return stored[-1:]
+    return [run for run in stored if run.read().get("batch") == batch]
+
+
 @app.command()
 def names(run: RunName, outputs: Outputs = None) -> None:
     """List what an article can place from a run."""
     from dsv4lab.report.article import draft as drafting
-    from dsv4lab.report.article.names import Placer, Source
+    from dsv4lab.report.article.names import Source
+    from dsv4lab.report.article.placing import Placer
 
     source = Source(_choice(outputs).find(run))
-    placer = Placer({(alias := drafting.alias_of(source.run)): source}, "en")
+    alias = drafting.alias_of(source.run)
+    placer = Placer({alias: source}, "en")
     for name, item in sorted(source.items.items()):
-        said = placer.words(item) if item.kind in ("value", "sentences") else ""
-        said = ", ".join(columns(item.content["rows"])) if item.kind == "table" else said
-        said += f"  ({item.note})" if item.kind == "value" and item.note else ""
-        print(f"{alias + '.' + name:44} {item.kind:10} {clip(said, 160)}".rstrip())
+        preview = clip(_preview(item, placer), 160)
+        print(f"{alias + '.' + name:44} {item.kind:10} {preview}".rstrip())
+
+
+def _preview(item: Item, placer: Placer) -> str:
+    """A few words on what a name places."""
+    if item.kind == "table":
+        return ", ".join(columns(item.content["rows"]))
+    if item.kind == "value" and item.note:
+        return f"{placer.words(item)}  ({item.note})"
+    return placer.words(item) if item.kind in ("value", "sentences") else ""
 
 
 @app.command()
@@ -117,6 +140,6 @@ def bundle(
     """Pack a run as a reproduction folder, with checksums and no weights."""
     from dsv4lab.report import bundle as packing
 
-    if "published" in (found := _choice().find(run)).read():
-        raise BadInput(f"{found.name} was not measured here, so there is nothing to repeat.")
-    print(f"Bundle: {packing.write(found, out or workspace.outputs() / 'bundles' / found.name)}")
+    chosen = _choice().find(run)
+    folder = packing.write(chosen, out or workspace.outputs() / "bundles" / chosen.name)
+    print(f"Bundle: {folder}")

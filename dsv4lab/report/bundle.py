@@ -1,120 +1,79 @@
 """A run as a reproduction folder, laid out like the DSW study's. It holds no weights."""
 
+import contextlib
 import json
-import re
-import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import jinja2
-import yaml
-
-from dsv4lab import experiments, workspace
+from dsv4lab import experiments
 from dsv4lab.base import files, privacy
-from dsv4lab.base.files import Json, expand, section
+from dsv4lab.base.files import Json, expand
 from dsv4lab.base.privacy import Scrubber
 from dsv4lab.errors import BadInput
-from dsv4lab.profile import secret_flags
-from dsv4lab.report import documents, published, site, summary, wheel
-from dsv4lab.report.bundle_settings import Portable, portable
+from dsv4lab.report import (
+    bundle_settings,
+    bundle_shell,
+    documents,
+    published,
+    reproduction,
+    site,
+    wheel,
+)
 from dsv4lab.report.choice import Choice
 from dsv4lab.runs import Run
-from dsv4lab.server import engines, environment, provenance, snapshot
+from dsv4lab.server import engines, environment, launcher, provenance, snapshot
 
-SCRIPTS = Path(__file__).parent / "bundle_scripts"
-VARIABLES = ('"$python"', '"$work/model"', '"${PORT:-8000}"')  # of start_server.sh
-COPY = re.compile(r"files/\w+-\d+/")  # where the bundle keeps a file that a flag names
-HOME = re.compile(r"""(?<=['":])~(?=/)""")  # in a quoted word: at its start, in JSON or in a list
+ENV_REPORT = "env_report.txt"
 
 
-def _scrubbed(path: Path, scrub: Scrubber) -> bytes:
-    data = path.read_bytes()
-    if path.suffix in (".png", ".svg"):
-        return data
-    if path.suffix not in (".json", ".jsonl", ".ipynb"):
-        return scrub(data.decode(errors="replace")).encode()
-    lines = []
-    for text in data.split(b"\n") if path.suffix == ".jsonl" else [data]:
-        try:
-            lines.append(json.dumps(scrub.data(json.loads(text))) + "\n")
-        except ValueError:
-            continue  # torn by a kill
-    return "".join(lines).encode()
+def write(run: Run, out: Path) -> Path:
+    """Write the bundle, unless something in it looks like a credential."""
+    if published.is_study(run):
+        raise BadInput(f"{run.name} was not measured here, so there is nothing to repeat.")
+    out = expand(out).absolute()
+    files.require_ours(out, None, "a bundle")
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch, "bundle")
+        draft.mkdir()
+        for missing in _fill(run, draft):
+            print(f"Warning: {missing}")
+        privacy.require_clean(draft, "The bundle", Choice.stored().allow)
+        with files.writing(out):
+            out.mkdir(parents=True, exist_ok=True)
+            for path in draft.iterdir():
+                shutil.move(path, out)
+    return out
 
 
-def _copy_notebooks(run: Run, out: Path, scrub: Scrubber) -> Iterator[str]:
-    """Copy each stage's notebook, which the user may have written or edited. Yields what lacks."""
-    ran = [name for name, state in run.read()["stages"].items() if state["status"] != "skipped"]
-    for name in ran:
-        if source := experiments.every(name)[name].source():
-            files.write(out / "notebooks" / source.name, wheel.cleaned(source, scrub))
-        else:
-            yield f"The stage `{name}` has no notebook. Its cells are in `runs/`."
+def _fill(run: Run, out: Path) -> list[str]:
+    """Write every file of the bundle, and return a sentence on each thing that it lacks."""
+    scrub = documents.scrubber(run)
+    patched = _patched_files(run)
+    copy = _copy_run(run, out / "runs", scrub)
+    _copy_figures(copy, out / "figures")
+    _write_diffs(patched or [], out / "patches")
+    if (copy.path / ENV_REPORT).exists():
+        shutil.copyfile(copy.path / ENV_REPORT, out / ENV_REPORT)
+    else:
+        files.write(out / ENV_REPORT, scrub(_environment(run)))
+
+    portable = bundle_settings.portable(run, out)
+    portable.missing += _copy_notebooks(run, out / "notebooks", scrub)
+    files.write(out / "profile.yaml", portable.as_yaml())
+    bundle_shell.write(run, portable, patched, wheel.write(out / "workbench"))
+
+    studies = [published.run(name) for name in published.names()]
+    site.build(out / "reports", [copy, *studies], front_pages=[])
+    listed = [path for path in sorted(out.rglob("[!.]*")) if path.is_file()]
+    contents = ((str(path.relative_to(out)), path.read_bytes()) for path in listed)
+    files.write(out / "SHA256SUMS", files.checksums(contents))
+    return portable.missing
 
 
-def _quote(word: object) -> str:
-    """A word for the scripts. The shell fills in the reader's home, and the bundle's own folder."""
-    if word in VARIABLES:
-        return str(word)
-    if COPY.match(text := str(word)):
-        return f'"$here"/{shlex.quote(text)}'
-    return HOME.sub("""'"$HOME"'""", secret_flags.quoted(text))
-
-
-def _scripts(run: Run, made: Portable, patched: list[Json] | None, **given: Any) -> dict[str, str]:
-    profile, (python, model, port) = run.profile, VARIABLES
-    loader = jinja2.FileSystemLoader(SCRIPTS)
-    templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
-    templates.filters["quote"] = _quote
-    engine = profile.engine.model_copy(update={"flags": section(made.settings, "engine", "flags")})
-    moved = profile.model_copy(update={"engine": engine})
-    argv = engines.argv(moved, python, model, "127.0.0.1", port) if profile.launches else []
-    given |= {
-        "run": made.scrub(run.name),
-        "info": run.read(),
-        "engine": engine,
-        "argv": [made.scrub(word) for word in argv],
-        "env": section(made.settings, "engine", "env"),
-        "overrides": made.scrub(json.dumps(profile.model.overrides)),
-        "patched": patched,
-        "own_tables": profile.patches.gemm_tables,
-        "only": _stages(run),
-        "is_local": profile.model.source == "local",
-        "made": made,
-    }
-    names = templates.list_templates(["sh", "md"])
-    return {name: templates.get_template(name).render(given) for name in names}
-
-
-def _environment(run: Run) -> str:
-    """The environment of a run that left out that stage, from what it noted of its machine."""
-    if not run.profile.launches:
-        return "The server was someone else's, so its environment is not known.\n"
-    if not (machine := run.read().get("machine")):
-        return "The run found no engine, so it has no environment.\n"
-    noted = privacy.mask_variables(snapshot.variables(run) | run.profile.engine.env)
-    lines = [f"{name:24}  {value}" for name, value in (machine | noted).items() if value]
-    if provenance.machine(run.profile) and not provenance.moved(run, run.profile):
-        python, image = engines.find(run.profile.engine), engines.in_image(run.profile)
-        report = environment.collect(python, run.profile.study, image=image)
-        lines += ["", "The machine when the bundle was made, with the same hardware and versions:"]
-        lines.append(environment.as_text(report))
-    return "\n".join(["As the run noted it:", *lines]).rstrip() + "\n"
-
-
-def _stages(run: Run) -> list[str]:
-    """The words that choose the run's stages, with those that fetch and patch on a new machine."""
-    names = [name for name in summary.only(run) if experiments.find(name).source()]
-    first = [name for name, stage in experiments.every().items() if stage.prepares]
-    return ["--only", ",".join(dict.fromkeys([*first, *names]))] if names else []
-
-
-def _patches(run: Run) -> list[Json] | None:
+def _patched_files(run: Run) -> list[Json] | None:
     """The run's patched files. None if it started no server, and there is no vLLM to look at."""
-    patched = summary.overlay(run)
+    patched = reproduction.overlay(run)
     if patched is None and snapshot.was_started(run):
         raise BadInput(
             f"The run {run.name} did not store its patches, and the vLLM and the weights here are "
@@ -123,54 +82,74 @@ def _patches(run: Run) -> list[Json] | None:
     return patched
 
 
-def _fill(run: Run, out: Path) -> list[str]:
-    scrub, patched = documents.scrubber(run), _patches(run)
-    copy = Run(out / "runs" / scrub(run.name))
+def _copy_run(run: Run, runs: Path, scrub: Scrubber) -> Run:
+    """Copy the run's folder into `runs`, scrubbed."""
+    copy = runs / scrub(run.name)
     for path in sorted(run.path.rglob("[!.]*")):
         is_trace = path.is_relative_to(run.path / "traces")  # large, and cannot be scrubbed
-        if path.is_file() and not path.is_symlink() and not is_trace:
-            is_code = path.is_relative_to(run.path / "patches")  # it was checked for keys when read
-            content = path.read_bytes() if is_code else _scrubbed(path, scrub)
-            files.write(copy.path / path.relative_to(run.path), content)
-    for folder in ("patches", "figures"):
-        (out / folder).mkdir()
-    for figure in copy.path.glob("stages/*/figure-*"):
-        name = f"{figure.parent.name}-{figure.name.removeprefix('figure-')}"
-        shutil.copyfile(figure, out / "figures" / name)
-    for file in patched or ():
-        files.write(out / "patches" / f"{file['path'].replace('/', '--')}.diff", file["diff"])
-    if (report := copy.path / "env_report.txt").exists():
-        shutil.copyfile(report, out / report.name)
-    else:
-        files.write(out / report.name, scrub(_environment(run)))
-    made = portable(run, out)
-    made.missing += _copy_notebooks(run, out, scrub)
-    text = yaml.safe_dump(made.settings, sort_keys=False, allow_unicode=True)
-    files.write(out / "profile.yaml", text)
-    ours = {"wheel": wheel.write(out / "workbench").name, "version": workspace.version()}
-    needed = sorted({*secret_flags.VARIABLE.findall(text), *made.secrets})
-    for name, text in _scripts(run, made, patched, secrets=needed, **ours).items():
-        path = out / (f"scripts/{name}" if name.endswith(".sh") else name)
-        files.write(path, text)
-        path.chmod(0o755 if name.endswith(".sh") else 0o644)
-    site.build(out / "reports", [copy, *map(published.run, published.names())], [])
-    listed = [path for path in sorted(out.rglob("[!.]*")) if path.is_file()]
-    contents = ((str(path.relative_to(out)), path.read_bytes()) for path in listed)
-    files.write(out / "SHA256SUMS", files.checksums(contents))
-    return made.missing
+        if is_trace or path.is_symlink() or not path.is_file():
+            continue
+        is_code = path.is_relative_to(run.path / "patches")  # it was checked for secrets when read
+        content = path.read_bytes() if is_code else _scrubbed(path, scrub)
+        files.write(copy / path.relative_to(run.path), content)
+    return Run(copy)
 
 
-def write(run: Run, out: Path) -> Path:
-    """Write the bundle, unless something in it looks like a credential."""
-    out = expand(out).absolute()
-    files.require_ours(out, None, "a bundle")
-    with tempfile.TemporaryDirectory() as scratch:
-        (draft := Path(scratch, "bundle")).mkdir()
-        for lack in _fill(run, draft):
-            print(f"Warning: {lack}")
-        privacy.require_clean(draft, "The bundle", Choice.stored().allow)
-        with files.writing(out):
-            out.mkdir(parents=True, exist_ok=True)
-            for path in draft.iterdir():
-                shutil.move(path, out)
-    return out
+def _scrubbed(path: Path, scrub: Scrubber) -> bytes:
+    """A file of a run, fit to publish. Text becomes UTF-8."""
+    data = path.read_bytes()
+    if path.suffix in (".png", ".svg"):
+        return data
+    if path.suffix == ".csv":  # it keeps the mark that makes Excel read UTF-8
+        return scrub(files.as_text(data)).encode("utf-8-sig")
+    if path.suffix not in (".json", ".jsonl", ".ipynb"):
+        return scrub(files.as_text(data)).encode()
+    lines = []
+    json_texts = data.split(b"\n") if path.suffix == ".jsonl" else [data]
+    for text in json_texts:
+        with contextlib.suppress(ValueError):  # it was torn by a kill
+            lines.append(json.dumps(scrub.data(json.loads(text))) + "\n")
+    return "".join(lines).encode()
+
+
+def _copy_figures(run: Run, folder: Path) -> None:
+    folder.mkdir()
+    for figure in run.path.glob("stages/*/figure-*"):
+        stage = figure.parent.name
+        shutil.copyfile(figure, folder / f"{stage}-{figure.name.removeprefix('figure-')}")
+
+
+def _write_diffs(patched: list[Json], folder: Path) -> None:
+    folder.mkdir()
+    for file in patched:
+        files.write(folder / f"{file['path'].replace('/', '--')}.diff", file["diff"])
+
+
+def _copy_notebooks(run: Run, folder: Path, scrub: Scrubber) -> list[str]:
+    """Copy each stage's notebook, as it is now. Returns a sentence on each that is gone."""
+    missing = []
+    for name in reproduction.unskipped_stages(run):
+        if source := experiments.every(name)[name].source():
+            files.write(folder / source.name, wheel.cleaned(source, scrub))
+        else:
+            missing.append(f"The stage `{name}` has no notebook. Its cells are in `runs/`.")
+    return missing
+
+
+def _environment(run: Run) -> str:
+    """The environment of a run that left out that stage, from what it noted of its machine."""
+    profile = run.profile
+    machine = run.read().get("machine")
+    if not launcher.of(profile).starts_server:
+        return "The server was someone else's, so its environment is not known.\n"
+    if not machine:
+        return "The run found no engine, so it has no environment.\n"
+    variables = privacy.mask_variables(snapshot.variables(run) | profile.engine.env)
+    lines = ["As the run noted it:"]
+    lines += [f"{name:24}  {value}" for name, value in (machine | variables).items() if value]
+    if provenance.machine(profile) and not provenance.moved(run, profile):
+        python = engines.find(profile.engine)
+        report = environment.collect(python, profile.study, image=engines.in_image(profile))
+        lines += ["", "The machine when the bundle was made, with the same hardware and versions:"]
+        lines.append(environment.as_text(report))
+    return "\n".join(lines).rstrip() + "\n"

@@ -10,7 +10,7 @@ from pydantic import Field
 from dsv4lab import workspace
 from dsv4lab.base.files import expand
 from dsv4lab.errors import BadInput, suggest
-from dsv4lab.report import published, summary
+from dsv4lab.report import published, statuses
 from dsv4lab.report.forms import Form, Names, read_form
 from dsv4lab.runs import Run, every_run, find_run, run_folder
 
@@ -34,20 +34,22 @@ class Choice(Form):
         return read_form(cls, path) if path.is_file() else cls()
 
     def candidates(self) -> list[Run]:
-        """Every run, newest first, and then the published ones."""
-        added = [published.from_file(workspace.outputs() / expand(p)) for p in self.published]
-        return [*reversed(every_run()), *map(published.run, published.names()), *added]
+        """Every measured run, newest first, and then the published studies."""
+        shipped = [published.run(name) for name in published.names()]
+        added = [published.from_file(workspace.outputs() / expand(path)) for path in self.published]
+        return [*reversed(every_run()), *shipped, *added]
 
     def chosen(self, hide: Iterable[str] = (), named: list[Run] | None = None) -> list[Run]:
         """The runs to show. One that holds nothing, as `server up` leaves it, must be named."""
         named = named or [self.find(name, workspace.outputs()) for name in self.runs]
-        every, patterns = [*named, *self.candidates()], [*self.hide, *hide]
-        for pattern in (*patterns, *self.titles):  # a slip of the pen would publish the run
-            if not any(_matches(run, pattern) for run in every):
-                hint = suggest(pattern, (run.name for run in every))
+        known = [*named, *self.candidates()]
+        hidden = [*self.hide, *hide]
+        for pattern in (*hidden, *self.titles):  # or a typing mistake would publish the run
+            if not any(_matches(run, pattern) for run in known):
+                hint = suggest(pattern, (run.name for run in known))
                 raise BadInput(f"There is no run '{pattern}' to hide or to give a title.{hint}")
-        runs = named or [run for run in every if not summary.is_empty(run)]
-        return [run for run in runs if not is_hidden(run, patterns)]
+        runs = named or [run for run in known if not statuses.is_empty(run)]
+        return [run for run in runs if not is_hidden(run, hidden)]
 
     def title(self, run: Run) -> Title | None:
         return next((title for name, title in self.titles.items() if _matches(run, name)), None)
@@ -59,12 +61,16 @@ class Choice(Form):
             return published.from_file(path)
         if folder := run_folder(path) or run_folder(name):
             return find_run(folder)
-        for run in self.candidates() if name.startswith("published-") else ():
+        for shipped in published.names():
+            if name == published.run_name(shipped):
+                return published.run(shipped)
+        if of_a_profile := [run for run in every_run(name) if not statuses.is_empty(run)]:
+            return of_a_profile[-1]
+        candidates = self.candidates()
+        for run in candidates:
             if run.name == name:
                 return run
-        if latest := [run for run in every_run(name) if not summary.is_empty(run)]:
-            return latest[-1]
-        known = {each for run in self.candidates() for each in (run.name, _profile_name(run))}
+        known = {each for run in candidates for each in (run.name, _profile_name(run))}
         raise BadInput(f"No run '{name}' in {workspace.outputs() / 'runs'}.{suggest(name, known)}")
 
 
@@ -73,8 +79,10 @@ def is_hidden(run: Run, patterns: Iterable[str]) -> bool:
 
 
 def _profile_name(run: Run) -> str:
-    return run.name if "published" in run.read() else run.profile.name
+    """The name of the run's profile. A study has none, and goes by its own name."""
+    return run.name if published.is_study(run) else run.profile.name
 
 
 def _matches(run: Run, pattern: str) -> bool:
+    """Whether the pattern is the run's name, which may have * in it, or its profile's name."""
     return fnmatchcase(run.name, Path(pattern).name) or pattern == _profile_name(run)

@@ -48,27 +48,37 @@ def _source(kind: str, text: str) -> str:
 
 def _text(text: str, scrub: Scrubber, limit: int = MAX_OUTPUT_CHARS) -> str:
     plain = scrub(logs.uncoloured(text))
-    plain = plain if len(plain) <= limit else f"{plain[:limit]}…"
+    if len(plain) > limit:
+        plain = f"{plain[:limit]}…"
     return f'<pre class="output">{escape(plain)}</pre>' if plain.strip() else ""
 
 
 def outputs(cell: Json) -> Iterator[Json]:
     """A cell's outputs, each by its MIME type or as "error". Lines printed in a row are one."""
-    for printed, group in itertools.groupby(cell.get("outputs", ()), lambda each: "text" in each):
-        if printed:
-            yield {"text/plain": "".join("".join(each["text"]) for each in group)}
+    groups = itertools.groupby(cell.get("outputs", ()), lambda output: "text" in output)
+    for is_printed, group in groups:
+        if is_printed:
+            yield {"text/plain": "".join("".join(output["text"]) for output in group)}
             continue
-        for each in group:
-            error = {"error": f"{each['ename']}: {each['evalue']}"} if "ename" in each else {}
-            yield each.get("data", error)
+        for output in group:
+            if "ename" in output:
+                yield {"error": f"{output['ename']}: {output['evalue']}"}
+            else:
+                yield output.get("data", {})
 
 
 def learn_tables(cells: list[Json], scrub: Scrubber) -> None:
     """Show the scrubber the tables that these cells display, by their columns' names."""
-    for data in (data for cell in cells for data in outputs(cell)):
-        for table in "".join(data.get("text/html", "")).split("<table")[1:]:
-            rows = [list(map(unescape, TABLE_CELL.findall(row))) for row in table.split("<tr")[1:]]
-            scrub.learn([dict(zip(rows[0], row, strict=False)) for row in rows[1:]])
+    for cell in cells:
+        for output in outputs(cell):
+            for table in "".join(output.get("text/html", "")).split("<table")[1:]:
+                scrub.learn(_rows(table))
+
+
+def _rows(table: str) -> list[dict[str, str]]:
+    """The rows of an HTML table, whose first row names its columns."""
+    rows = [list(map(unescape, TABLE_CELL.findall(row))) for row in table.split("<tr")[1:]]
+    return [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
 
 
 def scrubber(run: Run) -> Scrubber:
@@ -90,6 +100,7 @@ def _output(data: Json, scrub: Scrubber) -> str:
 
 
 def notebook(path: Path, scrub: Scrubber) -> str:
+    """An executed notebook: each cell's prose or code, and its outputs."""
     try:
         cells = json.loads(path.read_bytes())["cells"]
     except (ValueError, KeyError, TypeError):
@@ -105,9 +116,14 @@ def text_file(path: Path, scrub: Scrubber) -> str:
     """A log or a prompt. A long one loses its middle, between words, and says so."""
     with path.open("rb") as file:
         data = file.read(2 * END_BYTES)
-        if left_out := file.seek(0, os.SEEK_END) - len(data):
+        left_out = file.seek(0, os.SEEK_END) - len(data)
+        if left_out:
             file.seek(-END_BYTES, os.SEEK_END)
-            head, tail = data[:END_BYTES].rsplit(None, 1)[:1], file.read().split(None, 1)[-1:]
-            mark = f"[… about {left_out:,} bytes are left out here …]".encode()
-            data = b"\n\n".join([*head, mark, *tail])
-    return _text(logs.decoded(data), scrub, 3 * END_BYTES)
+            # The word at each cut goes too, since half a secret would not be recognised.
+            head = data[:END_BYTES].rsplit(None, 1)[:1]
+            tail = file.read().split(None, 1)[-1:]
+            mark = f"[… about {left_out:,} bytes are left out here …]"
+            parts = [*map(files.as_text, head), mark, *map(files.as_text, tail)]
+        else:
+            parts = [files.as_text(data)]
+    return _text("\n\n".join(parts), scrub, 3 * END_BYTES)

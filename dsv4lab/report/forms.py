@@ -9,10 +9,17 @@ from dsv4lab.base import files
 from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput, suggest
 
-Names = Annotated[list[str], pydantic.BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+def _as_list(given: object) -> object:
+    return [given] if isinstance(given, str) else given
+
+
+Names = Annotated[list[str], pydantic.BeforeValidator(_as_list)]  # one text, or a list of them
 
 
 class Form(pydantic.BaseModel):
+    """The keys of one such file. A key that is null counts as absent."""
+
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @pydantic.model_validator(mode="before")
@@ -34,9 +41,11 @@ def parse_form(form: type[F], text: str, origin: str) -> F:
         return form.model_validate(values.parse(text, origin) or {})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
+    # An author counts the items of a list from 1.
     key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
     fault = str(first.get("ctx", {}).get("error") or first["msg"])
-    raise BadInput(f"{origin}: {f'{key}: ' if key else ''}{fault}")
+    where = f"{origin}: {key}" if key else origin
+    raise BadInput(f"{where}: {fault}")
 
 
 def read_form(form: type[F], path: Path) -> F:

@@ -21,6 +21,7 @@ NAME = "report.html"
 LIMIT_BYTES = 32 << 20
 TAG = re.compile(r"<[a-z][a-z0-9]* [^<>]+>")  # in these pages, text never holds a bare <
 ATTRIBUTE = re.compile(r' (id|src|href)="([^"]*)"')
+HAS_A_SCHEME = re.compile(r"\w+:")
 PICTURE_LINK = re.compile(r'<a href="[^"]*\.(?:svg|png)" download[^<>]*>\w+</a>')
 
 
@@ -39,39 +40,47 @@ def rewritten(text: str, change: Callable[[str, str], str | None]) -> str:
     return TAG.sub(lambda tag: ATTRIBUTE.sub(attribute, tag[0]), text)
 
 
-def _block(site: Path, page: str, within: set[str]) -> str:
-    def change(name: str, value: str) -> str | None:
-        if name == "id":
+def _block(site: Path, page: str, included: set[str]) -> str:
+    """One page as a block. A link to a page that is not `included` is taken away."""
+
+    def change(attribute: str, value: str) -> str | None:
+        if attribute == "id":
             return f"{page}:{value}"
-        if re.match(r"\w+:", value):
+        if HAS_A_SCHEME.match(value):
             return value
-        path, _, anchor = map(unquote, value.partition("#"))
-        path = posixpath.normpath(posixpath.join(posixpath.dirname(page), path)) if path else page
+        relative, _, anchor = map(unquote, value.partition("#"))
+        path = page
+        if relative:
+            path = posixpath.normpath(posixpath.join(posixpath.dirname(page), relative))
         if path.endswith(".html"):
             target = f"{path}:{anchor}" if anchor else path
-            return f"#{quote(target, '/:')}" if path in within else None
+            return f"#{quote(target, '/:')}" if path in included else None
         is_ours = not path.startswith(("..", "/")) and (site / path).is_file()
         return data_url(path, (site / path).read_bytes()) if is_ours else None
 
     text = (site / page).read_text(encoding="utf-8")
     language = text.partition('lang="')[2].partition('"')[0]
-    body = PICTURE_LINK.sub("", text.partition("<body>")[2].rpartition("</body>")[0])
-    opening = f'<div class="page" id="{html.escape(page)}" lang="{language}">'
-    return f"{opening}{rewritten(body, change)}</div>"
+    body = text.partition("<body>")[2].rpartition("</body>")[0]
+    body = rewritten(PICTURE_LINK.sub("", body), change)
+    return f'<div class="page" id="{html.escape(page)}" lang="{language}">{body}</div>'
 
 
 def of(site: Path, runs: list[str]) -> str:
     """The site's front pages, and as many of these runs as the limit allows, in their order."""
-    held = [list(pages.PAGES.values())]
-    for run in runs:
-        held.append(sorted(f"runs/{run}/{p.name}" for p in (site / "runs" / run).glob("*.html")))
-    within, blocks = {page for group in held for page in group}, dict[str, str]()
-    for group in held:
-        more = {page: _block(site, page, within) for page in group}
-        if blocks and sum(map(len, (blocks | more).values())) > LIMIT_BYTES:
+    front_pages = list(pages.PAGES.values())
+    pages_by_run = [
+        sorted(f"runs/{run}/{path.name}" for path in (site / "runs" / run).glob("*.html"))
+        for run in runs
+    ]
+    every_page = set(front_pages).union(*pages_by_run)
+    blocks = {page: _block(site, page, every_page) for page in front_pages}
+    for run_pages in pages_by_run:
+        more = {page: _block(site, page, every_page) for page in run_pages}
+        if sum(map(len, (blocks | more).values())) > LIMIT_BYTES:
             break
         blocks |= more
-    if is_cut := len(blocks) < len(within):
-        blocks |= {page: _block(site, page, set(blocks)) for page in held[0]}
+    is_cut = len(blocks) < len(every_page)
+    if is_cut:  # the front pages must not link to what did not fit
+        blocks |= {page: _block(site, page, set(blocks)) for page in front_pages}
     body = Markup("\n".join(blocks.values()))
     return pages.render("en", "onefile.html", blocks=body, is_cut=is_cut)

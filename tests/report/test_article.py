@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from dsv4lab.base import files
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.report import article, site
-from dsv4lab.report.article import names, output
+from dsv4lab.report.article import escaping, output
 
 HEAD = "---\nruns: {dsw: published-dsw}\n---\n# T\n\n"
 SECTIONS = {
@@ -195,7 +195,7 @@ def test_any_text_stays_text_in_markdown(text):
         html = (
             MarkdownIt("commonmark")
             .enable(["table", "strikethrough"])
-            .render(around.format(names.escaped(text)))
+            .render(around.format(escaping.escaped(text)))
         )
         tags = set(re.findall(r"</?(\w+)", html))
         assert tags <= {"p", "ul", "li", "table", "thead", "tbody", "tr", "th", "td"}

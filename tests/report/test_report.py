@@ -19,8 +19,18 @@ from dsv4lab.base import files, language
 from dsv4lab.conclusion import Conclusion, percent, say
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import needle, sweep
-from dsv4lab.report import article, onefile, published, redrawn, site, summary, widgets
+from dsv4lab.report import (
+    article,
+    onefile,
+    presentation,
+    published,
+    reproduction,
+    site,
+    site_folder,
+    statuses,
+)
 from dsv4lab.report.article import draft
+from dsv4lab.report.widgets.browser import stage_widgets
 from dsv4lab.runs import Run, every_run
 from dsv4lab.runs.results import Results
 from dsv4lab.server import provenance
@@ -96,7 +106,9 @@ def test_a_sweep_of_another_setting_hides_no_earlier_one(lab_for):
 def test_a_profile_of_ones_own_is_reproduced_from_a_shipped_one(tmp_path):
     files.write(tmp_path / "mine.yaml", "extends: dsw\nneedle: {lengths: 1K}")
     run = Run.create(profile.load(tmp_path / "mine.yaml"), batch="b")
-    assert summary.command(run) == "dsv4lab run dsw --set name=mine --set 'needle.lengths=[1024]'"
+    assert (
+        reproduction.command(run) == "dsv4lab run dsw --set name=mine --set 'needle.lengths=[1024]'"
+    )
 
 
 def test_the_source_names_the_models_that_were_asked_and_keeps_a_stand_ins_label(serve):
@@ -104,7 +116,7 @@ def test_the_source_names_the_models_that_were_asked_and_keeps_a_stand_ins_label
     assert provenance.source(run).startswith("This run holds no request")
     run.records.add({"kind": "needle", "stage": "needle", "outcome": "pass"})
     assert "mini-sound, a stand-in" in provenance.source(run)
-    assert summary.command(run) == "dsv4lab run mini --only needle"
+    assert reproduction.command(run) == "dsv4lab run mini --only needle"
     run.records.add({"kind": "needle", "stage": "topk_sweep", "arm": "weak", "outcome": "pass"})
     assert "mini-sound / mini-weak" in provenance.source(run)
     server = serve()
@@ -126,7 +138,7 @@ def test_a_rehearsal_is_reproduced_by_its_script():
     settings = ["engine.python=/cache/python", "model={source: canary, id: canary-tiny}"]
     machine = {"emulated": "gfx942", "vllm": "0.20.1+rocm"}
     run = Run.create(profile.load("dsw", settings), batch="b", only=["canary"], machine=machine)
-    command = summary.command(run)
+    command = reproduction.command(run)
     assert command.startswith("scripts/rehearse.sh dsw --vllm 0.20.1 --only canary --set")
     assert "/cache/python" not in command
 
@@ -204,7 +216,7 @@ def test_the_run_browser_names_a_damaged_file_and_shows_the_rest(serve):
         lab.table(name, f"The {name} table", [{"a": 1}])
     lab.conclude("Fine.")
     (lab.results.folder / "table-lost.json").unlink()
-    head, table, *_ = (shown.value for shown in widgets._stage(lab.run, "mine"))
+    head, table, *_ = (shown.value for shown in stage_widgets(lab.run, "mine"))
     assert "? not judged" in head
     assert "damaged: table-lost.json" in head and "The kept table" in table
 
@@ -237,7 +249,7 @@ def concluded(command="dsv4lab needle", **verdicts):
     ],
 )
 def test_a_runs_status_is_that_of_its_stages_together(first, second, status):
-    assert summary.status(concluded(needle=first, load=second)) == status
+    assert statuses.of_run(concluded(needle=first, load=second)) == status
 
 
 def test_what_was_not_judged_or_does_not_apply_says_so_and_why_everywhere(tmp_path):
@@ -252,7 +264,7 @@ def test_what_was_not_judged_or_does_not_apply_says_so_and_why_everywhere(tmp_pa
     for path in (site.build().with_name("index.zh.html"), page(run, "index.zh.html")):
         assert "? 未判定" in text(path) and "judged" not in text(path)
     assert list(site.listing().status) == ["not judged"]
-    head, checks = (shown.value for shown in widgets._stage(run, "load"))
+    head, checks = (shown.value for shown in stage_widgets(run, "load"))
     assert "? not judged" in head and "No trial was given." in checks
     files.write(path := tmp_path / "a.md", draft.write([run], "en", path))
     assert article.read(path).markdown.count("has no verdict") == 3
@@ -268,14 +280,14 @@ def test_a_stage_whose_results_are_not_whole_has_not_passed(harm):
     results.conclude(
         Conclusion([], badges=[{"name": "a", "status": "passed"}], checks=[CHECKS["passed"]])
     )
-    assert summary.status(run) == "passed"
+    assert statuses.of_run(run) == "passed"
     if harm == "stale":
         run.update_stage("needle", stale=True)
     elif harm == "damaged":
         (results.folder / "table-rows.json").write_text("")
     else:
         shutil.rmtree(results.folder)
-    assert summary.status(run) == "not judged"
+    assert statuses.of_run(run) == "not judged"
     assert "badge passed" not in page(run).read_text()
     assert "The stage “Needles” has no verdict." in text(site.build())
 
@@ -300,7 +312,7 @@ def test_a_hidden_run_leaves_nothing_in_a_site_whose_build_was_interrupted(tmp_p
     out, write = tmp_path / "site", files.write
 
     def interrupted(path, content, **options):
-        if path.is_relative_to(out) and path.name == site.STAMP:
+        if path.is_relative_to(out) and path.name == site_folder.STAMP:
             write(out / ".report.html.0badcafe", hidden.name)  # as a kill leaves it
             raise KeyboardInterrupt
         write(path, content, **options)
@@ -363,7 +375,7 @@ def test_an_older_runs_figures_are_drawn_again_in_chinese_with_the_same_numbers(
     for name in ("format-1", "format-1-cpu"):
         shutil.copytree(ROOT / "tests" / "stored" / name, tmp_path / "outputs" / "runs" / name)
     runs = site.build().parent / "runs"
-    for name in redrawn.FIGURES:
+    for name in (f"{each.stage}/{file}" for each in presentation.every() for file in each.redrawn):
         for path in sorted(runs.glob(f"format*/{name}.svg")) or [None]:
             english, chinese = drawn(path), drawn(path.with_suffix(".zh.svg"))
             scores = [re.findall(r"\d+/\d+", " ".join(each)) for each in (english, chinese)]

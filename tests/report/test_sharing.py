@@ -21,7 +21,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.lab import Lab
 from dsv4lab.patches.status import stored_files
 from dsv4lab.report import bundle as packing
-from dsv4lab.report import compare, site, summary
+from dsv4lab.report import compare, reproduction, site
 from dsv4lab.runs import Run, every_run
 from dsv4lab.runs.results import Results
 from dsv4lab.server import patching
@@ -68,7 +68,7 @@ def test_the_command_in_the_report_gives_the_same_profile():
     ]
     run = Run.create(profile.load("cpu", changes))
     words = subprocess.run(
-        ["sh", "-c", f"printf '%s\\n' {summary.command(run)}"], capture_output=True, text=True
+        ["sh", "-c", f"printf '%s\\n' {reproduction.command(run)}"], capture_output=True, text=True
     ).stdout.splitlines()
     assert profile.load(words[2], words[4::2]) == run.profile
 
@@ -153,18 +153,18 @@ def test_a_run_with_no_patches_stage_knows_its_patches_or_is_not_bundled(lab_for
     whole = Run.create(lab.profile, machine=lab.run.read()["machine"])
     weights = tmp_path / "weights"
     gone = weights.rename(tmp_path / "gone")
-    assert patched and summary.patched_files(lab.run) == patched
+    assert patched and reproduction.overlay(lab.run) == patched
     Results(whole, "patches").conclude(Conclusion([], facts={"files": patched}))
     assert compare.changes(whole, lab.run) == []
     (lab.run.path / LAUNCHED).unlink()  # as an earlier release left it
-    assert summary.overlay(lab.run) is None
+    assert reproduction.overlay(lab.run) is None
     with pytest.raises(BadInput, match="did not store its patches"):
         packing.write(lab.run, tmp_path / "bundle")
     gone.rename(weights)
-    assert summary.patched_files(lab.run) == patched
+    assert reproduction.overlay(lab.run) == patched
     with lab.run.editing() as info:
         info["profile"]["patches"]["enable"] = []  # so they would now come out otherwise
-    assert summary.overlay(Run(lab.run.path)) is None
+    assert reproduction.overlay(Run(lab.run.path)) is None
 
 
 @pytest.mark.slow

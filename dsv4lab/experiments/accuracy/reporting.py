@@ -1,6 +1,7 @@
 """How the report presents this experiment."""
 
 from dsv4lab.conclusion import say
+from dsv4lab.report import outline
 from dsv4lab.report.presentation import Presentation
 
 Presentation(
@@ -10,4 +11,5 @@ Presentation(
         "Accuracy is judged by the model's likeliest tokens on fixed texts, and by a benchmark."
     ),
     leads=("figure-distances", "table-scores"),
+    section=outline.CORRECTNESS,
 ).register()

@@ -1,6 +1,7 @@
 """How the report presents this experiment."""
 
 from dsv4lab.conclusion import say
+from dsv4lab.report import outline
 from dsv4lab.report.presentation import Presentation
 
 Presentation(
@@ -10,4 +11,5 @@ Presentation(
         "The audit looks for a condition, such as a length or a load, under which answers go wrong."
     ),
     leads=("figure-replies", "table-checks"),
+    section=outline.CORRECTNESS,
 ).register()

@@ -1,6 +1,7 @@
 """How the report presents this experiment."""
 
 from dsv4lab.conclusion import say
+from dsv4lab.report import outline
 from dsv4lab.report.presentation import Presentation
 
 Presentation(
@@ -11,4 +12,5 @@ Presentation(
         " stack before any download."
     ),
     leads=("figure-errors", "table-checks"),
+    section=outline.CORRECTNESS,
 ).register()

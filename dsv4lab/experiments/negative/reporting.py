@@ -1,7 +1,8 @@
 """How the report presents this experiment."""
 
 from dsv4lab.conclusion import say
-from dsv4lab.experiments import negative
+from dsv4lab.experiments import deferred
+from dsv4lab.report import outline
 from dsv4lab.report.presentation import Presentation
 
 Presentation(
@@ -9,5 +10,6 @@ Presentation(
     place=50,
     about=say("These failures are kept on record, so that others can recognise them."),
     leads=("table-cases",),
-    published=negative.published,
+    published=deferred("dsv4lab.experiments.negative:published"),
+    section=outline.NEGATIVE_CASES,
 ).register()

@@ -1,6 +1,7 @@
 """How the report presents this experiment."""
 
 from dsv4lab.conclusion import say
+from dsv4lab.report import outline
 from dsv4lab.report.presentation import Presentation
 
 Presentation(
@@ -11,4 +12,6 @@ Presentation(
         "while it writes (decode)."
     ),
     leads=("figure-shares",),
+    section=outline.BOTTLENECKS,
+    measures_bottlenecks=True,
 ).register()

@@ -1,7 +1,8 @@
 """How the report presents this experiment."""
 
 from dsv4lab.conclusion import say
-from dsv4lab.experiments import load
+from dsv4lab.experiments import deferred
+from dsv4lab.report import outline
 from dsv4lab.report.presentation import Presentation
 
 Presentation(
@@ -11,5 +12,6 @@ Presentation(
         "Each combination of settings is started, checked for right answers, and put under load."
     ),
     leads=("figure-trade_off", "table-points"),
-    workload=load.workload,
+    workload=deferred("dsv4lab.experiments.load:workload"),
+    section=outline.SWEEP,
 ).register()

@@ -5,7 +5,6 @@ paragraph. Here a comment runs from <!-- to the next -->, and one whose end is i
 """
 
 import bisect
-import itertools
 import re
 
 from dsv4lab.errors import BadInput
@@ -18,6 +17,10 @@ MARKS = re.compile(
       | (?P<as_a_link>^\[(?://|comment)\]:[ ]*(?:\#|<>).*)""",
     re.VERBOSE | re.MULTILINE,
 )
+INDENTATION = re.compile(r"(?m)^[ \t]*\Z")
+SPACES = re.compile(r"[ \t]*")
+END_OF_LINE = re.compile(r"[ \t]*\n(?P<empty_line>\n)?")
+MAX_SPACES = 80  # that are looked at on either side of a comment
 FENCE = re.compile(r"^[ \t>]*(?:```|~~~)", re.MULTILINE)
 
 
@@ -25,7 +28,7 @@ def _code_blocks(text: str) -> list[Span]:
     """Where the text has a block of code. An indented comment is not taken for one."""
     from markdown_it import MarkdownIt
 
-    starts = [0, *(found.end() for found in re.finditer("\n", text)), len(text)]
+    starts = [0, *(match.end() for match in re.finditer("\n", text)), len(text)]
     blocks = []
     for token in MarkdownIt("commonmark").enable("table").disable("inline").parse(text):
         is_indented_code = token.type == "code_block" and "<!--" not in token.content.lstrip()[:4]
@@ -49,25 +52,27 @@ def find(text: str, origin: str) -> list[Span]:
     def mistake(place: int, what: str) -> BadInput:
         return BadInput(f"{origin}, line {line(place)}: {what}")
 
-    position, after_a_comment = 0, False
-    while found := MARKS.search(text, position):
-        start, position = found.span()
+    position = 0
+    after_a_comment = False
+    while match := MARKS.search(text, position):
+        start, position = match.span()
         if block := block_at(start):
             position = block[1]
-        elif found["as_a_link"]:
-            comments.append(found.span())
-        elif found["escaped"]:
+        elif match["as_a_link"]:
+            comments.append(match.span())
+        elif match["escaped"]:
             after_a_comment = False  # so the next --> is its own
-        elif found["end"] and after_a_comment:
+        elif match["end"] and after_a_comment:
             ended = line(comments[-1][1])
             what = f"This --> ends no comment: the last one ended on line {ended}."
             raise mistake(start, f"{what} For the marks themselves, write --\\>.")
-        elif found["start"]:
+        elif match["start"]:
             end = text.find("-->", position)
             if end < 0:
                 what = "This comment is not closed. End it with -->."
                 raise mistake(start, f"{what} For the marks themselves, write \\<!--.")
-            if (inner := text.find("<!--", position, end)) >= 0:
+            inner = text.find("<!--", position, end)
+            if inner >= 0:
                 what = f"This comment is still open where another starts, on line {line(inner)}."
                 raise mistake(start, f"{what} A comment cannot hold a comment.")
             block = block_at(end)
@@ -75,40 +80,52 @@ def find(text: str, origin: str) -> list[Span]:
             if cuts_a_fence or len(FENCE.findall(text, position, end)) % 2:
                 what = f"This comment ends inside a block of code, on line {line(end)}."
                 raise mistake(start, f"{what} Put its --> on a line outside that block.")
-            position, after_a_comment = end + len("-->"), True
+            position = end + len("-->")
+            after_a_comment = True
             comments.append((start, position))
     return comments
 
 
 def blanked(text: str, comments: list[Span]) -> str:
     """The text with only the line breaks of its comments, so that each line keeps its number."""
-    edges = [0, *itertools.chain(*comments), len(text)]
-    pieces = (text[start:end] for start, end in itertools.pairwise(edges))
-    return "".join("\n" * p.count("\n") if n % 2 else p for n, p in enumerate(pieces))
+    pieces = []
+    position = 0
+    for start, end in comments:
+        pieces.append(text[position:start])
+        pieces.append("\n" * text.count("\n", start, end))
+        position = end
+    return "".join(pieces) + text[position:]
 
 
 def _with_its_lines(text: str, start: int, end: int) -> Span:
     """A comment that stands alone takes its line with it, and leaves no second empty line."""
-    indented = re.compile(r"(?m)^[ \t]*\Z").search(text, max(start - 80, 0), start)
-    rest = re.compile(r"[ \t]*\n(\n)?").match(text, end)
-    if not indented:
+    indentation = INDENTATION.search(text, max(start - MAX_SPACES, 0), start)
+    if not indentation:
         return start, end
+    rest = END_OF_LINE.match(text, end)
     if not rest:  # what follows moves up to the comment's place
-        return start, end + len(re.compile(r"[ \t]*").findall(text, end, end + 80)[0])
-    follows_a_gap = text.endswith("\n\n", 0, indented.start())
-    return indented.start(), rest.end() - bool(rest[1] and not follows_a_gap)
+        return start, end + len(SPACES.findall(text, end, end + MAX_SPACES)[0])
+    follows_a_gap = text.endswith("\n\n", 0, indentation.start())
+    if rest["empty_line"] and not follows_a_gap:  # that line still parts two paragraphs
+        return indentation.start(), rest.start("empty_line")
+    return indentation.start(), rest.end()
 
 
 def removed(text: str, comments: list[Span]) -> tuple[str, list[int]]:
     """The text without its comments, and the number that each of its lines had."""
-    kept, numbers, position, number = [], [1], 0, 1
-    spans = [_with_its_lines(text, *comment) for comment in comments]
+    pieces = []
+    numbers = [1]
+    position = 0
+    line = 1  # that `position` is on
+    spans = [_with_its_lines(text, start, end) for start, end in comments]
     for start, end in [*spans, (len(text), len(text))]:
         piece = text[position:start]
-        kept.append(piece)
-        numbers += range(number + 1, number + 1 + piece.count("\n"))
-        number += text.count("\n", position, end)
-        if not piece or piece.endswith("\n"):
-            numbers[-1] = number
+        pieces.append(piece)
+        numbers += range(line + 1, line + 1 + piece.count("\n"))
+        line += text.count("\n", position, end)
+        if not piece or piece.endswith(
+            "\n"
+        ):  # the last line is empty, and begins after the comment
+            numbers[-1] = line
         position = end
-    return "".join(kept), numbers
+    return "".join(pieces), numbers

@@ -4,6 +4,7 @@ import html
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -12,11 +13,12 @@ import nh3
 
 from dsv4lab.base import files
 from dsv4lab.errors import BadInput
-from dsv4lab.report.article.names import Placer
+from dsv4lab.report.article.placing import Placer
 
 MAX_PICTURE_BYTES = 16 << 20
 MAX_MISTAKES = 20
 PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg")
+# What is looked for in prose: a span of code, a {{ name }}, a picture, and an HTML tag.
 PIECES = re.compile(
     r"""(?P<code>(?<![\\`])(?P<ticks>`++)[^\n]{1,2000}?(?<!`)(?P=ticks)(?!`))
       | (?<!\\)\{\{(?P<name>[^{}\n]{0,2000})(?P<closed>\}\})?
@@ -26,12 +28,13 @@ PIECES = re.compile(
       | (?<!\\)</?(?P<tag>[A-Za-z][\w-]{0,60})(?=[\s/>])""",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
-IN_CODE = re.compile(r"\{\{\s*((\w[\w-]*)\.[^{}\n]{1,2000})\}\}")
+IN_CODE = re.compile(r"\{\{\s*(?P<name>(?P<alias>\w[\w-]*)\.[^{}\n]{1,2000})\}\}")
 # CommonMark does not end bold text after a Chinese mark, unless a space follows.
 BOLD = re.compile(
     r"`[^`\n]*`|\*\*[^*\n]{1,500}?(?P<mark>[：。，；！？）”、])?\*\*(?P<tight>(?=\w))?"
 )
-Piece = Callable[[re.Match[str]], str]
+REST_OF_LINE_IS_EMPTY = re.compile(r"[^\S\n]*(\n|\Z)")
+Replace = Callable[[re.Match[str]], str]
 
 
 def _parser() -> Any:
@@ -50,74 +53,87 @@ def _stretches(text: str) -> Iterator[tuple[int, str, bool]]:
         yield first, "".join(lines[first:last]), index % 2 == 1
 
 
-def _placed(found: re.Match[str], placer: Placer) -> str:
-    if not found["closed"]:
+def _placed(match: re.Match[str], placer: Placer) -> str:
+    """The Markdown for one {{ name }} in prose."""
+    if not match["closed"]:
         raise BadInput("It is not closed on its line. For the marks themselves, write \\{{.")
-    text, start, end = found.string, *found.span()
+    text = match.string
+    start, end = match.span()
     before = text[text.rfind("\n", 0, start) + 1 : start]
-    alone = not before.strip(" \t>") and re.compile(r"[^\S\n]*(\n|\Z)").match(text, end)
-    placed = placer.place(found["name"], bool(alone))
+    is_alone = not before.strip(" \t>") and REST_OF_LINE_IS_EMPTY.match(text, end) is not None
+    placed = placer.place(match["name"], is_alone)
     if "\n" in placed:  # a block needs an empty line on each side, and keeps its indentation
-        placed = ("" if text.endswith("\n\n", 0, start) else "\n") + placed
-        placed += "" if text.startswith("\n\n", end) else "\n"
+        if not text.endswith("\n\n", 0, start):
+            placed = "\n" + placed
+        if not text.startswith("\n\n", end):
+            placed += "\n"
     return placed.replace("\n", f"\n{before}")
 
 
-def _picture(found: re.Match[str], beside: Path, images: dict[str, bytes]) -> str:
+def _picture(match: re.Match[str], beside: Path, images: dict[str, bytes]) -> str:
     """Take one of the author's own pictures into the article."""
-    given = unquote(found["picture"].strip("<>"))
+    given = unquote(match["picture"].strip("<>"))
     if given.startswith("images/notebook-") and given.removeprefix("images/") in images:
-        return found[0]
+        return match[0]
     if re.match(r"\w+:|//", given):
         raise BadInput("An article asks no other host. Save the picture, and name its file.")
-    if not (path := beside / files.expand(given)).is_file() or path.suffix.lower() not in PICTURES:
+    path = beside / files.expand(given)
+    if not path.is_file() or path.suffix.lower() not in PICTURES:
         raise BadInput(f"{path} is no picture. These are: {', '.join(PICTURES)}.")
     if path.stat().st_size > MAX_PICTURE_BYTES:
         raise BadInput(f"{path} is over the limit of {MAX_PICTURE_BYTES:,} bytes.")
+    content = path.read_bytes()
     stem = re.sub(r"[^\w-]", "-", path.stem)
-    name = f"{stem}-{files.digest(content := path.read_bytes())[:6]}{path.suffix.lower()}"
+    name = f"{stem}-{files.digest(content)[:6]}{path.suffix.lower()}"
     images[name] = content
-    return f"{found['lead']}images/{name}"
+    return f"{match['lead']}images/{name}"
 
 
-def filled_in(text: str, numbers: list[int], path: Path, placer: Placer) -> str:
-    """The text with its names replaced. All mistakes are reported, by these `numbers` of lines."""
+def _spaced(bold: re.Match[str]) -> str:
+    """Bold text, with a space after it if it ends in a Chinese mark and a word follows at once."""
+    return f"{bold[0]} " if bold["mark"] and bold["tight"] == "" else bold[0]
+
+
+def filled_in(text: str, line_numbers: list[int], path: Path, placer: Placer) -> str:
+    """The text with its names replaced. Its mistakes are reported together.
+
+    `line_numbers` has the number that each line of the text has in the author's file.
+    """
     mistakes: list[str] = []
 
-    def in_code(found: re.Match[str]) -> str:
-        return placer.place(found[1], False, raw=True) if found[2] in placer.sources else found[0]
+    def in_code(match: re.Match[str]) -> str:
+        if match["alias"] not in placer.sources:
+            return match[0]
+        return placer.place(match["name"], alone=False, raw=True)
 
-    def in_prose(found: re.Match[str]) -> str:
-        if found["code"]:
-            return IN_CODE.sub(in_code, found["code"])
-        if found["picture"]:
-            return _picture(found, path.parent, placer.images)
-        if found["tag"]:  # such as <think>, which a browser would swallow
-            is_html = found["tag"].lower() in nh3.ALLOWED_TAGS
-            return found[0] if is_html else html.escape(found[0])
-        return _placed(found, placer)
+    def in_prose(match: re.Match[str]) -> str:
+        if match["code"]:
+            return IN_CODE.sub(in_code, match["code"])
+        if match["picture"]:
+            return _picture(match, path.parent, placer.images)
+        if match["tag"]:  # such as <think>, which a browser would swallow
+            is_html = match["tag"].lower() in nh3.ALLOWED_TAGS
+            return match[0] if is_html else html.escape(match[0])
+        return _placed(match, placer)
 
-    def spaced(bold: re.Match[str]) -> str:
-        return f"{bold[0]} " if bold["mark"] and bold["tight"] == "" else bold[0]
-
-    def tried(piece: Piece, lines_before: int) -> Piece:
-        def attempt(found: re.Match[str]) -> str:
-            try:
-                return piece(found) if len(mistakes) < MAX_MISTAKES else ""
-            except BadInput as error:
-                line = numbers[lines_before + found.string.count("\n", 0, found.start())]
-                where = path if path.suffix == ".ipynb" else f"{path}, line {line}"
-                mistakes.append(f"{where}: {found[0][:120]}: {error}")
-                return ""
-
-        return attempt
+    def noting_mistakes(replace: Replace, lines_before: int, match: re.Match[str]) -> str:
+        if len(mistakes) >= MAX_MISTAKES:
+            return ""
+        try:
+            return replace(match)
+        except BadInput as error:
+            line = line_numbers[lines_before + match.string.count("\n", 0, match.start())]
+            where = path if path.suffix == ".ipynb" else f"{path}, line {line}"
+            mistakes.append(f"{where}: {match[0][:120]}: {error}")
+            return ""
 
     parts = []
-    for first, stretch, is_code in _stretches(text):
+    for lines_before, stretch, is_code in _stretches(text):
         if is_code:
-            parts.append(IN_CODE.sub(tried(in_code, first), stretch))
+            parts.append(IN_CODE.sub(partial(noting_mistakes, in_code, lines_before), stretch))
         else:
-            parts.append(PIECES.sub(tried(in_prose, first), BOLD.sub(spaced, stretch)))
+            prose = BOLD.sub(_spaced, stretch)
+            parts.append(PIECES.sub(partial(noting_mistakes, in_prose, lines_before), prose))
     if mistakes:
         raise BadInput("\n".join(mistakes))
     return "".join(parts).strip()
@@ -126,10 +142,10 @@ def filled_in(text: str, numbers: list[int], path: Path, placer: Placer) -> str:
 def as_html(markdown: str) -> str:
     """Harmless HTML. A heading gets the id that GitHub gives it, so that links to it work."""
 
-    def heading(found: re.Match[str]) -> str:
-        words = html.unescape(re.sub("<[^>]*>", "", found[2])).lower()
+    def heading(match: re.Match[str]) -> str:
+        words = html.unescape(re.sub("<[^>]*>", "", match[2])).lower()
         name = re.sub(r"[^\w -]", "", words).replace(" ", "-")
-        return f'<h{found[1]} id="{name}">{found[2]}'
+        return f'<h{match[1]} id="{name}">{match[2]}'
 
     allowed = nh3.ALLOWED_ATTRIBUTES | {"a": {"href", "id", "title"}, "details": {"open"}}
     text = nh3.clean(_parser().render(markdown), attributes=allowed, link_rel=None)

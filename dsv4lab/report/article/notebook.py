@@ -12,7 +12,7 @@ from dsv4lab.base.privacy import Scrubber
 from dsv4lab.errors import BadInput
 from dsv4lab.report import documents
 from dsv4lab.report.article import comments
-from dsv4lab.report.article.names import fenced
+from dsv4lab.report.article.escaping import fenced
 from dsv4lab.tools.diagnosis.logs import uncoloured
 
 # HTML on one line, with no braces or backticks, passes through Markdown as it is.
@@ -20,11 +20,14 @@ INERT = str.maketrans({"\n": "&#10;", "{": "&#123;", "`": "&#96;"})
 
 
 def _picture(data: Json, images: dict[str, bytes]) -> str | None:
-    for kind in sorted(data.keys() & {"image/png", "image/jpeg"}):
-        name = f"notebook-{len(images) + 1}.{kind.removeprefix('image/')}"
-        images[name] = base64.b64decode("".join(data[kind]))
-        return f"images/{name}"
-    return None
+    """Add any picture of an output or an attachment to `images`, and return its path."""
+    kinds = data.keys() & {"image/png", "image/jpeg"}
+    if not kinds:
+        return None
+    kind = min(kinds)
+    name = f"notebook-{len(images) + 1}.{kind.removeprefix('image/')}"
+    images[name] = base64.b64decode("".join(data[kind]))
+    return f"images/{name}"
 
 
 def _outputs(cell: Json, images: dict[str, bytes], scrub: Scrubber) -> Iterator[str]:
@@ -35,8 +38,8 @@ def _outputs(cell: Json, images: dict[str, bytes], scrub: Scrubber) -> Iterator[
             tags = nh3.ALLOWED_TAGS - {"img", "a"}
             html = nh3.clean(scrub("".join(data["text/html"])), tags, attributes={})
             yield f"<div>{html.translate(INERT)}</div>"
-        elif said := scrub(uncoloured("".join(data.get("text/plain", "")))).strip():
-            yield fenced(said)
+        elif text := scrub(uncoloured("".join(data.get("text/plain", "")))).strip():
+            yield fenced(text)
 
 
 def _prose(cell: Json, origin: str, images: dict[str, bytes]) -> str:
@@ -50,20 +53,27 @@ def _prose(cell: Json, origin: str, images: dict[str, bytes]) -> str:
 
 
 def as_markdown(path: Path, images: dict[str, bytes]) -> str:
-    """Tags hide a cell, its input or its output. Its pictures are added to `images`."""
-    parts, scrub = [], Scrubber()
+    """A notebook as Markdown. Its pictures are added to `images`."""
+    scrub = Scrubber()
+    parts: list[str] = []
     try:
         cells = files.read_json(path)["cells"]
         documents.learn_tables(cells, scrub)
         for number, cell in enumerate(cells, 1):
-            text, tags = "".join(cell["source"]), cell.get("metadata", {}).get("tags", ())
-            if "remove-cell" in tags or not text.strip():
-                continue
-            if "remove-input" not in tags and cell["cell_type"] == "code":
-                parts.append(fenced(text, "python"))
-            elif "remove-input" not in tags:
-                parts.append(_prose(cell, f"{path}, cell {number}", images))
-            parts += () if "remove-output" in tags else _outputs(cell, images, scrub)
+            parts += _cell(cell, f"{path}, cell {number}", images, scrub)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise BadInput(f"{path} is not a notebook.") from None
     return "\n\n".join(parts)
+
+
+def _cell(cell: Json, origin: str, images: dict[str, bytes], scrub: Scrubber) -> Iterator[str]:
+    """A cell's input and outputs. Its tags can hide either, or both."""
+    source = "".join(cell["source"])
+    tags = cell.get("metadata", {}).get("tags", ())
+    if "remove-cell" in tags or not source.strip():
+        return
+    if "remove-input" not in tags:
+        is_code = cell["cell_type"] == "code"
+        yield fenced(source, "python") if is_code else _prose(cell, origin, images)
+    if "remove-output" not in tags:
+        yield from _outputs(cell, images, scrub)

@@ -17,30 +17,50 @@ MARK = ".dsv4lab-article"
 
 def write(paths: list[Path], out: Path) -> dict[str, list[Path]]:
     """Write each form into `out`, and return where it is. The site has only the articles' runs."""
-    out, articles = expand(out).absolute(), [article.read(expand(path)) for path in paths]
+    out = expand(out).absolute()
+    articles = [article.read(expand(path)) for path in paths]
     if len({each.language for each in articles}) < len(articles):
         raise BadInput("A site has one front page in each language, and two of these share theirs.")
     if any(expand(path).resolve().is_relative_to(out.resolve()) for path in paths):
         raise BadInput(f"The article itself lies in {out}. Choose another folder with --out.")
     files.require_ours(out, MARK, "an article")
-    singles = [Path(f"article{pages.INFIX[each.language]}.html") for each in articles]
-    texts = [Path(f"markdown{pages.INFIX[each.language]}", "article.md") for each in articles]
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
-        for each, single, text in zip(articles, singles, texts, strict=True):
-            prose = Markup(each.html())
-            page = pages.render(each.language, "article.html", article=each, prose=prose)
-            files.write(draft / single, page)
-            files.write(draft / text, each.markdown)
-            for name, content in each.images.items():
-                if f"images/{name}" in each.markdown:
-                    files.write(draft / text.parent / "images" / name, content)
+        for each in articles:
+            _write_one_file(each, draft)
+            _write_markdown(each, draft)
         privacy.require_clean(draft, "The article", Choice.stored().allow)
         files.write(out / MARK, "")
-        index = site.build(out / "site", [run for a in articles for run, _ in a.titles], articles)
-        for infix in pages.INFIX.values():  # what was withdrawn must not stay to be uploaded
-            shutil.rmtree(out / f"markdown{infix}", ignore_errors=True)
-            (out / f"article{infix}.html").unlink(missing_ok=True)
+        runs = [run for each in articles for run, _ in each.runs]
+        index = site.build(out / "site", runs, [each.as_front_page() for each in articles])
+        for language in pages.PAGES:  # what was withdrawn must not stay to be uploaded
+            shutil.rmtree(_markdown_path(out, language).parent, ignore_errors=True)
+            _one_file_path(out, language).unlink(missing_ok=True)
         files.copy_into(draft, out)
-    found = {"Site": [index], "One file": singles, "Markdown": texts}
-    return {form: [out / path for path in written] for form, written in found.items()}
+    return {
+        "Site": [index],
+        "One file": [_one_file_path(out, each.language) for each in articles],
+        "Markdown": [_markdown_path(out, each.language) for each in articles],
+    }
+
+
+def _one_file_path(folder: Path, language: str) -> Path:
+    return folder / f"article{pages.INFIX[language]}.html"
+
+
+def _markdown_path(folder: Path, language: str) -> Path:
+    return folder / f"markdown{pages.INFIX[language]}" / "article.md"
+
+
+def _write_one_file(text: article.Article, folder: Path) -> None:
+    page = pages.render(text.language, "article.html", article=text, prose=Markup(text.html()))
+    files.write(_one_file_path(folder, text.language), page)
+
+
+def _write_markdown(text: article.Article, folder: Path) -> None:
+    """Write the Markdown, and beside it the pictures that it names."""
+    path = _markdown_path(folder, text.language)
+    files.write(path, text.markdown)
+    for name, content in text.images.items():
+        if f"images/{name}" in text.markdown:
+            files.write(path.parent / "images" / name, content)

@@ -1,0 +1,70 @@
+"""The KV planner: sliders for the flags that decide whether a launch fits in memory."""
+
+from typing import Any
+
+import ipywidgets as w
+from packaging.version import Version
+
+from dsv4lab import display
+from dsv4lab.base import pictures
+from dsv4lab.experiments import launch
+from dsv4lab.report.widgets.common import WRAPPING, is_live, pre
+from dsv4lab.tools import kv_plan
+
+LOOK = {"style": {"description_width": "14em"}, "layout": {"width": "32em"}}
+
+
+def kv_planner(
+    version: str = "0.20.1", length: int = 32768, batched: int = 32768, gib: float = 1.39
+) -> None:
+    """DeepSeek-V4-Flash's KV budget. It opens on the launch that failed in the DSW study."""
+    if not is_live():
+        text, png = _plan(version, length, batched, gib)
+        display.text("The plan", text)
+        display.figure("kv", "KV cache against the token budget", png)
+        return
+    versions = list(dict.fromkeys([version, *kv_plan.CHECKED]))
+    release = w.Dropdown(options=versions, description="vLLM", **LOOK)
+    length_box, length_row = _number("max-model-len", length, w.BoundedIntText, 8, 20)
+    batched_box, batched_row = _number("max-num-batched-tokens", batched, w.BoundedIntText, 8, 20)
+    gib_box, gib_row = _number("KV memory in GiB", gib, w.BoundedFloatText, -3, 8, step=0.125)
+    sentences = w.HTML()
+    picture = w.Image(layout={"max_width": "40em"})
+
+    def refresh(_: object = None) -> None:
+        text, png = _plan(release.value, length_box.value, batched_box.value, gib_box.value)
+        sentences.value = pre(text)
+        picture.value = png
+
+    for control in (release, length_box, batched_box, gib_box):
+        control.observe(refresh, "value")
+    refresh()
+    display.show(w.VBox([release, length_row, batched_row, gib_row, sentences, picture]))
+
+
+def _plan(version: str, length: int, batched: int, gib: float) -> tuple[str, bytes]:
+    """The plan's text and its picture."""
+    flags = {"max-model-len": length, "max-num-batched-tokens": batched}
+    plan = kv_plan.make(kv_plan.FLASH, Version(version), flags, int(gib * kv_plan.GIB))
+    return "\n".join(plan.sentences()), pictures.save(launch.kv_figure(plan))["png"]
+
+
+def _number(
+    label: str, value: float, box_type: Any, low: int, high: int, step: float = 1
+) -> tuple[w.Widget, w.HBox]:
+    """A box for a number, and its row with a slider from 2**low to 2**high.
+
+    The plan reads the box, where any number can be typed. The slider only fills it in.
+    """
+    box = box_type(value, min=min(value, 2**low), max=max(value, 2**high), layout={"width": "7em"})
+    slider = w.FloatLogSlider(base=2, min=low, max=high, step=step, description=label, **LOOK)
+    slider.readout = False
+    slider.continuous_update = False
+    slider.value = value
+
+    def fill_in(_: object) -> None:
+        box.value = round(slider.value, 2)
+
+    slider.observe(fill_in, "value")
+    w.dlink((box, "value"), (slider, "value"))
+    return box, w.HBox([slider, box], layout=WRAPPING)
