@@ -1,19 +1,15 @@
 """A stage's tables, figures and trials, with their content, as the report shows them."""
 
-import contextlib
 from typing import Any, cast
 
 from dsv4lab import experiments
-from dsv4lab.base import files, pictures
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, clip, say
-from dsv4lab.errors import LabError
 from dsv4lab.frames import columns
-from dsv4lab.report import presentation, published, summary
+from dsv4lab.report import presentation, published, redrawn, summary
 from dsv4lab.report.views import Exhibit, StageView
 from dsv4lab.runs import Run
 from dsv4lab.runs.results import Results, stored_rows
-from dsv4lab.server import provenance
 
 CHECKS = "table-stage_checks"
 CHECK_COLUMNS = ("verdict", "planned", "judged", "reason")
@@ -132,22 +128,5 @@ def images(run: Run, stage: str, figure: Exhibit, language: str) -> dict[str, by
     entry: Any = figure
     infix = "" if language == "en" else f"{language}."
     if language == "zh" and not results.path(entry, "zh.svg").is_file():
-        return _redrawn_in_chinese(results, figure)
+        return redrawn.in_chinese(results, figure["file"])
     return {kind: results.path(entry, infix + kind).read_bytes() for kind in ("png", "svg")}
-
-
-def _redrawn_in_chinese(results: Results, figure: Exhibit) -> dict[str, bytes]:
-    """A figure of release 83a1bad, which stored English only, drawn again from the run's data."""
-    draw = presentation.of(results.stage).redrawn.get(figure["file"])
-    if not draw:
-        return {}
-    with contextlib.suppress(LabError, LookupError, TypeError, ValueError):  # its data may be lost
-        if drawn := draw(results):
-            source = provenance.source(results.run, results.stage)
-            return pictures.captioned(drawn, source, "zh", results.run.scrubber())
-    return {}
-
-
-def stored_table(results: Results, file: str) -> list[Json]:
-    """The rows of a table that a stage stored, for drawing a figure again."""
-    return list(files.read_json(results.folder / f"{file}.json")["rows"])

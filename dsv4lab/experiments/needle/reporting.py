@@ -11,7 +11,7 @@ from dsv4lab.client.reply import MAX_STORED_CHARS
 from dsv4lab.conclusion import say
 from dsv4lab.display import Figure
 from dsv4lab.experiments import deferred, stats
-from dsv4lab.report import exhibits, failures, outline, presentation
+from dsv4lab.report import failures, outline, presentation, redrawn
 from dsv4lab.report.presentation import Presentation, RequestKind, Script
 from dsv4lab.report.views import Exhibit, Matrix, MatrixCell, MatrixRow
 from dsv4lab.runs import Run
@@ -28,7 +28,7 @@ CELL_MARKS = {"pass": "✓", "miss": "✗", "open": "?"}
 def _heatmap(results: Results) -> Figure | None:
     from dsv4lab.experiments import needle
 
-    return needle.heatmap(exhibits.stored_table(results, "trials-trials"))
+    return needle.heatmap(redrawn.table(results, "trials-trials"))
 
 
 def _stored_trials(records: list[Any]) -> Exhibit:

@@ -7,8 +7,7 @@ from dsv4lab.conclusion import say
 from dsv4lab.display import Figure
 from dsv4lab.experiments import deferred
 from dsv4lab.experiments.sweep.stage import SweepSettings
-from dsv4lab.report import outline
-from dsv4lab.report.exhibits import stored_table
+from dsv4lab.report import outline, redrawn
 from dsv4lab.report.presentation import Beside, Presentation, Script
 from dsv4lab.runs.results import Results
 
@@ -22,11 +21,11 @@ def _stored_arms(results: Results) -> list["Series"]:
     from dsv4lab.experiments.sweep.series import Series
 
     key = SweepSettings.of(results.run.profile).key
-    plan = stored_table(results, "table-plan")
+    plan = redrawn.table(results, "table-plan")
     own_values = {row.get("arm") or "": row["own_value"] for row in plan}
     timings = [r for r in results.run.records.last_attempts(stage=results.stage) if "phase" in r]
     arms = []
-    for (arm,), trials in stats.grouped(stored_table(results, "trials-trials"), "arm").items():
+    for (arm,), trials in stats.grouped(redrawn.table(results, "trials-trials"), "arm").items():
         values = list(dict.fromkeys(trial["value"] for trial in trials))
         lengths = sorted({trial["target_tokens"] for trial in trials})
         series = Series(arm or "", key, values, lengths)

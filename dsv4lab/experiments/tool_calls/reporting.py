@@ -3,7 +3,7 @@
 from dsv4lab.conclusion import say
 from dsv4lab.display import Figure
 from dsv4lab.experiments import deferred
-from dsv4lab.report import exhibits, outline
+from dsv4lab.report import outline, redrawn
 from dsv4lab.report.presentation import Presentation
 from dsv4lab.runs.results import Results
 
@@ -11,7 +11,7 @@ from dsv4lab.runs.results import Results
 def _rates_figure(results: Results) -> Figure | None:
     from dsv4lab.experiments import tool_calls
 
-    return tool_calls.rates_figure(exhibits.stored_table(results, "table-manners"))
+    return tool_calls.rates_figure(redrawn.table(results, "table-manners"))
 
 
 Presentation(

@@ -76,7 +76,7 @@ def _body(section: Section, placer: Placer) -> list[str]:
         of_run = []
         for entry in _entries(section, source):
             names = [entry, *_main_exhibits(source, entry)]
-            placed = [_braces(alias, name) for name in names if _exists(placer, f"{alias}.{name}")]
+            placed = [_braces(alias, name) for name in names if _exists(source, name)]
             about = presentation.of(entry).about
             if placed and about and entry not in explained:
                 explained.add(entry)
@@ -111,8 +111,9 @@ def _main_exhibits(source: Source, stage: str) -> list[str]:
     return names
 
 
-def _exists(placer: Placer, name: str) -> bool:
+def _exists(source: Source, name: str) -> bool:
+    """Whether the name places anything. It is tried in English, for which no figure is drawn."""
     try:
-        return bool(placer.place(name, alone=True))
+        return bool(Placer({"run": source}, "en").place(f"run.{name}", alone=True))
     except BadInput:
         return False

@@ -6,9 +6,9 @@ import ipywidgets as w
 
 from dsv4lab import display
 from dsv4lab.base.files import Json
-from dsv4lab.report import exhibits, presentation, published, site, statuses
+from dsv4lab.report import exhibits, presentation, published, statuses
 from dsv4lab.report.views import Exhibit
-from dsv4lab.report.widgets.common import WRAPPING, is_live, pre
+from dsv4lab.report.widgets.common import WRAPPING, pre
 from dsv4lab.runs import Run, every_run
 from dsv4lab.runs.results import Results
 from dsv4lab.server import provenance
@@ -21,11 +21,8 @@ BADGES: dict[str, str] = {  # as in the report
 }
 
 
-def run_browser() -> None:
-    """Look through stored runs without leaving the notebook."""
-    if not is_live():
-        display.table("runs", "Runs", site.listing() if every_run() else [{"runs": "none yet"}])
-        return
+def show() -> None:
+    """Show the browser, on the newest run."""
     run = w.Dropdown(description="Run", layout={"width": "26em"})
     stage = w.Dropdown(description="Stage")
     reload = w.Button(description="Reload")

@@ -18,12 +18,6 @@ WRAPPING = {"flex_flow": "row wrap"}
 REFRESH_S = 0.5
 
 
-def is_live() -> bool:
-    """Whether a person is at the other end. papermill and nbconvert allow no input."""
-    jupyter_kernel = getattr(display.shell(), "kernel", None)
-    return bool(getattr(jupyter_kernel, "_allow_stdin", False))
-
-
 def pre(text: str) -> str:
     """Plain text as HTML, with its secrets masked."""
     style = "white-space: pre-wrap; line-height: 1.3; max-height: 20em; overflow: auto; margin: 0"

@@ -5,9 +5,8 @@ from typing import Literal, NamedTuple
 
 import ipywidgets as w
 
-from dsv4lab import display
 from dsv4lab import profile as profiles
-from dsv4lab.report.widgets.common import WRAPPING, Job, is_live, pre, show_refreshing
+from dsv4lab.report.widgets.common import WRAPPING, Job, pre, show_refreshing
 from dsv4lab.server import registry
 from dsv4lab.tools.diagnosis import logs
 
@@ -19,12 +18,8 @@ class ServerState(NamedTuple):
     log: str | None = None
 
 
-def control_panel(profile: str = "mini") -> None:
-    """Start, watch and stop a profile's server."""
-    if not is_live():
-        rows = [_state_of(name)._asdict() for name in profiles.names()]
-        display.table("servers", "Servers", rows)
-        return
+def show(profile: str) -> None:
+    """Show the panel, with this profile chosen."""
     job = Job()
     names = list(dict.fromkeys([profile, *profiles.names()]))
     choice = w.Dropdown(options=names, description="Profile")
@@ -37,7 +32,7 @@ def control_panel(profile: str = "mini") -> None:
     log = w.HTML()
 
     def refresh() -> None:
-        server = _state_of(Path(choice.value).stem)
+        server = state_of(Path(choice.value).stem)
         where = f" at {server.url}" if server.url else ""
         busy = " (working…)" if job.running else ""
         state.value = pre(f"Server: {server.state}{where}{busy}")
@@ -55,7 +50,7 @@ def control_panel(profile: str = "mini") -> None:
     show_refreshing(w.VBox([controls, state, output, w.Label("The server's log"), log]), refresh)
 
 
-def _state_of(profile: str) -> ServerState:
+def state_of(profile: str) -> ServerState:
     for server in registry.known():
         if server.profile == profile and server.alive:
             return ServerState(

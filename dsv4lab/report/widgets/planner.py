@@ -1,28 +1,21 @@
 """The KV planner: sliders for the flags that decide whether a launch fits in memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as w
-from packaging.version import Version
 
 from dsv4lab import display
-from dsv4lab.base import pictures
-from dsv4lab.experiments import launch
-from dsv4lab.report.widgets.common import WRAPPING, is_live, pre
+from dsv4lab.report.widgets.common import WRAPPING, pre
 from dsv4lab.tools import kv_plan
 
+# From vLLM's version, max-model-len, max-num-batched-tokens and GiB, to a text and a PNG.
+Plan = Callable[[str, int, int, float], tuple[str, bytes]]
 LOOK = {"style": {"description_width": "14em"}, "layout": {"width": "32em"}}
 
 
-def kv_planner(
-    version: str = "0.20.1", length: int = 32768, batched: int = 32768, gib: float = 1.39
-) -> None:
-    """DeepSeek-V4-Flash's KV budget. It opens on the launch that failed in the DSW study."""
-    if not is_live():
-        text, png = _plan(version, length, batched, gib)
-        display.text("The plan", text)
-        display.figure("kv", "KV cache against the token budget", png)
-        return
+def show(plan: Plan, version: str, length: int, batched: int, gib: float) -> None:
+    """Show the sliders at these values, and what `plan` makes of them."""
     versions = list(dict.fromkeys([version, *kv_plan.CHECKED]))
     release = w.Dropdown(options=versions, description="vLLM", **LOOK)
     length_box, length_row = _number("max-model-len", length, w.BoundedIntText, 8, 20)
@@ -32,7 +25,7 @@ def kv_planner(
     picture = w.Image(layout={"max_width": "40em"})
 
     def refresh(_: object = None) -> None:
-        text, png = _plan(release.value, length_box.value, batched_box.value, gib_box.value)
+        text, png = plan(release.value, length_box.value, batched_box.value, gib_box.value)
         sentences.value = pre(text)
         picture.value = png
 
@@ -40,13 +33,6 @@ def kv_planner(
         control.observe(refresh, "value")
     refresh()
     display.show(w.VBox([release, length_row, batched_row, gib_row, sentences, picture]))
-
-
-def _plan(version: str, length: int, batched: int, gib: float) -> tuple[str, bytes]:
-    """The plan's text and its picture."""
-    flags = {"max-model-len": length, "max-num-batched-tokens": batched}
-    plan = kv_plan.make(kv_plan.FLASH, Version(version), flags, int(gib * kv_plan.GIB))
-    return "\n".join(plan.sentences()), pictures.save(launch.kv_figure(plan))["png"]
 
 
 def _number(

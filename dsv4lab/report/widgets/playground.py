@@ -2,31 +2,18 @@
 
 import ipywidgets as w
 
-from dsv4lab import display
 from dsv4lab import profile as profiles
 from dsv4lab.client.prompts import KEYS_PER_TASK
 from dsv4lab.conclusion import tokens_label
-from dsv4lab.experiments import needle
-from dsv4lab.experiments.needle.stage import NeedleSettings
 from dsv4lab.profile import Profile
-from dsv4lab.report.widgets.common import Job, is_live, pre, show_refreshing
+from dsv4lab.report.widgets.common import Job, pre, show_refreshing
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import registry
 
 
-def needle_playground(profile: str = "mini") -> None:
-    """Try needles by hand against a running server."""
-    loaded = profiles.load(profile)
-    if is_live():
-        Playground(loaded).show()
-        return
-    runs = every_run(loaded.name)
-    trials = runs[-1].records.of("needle") if runs else []
-    rows = needle.listing(trials[-5:]) if trials else [{"needles": "none yet"}]
-    display.table("playground", "The latest needles", rows)
-
-
 class Playground:
+    """The form's controls, and the command that it runs."""
+
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.job = Job()
@@ -88,7 +75,7 @@ class Playground:
             "depths": round(self.depth.value, 2),
             "task": self.task.value,
             "repeats": self.repeats.value,
-            "style": NeedleSettings.of(served).style,
+            "style": profiles.value(served, "needle.style"),
         }
         self.bar.max = self.repeats.value
         self.earlier_runs.update(every_run("needle"))
