@@ -215,7 +215,9 @@ def toy_survey(tmp_path, monkeypatch):
     template = replace(
         catalogue.patches()["bitmatrix_mask"], check=lambda *arguments: Finding("needed", "")
     )
-    toys = {id: replace(template, edit=functools.partial(zero_to_one, id)) for id in OUTCOMES}
+    toys = {
+        id: replace(template, id=id, edit=functools.partial(zero_to_one, id)) for id in OUTCOMES
+    }
     monkeypatch.setattr(catalogue, "modules", lambda: toys)
     survey = sources.survey(install_at(tmp_path / "stock"), "gfx942")
     monkeypatch.setattr(patching, "require", lambda profile: survey)
