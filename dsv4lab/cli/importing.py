@@ -27,27 +27,43 @@ def import_(
 ) -> None:
     """Write a profile that starts the same server as your command. The file is never run."""
     from dsv4lab.base.typed import values
-    from dsv4lab.profile import ENDINGS
     from dsv4lab.tools import importing
 
     with answering(as_json) as answer:
         source = files.expand("standard input" if file == "-" else file).absolute()
-        is_name = "/" not in out and not out.endswith(ENDINGS)
-        target = files.expand(f"{out}.yaml" if is_name else out).absolute()
-        if target.is_dir() or target.resolve() == source.resolve():
-            raise BadInput(f"--out {out} is a folder or the source itself. Name another file.")
-        if (target.exists() or target.is_symlink()) and not force:
-            raise BadInput(f"{target} exists. Choose another --out, or pass --force to replace it.")
-        pairs = [given.partition("=") for given in var or ()]
-        if not all(name.isidentifier() and equals for name, equals, _ in pairs):
-            raise BadInput("--var takes NAME=VALUE, such as MODEL_DIR=/models/flash.")
+        target = _target(out, source, force)
+        variables = _variables(var or [])
         if file == "-" and sys.stdin.isatty():
             print("Paste the command, and then press Ctrl-D.", file=sys.stderr)
         text = files.read_text(Path("/dev/stdin") if file == "-" else source, values.MAX_BYTES)
-        made = importing.convert(text, source, {name: value for name, _, value in pairs}, pick)
+        made = importing.convert(text, source, variables, pick)
         files.write(target, made.text)
         answer |= {"ok": True, "profile": str(target), "left_out": made.left_out}
         answer["notes"] = made.notes
         for heading, lines in (("Left out:", made.left_out), ("Notes:", made.notes)):
-            tell(as_json, *([heading] if lines else ()), *(f"  {line}" for line in lines))
+            if lines:
+                tell(as_json, heading, *(f"  {line}" for line in lines))
         tell(as_json, f"Written to {target}. Next: dsv4lab check {target}")
+
+
+def _target(out: str, source: Path, force: bool) -> Path:
+    """The file that --out names, if it may be written."""
+    from dsv4lab.profile import ENDINGS
+
+    is_name = "/" not in out and not out.endswith(ENDINGS)
+    target = files.expand(f"{out}.yaml" if is_name else out).absolute()
+    if target.is_dir() or target.resolve() == source.resolve():
+        raise BadInput(f"--out {out} is a folder or the source itself. Name another file.")
+    if (target.exists() or target.is_symlink()) and not force:
+        raise BadInput(f"{target} exists. Choose another --out, or pass --force to replace it.")
+    return target
+
+
+def _variables(assignments: list[str]) -> dict[str, str]:
+    variables = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not (name.isidentifier() and equals):
+            raise BadInput("--var takes NAME=VALUE, such as MODEL_DIR=/models/flash.")
+        variables[name] = value
+    return variables

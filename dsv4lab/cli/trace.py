@@ -1,8 +1,8 @@
 """The command that reads a profiler's trace."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -10,6 +10,9 @@ from typer import Argument, Option
 from dsv4lab.base.files import Json
 from dsv4lab.cli.common import AsJson, answering, judged, tell
 from dsv4lab.conclusion import Conclusion
+
+if TYPE_CHECKING:
+    from dsv4lab.tools.traces import Trace
 
 app = typer.Typer()
 
@@ -25,35 +28,45 @@ def trace(
     from dsv4lab.tools import traces
 
     with answering(as_json) as answer:
-        read = [traces.read(path, rules) for path in (file, second) if path]
-        found: list[Json] = [
-            t.to_json() | {"lines": [*t.lines()], "warnings": [*t.caveats()]} for t in read
-        ]
-        checks = [each.check(str(path)) for path, each in zip((file, second), read, strict=False)]
-        answer |= judged(checks) | found[0]
+        paths = [file, second] if second else [file]
+        read = [traces.read(path, rules) for path in paths]
+        checks = [each.check(str(path)) for path, each in zip(paths, read, strict=True)]
+        answer |= judged(checks) | _as_json(read[0])
         if second:
             rows = traces.side_by_side(*read)
-            answer |= {"second": found[1], "side_by_side": rows}
-            tell(as_json, *_columns(rows))
+            answer |= {"second": _as_json(read[1]), "side_by_side": rows}
+            tell(as_json, _table(rows))
         else:
-            tell(as_json, *_paths(answer["paths"]))
-        for path, each in zip((file, second), found, strict=False):
-            tell(as_json, "", *([f"{path}:"] if second else ()))
-            tell(as_json, *([*_columns(each["ranks"]), ""] if each["ranks"][1:] else ()))
-            tell(as_json, *each["lines"], *(f"Warning: {line}" for line in each["warnings"]))
+            tell(as_json, _table_of_paths(read[0]))
+        for path, each in zip(paths, read, strict=True):
+            tell(as_json, "")
+            if second:
+                tell(as_json, f"{path}:")
+            if len(each.ranks) > 1:
+                tell(as_json, _table(each.ranks), "")
+            tell(as_json, *each.lines())
+            tell(as_json, *(f"Warning: {line}" for line in each.caveats()))
         answer["not_judged"] = Conclusion([], checks=checks).gaps()
         tell(as_json, *answer["not_judged"])
 
 
-def _paths(paths: list[Json]) -> Iterator[str]:
-    yield f"{'ms':>10} {'share':>6} {'launches':>9}  path, and its top kernels"
-    for row in paths:
-        yield "{ms:10,.2f} {share:6.1%} {launches:9,}  {path}".format_map(row)
-        yield from map("{ms:10,.2f} {launches:16,}      {name}".format_map, row["kernels"])
+def _as_json(read: "Trace") -> Json:
+    return read.to_json() | {"lines": list(read.lines()), "warnings": list(read.caveats())}
 
 
-def _columns(rows: list[Json]) -> Iterator[str]:
-    cells = [[f"{v:,.2f}" if isinstance(v, float) else str(v) for v in r.values()] for r in rows]
-    widths = [max(map(len, column)) for column in zip(rows[0], *cells, strict=True)]
-    for first, *rest in (rows[0], *cells):
-        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+def _table_of_paths(read: "Trace") -> str:
+    from tabulate import tabulate
+
+    rows = []
+    for path in read.paths():
+        rows.append([path["ms"], path["share"], path["launches"], path["path"]])
+        for kernel in path["kernels"]:
+            rows.append([kernel["ms"], None, kernel["launches"], f"- {kernel['name']}"])
+    headers = ["ms", "share", "launches", "path, and its top kernels"]
+    return tabulate(rows, headers, tablefmt="plain", floatfmt=[",.2f", ".1%"], intfmt=",")
+
+
+def _table(rows: Sequence[Mapping[str, object]]) -> str:
+    from tabulate import tabulate
+
+    return tabulate(rows, headers="keys", tablefmt="plain", floatfmt=",.2f")

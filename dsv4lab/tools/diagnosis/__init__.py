@@ -1,4 +1,11 @@
-"""Finds why an engine or a request failed. The kinds of failure are in failures.yaml."""
+"""Finds why an engine or a request failed. The kinds of failure are in failures.yaml.
+
+    diagnosis = diagnose_file(Path("server.log"))
+    diagnosis.kind, diagnosis.figures    # such as "kv_budget", {"needed_gib": 13.17, ...}
+
+A log passes through unpacking.py (its text), scanning.py and tracebacks.py (its known lines and its
+errors) and suspects.py (the root cause among them). Secrets are masked in all that is given back.
+"""
 
 import re
 import signal
@@ -13,6 +20,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.tools.diagnosis import kinds, scanning, suspects
 from dsv4lab.tools.diagnosis.kinds import KINDS as KINDS
 from dsv4lab.tools.diagnosis.scanning import MARKS, PHASES
+from dsv4lab.tools.diagnosis.suspects import Stretch
 from dsv4lab.tools.diagnosis.tracebacks import Raised
 from dsv4lab.tools.diagnosis.unpacking import Unpacked
 
@@ -50,51 +58,78 @@ class Diagnosis:
         return replace(self, kind=kind, fix=KINDS[kind].advice(facts))
 
     def __str__(self) -> str:
-        lines = [f"Cause: {self.kind}", *([NO_LAUNCH] if self == Diagnosis("none") else [])]
+        lines = [f"Cause: {self.kind}"]
+        if self == Diagnosis("none"):
+            lines.append(NO_LAUNCH)
         lines += [f"  {name} = {value}" for name, value in self.figures.items()]
         lines += [f"  | {line}" for line in self.evidence if line != self.exception]
-        told = {
+        details = {
             "Exception": self.exception,
             "Raised at": self.frame,
             "Phase": self.phase,
             "Versions": ", ".join(f"{name} {number}" for name, number in self.versions.items()),
             "Fix": self.fix,
         }
-        return "\n".join(lines + [f"{label}: {text}" for label, text in told.items() if text])
+        return "\n".join(lines + [f"{label}: {text}" for label, text in details.items() if text])
 
 
 def _diagnose(blocks: Iterable[str], serving: bool = False) -> Diagnosis:
     log = suspects.read(blocks, serving)
-    versions, failure = privacy.redact(log.versions), log.failure
+    versions = privacy.redact(log.versions)
+    failure = log.failure
     if not failure:
         return Diagnosis("none", log.figures, phase=log.phase, versions=versions)
     cause = failure.cause()
     kind = cause.kind if cause else "unknown"
-    errors = sorted(failure.errors, key=lambda suspect: suspect.kind != kind)
-    error = errors[0].error if errors else None
-    said = [s.message for s in (failure.warnings.get(kind), failure.messages.get(kind)) if s]
-    figures = log.figures | (said[-1].figures if said and said[-1] else {})
-    lines = [line for message in said if message for line in message.lines]
-    phase = next((s.phase for s in (cause, failure.death) if s), log.phase)
-    found = Diagnosis(kind, _in_our_units(figures), _tidy(lines), phase=phase, versions=versions)
-    if error:
-        return _with_error(found, error, log.facts - {"cut"})
+    figures = log.figures
+    evidence = []
+    if messages := _messages_of(kind, failure):
+        figures = figures | messages[-1].figures
+        evidence = [line for message in messages for line in message.lines]
+    first_sign = cause or failure.death
+    phase = first_sign.phase if first_sign else log.phase
+    result = Diagnosis(
+        kind, _in_our_units(figures), _tidy(evidence), phase=phase, versions=versions
+    )
+    errors = [each for each in failure.errors if each.kind == kind] or failure.errors
+    if errors and errors[0].error:
+        return _with_error(result, errors[0].error, log.facts - {"cut"})
     if not cause and failure.death and failure.death.message:
-        found = replace(found, evidence=_tidy(failure.death.message.lines))
-    return found.as_kind(kind, phase, *log.facts, "cut" if "cut" in log.facts else "vanished")
+        result = replace(result, evidence=_tidy(failure.death.message.lines))
+    ending = "cut" if "cut" in log.facts else "vanished"
+    return result.as_kind(kind, phase, *log.facts, ending)
 
 
-def _with_error(found: Diagnosis, error: Raised, facts: set[str]) -> Diagnosis:
+def _messages_of(kind: str, failure: Stretch) -> list[scanning.Event]:
+    """The known messages of this kind: first a warning, and then an error."""
+    both = (failure.warnings.get(kind), failure.messages.get(kind))
+    return [suspect.message for suspect in both if suspect and suspect.message]
+
+
+def _with_error(result: Diagnosis, error: Raised, facts: set[str]) -> Diagnosis:
     """Add what the innermost error shows, and the fix."""
-    exception, frame = (_tidy([text or " "])[0].strip() for text in (str(error), error.frame))
-    inside = (name for name, phase in PHASES.items() if re.search(phase["in"], error.stack))
-    phase = "serving" if found.phase == "serving" else next(inside, found.phase)
-    evidence = [line for line in found.evidence if not line.startswith("raise ")] or [exception]
-    found = replace(found, evidence=evidence, exception=exception, frame=frame, phase=phase)
-    facts = facts | kinds.traits_of(error) | {phase}
-    if cure := kinds.cure_of(error, facts, found.versions.get("vllm", "")):
-        return replace(found, kind=cure.kind or found.kind, patch=cure.patch, fix=cure.fix)
-    return found.as_kind(found.kind, *facts)
+    exception = _tidy_line(str(error))
+    evidence = [line for line in result.evidence if not line.startswith("raise ")]
+    result = replace(
+        result,
+        evidence=evidence or [exception],
+        exception=exception,
+        frame=_tidy_line(error.frame),
+        phase=_phase_of(error, result.phase),
+    )
+    facts = facts | kinds.traits_of(error) | {result.phase}
+    if cure := kinds.cure_of(error, facts, result.versions.get("vllm", "")):
+        return replace(result, kind=cure.kind or result.kind, patch=cure.patch, fix=cure.fix)
+    return result.as_kind(result.kind, *facts)
+
+
+def _phase_of(error: Raised, reached: str) -> str:
+    """The phase of a launch that an error's stack shows, or else the one that the log `reached`."""
+    if reached != "serving":
+        for name, phase in PHASES.items():
+            if re.search(phase["in"], error.stack):
+                return name
+    return reached
 
 
 def _in_our_units(figures: Json) -> Json:
@@ -106,18 +141,24 @@ def _in_our_units(figures: Json) -> Json:
 
 
 def _tidy(lines: list[str]) -> list[str]:
-    masked = privacy.redact(list(dict.fromkeys(filter(None, lines)))[:10])
+    """A few different lines that are safe to show: no secret, and nothing that a terminal obeys."""
+    different = list(dict.fromkeys(filter(None, lines)))
+    masked = privacy.redact(different[:10])
     return [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line[:1000]) for line in masked]
+
+
+def _tidy_line(line: str) -> str:
+    return "".join(_tidy([line])).strip()
 
 
 def diagnose_stream(stream: IO[bytes]) -> Diagnosis:
     """Diagnose a log's latest failure. Of several logs in a zip, the first with a cause counts."""
     unpacked = Unpacked(stream)
-    each = [_diagnose(blocks) for blocks in unpacked] or [Diagnosis("none")]
-    found = min(each, key=lambda one: (one.kind == "none", one.kind == "unknown"))
-    if unpacked.problems and found.kind == "none":
+    results = [_diagnose(blocks) for blocks in unpacked] or [Diagnosis("none")]
+    best = min(results, key=lambda each: (each.kind == "none", each.kind == "unknown"))
+    if unpacked.problems and best.kind == "none":
         raise BadInput(unpacked.problems[0])
-    return found
+    return best
 
 
 def diagnose_file(path: Path) -> Diagnosis:
@@ -128,16 +169,23 @@ def diagnose_file(path: Path) -> Diagnosis:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def after_exit(found: Diagnosis, status: int | None) -> Diagnosis:
+def after_exit(by_log: Diagnosis, status: int | None) -> Diagnosis:
     """The diagnosis of an engine that is gone. Its exit status can tell what its log does not."""
-    if found.kind not in NO_CAUSE or found.exception:
-        return found
-    number = 0 if status is None else -status if status < 0 else status - 128  # as shells give it
+    if by_log.kind not in NO_CAUSE or by_log.exception:
+        return by_log
+    number = _signal_of(status)
     if number in BY_SIGNAL:
-        return found.as_kind(*BY_SIGNAL[number])
-    if found.kind == "unknown":
-        return found
-    return found.as_kind("unknown", "vanished" if status is None else "exited")
+        return by_log.as_kind(*BY_SIGNAL[number])
+    if by_log.kind == "unknown":
+        return by_log
+    return by_log.as_kind("unknown", "vanished" if status is None else "exited")
+
+
+def _signal_of(status: int | None) -> int | None:
+    """The signal that an exit status may stand for. SIGKILL is -9 in Python, and 137 in a shell."""
+    if status is None:
+        return None
+    return -status if status < 0 else status - 128
 
 
 def diagnose_request(record: Mapping[str, Any], log: Path | None = None) -> Diagnosis:
@@ -145,19 +193,24 @@ def diagnose_request(record: Mapping[str, Any], log: Path | None = None) -> Diag
 
     `record` has the request's `error`, its `outcome`, and perhaps its `http_status`.
     """
-    error, status = str(record["error"]), record.get("http_status") or 0
+    error = str(record["error"])
+    status = record.get("http_status") or 0
     figures = {"http_status": status} if status else {}
     if scanning.find(MARKS["refusal"], error) is not None:
         figures |= scanning.find("context length is {max_model_len}", error) or {}
         return Diagnosis.of("prompt_too_long", figures, [error])
     if status in (401, 403):
         return Diagnosis("request_refused", figures, [error], "Export the key as VLLM_API_KEY.")
-    told = _diagnose([error], serving=True)  # as if serving, or the client's own errors would count
-    if 400 <= status < 500 and told.kind != "engine_bug":  # vLLM answers a NaN with status 400
+    # The error is read as if the server were up. Otherwise the client's own errors would count.
+    by_error = _diagnose([error], serving=True)
+    if 400 <= status < 500 and by_error.kind != "engine_bug":  # vLLM answers a NaN with status 400
         return Diagnosis.of("request_refused", figures, [error])
-    for found in (told, *([diagnose_file(log)] if log else [])):
-        if found.kind not in NO_CAUSE:
-            return found
+    if by_error.kind not in NO_CAUSE:
+        return by_error
+    if log:
+        by_log = diagnose_file(log)
+        if by_log.kind not in NO_CAUSE:
+            return by_log
     if record["outcome"] == "timeout":
         return Diagnosis.of("request_timeout", figures, [error])
     return Diagnosis("unknown", figures, [error], "Give the server's log to `dsv4lab diagnose`.")

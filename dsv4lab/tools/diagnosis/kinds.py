@@ -11,8 +11,12 @@ from dsv4lab.tools.diagnosis.tracebacks import Raised
 
 def _hold(conditions: str, facts: Collection[str]) -> bool:
     """Whether conditions such as "graphs, not eager" hold."""
-    wanted = filter(None, conditions.split(", "))
-    return all((c.removeprefix("not ") in facts) != c.startswith("not ") for c in wanted)
+    for condition in filter(None, conditions.split(", ")):
+        is_wanted = not condition.startswith("not ")
+        is_there = condition.removeprefix("not ") in facts
+        if is_there != is_wanted:
+            return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,14 @@ class Kind:
     @classmethod
     def read(cls, entry: files.Json) -> "Kind":
         fix = entry.pop("fix", [])
-        steps = [
-            {"": s} if isinstance(s, str) else s for s in ([fix] if isinstance(fix, str) else fix)
-        ]
-        return cls(sentences=tuple(item for step in steps for item in step.items()), **entry)
+        steps = [fix] if isinstance(fix, str) else fix
+        sentences: list[tuple[str, str]] = []
+        for step in steps:
+            if isinstance(step, str):
+                sentences.append(("", step))
+            else:
+                sentences += step.items()
+        return cls(sentences=tuple(sentences), **entry)
 
     def advice(self, facts: Collection[str]) -> str:
         """The fix for a log that shows these facts."""
@@ -43,7 +51,7 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ErrorRule:
     """One rule of shapes.yaml or cures.yaml. The first explains the fields."""
 
     kind: str = ""
@@ -66,8 +74,8 @@ class Shape:
             (self.within, raised.stack),
             (self.during, phase),
         )
-        found = (re.search(_spelled(regex), text, re.I | re.M) for regex, text in tests if regex)
-        return all(found)
+        matches = (re.search(_spelled(regex), text, re.I | re.M) for regex, text in tests if regex)
+        return all(matches)
 
 
 @functools.cache
@@ -76,28 +84,32 @@ def _spelled(regex: str) -> str:
     return re.sub(r"<(\w+)>", lambda term: f"(?:{TERMS[term[1]]})", regex).replace(" | ", "|")
 
 
+def _cure(rule: files.Json) -> ErrorRule:
+    usual_fix = _CURES["fix"].format(patch=rule.get("patch"))
+    return ErrorRule(**{"fix": usual_fix, **rule})
+
+
 _KINDS = files.data_beside(__file__, "failures.yaml")["kinds"]
 _SHAPES = files.data_beside(__file__, "shapes.yaml")
 _CURES = files.data_beside(__file__, "cures.yaml")
 KINDS = {name: Kind.read(entry) for name, entry in _KINDS.items()}
 TERMS: dict[str, str] = _SHAPES["terms"]
-SHAPES = [Shape(**rule) for rule in _SHAPES["rules"]]
-TRAITS = {name: Shape(**rule) for name, rule in _SHAPES["traits"].items()}
-CURES = [Shape(**{"fix": _CURES["fix"].format(patch=r.get("patch")), **r}) for r in _CURES["rules"]]
+SHAPES = [ErrorRule(**rule) for rule in _SHAPES["rules"]]
+TRAITS = {name: ErrorRule(**rule) for name, rule in _SHAPES["traits"].items()}
+CURES = [_cure(rule) for rule in _CURES["rules"]]
 
 
 def kind_of(raised: Raised, phase: str) -> str:
-    return next(shape.kind for shape in SHAPES if shape.fits(raised, phase))
+    return next(rule.kind for rule in SHAPES if rule.fits(raised, phase))
 
 
 def traits_of(raised: Raised) -> set[str]:
     """The facts that an error itself shows, such as the feature that it was raised in."""
-    return {raised.type, *raised.alarms} | {
-        name for name, shape in TRAITS.items() if shape.fits(raised)
-    }
+    traits = {name for name, rule in TRAITS.items() if rule.fits(raised)}
+    return {raised.type, *raised.alarms, *traits}
 
 
-def cure_of(raised: Raised, facts: Collection[str], vllm: str) -> Shape | None:
+def cure_of(raised: Raised, facts: Collection[str], vllm: str) -> ErrorRule | None:
     """The known cure of this error. `vllm` is the log's version, or empty."""
     if not _hold(_CURES["given"], facts):
         return None

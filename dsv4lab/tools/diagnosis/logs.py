@@ -15,6 +15,7 @@ PASTED_COLOUR = re.compile(r"(?:\^\[|#033|\ufffd)?\[\d\d?(?:;\d{1,3}){0,4}m")
 PASTED_MARKS = str.maketrans("\xa0‘’“”", " ''\"\"")
 PROGRESS = re.compile("|".join(files.data_beside(__file__, "startup_steps.yaml")))
 TAIL_BYTES = 256 << 10
+WIDEST_TERMINAL = 260
 QUIET_LEVELS = ("DEBUG", "INFO", "WARNING")
 PREFIX = re.compile(
     r"""(?:\s{0,8}(?:
@@ -59,24 +60,30 @@ def plain(line: str) -> str:
 
 
 def tail(path: Path, lines: int) -> str:
+    """The last lines of a log, without colours or secrets. Empty if there is no log."""
     if not path.exists():
         return ""
     with path.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - max(TAIL_BYTES, 500 * lines), 0))
+        size = file.seek(0, os.SEEK_END)
+        wanted_bytes = max(TAIL_BYTES, 500 * lines)
+        file.seek(max(size - wanted_bytes, 0))
         text = files.as_text(file.read())
     return str(privacy.redact(uncoloured("\n".join(text.splitlines()[-lines:]))))
 
 
 def follow(path: Path) -> Iterator[tuple[list[str], str]]:
     """Follow a log. Each turn gives the new steps of start-up, and the latest line."""
-    offset, last_line, last_bar = 0, "no output yet", ""
+    offset = 0
+    last_line = "no output yet"
+    last_bar = ""
     while True:
         with path.open("rb") as file:
             file.seek(offset)
             data = file.read()
-        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        offset, steps = offset + whole, []
-        for line in filter(None, map(plain, files.as_text(data[:whole]).splitlines())):
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        offset += end
+        steps = []
+        for line in filter(None, map(plain, files.as_text(data[:end]).splitlines())):
             last_line = line
             bar = re.sub(r"\d%.*", "", line)  # a progress bar is shown once every ten percent
             if PROGRESS.search(line) and bar != last_bar:
@@ -115,22 +122,23 @@ class Line:
 
 def lines(text: str, width: int) -> list[Line]:
     """Lines without their prefixes. The rest of one that was wrapped at `width` keeps its level."""
-    found: list[Line] = []
+    result: list[Line] = []
     before = ""
     for raw in map(_unwrapped, uncoloured(text).replace("\0", "").splitlines()):
         prefix = PREFIX.match(raw)
         assert prefix  # it may be empty
         body = raw[prefix.end() :]
-        wrapped = 0 < width <= len(before) + len(raw.partition(" ")[0])
-        if found and wrapped and body.strip() == raw.strip() and not NEW_MESSAGE.match(body):
-            found.append(Line(raw, found[-1].level, found[-1].process, True))
+        first_word = raw.partition(" ")[0]
+        did_not_fit = 0 < width <= len(before) + len(first_word)
+        if result and did_not_fit and body.strip() == raw.strip() and not NEW_MESSAGE.match(body):
+            result.append(Line(raw, result[-1].level, result[-1].process, continues=True))
         else:
             level = prefix["level"] or LEVELS.get(prefix["letter"], "")
             if level not in QUIET_LEVELS and WARNING.match(body):
                 level = "WARNING"
-            found.append(Line(body, level, prefix["process"] or "", False))
+            result.append(Line(body, level, prefix["process"] or "", continues=False))
         before = raw
-    return found
+    return result
 
 
 def _unwrapped(raw: str) -> str:
@@ -146,4 +154,7 @@ def _unwrapped(raw: str) -> str:
 def wrap_width(text: str) -> int:
     """The width that a terminal or a mail program wrapped this at, or 0."""
     widths = sorted(map(len, set(uncoloured(text).splitlines())), reverse=True)
-    return widths[0] if len(widths) > 2 and widths[0] <= 260 and widths[0] - widths[1] <= 3 else 0
+    if len(widths) < 3:
+        return 0
+    widest, second = widths[:2]
+    return widest if widest <= WIDEST_TERMINAL and widest - second <= 3 else 0

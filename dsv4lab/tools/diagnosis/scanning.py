@@ -60,10 +60,12 @@ def _squash(text: str) -> str:
 def _regex(pattern: str) -> re.Pattern[str]:
     """The expression that finds a line of failures.yaml in squashed text."""
     parts = HOLE.split(_squash(pattern))
-    return re.compile("".join(_hole(p) if i % 2 else re.escape(p) for i, p in enumerate(parts)))
+    pieces = [_hole(part) if HOLE.fullmatch(part) else re.escape(part) for part in parts]
+    return re.compile("".join(pieces))
 
 
 def _hole(hole: str) -> str:
+    """The expression for `...`, for a number `{name}`, or for a size with its unit `{name~}`."""
     if hole == "...":
         return ".{0,160}?"
     name = hole.strip("{~}")
@@ -74,12 +76,17 @@ def _hole(hole: str) -> str:
 def find(patterns: str, text: str) -> Json | None:
     """The figures of those `patterns`, one a line, that are in `text`. None if none is."""
     squashed = _squash(text)
-    found = [match for line in patterns.splitlines() if (match := _regex(line).search(squashed))]
-    return {k: v for match in found for k, v in _figures(match).items()} if found else None
+    searches = (_regex(line).search(squashed) for line in patterns.splitlines())
+    matches = list(filter(None, searches))
+    if not matches:
+        return None
+    return {name: value for match in matches for name, value in _figures(match).items()}
 
 
 def _figures(match: re.Match[str]) -> Json:
-    groups, figures = match.groupdict(), {}
+    """The numbers in a pattern's holes. A size is given in GiB."""
+    groups = match.groupdict()
+    figures = {}
     for name, text in groups.items():
         if not name.endswith("__unit"):
             digits = text.replace(",", "")[:40]
@@ -100,36 +107,49 @@ def _patterns() -> tuple[list[tuple[str, str]], BytesAhoCorasick]:
 
 
 def _candidates(squashed: bytes) -> set[int]:
-    matches = _patterns()[1].find_matches_as_indexes(squashed, overlapping=True)
-    return {match[0] for match in matches}
+    """The index of each pattern whose longest fixed part is in the text."""
+    _, anchors = _patterns()
+    return {match[0] for match in anchors.find_matches_as_indexes(squashed, overlapping=True)}
+
+
+def _patterns_that_may_match(squashed: str) -> list[tuple[str, str]]:
+    table, _ = _patterns()
+    return [table[index] for index in sorted(_candidates(squashed.encode(errors="replace")))]
 
 
 def kind_in(text: str) -> str:
-    """The kind of the known message in `text`, or nothing."""
-    squashed, found = _squash(text), []
-    for index in _candidates(squashed.encode(errors="replace")):
-        role, pattern = _patterns()[0][index]
+    """The kind of the known message in `text`, or nothing. Of several, the lowest rank wins."""
+    squashed = _squash(text)
+    matches = []
+    for index, (role, pattern) in enumerate(_patterns_that_may_match(squashed)):
         if role in KINDS and (match := _regex(pattern).search(squashed)):
-            found.append((KINDS[role].rank, match.start(), index, role))
-    return min(found)[-1] if found else ""
+            matches.append((KINDS[role].rank, match.start(), index, role))
+    return min(matches)[-1] if matches else ""
 
 
 def scan(blocks: Iterable[str]) -> Iterator[Event | tracebacks.Raised]:
-    """A log's events and errors, in order."""
+    """A log's events and errors, in order.
+
+    A close reading is slow. So before the log's tail, a block gets one only if a quick search finds
+    a pattern in it, or in one of the few blocks before it.
+    """
     waiting: deque[str] = deque()
-    readings: Counter[int] = Counter()
-    reader, read_on = tracebacks.Reader(), READ_ON
+    times_seen: Counter[int] = Counter()
+    reader = tracebacks.Reader()
+    blocks_to_read = READ_ON
     for block in blocks:
         waiting.append(block)
-        if len(waiting) > TAIL_BLOCKS:
-            text, ahead = waiting.popleft(), waiting[0][:LOOK_AHEAD]
-            data = logs.uncoloured(text + ahead).encode(errors="replace")
-            found = _candidates(data.translate(LOWER, b" \t\r\n"))
-            readings.update(found)
-            is_news = any(readings[index] <= CLOSE_READINGS for index in found)
-            read_on = READ_ON if is_news else read_on - 1
-            if read_on >= 0:
-                yield from _read(text, ahead, reader)
+        if len(waiting) <= TAIL_BLOCKS:
+            continue
+        text = waiting.popleft()
+        ahead = waiting[0][:LOOK_AHEAD]
+        data = logs.uncoloured(text + ahead).encode(errors="replace")
+        candidates = _candidates(data.translate(LOWER, b" \t\r\n"))
+        times_seen.update(candidates)
+        is_news = any(times_seen[index] <= CLOSE_READINGS for index in candidates)
+        blocks_to_read = READ_ON if is_news else blocks_to_read - 1
+        if blocks_to_read >= 0:
+            yield from _read(text, ahead, reader)
     for text, ahead in itertools.pairwise([*waiting, ""]):
         yield from _read(text, ahead[:LOOK_AHEAD], reader)
 
@@ -138,30 +158,40 @@ def _read(text: str, ahead: str, reader: tracebacks.Reader) -> list[Event | trac
     """What begins in `text`, in order. It may end in `ahead`."""
     width = logs.wrap_width(text + ahead)
     text = logs.uncoloured(text)
-    own = len(text.replace("\0", "").splitlines())
+    num_lines = len(text.replace("\0", "").splitlines())  # the other lines are those of `ahead`
     lines = logs.lines(text + ahead, width)
     pieces = [_squash(line.text) for line in lines]
     starts = [0, *itertools.accumulate(map(len, pieces))]
-    whole = "".join(pieces)
-    versions = {name: match[1] for name, regex in VERSIONS if (match := regex.search(text))}
-    events: list[tuple[int, Event | tracebacks.Raised]] = [(0, Event("versions", figures=versions))]
-    for index in sorted(_candidates(whole.encode(errors="replace"))):
-        role, pattern = _patterns()[0][index]
-        told: set[bool] = set()
-        for match in _regex(pattern).finditer(whole):
-            first, last = (bisect_right(starts, at) - 1 for at in (match.start(), match.end() - 1))
+    squashed = "".join(pieces)
+    context = 2 if width else 0  # lines shown on each side of a message that may be wrapped
+
+    # Each event has its place in the squashed text.
+    events: list[tuple[int, Event | tracebacks.Raised]] = [(0, _versions(text))]
+    for role, pattern in _patterns_that_may_match(squashed):
+        noted: set[bool] = set()  # a pattern is noted once as a warning, and once as an error
+        for match in _regex(pattern).finditer(squashed):
+            first = bisect_right(starts, match.start()) - 1
+            last = bisect_right(starts, match.end() - 1) - 1
             quiet = lines[first].quiet
-            if first >= own or (quiet in told and role not in REPEATED):
+            if first >= num_lines or (quiet in noted and role not in REPEATED):
                 continue
-            told.add(quiet)
+            noted.add(quiet)
             figures = _figures(match)
             if role in KINDS:
-                nearby = whole[max(match.start() - 250, 0) : match.end() + 700]
+                nearby = squashed[max(match.start() - 250, 0) : match.end() + 700]
                 figures |= find(KINDS[role].figures, nearby) or {}
-            reach = 2 if width else 0
-            shown = [line.text.strip() for line in lines[max(first - reach, 0) : last + 1 + reach]]
+            around = lines[max(first - context, 0) : last + 1 + context]
+            shown = [line.text.strip() for line in around]
             events.append((match.start(), Event(role, quiet, shown, figures)))
-    for end, line in zip(starts[1:], lines[:own], strict=False):
+    for end, line in zip(starts[1:], lines[:num_lines], strict=False):
         if raised := reader.read(line):
             events.append((end - 1, raised))
     return [event for _, event in sorted(events, key=lambda pair: pair[0])]
+
+
+def _versions(text: str) -> Event:
+    versions = {}
+    for name, regex in VERSIONS:
+        if match := regex.search(text):
+            versions[name] = match[1]
+    return Event("versions", figures=versions)

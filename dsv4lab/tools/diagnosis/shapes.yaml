@@ -10,7 +10,7 @@
 # do the spaces around a bar. `<name>` stands for a term.
 
 terms:
-  slip: ^(Attribute|Type|Name|UnboundLocal|Key|Index|ZeroDivision|Recursion)Error$
+  coding_error: ^(Attribute|Type|Name|UnboundLocal|Key|Index|ZeroDivision|Recursion)Error$
   refusal: ^(Value|NotImplemented)Error$ | ValidationError$
   cannot: >-
     not (\w+ ){0,2}(support|compatible|implement|available|allowed|permitted) | n't support
@@ -68,7 +68,7 @@ rules:
 
   # A GPU or a type that a kernel does not have.
   - kind: kv_cache_dtype
-    type: ^(?!<slip>)
+    type: ^(?!<coding_error>)
     says: >-
       <cannot>.{0,60}(kv.?cache.?(dtype|data type|type|format)|fp8\w* kv)
       | (kv.?cache.?(dtype(?!=)|data type)|fp8\w* kv).{0,60}<cannot>
@@ -160,10 +160,10 @@ rules:
     type: <refusal> | Assertion | Runtime
     says: <speculation>.{0,160}<cannot> | <cannot>.{0,160}<speculation>
   - kind: speculative_config
-    type: ^(?!<slip>)
+    type: ^(?!<coding_error>)
     at: config/speculative\.py
   - kind: graph_capture
-    type: ^(?!<slip>)
+    type: ^(?!<coding_error>)
     says: <graphs>
   - kind: moe_backend
     type: <refusal>
@@ -204,7 +204,7 @@ rules:
     type: KeyError
     within: in (load_model|initialize_model|from_config|get_quant_config)$
   - kind: checkpoint_mismatch
-    type: ^(?!<slip>)
+    type: ^(?!<coding_error>)
     says: >-
       checkpoint | loaded.weight | (load|unexpected|missing) (\w+ )?(weight|key|tensor)
       | size mismatch for | quantization.config | shards? of | parameters not in
@@ -223,7 +223,7 @@ rules:
       gloo | \b[nr]ccl | tcpstore | rendezvous | connection (closed|reset) by peer | placement group
       | cannot assign requested address | ray cluster | nvshmem | ipc(get|open)memhandle
   - kind: distributed_init
-    type: ^(?!<slip>)
+    type: ^(?!<coding_error>)
     within: in (init_process_group|init_distributed_environment)$
   - kind: engine_timeout
     type: Timeout
@@ -250,10 +250,10 @@ rules:
 
   # Kernels that refuse their input.
   - kind: kernel_shape
-    type: ^(?!<slip>)
+    type: ^(?!<coding_error>)
     says: (heads|(in|out)put_size\w*|intermediate.size\w*).{0,99}(divisible|multiple of)
   - kind: kernel_shape
-    type: ^(?!<slip>)
+    type: ^(?!<coding_error>)
     at: <kernel_code>
     says: <size> | <cannot> | invalid argument | failed
   - kind: kernel_shape
@@ -262,7 +262,7 @@ rules:
   - kind: kernel_shape
     says: (check failed|assertion error \(|\.(cu|cuh|hip|hpp|cpp)\W{1,9}\d+).{0,300}<size>
   - kind: kernel_shape
-    type: ^(?!<slip>)
+    type: ^(?!<coding_error>)
     says: >-
       (only supports? | not support(ed)? | unsupported
       | no (\w+ ){0,2}(kernel|instance|config)).{0,80}<size>
@@ -295,8 +295,8 @@ rules:
 traits:
   in_engine:
     within: vllm/v1/(worker|executor)/ | vllm/v1/engine/core\.py
-  slip:
-    type: <slip> | Assertion
+  coding_error:
+    type: <coding_error> | Assertion
     at: ^vllm/
   has_frame:
     within: .

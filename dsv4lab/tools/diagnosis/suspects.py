@@ -33,6 +33,19 @@ class Suspect:
     def rank(self) -> int:
         return KINDS[self.kind].rank
 
+    @property
+    def is_symptom(self) -> bool:
+        """Whether it mostly follows from an error, as a timeout or a lost connection does."""
+        return self.rank > 1
+
+    @property
+    def is_native(self) -> bool:
+        return bool(self.error and self.error.is_native)
+
+    @property
+    def is_second_hand(self) -> bool:
+        return bool(self.error and self.error.is_second_hand)
+
 
 @dataclass
 class Stretch:
@@ -47,41 +60,57 @@ class Stretch:
     after: list[Suspect] = field(default_factory=list)  # the first errors after it
 
     def note(self, seen: Suspect) -> None:
-        stopped = "stopping" in self.marks  # a clean stop may log a dead engine after its own lines
-        if message := seen.message:
-            if message.role in KINDS:
-                (self.warnings if message.quiet else self.messages).setdefault(message.role, seen)
-            elif message.role in ("stopping", "refusal"):
-                self.marks.add(message.role)
-            elif not (stopped or message.quiet):
-                self.marks.add(message.role)
-                if message.role == "wrapper":
-                    self.death = self.death or seen
-        elif (error := seen.error) and not (stopped or error.is_echo):
-            if error.level == "WARNING":
-                self.marks.add("survived")
-            elif error.type == "killed":
+        if seen.message:
+            self._note_message(seen, seen.message)
+        elif seen.error:
+            self._note_error(seen, seen.error)
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether a clean stop has begun. It may log a dead engine, which is then no failure."""
+        return "stopping" in self.marks
+
+    def _note_message(self, seen: Suspect, message: Event) -> None:
+        if message.role in KINDS:
+            by_kind = self.warnings if message.quiet else self.messages
+            by_kind.setdefault(message.role, seen)
+        elif message.role in ("stopping", "refusal"):
+            self.marks.add(message.role)
+        elif not (self.was_stopped or message.quiet):
+            self.marks.add(message.role)
+            if message.role == "wrapper":
                 self.death = self.death or seen
-            elif self.death:
-                self.after = [*self.after, seen][:KEPT_ERRORS]
-            elif not self.serving or error.is_native or TRAITS["in_engine"].fits(error):
-                self.before = [*self.before, seen][-KEPT_ERRORS:]
+
+    def _note_error(self, seen: Suspect, error: Raised) -> None:
+        if self.was_stopped or error.is_echo:
+            return
+        if error.level == "WARNING":
+            self.marks.add("survived")
+        elif error.type == "killed":
+            self.death = self.death or seen
+        elif self.death:
+            self.after = [*self.after, seen][:KEPT_ERRORS]
+        elif not self.serving or error.is_native or TRAITS["in_engine"].fits(error):
+            self.before = [*self.before, seen][-KEPT_ERRORS:]
 
     @property
     def errors(self) -> list[Suspect]:
         """The errors that may be the cause, the likeliest first."""
         # Native code ends its process with no further word. Python's last error is the fatal one.
-        last = self.before[-1].phase if self.before else ""
-        native = [s for s in self.before if s.error and s.error.is_native and s.phase == last]
-        found = [s for s in (*native, *self.after, *reversed(self.before)) if s.kind != "none"]
-        return sorted(found, key=lambda s: (s.rank > 1, s.error and s.error.is_second_hand))
+        last_phase = self.before[-1].phase if self.before else ""
+        native = [each for each in self.before if each.is_native and each.phase == last_phase]
+        in_order = (*native, *self.after, *reversed(self.before))
+        real = [each for each in in_order if each.kind != "none"]
+        return sorted(real, key=lambda each: (each.is_symptom, each.is_second_hand))
 
     @property
     def failed(self) -> bool:
-        if self.messages or self.death or any(s.error and s.error.is_native for s in self.before):
+        if self.messages or self.death or any(each.is_native for each in self.before):
             return True
+        if self.serving or "refusal" in self.marks:
+            return False
         cut_short = "traceback" in self.marks and not (self.before or "survived" in self.marks)
-        return bool(self.errors or cut_short) and not (self.serving or "refusal" in self.marks)
+        return bool(self.errors or cut_short)
 
     @property
     def is_explained_by_a_wait(self) -> bool:
@@ -94,27 +123,36 @@ class Stretch:
         cause = self.cause()
         if cause is None:
             return self.death is None
-        return cause.rank > 1
+        return cause.is_symptom
 
     def cause(self) -> Suspect | None:
-        message = min(self.messages.values(), key=lambda s: (s.rank, s.order), default=None)
+        """The known message or the error that is the root cause."""
+        message = min(self.messages.values(), key=lambda one: (one.rank, one.order), default=None)
         error = next(iter(self.errors), None)
-        if not (message and error):
-            # A warning explains a failure only when nothing else does.
-            warned = [s for s in self.warnings.values() if s.phase == "serving" or not self.serving]
-            return message or error or min(warned, key=lambda s: s.rank, default=None)
-        if message.rank > 1:  # a timeout or a lost connection, which mostly follows from an error
+        if message and error:
+            return error if self._error_wins(error, message) else message
+        return message or error or self._likeliest_warning()
+
+    def _error_wins(self, error: Suspect, message: Suspect) -> bool:
+        if message.is_symptom:
             tells_more = error.order < message.order or error.kind not in ("engine_bug", "unknown")
-            return error if error.rank < message.rank and tells_more else message
+            return error.rank < message.rank and tells_more
+        if message.rank == 0 or error.is_native or error.is_symptom:
+            return False
         # A message was harmless if the launch went on to a later phase, and failed there.
         ended_in = (self.death or error).phase
-        survived = message.order < error.order and ended_in not in (message.phase, "serving")
-        told = error.error and not (error.error.is_native or error.rank > 1)
-        return error if survived and told and message.rank else message
+        return message.order < error.order and ended_in not in (message.phase, "serving")
+
+    def _likeliest_warning(self) -> Suspect | None:
+        """A warning of the launch does not explain the failure of a server that came up."""
+        warnings = list(self.warnings.values())
+        if self.serving:
+            warnings = [each for each in warnings if each.phase == "serving"]
+        return min(warnings, key=lambda each: each.rank, default=None)
 
 
 @dataclass
-class Reading:
+class Log:
     """All that one log showed. `failure` is the stretch that holds its latest failure, if any."""
 
     failure: Stretch | None = None
@@ -124,47 +162,50 @@ class Reading:
     phase: str = ""
 
 
-def read(blocks: Iterable[str], serving: bool = False) -> Reading:
+def read(blocks: Iterable[str], serving: bool = False) -> Log:
     """Read a log. An error before a successful start does not count, unless it is an alarm."""
-    found, stretch = Reading(), Stretch(serving)
+    log = Log()
+    stretch = Stretch(serving)
     alarm: Suspect | None = None  # the first error that no healthy log has
-    slip: Suspect | None = None  # the first bug that failed a request, and left the server up
+    bug: Suspect | None = None  # the first bug that failed a request, and left the server up
     waiting: Suspect | None = None  # a wait for AITER's lock, with no progress after it
     for order, event in enumerate(scanning.scan(blocks)):
         if isinstance(event, Raised):
-            seen = Suspect(order, found.phase, error=event)
+            seen = Suspect(order, log.phase, error=event)
             stretch.note(seen)
             if not alarm and event.alarms:
                 alarm = seen
-            up = stretch.serving and "stopping" not in stretch.marks and event.level != "WARNING"
-            if not slip and up and TRAITS["slip"].fits(event):
-                slip = seen
+            is_up = stretch.serving and not stretch.was_stopped and event.level != "WARNING"
+            if not bug and is_up and TRAITS["coding_error"].fits(event):
+                bug = seen
         elif event.role == "versions":
-            found.versions |= event.figures
+            log.versions |= event.figures
         elif event.role == "milestone":
-            found.figures |= event.figures
+            log.figures |= event.figures
         elif event.role in FACTS:
-            found.facts.add(event.role)
+            log.facts.add(event.role)
         elif event.role == "build_lock":
-            waiting = Suspect(order, found.phase, event)
+            waiting = Suspect(order, log.phase, event)
         elif event.role == "built":
             waiting = None
         elif event.role in PHASES:
-            found.phase = event.role
+            log.phase = event.role
             waiting = None
         elif event.role == "ready":
             waiting = None
-            found.failure = stretch if stretch.death else found.failure
-            found.phase, stretch = "serving", Stretch(serving=True, warnings=stretch.warnings)
+            if stretch.death:
+                log.failure = stretch
+            log.phase = "serving"
+            stretch = Stretch(serving=True, warnings=stretch.warnings)
         else:
-            stretch.note(Suspect(order, found.phase, event))
+            stretch.note(Suspect(order, log.phase, event))
     if stretch.failed:
-        found.failure = stretch
+        log.failure = stretch
     if waiting and stretch.is_explained_by_a_wait:
-        found.failure = Stretch(messages={waiting.kind: waiting})
-    explained = found.failure and (found.failure.messages or found.failure.errors)
+        log.failure = Stretch(messages={waiting.kind: waiting})
+    explained = log.failure and (log.failure.messages or log.failure.errors)
     if alarm and not explained:
-        found.failure = Stretch(before=[alarm])
-    elif slip and not found.failure:
-        found.failure = Stretch(before=[slip])
-    return found
+        log.failure = Stretch(before=[alarm])
+    elif bug and not log.failure:
+        log.failure = Stretch(before=[bug])
+    return log

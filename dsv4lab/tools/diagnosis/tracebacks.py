@@ -11,9 +11,11 @@ from dsv4lab.tools.diagnosis.logs import Line
 
 _FILE = files.data_beside(__file__, "tracebacks.yaml")
 NATIVE = {name: re.compile(text, re.VERBOSE) for name, text in _FILE["native"].items()}
-HINT, ECHO, HARMLESS, HANDLED, QUOTE = (
-    re.compile(_FILE[name], re.VERBOSE) for name in ("hint", "echo", "harmless", "handled", "quote")
-)
+HINT = re.compile(_FILE["hint"], re.VERBOSE)
+ECHO = re.compile(_FILE["echo"], re.VERBOSE)
+HARMLESS = re.compile(_FILE["harmless"], re.VERBOSE)
+HANDLED = re.compile(_FILE["handled"], re.VERBOSE)
+QUOTE = re.compile(_FILE["quote"], re.VERBOSE)
 FRAME = re.compile(r'File "?([^",]{1,300}?)"?(?:, line |:)(\d{1,7})(,?) in ([\w<>.]{1,99})')
 NAME = r"(?:[A-Za-z_]\w{0,40}\.){0,8}"
 TYPED = rf"({NAME}(?:[A-Z]\w{{0,60}})?(?:Error|Exception|Interrupt))(?:\(\w{{1,60}}\))?"
@@ -24,7 +26,10 @@ ANY_CLASS = re.compile(
 )
 OURS = re.compile(r"(?:vllm|aiter)(?:_[a-z]+)?/(?!.*lib\w*/python|torch_compile_cache)")
 CHECKOUT = re.compile(rf".*/(?={OURS.pattern})")
-MAX_TEXT, MAX_FRAMES, MAX_PROCESSES, MAX_MORE_LINES = 1500, 200, 256, 40
+MAX_TEXT = 1500
+MAX_FRAMES = 200
+MAX_PROCESSES = 256
+MAX_MORE_LINES = 40
 
 
 @dataclass
@@ -77,6 +82,8 @@ class Raised:
 
 @dataclass
 class _Process:
+    """The traceback that one process is writing."""
+
     frames: list[str] = field(default_factory=list)
     source: str | None = None  # the line after the last frame
     last: Raised | None = None
@@ -106,7 +113,9 @@ class Reader:
             state.last.message = (state.last.message + text)[:MAX_TEXT]
             return None
         raised = _exception(text, state) or _native(text)
-        if raised is None or (state.open_lines and state.last and _details(state.last, raised)):
+        if raised is None or (
+            state.open_lines and state.last and _is_detail_of(state.last, raised)
+        ):
             if state.last and state.last.level == line.level:
                 _read_more(state, text)
             if state.frames and state.source is None:
@@ -114,19 +123,30 @@ class Reader:
             return None
         raised.level = "WARNING" if state.harmless else line.level
         if not raised.is_native:
-            raised.frames, raised.source = state.frames, state.source or ""
-            state.frames, state.source, state.harmless = [], None, False
-        inner, link, state.link = state.last, state.link, ""
-        if link and inner and not inner.is_echo:
-            if "During" in link and HANDLED.match(str(inner)) and not raised.is_echo:
-                vars(inner).update(vars(raised))  # the first was expected, and caught
-            else:
-                inner.frames = [*raised.frames, *inner.frames][-MAX_FRAMES:]
-                inner.more = f"{inner.more}\n{raised}"[: 2 * MAX_TEXT]
+            raised.frames = state.frames
+            raised.source = state.source or ""
+            state.frames = []
+            state.source = None
+            state.harmless = False
+        link = state.link
+        state.link = ""
+        if link and state.last and not state.last.is_echo:
+            _chain(state.last, raised, link)
             return None
-        state.last, state.open_lines = raised, MAX_MORE_LINES
+        state.last = raised
+        state.open_lines = MAX_MORE_LINES
         state.dumping = raised.type in ("segfault", "abort")
         return raised
+
+
+def _chain(inner: Raised, outer: Raised, link: str) -> None:
+    """Add an error to the one that it was raised from. `link` is Python's line between the two."""
+    was_expected = "During" in link and HANDLED.match(str(inner))
+    if was_expected and not outer.is_echo:
+        vars(inner).update(vars(outer))
+    else:
+        inner.frames = [*outer.frames, *inner.frames][-MAX_FRAMES:]
+        inner.more = f"{inner.more}\n{outer}"[: 2 * MAX_TEXT]
 
 
 def _read_stack(state: _Process, text: str) -> bool:
@@ -137,8 +157,9 @@ def _read_stack(state: _Process, text: str) -> bool:
         if not installed and (checkout := CHECKOUT.match(path)):
             path = path[checkout.end() :]
         shown = f"{path}:{number} in {function}"
-        if comma:
-            state.frames, state.source = [*state.frames[-MAX_FRAMES:], shown], None
+        if comma:  # a traceback has one before "in", and a crash dump has none
+            state.frames = [*state.frames[-MAX_FRAMES:], shown]
+            state.source = None
         elif state.dumping and state.last and len(state.last.frames) < MAX_FRAMES:
             state.last.frames.insert(0, shown)
     elif "most recent call first" in text:
@@ -156,24 +177,29 @@ def _read_stack(state: _Process, text: str) -> bool:
 
 
 def _exception(text: str, state: _Process) -> Raised | None:
-    found = EXCEPTION.match(text)
-    if not found and not text.startswith("  "):  # that would be a line of source
-        found = (state.frames and ANY_CLASS.match(text)) or INSIDE.search(text, 0, 300)
-    if not found or found[1] == "Error":
+    """The Python exception that this line names, if any."""
+    match = EXCEPTION.match(text)
+    if not match and not text.startswith("  "):  # that would be a line of source
+        match = (state.frames and ANY_CLASS.match(text)) or INSIDE.search(text, 0, 300)
+    if not match or match[1] == "Error":
         return None
-    raised = Raised(found[1], text[found.end() :].strip())
+    raised = Raised(match[1], text[match.end() :].strip())
     if quote := QUOTE.match(raised.message):
-        raised.message, raised.quoted = quote["cause"], True
+        raised.message = quote["cause"]
+        raised.quoted = True
     if nested := EXCEPTION.match(raised.message):
         return Raised(nested[1], raised.message[nested.end() :])
     return raised
 
 
 def _native(text: str) -> Raised | None:
+    """The error of native code in this line, if any."""
     if not HINT.search(text.lower()):
         return None
-    found = (Raised(name, text.strip()) for name, regex in NATIVE.items() if regex.search(text))
-    return next(found, None)
+    for name, regex in NATIVE.items():
+        if regex.search(text):
+            return Raised(name, text.strip())
+    return None
 
 
 def _aside(text: str) -> Raised | None:
@@ -182,7 +208,7 @@ def _aside(text: str) -> Raised | None:
     return replace(raised, level="WARNING") if raised and raised.alarms else None
 
 
-def _details(last: Raised, raised: Raised) -> bool:
+def _is_detail_of(last: Raised, raised: Raised) -> bool:
     """Whether `raised` is only a further line of the message of `last`."""
     return raised.type == "native" and not (last.is_native or last.is_echo)
 
@@ -193,10 +219,12 @@ def _read_more(state: _Process, text: str) -> None:
     if not (last and state.open_lines):
         return
     state.open_lines -= 1
-    text, lines_read = text.strip(), MAX_MORE_LINES - state.open_lines
+    text = text.strip()
+    lines_read = MAX_MORE_LINES - state.open_lines
     if last.type.endswith("CompilationError"):  # Triton's: source, a caret, and then the cause
         if last.more == "^":
-            last.message, state.open_lines = f"{last.message} {text}", 0
+            last.message = f"{last.message} {text}"
+            state.open_lines = 0
         last.more = "^" if text == "^" else ""
     elif last.type.endswith("ValidationError") and "validation error" in last.message:
         last.message = f"{last.message}: {text.partition(' [type=')[0]}"[:MAX_TEXT]

@@ -20,7 +20,8 @@ HEAD_BYTES = 4096  # these tell the encoding
 BLOCK_CHARS = 1 << 20
 MAX_VALUE_CHARS = 16 << 20
 MAX_TRACE_BYTES = 16 << 30
-MAX_RATIO, RATIO_FROM_BYTES = 200, 4 << 20  # real traces unpack to 10 to 20 times their size
+MAX_RATIO = 200  # real traces unpack to 10 to 20 times their size
+RATIO_FROM_BYTES = 4 << 20
 HEADER_KEYS = ("deviceProperties", "distributedInfo")
 SEPARATORS = re.compile(r"[\s,:]*")
 DECODE = json.JSONDecoder(strict=False).raw_decode  # the profiler leaves control characters in
@@ -35,7 +36,11 @@ class _Text:
     """A window on a file's text, from which JSON values are taken in turn."""
 
     def __init__(self, path: Path, packed: BinaryIO) -> None:
-        self.path, self.packed, self.text, self.at, self.chars = path, packed, "", 0, 0
+        self.path = path
+        self.packed = packed
+        self.text = ""  # the window
+        self.at = 0  # how far the window has been read
+        self.chars = 0  # how many have come from the file
         is_gzip = packed.read(2) == b"\x1f\x8b"
         packed.seek(0)
         data: Any = gzip.open(packed) if is_gzip else packed  # noqa: SIM115
@@ -49,9 +54,12 @@ class _Text:
     def _more(self) -> None:
         if len(self.text) - self.at > MAX_VALUE_CHARS:
             raise self.refused(f"is damaged, or has an event of over {MAX_VALUE_CHARS >> 20} MiB")
-        if not (block := self.source.read(BLOCK_CHARS)):
+        block = self.source.read(BLOCK_CHARS)
+        if not block:
             raise self.refused(CUT_SHORT if self.chars else "is empty")
-        self.text, self.at, self.chars = self.text[self.at :] + block, 0, self.chars + len(block)
+        self.text = self.text[self.at :] + block
+        self.at = 0
+        self.chars += len(block)
         if self.chars > max(RATIO_FROM_BYTES, MAX_RATIO * self.packed.tell()):
             raise self.refused(f"unpacks to over {MAX_RATIO} times its size, which no trace does")
         if self.chars > MAX_TRACE_BYTES:
@@ -81,12 +89,11 @@ class _Text:
         self.at += 1
         if self.peek() not in "{]":
             raise self.refused(NOT_A_TRACE)
-        block = 0
+        tried_at = 0  # `_many` is tried once for each block
         while self.peek() != "]":
-            if block != (block := self.chars) and (many := self._many()):
-                yield from many
-            else:
-                yield self.value()
+            many = self._many() if tried_at != self.chars else []
+            tried_at = self.chars
+            yield from many or [self.value()]
         self.at += 1
 
     def _many(self) -> list[Any]:
@@ -119,13 +126,16 @@ def _events(text: _Text, header: Json) -> Iterator[Any]:
         return
     if text.peek() != "{":
         raise text.refused(NOT_A_TRACE)
-    text.at, found = text.at + 1, False
+    text.at += 1
+    has_events = False
     while text.peek() != "}":
         key = text.value()
         if text.peek() == "[" and key == "traceEvents":
-            found = True
+            has_events = True
             yield from text.items()
-        elif (value := text.value()) and key in HEADER_KEYS:
-            header[key] = value
-    if not found:
+        else:
+            value = text.value()
+            if value and key in HEADER_KEYS:
+                header[key] = value
+    if not has_events:
         raise text.refused(NOT_A_TRACE)

@@ -37,25 +37,35 @@ class Rule(pydantic.BaseModel, extra="forbid"):
 class Rules:
     """The rules in order. A match is a rule's index, and `none` stands for no match."""
 
-    def __init__(self, own: Path | None = None) -> None:
+    def __init__(self, users_file: Path | None = None) -> None:
         shipped = [Rule(**entry) for entry in files.data_beside(__file__, "rules.yaml")]
-        theirs = _read(own) if own else []
-        self.rules = [*theirs, *shipped]
+        users = _read(users_file) if users_file else []
+        self.rules = [*users, *shipped]
         self.none = len(self.rules)
         self.paths = [*(rule.path for rule in self.rules), OTHER]
-        self.advice: dict[str, str] = {r.path: say(r.advice) for r in shipped if r.advice}
-        self.advice |= {rule.path: rule.advice for rule in reversed(theirs) if rule.advice}
+        # The shipped advice is data with lines in zh.yaml. The user's is shown as it is.
+        self.advice: dict[str, str] = {
+            rule.path: say(rule.advice) for rule in shipped if rule.advice
+        }
+        self.advice |= {rule.path: rule.advice for rule in reversed(users) if rule.advice}
         # Some frames hold an object's address, so their names have no end.
         self.of_frame = functools.lru_cache(50_000)(self._search("frame"))
         self.of_kernel = self._search("kernel")
 
     def _search(self, field: str) -> Callable[[str], int]:
         """A function that gives the first rule whose `field` matches a name."""
-        given = [(index, getattr(rule, field)) for index, rule in enumerate(self.rules)]
-        patterns = [(index, re.compile(p.pattern, re.IGNORECASE)) for index, p in given if p]
-        return lambda name: next(
-            (index for index, p in patterns if p.search(name, 0, MAX_NAME_CHARS)), self.none
-        )
+        patterns = {}
+        for index, rule in enumerate(self.rules):
+            if given := getattr(rule, field):
+                patterns[index] = re.compile(given.pattern, re.IGNORECASE)
+
+        def first_rule(name: str) -> int:
+            for index, pattern in patterns.items():
+                if pattern.search(name, 0, MAX_NAME_CHARS):
+                    return index
+            return self.none
+
+        return first_rule
 
 
 def _read(path: Path) -> list[Rule]:
