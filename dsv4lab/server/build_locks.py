@@ -9,24 +9,24 @@ import os
 import re
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from dsv4lab.tools.diagnosis import logs
+from dsv4lab.base import files
 
 LOCKS = ("build/lock_*", "build/*/build/lock")  # under the folder that AITER builds in
 WAITING = re.compile(r"waiting for baton release at (/.*\S)")
 LOOK_EVERY_S = 15.0  # from 0.1.18, AITER breaks a stale lock itself within 10 s
-LOG_LINES = 500
 
 
 def is_stale(lock: Path) -> bool:
     """Whether this lock exists and no build holds it. In doubt, it is not stale."""
     try:
         before = lock.stat()
-        holder = lock.read_text(errors="replace").split()  # from 0.1.18, a pid and a host
+        holder = files.as_text(lock.read_bytes()).split()  # from 0.1.18, a pid and a host
         if before.st_uid != os.geteuid():  # another user's open files cannot be seen
             return False
         if holder and holder[-1] != socket.gethostname():
@@ -63,17 +63,16 @@ def clear(jit_folder: Path) -> None:
 class Watch:
     """Follows an engine's log, to notice that it waits for a lock which nobody will release."""
 
-    def __init__(self, log: Path) -> None:
-        self._log = log
+    def __init__(self) -> None:
         self._looked_at = time.monotonic()
         self._stale: set[Path] = set()
 
-    def stuck_on(self) -> Path | None:
+    def stuck_on(self, read_log: Callable[[], str]) -> Path | None:
         """A lock that the engine waits for, and that was stale at two looks in a row."""
         if time.monotonic() - self._looked_at < LOOK_EVERY_S:
             return None
         self._looked_at = time.monotonic()
-        awaited = set(map(Path, WAITING.findall(logs.tail(self._log, LOG_LINES))))
+        awaited = set(map(Path, WAITING.findall(read_log())))
         stale_before = self._stale
         self._stale = set(filter(is_stale, awaited))
         return min(self._stale & stale_before, default=None)

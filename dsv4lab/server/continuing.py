@@ -23,11 +23,11 @@ def continuable(profile: Profile) -> Run | None:
             continue
         if not _is_tied_to_a_server(run):
             return run.adopt(profile)
-        from dsv4lab.server import provenance
+        from dsv4lab.server import own_patches, pinning
 
-        if provenance.moved(run, profile) or provenance._edited(run, profile):
+        if pinning.moved(run, profile) or own_patches.were_edited(run, profile):
             continue
-        change = provenance.server_changed(run, profile)
+        change = launcher.load(profile).changed_since(run)
         if not change:
             return run.adopt(profile)
         first_refusal = first_refusal or f"The run {run.name} measured another server: {change}."

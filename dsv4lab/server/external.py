@@ -57,9 +57,12 @@ class Process:
     def began_after(self, moment: float) -> bool:
         """Whether the process is known to be younger than this moment."""
         started = self.started()
-        with contextlib.suppress(ValueError):
-            return bool(started) and min(map(float, str(started).split())) > moment
-        return False
+        if not started:
+            return False
+        try:
+            return min(map(float, started.split())) > moment  # a server may give several times
+        except ValueError:
+            return False
 
     @property
     def gives_no_time(self) -> bool:
@@ -83,15 +86,16 @@ class Process:
 
 
 def process_of(run: Run, url: str) -> Process:
-    is_the_runs = url == run.profile.engine.url
-    pinned = run.read().get("surroundings", {}).get(STARTED_KEY)
-    return Process(url, pinned if is_the_runs else None)
+    """The process at a URL. At the run's own address, it was last seen at the first answer."""
+    if url != run.profile.engine.url:
+        return Process(url)
+    return Process(url, last=run.read().get("surroundings", {}).get(STARTED_KEY))
 
 
 def changed(run: Run) -> str | None:
     """How the run's server is known to have changed since its first answer."""
-    info = run.read()
-    url, model = run.profile.engine.url, info.get("served_model")
+    url = run.profile.engine.url
+    model = run.read().get("served_model")
     if not (url and model):
         return None
     process = process_of(run, url)

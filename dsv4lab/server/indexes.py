@@ -32,8 +32,12 @@ def pip_settings() -> dict[str, str]:
     """What `pip install` would use: its files in its own order, and then its variables."""
     *system, user = (home / "pip" / "pip.conf" for home in _config_homes())
     named = os.environ.get("PIP_CONFIG_FILE")
-    own = [] if named and Path(named).exists() else [Path.home() / ".pip" / "pip.conf", user]
-    paths = [*system, Path("/etc/pip.conf"), *own, Path(sys.base_prefix, "pip.conf"), named or ""]
+    paths = [*system, Path("/etc/pip.conf")]
+    if not (named and Path(named).exists()):  # a file that is named replaces the user's own
+        paths += [Path.home() / ".pip" / "pip.conf", user]
+    paths.append(Path(sys.base_prefix, "pip.conf"))
+    if named:
+        paths.append(Path(named))
     parser = configparser.RawConfigParser(strict=False)
     try:
         parser.read([] if named == os.devnull else map(str, paths), encoding="utf-8-sig")
@@ -42,7 +46,9 @@ def pip_settings() -> dict[str, str]:
         print(f"{getattr(error, 'source', 'pip.conf')} cannot be read whole.", file=sys.stderr)
     sections = [parser[name] for name in ("global", "install") if name in parser]
     pairs = [pair for section in sections for pair in section.items()]
-    pairs += [(k[4:], v) for k, v in os.environ.items() if k.startswith("PIP_") and v.strip()]
+    for name, value in os.environ.items():
+        if name.startswith("PIP_") and value.strip():
+            pairs.append((name.removeprefix("PIP_"), value))
     return {key.lower().replace("_", "-"): value.strip() for key, value in pairs}
 
 
@@ -56,7 +62,8 @@ def _uv_has_an_index() -> bool:
 
 def _attempts() -> list[dict[str, str]]:
     """The variables for uv, once for each index. pip, too, goes on when one is out of reach."""
-    pip, shared = pip_settings(), {}
+    pip = pip_settings()
+    shared = {}
     for setting, variable, separator in (
         ("find-links", "UV_FIND_LINKS", ","),
         ("trusted-host", "UV_INSECURE_HOST", " "),
@@ -68,12 +75,14 @@ def _attempts() -> list[dict[str, str]]:
     if _uv_has_an_index():
         return [shared]
     urls = [pip.get("index-url"), *pip.get("extra-index-url", "").split()]
-    return [shared | ({"UV_DEFAULT_INDEX": url} if url else {}) for url in urls]
+    return [shared | {"UV_DEFAULT_INDEX": url} if url else shared for url in urls]
 
 
 def _watched(argv: Sequence[str], env: dict[str, str]) -> str | None:
     """Run uv, and show how far it is. Returns its error, if it fails."""
-    began, printed, others = time.monotonic(), 0.0, list[str]()
+    began = time.monotonic()
+    printed_at = 0.0
+    other_lines: list[str] = []
     step = "resolving"
 
     def read(lines: Iterable[str]) -> None:
@@ -84,26 +93,31 @@ def _watched(argv: Sequence[str], env: dict[str, str]) -> str | None:
                 if step.startswith("Installed") and "--compile-bytecode" in argv:
                     step = "compiling the packages"
             elif not line.startswith((" + ", " - ", "Using ")):
-                others.append(line)
+                other_lines.append(line)
 
     pipes: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(argv, cwd="/", env=env, errors="replace", **pipes) as process:
-        (reader := threading.Thread(target=read, args=[process.stderr], daemon=True)).start()
+        reader = threading.Thread(target=read, args=[process.stderr], daemon=True)
+        reader.start()
         while reader.is_alive():
             reader.join(0.5)
-            if (seconds := time.monotonic() - began) > printed + PROGRESS_EVERY_S:
+            seconds = time.monotonic() - began
+            if seconds > printed_at + PROGRESS_EVERY_S:
                 print(f"  {seconds:4.0f} s  still installing: {step}", file=sys.stderr, flush=True)
-                printed = seconds
-    said = "".join(others).strip()[-1500:]
-    return (said or f"uv ended with status {process.returncode}") if process.returncode else None
+                printed_at = seconds
+    if process.returncode == 0:
+        return None
+    return "".join(other_lines).strip()[-1500:] or f"uv ended with status {process.returncode}"
 
 
 def run(uv: str, arguments: Sequence[str]) -> str | None:
     """Run uv with each index in turn. Returns None on success, or else the first error."""
     problems = []
     for variables in _attempts():
-        env = variables | {k: v for k, v in os.environ.items() if v or k not in variables}
-        if (problem := _watched([uv, *arguments], env)) is None:
+        env = dict(os.environ)
+        env |= {name: value for name, value in variables.items() if not env.get(name)}
+        problem = _watched([uv, *arguments], env)
+        if problem is None:
             return None
         problems.append(problem)
     return problems[0]

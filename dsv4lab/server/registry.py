@@ -19,6 +19,8 @@ from dsv4lab.base import files, privacy, processes
 from dsv4lab.base.processes import ProcessId
 from dsv4lab.errors import BadInput
 
+DIGEST_KEY = "fingerprint"  # in an entry's file, which other releases of the workbench read too
+
 
 @dataclass(frozen=True)
 class User:
@@ -35,7 +37,7 @@ class RunningServer:
 
     mark: str
     profile: str
-    fingerprint: str
+    digest: str  # of all that it read at its start
     url: str
     port: int
     model: str
@@ -63,12 +65,14 @@ class RunningServer:
 
     @property
     def orphaned(self) -> bool:
-        return not (self.alive and (self.keep or any(user.holder.alive for user in self.users)))
+        """Whether it is dead, or nobody wants it any more."""
+        is_wanted = self.keep or any(user.holder.alive for user in self.users)
+        return not (self.alive and is_wanted)
 
     @property
     def listed(self) -> bool:
         """Whether its entry is still in the registry."""
-        return self.folder.with_suffix(".json").exists()
+        return self._entry_file.exists()
 
     @property
     def was_stopped(self) -> bool:
@@ -76,15 +80,22 @@ class RunningServer:
         return self._stop_marker.exists()
 
     @property
+    def _entry_file(self) -> Path:
+        return self.folder.with_suffix(".json")
+
+    @property
     def _stop_marker(self) -> Path:
         return Path(self.log).with_name(f".{self.mark}.stopped")
 
     def other_runs(self, run: str | None) -> list[User]:
+        """Its living users that work for another run than this one."""
         return [user for user in self.users if user.run != run and user.holder.alive]
 
     def save(self) -> None:
-        files.write_json(self.folder.with_suffix(".json"), asdict(self))
-        with contextlib.suppress(OSError):  # the engine may print a key before we can mask it
+        entry = asdict(self)
+        entry[DIGEST_KEY] = entry.pop("digest")
+        files.write_json(self._entry_file, entry)
+        with contextlib.suppress(OSError):  # the engine may print a secret before we can mask it
             Path(self.log).chmod(0o600)
 
     def mask_log(self) -> None:
@@ -94,7 +105,8 @@ class RunningServer:
     def _secrets(self) -> list[str]:
         """Ours and the server's own, since it may have been started from another shell."""
         with contextlib.suppress(psutil.Error, OSError):
-            if leader := self.leader and self.leader.process():
+            leader = self.leader.process() if self.leader else None
+            if leader:
                 return privacy.secrets() + privacy.secrets(leader.environ())
         return privacy.secrets()
 
@@ -110,7 +122,7 @@ class RunningServer:
             Path(self.log).chmod(Path(self.log).parent.stat().st_mode & 0o666)
         if self.cleanup:  # a container outlives the client that started it
             processes.run(self.cleanup, self.stop_timeout_s + 60)
-        self.folder.with_suffix(".json").unlink(missing_ok=True)
+        self._entry_file.unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -124,8 +136,13 @@ def known() -> list[RunningServer]:
     servers = []
     for path in sorted(_home().glob("*.json")):
         with contextlib.suppress(BadInput):  # stopped while we looked
-            servers.append(TypeAdapter(RunningServer).validate_python(files.read_json(path)))
+            servers.append(_read(path))
     return servers
+
+
+def _read(path: Path) -> RunningServer:
+    entry = files.read_json(path)
+    return TypeAdapter(RunningServer).validate_python(entry | {"digest": entry.get(DIGEST_KEY)})
 
 
 @contextlib.contextmanager
@@ -145,6 +162,16 @@ def locked() -> Iterator[list[RunningServer]]:
 def running(profile: str | None = None) -> list[RunningServer]:
     with locked() as servers:
         return [server for server in servers if profile in (None, server.profile)]
+
+
+def mark_ready(server: RunningServer) -> None:
+    """Note that a server answers. Its entry is read afresh, since others may have joined it."""
+    with locked() as servers:
+        for stored in servers:
+            if stored.mark == server.mark:
+                server.ready = True
+                stored.ready = True
+                stored.save()
 
 
 def release(run: str) -> None:

@@ -6,104 +6,133 @@ from dsv4lab import workspace
 from dsv4lab.base import processes
 from dsv4lab.conclusion import bytes_label
 from dsv4lab.profile import Profile
-from dsv4lab.server import engines, environment, patching, registry, weights
-from dsv4lab.server.offload import SHM, stale
-from dsv4lab.server.preflight.engine import known_flags
+from dsv4lab.server import engines, offload, patching, registry, weights
+from dsv4lab.server.machine import gpus as machine_gpus
+from dsv4lab.server.machine import host
+from dsv4lab.server.machine.gpus import Gpu
 from dsv4lab.server.preflight.problems import Problems, error, error_if, warning
 from dsv4lab.tools.kv_plan import DEFAULT_GPU_SHARE, GIB
 
-LEAST_DISK_BYTES, AMPLE_DISK_BYTES = 50 << 20, 2 << 30
+LEAST_DISK_BYTES = 50 << 20
+AMPLE_DISK_BYTES = 2 << 30
 LEAST_SHM_BYTES = 200 << 20  # for the message queues between workers
 
 
 def _ours_is_up(profile: Profile) -> bool:
     """Whether a launch would reuse or replace a running server, whose memory is then free."""
-    port = profile.engine.port
-    return any(s.alive and (s.profile == profile.name or s.port == port) for s in registry.known())
+    return any(
+        server.alive and (server.profile == profile.name or server.port == profile.engine.port)
+        for server in registry.known()
+    )
 
 
 def _port(profile: Profile) -> Problems:
-    host, wanted = profile.engine.host, profile.engine.port
-    if not processes.claim_port(host, None):
-        yield error("port_in_use", f"engine.host {host} is not an address of this machine.")
+    address = profile.engine.host
+    port = profile.engine.port
+    if not processes.claim_port(address, None):
+        yield error("port_in_use", f"engine.host {address} is not an address of this machine.")
         return
-    ours = any(server.port == wanted for server in registry.known())
-    if wanted and not ours and not processes.claim_port(host, wanted):
-        pids = ", ".join(str(pid) for pid in processes.listeners(wanted) if pid)
+    is_ours = any(server.port == port for server in registry.known())
+    if port and not is_ours and not processes.claim_port(address, port):
+        pids = ", ".join(str(pid) for pid in processes.listeners(port) if pid)
         by = f" by process {pids}" if pids else ""
-        yield error("port_in_use", f"Port {wanted} is taken{by}. Stop it, or set engine.port.")
+        yield error("port_in_use", f"Port {port} is taken{by}. Stop it, or set engine.port.")
 
 
-def _disk(profile: Profile) -> Problems:
+def _room_for_the_weights(profile: Profile) -> Problems:
     folder = weights.location(profile.model)
-    missing = (profile.model.size or 0) - weights.weight_bytes(profile.model)
-    if missing > (free := environment.free_bytes(folder)):
-        need = f"The download needs {bytes_label(missing)} more in {folder}"
-        yield error("disk_full", f"{need}, and {bytes_label(free)} is free.")
-    size = profile.model.size or weights.weight_bytes(profile.model)
-    if message := environment.network_volume(folder, size):
+    present_bytes = weights.weight_bytes(profile.model)
+    missing_bytes = (profile.model.size or 0) - present_bytes
+    free_bytes = host.free_bytes(folder)
+    if missing_bytes > free_bytes:
+        need = f"The download needs {bytes_label(missing_bytes)} more in {folder}"
+        yield error("disk_full", f"{need}, and {bytes_label(free_bytes)} is free.")
+    if message := host.network_volume(folder, profile.model.size or present_bytes):
         yield warning("disk_full", message)
-    for place in (workspace.outputs(), workspace.cache()):
-        if (free := environment.free_bytes(place)) < AMPLE_DISK_BYTES:
-            message = f"Only {bytes_label(free)} of disk is free for {place}."
-            yield error_if(free < LEAST_DISK_BYTES, "disk_full", message)
 
 
-def _memory(profile: Profile) -> Problems:
-    flags, ours = profile.engine.flags, _ours_is_up(profile)
-    offload = int(flags.get("kv-offloading-size", 0) * GIB)
-    needed = offload
+def _room_for_our_files(profile: Profile) -> Problems:
+    for folder in (workspace.outputs(), workspace.cache()):
+        free_bytes = host.free_bytes(folder)
+        if free_bytes < AMPLE_DISK_BYTES:
+            message = f"Only {bytes_label(free_bytes)} of disk is free for {folder}."
+            yield error_if(free_bytes < LEAST_DISK_BYTES, "disk_full", message)
+
+
+def _offload_bytes(profile: Profile) -> int:
+    return int(profile.engine.flags.get("kv-offloading-size", 0) * GIB)
+
+
+def _ram(profile: Profile) -> Problems:
+    flags = profile.engine.flags
+    needed = _offload_bytes(profile)
     if profile.engine.install or flags.get("device") == "cpu":
         needed += weights.weight_bytes(profile.model) + flags.get("kv-cache-memory-bytes", 0)
-    total, available = environment.ram_bytes()
-    if needed > total or (needed > available and not ours):
+    total, available = host.ram_bytes()
+    if needed > total or (needed > available and not _ours_is_up(profile)):
         need = f"The launch needs {bytes_label(needed)} of RAM"
         message = f"{need}, and {bytes_label(available)} of {bytes_label(total)} is available."
         yield error_if(needed > total, "out_of_memory", message)
-    shared = offload if flags.get("kv-offloading-backend", "native") == "native" else 0
-    shm = psutil.disk_usage(str(SHM))
-    room = shm.total if ours else shm.free + sum(p.stat().st_size for p in stale())
-    if shared > room:
-        need = f"kv-offloading-size needs {bytes_label(shared)} in /dev/shm"
+
+
+def _shared_memory(profile: Profile) -> Problems:
+    offloads_to_shm = profile.engine.flags.get("kv-offloading-backend", "native") == "native"
+    needed = _offload_bytes(profile) if offloads_to_shm else 0
+    shm = psutil.disk_usage(str(offload.SHM))
+    if _ours_is_up(profile):
+        room = shm.total
+    else:  # a launch removes the files that killed servers have left
+        room = shm.free + sum(path.stat().st_size for path in offload.stale())
+    if needed > room:
+        need = f"kv-offloading-size needs {bytes_label(needed)} in /dev/shm"
         yield error("shm_exhausted", f"{need}, which has room for {bytes_label(room)}.")
     elif engines.gpus_wanted(profile.engine) > 1 and room < LEAST_SHM_BYTES:
         yield warning("shm_exhausted", f"/dev/shm has only {bytes_label(room)} for the workers.")
 
 
-def _takes_what_is_free(profile: Profile) -> bool:
-    """Whether vLLM may start on a busy GPU. It does with a cache that grows, if it has one."""
-    installed, flag = patching.installed(profile), "enable-extensible-kv-cache"
-    return bool(installed and profile.engine.flags.get(flag, flag in known_flags(installed)))
-
-
-def _gpu(profile: Profile) -> Problems:
-    python, flags = engines.find(profile.engine), profile.engine.flags
-    torch = python and engines.describe(python).get("torch")
-    for_a_gpu = engines.in_container(profile.engine) or (torch and not torch.endswith("+cpu"))
-    if not engines.is_vllm(profile) or not for_a_gpu:
+def gpus(profile: Profile) -> Problems:
+    """Whether an engine for GPUs finds enough of them, with enough free memory."""
+    if not engines.is_vllm(profile):
         return
-    cards = environment.gpus_in_use() or engines.gpus(python)
+    cards = machine_gpus.in_use() or engines.gpus(engines.find(profile.engine))
     wanted = engines.gpus_wanted(profile.engine)
     indices = engines.visible(profile.engine, len(cards)) or list(range(len(cards)))
     if len(indices) < wanted:
         message = f"The flags ask for {wanted} GPUs, and {len(indices)} were found."
-        on_ray = flags.get("distributed-executor-backend") == "ray"
-        yield error_if(cards and not on_ray, "no_gpu", message)
-    share = flags.get("gpu-memory-utilization", DEFAULT_GPU_SHARE)
-    busy = {
+        is_on_ray = profile.engine.flags.get("distributed-executor-backend") == "ray"
+        yield error_if(cards and not is_on_ray, "no_gpu", message)
+    if not _ours_is_up(profile):
+        yield from _busy_gpus(profile, cards, indices[:wanted])
+
+
+def _busy_gpus(profile: Profile, cards: list[Gpu], used_indices: list[int]) -> Problems:
+    share = profile.engine.flags.get("gpu-memory-utilization", DEFAULT_GPU_SHARE)
+    free_bytes_of_the_busy = {
         index: card.total_bytes - card.used_bytes
         for index, card in enumerate(cards)
         if card.total_bytes and card.used_bytes and card.used_bytes > (1 - share) * card.total_bytes
     }
-    # The tools and the runtime may number the cards differently, so only "all busy" is certain.
-    all_busy = len(busy) > len(cards) - wanted
-    for index in indices[:wanted]:
-        if index in busy and not _ours_is_up(profile):
-            free = f"GPU {index} has {bytes_label(busy[index])} free"
+    # The tools and the runtime may number the cards differently, so only a shortage is certain.
+    too_few_are_idle = len(cards) - len(free_bytes_of_the_busy) < engines.gpus_wanted(
+        profile.engine
+    )
+    for index in used_indices:
+        if index in free_bytes_of_the_busy:
+            free = f"GPU {index} has {bytes_label(free_bytes_of_the_busy[index])} free"
             message = f"{free}, less than gpu-memory-utilization {share} asks for."
             cure = "Stop whatever holds it, often an earlier engine."
-            certain = all_busy and not _takes_what_is_free(profile)
-            yield error_if(certain, "gpu_memory_busy", f"{message} {cure}")
+            is_certain = too_few_are_idle and not _takes_what_is_free(profile)
+            yield error_if(is_certain, "gpu_memory_busy", f"{message} {cure}")
 
 
-CHECKS = (_port, _disk, _memory, _gpu)
+def _takes_what_is_free(profile: Profile) -> bool:
+    """Whether vLLM may start on a busy GPU. It does with a cache that grows, if it has one."""
+    installed = patching.installed(profile)
+    if not installed:
+        return False
+    flag = "enable-extensible-kv-cache"
+    is_on_by_default = flag in patching.known_flags(installed)
+    return bool(profile.engine.flags.get(flag, is_on_by_default))
+
+
+CHECKS = (_port, _room_for_the_weights, _room_for_our_files, _ram, _shared_memory)

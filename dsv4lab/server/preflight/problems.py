@@ -1,14 +1,15 @@
-"""What a check reports."""
+"""What a check is, and what it reports."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
-from dsv4lab.base.files import Json
 from dsv4lab.errors import LabError
 from dsv4lab.profile import Profile
-from dsv4lab.server import weights
+from dsv4lab.verdicts import Check
+
+KNOWN_DEFECT = "known_defect"
+FIX_LEFT_OUT = "fix_left_out"  # a known defect that is the user's own doing
 
 
 @dataclass(frozen=True)
@@ -21,24 +22,37 @@ class Problem:
 
 
 Problems = Iterable[Problem]
-Check = Callable[[Profile], Problems]
-error, warning = partial(Problem, "error"), partial(Problem, "warning")
+ProfileCheck = Callable[[Profile], Problems]
+
+
+@dataclass(frozen=True)
+class Checklist:
+    """The checks that apply to one launcher."""
+
+    of_the_settings: Sequence[ProfileCheck]  # these give the same on every machine
+    of_a_launch: Sequence[ProfileCheck]
+    gaps: Sequence[Callable[[Profile], Iterable[Check]]]  # each lists what could not be examined
+
+
+def error(kind: str, message: str) -> Problem:
+    return Problem("error", kind, message)
+
+
+def warning(kind: str, message: str) -> Problem:
+    return Problem("warning", kind, message)
 
 
 def error_if(certain: object, kind: str, message: str) -> Problem:
-    return Problem("error" if certain else "warning", kind, message)
+    """An error where the failure is certain, and otherwise a warning."""
+    return error(kind, message) if certain else warning(kind, message)
 
 
-def gathered(checks: Iterable[Callable[[Profile], Problems]], profile: Profile) -> list[Problem]:
+def gathered(checks: Iterable[ProfileCheck], profile: Profile) -> list[Problem]:
     """Every problem at once, errors first. A check that cannot go on hides none of the others."""
     problems: list[Problem] = []
-    for each in checks:
+    for check in checks:
         try:
-            problems += each(profile)
+            problems += check(profile)
         except LabError as mistake:
             problems.append(error("settings", str(mistake)))
     return sorted(dict.fromkeys(problems), key=lambda problem: problem.level != "error")
-
-
-def config_of(profile: Profile) -> Json:
-    return (weights.known_config(profile.model) or {}) | profile.model.overrides

@@ -1,6 +1,5 @@
 """The places that a model comes from, each through its own client."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -11,8 +10,8 @@ from pathlib import Path
 from dsv4lab import workspace
 from dsv4lab.base import files
 from dsv4lab.profile.schema import Model
-from dsv4lab.server.weights import canary
-from dsv4lab.server.weights.canary import MINIATURE
+from dsv4lab.server.weights import made
+from dsv4lab.server.weights.made import MINIATURE as MINIATURE
 
 # Other formats of the same weights, which no engine here loads.
 SKIPPED = (".bin", ".pt", ".pth", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack", ".ot")
@@ -47,18 +46,20 @@ def modelscope(model: Model) -> Remote:
     from modelscope_hub import HubApi
 
     revision = model.revision or "master"
+
+    def fetch(names: list[str], folder: Path) -> None:
+        snapshot_download(model.id, revision=revision, local_dir=str(folder), allow_patterns=names)
+
     listed = HubApi().list_repo_files(str(model.id), "model", revision=revision)
     listed = [file for file in listed if not file.is_dir and _wanted(file.path)]
     # A branch moves, and the listing names no commit, so the files' hashes stand in for one.
     hashes = sorted((file.path, file.size, file.sha256) for file in listed)
     return Remote(
-        f"{revision} (content {_content(hashes)})",
-        {file.path: file.size for file in listed},
-        lambda names, folder: snapshot_download(
-            model.id, revision=revision, local_dir=str(folder), allow_patterns=names
-        ),
-        (f"{revision} (content {files.digest(hashes)})",),  # as some stored runs name it
-        {file.path: file.sha256 for file in listed if file.sha256},
+        revision=f"{revision} (content {_content(hashes)})",
+        sizes={file.path: file.size for file in listed},
+        fetch=fetch,
+        aliases=(f"{revision} (content {files.digest(hashes)})",),  # as some stored runs name it
+        sha256={file.path: file.sha256 for file in listed if file.sha256},
     )
 
 
@@ -72,45 +73,48 @@ def huggingface(model: Model) -> Remote:
         url = hub.hf_hub_url(repo, name, revision=info.sha)
         return hub.get_hf_file_metadata(url, timeout=60).size or 0
 
+    def fetch(names: list[str], folder: Path) -> None:
+        hub.snapshot_download(repo, revision=info.sha, local_dir=folder, allow_patterns=names)
+
     listed = [file for file in info.siblings or () if _wanted(file.rfilename)]
     hashes = [(file.rfilename, file.size, file.blob_id) for file in listed]
+    has_every_hash = all(file.blob_id for file in listed)
     return Remote(
-        str(info.sha),
-        {file.rfilename: file.size or size(file.rfilename) for file in listed},
-        lambda names, folder: hub.snapshot_download(
-            repo, revision=info.sha, local_dir=folder, allow_patterns=names
-        ),
+        revision=str(info.sha),
+        sizes={file.rfilename: file.size or size(file.rfilename) for file in listed},
+        fetch=fetch,
         # Every edit is a new commit, also one that changes no file of the model.
-        (_content(hashes),) if all(file.blob_id for file in listed) else (),
-        {file.rfilename: file.lfs.sha256 for file in listed if file.lfs},
+        aliases=(_content(hashes),) if has_every_hash else (),
+        sha256={file.rfilename: file.lfs.sha256 for file in listed if file.lfs},
     )
 
 
-def miniature_files(model: Model) -> dict[str, Path]:
-    """The shared backbone and tokenizer, with one of the two indexers."""
-    folders = (MINIATURE, MINIATURE / str(model.id).removeprefix("mini-"))
-    paths = (path for folder in folders for path in sorted(folder.iterdir()))
-    return {path.name: path for path in paths if path.is_file() and path.name != "recall.json"}
+def miniature(model: Model) -> Remote:
+    paths = made.miniature_files(str(model.id))
+
+    def copy(names: list[str], folder: Path) -> None:
+        for name in names:
+            shutil.copyfile(paths[name], folder / name)
+
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    return Remote(made.revision(model), sizes, copy)
 
 
-def made_revision(model: Model) -> str:
-    """The revision of the miniature or the canary, which are made from the package's files."""
-    if model.source == "canary":
-        return f"{made_revision(Model(source='miniature', id='mini-sound'))}-{canary.RECIPE}"
-    content = b"".join(p.read_bytes() for p in miniature_files(model).values() if p.suffix != ".md")
-    return hashlib.sha256(content).hexdigest()[:12]
+def canary(model: Model) -> Remote:
+    from dsv4lab.server.weights import canary as checkpoint
+
+    def write_every_file(names: list[str], folder: Path) -> None:
+        checkpoint.write(str(model.id), folder)
+
+    return Remote(made.revision(model), checkpoint.file_sizes(str(model.id)), write_every_file)
 
 
-def made(model: Model) -> Remote:
-    id, revision = str(model.id), made_revision(model)
-    if model.source == "canary":
-        return Remote(revision, canary.file_sizes(id), lambda _, folder: canary.write(id, folder))
-    paths = miniature_files(model)
-    return Remote(
-        revision,
-        {name: path.stat().st_size for name, path in paths.items()},
-        lambda names, folder: [shutil.copyfile(paths[name], folder / name) for name in names],
-    )
+BY_SOURCE = {
+    "modelscope": modelscope,
+    "huggingface": huggingface,
+    "miniature": miniature,
+    "canary": canary,
+}
 
 
 def connect(model: Model) -> Remote:
@@ -118,4 +122,4 @@ def connect(model: Model) -> Remote:
     os.environ.update(workspace.NO_TELEMETRY)
     # The download prints its own progress, which also shows in a batch and stays in the notebook.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    return {"modelscope": modelscope, "huggingface": huggingface}.get(model.source, made)(model)
+    return BY_SOURCE[model.source](model)

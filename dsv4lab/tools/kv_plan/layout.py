@@ -58,6 +58,7 @@ class Group:
 
     @property
     def width(self) -> int:
+        """How many layers it has: the most pages of one size."""
         return max(Counter(self.pages).values())
 
     @property
@@ -66,9 +67,11 @@ class Group:
         return len(set(Counter(self.pages).values())) == 1
 
     def blocks(self, length: int, in_flight: int) -> int:
+        """The blocks of one request. A window holds its own tokens, and those in flight."""
         if self.window is None:
-            return -(-length // self.block_tokens)
-        return -(-min(self.window - 1 + in_flight, length) // self.block_tokens) + 1
+            return ceil_div(length, self.block_tokens)
+        tokens = min(self.window - 1 + in_flight, length)
+        return ceil_div(tokens, self.block_tokens) + 1  # it may start in the middle of a block
 
 
 @dataclass(frozen=True)
@@ -88,43 +91,70 @@ def _number(config: Json, key: str, default: int | None = None) -> int:
     return value
 
 
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
 def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+    return ceil_div(size, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
 
 
 def deepseek_v4(config: Json, rule: Rule, drafting: bool) -> Layout:
-    layers, every_ratio = _number(config, "num_hidden_layers"), config.get("compress_ratios")
-    ratios = every_ratio[:layers] if isinstance(every_ratio, list) else []
-    known = all(ratio in (0, 1, 4, 128) for ratio in ratios)
-    if len(ratios) != layers or not known or not {4, 128} <= set(ratios):
-        raise NoRule("The planner needs compress_ratios, with 0, 4 or 128 for each layer.")
-    head, rope = _number(config, "head_dim"), _number(config, "qk_rope_head_dim")
-    index_head = _number(config, "index_head_dim")
-    # FP8 values with a scale byte for every 64, bfloat16 rotary values, and one byte of padding.
-    entry = (head - rope) + (head - rope) // 64 + 2 * rope + 1
-    index_entry = index_head + 4 * (index_head // 128)
-    count = Counter(ratios)
-    pages: tuple[int, ...] = ()
-    for ratio, size in ((4, entry), (4, index_entry), (128, entry)):
-        pages += (_aligned(V4_BLOCK_TOKENS // ratio * size),) * count[ratio]
-    full = Group("compressed KV and indexer", pages, V4_BLOCK_TOKENS)
-    drafted = len(every_ratio or ()) - layers or config.get("num_nextn_predict_layers") or 0
-    window = (_aligned(WINDOW_BLOCK_TOKENS * entry),) * (layers + (drafted if drafting else 0))
-    rest = [Group("sliding window", window, WINDOW_BLOCK_TOKENS, _number(config, "sliding_window"))]
-    for ratio, sizes in ((4, (head, index_head)), (128, (head,))):
-        overlap, tokens = 2 if ratio == 4 else 1, STATE_BLOCK_TOKENS[ratio]
-        # Values and scores, in float32.
-        pages = tuple(_aligned(tokens * 2 * overlap * size * 4) for size in sizes) * count[ratio]
-        rest.append(Group(f"ratio-{ratio} compressor state", pages, tokens, overlap * ratio))
-    padded = rule.allocated != "widest"
-    groups = _split(full, _padded(full, rest) if padded else rest, rule)
+    """The layout of DeepSeek-V4: one group that grows with the prompt, and three with windows."""
+    full, *windowed = _v4_groups(config, drafting)
+    is_padded = rule.allocated != "widest"
+    if is_padded:
+        windowed = _padded(full, windowed)
+    groups = _split(full, windowed, rule)
     slots = set(full.pages)
     measures = {
         "slots": sum(slots) * max(group.width for group in groups),
         "sizes": sum(size * max(group.pages.count(size) for group in groups) for size in slots),
         "widest": max(sum(group.pages) for group in groups),
     }
-    return Layout(groups, measures[rule.checked], measures[rule.allocated], weighted=padded)
+    return Layout(groups, measures[rule.checked], measures[rule.allocated], weighted=is_padded)
+
+
+def _layers_by_ratio(config: Json) -> Counter[int]:
+    """How many layers compress by 4, by 128, or not at all. A drafter's layers are left out."""
+    layers = _number(config, "num_hidden_layers")
+    listed = config.get("compress_ratios")
+    ratios = listed[:layers] if isinstance(listed, list) else []
+    are_known = all(ratio in (0, 1, 4, 128) for ratio in ratios)
+    if len(ratios) != layers or not are_known or not {4, 128} <= set(ratios):
+        raise NoRule("The planner needs compress_ratios, with 0, 4 or 128 for each layer.")
+    return Counter(ratios)
+
+
+def _v4_groups(config: Json, drafting: bool) -> list[Group]:
+    layers = _layers_by_ratio(config)
+    head_dim = _number(config, "head_dim")
+    rope_dim = _number(config, "qk_rope_head_dim")
+    index_dim = _number(config, "index_head_dim")
+    # FP8 values with a scale byte for every 64, bfloat16 rotary values, and one byte of padding.
+    entry_bytes = (head_dim - rope_dim) + (head_dim - rope_dim) // 64 + 2 * rope_dim + 1
+    index_entry_bytes = index_dim + 4 * (index_dim // 128)
+
+    compressed: tuple[int, ...] = ()
+    for ratio, size in ((4, entry_bytes), (4, index_entry_bytes), (128, entry_bytes)):
+        compressed += (_aligned(V4_BLOCK_TOKENS // ratio * size),) * layers[ratio]
+    groups = [Group("compressed KV and indexer", compressed, V4_BLOCK_TOKENS)]
+
+    window_layers = layers.total()
+    if drafting:
+        listed_beyond = len(config["compress_ratios"]) - layers.total()
+        window_layers += listed_beyond or config.get("num_nextn_predict_layers") or 0
+    pages = (_aligned(WINDOW_BLOCK_TOKENS * entry_bytes),) * window_layers
+    window = _number(config, "sliding_window")
+    groups.append(Group("sliding window", pages, WINDOW_BLOCK_TOKENS, window))
+
+    for ratio, dims in ((4, (head_dim, index_dim)), (128, (head_dim,))):
+        overlap = 2 if ratio == 4 else 1
+        tokens = STATE_BLOCK_TOKENS[ratio]
+        # Values and scores, in float32.
+        pages = tuple(_aligned(tokens * 2 * overlap * dim * 4) for dim in dims) * layers[ratio]
+        groups.append(Group(f"ratio-{ratio} compressor state", pages, tokens, overlap * ratio))
+    return groups
 
 
 def _padded(full: Group, rest: list[Group]) -> list[Group]:
@@ -132,42 +162,67 @@ def _padded(full: Group, rest: list[Group]) -> list[Group]:
     sizes = sorted(set(full.pages))
     if any(max(group.pages) > sizes[-1] for group in rest):
         raise NoRule("A page of this config is larger than vLLM's largest slot.")
-    return [replace(g, pages=tuple(sizes[bisect_left(sizes, p)] for p in g.pages)) for g in rest]
+    return [
+        replace(group, pages=tuple(sizes[bisect_left(sizes, page)] for page in group.pages))
+        for group in rest
+    ]
 
 
 def _split(full: Group, rest: list[Group], rule: Rule) -> tuple[Group, ...]:
     """Split wide groups into narrower ones, of the width that wastes the fewest layers."""
-    counted = [g for g in (full, *rest) if g.balanced or not rule.splits_balanced_only]
+    counted = [group for group in (full, *rest) if group.balanced or not rule.splits_balanced_only]
     widths = [group.width for group in counted]
-    least = max((g.width for g in counted if len(set(g.pages)) > 1), default=full.width)
-    best = min(
-        range(least, max(least, *widths) + 1), key=lambda w: (sum(-n % w for n in widths), -w)
-    )
+    of_mixed_pages = [group.width for group in counted if len(set(group.pages)) > 1]
+    narrowest = max(of_mixed_pages, default=full.width)
+
+    def wasted_layers(width: int) -> int:
+        return sum(-layers % width for layers in widths)
+
+    widest_first = range(max(narrowest, *widths), narrowest - 1, -1)
+    best = min(widest_first, key=wasted_layers)
     groups = [full]
     for group in rest:
-        parts, one_layer = -(-group.width // best), group.pages[: len(group.pages) // group.width]
+        parts = ceil_div(group.width, best)
+        one_layer = group.pages[: len(group.pages) // group.width]
         for part in range(parts):
-            groups.append(replace(group, pages=one_layer * len(range(part, group.width, parts))))
+            layers = len(range(part, group.width, parts))  # they are dealt out in turn
+            groups.append(replace(group, pages=one_layer * layers))
     return tuple(groups)
 
 
 def dense(config: Json, version: Version, flags: Json) -> Layout:
     """The layout of multi-head or grouped-query attention, where no layer has a window."""
-    windowed = config.get("sliding_window") and config.get("use_sliding_window", True)
-    mixed = set(config.get("layer_types") or ()) - {"full_attention"}
-    plain = "num_attention_heads" in config and not any(map(config.get, DATA["not_plain"]))
-    if windowed or mixed or not plain:
+    if not _is_dense(config):
         model_type = config.get("model_type")
         raise NoRule(f"There is no rule for the attention of model type {model_type!r}.")
     heads = _number(config, "num_attention_heads")
-    head = _number(config, "head_dim", _number(config, "hidden_size") // heads)
+    head_dim = _number(config, "head_dim", _number(config, "hidden_size") // heads)
     gpus = flags.get("tensor-parallel-size", 1)
     kv_heads = max(_number(config, "num_key_value_heads", heads) // gpus, 1)
-    named = [str(flags.get(flag, "auto")) for flag in ("kv-cache-dtype", "dtype")]
-    dtype = next((name for name in named if name != "auto"), "bfloat16")  # auto never picks float32
-    if dtype not in DTYPE_BYTES and not dtype.startswith("fp8"):
-        raise NoRule(f"There is no rule for a cache of type {dtype}.")
-    tokens = flags.get("block-size") or (128 if "cpu" in (version.local or "") else 16)
-    page = 2 * kv_heads * head * DTYPE_BYTES.get(dtype, 1) * tokens
+    default_block_tokens = 128 if "cpu" in (version.local or "") else 16
+    tokens = flags.get("block-size") or default_block_tokens
+    page = 2 * kv_heads * head_dim * _value_bytes(flags) * tokens
     group = Group("keys and values", (page,) * _number(config, "num_hidden_layers"), tokens)
     return Layout((group,), sum(group.pages), sum(group.pages))
+
+
+def _is_dense(config: Json) -> bool:
+    has_a_window = config.get("sliding_window") and config.get("use_sliding_window", True)
+    has_other_layers = set(config.get("layer_types") or ()) - {"full_attention"}
+    has_another_cache = any(map(config.get, DATA["not_plain"]))
+    if has_a_window or has_other_layers or has_another_cache:
+        return False
+    return "num_attention_heads" in config
+
+
+def _value_bytes(flags: Json) -> int:
+    """The size of one cached number. The cache's own type wins over the model's."""
+    for flag in ("kv-cache-dtype", "dtype"):
+        dtype = str(flags.get(flag, "auto"))
+        if dtype.startswith("fp8"):
+            return 1
+        if dtype in DTYPE_BYTES:
+            return DTYPE_BYTES[dtype]
+        if dtype != "auto":
+            raise NoRule(f"There is no rule for a cache of type {dtype}.")
+    return DTYPE_BYTES["bfloat16"]  # auto never picks float32

@@ -7,23 +7,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dsv4lab import workspace
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
+from dsv4lab.server.weights.made import MINIATURE as MINIATURE
+from dsv4lab.server.weights.made import RECIPE as RECIPE
+from dsv4lab.server.weights.shards import INDEX
 
 if TYPE_CHECKING:
     from dsv4lab.server.weights.canary.widening import Tensors, Widening
 
-INDEX = "model.safetensors.index.json"
-MINIATURE = workspace.PACKAGE / "miniature"
-RECIPE = "recipe-2"  # names the bytes that are made. Change it with them, and with the reference
 # The shape of DeepSeek-V4-Flash, from its config.json, with the miniature's four layers.
 CONFIG = files.read_json(Path(__file__).with_name("canary_config.json"))
 _FILE = files.data_beside(__file__, "canary.yaml")
-SHAPES, UNFIT_FLAGS = _FILE["shapes"], _FILE["unfit_flags"]
+SHAPES: dict[str, Json] = _FILE["shapes"]
+UNFIT_FLAGS: list[str] = _FILE["unfit_flags"]
+DRAFTER_MILESTONES: list[str] = _FILE["drafter_milestones"]
 DRAFTER_LAYERS: dict[str, int] = _FILE["drafter_layers"]
 SPECIAL: dict[str, str] = _FILE["special_tokens"]
 PROBE_TOKENS: list[str] = _FILE["probe_tokens"]
+TINY = "canary-tiny"
 DEEP = "canary-deep"
 
 
@@ -48,7 +50,7 @@ def config(id: str) -> Json:
 
 
 def shards(id: str) -> list[str]:
-    """One for each layer, those of the drafter too."""
+    """The names of the shards: one for each layer, those of the drafter too."""
     count = len(config(id)["compress_ratios"])
     return [f"model-{layer + 1:05}-of-{count:05}.safetensors" for layer in range(count)]
 
@@ -66,19 +68,22 @@ def chat(question: str) -> str:
 
 
 def miniature() -> "Tensors":
+    """The tensors of mini-sound, which the canary widens."""
     from safetensors.numpy import load_file
 
-    parts = ("backbone.safetensors", "sound/indexer.safetensors")
-    tensors = (item for part in parts for item in load_file(MINIATURE / part).items())
-    return {name.removeprefix("model."): values for name, values in tensors}
+    tensors = load_file(MINIATURE / "backbone.safetensors")
+    tensors |= load_file(MINIATURE / "sound" / "indexer.safetensors")
+    return {name.removeprefix("model."): values for name, values in tensors.items()}
 
 
 def tokenizer() -> Json:
+    """The miniature's tokenizer.json, with the real model's special tokens and the probe tokens."""
     text = (MINIATURE / "tokenizer.json").read_text(encoding="utf-8")
     for old, new in SPECIAL.items():
         text = text.replace(f'"{old}"', f'"{new}"')
     made: Json = json.loads(text)
-    first, added = len(made["model"]["vocab"]), made["added_tokens"]
+    first = len(made["model"]["vocab"])
+    added = made["added_tokens"]
     thinking = ["<think>", "</think>"]  # the reasoning parser looks for these
     spare = CONFIG["vocab_size"] - first - len(thinking) - len(PROBE_TOKENS)
     words = [*thinking, *(f"<unused{n}>" for n in range(spare)), *PROBE_TOKENS]
@@ -106,8 +111,10 @@ def _layers(widening: "Widening") -> Iterator["Tensors"]:
             layer = widening.layer(number, seed=1 + number)
         else:
             layer = idle_layer(CONFIG["compress_ratios"].index(ratio))
-        named = {f"layers.{place}.{name}": values for name, values in layer.items()}
-        yield named | (widening.ends() if place == 0 else {})
+        tensors = {f"layers.{place}.{name}": values for name, values in layer.items()}
+        if place == 0:
+            tensors |= widening.ends()
+        yield tensors
 
 
 def write(id: str, folder: Path) -> None:
@@ -120,8 +127,8 @@ def write(id: str, folder: Path) -> None:
     from dsv4lab.server.weights.canary.widening import Widening
 
     widening = Widening(miniature(), config(id), Circuits(config(id), PROBE_TOKENS))
-    layers, drafter = _layers(widening), split(id)[1]
-    if drafter:
+    layers = _layers(widening)
+    if drafter := split(id)[1]:
         drafting = drafters.layers(widening, drafter, DRAFTER_LAYERS[drafter], token_id("_"))
         layers = itertools.chain(layers, drafting)
     places: dict[str, str] = {}
@@ -132,10 +139,8 @@ def write(id: str, folder: Path) -> None:
         draft.replace(folder / shard)
         places |= dict.fromkeys(tensors, shard)
     names = {"bos_token": SPECIAL["<bos>"], "eos_token": SPECIAL["<eos>"], "pad_token": "<pad>"}
-    for name, content in {
-        INDEX: {"metadata": {}, "weight_map": places},
-        "tokenizer.json": tokenizer(),
-        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", **names},
-        "config.json": config(id),
-    }.items():
-        files.write_json(folder / name, content)
+    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
+    files.write_json(folder / INDEX, {"metadata": {}, "weight_map": places})
+    files.write_json(folder / "tokenizer.json", tokenizer())
+    files.write_json(folder / "tokenizer_config.json", tokenizer_config)
+    files.write_json(folder / "config.json", config(id))

@@ -1,5 +1,5 @@
 # The canary's shapes: what differs from canary_config.json, and about how many bytes a layer takes.
-# A change to a shape or to a token changes the weights: see RECIPE in canary.py.
+# A change to a shape or to a token changes the weights: see RECIPE in made.py.
 shapes:
   canary-full:
     config: {}
@@ -35,6 +35,12 @@ shapes:
 
 # The drafters that a checkpoint can hold, by vLLM's name for the method, and their layers.
 drafter_layers: {mtp: 1, dspark: 3}
+
+# The milestones that vLLM logs only when it loads a drafter. A canary with none is not held to them.
+drafter_milestones:
+  - DSpark draft model loaded
+  - draft model loaded
+  - Loading drafter model
 
 # With these names, vLLM's deepseek_v4 chat format gives the tokens that the miniature knows.
 special_tokens:

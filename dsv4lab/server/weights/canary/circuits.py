@@ -21,9 +21,12 @@ from dsv4lab.base.files import Json
 
 RESERVED = 128  # one block of FP8 weights, so a circuit never changes the miniature's rounding
 EMBEDDING = 64.0  # a probe token's own channel. A circuit adds a few units to the gauge's
-OWN_LOGIT, GAUGE_LOGIT = 16.0, 32.0  # for a hidden state that is all in that channel
+OWN_LOGIT = 16.0  # for a hidden state that is all in a probe token's channel
+GAUGE_LOGIT = 32.0  # and for one that is all in the gauge's
 GAUGE = "<gauge>"
-WINDOW, SPARSE, HEAVY = "layers.0", "layers.2", "layers.3"  # ratios 0, 4 and 128
+WINDOW = "layers.0"  # it has only the sliding window
+SPARSE = "layers.2"  # it compresses by 4, and has the indexer
+HEAVY = "layers.3"  # it compresses by 128
 STILL_PAIRS = (31, 30)  # in a prompt, these rotary pairs hardly turn
 EVERY = slice(None)
 

@@ -1,8 +1,8 @@
 """The canary's drafters for MTP and DSpark, in the real checkpoints' format.
 
 They are poor on purpose. After a probe token they draft the same token, which is right. After any
-other they mostly draft `guess`. That is the underscore, which a key such as KITE_6702_EAGLE has
-twice. So the model both accepts and rejects drafts.
+other they mostly draft `guess`. That is the underscore, which a passkey such as KITE_6702_EAGLE
+has twice. So the model both accepts and rejects drafts.
 """
 
 from collections.abc import Iterator
@@ -22,11 +22,17 @@ def layers(widening: Widening, method: str, count: int, guess: int) -> Iterator[
     layer = widening.idle_layer(LEARNED_ROUTER)
     head = {name: values for name, values in ends.items() if name.startswith(("norm", "hc_head"))}
     if method == "mtp":
-        first, last = _mtp_input(ends, guess), head
+        first = _mtp_input(ends, guess)
+        last = head
     else:
-        first, last = _dspark_input(widening), head | _markov_head(widening, guess)
+        first = _dspark_input(widening)
+        last = head | _markov_head(widening, guess)
     for place in range(count):
-        tensors = layer | (first if place == 0 else {}) | (last if place == count - 1 else {})
+        tensors = dict(layer)
+        if place == 0:
+            tensors |= first
+        if place == count - 1:
+            tensors |= last
         yield {f"mtp.{place}.{name}": values for name, values in tensors.items()}
 
 
@@ -58,7 +64,8 @@ def _dspark_input(widening: Widening) -> Tensors:
 
 def _markov_head(widening: Widening, guess: int) -> Tensors:
     """A bias on the next draft, by the token before it. Channel 0 is for the miniature's tokens."""
-    config, circuits = widening.config, widening.circuits
+    config = widening.config
+    circuits = widening.circuits
     before = np.zeros((config["vocab_size"], config["dspark_markov_rank"]), np.float32)
     after = np.zeros_like(before)
     before[: -len(circuits.tokens), 0] = 1

@@ -21,10 +21,21 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 
 # The miniature's sizes.
-HIDDEN, HEAD, RANK, INNER, ROTARY, HEADS, EXPERTS, STREAMS = 128, 64, 64, 128, 16, 4, 4, 4
+HIDDEN = 128
+HEAD = 64
+RANK = 64  # of the queries, and of the output
+INNER = 128  # of an expert
+ROTARY = 16
+HEADS = 4
+EXPERTS = 4
+STREAMS = 4  # of a hyper-connection
+
 PAD_TOKEN = 2
 COPIES = 3  # six experts of the canary stand for two of the miniature
-FP8_BLOCK, FP8_MAX, FP4_BLOCK, FP4_MAX = 128, 448, 32, 6
+FP8_BLOCK = 128
+FP8_MAX = 448
+FP4_BLOCK = 32
+FP4_MAX = 6
 IN_FP8 = (".wq_a", ".wq_b", ".attn.wkv", ".wo_a", ".wo_b", ".w1", ".w2", ".w3")
 CLOSED = -30.0  # the logit of a hyper-connection's gate that lets nothing through
 
@@ -128,7 +139,9 @@ class Widening:
     """Makes the canary's tensors from the miniature's (`narrow`), in the shapes of `config`."""
 
     def __init__(self, narrow: Tensors, config: Json, circuits: Circuits) -> None:
-        self.narrow, self.config, self.circuits = narrow, config, circuits
+        self.narrow = narrow
+        self.config = config
+        self.circuits = circuits
         self.hidden = _spread(RandomState(0), HIDDEN, config["hidden_size"])
         known = len(narrow["embed_tokens.weight"])
         self.tokens = np.arange(config["vocab_size"])
@@ -136,7 +149,8 @@ class Widening:
 
     def ends(self) -> Tensors:
         """The tensors before the first layer and after the last."""
-        narrow, hidden = self.narrow, self.hidden
+        narrow = self.narrow
+        hidden = self.hidden
         tensors = {
             "embed.weight": hidden.write(narrow["embed_tokens.weight"][self.tokens].T).T,
             "head.weight": hidden.read(narrow["head.weight"][self.tokens]),
@@ -146,10 +160,12 @@ class Widening:
 
     def layer(self, number: int, seed: int) -> Tensors:
         """One of the miniature's layers. The names of its tensors start inside the layer."""
-        at, rng = f"layers.{number}", RandomState(seed)
+        at = f"layers.{number}"
+        rng = RandomState(seed)
         tensors = self._attention(f"{at}.attn", rng)
         for part in ("attn", "ffn"):
-            norm, connection = f"{at}.{part}_norm.weight", f"{at}.hc_{part}"
+            norm = f"{at}.{part}_norm.weight"
+            connection = f"{at}.hc_{part}"
             tensors[norm] = self.hidden.copy(self.narrow[norm])
             tensors |= self._connection(connection, connection)
         tensors = self._finished(tensors) | self._experts(f"{at}.ffn", rng)
@@ -161,7 +177,8 @@ class Widening:
         It has a seed of its own, so what it caches is unlike what the miniature's layer needs.
         """
         tensors = self.layer(number, seed=100 + number)
-        gates_in, gates_out = np.zeros(STREAMS), np.full(STREAMS, CLOSED)
+        gates_in = np.zeros(STREAMS)
+        gates_out = np.full(STREAMS, CLOSED)
         mixing = CLOSED * (1 - np.eye(STREAMS))
         base = np.concatenate([gates_in, gates_out, mixing.ravel()]).astype(np.float32)
         for part in ("attn", "ffn"):
@@ -188,28 +205,33 @@ class Widening:
         source = np.append(rng.permutation(plain) % (narrow - ROTARY), np.zeros(rotary, int))
         gain = np.append(_gains(rng, plain), np.zeros(rotary))
         used = (plain + 2 * rotary_speeds(self.config, compressed)[0][:, None] + [0, 1]).ravel()
-        source[used], gain[used] = np.arange(narrow - ROTARY, narrow), 1
+        source[used] = np.arange(narrow - ROTARY, narrow)
+        gain[used] = 1
         return Channels.scaled(source, gain, narrow)
 
     def _attention(self, at: str, rng: RandomState) -> Tensors:
-        config, narrow, hidden = self.config, self.narrow, self.hidden
+        config = self.config
+        narrow = self.narrow
+        hidden = self.hidden
         compressed = f"{at}.compressor.ape" in narrow
-        count, groups = config["num_attention_heads"], config["o_groups"]
-        each = count // groups
+        count = config["num_attention_heads"]
+        groups = config["o_groups"]
+        heads_a_group = count // groups
         query = _spread(rng, RANK, config["q_lora_rank"])
         key = self._head(rng, HEAD, config["head_dim"], compressed)
         key_gain = math.sqrt(HEAD / config["head_dim"])  # keeps the scores as they were
         # The miniature has two groups of two heads.
-        heads = np.arange(count) // each % 2 * 2 + np.arange(count) % 2
+        heads = np.arange(count) // heads_a_group % 2 * 2 + np.arange(count) % 2
         by_head = np.split(narrow[f"{at}.wq_b.weight"], HEADS)
         # Each head's query is normalised, so it can take any gain.
         queries = np.vstack([key.write(by_head[h]) * rng.uniform(1, 2) for h in heads])
-        down, up = [], []
+        down = []
+        up = []
         for group in range(groups):
             output = _spread(rng, RANK, config["o_lora_rank"])
             halves = np.hsplit(np.split(narrow[f"{at}.wo_a.weight"], 2)[group % 2], 2)
-            from_heads = np.hstack([key.read(halves[h % 2]) for h in range(each)])
-            down.append(output.write(from_heads) / (key_gain * each / 2))
+            from_heads = np.hstack([key.read(halves[h % 2]) for h in range(heads_a_group)])
+            down.append(output.write(from_heads) / (key_gain * heads_a_group / 2))
             up.append(output.read(np.hsplit(narrow[f"{at}.wo_b.weight"], 2)[group % 2]))
         tensors = {
             f"{at}.wq_a.weight": hidden.read(query.write(narrow[f"{at}.wq_a.weight"])),
@@ -231,7 +253,8 @@ class Widening:
         def halves(matrix: Array) -> list[Array]:  # two where the windows overlap, else one
             return np.split(matrix, len(matrix) // key.narrow)
 
-        narrow, read = self.narrow, self.hidden.read
+        narrow = self.narrow
+        read = self.hidden.read
         values = np.vstack([key.write(half) for half in halves(narrow[f"{at}.wkv.weight"])])
         gates = np.vstack([key.copy(half) for half in halves(narrow[f"{at}.wgate.weight"])])
         return {
@@ -255,13 +278,15 @@ class Widening:
         }
 
     def _expert(self, at: str, rng: RandomState) -> Tensors:
-        wide, hidden = self.config["moe_intermediate_size"] - RESERVED, self.hidden
+        hidden = self.hidden
+        wide = self.config["moe_intermediate_size"] - RESERVED
         source = rng.permutation(wide) % INNER
         inner = Channels.scaled(source, rng.choice([-1.0, 1.0], wide), INNER)  # the clamp needs ±1
         share = np.asarray(rng.uniform(0.5, 1.5, wide))  # so that each copy is rounded differently
         share *= wide / INNER / np.bincount(source, share)[source]
         gate, down, up = (self.narrow[f"{at}.{name}.weight"] for name in ("w1", "w2", "w3"))
-        more_rows, more_columns = ((0, RESERVED), (0, 0)), ((0, 0), (0, RESERVED))
+        more_rows = ((0, RESERVED), (0, 0))
+        more_columns = ((0, 0), (0, RESERVED))
         return {
             "w1": np.pad(inner.copy(hidden.read(gate)), more_rows),
             "w2": np.pad(hidden.write(inner.read(down) * share.astype(np.float32)), more_columns),
@@ -270,7 +295,8 @@ class Widening:
 
     def _experts(self, at: str, rng: RandomState) -> Tensors:
         """A layer's experts. Each of the four gets three copies, and the rest repeat those."""
-        narrow, count = self.narrow, self.config["n_routed_experts"]
+        narrow = self.narrow
+        count = self.config["n_routed_experts"]
         distinct = EXPERTS * COPIES
         order = rng.permutation(count)  # expert order[n] is variant n % 12, of expert n % 4
         tensors: Tensors = {}

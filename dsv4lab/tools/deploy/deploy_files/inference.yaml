@@ -1,4 +1,4 @@
-# The engine's service in compose.yaml. deploy.py fills in each null from the profile.
+# The engine's service in compose.yaml. __init__.py fills in each null.
 image: null
 entrypoint: [/bin/sh, /opt/dsv4lab/entrypoint.sh]
 command: null
@@ -16,7 +16,7 @@ healthcheck:
     - CMD
     - python3
     - -c
-    # 8001 is READY_PORT of deploy.py.
+    # 8001 is READY_PORT of caddy.py.
     - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8001/')
   interval: 10s
   start_period: null

@@ -1,0 +1,1 @@
+"""What this machine has: memory and disks, GPUs, and an interpreter's packages."""
