@@ -34,7 +34,7 @@ Process = subprocess.Popen[bytes]
 
 def command(profile: Profile, python: str) -> Command:
     """The command that starts the profile's server. A container needs no `python`."""
-    return launcher.ours(profile).command(python)
+    return launcher.load_ours(profile).command(python)
 
 
 def describe(profile: Profile) -> str:

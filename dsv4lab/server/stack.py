@@ -1,5 +1,7 @@
 """Gathers what a profile's Docker Compose deployment needs, and has tools/deploy write it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from pathlib import Path
 

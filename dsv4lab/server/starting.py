@@ -65,7 +65,7 @@ class Starter:
     def start(self, fresh: bool) -> RunningServer:
         """The running server that matches the profile, or a new one."""
         began = time.monotonic()
-        ours = launcher.ours(self.profile)
+        ours = launcher.load_ours(self.profile)
         verbose = self.server.verbose and not self.server.planned
         own_patches.keep(self.run, self.profile)
         snapshot.keep(self.run)
@@ -122,7 +122,7 @@ class Starter:
 
     def _must_build_patches(self) -> bool:
         """Fixes are built by their own stage. But a sweep's point may need others than its run."""
-        survey = launcher.ours(self.profile).unbuilt_patches()
+        survey = launcher.load_ours(self.profile).unbuilt_patches()
         if not survey:
             return False
         if self.server.differences or self.server.planned or self.profile.engine.ignore_preflight:

@@ -9,7 +9,7 @@ from helpers import FAKES, diagnose_text, spawned
 from dsv4lab.base import files
 from dsv4lab.patches import tables
 from dsv4lab.server import build_locks, patching
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.failures import ServerFailed
 
 TABLE = "cu_num,M,N,K,kernelName\n304,16,512,512,a8w8_blockscale_old\n"
 LOCKS = ["build/lock_module_gemm", "build/module_gemm/build/lock"]

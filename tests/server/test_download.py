@@ -20,7 +20,8 @@ from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments.accuracy import harness
 from dsv4lab.experiments.accuracy.stage import AccuracySettings
 from dsv4lab.profile.schema import Model
-from dsv4lab.server import environment, weights
+from dsv4lab.server import weights
+from dsv4lab.server.machine import host
 
 FIRST = "model-00001-of-00002.safetensors"
 
@@ -264,7 +265,7 @@ def test_shards_that_are_there_already_are_taken_only_with_the_hubs_hash(hub, mo
 
 
 def test_free_space_is_checked_before_any_transfer(hub, model, monkeypatch):
-    monkeypatch.setattr(environment, "free_bytes", lambda path: 1_000_000)
+    monkeypatch.setattr(host, "free_bytes", lambda path: 1_000_000)
     with pytest.raises(Failed, match=r"needs 6\.0 MB more .* only 1\.0 MB is free"):
         weights.fetch(model)
     assert hub.fetched == []

@@ -8,6 +8,7 @@ from helpers import cli_json
 from dsv4lab.base.processes import Output
 from dsv4lab.profile.schema import Engine
 from dsv4lab.server import engines, environment
+from dsv4lab.server.machine import gpus, packages
 
 ROCMINFO = """\
 *******
@@ -49,8 +50,8 @@ def test_the_tools_fill_in_for_each_other_and_a_hanging_one_is_reported(tool):
     tool("rocm-smi", f"echo 'WARNING: low-power state'; echo '{json.dumps(VRAM)}'")
     tool("amd-smi", "sleep 600")
     report = environment.collect(None, timeout_s=2)
-    assert [environment.Gpu(**card) for card in report["gpus"]] == [
-        environment.Gpu("Test Accelerator", "gfx942", 80, 201310208 * 1024, 3000)
+    assert [gpus.Gpu(**card) for card in report["gpus"]] == [
+        gpus.Gpu("Test Accelerator", "gfx942", 80, 201310208 * 1024, 3000)
     ]
     assert environment.conclude(report).warnings == ["amd-smi did not work: no answer within 2 s"]
 
@@ -71,9 +72,9 @@ def test_an_engine_that_fails_is_warned_of_and_an_absent_one_is_not(tool, tmp_pa
 @pytest.mark.parametrize("wrap", [lambda cards: cards, lambda cards: {"gpu_data": cards}])
 def test_amd_smi_in_both_its_layouts(wrap):
     usage = {"total_vram": {"value": 2048, "unit": "MB"}, "used_vram": "N/A"}
-    tool = next(tool for tool in environment.TOOLS if "amd-smi metric" in tool["command"])
-    parsed = environment.parse(tool, Output(json.dumps(wrap([{"mem_usage": usage}]))))
-    assert parsed == [environment.Gpu(total_bytes=2 << 30)]
+    tool = next(tool for tool in gpus.TOOLS if "amd-smi metric" in tool.command)
+    parsed = tool.parse(Output(json.dumps(wrap([{"mem_usage": usage}]))))
+    assert parsed == [gpus.Gpu(total_bytes=2 << 30)]
 
 
 def test_env_writes_both_files_without_secrets(tmp_path, monkeypatch, toy):
@@ -95,5 +96,5 @@ def test_the_images_interpreter_is_found_behind_our_own(toy, tmp_path, monkeypat
 
 
 def test_a_package_in_the_table_is_asked_for_under_each_of_its_names(monkeypatch):
-    monkeypatch.setitem(environment.DISTRIBUTIONS, "runner", ["no-such-package", "pytest"])
-    assert environment.packages(sys.executable)["runner"] == pytest.__version__
+    monkeypatch.setitem(packages.DISTRIBUTIONS, "runner", ["no-such-package", "pytest"])
+    assert packages.of(sys.executable)["runner"] == pytest.__version__

@@ -11,7 +11,7 @@ import pytest
 from helpers import spare_port
 
 from dsv4lab.errors import Failed
-from dsv4lab.server import engines
+from dsv4lab.server import installing
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_wheel_comes_from_the_configured_index(mirror, tmp_path, monkeypatch, 
     else:
         (tmp_path / where).parent.mkdir(parents=True)
         (tmp_path / where).write_text(text.format(url=url))
-    assert (engines.unpacked("toy==1.0", sha256=[sha256], cache=tmp_path) / "toy.py").exists()
+    assert (installing.unpacked("toy==1.0", sha256=[sha256], cache=tmp_path) / "toy.py").exists()
 
 
 def test_an_engine_is_checked_by_hash_and_torchs_absence_is_explained(
@@ -66,14 +66,14 @@ def test_an_engine_is_checked_by_hash_and_torchs_absence_is_explained(
 ):
     url, sha256 = mirror
     monkeypatch.setenv("PIP_INDEX_URL", url)
-    monkeypatch.setattr(engines, "TORCH_INDEX", "https://localhost")
+    monkeypatch.setattr(installing, "TORCH_INDEX", "https://localhost")
     lock = tmp_path / "toy.txt"
     for text, message in (("toy==1.0", "hash"), (f"toy==1.0 --hash=sha256:{'0' * 64}", "mismatch")):
         lock.write_text(text)
         with pytest.raises(Failed, match=message):
-            engines.install(lock, tmp_path / "engine")
+            installing.install(lock, tmp_path / "engine")
     lock.write_text(f"toy==1.0 --hash=sha256:{sha256}")
     with pytest.raises(Failed, match=r"name its folder.*in PIP_FIND_LINKS"):
-        engines.install(lock, tmp_path / "engine", cpu_torch=True)
-    engines.install(lock, tmp_path / "engine")
+        installing.install(lock, tmp_path / "engine", cpu_torch=True)
+    installing.install(lock, tmp_path / "engine")
     assert list((tmp_path / "engine").glob("lib/*/site-packages/toy.py"))

@@ -12,8 +12,8 @@ from dsv4lab.errors import BadInput, Failed
 from dsv4lab.lab import Lab
 from dsv4lab.profile.schema import Model
 from dsv4lab.server import weights
-from dsv4lab.server.launch import ServerFailed
-from dsv4lab.server.weights import hubs, shards
+from dsv4lab.server.failures import ServerFailed
+from dsv4lab.server.weights import made, shards
 
 FIRST = "model-00001-of-00002.safetensors"
 SECOND = "model-00002-of-00002.safetensors"
@@ -98,7 +98,7 @@ def test_the_miniature_is_one_backbone_with_two_indexers_under_12_mb():
         name.name for name, data in snapshot(sound).items() if data != (weak / name).read_bytes()
     }
     assert "indexer.safetensors" in differing and "backbone.safetensors" not in differing
-    assert sum(map(len, snapshot(hubs.MINIATURE).values())) < 12_000_000
+    assert sum(map(len, snapshot(made.MINIATURE).values())) < 12_000_000
 
 
 def test_weights_that_are_mended_after_a_refused_launch_leave_a_run_that_resumes(lab_for):

@@ -14,7 +14,7 @@ from dsv4lab.experiments.points.keys import swept_path
 from dsv4lab.frames import to_rows
 from dsv4lab.runs import Run
 from dsv4lab.server import kv_budget, preflight
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.failures import ServerFailed
 
 GIB = 1 << 30
 

@@ -16,7 +16,7 @@ from dsv4lab.experiments import launch, needle
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
 from dsv4lab.server import engines, registry
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.failures import ServerFailed
 
 
 def test_a_matching_server_is_reused_and_another_replaces_it(lab_for):

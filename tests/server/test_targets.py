@@ -13,8 +13,9 @@ from packaging.version import Version
 from dsv4lab import profile
 from dsv4lab.errors import BadInput
 from dsv4lab.profile.schema import Engine
-from dsv4lab.server import engines, environment, fitting, patching, preflight
-from dsv4lab.server.environment import Gpu
+from dsv4lab.server import engines, fitting, patching, preflight
+from dsv4lab.server.machine import gpus, host
+from dsv4lab.server.machine.gpus import Gpu
 from dsv4lab.tools import kv_plan
 
 VISIBLE = [f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA")]
@@ -65,10 +66,10 @@ def test_weights_on_a_network_volume_are_warned_of(tmp_path, monkeypatch, kind, 
         SimpleNamespace(mountpoint=p, fstype=k) for p, k in (("/", "xfs"), (str(tmp_path), kind))
     ]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    monkeypatch.setattr(environment, "free_bytes", lambda path: free)
+    monkeypatch.setattr(host, "free_bytes", lambda path: free)
     problems = preflight.check(profile.load("dsw", {"model.dir": tmp_path / "model"}))
     assert any("quota" in problem.message for problem in problems) == warned
-    assert environment.network_volume(tmp_path, 10**8) is None
+    assert host.network_volume(tmp_path, 10**8) is None
 
 
 @given(st.permutations(range(4)), st.permutations(range(4)), st.integers(1, 4))
@@ -83,7 +84,7 @@ def test_hips_list_counts_within_rocrs(outer, inner, wanted):
 def test_a_load_test_records_the_servers_own_card(lab_for, monkeypatch, listed, used):
     cards = [Gpu(total_bytes=10, used_bytes=1), Gpu(total_bytes=10, used_bytes=9)]
     monkeypatch.setattr(engines, "gpus", lambda python: cards)
-    monkeypatch.setattr(environment, "gpus_in_use", lambda: cards)
+    monkeypatch.setattr(gpus, "in_use", lambda: cards)
     for name in VISIBLE:
         monkeypatch.setenv(name, listed if name.startswith("HIP") else "")
     assert lab_for().backend.gpu_memory() == [(each, 10) for each in used]

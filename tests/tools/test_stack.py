@@ -14,12 +14,12 @@ import pytest
 import wheels
 from fake_server import Handler
 from helpers import cli, cli_json, program, sets, spare_port, spawned, wait_for
-from test_pack import MOE, SITE, write_pack
+from packs import MOE, SITE, write_pack
 
 from dsv4lab import profile
 from dsv4lab.errors import BadInput, Failed, NotJudged
-from dsv4lab.server import engines, offload, preflight
-from dsv4lab.server.environment import Gpu
+from dsv4lab.server import engines, offload, preflight, stack
+from dsv4lab.server.machine.gpus import Gpu
 from dsv4lab.tools import deploy
 from dsv4lab.tools.deploy import readiness
 
@@ -96,7 +96,7 @@ def test_a_stack_with_a_known_defect_is_written_only_by_force(tmp_path):
 )
 def test_a_stack_that_will_not_start_or_was_not_examined_is_refused(setting, error, message):
     def warnings(loaded, force=False):
-        return preflight.require_deployable(loaded, deploy.make(loaded), force)
+        return preflight.require_deployable(loaded, stack.make(loaded), force)
 
     source = f"patches.vllm_dir={wheels.vllm('0.26.0')} stack.image={IMAGE}"
     sound = profile.load("mi300x", f"{source} engine.flags.moe-backend=triton_unfused")
@@ -115,7 +115,7 @@ def test_our_own_patches_are_mounted_only_for_the_images_version(tmp_path):
         m["read_only"] and Path(m["source"]).is_file() for m in patched
     )
     with pytest.raises(BadInput, match="the image has 0.26.1rc1"):  # noqa: RUF043
-        deploy.make(profile.load("mi300x", source[1:]))
+        stack.make(profile.load("mi300x", source[1:]))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_real_caddy_waits_for_the_warm_up_then_streams_only_the_allowed_routes(s
     warming, warm = threading.Event(), threading.Event()
     upstream = serve(answer=answer)
     settings, ready_port = deploy.caddyfile(f"localhost:{port}", ["127.0.0.1"]), spare_port()
-    made = deploy.make(profile.load("mi300x"), "localhost", "unused").files
+    made = stack.make(profile.load("mi300x"), "localhost", "unused").files
     checks = json.loads(made["readiness.json"])
     here = {"url": upstream.url, "listen": ["127.0.0.1", ready_port]}
     (tmp_path / "readiness.json").write_text(json.dumps(checks | here))
@@ -240,7 +240,7 @@ def test_real_caddy_passes_on_a_request_only_when_it_has_all_of_it(serve, tmp_pa
 
 
 def test_a_server_that_fails_a_gate_is_never_ready(serve):
-    checks = json.loads(deploy.make(profile.load("mi300x"), "a", "b").files["readiness.json"])
+    checks = json.loads(stack.make(profile.load("mi300x"), "a", "b").files["readiness.json"])
     assert readiness.trouble(checks | {"url": serve().url}) is None
     wrong = serve(answer=lambda prompt: "3910")
     assert readiness.trouble(checks | {"url": wrong.url}) == "What is 17 x 23? -> '3910'"
@@ -292,5 +292,5 @@ def test_a_hugging_face_snapshot_launches_through_compose(lab_for, compose, tmp_
     assert lab.target().endpoint.url.endswith(str(lab.profile.engine.port))
     assert lab.run.read()["machine"]["vllm"] == "0.26.0"
     lab.release()
-    assert (deploy.launch_folder(lab.profile) / "calls").read_text().split() == ["up", "down"]
+    assert (stack.Project(lab.profile).folder / "calls").read_text().split() == ["up", "down"]
     assert spawned() == []

@@ -54,7 +54,7 @@ def load(profile: Profile) -> "Launcher":
     return cast("Launcher", pkgutil.resolve_name(f"{__name__}.{of(profile).launcher}")(profile))
 
 
-def ours(profile: Profile) -> "OurLauncher":
+def load_ours(profile: Profile) -> "OurLauncher":
     """Like `load`, for a profile whose server the workbench must start."""
     if not of(profile).starts_server:
         raise BadInput(

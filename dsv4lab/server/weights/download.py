@@ -189,7 +189,7 @@ def conclude_download(receipt: Fetched) -> Conclusion:
         say(
             "{id} is in place: {size}, and every shard ({shards}) agrees with its header and "
             "the index.",
-            id=receipt["id"],
+            id=str(receipt["id"]),
             size=bytes_label(receipt["bytes"]),
             shards=receipt["shards"],
         )

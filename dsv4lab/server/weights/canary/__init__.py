@@ -58,7 +58,7 @@ def shards(id: str) -> list[str]:
 def file_sizes(id: str) -> dict[str, int]:
     """About how many bytes each file takes, for the disk check and for progress."""
     small = ("config.json", "tokenizer.json", "tokenizer_config.json", INDEX)
-    layer_bytes = SHAPES[split(id)[0]]["layer_bytes"]
+    layer_bytes: int = SHAPES[split(id)[0]]["layer_bytes"]
     return dict.fromkeys(small, 50_000) | dict.fromkeys(shards(id), layer_bytes)
 
 
