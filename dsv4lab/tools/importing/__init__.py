@@ -1,4 +1,11 @@
-"""Makes a profile from a command, a script, a compose file or vLLM's own YAML. Nothing is run."""
+"""Makes a profile from a command, a script, a compose file or vLLM's own YAML. Nothing is run.
+
+    convert("vllm serve /models/flash -tp 2", Path("start.sh"), variables={}).text
+
+That is a profile with model.dir /models/flash and the flag tensor-parallel-size 2. shell.py finds a
+script's commands, launches.py the servers among them, and arguments.py their flags. writing.py
+makes the settings.
+"""
 
 import re
 import tempfile
@@ -12,13 +19,14 @@ from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput
 from dsv4lab.tools.importing import launches, writing
 from dsv4lab.tools.importing.launches import Launch
-from dsv4lab.tools.importing.reading import Reading, said
+from dsv4lab.tools.importing.reading import Reading
 from dsv4lab.tools.importing.shell import Command
 
 FENCED = re.compile(r"(?ms)^[ \t]*+(?:```|~~~)[`~ ]*+(\w*+)[^\n]*\n(.*?)(?:^[ \t]*+(?:```|~~~)|\Z)")
 LANGUAGES = ("", "bash", "console", "sh", "shell", "text", "txt", "yaml", "yml", "zsh")
 # As in `$ `, `(env) me@box:~$ ` and `[root@box ~]# `, and a notebook's `!`.
 PROMPT = r"(?m)^[ \t]*(?:\(\S+\) )?(?:(?:\[?[\w.-]+@[^\n#$]{1,200}[#$]|[$%\u276f]) |!(?=\w))"
+MOST_COMMENTS = 50  # of each kind, at the top of the profile
 YAML_START = re.compile(r"(?:\s|#[^\n]*|---)*+(?:\{\s*\"|[\"']?[\w.+-]+[\"']?:\s)")
 
 
@@ -37,32 +45,45 @@ def convert(text: str, source: Path, variables: dict[str, str], pick: int = 1) -
     if re.search(r"[\0-\x08]", text):
         raise BadInput(f"{source.name} is not text.")
     reading = Reading(source, variables, secrets=set(privacy.secrets()))
-    found = _launches(text, Command([], variables, str(source.parent)), reading)
-    found = [launch for launch in found if launch.command.reached] or found
-    if not found:
+    every = _launches(text, Command([], variables, str(source.parent)), reading)
+    choices = [launch for launch in every if launch.command.reached] or every
+    if not choices:
         raise BadInput(
             f"{source.name} starts no vLLM server that can be seen. Give the file that has "
             "`vllm serve`, vllm.entrypoints.openai.api_server, `docker run` or vLLM's YAML."
         )
-    if not 0 < pick <= len(found):
-        raise BadInput(f"--pick is {pick}, and {source.name} has {len(found)} to choose from.")
-    settings = writing.settings(found[pick - 1], reading)
-    for number, launch in enumerate(found, 1):
-        if number != pick:
-            reading.leave(f"Line {launch.command.line}", said("another", number=number))
-    if reading.others:
-        reading.leave(f"Other commands ({', '.join(sorted(reading.others)[:20])})", said("others"))
-    if reading.assumed:
-        reading.notes.append(said("assumed", names=", ".join(sorted(reading.assumed))))
+    if not 0 < pick <= len(choices):
+        raise BadInput(f"--pick is {pick}, and {source.name} has {len(choices)} to choose from.")
+    settings = writing.settings(choices[pick - 1], reading)
+    _note_the_rest(choices, pick, reading)
     secrets = sorted(reading.secrets, key=len, reverse=True)
     left_out = privacy.redact(list(dict.fromkeys(reading.left_out)), secrets)
     notes = privacy.redact(list(dict.fromkeys(reading.notes)), secrets)
-    text = "".join(map(_comment, [*(f"Left out. {line}" for line in left_out[:50]), *notes[:50]]))
+    comments = [f"Left out. {line}" for line in left_out[:MOST_COMMENTS]] + notes[:MOST_COMMENTS]
+    text = "".join(map(_comment, comments))
     text += writing.as_yaml({"about": f"Imported from {source.name}."} | settings)
     with tempfile.TemporaryDirectory() as folder:  # nothing that would not load is handed out
-        files.write(trial := Path(folder, "imported.yaml"), text)
-        profile.load(trial)
+        draft = Path(folder, "imported.yaml")
+        files.write(draft, text)
+        profile.load(draft)
     return Imported(text, left_out, notes)
+
+
+def _note_the_rest(choices: list[Launch], pick: int, reading: Reading) -> None:
+    """Note the launches and commands that were passed over, and the variables that were assumed."""
+    for number, launch in enumerate(choices, 1):
+        if number != pick:
+            why = f"it starts another server. Import that one with --pick {number}"
+            reading.leave(f"Line {launch.command.line}", why)
+    if reading.others:
+        names = ", ".join(sorted(reading.others)[:20])
+        why = "they are not run, and the files that they name are not read"
+        reading.leave(f"Other commands ({names})", why)
+    if reading.assumed:
+        names = ", ".join(sorted(reading.assumed))
+        reading.notes.append(
+            f"These are taken as not set: {names}. Give a value with --var NAME=VALUE."
+        )
 
 
 def _comment(text: str) -> str:
@@ -73,16 +94,25 @@ def _comment(text: str) -> str:
 def _launches(text: str, start: Command, reading: Reading) -> list[Launch]:
     """The launches in what was pasted. Of Markdown, only the blocks of shell and YAML are read."""
     blocks = [block.span(2) for block in FENCED.finditer(text) if block[1].lower() in LANGUAGES]
-    found, script = [], ""
+    in_yaml = []
+    script = ""  # the blocks of shell, each on the lines that it has in the file
     for first, last in blocks or [(0, len(text))]:
-        block, line = text[first:last], text.count("\n", 0, first)
+        block = text[first:last]
+        lines_before = text.count("\n", 0, first)
         if YAML_START.match(block) and not _is_heading(block):
-            found += _in_yaml(textwrap.dedent(block), replace(start, line=line + 1), reading)
+            at_block = replace(start, line=lines_before + 1)
+            in_yaml += _in_yaml(textwrap.dedent(block), at_block, reading)
         else:
-            script += "\n" * (line - script.count("\n")) + textwrap.dedent(block)
-    script = re.sub(r"(\\[ \t]*+\n)> ", r"\1", re.sub(PROMPT, "", script.replace("\u200b", "")))
-    script = re.sub(r"(?m)^`([^`\n]+)`$", r"\1", script)
-    return [*launches.in_script(script, start, reading), *found]
+            script += "\n" * (lines_before - script.count("\n")) + textwrap.dedent(block)
+    return [*launches.in_script(_as_typed(script), start, reading), *in_yaml]
+
+
+def _as_typed(script: str) -> str:
+    """A script without what a terminal or a chat adds to it."""
+    script = script.replace("\u200b", "")  # a space of no width
+    script = re.sub(PROMPT, "", script)
+    script = re.sub(r"(\\[ \t]*+\n)> ", r"\1", script)  # the prompt of a line that continues
+    return re.sub(r"(?m)^`([^`\n]+)`$", r"\1", script)  # Markdown's quotes around a whole line
 
 
 def _is_heading(text: str) -> bool:

@@ -12,7 +12,14 @@ from dsv4lab.base.typed import pasting, values
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import flags
 from dsv4lab.profile.flags import SWITCHES
-from dsv4lab.tools.importing.reading import TABLES, UNKNOWN, Reading, said, unknown, why_unknown
+from dsv4lab.tools.importing.reading import (
+    IS_A_SECRET,
+    TABLES,
+    UNKNOWN,
+    Reading,
+    unknown,
+    why_unknown,
+)
 
 Group = tuple[str, list[str]]  # a flag as typed, and its values. Words of no flag have no name
 
@@ -30,17 +37,22 @@ def is_switch(name: str) -> bool:
 
 
 def grouped(words: list[str], reading: Reading) -> list[Group]:
+    """Each flag with its values, in the order of the command."""
     values.check(words, "The command")
     groups: list[Group] = [("", [])]
     for word in words:
-        word = re.sub(r"^-O(?=\d)", "-O=", re.sub("^[\u2013\u2014]-?(?=[a-z])", "--", word))
+        word = re.sub("^[\u2013\u2014]-?(?=[a-z])", "--", word)  # a word processor's dashes
+        word = re.sub(r"^-O(?=\d)", "-O=", word)
         word = unknown("placeholder") if word == "..." else word
         flag, taken = groups[-1]
         if word.startswith("--config="):
-            reading.leave("--config", said("config_equals"))
+            reading.leave("--config", "vLLM ignores --config=FILE. Write --config FILE")
         elif re.match(r"--?[A-Za-z\0][^\s=]*(=|\Z)", word) and (taken or "." not in flag):
             flag, equals, value = word.partition("=")
-            groups += [(flag, [value]), ("", [])] if equals else [(flag, [])]
+            if equals:
+                groups += [(flag, [value]), ("", [])]  # it takes no further word
+            else:
+                groups.append((flag, []))
         elif groups == [("", [])] and not UNKNOWN.fullmatch(word):
             groups = [("--model", [word])]
         elif _takes(flag, taken, word):
@@ -61,7 +73,8 @@ def _takes(flag: str, taken: list[str], word: str) -> bool:
 
 def of_config(text: str, reading: Reading) -> Iterator[Group]:
     """The flags that a config file stands for. Its values get YAML's own types, as in vLLM."""
-    text, origin = UNKNOWN.sub(r"__unknown_\1_\2__", text), "vLLM's config"  # YAML allows no NUL
+    origin = "vLLM's config"
+    text = UNKNOWN.sub(r"__unknown_\1_\2__", text)  # YAML allows no NUL
     if not isinstance(values.parse(text, origin, foreign=True), dict):
         raise BadInput(f"{origin} must hold flags as 'name: value' lines.")
     try:
@@ -73,12 +86,21 @@ def of_config(text: str, reading: Reading) -> Iterator[Group]:
         if isinstance(value, bool) and "." in key:
             yield f"--{key}", [json.dumps(value)]
         elif value is False and is_switch(name) and name not in TABLES["one_way"]:
-            reading.notes.append(said("config_false", flag=name))
+            reading.notes.append(
+                f"vLLM 0.20 ignores false in a config file. Here it turns {name} off."
+            )
             yield f"--no-{name}", []
+        elif value is True:
+            yield f"--{key}", []
         elif value is not False and value != []:
-            items = [] if value is True else value if isinstance(value, list) else [value]
-            texts = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
-            yield f"--{key}", [re.sub(r"__unknown_(.+?)_(\w*?)__", "\0\\1:\\2\0", t) for t in texts]
+            items = value if isinstance(value, list) else [value]
+            yield f"--{key}", [_as_word(item) for item in items]
+
+
+def _as_word(item: object) -> str:
+    """A value of a config file as a word of a command, with its marks of the unknown put back."""
+    text = json.dumps(item) if isinstance(item, dict) else str(item)
+    return re.sub(r"__unknown_(.+?)_(\w*?)__", "\0\\1:\\2\0", text)
 
 
 def read(groups: list[Group], reading: Reading) -> Json:
@@ -87,14 +109,16 @@ def read(groups: list[Group], reading: Reading) -> Json:
     dotted: dict[str, Json] = {}
     loose: list[str] = []
     for flag, taken in groups:
-        name, (typed, *keys) = long_name(flag), flag.split(".")
+        name = long_name(flag)
+        typed, *keys = flag.split(".")
+        why = why_unknown(flag + "".join(taken))
         base = re.sub("^(no-)+", "", name)
         if not flag:
             loose += taken
         elif name in flags.SECRET_FLAGS:
             reading.remember(name, *taken)
-            reading.leave(f"--{name}", said("key"))
-        elif (why := why_unknown(flag + "".join(taken))) and name != "model":
+            reading.leave(f"--{name}", IS_A_SECRET)
+        elif why and name != "model":
             reading.leave(flag, why)
         elif keys and taken:
             values.check_key(flag)
@@ -104,25 +128,41 @@ def read(groups: list[Group], reading: Reading) -> Json:
         elif keys or (not taken and base in TABLES["spelt_out"] and not is_switch(base)):
             reading.leave(flag, "it has no value")
         elif not taken or is_switch(name):
-            on = "".join(taken).lower() not in ("false", "0")
-            given[base] = on == (name == base)
+            is_true = "".join(taken).lower() not in ("false", "0")
+            is_negated = name != base
+            given[base] = is_true != is_negated
         elif name != "config":
             adds = name == "middleware" and isinstance(given.get(name), list)
             given[name] = given[name] + taken if adds else taken
     for typed, mapping in dotted.items():
-        if (name := long_name(typed)) in given:
-            reading.leave(f"The other --{name}", said("replaced"))
+        name = long_name(typed)
+        if name in given:
+            reading.leave(
+                f"The other --{name}",
+                "vLLM drops it, since a dotted flag replaces it whole. "
+                "Add its keys if you want both",
+            )
         given[name] = mapping
-    # The model may come after a flag, as in `vllm serve --seed 1 MODEL`.
-    after = [v for v in given.values() if isinstance(v, list) and v[1:] and "/" in v[-1]]
-    if "model" not in given and (loose or after):
-        given["model"] = [loose.pop(0) if loose else after[0].pop()]
+    if "model" not in given:
+        _find_model(given, loose)
     for word in loose:
-        reading.leave("A word of the command", why_unknown(word) or said("stray"))
+        reading.leave("A word of the command", why_unknown(word) or "it belongs to no flag")
     return given
 
 
+def _find_model(given: Json, loose: list[str]) -> None:
+    """Take the model from the loose words, or from a flag's, as in `vllm serve --seed 1 MODEL`."""
+    if loose:
+        given["model"] = [loose.pop(0)]
+        return
+    for words in given.values():
+        if isinstance(words, list) and len(words) > 1 and "/" in words[-1]:
+            given["model"] = [words.pop()]
+            return
+
+
 def _put(mapping: Json, keys: list[str], text: str) -> None:
+    """Set the value of a dotted flag, such as --compilation-config.mode 3."""
     *outer, key = keys
     for name in outer:
         if not isinstance(mapping.get(name), dict):
@@ -130,7 +170,8 @@ def _put(mapping: Json, keys: list[str], text: str) -> None:
         mapping = mapping[name]
     value: Any = int(text) if re.fullmatch(r"\d{1,30}", text) else flags.decoded(text)
     if key.endswith("+"):
-        key, value = key[:-1], text.split(",")
+        key = key.removesuffix("+")
+        value = text.split(",")
     if isinstance(value, list) and isinstance(mapping.get(key), list):
         value = mapping[key] + value
     both = isinstance(value, dict) and isinstance(mapping.get(key), dict)

@@ -12,7 +12,7 @@ from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
 from dsv4lab.tools.importing import shell
-from dsv4lab.tools.importing.reading import TABLES, UNKNOWN, Reading, said, unknown, why_unknown
+from dsv4lab.tools.importing.reading import TABLES, UNKNOWN, Reading, unknown, why_unknown
 from dsv4lab.tools.importing.shell import Command
 from dsv4lab.tools.importing.words import Scanner, whole
 
@@ -23,11 +23,14 @@ OF_VLLM = re.compile(r"(?i:vllm)|--(max-model-len|tensor-parallel-size|gpu-memor
 # A container's command that starts with a flag or a model, and not with a program.
 ARGUMENTS = re.compile(r"(?!\S*(\b(ba)?sh|\.py|python[\d.]*)( |$))(--|\S*[/\0]|\S+ --)")
 WRAPPERS = TABLES["wrappers"] + TABLES["quiet_wrappers"]
+ENV_LINE = re.compile(r"""([A-Za-z_]\w*) *= *(?:"(.*)"|'(.*)'|(.*?))(?: #.*)?""")
 MAX_WRAPPER_WORDS = 100
 
 
 @dataclass
 class Launch:
+    """One start of a server."""
+
     command: Command  # its words are vLLM's arguments
     entry: str = "serve"
     python: str | None = None
@@ -39,18 +42,23 @@ class Launch:
 def in_script(text: str, start: Command, reading: Reading) -> Iterator[Launch]:
     with reading.nested():
         for command in shell.commands(text, start, reading):
-            found, name = in_command(command, reading), command.words[0].rpartition("/")[2]
-            yield from found
+            launches = in_command(command, reading)
+            name = command.words[0].rpartition("/")[2]
+            yield from launches
             if re.match(r"--?[a-z]", command.words[0]):
-                reading.leave(f"Line {command.line}", said("broken"))
-            elif command.reached and not found:  # anything but a plain name could be a key
+                why = "it starts with a flag, so the line before it lacks a backslash at its end"
+                reading.leave(f"Line {command.line}", why)
+            elif command.reached and not launches:  # anything but a plain name could be a secret
                 plain = re.fullmatch(r"[a-z_.-]{1,30}[\d.]{0,4}", name)
                 reading.others.add(name if plain else f"line {command.line}")
 
 
 def in_command(command: Command, reading: Reading) -> list[Launch]:
     """The launches in one command, looking past the programs that only start another."""
-    env, words, python, found = dict(command.env), command.words, None, []
+    env = dict(command.env)
+    words = command.words
+    python = None
+    launches = []
     names = [word.rpartition("/")[2] for word in words[:MAX_WRAPPER_WORDS]]
     for at, (word, name) in enumerate(zip(words, names, strict=False)):
         rest = replace(command, words=words[at + 1 :], env=env)
@@ -58,50 +66,61 @@ def in_command(command: Command, reading: Reading) -> list[Launch]:
             python = word
         if start := START.match(" ".join([name, *rest.words[:2], ""])):
             beside = f"{word.rpartition('/')[0]}/python3"
-            python = beside if word.startswith("/") and os.path.isfile(beside) else python  # noqa: PTH113
-            rest.words = rest.words[start[0].count(" ") - 1 :]
-            found = [Launch(rest, "api_server" if start[1] else "serve", python)]
+            if word.startswith("/") and os.path.isfile(beside):  # noqa: PTH113
+                python = beside
+            more_words_of_start = start[0].count(" ") - 1
+            rest.words = rest.words[more_words_of_start:]
+            launches = [Launch(rest, "api_server" if start[1] else "serve", python)]
         elif name in TABLES["dockers"]:
-            found = _in_docker(rest, reading)
+            launches = _in_docker(rest, reading)
         elif name in (*TABLES["shells"], "eval") or rest.path(word) in reading.written:
-            found = _in_shell(word, rest, reading)
+            launches = _in_shell(word, rest, reading)
         elif assigned := ASSIGNMENT.fullmatch(word):
             env[assigned[1]] = assigned[2]
             reading.remember(*assigned.groups())
             continue
         elif at or name in WRAPPERS or name.startswith(("python", "\0")):
-            if words[at - 1] == "-u":
+            if words[at - 1] == "-u":  # as in `env -u NAME`
                 env.pop(word, None)
             continue
-        for launch in found:
-            launch.left_out += [(n, said("wrapper")) for n in names[:at] if n in TABLES["wrappers"]]
+        wrappers = [each for each in names[:at] if each in TABLES["wrappers"]]
+        for launch in launches:
+            launch.left_out += [(each, "the workbench starts vLLM itself") for each in wrappers]
         break
-    return found
+    return launches
 
 
 def _in_shell(program: str, command: Command, reading: Reading) -> list[Launch]:
     """The launches in `bash -c TEXT`, a heredoc, or a script that the source itself writes."""
-    words, text, arguments = [program, *command.words], command.stdin, []
+    words = [program, *command.words]
+    text = command.stdin
+    arguments = []
     for at, word in enumerate(words):
         if re.fullmatch("-[a-z]*c[a-z]*", word) and words[at + 1 :]:
-            text, arguments = words[at + 1], words[at + 3 :]
+            text = words[at + 1]
+            arguments = words[at + 3 :]  # the word between them is $0
             break
         if command.path(word) in reading.written:
-            text, arguments = reading.written[command.path(word)], words[at + 1 :]
+            text = reading.written[command.path(word)]
+            arguments = words[at + 1 :]
             break
-    text = " ".join(command.words) if program == "eval" else text
-    found = list(in_script(text, replace(command, words=arguments), reading))
-    for launch in found:
+    if program == "eval":
+        text = " ".join(command.words)
+    launches = list(in_script(text, replace(command, words=arguments), reading))
+    for launch in launches:
         launch.command.line = command.line
-    return found
+    return launches
 
 
 def _in_docker(command: Command, reading: Reading) -> list[Launch]:
     """Describe `docker run` or `docker exec` as a compose file would, and look into that."""
-    words = iter(command.words[command.words[:1] == ["container"] :])
-    service: Json = {}
-    if (verb := next(words, "")) not in ("run", "exec", "create"):
+    words = iter(command.words)
+    verb = next(words, "")
+    if verb == "container":
+        verb = next(words, "")
+    if verb not in ("run", "exec", "create"):
         return []
+    service: Json = {}
     names_its_image = any(IMAGE.match(word[:300]) for word in command.words)
     for word in words:
         if UNKNOWN.fullmatch(word) and names_its_image:
@@ -109,12 +128,19 @@ def _in_docker(command: Command, reading: Reading) -> list[Launch]:
         elif not word.startswith("-"):
             service |= {"image": "" if verb == "exec" else word, "command": list(words)}
         else:
-            short = re.fullmatch(r"-[Pdiqt]*([A-Za-z])=?(.*)", word, re.DOTALL)
-            option, _, value = (f"-{short[1]}", "", short[2]) if short else word.partition("=")
+            option, value = _docker_option(word)
             if not (value or word.endswith("=") or option in TABLES["docker_switches"]):
                 value = next(words, "")
             service.setdefault(TABLES["docker_options"].get(option, option), []).append(value)
     return in_service(service, command, reading)
+
+
+def _docker_option(word: str) -> tuple[str, str]:
+    """An option and the value in its word, as in --env=A=1, or in -itp8000:8000 after switches."""
+    if short := re.fullmatch(r"-[Pdiqt]*([A-Za-z])=?(.*)", word, re.DOTALL):
+        return f"-{short[1]}", short[2]
+    option, _, value = word.partition("=")
+    return option, value
 
 
 def in_compose(compose: Json, start: Command, reading: Reading) -> Iterator[Launch]:
@@ -127,28 +153,58 @@ def in_compose(compose: Json, start: Command, reading: Reading) -> Iterator[Laun
             files.section(compose, "services", name),
             lambda text: whole(Scanner(text, variables, reading).until("", "compose")),
         )
-        found = in_service(service, replace(start, env=env | start.env), reading)
-        reading.others |= set() if found else {f"the service {name}"}
-        yield from found
+        launches = in_service(service, replace(start, env=env | start.env), reading)
+        if not launches:
+            reading.others.add(f"the service {name}")
+        yield from launches
 
 
 def _env_file(path: str, reading: Reading) -> dict[str, str]:
-    lines = (line.strip().removeprefix("export ") for line in reading.text_of(path).splitlines())
-    value = r"""([A-Za-z_]\w*) *= *(?:"(.*)"|'(.*)'|(.*?))(?: #.*)?"""
-    pairs = [found.groups("") for line in lines if (found := re.fullmatch(value, line))]
-    env = {name: "".join(forms) for name, *forms in pairs}
-    for pair in env.items():
-        reading.remember(*pair)
+    env = {}
+    for line in reading.text_of(path).splitlines():
+        if match := ENV_LINE.fullmatch(line.strip().removeprefix("export ")):
+            name, *forms = match.groups("")  # in double quotes, in single ones, or in none
+            env[name] = "".join(forms)
+    for name, value in env.items():
+        reading.remember(name, value)
     return env
 
 
 def listed(value: object) -> list[object]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    """A compose file's value as a list, where it may also be one item or absent."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def in_service(service: Json, outside: Command, reading: Reading) -> list[Launch]:
-    """The launches in a container. Of the variables outside it, it gets only those it names."""
-    env, left_out = dict[str, str](), []
+    """The launches in a container."""
+    left_out: list[tuple[str, str]] = []
+    env = _variables_of(service, outside, reading, left_out)
+    entrypoint = list(filter(None, _words(service.get("entrypoint"))))
+    words = _words(service.get("command"))
+    folders = listed(service.get("working_dir"))
+    folder = str(folders[0]) if folders else ""
+    inside = replace(outside, words=entrypoint + words, env=env, folder=folder, unexported=[])
+    launches = in_command(inside, reading)
+    of_vllm = OF_VLLM.search(" ".join([str(service.get("image")), *inside.words]))
+    if not launches and of_vllm and ARGUMENTS.match(" ".join(words)):
+        launches = [Launch(replace(inside, words=words))]  # vLLM's own images run `vllm serve`
+        if entrypoint:
+            why = "it is not read, and is taken to run `vllm serve` with the command's words"
+            left_out.append((f"The entrypoint {entrypoint[0]}", why))
+    for launch in launches:
+        launch.service = service | {"folder": outside.folder}
+        launch.python = None
+        launch.left_out += left_out
+    return launches
+
+
+def _variables_of(
+    service: Json, outside: Command, reading: Reading, left_out: list[tuple[str, str]]
+) -> dict[str, str]:
+    """A container's variables. Of those outside it, it gets only the ones that it names."""
+    env: dict[str, str] = {}
     for entry in listed(service.get("env_file")):
         name = str(files.section(entry).get("path", entry))
         try:
@@ -158,22 +214,11 @@ def in_service(service: Json, outside: Command, reading: Reading) -> list[Launch
     given = service.get("environment")
     if isinstance(given, dict):
         given = [name if value is None else f"{name}={value}" for name, value in given.items()]
-    for name, equals, value in (str(entry).partition("=") for entry in listed(given)):
+    for entry in listed(given):
+        name, equals, value = str(entry).partition("=")
         env[name] = value if equals else outside.env.get(name, unknown("unset", name))
         reading.remember(name, env[name])
-    entrypoint = list(filter(None, _words(service.get("entrypoint"))))
-    words = _words(service.get("command"))
-    folder = str([*listed(service.get("working_dir")), ""][0])
-    inside = replace(outside, words=entrypoint + words, env=env, folder=folder, unexported=[])
-    found = in_command(inside, reading)
-    of_vllm = OF_VLLM.search(" ".join([str(service.get("image")), *inside.words]))
-    if not found and of_vllm and ARGUMENTS.match(" ".join(words)):
-        found = [Launch(replace(inside, words=words))]  # vLLM's own images run `vllm serve`
-        left_out += [(f"The entrypoint {name}", said("entrypoint")) for name in entrypoint[:1]]
-    for launch in found:
-        launch.service, launch.python = service | {"folder": outside.folder}, None
-        launch.left_out += left_out
-    return found
+    return env
 
 
 def _words(given: object) -> list[str]:

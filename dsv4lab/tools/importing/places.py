@@ -9,7 +9,7 @@ from pathlib import Path
 from dsv4lab.base import files
 from dsv4lab.errors import BadInput
 from dsv4lab.tools.importing.launches import Launch, listed
-from dsv4lab.tools.importing.reading import Reading, said
+from dsv4lab.tools.importing.reading import Reading
 
 
 @dataclass
@@ -20,7 +20,8 @@ class Places:
     @cached_property
     def mounts(self) -> dict[str, str]:
         """The host's path or the volume's name, by the path in the container."""
-        service, found = self.launch.service or {}, {}
+        service = self.launch.service or {}
+        sources = {}
         for entry in listed(service.get("volumes")):
             text = re.sub("\0(\\w+):", "\0\\1;", str(entry))  # that colon separates nothing
             keys = files.section(entry) or dict(re.findall(r"(?:^|,)(\w+)=([^,]*)", text))
@@ -30,8 +31,8 @@ class Places:
             source = re.sub("\0(\\w+);", "\0\\1:", str(source))
             if source.startswith((".", "~")):
                 source = os.path.normpath(Path(service["folder"], files.expand(source)))
-            found[os.path.normpath(str(target))] = source
-        return {target: source for target, source in found.items() if target.startswith("/")}
+            sources[os.path.normpath(str(target))] = source
+        return {target: source for target, source in sources.items() if target.startswith("/")}
 
     def on_host(self, text: str) -> str:
         """The path that the text names, as it is on this machine. Other text stays."""
@@ -40,7 +41,9 @@ class Places:
         if self.launch.service is None:  # the engine will start in another folder
             exists = re.search(r"^[^/].*[./]", text) and os.path.exists(path)  # noqa: PTH110
             return path if relative or exists else text
-        return (self.mounted(path) if relative or text.startswith("/") else None) or text
+        if relative or text.startswith("/"):
+            return self.mounted(path) or text
+        return text
 
     def mounted(self, path: str) -> str | None:
         """The host's path for one in the container. A named volume has none."""
@@ -51,10 +54,16 @@ class Places:
 
     def carried(self, text: str, in_container: bool) -> str:
         """A flag's or a variable's text for the profile, with a note if it is a path that moves."""
-        if (moved := self.on_host(text)) == text or "\0" in moved:
+        moved = self.on_host(text)
+        if moved == text or "\0" in moved:
             return text
-        self.reading.notes.append(said("mounted" if in_container else "moved", old=text, new=moved))
-        return text if in_container else moved
+        if in_container:
+            self.reading.notes.append(
+                f"The path {text} is in a mount that the profile's container does not have."
+            )
+            return text
+        self.reading.notes.append(f"The path {text} became {moved}.")
+        return moved
 
     def config(self, name: str) -> str:
         """The text of the file that --config names. Empty if it cannot be read."""
@@ -72,6 +81,6 @@ class Places:
         for entry in listed((self.launch.service or {}).get("ports")):
             keys = files.section(entry)
             text = f"{keys.get('published')}:{keys.get('target')}" if keys else str(entry)
-            if found := re.fullmatch(rf"(?:.*:)?(\d+):{re.escape(inside)}(?:/tcp)?", text):
-                return found[1]
+            if match := re.fullmatch(rf"(?:.*:)?(\d+):{re.escape(inside)}(?:/tcp)?", text):
+                return match[1]
         return inside

@@ -6,35 +6,48 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dsv4lab.base import files, privacy
 from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput
 
 TABLES = files.data_beside(__file__, "tables.yaml")
-MAX_DEPTH, MAX_STEPS = 40, 2_000_000
+MAX_DEPTH = 40
+MAX_STEPS = 2_000_000
+# A value that cannot be known stands in its word as a mark: the reason and a name, between NULs.
 UNKNOWN = re.compile(r"\0(\w+):(\w*)\0")
-# A name with a value, as in a URL's query, a header or JSON. <eos> is a token and no key.
+Reason = Literal["unset", "branch", "output", "form", "placeholder"]
+IS_A_SECRET = "it is or holds a key. Export keys, such as VLLM_API_KEY and HF_TOKEN, when you run"
+# A name with a value, as in a URL's query, a header or JSON. <eos> is a token and no secret.
 NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]++)["']?\s*+[=:](?=\s*+\[?["']?[^\s"'<\[])""")
 
 
-def unknown(why: str, name: str = "") -> str:
-    """What stands in a word for a value that cannot be known. `why` is a key in tables.yaml."""
+def unknown(why: Reason, name: str = "") -> str:
+    """The mark that stands in a word for a value that cannot be known."""
     return f"\0{why}:{name}\0"
 
 
 def why_unknown(text: str) -> str | None:
-    found = UNKNOWN.search(text)
-    return TABLES["unknown"][found[1]].format(name=found[2]) if found else None
-
-
-def said(sentence: str, **facts: object) -> str:
-    return str(TABLES["sentences"][sentence]).format(**facts)
+    """Why a part of this text cannot be known. None if all of it is known."""
+    mark = UNKNOWN.search(text)
+    if not mark:
+        return None
+    why, name = mark.groups()
+    cure = f"Give it with --var {name}=VALUE"
+    return {
+        "unset": f"${name} is not set in the file. {cure}",
+        "branch": f"${name} depends on a condition that only running the file would decide. {cure}",
+        "output": "it needs a command's output, and nothing is run",
+        "form": "it uses a form of the shell that is not read",
+        "placeholder": "it is a placeholder in the source",
+    }[why]
 
 
 @dataclass
 class Reading:
+    """What one import has gathered so far."""
+
     source: Path
     given: dict[str, str]  # the variables of --var
     left_out: list[str] = field(default_factory=list)
@@ -47,6 +60,7 @@ class Reading:
     steps: int = 0
 
     def leave(self, what: str, why: str) -> None:
+        """Note something that the profile does not carry over."""
         self.left_out.append(f"{UNKNOWN.sub('...', what)[:400]}: {why}.")
 
     def text_of(self, path: str) -> str:
@@ -58,26 +72,27 @@ class Reading:
         return text
 
     def remember(self, name: str, *given: str) -> None:
-        """Keep a key in mind, so that it is known again under another name."""
+        """Keep a secret in mind, so that it is known again under another name."""
         if privacy.is_secret(name):
-            known = (key for key in given if "\0" not in key)
-            self.secrets |= {key for key in known if len(key) >= privacy.SHORTEST_SECRET}
+            known = (value for value in given if "\0" not in value)
+            self.secrets |= {value for value in known if len(value) >= privacy.SHORTEST_SECRET}
 
-    def holds_a_key(self, name: str, value: Any) -> bool:
+    def holds_a_secret(self, name: str, value: Any) -> bool:
         if isinstance(value, list):
-            return any(self.holds_a_key(name, item) for item in value)
+            return any(self.holds_a_secret(name, item) for item in value)
         if isinstance(value, dict):
-            return any(self.holds_a_key(key, item) for key, item in value.items())
+            return any(self.holds_a_secret(key, item) for key, item in value.items())
         if not isinstance(value, str):
             return type(value) is int and "passw" in name.lower()
         names = NAMED_VALUE.findall(f"{name}={value}")
         named = any(map(privacy.is_secret, names))
-        # A short key, such as "deepseek", may also be a part of an ordinary name.
+        # A short secret, such as "deepseek", may also be a part of an ordinary name.
         alone = self.secrets & {value, *re.split(r"[^\w./-]+", value)}
-        long = [key for key in self.secrets if len(key) >= 12]
+        long = [each for each in self.secrets if len(each) >= privacy.SHORTEST_INSIDE_A_WORD]
         return bool(named or alone or privacy.redact(value, long) != value)
 
     def spend(self, steps: int) -> None:
+        """Count work, so that a file which expands without end is refused."""
         self.steps += steps
         if self.steps > MAX_STEPS:
             raise BadInput(f"The file expands to over {MAX_STEPS:,} characters. Cut it down.")

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from dsv4lab.tools.importing.reading import TABLES, UNKNOWN, Reading, said, unknown
+from dsv4lab.tools.importing.reading import TABLES, UNKNOWN, Reading, unknown
 from dsv4lab.tools.importing.words import CONTINUED, PLACEHOLDER, SPACES, Scanner, split, whole
 
 # A condition's value. `min` is "and", `max` is "or", and 1 - value is "not".
-NO, MAYBE, YES = 0.0, 0.5, 1.0
+NO = 0.0
+MAYBE = 0.5
+YES = 1.0
 BLANK = rf"(?:[{SPACES}]|{CONTINUED})*+"
 LINES = rf"(?:\s|#[^\n]*|{CONTINUED})*+"
 ALONE = r"(?![^\s;&|()<>])"
@@ -26,6 +28,8 @@ HEREDOC = r"""<<(-?) *(['"\\]?)(\w+)['"]?"""
 
 @dataclass
 class Command:
+    """One command, with its words filled in, and the variables and the folder that it gets."""
+
     words: list[str]
     env: dict[str, str]
     folder: str
@@ -41,19 +45,21 @@ class Command:
 
 def commands(text: str, start: Command, reading: Reading) -> list[Command]:
     """The commands of a script. `start` gives its environment, folder and arguments."""
-    own = {"PWD": start.folder, "0": str(reading.source), "BASH_SOURCE": str(reading.source)}
-    variables = {name: [value] for name, value in (start.env | own).items()}
+    built_in = {"PWD": start.folder, "0": str(reading.source), "BASH_SOURCE": str(reading.source)}
+    variables = {name: [value] for name, value in (start.env | built_in).items()}
     script = Script(text, variables | {"@": start.words}, reading, exported=set(start.env))
     script.reached = start.reached
     while script.block():
         pass
-    return script.found
+    return script.commands
 
 
 @dataclass
 class Script(Scanner):
+    """Follows a script's control flow. What only a run could decide is MAYBE."""
+
     exported: set[str] = field(default_factory=set)
-    found: list[Command] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
     functions: dict[str, tuple[str, int]] = field(default_factory=dict)  # a text, and where in it
     truth: float = YES  # of the last command
     reached: bool = True
@@ -94,21 +100,35 @@ class Script(Scanner):
     @contextlib.contextmanager
     def _branch(self, taken: float, lasting: bool = True) -> Iterator[None]:
         """Follow what runs only if `taken`. What it may or may not set is unknown after it."""
-        before, exported, reached = dict(self.variables), set(self.exported), self.reached
+        before = dict(self.variables)
+        exported = set(self.exported)
+        reached = self.reached
+        sure = self.sure
         self.reading.spend(len(before))
-        self.reached, sure, self.sure = reached and taken > NO, self.sure, min(self.sure, taken)
+        self.reached = reached and taken > NO
+        self.sure = min(sure, taken)
         yield
-        self.reached, self.sure = reached, sure
+        self.reached = reached
+        self.sure = sure
         if taken == NO or not lasting:
-            self.variables, self.exported = before, exported
-        for name, new in self.variables.items() if taken == MAYBE else ():
+            self.variables = before
+            self.exported = exported
+        if taken == MAYBE:
+            self._doubt_changes(before, exported)
+
+    def _doubt_changes(self, before: dict[str, list[str]], exported_before: set[str]) -> None:
+        """Mark as unknown what has changed in the variables since `before`."""
+        for name, new in self.variables.items():
             old = before.get(name, [])
-            if new != old or (name in self.exported) != (name in exported):
-                doubt = unknown("branch", name)
-                if len(old) == len(new) == 1 and new[0].startswith(f"{old[0]} "):
-                    self._set(name, [f"{old[0]} {doubt}"])  # only words were added
-                else:
-                    self._set(name, [*(old if new[: len(old)] == old else ()), doubt])
+            if new == old and (name in self.exported) == (name in exported_before):
+                continue
+            doubt = unknown("branch", name)
+            if len(old) == len(new) == 1 and new[0].startswith(f"{old[0]} "):
+                self._set(name, [f"{old[0]} {doubt}"])  # only words were added
+            elif new[: len(old)] == old:
+                self._set(name, [*old, doubt])  # only items were added
+            else:
+                self._set(name, [doubt])
 
     def _pipeline(self) -> None:
         self._command()
@@ -133,15 +153,11 @@ class Script(Scanner):
     def _compound(self, opener: str) -> None:
         match opener:
             case "if":
-                untaken, end = YES, "elif"
-                while end in ("elif", "else"):
-                    truth = self.truth if end == "elif" and self.block() else YES
-                    with self._branch(min(untaken, truth)):
-                        end = self.block()
-                    untaken = min(untaken, 1 - truth)
+                self._if()
             case "while" | "until":
                 self.block()
-                with self._branch(min(self.truth if opener == "while" else 1 - self.truth, MAYBE)):
+                enters = self.truth if opener == "while" else 1 - self.truth
+                with self._branch(min(enters, MAYBE)):
                     self.block()
             case "for":
                 self._loop()
@@ -163,18 +179,38 @@ class Script(Scanner):
                 with self._branch(YES, lasting=opener == "{"):
                     self.block()
 
+    def _if(self) -> None:
+        untaken = YES  # whether no earlier branch was taken
+        end = "elif"
+        while end in ("elif", "else"):
+            truth = YES
+            if end == "elif" and self.block():  # that block is the condition
+                truth = self.truth
+            with self._branch(min(untaken, truth)):
+                end = self.block()
+            untaken = min(untaken, 1 - truth)
+
     def _loop(self) -> None:
         name, *items = self._words() or [""]
-        items = items[1:] if items else self.variables["@"] if name else [unknown("form")]
+        if items:
+            items = items[1:]  # the first word is "in"
+        elif name:
+            items = self.variables["@"]
+        else:  # as in for ((...))
+            items = [unknown("form")]
         self.block()
+        taken = YES if items else NO
         if len(items) > 1:
-            self.reading.notes.append(said("loop", name=UNKNOWN.sub("...", name)))
-        with self._branch(NO if not items else YES if len(items) == 1 else MAYBE):
+            taken = MAYBE
+            shown = UNKNOWN.sub("...", name)
+            self.reading.notes.append(f"In the loop, ${shown} takes only its first value.")
+        with self._branch(taken):
             self.variables[name] = items[:1]
             self.block()
 
     def _case(self) -> None:
-        subject, untaken = whole(self.word() or ""), YES
+        subject = whole(self.word() or "")
+        untaken = YES
         self.take(rf"{LINES}in")
         while patterns := self.take(rf"{LINES}(?!esac)\(?([^)\n]*)\)"):
             choices = [each.strip(" \"'") for each in patterns[1].split("|")]
@@ -193,7 +229,9 @@ class Script(Scanner):
                 return combine(self._test(words[:at]), self._test(words[at + 1 :]))
         self.reading.assumed |= set(re.findall(r"\0unset:(\w+)\0", "".join(words)))
         words = [re.sub(r"\0unset:\w+\0", "", word) for word in words]
-        match [] if "\0" in "".join(words) else words:
+        if "\0" in "".join(words):
+            return MAYBE
+        match words:
             case ["!", *rest] if 0 < len(rest) < 4:
                 return 1 - self._test(rest)
             case [text] | ["-n", text]:
@@ -208,57 +246,77 @@ class Script(Scanner):
 
     def _next(self) -> str:
         """The next word, or else the sign that stands in its place."""
-        return self.taken(".") if (word := self.word()) is None else word
+        word = self.word()
+        return self.taken(".") if word is None else word
 
     def _words(self) -> list[str]:
         return [part for word in iter(self.word, None) for part in split(word)]
 
     def _assignment(self) -> str | None:
         """Follow NAME=word, NAME+=word or NAME=(words), and return the name."""
-        if not (start := self.take(rf"{BLANK}([A-Za-z_]\w*)(\[[^]\n]*\])?(\+?)=(\(?)")):
+        start = self.take(rf"{BLANK}([A-Za-z_]\w*)(\[[^]\n]*\])?(\+?)=(\(?)")
+        if not start:
             return None
         name, index, adds, array = start.groups()
         items = [] if array else [whole(self.joined())]
-        items = [unknown("form")] if index else items
+        if index:
+            items = [unknown("form")]
         while array and not self.take(rf"{LINES}(?:\)|\Z)"):
             self.take(LINES)
             items += split(self._next())
         old = self.variables.get(name, []) if adds or index else []
         self.reading.spend(sum(map(len, old)))
-        self._set(name, old + items if array or index else ["".join(old[:1] + items), *old[1:]])
+        if array or index:
+            self._set(name, old + items)
+        else:
+            self._set(name, ["".join(old[:1] + items), *old[1:]])
         return name
 
     def _set(self, name: str, items: list[str]) -> None:
         overruled = name in self.reading.given and "\0" in "".join(items)
         self.variables[name] = [self.reading.given[name]] if overruled else items
         self.reading.remember(name, *items)
-        self.exported |= {name} if self.exports_all else set()
+        if self.exports_all:
+            self.exported.add(name)
+
+    def _declaration(self, builtin: str, options: str) -> None:
+        """Follow the rest of a command such as `export A=1 B` or `local -x C`."""
+        before = dict(self.variables)
+        is_local = builtin not in ("export", "readonly") and "g" not in options
+        while (word := self._assignment() or self.word()) is not None:
+            name, equals, value = whole(word).partition("=")
+            if is_local and self.reached:
+                self.hidden.setdefault(name, (before.get(name), name in self.exported))
+            if equals:
+                self._set(name, [value])
+            if builtin == "export" or "x" in options:
+                self.exported.add(name)
 
     def _simple(self) -> None:
-        line, before, self.truth = self.line, dict(self.variables), YES
-        self.reading.spend(len(before))
+        """Follow a command that holds no other, with the assignments before it."""
+        line = self.line
+        self.truth = YES
+        self.reading.spend(len(self.variables))
         if declared := self.take(r"(export|declare|typeset|local|readonly)((?: +-\w+)*) "):
-            while (name := self._assignment() or self.word()) is not None:
-                name, equals, value = whole(name).partition("=")
-                is_local = declared[1] not in ("export", "readonly") and "g" not in declared[2]
-                if is_local and self.reached:
-                    self.hidden.setdefault(name, (before.get(name), name in self.exported))
-                if equals:
-                    self._set(name, [value])
-                if declared[1] == "export" or "x" in declared[2]:
-                    self.exported.add(name)
+            self._declaration(*declared.groups())
             return
+        before = dict(self.variables)
         names = self.exported.union(iter(self._assignment, None))
-        env = {n: "".join(self.variables.get(n, [unknown("unset", n)])[:1]) for n in sorted(names)}
+        env = {}
+        for name in sorted(names):
+            items = self.variables.get(name, [unknown("unset", name)])
+            env[name] = items[0] if items else ""
         others = [name for name in self.variables if name not in names]
         command = Command([], env, "".join(self.variables["PWD"]), line, "", self.reached, others)
-        after, self.variables = self.variables, before  # the words do not see these assignments
+        after = self.variables
+        self.variables = before  # the words do not see these assignments
         target = self._redirected(command)
         if not command.words:
             self.variables = after
         elif command.words[0] in ("cat", "tee") and command.stdin:
             path = command.path(target or command.words[-1])
-            self.reading.written |= {path: command.stdin} if self.reached else {}
+            if self.reached:
+                self.reading.written[path] = command.stdin
         else:
             self._follow(command)
 
@@ -281,19 +339,20 @@ class Script(Scanner):
     def _heredoc(self, strips: str, quoted: str, tag: str) -> str:
         """Take a heredoc's lines out of the text, and return them."""
         rest = rf"(?:\\\n|[^\n])*+\n?(.*?)(?:^[ \t]*{tag}[ \t]*$|\Z)"
-        found = re.compile(rest, re.DOTALL | re.MULTILINE).match(self.text, self.at)
-        assert found
-        blank = re.sub(".", " ", self.text[found.start(1) : found.end()])
+        match = re.compile(rest, re.DOTALL | re.MULTILINE).match(self.text, self.at)
+        assert match
+        blank = re.sub(".", " ", self.text[match.start(1) : match.end()])
         self.reading.spend(len(self.text) // 100)
-        self.text = self.text[: found.start(1)] + blank + self.text[found.end() :]
-        body = re.sub(r"(?m)^\t+", "", found[1]) if strips else found[1]
+        self.text = self.text[: match.start(1)] + blank + self.text[match.end() :]
+        body = re.sub(r"(?m)^\t+", "", match[1]) if strips else match[1]
         lines = Scanner(body, self.variables, self.reading)
         return body if quoted else whole(lines.until("", "heredoc"))
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
         """Follow a function's body, and then put back what its local variables hid."""
-        outer, self.hidden = self.hidden, {}
+        outer = self.hidden
+        self.hidden = {}
         yield
         for name, (items, was_exported) in self.hidden.items():
             self.variables.pop(name, None)
@@ -304,12 +363,17 @@ class Script(Scanner):
         self.hidden = outer
 
     def _call(self, name: str, arguments: list[str]) -> None:
+        """Follow a function's body, and then come back to this place."""
         outer = self.text, self.at, self.variables["@"], self.sure, self.returned, self.status
-        (self.text, self.at), self.variables["@"] = self.functions[name], arguments
-        self.sure, self.returned, self.status = YES, NO, None
+        self.text, self.at = self.functions[name]
+        self.variables["@"] = arguments
+        self.sure = YES
+        self.returned = NO
+        self.status = None
         with self._scope():
             self._command()
-        self.truth = self.truth if self.status is None else self.status
+        if self.status is not None:
+            self.truth = self.status
         self.text, self.at, self.variables["@"], self.sure, self.returned, self.status = outer
 
     def _follow(self, command: Command) -> None:
@@ -348,4 +412,4 @@ class Script(Scanner):
                 self.truth = NO
             case [name, *_] if name not in TABLES["harmless"]:
                 self.truth = YES if name in TABLES["succeeding"] else MAYBE
-                self.found.append(command)
+                self.commands.append(command)

@@ -1,4 +1,4 @@
-# What the import knows of shells, Docker and vLLM, and what it says.
+# What the import knows of shells, Docker and vLLM.
 
 # Programs that start the rest of their line. Those in `wrappers` are listed as left out.
 quiet_wrappers: [command, env, exec, nohup, setsid, stdbuf, time]
@@ -65,50 +65,10 @@ spelt_out: [
   tensor-parallel-size, tokenizer, tokenizer-mode,
 ]
 
-# What an imported profile measures. A length over its max-model-len is dropped.
+# What an imported profile measures, with the experiments that are installed. A length
+# over its max-model-len is dropped.
 experiments:
   needle: {lengths: [2048, 8192, 32768]}
   audit: {enabled: true}
   load: {streams: [1, 4]}
 timeouts: {start_timeout_s: 1h, health_timeout_s: 10min, stop_timeout_s: 2min}
-
-# Why a value cannot be known.
-unknown:
-  unset: "${name} is not set in the file. Give it with --var {name}=VALUE"
-  branch: >-
-    ${name} depends on a condition that only running the file would decide. Give it with
-    --var {name}=VALUE
-  output: it needs a command's output, and nothing is run
-  form: it uses a form of the shell that is not read
-  placeholder: it is a placeholder in the source
-
-sentences:
-  key: it is or holds a key. Export keys, such as VLLM_API_KEY and HF_TOKEN, when you run
-  wrapper: the workbench starts vLLM itself
-  stray: it belongs to no flag
-  broken: it starts with a flag, so the line before it lacks a backslash at its end
-  unexported: it is set and not exported, so vLLM does not get it
-  others: they are not run, and the files that they name are not read
-  another: it starts another server. Import that one with --pick {number}
-  replaced: vLLM drops it, since a dotted flag replaces it whole. Add its keys if you want both
-  config_equals: vLLM ignores --config=FILE. Write --config FILE
-  one_name: a profile has one served name
-  model: "{why}. Set model.dir, which is a placeholder for now"
-  host: >-
-    the source listens on {host}, and the profile only on 127.0.0.1. To open it, set engine.host
-    and export VLLM_API_KEY
-  image: >-
-    it is not pinned by digest, so the profile starts this machine's own vLLM. Run it inside the
-    image, or set engine.launcher to compose and stack.image to NAME@sha256:...
-  mounts: only the model is mounted. patches.files takes files that replace vLLM's
-  options: the workbench starts a container with options of its own, or none
-  entrypoint: it is not read, and is taken to run `vllm serve` with the command's words
-  assumed: "These are taken as not set: {names}. Give a value with --var NAME=VALUE."
-  home: ~ and $HOME stand for {home}.
-  loop: "In the loop, ${name} takes only its first value."
-  moved: "The path {old} became {new}."
-  mounted: "The path {old} is in a mount that the profile's container does not have."
-  inside: "The model's path {path} is inside the container. Outside it, set model.dir."
-  download: "{id} is downloaded into the workbench's cache. Set model.dir to use your own copy."
-  offline: "{id} is not downloaded, and the engine runs offline. Name a folder that holds it."
-  config_false: "vLLM 0.20 ignores false in a config file. Here it turns {flag} off."

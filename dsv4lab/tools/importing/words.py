@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from dsv4lab.errors import BadInput
-from dsv4lab.tools.importing.reading import Reading, said, unknown
+from dsv4lab.tools.importing.reading import Reading, unknown
 
 # Outside quotes; in double quotes; in a heredoc; in a value of a compose file.
 Mode = Literal["bare", "quoted", "heredoc", "compose"]
@@ -25,6 +25,7 @@ QUOTES = {'"': '"', "\u201c": "\u201d", "'": "'", "\u2018": "\u2019"}
 
 
 def split(word: str) -> list[str]:
+    """The words that the shell makes of one, where a variable outside quotes had spaces."""
     return [part.replace(KEPT, "") for part in re.split(f"(?s){GAP}.", word) if part]
 
 
@@ -35,6 +36,8 @@ def whole(word: str) -> str:
 
 @dataclass
 class Scanner:
+    """Reads words from `text`, and moves `at` past what it has read."""
+
     text: str
     variables: dict[str, list[str]]  # each is an array, as in bash
     reading: Reading
@@ -45,27 +48,29 @@ class Scanner:
         return self.text.count("\n", 0, self.at) + 1
 
     def take(self, pattern: str) -> re.Match[str] | None:
-        if found := re.compile(pattern, re.DOTALL).match(self.text, self.at):
-            self.at = found.end()
-        return found
+        """Move past this pattern, if it comes next."""
+        if match := re.compile(pattern, re.DOTALL).match(self.text, self.at):
+            self.at = match.end()
+        return match
 
     def taken(self, pattern: str) -> str:
-        return found[0] if (found := self.take(pattern)) else ""
+        match = self.take(pattern)
+        return match[0] if match else ""
 
     def word(self) -> str | None:
         """The next word, not yet split. None at an operator or the end of the line."""
         self.take(rf"(?:[{SPACES}]|{CONTINUED})*+(?:#[^\n]*)?")
         start = self.at
-        found = self.joined()
-        return found if self.at > start else None
+        text = self.joined()
+        return text if self.at > start else None
 
     def joined(self) -> str:
         """What follows here without a space."""
-        found = self._home() if self.take(r"~(?![^/\s])") else ""
-        found += self.until(f"{SPACES}\n;&|()<>", "bare")
+        text = self._home() if self.take(r"~(?![^/\s])") else ""
+        text += self.until(f"{SPACES}\n;&|()<>", "bare")
         while self.take(PLACEHOLDER):
-            found += unknown("placeholder") + self.until(f"{SPACES}\n;&|()<>", "bare")
-        return found
+            text += unknown("placeholder") + self.until(f"{SPACES}\n;&|()<>", "bare")
+        return text
 
     def until(self, ends: str, mode: Mode) -> str:
         pieces = []
@@ -78,13 +83,14 @@ class Scanner:
         """The text up to a closing quote or bracket. With no mode it is taken as it is."""
         start = self.at
         with self.reading.nested():
-            found = self.until(closer, mode) if mode else self.taken(f"[^{closer}]*")
+            text = self.until(closer, mode) if mode else self.taken(f"[^{closer}]*")
         if not self.take(re.escape(closer)):
             self.at = start
             raise BadInput(f"Line {self.line} opens a quote or a bracket, and no {closer} ends it.")
-        return found
+        return text
 
     def _piece(self, mode: Mode, ends: str) -> str:
+        """The next piece of a word: plain text, an expansion, an escape or a quotation."""
         if plain := self.take(r"[\w/.,:=-]+"):
             return plain[0]
         if self.take(r"\$\$"):
@@ -105,15 +111,17 @@ class Scanner:
         if mode == "bare" and (escaped := self.take(r"\$'((?:[^\\']|\\[\\'\"nt])*+)'")):
             letters = {"n": "\n", "t": "\t"}
             return KEPT + re.sub(r"\\(.)", lambda each: letters.get(each[1], each[1]), escaped[1])
-        char, self.at = self.text[self.at], self.at + 1
-        if char in {"bare": QUOTES, "quoted": '"'}.get(mode, ""):
+        char = self.text[self.at]
+        self.at += 1
+        opens_a_quote = (mode == "bare" and char in QUOTES) or (mode == "quoted" and char == '"')
+        if opens_a_quote:
             inside = self._closed(QUOTES[char], "quoted" if char in '"\u201c' else None)
             return "" if inside == NO_WORDS else KEPT + inside
         return GAP + char if mode == "bare" and char.isspace() else char
 
     def _home(self) -> str:
         if "HOME" not in self.variables:
-            self.reading.notes.append(said("home", home=Path.home()))
+            self.reading.notes.append(f"~ and $HOME stand for {Path.home()}.")
         return "".join(self.variables.get("HOME", [str(Path.home())]))
 
     def _variable(self, mode: Mode) -> str:
@@ -122,29 +130,46 @@ class Scanner:
         if not braced and self.take(r"\{"):
             self._closed("}", mode)
             return unknown("form")
-        name, index, colon, how = braced.groups() if braced else (self.taken(NAME), "", "", "")
-        other = self._closed("}", mode) if braced else ""
-        items = self.variables.get(name)
-        if name == "HOME":
-            items = [self._home()]
-        elif name in ("@", "*", "#") or re.fullmatch(r"[1-9]\d?", name):
-            items = [str(len(self.variables["@"]))] if name == "#" else self.variables["@"]
-            index = str(int(name) - 1) if name.isdecimal() else name.strip("#")
-        if items and index not in ("@", "*"):
-            items = items[int(index or 0) :][:1]
+        if braced:
+            name, index, colon, how = braced.groups()
+            other = self._closed("}", mode)
+        else:
+            name = self.taken(NAME)
+            index = colon = how = other = ""
+        items, index = self._items(name, index)
         if how and not items:
             self.reading.assumed.add(name)
         present = bool(items and (any(items) or not colon))
         if how == "+" and "\0" not in "".join(items or ()):
             return other if present else ""
         if how in ("-", "=") and not present:
-            self.variables |= {name: [whole(other)]} if how == "=" else {}
+            if how == "=":
+                self.variables[name] = [whole(other)]
             return other
         if not items:
             return NO_WORDS if items == [] and index in ("@", "*") else unknown("unset", name)
         if mode == "bare":
             return re.sub(r"[ \t\n]", rf"{GAP}\g<0>", " ".join(items))
         return f"{GAP} ".join(KEPT + item for item in items) if index == "@" else " ".join(items)
+
+    def _items(self, name: str, index: str | None) -> tuple[list[str] | None, str | None]:
+        """A variable's items at an index, or None if it is not set. $@ and $1 imply their index."""
+        items = self.variables.get(name)
+        if name == "HOME":
+            items = [self._home()]
+        elif name == "#":
+            items = [str(len(self.variables["@"]))]
+            index = ""
+        elif name in ("@", "*"):
+            items = self.variables["@"]
+            index = name
+        elif re.fullmatch(r"[1-9]\d?", name):
+            items = self.variables["@"]
+            index = str(int(name) - 1)
+        if items and index not in ("@", "*"):
+            first = int(index or 0)
+            items = items[first : first + 1]
+        return items, index
 
     def _product(self, text: str) -> str:
         """The value of $((256 * 1024)). Other arithmetic is not read."""

@@ -10,9 +10,11 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from dsv4lab import experiments
 from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json
 from dsv4lab.base.typed import values
+from dsv4lab.model import is_v4
 from dsv4lab.profile import flags
 from dsv4lab.profile.fields import PINNED_IMAGE
 from dsv4lab.profile.flags import FLAG_PARSERS
@@ -20,7 +22,7 @@ from dsv4lab.profile.schema import Engine
 from dsv4lab.tools.importing import arguments
 from dsv4lab.tools.importing.launches import Launch
 from dsv4lab.tools.importing.places import Places
-from dsv4lab.tools.importing.reading import TABLES, Reading, said, unknown, why_unknown
+from dsv4lab.tools.importing.reading import IS_A_SECRET, TABLES, Reading, unknown, why_unknown
 
 NO_MODEL = "/path/to/the/model"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -45,55 +47,89 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def as_yaml(data: Json) -> str:
-    plain = json.loads(text := json.dumps(data, ensure_ascii=False))
+    text = json.dumps(data, ensure_ascii=False)
+    plain = json.loads(text)
     readable = not ALTERED.search(text)
     return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=readable, width=1000)
 
 
 def settings(launch: Launch, reading: Reading) -> Json:
     """The settings that start the same server. They extend nothing and read no variable."""
-    places, groups = Places(launch, reading), arguments.grouped(launch.command.words, reading)
-    named = [taken[0] for flag, taken in groups if flag == "--config" and taken]
-    if config := places.config(named[0]) if named else launch.config:
+    places = Places(launch, reading)
+    groups = arguments.grouped(launch.command.words, reading)
+    config_names = [taken[0] for flag, taken in groups if flag == "--config" and taken]
+    config = places.config(config_names[0]) if config_names else launch.config
+    if config:
         groups = [*arguments.of_config(config, reading), *groups]  # the command's own flags win
     given = arguments.read(groups, reading)
     image = str((launch.service or {}).get("image"))
     pinned = bool(re.fullmatch(PINNED_IMAGE, image))
     data: Json = {"model": _model(given, places, reading)}
     data["engine"] = _engine(given, places, pinned, reading)
-    data |= {"stack": {"image": image}} if pinned else {}
+    if pinned:
+        data["stack"] = {"image": image}
     _report(places, data["engine"], reading)
-    limit = Engine(flags=data["engine"]["flags"]).max_model_len or math.inf
-    lengths = [n for n in TABLES["experiments"]["needle"]["lengths"] if n <= limit]
-    is_v4 = bool(re.search("deepseek.?v4", json.dumps(data), re.IGNORECASE))
-    data |= TABLES["experiments"] | {"canary": {"enabled": is_v4}, "needle": {"lengths": lengths}}
-    return data | ({"gates": {"warmup_tokens": 128}} if limit < 1024 else {})
+    return data | _experiments(data)
+
+
+def _experiments(server: Json) -> Json:
+    """What the profile measures on this server, with the experiments that are installed."""
+    limit = Engine(flags=server["engine"]["flags"]).max_model_len or math.inf
+    sections = dict(TABLES["experiments"])
+    sections["needle"] = {"lengths": [n for n in sections["needle"]["lengths"] if n <= limit]}
+    # No config is at hand. The model's path, its served name or a flag may name it.
+    sections["canary"] = {"enabled": is_v4({}, name=json.dumps(server))}
+    installed = {section.section for section in experiments.sections()}
+    sections = {name: section for name, section in sections.items() if name in installed}
+    if limit < 1024:
+        sections["gates"] = {"warmup_tokens": 128}
+    return sections
 
 
 def _engine(given: Json, places: Places, pinned: bool, reading: Reading) -> Json:
-    launch, port = places.launch, places.port(_first(given.pop("port", None)) or "8000")
-    engine: Json = {"launcher": "compose"} if pinned else {}
-    engine |= {"python": launch.python} if launch.python else {}
-    number = values.count(port) if _valid("--port", {"port": port}, reading) else 8000
-    engine |= {"entry": launch.entry, "port": number, "flags": {}, "env": {}, **TABLES["timeouts"]}
+    launch = places.launch
+    engine: Json = {}
+    if pinned:
+        engine["launcher"] = "compose"
+    if launch.python:
+        engine["python"] = launch.python
+    engine["entry"] = launch.entry
+    port = places.port(_first(given.pop("port", None)) or "8000")
+    engine["port"] = values.count(port) if _valid("--port", {"port": port}, reading) else 8000
     host = _first(given.pop("host", None)) or "every address"
     if host not in ("127.0.0.1", "localhost"):
-        reading.leave("--host", said("host", host=host))
+        reading.leave(
+            "--host",
+            f"the source listens on {host}, and the profile only on 127.0.0.1. To open it, set "
+            "engine.host and export VLLM_API_KEY",
+        )
+    engine["flags"] = _flags(given, places, pinned, reading)
+    engine["env"] = _variables(places, pinned, reading)
+    return engine | dict(TABLES["timeouts"])
+
+
+def _flags(given: Json, places: Places, pinned: bool, reading: Reading) -> Json:
+    kept = {}
     for name, taken in given.items():
-        value = _without_keys(f"--{name}", _typed(name, taken), reading)
+        value = _without_secrets(f"--{name}", _typed(name, taken), reading)
         value = files.map_text(value, lambda text: places.carried(text, pinned))
         if isinstance(value, dict) and not _reads_back(value):
             value = json.dumps(value)
         if value is not None and _valid(f"--{name}", {"flags": {name: value}}, reading):
-            engine["flags"][name] = value
-    for name, value in launch.command.env.items():
-        if privacy.is_secret(name) or reading.holds_a_key(name, value):
-            reading.leave(name, said("key"))
+            kept[name] = value
+    return kept
+
+
+def _variables(places: Places, pinned: bool, reading: Reading) -> dict[str, str]:
+    kept = {}
+    for name, value in places.launch.command.env.items():
+        if privacy.is_secret(name) or reading.holds_a_secret(name, value):
+            reading.leave(name, IS_A_SECRET)
         elif why := why_unknown(name + value):
             reading.leave(name, why)
         elif _valid(name, {"env": {name: value}}, reading):
-            engine["env"][name] = places.carried(value, pinned)
-    return engine
+            kept[name] = places.carried(value, pinned)
+    return kept
 
 
 def _first(taken: object) -> str | None:
@@ -101,30 +137,53 @@ def _first(taken: object) -> str | None:
 
 
 def _model(given: Json, places: Places, reading: Reading) -> Json:
-    launch, named = places.launch, _first(given.pop("model", None)) or ""
-    names = given.pop("served-model-name", None)
-    if isinstance(names, list) and names[1:]:
-        reading.leave("The later names of --served-model-name", said("one_name"))
-    path, here = places.on_host(named), Path(launch.command.folder, named)
+    launch = places.launch
+    named = _first(given.pop("model", None)) or ""
+    served_names = given.pop("served-model-name", None)
+    if isinstance(served_names, list) and len(served_names) > 1:
+        reading.leave("The later names of --served-model-name", "a profile has one served name")
+    path = places.on_host(named)
+    here = Path(launch.command.folder, named)
     is_here = launch.service is None and os.path.isdir(here)  # noqa: PTH112
     on_a_hub = path == named and HUB_ID.fullmatch(named) and not is_here
-    path = str(here) if path == named and not on_a_hub else path
-    why = why_unknown(path.replace("$", unknown("form")))  # a profile would fill that in
-    why = said("key") if not why and reading.holds_a_key("model", named) else why
-    if why or not named:
-        reading.leave("The model", said("model", why=why or "the source names none"))
-        model, named = {"dir": NO_MODEL}, ""
+    if path == named and not on_a_hub:
+        path = str(here)
+    model: Json
+    if why := _why_no_model(named, path, reading):
+        reading.leave("The model", f"{why}. Set model.dir, which is a placeholder for now")
+        model = {"dir": NO_MODEL}
+        named = ""
     elif on_a_hub:
-        scope = launch.command.env.get("VLLM_USE_MODELSCOPE", "").lower() in ("true", "1")
-        model = {"source": "modelscope" if scope else "huggingface", "id": named}
-        model |= {"revision": revision} if (revision := _first(given.get("revision"))) else {}
-        reading.notes.append(said("download", id=named))
+        model = _hub_model(named, _first(given.get("revision")), launch.command.env)
+        reading.notes.append(
+            f"{named} is downloaded into the workbench's cache. Set model.dir to use your own copy."
+        )
     else:
         model = {"dir": path}
         if launch.service is not None and not places.mounted(named):
-            reading.notes.append(said("inside", path=path))
-    served = _without_keys("--served-model-name", _first(names) or named, reading)
-    return model | ({"served_name": served} if served else {}) | {"from_variables": False}
+            reading.notes.append(
+                f"The model's path {path} is inside the container. Outside it, set model.dir."
+            )
+    if served := _without_secrets("--served-model-name", _first(served_names) or named, reading):
+        model["served_name"] = served
+    return model | {"from_variables": False}
+
+
+def _why_no_model(named: str, path: str, reading: Reading) -> str | None:
+    """Why the profile cannot name the model as the source does."""
+    if why := why_unknown(path.replace("$", unknown("form"))):  # a profile would fill $NAME in
+        return why
+    if reading.holds_a_secret("model", named):
+        return IS_A_SECRET
+    return None if named else "the source names none"
+
+
+def _hub_model(name: str, revision: str | None, env: dict[str, str]) -> Json:
+    uses_modelscope = env.get("VLLM_USE_MODELSCOPE", "").lower() in ("true", "1")
+    model = {"source": "modelscope" if uses_modelscope else "huggingface", "id": name}
+    if revision:
+        model["revision"] = revision
+    return model
 
 
 def _typed(name: str, taken: Any) -> Any:
@@ -148,18 +207,19 @@ def _reads_back(mapping: Json) -> bool:
     return json.dumps(stripped) == json.dumps(mapping)
 
 
-def _without_keys(name: str, value: Any, reading: Reading) -> Any:
-    """A value without its keys. None where it is one."""
+def _without_secrets(name: str, value: Any, reading: Reading) -> Any:
+    """A value without its secrets. None where it is one."""
     if isinstance(value, dict):
-        kept = {k: _without_keys(f"{name}.{k}", v, reading) for k, v in value.items()}
+        kept = {k: _without_secrets(f"{name}.{k}", v, reading) for k, v in value.items()}
         return {key: item for key, item in kept.items() if item is not None or value[key] is None}
-    if reading.holds_a_key(name.rpartition(".")[2], value):
-        reading.leave(name, said("key"))
+    if reading.holds_a_secret(name.rpartition(".")[2], value):
+        reading.leave(name, IS_A_SECRET)
         return None
     return value
 
 
 def _valid(what: str, engine: Json, reading: Reading) -> bool:
+    """Whether a profile takes these settings of its engine. If not, `what` is left out."""
     try:
         Engine.model_validate(engine)
     except ValidationError as error:
@@ -174,16 +234,28 @@ def _report(places: Places, engine: Json, reading: Reading) -> None:
     for what, why in launch.left_out:
         reading.leave(what, why)
     for name in filter(ENGINE_VARIABLE.fullmatch, launch.command.unexported):
-        reading.leave(name, said("unexported"))
-    service, own = launch.service or {}, engine["flags"]
+        reading.leave(name, "it is set and not exported, so vLLM does not get it")
+    service = launch.service or {}
     if service.get("image") and "launcher" not in engine:
-        reading.leave(f"The image {service['image']}", said("image"))
+        reading.leave(
+            f"The image {service['image']}",
+            "it is not pinned by digest, so the profile starts this machine's own vLLM. Run it "
+            "inside the image, or set engine.launcher to compose and stack.image to "
+            "NAME@sha256:...",
+        )
     if places.mounts:
         names = ", ".join(Path(target).name for target in places.mounts)
-        reading.leave(f"The mounts of {names}", said("mounts"))
+        why = "only the model is mounted. patches.files takes files that replace vLLM's"
+        reading.leave(f"The mounts of {names}", why)
     if options := ", ".join(key for key in service if key not in READ):
-        reading.leave(f"The container's {options}", said("options"))
-    drafter = files.section(own, "speculative-config").get("model")
-    for other in map(str, (own.get("tokenizer"), own.get("spec-model"), drafter)):
+        why = "the workbench starts a container with options of its own, or none"
+        reading.leave(f"The container's {options}", why)
+    drafter = files.section(engine["flags"], "speculative-config").get("model")
+    for other in map(
+        str, (engine["flags"].get("tokenizer"), engine["flags"].get("spec-model"), drafter)
+    ):
         if "/" in other and HUB_ID.fullmatch(other):
-            reading.notes.append(said("offline", id=other))
+            reading.notes.append(
+                f"{other} is not downloaded, and the engine runs offline. "
+                "Name a folder that holds it."
+            )
