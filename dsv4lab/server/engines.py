@@ -1,4 +1,10 @@
-"""The kinds of engine: each one's command line, its interpreter, and the GPUs that it runs on."""
+"""The kinds of engine: each one's command line, its interpreter, and the GPUs that it runs on.
+
+Opening a profile that has `releases` looks for the interpreter, and must load little. So the
+modules for weights and GPUs are imported where they are used.
+"""
+
+from __future__ import annotations
 
 import functools
 import json
@@ -9,15 +15,17 @@ import shutil
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json, expand
 from dsv4lab.errors import Failed
 from dsv4lab.profile.schema import Engine, Profile
-from dsv4lab.server import installing, launcher, weights
-from dsv4lab.server.machine import gpus as machine_gpus
+from dsv4lab.server import installing, launcher
 from dsv4lab.server.machine import packages
-from dsv4lab.server.machine.gpus import Gpu
+
+if TYPE_CHECKING:
+    from dsv4lab.server.machine.gpus import Gpu
 
 USUAL_PLACES = ("/opt/venv/bin", "/opt/conda/bin", "/usr/local/bin", "/usr/bin")
 OWN_BIN = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None  # the workbench's
@@ -50,6 +58,8 @@ def label(profile: Profile) -> str:
 
 def served_name(profile: Profile) -> str:
     """The name that a request gives as its model."""
+    from dsv4lab.server import weights
+
     if ENGINES[profile.engine.kind].named_by_folder:
         return str(weights.tree_location(profile.model))
     return profile.model.served_name or weights.title(profile.model)
@@ -170,11 +180,13 @@ def gpus(python: str | None) -> list[Gpu]:
     """The GPUs that this interpreter could use. Importing torch is the slow, last resort."""
     if python and str(describe(python).get("torch")).endswith("+cpu"):
         return []
+    from dsv4lab.server.machine import gpus as machine_gpus
+
     cards, _ = machine_gpus.find()
     has_an_architecture = any(card.architecture for card in cards)
     if python and not has_an_architecture and Path("/dev/kfd").exists():
         by_torch = packages.ask_torch(python, timeout_s=120).json() or {}
-        return [Gpu(**card) for card in by_torch.get("gpus", ())] or cards
+        return [machine_gpus.Gpu(**card) for card in by_torch.get("gpus", ())] or cards
     return cards
 
 
@@ -208,6 +220,8 @@ def gpu_memory(engine: Engine) -> list[tuple[int, int]]:
     """The used and total bytes of each card that the engine runs on."""
     if not gpus(find(engine)):
         return []
+    from dsv4lab.server.machine import gpus as machine_gpus
+
     cards = its_gpus(engine, machine_gpus.in_use())
     return [(c.used_bytes, c.total_bytes) for c in cards if c.used_bytes and c.total_bytes]
 

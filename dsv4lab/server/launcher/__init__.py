@@ -5,7 +5,6 @@ launcher.load(profile).describe()   # the form's behaviour. base.py lists all of
 """
 
 import pkgutil
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from dsv4lab.errors import BadInput
@@ -16,27 +15,31 @@ if TYPE_CHECKING:
     from dsv4lab.server.launcher.ours import OurLauncher
 
 
-@dataclass(frozen=True)
 class Form:
-    launcher: str  # its class, in this folder
+    launcher: str  # the class that has its behaviour, in this folder
     starts_server: bool  # the workbench starts it, and so can restart it with other settings
     is_on_this_machine: bool  # its interpreter, files and variables are this machine's
     why_no_interpreter: str | None = None
 
 
-NATIVE = Form("native:Native", starts_server=True, is_on_this_machine=True)
-COMPOSE = Form(
-    "compose:Compose",
-    starts_server=True,
-    is_on_this_machine=False,
-    why_no_interpreter="The engine runs in a container, whose packages are not looked at.",
-)
-EXTERNAL = Form(
-    "external:External",
-    starts_server=False,
-    is_on_this_machine=False,
-    why_no_interpreter="The server is someone else's, so there is no engine here to look at.",
-)
+class Native(Form):
+    launcher = "native:NativeLauncher"
+    starts_server = True
+    is_on_this_machine = True
+
+
+class Compose(Form):
+    launcher = "compose:ComposeLauncher"
+    starts_server = True
+    is_on_this_machine = False
+    why_no_interpreter = "The engine runs in a container, whose packages are not looked at."
+
+
+class External(Form):
+    launcher = "external:ExternalLauncher"
+    starts_server = False
+    is_on_this_machine = False
+    why_no_interpreter = "The server is someone else's, so there is no engine here to look at."
 
 
 def of(profile: Profile) -> Form:
@@ -45,8 +48,8 @@ def of(profile: Profile) -> Form:
 
 def of_engine(engine: Engine) -> Form:
     if engine.kind == "external":
-        return EXTERNAL
-    return COMPOSE if engine.launcher == "compose" else NATIVE
+        return External()
+    return Compose() if engine.launcher == "compose" else Native()
 
 
 def load(profile: Profile) -> "Launcher":

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 UP = ("up", "--abort-on-container-exit", "--no-log-prefix", "--force-recreate")
 
 
-class Compose(OurLauncher):
+class ComposeLauncher(OurLauncher):
     @cached_property
     def _project(self) -> Project:
         from dsv4lab.server.stack import Project

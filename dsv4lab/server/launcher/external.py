@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 OF_THE_CLIENT = ("requests.", "model.served_name")  # these settings apply to any server
 
 
-class External(Launcher):
+class ExternalLauncher(Launcher):
     def describe(self) -> str:
         return f"# Nothing is launched: the server at {self.profile.engine.url} is someone else's."
 

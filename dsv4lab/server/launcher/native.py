@@ -32,7 +32,7 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the miniature is so small that a second
 TRACES = "traces"  # within the folder that the engine runs in
 
 
-class Native(OurLauncher):
+class NativeLauncher(OurLauncher):
     def checklist(self) -> Checklist:
         from dsv4lab.server.preflight import native
 
