@@ -56,8 +56,8 @@ def _first_choice(allowed):
 def right_calls():
     """For each question of the shipped suites, the tool's name and its arguments."""
     calls = {}
-    for suite in ("two_turn", "agent"):
-        for case in yaml.safe_load((SUITES / f"{suite}.yaml").read_text())["cases"].values():
+    for suite in (*SUITES.glob("two_turn.yaml"), *SUITES.glob("agent.yaml")):
+        for case in yaml.safe_load(suite.read_text())["cases"].values():
             ((name, allowed),) = case["call"].items()
             calls[case["ask"]] = name, _first_choice(allowed)
     return calls

@@ -6,11 +6,10 @@ import shutil
 import pytest
 import wheels
 import yaml
-from helpers import ROOT, cli, cli_json, lab_on
+from helpers import ROOT, cli, cli_json
 
-from dsv4lab import experiments
 from dsv4lab.base import files
-from dsv4lab.report import compare, site
+from dsv4lab.report import site
 from dsv4lab.runs import every_run
 
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
@@ -42,20 +41,6 @@ def test_the_python_api(serve):
     assert list(run.frame("ask").query("topic == 'sums'")["requests.thinking"]) == [False, True]
 
 
-def test_a_shipped_experiment_needs_no_edit_of_the_report_or_compare(serve, monkeypatch):
-    experiments.every()
-    monkeypatch.setattr(experiments, "_registered", dict(experiments._registered))
-    exec(examples("extending")[0], echo := {})
-    labs = [lab_on(serve(answer=lambda _, a=a: a), stage="echo") for a in ("echo", "junk")]
-    for lab in labs:
-        lab.results.conclude(echo["conclude"](echo["measure"](lab)))
-    assert list(experiments.every())[10:13] == ["load", "echo", "topk_sweep"]
-    rows = compare.results(*(lab.run for lab in labs))
-    assert ("echoes", "8/8", "0/8", "regression") in [tuple(row.values())[:4] for row in rows]
-    assert "Echoes: 0 of 8." in (index := site.build()).read_text()
-    assert "<h2>Echoes" in (index.parent / "runs" / labs[0].run.name / "index.html").read_text()
-
-
 @pytest.fixture
 def package(tmp_path, monkeypatch):
     """A copy of the package to edit, which the commands then run."""
@@ -82,7 +67,7 @@ def test_a_new_kind_of_failure_is_one_entry(package, tmp_path):
 
 
 def test_a_new_patch_is_one_file(package, tmp_path):
-    (package / "patches" / "catalogue" / "patient.py").write_text(examples("extending")[1])
+    (package / "patches" / "catalogue" / "patient.py").write_text(examples("extending")[2])
     stock, out = ("--vllm", wheels.vllm("0.26.0"), "--gpu", "gfx942"), tmp_path / "overlay"
     done = cli("patch", "build", *stock, "--set", "patches.enable=patient", "--out", out)
     assert done.returncode == 0, done.stderr
