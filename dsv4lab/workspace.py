@@ -50,7 +50,8 @@ def root() -> Path:
     """The nearest folder with params/ and notebooks/, above the current one or the notebook."""
     if home := _named("DSV4LAB_HOME"):
         return home
-    here, checkout = Path.cwd(), shipped("params").parent
+    here = Path.cwd()
+    checkout = shipped("params").parent
     for start in (here, *_running_notebooks()):
         nearest = next(filter(_is_workspace, (start, *start.parents)), None)
         if nearest and nearest != checkout.resolve():  # a workspace of the user's own comes first

@@ -72,14 +72,16 @@ class Lab:
         """The profile's server. It starts only when something has to be asked."""
         from dsv4lab.server.lifecycle import Server
 
-        return Server(self.run, self.profile, self.stage, self.keep_server)
+        server = Server(self.run, self.profile, self.stage, self.keep_server)
+        return cast(Server, vars(self).setdefault("backend", server))  # one, for every thread
 
     @cached_property
     def evidence(self) -> Evidence:
         """Which stored answers count, and the checks that every conclusion gets."""
         from dsv4lab.lab.evidence import Evidence
 
-        return Evidence(self.results, self.backend, self.ledger, is_read=self._run_was_named)
+        evidence = Evidence(self.results, self.backend, self.ledger, is_read=self._run_was_named)
+        return cast(Evidence, vars(self).setdefault("evidence", evidence))
 
     def __repr__(self) -> str:
         return f"<Lab: the stage {self.stage} of the run {self.run.name}>"

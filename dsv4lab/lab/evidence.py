@@ -10,10 +10,10 @@ from typing import Any
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.client.reply import is_final, server_fault
-from dsv4lab.conclusion import Conclusion, Sentence, as_sentence, clip, say
+from dsv4lab.client.reply import is_final
+from dsv4lab.conclusion import Conclusion, Sentence, as_sentence, say
+from dsv4lab.lab import request_checks
 from dsv4lab.lab.ledger import Ledger
-from dsv4lab.runs.records import UNJUDGED
 from dsv4lab.runs.results import Results
 from dsv4lab.server.lifecycle import Server
 from dsv4lab.verdicts import FAILED, Check
@@ -59,33 +59,25 @@ class Evidence:
         """A user's own conclusion. `holds` is the result of their own test, if they gave one."""
         requests = [record for record in self._in_view() if "outcome" in record]
         checks = [Check.fact(OWN_TEST, holds is not False)]
-        wrong = sum(map(_is_wrong, requests))
+        num_wrong = sum(map(request_checks.is_wrong, requests))
         if self.results.is_shipped:
-            checks.append(
-                Check.not_made(
-                    say("the stage's own checks"),
-                    say(
-                        "A sentence does not judge a shipped stage. Give the stage a name of "
-                        "your own."
-                    ),
-                )
+            why = say(
+                "A sentence does not judge a shipped stage. Give the stage a name of your own."
             )
-        elif wrong and holds is None:
-            checks = [
-                Check.not_made(
-                    OWN_TEST,
-                    say(
-                        "Of {total} answers, {count} were wrong. Say with passed= whether "
-                        "that passes.",
-                        count=wrong,
-                        total=len(requests),
-                    ),
-                )
-            ]
+            checks.append(Check.not_made(say("the stage's own checks"), why))
+        elif num_wrong and holds is None:
+            why = say(
+                "Of {total} answers, {count} were wrong. Say with passed= whether that passes.",
+                count=num_wrong,
+                total=len(requests),
+            )
+            checks = [Check.not_made(OWN_TEST, why)]
         if not requests and not self.results.is_shipped:
             why = say("This stage asked it nothing.")
             checks.append(Check.not_offered(say("the server's answers"), why))
-        return Conclusion([as_sentence(sentence)], checks=checks) + _of_requests(requests)
+        return Conclusion([as_sentence(sentence)], checks=checks) + request_checks.judge_form(
+            requests
+        )
 
     def _in_view(self) -> list[Any]:
         """What the lab's frame has: what this notebook asked, or else all of the stage's."""
@@ -94,9 +86,11 @@ class Evidence:
     def beside_an_experiment(self, holds: bool | None) -> Conclusion:
         """What a user adds to an experiment's conclusion: a test, and questions of their own."""
         checks = [Check.fact(OWN_TEST, False)] if holds is False else []
-        asked = self.ledger.records().values() if self.results.optional else ()
-        own = [record for record in asked if record["kind"] == "ask"]
-        return Conclusion([], checks=checks) + _of_requests(own)
+        conclusion = Conclusion([], checks=checks)
+        if self.results.optional:
+            asked = self.ledger.records().values()
+            conclusion += request_checks.judge_form([r for r in asked if r["kind"] == "ask"])
+        return conclusion
 
     def settle(self, conclusion: Conclusion) -> Json:
         """Add the checks of the evidence itself to a conclusion, and store it."""
@@ -105,19 +99,16 @@ class Evidence:
         cited = self._last_attempts(ids)
         # Rows that were made by hand name no record. They are taken to be of the stage's own kind.
         like = cited or [{"kind": self.results.stage, "id": None}]
-        added = _left_out(like, [record for record in self._in_view() if "id" in record])
+        added = request_checks.judge_left_out(
+            like, [record for record in self._in_view() if "id" in record]
+        )
 
         if how := self._other_server(conclusion, cited, asked):
-            added.checks.append(
-                Check.not_made(
-                    say("the answers"),
-                    say(
-                        "They are not all from the server as it is now: {how}. Run the "
-                        "notebook again.",
-                        how=how,
-                    ),
-                )
+            why = say(
+                "They are not all from the server as it is now: {how}. Run the notebook again.",
+                how=how,
             )
+            added.checks.append(Check.not_made(say("the answers"), why))
 
         used = asked | {record["id"]: record for record in cited}
         since = max(self.results.opened_at, self.results.concluded_at())
@@ -149,22 +140,22 @@ class Evidence:
             own = [record for record in unjudged if "settings" not in record]
             if any(self.stands(record, self._own_server) for record in own):
                 standing.append(failure)
-        found = Conclusion([])
+        added = Conclusion([])
         if standing:
             why = say(
                 "With other parameters, this server failed: {checks}. Go back to those, or "
                 'open the lab with run="new".',
                 checks=", ".join(dict.fromkeys(each["check"] for each in standing)),
             )
-            found.checks.append(Check.not_made(say("an earlier failure"), why))
+            added.checks.append(Check.not_made(say("an earlier failure"), why))
         new = [
             {"check": str(check.name), "parameters": parameters, "answers": check.answers}
             for check in conclusion.checks
             if check.verdict == FAILED and check.answers
         ]
         if standing or new:
-            found.facts["standing_failures"] = standing + new
-        return found
+            added.facts["standing_failures"] = standing + new
+        return added
 
     def _other_server(self, conclusion: Conclusion, cited: list[Any], asked: Json) -> str | None:
         """Why the answers of a conclusion do not all speak of the server as it is now."""
@@ -185,106 +176,11 @@ class Evidence:
         return None
 
 
-def _of_requests(records: list[Any]) -> Conclusion:
-    """Judge requests that no experiment judged: each must have an answer that is in form."""
-    excused = [record for record in records if record.get("may_fail")]
-    records = [record for record in records if not record.get("may_fail")]
-    unanswered = [record for record in records if record["outcome"] in UNJUDGED]
-    garbled = [record for record in records if record.get("flaw")]
-    found = Conclusion([])
-    if unanswered:
-        error = clip(unanswered[0].get("error") or say("it ran out of tokens"), 300)
-        found.lines.append(
-            say(
-                "Requests with no answer: {count} of {total}. The first: {error}",
-                count=len(unanswered),
-                total=len(records),
-                error=error,
-            )
-        )
-    if garbled:
-        answer = repr(clip(garbled[0].get("answer") or garbled[0].get("reasoning") or "", 120))
-        found.lines.append(
-            say(
-                "Garbled replies: {count}. The first has {flaw}: {answer}",
-                count=len(garbled),
-                flaw=say(garbled[0]["flaw"]),
-                answer=answer,
-            )
-        )
-        found.lines.append(say("Give may_fail=True to a request whose reply is meant to look so."))
-    if excused:
-        found.warnings.append(
-            say(
-                "Requests that were allowed to fail, and are not judged: {count}.",
-                count=len(excused),
-            )
-        )
-    if records:
-        advice = say("Mend the requests. Give may_fail=True to one that is meant to be refused.")
-        check = Check.on(
-            say("the requests of this notebook"),
-            records,
-            judged=len(records) - len(unanswered),
-            fault=bool(garbled) or any(map(server_fault, unanswered)),
-            missing=advice if unanswered else "",
-        )
-        found.checks.append(check)
-    return found
-
-
-def _is_wrong(record: Any) -> bool:
-    return record["outcome"] not in ("pass", "done", *UNJUDGED)
-
-
-def _left_out(cited: list[Any], asked: list[Any]) -> Conclusion:
-    """Tell of the requests that went wrong, and that the conclusion was not given.
-
-    Those of its own series keep it from passing. Those that the notebook tried on the side, under
-    other settings or in other words, are only counted.
-    """
-    ids = {record["id"] for record in cited}
-    kinds = {record["kind"] for record in cited}
-    others = [record for record in asked if record["id"] not in ids and record["kind"] in kinds]
-    series = {_series(record) for record in cited}
-    own = [record for record in others if _series(record) in series]
-    aside = [record for record in others if _series(record) not in series]
-    found = Conclusion([])
-    if bad := sum(map(_went_wrong, own)):
-        why = say(
-            "This notebook asked {count} more than the conclusion was given, and {bad} of "
-            "them did not pass. Conclude on all of them.",
-            count=len(own),
-            bad=bad,
-        )
-        found.checks.append(
-            Check.on(say("requests that were left out"), own, judged=0, missing=why)
-        )
-    if bad := sum(map(_went_wrong, aside)):
-        found.lines.append(
-            say(
-                "This says nothing of {count} requests with other settings or wording, of "
-                "which {bad} did not pass.",
-                count=len(aside),
-                bad=bad,
-            )
-        )
-    return found
-
-
-def _series(record: Any) -> str:
-    return str([record.get(name) for name in ("kind", "settings", "wording")])
-
-
-def _went_wrong(record: Any) -> bool:
-    is_sound = record.get("outcome") in ("pass", "done") and not record.get("flaw")
-    return not (is_sound or record.get("may_fail"))
-
-
 def _when_given(records: list[Any]) -> Sentence:
     """The sentence that dates the stored answers on which a result rests."""
     times = [record["time"] for record in records]
-    first, last = (date(moment) for moment in (min(times), max(times)))
+    first = date(min(times))
+    last = date(max(times))
     if first == last:
         return say("Stored results reused: {count}, given at {time}.", count=len(times), time=last)
     return say(

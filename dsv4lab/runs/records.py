@@ -110,7 +110,8 @@ class Records:
     """The records of one run. `listener` is told of each that this process adds."""
 
     def __init__(self, path: Path, listener: Callable[[list[Json]], None] | None = None) -> None:
-        self.path, self.listener = path, listener
+        self.path = path
+        self.listener = listener
         self._all: list[Json] = []
         self._by_id: dict[str, list[Json]] = defaultdict(list)
         self._by_kind: dict[str, list[Json]] = defaultdict(list)

@@ -166,5 +166,5 @@ def test_a_new_experiment_is_one_module_and_a_notebook(checkout, serve, tmp_path
         assert done.returncode == status, done.stdout + done.stderr
     assert "Echoes: 0 of 12." in (tmp_path / "outputs" / "site" / "index.html").read_text()
     names = [path.name for path in sorted((tmp_path / "outputs" / "runs").iterdir())]
-    assert cli_json("compare", *names)[1]["regressions"] == ["echoes"]
+    assert cli_json("compare", *names)[1]["regressions"] == ["stage echo", "echoes"]
     assert "Did you mean 'repeats'" in cli("check", "cpu", *sets("echo.repeat=3")).stderr
