@@ -20,7 +20,8 @@ from typing import Any
 import aiohttp
 
 from dsv4lab.client import stream, traffic
-from dsv4lab.client.endpoint import MAX_REPLY_BYTES, Endpoint
+from dsv4lab.client.endpoint import PATHS, Endpoint
+from dsv4lab.client.transport import MAX_REPLY_BYTES
 from dsv4lab.conclusion import say
 from dsv4lab.profile.schema import Workload
 
@@ -76,7 +77,7 @@ class Background(traffic.Traffic):
 
     async def _is_answered(self, client: aiohttp.ClientSession, index: int, text: str) -> bool:
         """Send one request. Unlike a timed one, it does not wait and retry on a busy server."""
-        url = self.endpoint.url + stream.PATHS[self.settings.style]
+        url = self.endpoint.url + PATHS[self.settings.style]
         payload = self._payload(text)
         body = aiohttp.BytesPayload(payload, content_type="application/json")
         content = bytearray()

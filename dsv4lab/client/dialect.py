@@ -26,7 +26,8 @@ Send = Callable[[Json], Reply]
 TEMPLATE = "chat_template_kwargs"
 INVALID = (400, 413, 422)
 THINKING_ROOM = 2048  # tokens, on top of those for the answer
-QUESTION, QUESTION_TOKENS = "What is the capital of France?", 512
+QUESTION = "What is the capital of France?"
+QUESTION_TOKENS = 512
 TOO_LONG = re.compile("context|too long|too large|max_tokens|max_model_len", re.IGNORECASE)
 THINKS = say("The server thinks although it was told not to, so its answers get room for that.")
 SWITCHED = say("The server ignores chat_template_kwargs, so a top-level `thinking` is sent too.")
@@ -34,6 +35,8 @@ SWITCHED = say("The server ignores chat_template_kwargs, so a top-level `thinkin
 
 @dataclass
 class Dialect:
+    """What the client has learnt of one server."""
+
     missing_routes: set[str] = field(default_factory=set)
     refused: set[str] = field(default_factory=set)  # fields
     accepted: set[str] = field(default_factory=set)
@@ -75,7 +78,8 @@ class Attempt:
     def __init__(
         self, dialect: Dialect, body: Json, optional: Iterable[str] = (), room: int = 0
     ) -> None:
-        self.dialect, self.plain = dialect, body
+        self.dialect = dialect
+        self.plain = body
         self.optional = [name for name in optional if name in body]
         self.is_chat = "messages" in body
         self.wants_thinking = bool(section(body, TEMPLATE).get("thinking"))
@@ -123,7 +127,9 @@ class Attempt:
         return self._told_not_to_think and self._after_chat(reply, send)
 
     def _after_chat(self, reply: Reply, send: Send) -> bool:
-        dialect, sent = self.dialect, self._sent
+        """Learn whether the server thinks anyway, and say whether that changes the request."""
+        dialect = self.dialect
+        sent = self._sent
         is_cut = reply.finish_reason == "length"
         dialect.has_chatted = True
         dialect.has_ended = dialect.has_ended or not is_cut
@@ -154,11 +160,17 @@ class Attempt:
             self.room = self.room // 2 if self.room > 64 else 0
             return True
         if self._untried is None:
-            doubtful = set(self.optional) & self._sent.keys() - self.dialect.accepted
-            if TOO_LONG.search(error):
-                doubtful = {name for name in doubtful if name in error}
-            names = sorted(doubtful, key=lambda name: (name not in error, name))
-            sizes = range(1, len(names) + 1)
-            self._untried = [some for n in sizes for some in itertools.combinations(names, n)]
+            self._untried = self._fields_to_leave_out(error)
         self._left_out = self._untried.pop(0) if self._untried else ()
         return bool(self._left_out)
+
+    def _fields_to_leave_out(self, error: str) -> list[tuple[str, ...]]:
+        """Each set of optional fields that the server may have refused, the likeliest first."""
+        suspects = {name for name in self.optional if name in self._sent} - self.dialect.accepted
+        if TOO_LONG.search(error):
+            suspects = {name for name in suspects if name in error}
+        names = sorted(suspects, key=lambda name: (name not in error, name))
+        choices: list[tuple[str, ...]] = []
+        for size in range(1, len(names) + 1):
+            choices += itertools.combinations(names, size)
+        return choices

@@ -1,53 +1,35 @@
-"""An OpenAI-compatible server, asked through the openai client as users' programs would."""
+"""An OpenAI-compatible server, and one request to it.
+
+endpoint = connect("http://localhost:8000")
+reply = endpoint.ask("What is the capital of France?", max_tokens=16)
+reply.text  # "Paris." If no answer came, `reply.failure` and `reply.error` say why
+"""
 
 import contextlib
-import ipaddress
 import json
 import os
 import time
 from dataclasses import dataclass, field, replace
-from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 
 from dsv4lab.base.files import Json, section
 from dsv4lab.base.typed.values import MAX_SECONDS
+from dsv4lab.client import transport
 from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM, Attempt, Dialect
 from dsv4lab.client.reply import Reply, error_text
+from dsv4lab.client.transport import is_local as is_local
 from dsv4lab.errors import BadInput, Failed, TooLong, suggest
 from dsv4lab.profile.fields import base_url
 
 Prompt = str | list[Json]  # text, or messages
-MAX_REPLY_BYTES = 16 << 20
-MOST_RETRIES, LONGEST_WAIT_S = 5, 120  # for one request to a busy server
+PATHS = {"chat": "/v1/chat/completions", "completion": "/v1/completions"}  # by style
 LISTING_TIMEOUT_S = 30
-NO_SUCH_ROUTE = (404, 405, 501)  # any other failure may pass
-
-
-def is_local(url: str) -> bool:
-    """Whether the address is this machine's. A request to it must not go through a proxy."""
-    host = urlsplit(url).hostname or ""
-    with contextlib.suppress(ValueError):
-        address = ipaddress.ip_address(host)
-        return address.is_loopback or address.is_unspecified
-    return host == "localhost" or host.endswith(".localhost")
-
-
-def pause_s(
-    status: int | None, retry_after: str, earlier: list[float], limit_s: float
-) -> float | None:
-    """How long a busy server wants us to wait, after these earlier pauses. None is to give up."""
-    given = retry_after.strip()
-    if status not in (429, 503) or not given or len(earlier) >= MOST_RETRIES:
-        return None
-    wanted = 1.0
-    with contextlib.suppress(ValueError, OverflowError):
-        is_date = given[:1].isalpha()
-        wanted = parsedate_to_datetime(given).timestamp() - time.time() if is_date else float(given)
-    return max(wanted, 0.0) if sum(earlier) + wanted <= min(limit_s, LONGEST_WAIT_S) else None
+TOKENIZE_TIMEOUT_S = 120
+METRICS_TIMEOUT_S = 10
+NO_SUCH_ROUTE = (404, 405, 501)  # after any other failure, the route is tried again
 
 
 class Unanswered(Failed):
@@ -58,47 +40,13 @@ class Unanswered(Failed):
         self.record = reply.record()
 
 
-def _api_key() -> str:
-    key = os.environ.get("VLLM_API_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):
-        fault = "a character that is not plain ASCII, such as a curly quote"
-        raise BadInput(f"VLLM_API_KEY holds {fault}.")
-    return key
-
-
-def _start_clock(request: httpx2.Request) -> None:
-    request.extensions["sent"] = time.perf_counter()
-
-
-def _read_within_limits(response: Any) -> None:
-    """Read the whole reply, with a deadline and a size limit. httpx only times each single read."""
-    request, content = response.request, bytearray()
-    echo_bytes = 8 * len(request.content) if request.url.path.endswith("/tokenize") else 0
-    limit_bytes = MAX_REPLY_BYTES + echo_bytes
-    deadline = request.extensions["sent"] + request.extensions["timeout"]["read"]
-    with contextlib.closing(response.stream) as chunks:
-        for chunk in chunks:
-            content += chunk
-            if len(content) > limit_bytes:
-                raise httpx2.ReadError(f"the reply is over the limit of {limit_bytes:,} bytes")
-            if time.perf_counter() > deadline:
-                raise httpx2.ReadTimeout("the reply did not end in time")
-    response.stream = httpx2.ByteStream(bytes(content))
-
-
-class _PatientClient(httpx2.Client):
-    """Waits when the server says that it is busy, and asks again."""
-
-    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        pauses, limit_s = list[float](), request.extensions["timeout"]["read"]
-        while True:
-            response = super().send(request, **options)
-            after = response.headers.get("Retry-After", "")
-            if (pause := pause_s(response.status_code, after, pauses, limit_s)) is None:
-                return response
-            response.close()
-            pauses.append(pause)
-            time.sleep(pause)
+def _secret() -> str:
+    secret = os.environ.get("VLLM_API_KEY", "").strip()
+    if not (secret.isascii() and secret.isprintable()):
+        raise BadInput(
+            "VLLM_API_KEY holds a character that is not plain ASCII, such as a curly quote."
+        )
+    return secret
 
 
 @dataclass(frozen=True)
@@ -119,25 +67,12 @@ class Endpoint:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {key}"} if (key := _api_key()) else {}
+        secret = _secret()
+        return {"Authorization": f"Bearer {secret}"} if secret else {}
 
     @cached_property
     def http(self) -> httpx2.Client:
-        hooks: Json = {"request": [_start_clock], "response": [_read_within_limits]}
-        return _PatientClient(
-            trust_env=not is_local(self.url),
-            headers={**self.headers, "Accept-Encoding": "identity"},
-            event_hooks=hooks,
-            # A connection that the server closes just as it is reused would lose a request.
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
-        )
-
-    @cached_property
-    def client(self) -> Any:
-        import openai
-
-        url, key = f"{self.url}/v1", _api_key() or "none"
-        return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=self.http)
+        return transport.client(self.url, self.headers)
 
     def models(self) -> list[Json]:
         try:
@@ -169,12 +104,12 @@ class Endpoint:
 
         `room` is added to max_tokens on a server that thinks although it is told not to.
         """
-        ours = self.body(prompt, style)
-        body = ours | optional | fields
-        if TEMPLATE in ours:
-            body[TEMPLATE] = ours[TEMPLATE] | optional.get(TEMPLATE, {}) | fields.get(TEMPLATE, {})
-        names = dict.fromkeys(name for name in (TEMPLATE, *optional) if name not in fields)
-        return Attempt(self.dialect, body, names, room)
+        base = self.body(prompt, style)
+        body = base | optional | fields
+        if TEMPLATE in base:
+            body[TEMPLATE] = base[TEMPLATE] | optional.get(TEMPLATE, {}) | fields.get(TEMPLATE, {})
+        droppable = dict.fromkeys(name for name in (TEMPLATE, *optional) if name not in fields)
+        return Attempt(self.dialect, body, droppable, room)
 
     def ask(
         self,
@@ -200,30 +135,33 @@ class Endpoint:
 
     def send(self, body: Json) -> Reply:
         """Send a request's body as it is."""
-        import openai
-
-        api = self.client.chat.completions if "messages" in body else self.client.completions
-        main = {name: body[name] for name in ("model", "messages", "prompt") if name in body}
-        rest = {name: value for name, value in body.items() if name not in main}
-        thinks = section(body, "chat_template_kwargs").get("thinking") or self.dialect.thinks_anyway
-        last_turn = body["messages"][-1] if body.get("messages") else ""
-        quotes_tags = not thinks and "think>" in str(last_turn)
+        url = self.url + PATHS["chat" if "messages" in body else "completion"]
+        # Like OpenAI's own client, it always names a secret.
+        headers = {"Accept": "application/json", "Authorization": "Bearer none", **self.headers}
         started = time.perf_counter()
         try:
-            response = api.with_raw_response.create(**main, extra_body=rest, timeout=self.timeout_s)
-            reply = Reply.from_body(response.http_response.content, quotes_tags=quotes_tags)
-            started = response.http_request.extensions["sent"]  # a wait is no part of its time
-        except (openai.APITimeoutError, httpx2.TimeoutException):
+            response = self.http.post(url, json=body, headers=headers, timeout=self.timeout_s)
+        except httpx2.TimeoutException:
             reply = Reply(failure="timeout", error=f"no answer within {self.timeout_s:g} s")
-        except openai.APIStatusError as error:
-            message = error_text(error.response.content)
-            reply = Reply(failure="error", status=error.status_code, error=message)
-        except (openai.APIError, httpx2.HTTPError) as error:
-            reply = Reply(failure="error", error=str(error.__cause__ or error))
+        except (httpx2.HTTPError, OSError) as error:
+            reply = Reply(failure="error", error=str(error) or type(error).__name__)
+        else:
+            if response.is_success:
+                reply = Reply.from_body(response.content, quotes_tags=self._asks_about_tags(body))
+                started = transport.sent_at(response)
+            else:
+                message = error_text(response.content)
+                reply = Reply(failure="error", status=response.status_code, error=message)
         return replace(reply, seconds=round(time.perf_counter() - started, 4))
 
+    def _asks_about_tags(self, body: Json) -> bool:
+        """Whether a </think> in the reply would be a quote from the question, and end nothing."""
+        thinks = section(body, TEMPLATE).get("thinking") or self.dialect.thinks_anyway
+        last_turn = body["messages"][-1] if body.get("messages") else ""
+        return not thinks and "think>" in str(last_turn)
+
     def _route(self, path: str, timeout_s: float, body: Json | None = None) -> str:
-        """What a route answers that not every server has. Empty if it does not answer."""
+        """The answer of a route that not every server has. Empty if it gives none."""
         if path in self.dialect.missing_routes:
             return ""
         method = "POST" if body else "GET"
@@ -239,9 +177,8 @@ class Endpoint:
         """The prompt's tokens as the server counts them: /tokenize, or else a one-token request."""
         body = self.attempt(prompt, style, {}, {}, room=0).body()
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            return int(
-                json.loads(self._route("/tokenize", min(self.timeout_s, 120), body))["count"]
-            )
+            answer = self._route("/tokenize", min(self.timeout_s, TOKENIZE_TIMEOUT_S), body)
+            return int(json.loads(answer)["count"])
         reply = self.ask(prompt, 1, style)
         if reply.prompt_tokens is None:
             cause = reply.problem or "it has no /tokenize and reports no usage"
@@ -253,7 +190,7 @@ class Endpoint:
 
     def metrics(self) -> str:
         """The text of /metrics. Empty where the server has none."""
-        return self._route("/metrics", 10)
+        return self._route("/metrics", METRICS_TIMEOUT_S)
 
     def unhealthy(self, deadline_s: float) -> str | None:
         """Ask for one token, and say why none came. A dead engine still lists its model."""
@@ -262,7 +199,9 @@ class Endpoint:
         if reply.status == 400:  # a base model has no chat template
             reply = probe.ask("The capital of France is", 1, "completion")
         generated = reply.completion_tokens or reply.text or reply.reasoning
-        return reply.problem or (None if generated else "the reply held no token")
+        if reply.problem:
+            return reply.problem
+        return None if generated else "the reply held no token"
 
 
 def connect(url: str, model: str | None = None, **settings: Any) -> Endpoint:

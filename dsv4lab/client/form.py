@@ -1,16 +1,30 @@
-"""Flaws in the form of a model's text, which show a broken server whatever was asked."""
+"""Flaws in the form of a model's text, which show a broken server whatever was asked.
+
+find("It is Paris.")  # None
+find("It is the the the the the the the the the", cut=True)  # Flaw(LOOP, at=5)
+find("It is Paris.<|im_end|>")  # Flaw(SPECIAL, at=12)
+"""
 
 import re
 from collections import deque
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-EMPTY, LOOP, ECHO, STRAY = "empty text", "a loop", "an echo of the prompt", "a stray script"
-MARKUP, SPECIAL, BROKEN = "tool markup", "a special token", "broken characters"
-UNFINISHED, DEBRIS = "an end inside its reasoning", "debris in place of words"
-# A weak model that samples makes these slips by itself, in about one short reply
-# in 1,000. The rate allows for longer replies.
-SLIPS, SLIP_RATE = (BROKEN, STRAY, LOOP), 0.01
+from dsv4lab.conclusion import Sentence, as_sentence, say
+
+# The kinds of flaw. Records store these values, so they never change. `describe` words them.
+EMPTY = "empty text"
+LOOP = "a loop"
+ECHO = "an echo of the prompt"
+STRAY = "a stray script"  # such as one Russian word in an English answer
+MARKUP = "tool markup"
+SPECIAL = "a special token"
+BROKEN = "broken characters"
+UNFINISHED = "an end inside its reasoning"
+DEBRIS = "debris in place of words"
+# Sampling noise: a weak model has one of these by itself, in about one short reply in 1,000.
+SLIPS = (BROKEN, STRAY, LOOP)
+SLIP_RATE = 0.01  # it allows for longer replies
 LEAKS = {
     MARKUP: re.compile(
         r"[|｜]DSML[|｜]|</?tool_calls?>|<[|｜]tool[▁_]call|</?function_calls>|<invoke name="
@@ -33,17 +47,26 @@ SCRIPTS = [
 ]
 # A weak model may repeat a sentence without end, and a strong one never repeats it to the limit.
 Model = Literal["weak", "any", "strong"]
-LEAST_REPEATS, FEWEST_REPEATS = 8, 3  # of a loop; of a strong model's
+# Loops
+LOOP_REPEATS = 8
+STRONG_LOOP_REPEATS = 3  # for a strong model, if they fill half of a text that was cut off
 LONGEST_UNIT = 400  # characters
-RAMBLE_WORDS, RAMBLE_BYTES = 4, 32  # a weak model repeats whole sentences, which are longer
+# A unit with more than these is a sentence, which a weak model may repeat.
+PHRASE_WORDS = 4
+PHRASE_BYTES = 32
 LAYOUT = set(" \t\r\n-=_*#~.+|:0─━═…—")  # a rule, a table or a number repeats these
-ECHO_BYTES, OPENING = 160, 24
+# Echoes
+ECHO_BYTES = 160
+OPENING_BYTES = 24
+# Debris
 # No word looks like this: no vowel, a capital or a digit inside, or too many consonants or letters.
 NO_WORD = re.compile(
     r"^[^aeiouyAEIOUY]{3,}$|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|[^\W\daeiouyAEIOUY]{6}|\w{25}"
 )
 WINDOW_LETTERS = 300  # about 70 words
-ODD_SHARE, NEW_SHARE, USUAL_NEW_SHARE = 0.5, 0.93, 0.75
+ODD_SHARE = 0.5  # of a window's letters, in words that are not shaped like words
+NEW_SHARE = 0.93  # of a window's letters, in words that the text has not had before
+USUAL_NEW_SHARE = 0.75
 
 
 class Flaw(NamedTuple):
@@ -67,8 +90,32 @@ def find(
     `copies`, the text may rightly copy the prompt.
     """
     text = _whole_characters(text, cut)
-    flaw = _first(*_leaks(text, prompt), *_loops(text, cut, model), *_stray(text, prompt))
-    return Flaw(ECHO, 0) if not (flaw or copies) and _echoes(text, prompt) else flaw
+    if flaw := _first(*_leaks(text, prompt), *_loops(text, cut, model), *_stray(text, prompt)):
+        return flaw
+    if not copies and _echoes(text, prompt):
+        return Flaw(ECHO, 0)
+    return None
+
+
+def describe(kind: str) -> Sentence:
+    """A kind of flaw in words that the report can translate."""
+    descriptions = {
+        EMPTY: say("empty text"),
+        LOOP: say("a loop"),
+        ECHO: say("an echo of the prompt"),
+        STRAY: say("a stray script"),
+        MARKUP: say("tool markup"),
+        SPECIAL: say("a special token"),
+        BROKEN: say("broken characters"),
+        UNFINISHED: say("an end inside its reasoning"),
+        DEBRIS: say("debris in place of words"),
+    }
+    return descriptions.get(kind) or as_sentence(kind)
+
+
+def without_markup(text: str) -> str:
+    """The text with a plain letter in place of each tag of a tool call."""
+    return LEAKS[MARKUP].sub("x", text)
 
 
 def in_reasoning(text: str, prompt: str, cut: bool) -> Flaw | None:
@@ -93,14 +140,24 @@ def debris(prose: str) -> Flaw | None:
     letters = odd = new = 0  # in the window
     has_reused_words = False
     for match in re.finditer(r"[A-Za-z][A-Za-z0-9]*", prose):
-        text, size = match[0], min(len(match[0]), WINDOW_LETTERS)
-        is_odd, is_new = bool(NO_WORD.search(text)), text.lower() not in seen
+        text = match[0]
+        size = min(len(text), WINDOW_LETTERS)
+        word = _Word(
+            at=match.start(),
+            letters=size,
+            odd=size if NO_WORD.search(text) else 0,
+            new=0 if text.lower() in seen else size,
+        )
         seen.add(text.lower())
-        window.append(_Word(match.start(), size, size * is_odd, size * is_new))
-        letters, odd, new = letters + size, odd + size * is_odd, new + size * is_new
+        window.append(word)
+        letters += word.letters
+        odd += word.odd
+        new += word.new
         while letters - window[0].letters >= WINDOW_LETTERS:
-            gone = window.popleft()
-            letters, odd, new = letters - gone.letters, odd - gone.odd, new - gone.new
+            oldest = window.popleft()
+            letters -= oldest.letters
+            odd -= oldest.odd
+            new -= oldest.new
         if letters < WINDOW_LETTERS:
             continue
         if odd >= ODD_SHARE * letters:
@@ -131,19 +188,22 @@ def _first(*flaws: Flaw) -> Flaw | None:
 
 def _leaks(text: str, prompt: str) -> Iterator[Flaw]:
     for kind, pattern in LEAKS.items():
-        if (match := pattern.search(text)) and match[0] not in prompt:
+        match = pattern.search(text)
+        if match and match[0] not in prompt:
             yield Flaw(kind, match.start())
 
 
 def _loops(text: str, cut: bool, model: Model) -> Iterator[Flaw]:
     last = len(text.rstrip())
     for start, end, unit in _repeats(text):
-        span, at_the_end = end - start, end >= last
-        is_sentence = len(unit.split()) > RAMBLE_WORDS or len(_bytes(unit)) > RAMBLE_BYTES
-        if span < LEAST_REPEATS * len(unit):  # a short limit has no room for more
-            is_loop = model == "strong" and cut and at_the_end and 2 * span >= len(text) >= 100
+        span = end - start
+        at_the_end = end >= last
+        fills_the_end = cut and at_the_end and 2 * span >= len(text)
+        is_sentence = len(unit.split()) > PHRASE_WORDS or len(_bytes(unit)) > PHRASE_BYTES
+        if span < LOOP_REPEATS * len(unit):  # a short limit has no room for more
+            is_loop = model == "strong" and fills_the_end and len(text) >= 100
         elif set(unit) <= LAYOUT:
-            is_loop = span >= 400 or (cut and at_the_end and 2 * span >= len(text))
+            is_loop = span >= 400 or fills_the_end
         elif is_sentence:
             is_loop = model != "weak"
         else:  # "Nooooooooo" is a word
@@ -158,39 +218,55 @@ def _repeats(text: str) -> Iterator[tuple[int, int, str]]:
     Every few characters, it looks back for the same ones, and tries that distance as the unit.
     """
     at = len(text)
-    while at >= LEAST_REPEATS:
+    while at >= LOOP_REPEATS:
         before = text.rfind(text[at - 4 : at], max(at - 4 - LONGEST_UNIT, 0), at - 1)
         size = at - 4 - before
-        if before >= 0 and text.endswith(2 * (unit := text[at - size : at]), 0, at):
-            start, end = at - 2 * size, at
+        unit = text[at - size : at] if before >= 0 else ""
+        if unit and text.endswith(2 * unit, 0, at):
+            start = at - 2 * size
+            end = at
             while start and text[start - 1] == text[start - 1 + size]:
                 start -= 1
             while end < len(text) and text[end] == text[end - size]:
                 end += 1
-            if end - start >= FEWEST_REPEATS * size:
+            if end - start >= STRONG_LOOP_REPEATS * size:
                 yield start, end, unit
-                at = start if end - start >= LEAST_REPEATS * size else at
+            if end - start >= LOOP_REPEATS * size:
+                at = start
         at -= 7
 
 
 def _stray(text: str, prompt: str) -> Iterator[Flaw]:
-    for script in () if text.isascii() else SCRIPTS:
-        if (match := script.search(text)) and not script.search(prompt):
-            # DeepSeek may answer an English question wholly in Chinese.
-            mostly = len(script.findall(text)) > len(re.findall("[a-z]", text))
-            if not (script is HAN and mostly and re.search(r"[。：！]|[是为] ?\W?[A-Z\d]", text)):
-                yield Flaw(STRAY, match.start())
+    """The first character of each script that the prompt does not use."""
+    if text.isascii():
+        return
+    for script in SCRIPTS:
+        match = script.search(text)
+        if not match or script.search(prompt):
+            continue
+        if script is HAN and _is_chinese_prose(text):  # DeepSeek may answer English in Chinese
+            continue
+        yield Flaw(STRAY, match.start())
+
+
+def _is_chinese_prose(text: str) -> bool:
+    is_mostly_han = len(HAN.findall(text)) > len(re.findall("[a-z]", text))
+    return is_mostly_han and bool(re.search(r"[。：！]|[是为] ?\W?[A-Z\d]", text))
 
 
 def _echoes(text: str, prompt: str) -> bool:
     """Whether the text starts as a long prompt does, or is mostly copied from the prompt."""
-    said = _bytes(" ".join(text[:4000].split()))
-    if len(said) < OPENING or len(prompt) < ECHO_BYTES:
+    answer = _evenly_spaced(text[:4000])
+    if len(answer) < OPENING_BYTES or len(prompt) < ECHO_BYTES:
         return False
-    if _bytes(" ".join(prompt[:200].split())).startswith(said[:OPENING]):
+    if _evenly_spaced(prompt[:200]).startswith(answer[:OPENING_BYTES]):
         return True
-    if len(said) < ECHO_BYTES:
+    if len(answer) < ECHO_BYTES:
         return False
-    given = _bytes(" ".join(prompt.split()))
-    pieces = [said[at : at + ECHO_BYTES] for at in range(0, len(said) - ECHO_BYTES + 1, 20)]
-    return 2 * sum(piece in given for piece in pieces) >= len(pieces)
+    whole_prompt = _evenly_spaced(prompt)
+    pieces = [answer[at : at + ECHO_BYTES] for at in range(0, len(answer) - ECHO_BYTES + 1, 20)]
+    return 2 * sum(piece in whole_prompt for piece in pieces) >= len(pieces)
+
+
+def _evenly_spaced(text: str) -> bytes:
+    return _bytes(" ".join(text.split()))

@@ -47,10 +47,12 @@ def ask(
 
 def _record(reply: Reply) -> Json:
     given = reply.logprobs if isinstance(reply.logprobs, dict) else {}
-    tokens, tops = list(map(str, given.get("tokens") or ())), given.get("top_logprobs") or ()
+    tokens = [str(token) for token in given.get("tokens") or ()]
+    tops = given.get("top_logprobs") or ()
     if not any(tops):  # some servers give the chosen token's logprob alone
-        tops = [{t: p} for t, p in zip(tokens, given.get("token_logprobs") or (), strict=False)]
-    steps = [Step(token, _numbers(top)) for token, top in zip(tokens, tops, strict=False)]
+        chosen = zip(tokens, given.get("token_logprobs") or (), strict=False)
+        tops = [{token: logprob} for token, logprob in chosen]
+    steps = [Step(token, _finite(top)) for token, top in zip(tokens, tops, strict=False)]
     return reply.record("done") | {"steps": steps}
 
 
@@ -60,9 +62,15 @@ def is_broken(record: Any) -> bool:
     return bool(record["error"] and (is_nan or record["http_status"] not in REFUSED))
 
 
-def _numbers(top: Any) -> dict[str, float]:
-    listed = top.items() if isinstance(top, dict) else ()
-    return {t: round(p, 4) for t, p in listed if isinstance(p, int | float) and NEVER < p < 1}
+def _finite(top: Any) -> dict[str, float]:
+    """The entries of a step's `top_logprobs` that are real logprobs."""
+    if not isinstance(top, dict):
+        return {}
+    return {
+        token: round(logprob, 4)
+        for token, logprob in top.items()
+        if isinstance(logprob, int | float) and NEVER < logprob < 1
+    }
 
 
 def steps_of(record: Any) -> list[Step]:
@@ -74,13 +82,21 @@ def _paired(first: Step, second: Step) -> list[tuple[float, float]]:
 
     Parts of a character are left out, since the API gives them all one name.
     """
-    tops = [dict(sorted(s.top.items(), key=lambda item: -item[1])[:TOP]) for s in (first, second)]
-    floors, pairs = [min(top.values()) for top in tops], []
-    for token in (t for t in tops[0] | tops[1] if t and "\ufffd" not in t):
-        known = max(top.get(token, -math.inf) for top in tops)
-        ours, theirs = (t.get(token, min(f, known)) for t, f in zip(tops, floors, strict=True))
-        pairs.append((ours, theirs))
+    ours = _likeliest(first)
+    theirs = _likeliest(second)
+    pairs = []
+    for token in ours | theirs:
+        if not token or "\ufffd" in token:
+            continue
+        known = max(ours.get(token, -math.inf), theirs.get(token, -math.inf))
+        our_logprob = ours.get(token, min(known, *ours.values()))
+        their_logprob = theirs.get(token, min(known, *theirs.values()))
+        pairs.append((our_logprob, their_logprob))
     return pairs
+
+
+def _likeliest(step: Step) -> dict[str, float]:
+    return dict(sorted(step.top.items(), key=lambda item: -item[1])[:TOP])
 
 
 def distance(first: Step, second: Step) -> float:
@@ -95,5 +111,6 @@ def disagree(first: Step, second: Step) -> bool:
     if not (first.top and second.top):
         return True
     pairs = _paired(first, second) or [(0, 0)]
-    ours, theirs = max(pairs, key=max)
-    return abs(ours - theirs) > 1 or max(abs(math.exp(a) - math.exp(b)) for a, b in pairs) > 0.2
+    ours, theirs = max(pairs, key=max)  # of the likeliest token
+    largest_probability_gap = max(abs(math.exp(a) - math.exp(b)) for a, b in pairs)
+    return abs(ours - theirs) > 1 or largest_probability_gap > 0.2

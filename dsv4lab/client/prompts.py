@@ -1,109 +1,21 @@
 """Prompts of an exact length, with needles hidden in filler text.
 
-Filler is one deck of text, repeated without end and addressed by UTF-8 offset. Generated sentences
-are made of phrases that tokenizers do not merge with their neighbours. Shuffling the phrases among
-the sentences therefore changes the text but not its token count, and one count of the deck
-serves a prompt of any length. The words are in prompts.yaml.
+task = draw_task("single", "en", "chat", seed=0, tokens=1024, depth=0.5, repeat=0)
+text = build(task, generated_filler("en", 0), count, 1024, 0.5, ceiling=1024, like=task)
+count(text)  # between 1016 and 1024
 """
 
 import math
-import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, chain
-from pathlib import Path
 from random import Random
 
-from dsv4lab.base import files
-from dsv4lab.errors import BadInput, Failed, TooLong
+from dsv4lab.client.filler import WORDS, Count, Filler, Ruler, generated_filler, own_filler
+from dsv4lab.errors import BadInput
 
-WORDS = files.data_beside(__file__, "prompts.yaml")
-PHRASES = {
-    language: [
-        [column["form"].format(phrase.strip()) for phrase in column["phrases"].split("/")]
-        for column in columns
-    ]
-    for language, columns in WORDS["filler"].items()
-}
-Count = Callable[[str], int]  # gives a text's tokens
-KEYS_PER_TASK = {"single": 1, "multi_key": 4, "multi_value": 3}
-DECK_SENTENCES = 120
-MAX_TEXT_BYTES = 64 << 20
-LONGEST_WORD_BYTES = 24
-SENTENCE_END = re.compile(rb"(?<=[.!?])(?=\s)|(?<=\xe3\x80\x82)|(?<=\S)(?=\n)")
-PROBE_BYTES = 9000
-MAX_COUNTS = 30
-# How far the text's density may stray from its average: by chance, and in the user's own text.
-CHANCE_ERROR = 1.3
-OWN_TEXT_ERROR = 0.5
-
-
-@dataclass(frozen=True)
-class Filler:
-    """An endless text. `sentences` holds the deck's phrases, and is empty for the user's text."""
-
-    deck: bytes
-    sentences: tuple[tuple[str, ...], ...] = ()
-
-    def word_start(self, offset: int) -> int:
-        """The last place at or before `offset` where a cut splits no word."""
-        size = len(self.deck)
-        for at in range(offset, max(offset - LONGEST_WORD_BYTES, -1), -1):
-            here, before = self.deck[at % size], self.deck[(at - 1) % size]
-            if at % size == 0 or here >= 0xE3 or here <= 0x20 < before:  # CJK has no spaces
-                return at
-        return self.character_start(offset)
-
-    def character_start(self, offset: int) -> int:
-        size = len(self.deck)
-        return next(at for at in range(offset, -1, -1) if self.deck[at % size] & 0xC0 != 0x80)
-
-    def sentence_start(self, offset: int, reach: int) -> int:
-        """The sentence boundary nearest to `offset`, or `offset` when none is within reach."""
-        lap, within = divmod(offset, len(self.deck))
-        reach = min(reach, 4096)
-        matches = SENTENCE_END.finditer(self.deck, max(within - reach, 0), within + reach + 1)
-        places = [0, len(self.deck), *(match.start() for match in matches)]
-        nearest = min(places, key=lambda place: abs(place - within))
-        return lap * len(self.deck) + nearest if abs(nearest - within) <= reach else offset
-
-    def piece(self, start: int, end: int, rng: Random | None = None) -> str:
-        """The text between two cuts. `rng` shuffles the phrases among its whole sentences."""
-        size = len(self.deck)
-        if rng is None or not self.sentences:
-            laps = self.deck * (-(-end // size) - start // size)
-            return laps[start % size :][: end - start].decode()
-        starts = [0, *accumulate(len("".join(row).encode()) for row in self.sentences)]
-        count = len(self.sentences)
-        first = start // size * count + bisect_left(starts, start % size)
-        last = end // size * count + bisect_right(starts, end % size) - 1
-        if last <= first:
-            return self.piece(start, end)
-        rows = [self.sentences[index % count] for index in range(first, last)]
-        columns = [list(column) for column in zip(*rows, strict=True)]
-        for column in columns:
-            rng.shuffle(column)
-        head_end, tail_start = (at // count * size + starts[at % count] for at in (first, last))
-        body = "".join(chain.from_iterable(zip(*columns, strict=True)))
-        return self.piece(start, head_end) + body + self.piece(tail_start, end)
-
-
-@lru_cache(maxsize=8)
-def generated_filler(language: str, seed: int) -> Filler:
-    rng, columns = Random(f"filler {seed}"), PHRASES[language]
-    sentences = tuple(tuple(map(rng.choice, columns)) for _ in range(DECK_SENTENCES))
-    return Filler("".join(chain.from_iterable(sentences)).encode(), sentences)
-
-
-@lru_cache(maxsize=4)
-def own_filler(path: Path, modified_ns: int) -> tuple[Filler, str]:
-    """Read the user's text as filler, and return it with its hash. It is never shuffled."""
-    text = files.read_text(path, MAX_TEXT_BYTES)
-    if len(text.strip()) < 20 or "\0" in text:
-        raise BadInput(f"{path} is empty or is not text, so it cannot be filler.")
-    return Filler((" " + text.strip()).encode()), files.digest(text)
+__all__ = ["KEYS_PER_TASK", "Task", "build", "draw_task", "render"]
+__all__ += ["WORDS", "Filler", "generated_filler", "own_filler"]  # what they are made of
+KEYS_PER_TASK = {"single": 1, "multi_key": 4, "multi_value": 3}  # the passkeys that each hides
 
 
 @dataclass(frozen=True)
@@ -113,8 +25,8 @@ class Task:
     heading: str
     needles: tuple[str, ...]
     question: str
-    keys: tuple[str, ...]
-    decoys: tuple[str, ...]
+    keys: tuple[str, ...]  # the passkeys that a right answer holds
+    decoys: tuple[str, ...]  # the passkeys that it must not hold
 
 
 @lru_cache(maxsize=256)
@@ -123,7 +35,7 @@ def draw_task(
 ) -> Task:
     """Draw the task of one trial.
 
-    A key's words depend on the repeat alone and its digits on the whole trial. So lengths are
+    A passkey's words depend on the repeat alone, and its digits on the whole trial. So lengths are
     compared on equally hard words, and one count of the wording serves a whole repeat.
     """
     count = KEYS_PER_TASK[kind]
@@ -133,19 +45,22 @@ def draw_task(
     # 7919 is prime to 9000, so the trials of one length get different numbers.
     slot = Random(f"digits {seed} {tokens}").randrange(9000) + repeat * 101 + round(depth * 100)
     numbers = [1000 + (slot + 2251 * index) * 7919 % 9000 for index in range(count)]
-    keys = [f"{words[2 * i]}_{number}_{words[2 * i + 1]}" for i, number in enumerate(numbers)]
-    needle, question, lead = WORDS["tasks"][language][kind]
+    passkeys = [f"{words[2 * i]}_{number}_{words[2 * i + 1]}" for i, number in enumerate(numbers)]
+    needle, question, start_of_answer = WORDS["tasks"][language][kind]
     if style == "completion":
-        question += "\n" + lead
-    wanted = count if kind == "multi_value" else 1
+        question += "\n" + start_of_answer
+    num_wanted = count if kind == "multi_value" else 1
     # A number of its own in the first tokens keeps each prompt out of the prefix cache.
     serial = Random(f"heading {seed} {tokens} {depth} {repeat}").randrange(10**5, 10**6)
     return Task(
         heading=WORDS["headings"][language].format(serial),
-        needles=tuple(needle.format(key=k, place=p) for k, p in zip(keys, places, strict=True)),
+        needles=tuple(
+            needle.format(key=passkey, place=place)
+            for passkey, place in zip(passkeys, places, strict=True)
+        ),
         question=question.format(place=places[0]),
-        keys=tuple(keys[:wanted]),
-        decoys=tuple(keys[wanted:]),
+        keys=tuple(passkeys[:num_wanted]),
+        decoys=tuple(passkeys[num_wanted:]),
     )
 
 
@@ -155,84 +70,12 @@ def render(task: Task, filler: Filler, split: int, end: int, rng: Random) -> str
     for needle in task.needles[1:]:
         anywhere = filler.word_start(rng.randrange(end + 1))
         inserts.append((min(filler.sentence_start(anywhere, 200), end), needle))
-    parts, done = [task.heading], 0
+    parts = [task.heading]
+    done = 0
     for offset, text in sorted(inserts, key=lambda insert: insert[0]):
         parts += [filler.piece(done, offset, rng), text]
         done = offset
     return f"{''.join(parts)}\n\n{task.question}"
-
-
-class Ruler:
-    """Finds where in the filler a given number of tokens ends.
-
-    It interpolates between the offsets it has counted, and counts another only where interpolation
-    is too uncertain. Each count covers new text only, so a short deck is never sent more than once.
-    """
-
-    def __init__(self, filler: Filler, count: Count) -> None:
-        self.filler, self.count, self.size = filler, count, len(filler.deck)
-        self.known = {0: 0}  # the tokens before each offset
-        self._measure(self.size if self.size <= PROBE_BYTES else filler.word_start(PROBE_BYTES))
-        if not any(self.known.values()):
-            raise Failed("The server reports the same token count for prompts of any length.")
-
-    def locate(self, low: float, high: float) -> int:
-        """An offset with between `low` and `high` tokens before it, or the closest below."""
-        goal, slack = (low + high) / 2, (high - low) / 2
-        for step in range(MAX_COUNTS):
-            laps = int(goal // self.known[self.size]) if self.size in self.known else 0
-            rest = goal - laps * self.known.get(self.size, 0)
-            nearest = min(self.known, key=lambda offset: abs(self.known[offset] - rest))
-            distance = abs(self.known[nearest] - rest)
-            if distance <= slack:
-                return laps * self.size + nearest
-            guess = self._interpolate(rest)
-            error = CHANCE_ERROR * math.sqrt(distance) + 3
-            error += 0 if self.filler.sentences else OWN_TEXT_ERROR * distance
-            if error <= slack and (guess < self.size or self.size in self.known):
-                return laps * self.size + guess
-            if step >= 2 and step % 2 == 0:  # where the density jumps, interpolation only creeps
-                guess = self._halve(rest) or guess
-            if guess in self.known:
-                break
-            self._measure(guess)
-        below = max(offset for offset, tokens in self.known.items() if tokens <= rest + slack)
-        return laps * self.size + below
-
-    def _interpolate(self, tokens: float) -> int:
-        left = max(offset for offset, count in self.known.items() if count <= tokens)
-        beyond = [offset for offset, count in self.known.items() if count > tokens]
-        start, end = (left, min(beyond)) if beyond else (0, left)
-        density = (end - start) / (self.known[end] - self.known[start])
-        exact = left + round((tokens - self.known[left]) * density)
-        if exact >= self.size:
-            return self.size
-        limit = min(beyond, default=self.size)
-        cuts = {self.filler.word_start(at) for at in range(exact, min(exact + 24, limit))}
-        fresh = [cut for cut in cuts if left < cut < limit]
-        inside_a_word = self.filler.character_start(min(max(exact, left + 3), limit - 1))
-        return min(fresh, key=lambda cut: abs(cut - exact), default=inside_a_word)
-
-    def _halve(self, tokens: float) -> int | None:
-        left = max(offset for offset, count in self.known.items() if count <= tokens)
-        right = min((offset for offset in self.known if offset > left), default=left)
-        middle = self.filler.word_start((left + right) // 2)
-        return middle if left < middle < right else None
-
-    def _measure(self, offset: int) -> None:
-        # Counting from the start avoids the small error at each joint, and is cheap near it.
-        other = 0 if offset <= PROBE_BYTES else min(self.known, key=lambda at: abs(at - offset))
-        tokens = self._between(*sorted((other, offset)))
-        self.known[offset] = self.known[other] + (tokens if offset > other else -tokens)
-
-    def _between(self, start: int, end: int) -> int:
-        try:
-            return self.count(self.filler.piece(start, end))
-        except TooLong:
-            if end - start < 200:
-                raise
-            middle = self.filler.word_start((start + end) // 2)
-            return self._between(start, middle) + self._between(middle, end)
 
 
 def build(
@@ -243,25 +86,37 @@ def build(
     `count` should remember its answers. `like` is a task that differs only in its digits, and is
     counted in this one's place; the margins allow for that.
     """
-    tolerance = max(8, tokens // 200)
     task_tokens = count(f"{like.heading} ...{''.join(like.needles)}\n\n{like.question}")
-    margin = max(2, tolerance // 8)
-    low, high = tokens - tolerance + margin, min(tokens, ceiling) - margin
-    if low > high - 4:  # the ceiling is in the way
-        low = high - (tolerance - 2 * margin)
-    if low <= task_tokens:
-        raise BadInput(f"{tokens} tokens is too short: the task alone takes {task_tokens}.")
-    # Long prompts round the task's tokens, so that slightly different ones share their counts.
-    step = max((high - low) // 8, 1)
-    low, high = -((task_tokens - low) // step) * step, (high - task_tokens) // step * step
+    fewest, most = _filler_tokens(tokens, ceiling, task_tokens)
 
     # Filler is counted behind one fixed heading, so that every trial shares these counts.
     heading = "".join(character for character in task.heading if not character.isdigit())
     ruler = Ruler(filler, lambda text: count(f"{heading}{text} ...") - count(f"{heading} ..."))
-    end = ruler.locate(low, high)
-    split = round(depth) * end
+    end = ruler.locate(fewest, most)
+
     if 0 < depth < 1:
-        middle = (low + high) / 2
-        split = ruler.locate(max(depth - 0.007, 0) * middle, min(depth + 0.007, 1) * middle)
-        split = min(filler.sentence_start(split, int(0.008 * end)), end)
+        filler_tokens = (fewest + most) / 2
+        earliest = max(depth - 0.007, 0) * filler_tokens
+        latest = min(depth + 0.007, 1) * filler_tokens
+        split = ruler.locate(earliest, latest)
+        split = min(filler.sentence_start(split, reach=int(0.008 * end)), end)
+    else:
+        split = round(depth) * end
     return render(task, filler, split, end, Random(task.heading))
+
+
+def _filler_tokens(tokens: int, ceiling: int, task_tokens: int) -> tuple[int, int]:
+    """The fewest and the most tokens of filler that bring a task to just under `tokens`."""
+    tolerance = max(8, tokens // 200)
+    margin = max(2, tolerance // 8)
+    low = tokens - tolerance + margin
+    high = min(tokens, ceiling) - margin
+    if low > high - 4:  # the ceiling is in the way
+        low = high - (tolerance - 2 * margin)
+    if low <= task_tokens:
+        raise BadInput(f"{tokens} tokens is too short: the task alone takes {task_tokens}.")
+    # Both are rounded inwards, so that long prompts with slightly different tasks share counts.
+    step = max((high - low) // 8, 1)
+    fewest = math.ceil((low - task_tokens) / step) * step
+    most = (high - task_tokens) // step * step
+    return fewest, most

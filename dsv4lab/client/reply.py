@@ -3,10 +3,11 @@
 import contextlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from dsv4lab.base import privacy
+from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json, section
 from dsv4lab.client import form
 from dsv4lab.conclusion import clip
@@ -18,7 +19,7 @@ FINISHED = (None, "stop", "length", "tool_calls", "function_call", "eos", "eos_t
 ABORTED = ("abort", "error", "cancelled", "content_filter", "insufficient_system_resource")
 THINKING_PARTS = ("thinking", "reasoning")
 REFUSED = (400, 404, 405, 413, 422, 501)  # the server does not do what was asked
-PASSING = (401, 403, 408, 429)  # refusals that say nothing of the request itself
+PASSING = (401, 403, 408, 429)  # temporary refusals, which say nothing of the request itself
 CACHED_SHARE = 0.1  # a chat template's fixed opening may be cached without making a prompt warm
 
 
@@ -50,8 +51,9 @@ class Reply:
             if not choice.keys() & {"message", "text", "finish_reason"}:
                 raise KeyError("message")
             message = choice.get("message") or {"content": choice.get("text")}
-            said, thought = content_of(message)
-            text, reasoning = (said, thought) if quotes_tags else split_thinking(said, thought)
+            text, reasoning = content_of(message)
+            if not quotes_tags:
+                text, reasoning = split_thinking(text, reasoning)
             reply = cls(
                 text=text,
                 reasoning=reasoning,
@@ -67,38 +69,47 @@ class Reply:
             return cls(failure="error", status=200, error=why)
 
     def unless_aborted(self) -> Self:
-        """Fail a reply that the server gave up on. An unknown reason counts if nothing was said."""
-        why, said = self.finish_reason, self.text.strip() or self.tool_calls
-        if self.failure or why in FINISHED or (said and why not in ABORTED):
+        """This reply as a failure, if the server gave up on it."""
+        if self.failure or self.finish_reason in FINISHED:
             return self
-        return replace(self, failure="error", error=f"the server ended it with {why!r}")
+        if self._has_content and self.finish_reason not in ABORTED:
+            return self  # an unknown reason may be this server's word for "stop"
+        error = f"the server ended it with {self.finish_reason!r}"
+        return replace(self, failure="error", error=error)
 
     def unless_truncated(self, sent_tokens: int) -> Self:
-        """Fail a reply whose usage shows that the server left a part of the prompt out."""
-        # Some servers count the cached tokens apart from the others.
-        read, cached = self.prompt_tokens or 0, self.cached_tokens or 0
-        read += cached if cached > read else 0
-        if self.failure or not read or read >= 0.98 * sent_tokens - 64:
+        """This reply as a failure, if its usage shows that the server cut the prompt short."""
+        read_tokens = self.prompt_tokens or 0
+        cached_tokens = self.cached_tokens or 0
+        if cached_tokens > read_tokens:  # then the server counts these apart from the others
+            read_tokens += cached_tokens
+        if self.failure or not read_tokens or read_tokens >= 0.98 * sent_tokens - 64:
             return self
         error = f"the server read {self.prompt_tokens:,} of about {sent_tokens:,} tokens"
         return replace(self, failure="truncated", error=error)
 
     def inspected(self, prompt: str, model: form.Model = "any", *, copies: bool = False) -> Self:
-        """This reply with its first flaw. `form.find` explains the arguments."""
+        """This reply, marked with its first flaw. `form.find` explains the arguments."""
         if self.failure:
             return self
         cut = self.finish_reason == "length"
         flaw = form.find(self.text, prompt, cut=cut, model=model, copies=copies)
         if not flaw and self.reasoning:
             flaw = form.in_reasoning(self.reasoning, prompt, cut)
-        if self.text.strip() or self.tool_calls:
+        if self._has_content:
             return replace(self, flaw=flaw)
-        too_soon = cut and (self.completion_tokens or 9) < 4
+
+        # It gave no answer. That is a flaw, unless the tokens ran out before one could begin.
+        was_cut_at_once = cut and 0 < (self.completion_tokens or 0) < 4
         if self.thought and not (cut or flaw):
             flaw = form.Flaw(form.UNFINISHED, len(self.reasoning))
-        elif not (self.thought or too_soon):
+        elif not (self.thought or was_cut_at_once):
             flaw = form.Flaw(form.EMPTY, 0)
         return replace(self, flaw=flaw)
+
+    @property
+    def _has_content(self) -> bool:
+        return bool(self.text.strip() or self.tool_calls)
 
     @property
     def thought(self) -> bool:
@@ -111,7 +122,7 @@ class Reply:
 
     @property
     def garbled(self) -> bool:
-        """Whether a flaw makes the answer wrong. One cut off while thinking was never given."""
+        """Whether a flaw makes the answer wrong. A reply cut off while thinking has no answer."""
         thinking = self.finish_reason == "length" and self.reasoning and not self.text.strip()
         return bool(self.flaw and not thinking)
 
@@ -123,12 +134,13 @@ class Reply:
     @property
     def problem(self) -> str | None:
         """The error with its HTTP status, or None for a reply that did not fail."""
-        refused = self.failure in UNANSWERED and self.status
-        return f"HTTP {self.status}: {self.error}" if refused else self.error
+        if self.failure in UNANSWERED and self.status:
+            return f"HTTP {self.status}: {self.error}"
+        return self.error
 
     def record(self, outcome: str = "pass") -> Json:
         """The keys that a record gets from its reply. A failure overrides `outcome`."""
-        return {
+        record = {
             "outcome": self.failure or outcome,
             "answer": masked_for_a_cut(self.text)[:MAX_STORED_CHARS],
             "reasoning": masked_for_a_cut(self.reasoning)[-MAX_STORED_CHARS:],
@@ -139,11 +151,14 @@ class Reply:
             "http_status": self.status,
             "error": self.error,
             "seconds": self.seconds,
-        } | ({"flaw": self.flaw.kind} if self.flaw else {})
+        }
+        if self.flaw:
+            record["flaw"] = self.flaw.kind
+        return record
 
 
 def masked_for_a_cut(text: str) -> str:
-    """Mask a text that is about to be cut, since half a key is not known."""
+    """Mask a text that is about to be cut, since half a secret would not be recognised."""
     return privacy.mask(text) if len(text) > MAX_STORED_CHARS else text
 
 
@@ -178,6 +193,22 @@ def split_thinking(content: str, reasoning: str = "") -> tuple[str, str]:
     return answer, thought
 
 
+def flaw_in_arguments(
+    calls: Iterable[Json], prompt: str, *, cut: bool = False, ignore_markup: bool = False
+) -> form.Flaw | None:
+    """The first flaw in the arguments of some tool calls. `cut` says that the tokens ran out.
+
+    Arguments may copy the prompt and repeat a sentence, so only gross flaws count.
+    """
+    for call in calls:
+        text = arguments_text(call)
+        if ignore_markup:
+            text = form.without_markup(text)
+        if flaw := form.find(text, prompt, cut=cut, model="weak", copies=True):
+            return flaw
+    return None
+
+
 def arguments_text(call: Json) -> str:
     """A tool call's arguments without their escapes, which would hide a flaw."""
     text = str(section(call, "function").get("arguments"))
@@ -187,23 +218,34 @@ def arguments_text(call: Json) -> str:
 
 
 def usage_of(body: Json) -> dict[str, Any]:
+    """A reply's counts of tokens, under the names of `Reply`'s fields. None for a missing one."""
     usage = body.get("usage") or {}
-    counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
-    counts["cached_tokens"] = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    if counts["cached_tokens"] is None:
-        counts["cached_tokens"] = usage.get("prompt_cache_hit_tokens")  # DeepSeek's API
-    counts["reasoning_tokens"] = section(usage, "completion_tokens_details").get("reasoning_tokens")
-    return {k: n if isinstance(n, int) and abs(n) < 1 << 40 else None for k, n in counts.items()}
+    cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    if cached_tokens is None:
+        cached_tokens = usage.get("prompt_cache_hit_tokens")  # DeepSeek's API
+    counts = {
+        "prompt_tokens": usage.get("prompt_tokens"),
+        "completion_tokens": usage.get("completion_tokens"),
+        "cached_tokens": cached_tokens,
+        "reasoning_tokens": section(usage, "completion_tokens_details").get("reasoning_tokens"),
+    }
+    return {name: count if _is_a_count(count) else None for name, count in counts.items()}
+
+
+def _is_a_count(value: object) -> bool:
+    return isinstance(value, int) and abs(value) < 1 << 40
 
 
 def error_text(content: bytes) -> str:
     """The message inside an error's body, however the server wraps it."""
-    found: Any = content[:20_000].decode(errors="replace")
+    message: Any = files.as_text(content[:20_000])
     with contextlib.suppress(ValueError, RecursionError):
-        found = json.loads(found)
+        message = json.loads(message)
     for key in ("error", "detail", "message"):
-        found = found.get(key, found) if isinstance(found, dict) else found
-    return clip(privacy.redact(re.sub(r"\s+", " ", str(found)).strip()), 1000)
+        if isinstance(message, dict):
+            message = message.get(key, message)
+    one_line = re.sub(r"\s+", " ", str(message)).strip()
+    return clip(privacy.redact(one_line), 1000)
 
 
 def server_fault(record: Request) -> bool:
@@ -219,5 +261,8 @@ def is_final(record: Request) -> bool:
 
 def hit_cache(record: Request) -> bool | None:
     """Whether the prefix cache served the prompt. None when the server does not say."""
-    cached, total = record.get("cached_tokens"), record.get("prompt_tokens")
-    return None if cached is None or not total else cached > CACHED_SHARE * total
+    cached_tokens = record.get("cached_tokens")
+    prompt_tokens = record.get("prompt_tokens")
+    if cached_tokens is None or not prompt_tokens:
+        return None
+    return cached_tokens > CACHED_SHARE * prompt_tokens

@@ -1,7 +1,13 @@
 """Timed, streamed requests.
 
-They go through aiohttp because the openai client's own delay would swamp the measurement. The clock
-starts when the request is written, and what arrives is only stamped; parsing waits for the end.
+    replies = stream.ask(endpoint, ["Hello.", "Name a colour."], "chat", max_tokens=16)
+    replies[0].ttft_s
+
+`ask` and `send` take a few requests, or a few hundred, and send them all at once. For a load that
+goes on, see traffic.py.
+
+They go through aiohttp, which takes the least CPU for a chunk. The clock starts when the request is
+written. What arrives is only stamped with the time, and is parsed after its reply has ended.
 """
 
 import asyncio
@@ -11,21 +17,22 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import aiohttp
 import uvloop
 from pydantic_core import from_json
 
 from dsv4lab.base.files import Json
-from dsv4lab.client import endpoint as api
+from dsv4lab.client import transport
 from dsv4lab.client.dialect import THINKING_ROOM, Attempt
-from dsv4lab.client.endpoint import MAX_REPLY_BYTES, Endpoint
+from dsv4lab.client.endpoint import PATHS as PATHS
+from dsv4lab.client.endpoint import Endpoint, Prompt
 from dsv4lab.client.reply import Reply, content_of, error_text, split_thinking, usage_of
+from dsv4lab.client.transport import MAX_REPLY_BYTES
 from dsv4lab.conclusion import clip
 
 T = TypeVar("T")
-PATHS = {"chat": "/v1/chat/completions", "completion": "/v1/completions"}
 
 
 @dataclass
@@ -83,7 +90,7 @@ def session(endpoint: Endpoint) -> aiohttp.ClientSession:
         headers={**endpoint.headers, "Accept-Encoding": "identity"},
         timeout=aiohttp.ClientTimeout(total=endpoint.timeout_s, ceil_threshold=float("inf")),
         cookie_jar=aiohttp.DummyCookieJar(),
-        trust_env=not api.is_local(endpoint.url),
+        trust_env=not transport.is_local(endpoint.url),
     )
 
 
@@ -94,7 +101,7 @@ class Payload(bytes):
     endpoint: Endpoint
 
 
-def encode(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -> Payload:
+def encode(endpoint: Endpoint, prompt: Prompt, style: str, **options: Any) -> Payload:
     """A streamed request's body. It is greedy unless `options` give a temperature.
 
     The options `optional` and `room` are no fields: `Endpoint.attempt` explains them.
@@ -104,7 +111,8 @@ def encode(endpoint: Endpoint, prompt: api.Prompt, style: str, **options: Any) -
     fields = {"temperature": 0, "stream": True} | options
     attempt = endpoint.attempt(prompt, style, fields, optional, room)
     payload = Payload(json.dumps(attempt.body()).encode())
-    payload.attempt, payload.endpoint = attempt, endpoint
+    payload.attempt = attempt
+    payload.endpoint = endpoint
     return payload
 
 
@@ -117,8 +125,8 @@ async def capture(
     """
     result = await _capture_patiently(client, url, payload, not_before)
     while isinstance(payload, Payload) and payload.attempt.may_learn(result.status):
-        attempt, send = payload.attempt, payload.endpoint.send
-        if not await asyncio.to_thread(attempt.again, parse(result), send):
+        attempt = payload.attempt
+        if not await asyncio.to_thread(attempt.again, parse(result), payload.endpoint.send):
             break
         result = await _capture_patiently(client, url, json.dumps(attempt.body()).encode(), 0)
     return result
@@ -131,7 +139,7 @@ async def _capture_patiently(
     pauses: list[float] = []
     while True:
         result, retry_after = await _capture_once(client, url, payload, not_before)
-        pause = api.pause_s(result.status, retry_after, pauses, client.timeout.total or 0)
+        pause = transport.pause_s(result.status, retry_after, pauses, client.timeout.total or 0)
         if pause is None:
             result.waited_s = sum(pauses)
             return result
@@ -142,13 +150,18 @@ async def _capture_patiently(
 async def _capture_once(
     client: aiohttp.ClientSession, url: str, payload: bytes, not_before: float
 ) -> tuple[Capture, str]:
+    """Send the request once. Returns what came, and the header Retry-After."""
+    result = Capture()
     body = _Body(payload, content_type="application/json")
-    body.capture = result = Capture()
+    body.capture = result
     body.not_before = not_before
-    size, clock, retry_after = 0, time.perf_counter, ""
+    clock = time.perf_counter
+    retry_after = ""
+    size = 0
     try:
         async with client.post(url, data=body, allow_redirects=False) as response:
-            result.status, retry_after = response.status, response.headers.get("Retry-After", "")
+            result.status = response.status
+            retry_after = response.headers.get("Retry-After", "")
             read = response.content.readany
             while piece := await read():
                 result.times.append(clock())
@@ -174,64 +187,84 @@ def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
             *lines, rest = b"".join(pending).split(b"\n")
             pending = [rest]
             yield from ((arrived, line[5:].strip()) for line in lines if line.startswith(b"data:"))
-    if (rest := b"".join(pending)).startswith(b"data:"):
+    rest = b"".join(pending)
+    if rest.startswith(b"data:"):
         yield captured.times[-1], rest[5:].strip()
 
 
 def parse(captured: Capture) -> Streamed:
     """Read the reply in a capture. It fails if it holds an error or has no finish reason."""
-    text, reasoning, times = [], [], []
-    calls: dict[int, Json] = {}
-    usage: Json = {}
-    finish, error = None, captured.error
-    if captured.status not in (200, None):
+    content = _Content()
+    seconds = round(captured.ended - captured.sent, 4)
+    failure: Literal["error", "timeout"] = "error"
+    error: str | None
+    if captured.timed_out:
+        failure = "timeout"
+        error = f"no end of the reply within {seconds:.3g} s"
+    elif captured.status not in (200, None):
         error = error_text(b"".join(captured.pieces)) or "no message"
-    for arrived, data in () if error or captured.timed_out else _events(captured):
+    else:
+        error = captured.error or _read_events(captured, content)
+    if not error and content.finish_reason is None:
+        error = "the stream ended with no finish reason"
+
+    text, reasoning = split_thinking("".join(content.text), "".join(content.reasoning))
+    return Streamed(
+        text=text,
+        reasoning=reasoning,
+        tool_calls=list(content.calls.values()),
+        finish_reason=content.finish_reason,
+        status=captured.status,
+        failure=failure if error else None,
+        error=error,
+        seconds=seconds,
+        opened=captured.opened,
+        sent=captured.sent,
+        token_times=content.times,
+        **content.usage,
+    ).unless_aborted()
+
+
+@dataclass(slots=True)
+class _Content:
+    """What the events of one reply hold."""
+
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: dict[int, Json] = field(default_factory=dict)
+    times: list[float] = field(default_factory=list)
+    usage: Json = field(default_factory=dict)
+    finish_reason: str | None = None
+
+
+def _read_events(captured: Capture, content: _Content) -> str | None:
+    """Fill `content`, and return any error that ended the reply. The loop runs for every chunk."""
+    for arrived, data in _events(captured):
         if data == b"[DONE]":
             break
         try:
             event = from_json(data)
             if event.get("error") or event.get("object") == "error":
-                error = error_text(data)
-                break
+                return error_text(data)
             if event.get("usage"):
-                usage = usage_of(event)
+                content.usage = usage_of(event)
             for choice in event.get("choices") or ():
                 delta = choice.get("delta") or {"content": choice.get("text")}
-                said, thought = content_of(delta)
-                called = delta.get("tool_calls")
-                if said or thought or called:
-                    times.append(arrived - captured.sent)
-                    text.append(said)
-                    reasoning.append(thought)
-                    for part in called or ():
-                        _extend_call(calls, part)
-                finish = choice.get("finish_reason") or finish
-                if finish and not times:  # the only token had no text, such as an end token
-                    times.append(arrived - captured.sent)
+                text, reasoning = content_of(delta)
+                call_parts = delta.get("tool_calls")
+                if text or reasoning or call_parts:
+                    content.times.append(arrived - captured.sent)
+                    content.text.append(text)
+                    content.reasoning.append(reasoning)
+                    for part in call_parts or ():
+                        _extend_call(content.calls, part)
+                if finish_reason := choice.get("finish_reason"):
+                    content.finish_reason = finish_reason
+                    if not content.times:  # the only token had no text, such as an end token
+                        content.times.append(arrived - captured.sent)
         except (ValueError, AttributeError, TypeError, RecursionError):
-            error = f"not a completion chunk: {clip(error_text(data), 200)}"
-            break
-    seconds = round(captured.ended - captured.sent, 4)
-    if captured.timed_out:
-        error = f"no end of the reply within {seconds:.3g} s"
-    elif not error and finish is None:
-        error = "the stream ended with no finish reason"
-    answer, thought = split_thinking("".join(text), "".join(reasoning))
-    return Streamed(
-        text=answer,
-        reasoning=thought,
-        tool_calls=list(calls.values()),
-        finish_reason=finish,
-        status=captured.status,
-        failure="timeout" if captured.timed_out else "error" if error else None,
-        error=error,
-        seconds=seconds,
-        opened=captured.opened,
-        sent=captured.sent,
-        token_times=times,
-        **usage,
-    ).unless_aborted()
+            return f"not a completion chunk: {clip(error_text(data), 200)}"
+    return None
 
 
 def _extend_call(calls: dict[int, Json], part: Json) -> None:
@@ -255,7 +288,7 @@ def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
 
 
 def ask(
-    endpoint: Endpoint, prompts: list[api.Prompt], style: str, gap_s: float = 0, **options: Any
+    endpoint: Endpoint, prompts: list[Prompt], style: str, gap_s: float = 0, **options: Any
 ) -> list[Streamed]:
     """Send the prompts `gap_s` apart, and wait for all their replies."""
     payloads = [encode(endpoint, each, style, room=THINKING_ROOM, **options) for each in prompts]
@@ -278,10 +311,10 @@ def send(
 
     async def one(client: aiohttp.ClientSession, index: int) -> Capture:
         await asyncio.sleep(index * gap_s)
-        got = await capture(client, url, payloads[index])
+        captured = await capture(client, url, payloads[index])
         if keep:
-            await asyncio.to_thread(keep, index, read(index, got))
-        return got
+            await asyncio.to_thread(keep, index, read(index, captured))
+        return captured
 
     async def every() -> list[Capture]:
         async with session(endpoint) as client:

@@ -7,7 +7,7 @@ from servers import HEALTHY, OPENAI_FIELDS
 
 from dsv4lab.client import dialect, stream
 from dsv4lab.client.endpoint import connect
-from dsv4lab.experiments import needle
+from dsv4lab.experiments.needle.asking import ask_planned
 
 QUESTION = "What is 17 x 23?"
 
@@ -33,7 +33,7 @@ def test_every_healthy_server_answers_and_is_then_asked_rightly_at_once(serve, n
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_needles_are_found_with_the_default_settings(serve, name):
-    trials = needle.grid(lab_on(serve(HEALTHY[name].make), "needle.lengths=512"))
+    trials = ask_planned(lab_on(serve(HEALTHY[name].make), "needle.lengths=512"))
     assert [trial["outcome"] for trial in trials] == ["pass"] * 3
     assert not any(trial["cached_tokens"] for trial in trials)
 

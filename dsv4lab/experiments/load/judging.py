@@ -5,29 +5,48 @@ A level of 8 streams with 16 requests has three checks:
     answers at 8 streams                  a request that the server lost is a fault
     the form of the replies at 8 streams  a garbled reply is a fault
     the load at 8 streams                 not judged unless 8 requests were really open at once
+
+Two kinds of flaw get the benefit of the doubt:
+
+- With `ignore_eos`, even a healthy server writes nonsense after a reply's natural end. Such a reply
+  is "doubtful". A level fails on those only if it has far more of them than the other levels.
+- A healthy model that samples now and then writes a broken character or a short loop. The records
+  call that sampling noise "slips". A level fails on it only if it is too frequent to be chance.
 """
 
-from collections.abc import Iterator
 from operator import itemgetter
+from typing import Literal
 
-from dsv4lab.base.files import Json
-from dsv4lab.client import form, latency
-from dsv4lab.conclusion import Sentence, bytes_label, clip, say
+from dsv4lab.client import form
+from dsv4lab.client.traffic import FlawedReply
+from dsv4lab.conclusion import Sentence, say
 from dsv4lab.experiments import stats
+from dsv4lab.experiments.load.records import FormCounts, Level
 from dsv4lab.verdicts import Check
 
-BUSY_CPU_SHARE = 0.85
-LAG_MS, LAG_SHARE = 20, 0.1  # the client is late if it lags by both: ms, and a share of the TTFT
+# The form of the replies
+SAMPLING_NOISE = (*form.SLIPS, form.DEBRIS, form.EMPTY)  # empty: it sampled its end token first
+NOISE_RATES = {"weak": form.SLIP_RATE, "strong": form.SLIP_RATE / 10}  # of a healthy model
+NOISE_P_VALUE = 0.005  # below this, so much noise is no chance
+DOUBTFUL_P_VALUE = 0.03  # below this, a level has more doubtful replies than the others
+LEAST_DOUBTFUL_GAP = 0.25  # between its share of sound replies and theirs
+FLAWS_KEPT = 5
+
+# The load
 SUSTAINED_S = 1.0  # a shorter level shows only the client's start-up
+BUSY_CPU_SHARE = 0.85
+LAG_MS = 20  # the client is late if it lags by more than this,
+LAG_SHARE = 0.1  # and by more than this share of the TTFT
 REACHED_SHARE = 0.9  # of the streams, which must have been open at once
 INSTANT_MS = 100
-THIN_HEADROOM_BYTES = 1e9
-SLIP_RATES = {"weak": form.SLIP_RATE, "strong": form.SLIP_RATE / 10}
-UNLIKELY = 0.005  # that a healthy model slips so often
-CHANCE = 0.03  # that a level has more doubtful replies than another for no reason
 
 
-def label(level: Json) -> Sentence:
+def checks(level: Level) -> list[Check]:
+    """The checks of one level, of streams or at a rate. It is sound if they pass."""
+    return [answers_check(level), form_check([level]), load_check(level)]
+
+
+def label(level: Level) -> Sentence:
     if level.get("request_rate"):
         return say("{rate:g} requests a second", rate=level["request_rate"])
     if level["max_concurrency"] == 1:
@@ -35,12 +54,7 @@ def label(level: Json) -> Sentence:
     return say("{streams} streams", streams=level["max_concurrency"])
 
 
-def checks(level: Json) -> list[Check]:
-    """The checks of one level, of streams or at a rate. It is sound if they pass."""
-    return [answers_check(level), form_check([level]), load_check(level)]
-
-
-def not_measured(level: Json) -> Check:
+def not_measured(level: Level) -> Check:
     """The check of a level that the profile plans, and that has no record."""
     why = say("Not every planned request was asked and judged. Run the whole stage.")
     return Check.not_made(say("the load at {level}", level=label(level)), why)
@@ -49,158 +63,136 @@ def not_measured(level: Json) -> Check:
 # Answers
 
 
-def answers_check(level: Json) -> Check:
-    lost = level["lost"]
+def answers_check(level: Level) -> Check:
     missing = ""
-    if level["failed"] > lost:
+    if level["failed"] > level["lost"]:
         missing = say("The server refused requests. Mend the cause, and run the stage again.")
     return Check.on(
         say("answers at {level}", level=label(level)),
         [level],
         planned=level["num_prompts"],
-        judged=level["completed"] + lost,
-        fault=lost > 0,
+        judged=level["completed"] + level["lost"],
+        fault=level["lost"] > 0,
         missing=missing,
     )
 
 
-def unanswered(level: Json) -> Sentence:
-    error = clip("".join(level["errors"][:1]), 300)
-    counts = {"count": level["failed"], "total": level["num_prompts"]}
-    return say(
-        "At {level}, {count} of {total} requests got no answer. The first: {error}",
-        level=label(level),
-        error=error,
-        **counts,
+# The form of the replies. `repeats` are the levels of one number of streams.
+
+
+def count_flaws(
+    flawed: list[FlawedReply], completed: int, strength: form.Model, sampled: bool
+) -> FormCounts:
+    sure_kinds = [reply["flaw"] for reply in flawed if not reply["late"]]
+    num_sure = len(sure_kinds)
+    num_doubtful = len(flawed) - num_sure
+    return FormCounts(
+        bad=num_sure,
+        doubtful=num_doubtful,
+        sure=num_sure,
+        slips=sum(kind in SAMPLING_NOISE for kind in sure_kinds) if sampled else 0,
+        bad_share=num_sure / completed if completed else None,
+        doubtful_share=num_doubtful / completed if completed else None,
+        strength=strength,
+        flaws=sorted(flawed, key=itemgetter("late"))[:FLAWS_KEPT],
     )
 
 
-# The form of the replies
-
-
-def count_flaws(flaws: list[Json], completed: int, strength: form.Model, sampled: bool) -> Json:
-    """A level's keys for its flaws. A doubtful one is one that ignore_eos may have caused."""
-    sure = [flaw["flaw"] for flaw in flaws if not flaw["late"]]
-    doubtful = len(flaws) - len(sure)
-    slips = (*form.SLIPS, form.DEBRIS, form.EMPTY)  # the last if it samples its end token first
-    return {
-        "bad": len(sure),
-        "doubtful": doubtful,
-        "sure": len(sure),  # older levels also count some doubtful replies as bad
-        "slips": sum(kind in slips for kind in sure) if sampled else 0,
-        "bad_share": len(sure) / completed if completed else None,
-        "doubtful_share": doubtful / completed if completed else None,
-        "strength": strength,
-        "flaws": sorted(flaws, key=itemgetter("late"))[:5],
-    }
-
-
-def _total(levels: list[Json], name: str) -> int:
-    return sum(level.get(name) or 0 for level in levels)
-
-
-def _inspected(levels: list[Json]) -> list[Json]:
-    return [level for level in levels if level.get("bad") is not None]
-
-
-def num_flawed(levels: list[Json]) -> int:
-    return _total(levels, "bad") + _total(levels, "doubtful")
-
-
-def in_form(levels: list[Json]) -> list[bool]:
-    """For each inspected reply of these levels, whether it had no flaw at all."""
-    flawed = num_flawed(levels)
-    return [False] * flawed + [True] * (_total(_inspected(levels), "completed") - flawed)
-
-
-def _strength(levels: list[Json]) -> str:
-    return levels[0].get("strength") or "weak"
-
-
-def is_broken(levels: list[Json]) -> bool:
-    """Whether the bad replies are more than ignore_eos, or rare slips in sampling, explain."""
-    sure = _total(levels, "sure")
-    if sure > _total(levels, "slips"):
-        return True
-    return stats.chance(sure, len(in_form(levels)), SLIP_RATES[_strength(levels)]) < UNLIKELY
-
-
-def _slips_are_rare(levels: list[Json]) -> bool:
-    """Whether enough sound replies stand beside the slips to show that they are only slips."""
-    slips, replies = _total(levels, "sure"), len(in_form(levels))
-    if _strength(levels) == "weak":
-        return 2 * slips <= replies
-    return slips <= form.SLIP_RATE * replies
-
-
-def stands_out(levels: list[Json], others: list[list[Json]]) -> bool:
-    """Whether ignore_eos cannot explain these flaws, since other levels have far fewer."""
-    ours, length = in_form(levels), levels[0].get("output_tokens")
-    if not ours or num_flawed(levels) == _total(levels, "sure"):
-        return False
-    share = sum(ours) / len(ours)
-    better: list[bool] = []
-    for group in others:
-        theirs = in_form(group)
-        if group[0].get("output_tokens") == length and sum(theirs) > share * len(theirs):
-            better += theirs
-    if not better or sum(better) / len(better) - share < 0.25:
-        return False
-    return stats.fisher(better, ours) <= CHANCE
-
-
-def form_check(levels: list[Json], others: list[list[Json]] | None = None) -> Check:
-    """Judge the replies of one level's repeats. `others` are the other levels of a sweep."""
-    name = say("the form of the replies at {level}", level=label(levels[0]))
-    if all(level.get("no_prose") for level in levels):
+def form_check(repeats: list[Level], others: list[list[Level]] | None = None) -> Check:
+    """Judge the replies of one level's repeats. `others` are the repeats of the other levels."""
+    name = say("the form of the replies at {level}", level=label(repeats[0]))
+    if all(level.get("no_prose") for level in repeats):
         return Check.not_offered(name, say("The miniature and the canary write no prose."))
-    sure = _total(levels, "sure")
-    judged, missing = len(in_form(levels)), ""
-    if doubtful := num_flawed(levels) - sure:
+    judged = len(in_form(repeats))
+    missing = ""
+    if doubtful := num_doubtful(repeats):
         judged -= doubtful
         missing = say(
             "Some replies have a flaw that ignore_eos may have caused. Turn ignore_eos off, and "
             "measure again."
         )
-    elif not _slips_are_rare(levels):
-        judged -= sure
+    elif not _flaws_are_rare(repeats):
+        judged -= total(repeats, "sure")
         missing = say("Too few replies tell a rare slip from a fault. Send more requests.")
-    fault = is_broken(levels) or stands_out(levels, others or [])
-    planned = _total(levels, "num_prompts")
-    return Check.on(name, levels, planned=planned, judged=judged, fault=fault, missing=missing)
-
-
-def garbled(levels: list[Json]) -> Sentence:
-    """How many replies of one level's repeats have a flaw, with the first."""
-    first = next(flaw for level in levels for flaw in level.get("flaws") or ())
-    counts = {"count": num_flawed(levels), "total": _total(levels, "num_prompts")}
-    flaw, quoted = say(first["flaw"]), repr(first["text"])
-    return say(
-        "At {level}, {count} of {total} replies are garbled. One has {flaw}: {text}",
-        level=label(levels[0]),
-        flaw=flaw,
-        text=quoted,
-        **counts,
+    return Check.on(
+        name,
+        repeats,
+        planned=total(repeats, "num_prompts"),
+        judged=judged,
+        fault=is_broken(repeats) or _stands_out(repeats, others or []),
+        missing=missing,
     )
+
+
+def total(
+    levels: list[Level],
+    count: Literal["num_prompts", "completed", "bad", "doubtful", "sure", "slips"],
+) -> int:
+    return sum(level.get(count) or 0 for level in levels)
+
+
+def num_flawed(levels: list[Level]) -> int:
+    return total(levels, "bad") + total(levels, "doubtful")
+
+
+def num_doubtful(levels: list[Level]) -> int:
+    return num_flawed(levels) - total(levels, "sure")
+
+
+def in_form(levels: list[Level]) -> list[bool]:
+    """For each inspected reply of these levels, whether it had no flaw at all."""
+    inspected = [level for level in levels if level.get("bad") is not None]
+    flawed = num_flawed(levels)
+    return [False] * flawed + [True] * (total(inspected, "completed") - flawed)
+
+
+def is_broken(repeats: list[Level]) -> bool:
+    """Whether there are flaws that neither ignore_eos nor sampling noise explains."""
+    num_sure = total(repeats, "sure")
+    if num_sure > total(repeats, "slips"):
+        return True
+    noise_rate = NOISE_RATES[_strength(repeats)]
+    return stats.chance(num_sure, len(in_form(repeats)), noise_rate) < NOISE_P_VALUE
+
+
+def _strength(repeats: list[Level]) -> form.Model:
+    return repeats[0].get("strength") or "weak"
+
+
+def _flaws_are_rare(repeats: list[Level]) -> bool:
+    """Whether there are enough sound replies to show that the flaws are only sampling noise."""
+    highest_share = 0.5 if _strength(repeats) == "weak" else form.SLIP_RATE
+    return total(repeats, "sure") <= highest_share * len(in_form(repeats))
+
+
+def _stands_out(repeats: list[Level], others: list[list[Level]]) -> bool:
+    """Whether other levels, with replies as long, have far fewer flaws than this doubtful one."""
+    ours = in_form(repeats)
+    if not ours or not num_doubtful(repeats):
+        return False
+    our_share = sum(ours) / len(ours)
+    better: list[bool] = []
+    for other in others:
+        theirs = in_form(other)
+        is_as_long = other[0].get("output_tokens") == repeats[0].get("output_tokens")
+        if is_as_long and sum(theirs) > our_share * len(theirs):
+            better += theirs
+    if not better or sum(better) / len(better) - our_share < LEAST_DOUBTFUL_GAP:
+        return False
+    return stats.fisher(better, ours) <= DOUBTFUL_P_VALUE
 
 
 # The load
 
 
-def _client_was_behind(level: Json) -> bool:
-    if level["duration"] < SUSTAINED_S:
-        return False
-    allowed_ms = max(LAG_MS, LAG_SHARE * (level["median_ttft_ms"] or 0))
-    return bool(level["client_cpu_share"] > BUSY_CPU_SHARE or level["client_lag_ms"] > allowed_ms)
+def load_check(level: Level) -> Check:
+    """Whether the server really got the load that the level's figures are named after."""
+    missing = _why_the_load_did_not_hold(level)
+    name = say("the load at {level}", level=label(level))
+    return Check.on(name, [level], judged=0 if missing else 1, missing=missing)
 
 
-def _reached(level: Json, streams: int) -> bool:
-    """Whether the streams were open at once. An instant reply may end while others connect."""
-    share = REACHED_SHARE if level["median_e2el_ms"] > INSTANT_MS else 0.5
-    return bool(level["peak_streams"] >= share * streams)
-
-
-def _why_it_did_not_hold(level: Json) -> str:
+def _why_the_load_did_not_hold(level: Level) -> str:
     streams = level.get("max_concurrency") or 0
     if not level["completed"]:
         return say("No request was answered.")
@@ -209,7 +201,7 @@ def _why_it_did_not_hold(level: Json) -> str:
             "Only {count} requests were sent. Send at least one for each stream.",
             count=level["num_prompts"],
         )
-    if not _reached(level, streams) and not level["failed"]:
+    if not _were_open_at_once(level, streams) and not level["failed"]:
         return say(
             "At most {count} requests were open at once. Ask for longer or more replies.",
             count=level["peak_streams"],
@@ -229,48 +221,20 @@ def _why_it_did_not_hold(level: Json) -> str:
     return ""
 
 
-def load_check(level: Json) -> Check:
-    """Whether the server really got the load that the level's figures are named after."""
-    missing = _why_it_did_not_hold(level)
-    name = say("the load at {level}", level=label(level))
-    return Check.on(name, [level], judged=0 if missing else 1, missing=missing)
+def _were_open_at_once(level: Level, streams: int) -> bool:
+    """An instant reply may end while other streams still connect, so then half are enough."""
+    is_instant = (level["median_e2el_ms"] or 0) <= INSTANT_MS
+    least_share = 0.5 if is_instant else REACHED_SHARE
+    return level["peak_streams"] >= least_share * streams
 
 
-def may_be_reused(level: Json) -> bool:
-    """False if what spoilt it may be over: a refusal, a busy client, or learning the dialect."""
+def _client_was_behind(level: Level) -> bool:
+    if level["duration"] < SUSTAINED_S:
+        return False
+    allowed_lag_ms = max(LAG_MS, LAG_SHARE * (level["median_ttft_ms"] or 0))
+    return level["client_cpu_share"] > BUSY_CPU_SHARE or level["client_lag_ms"] > allowed_lag_ms
+
+
+def may_be_reused(level: Level) -> bool:
+    """False for a level that was spoilt by something that may be over, such as a busy client."""
     return not (level.get("turned_away") or level.get("adapted") or _client_was_behind(level))
-
-
-def caveats(level: Json) -> Iterator[Sentence]:
-    """What explains the figures of a level. What puts them in doubt is in its checks."""
-    wanted = min(level.get("max_concurrency", 0), level["num_prompts"])
-    if 0 < 2 * (decoding := level["peak_decoding"]) <= wanted:
-        yield say("At most {count} decoded at once; the rest were waiting.", count=decoding)
-    tpot_ms = level["median_tpot_ms"]
-    if tpot_ms is not None and tpot_ms < latency.BUFFERED_TPOT_MS:
-        yield say(
-            "Replies arrived whole, as behind a buffering proxy. So TTFT includes the decoding, "
-            "and a target for TPOT is held against the whole time."
-        )
-    if level["without_usage"]:
-        yield say("The server gave no usage, so chunks were counted as tokens.")
-    if level.get("asked_again"):
-        yield say(
-            "Requests that waited for a busy server, which their times include: {count}.",
-            count=level["asked_again"],
-        )
-    if level["total_output_tokens"] < 0.9 * level["completed"] * level["output_tokens"]:
-        mean = level["total_output_tokens"] / level["completed"]
-        yield say(
-            "The average reply ended after {mean:.0f} of {limit} tokens.",
-            mean=mean,
-            limit=level["output_tokens"],
-        )
-    if level["preemptions"]:
-        yield say("Requests were preempted for lack of KV cache.")
-    headroom_bytes = (level["gpu_total_bytes"] or 1e18) - (level["gpu_used_bytes"] or 0)
-    if headroom_bytes < THIN_HEADROOM_BYTES:
-        yield say(
-            "GPU headroom fell to {size}. A first long request may fail.",
-            size=bytes_label(headroom_bytes),
-        )

@@ -29,20 +29,27 @@ def _targets(given: Any) -> Any:
     """Latency targets in milliseconds, from a mapping or from text such as ttft:500,tpot:50."""
     if isinstance(given, str) and given.lstrip().startswith("{"):
         given = values.parse(given, "goodput")
-    if isinstance(given, str | list):
-        text = re.sub(
-            r"\s*[:=：]\s*", ":", given if isinstance(given, str) else " ".join(map(str, given))
-        )
-        text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)  # a name follows any other comma
-        given = dict(word.partition(":")[::2] for word in re.findall(r"[^\s,;，]+", text))
+    if isinstance(given, list):
+        given = " ".join(map(str, given))
+    if isinstance(given, str):
+        given = _pairs(given)
     if not isinstance(given, dict):
         return given
-    targets = {
-        str(name).lower().replace("-", "_").removesuffix("_ms"): ms for name, ms in given.items()
-    }
-    for name in targets.keys() - {"ttft", "tpot", "e2el"}:
-        raise ValueError(f"{name[:40]!r} is not ttft, tpot or e2el, as in ttft:500,tpot:50")
-    return {name: values.milliseconds(ms) for name, ms in targets.items() if ms is not None}
+    targets = {}
+    for written, time in given.items():
+        name = str(written).lower().replace("-", "_").removesuffix("_ms")
+        if name not in ("ttft", "tpot", "e2el"):
+            raise ValueError(f"{name[:40]!r} is not ttft, tpot or e2el, as in ttft:500,tpot:50")
+        targets[name] = time
+    return {name: values.milliseconds(time) for name, time in targets.items() if time is not None}
+
+
+def _pairs(text: str) -> dict[str, str]:
+    """The names and values in text such as "ttft: 1,500, tpot=50"."""
+    text = re.sub(r"\s*[:=：]\s*", ":", text)
+    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)  # a name follows any other comma
+    words = (word.partition(":") for word in re.findall(r"[^\s,;，]+", text))
+    return {name: value for name, _, value in words}
 
 
 Targets = Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_targets)]

@@ -3,13 +3,15 @@
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.model import COMPRESSION, TOPK, coverage
 from dsv4lab.profile import Profile
-from dsv4lab.server import weights
+from dsv4lab.server import launcher, weights
 
 
 def idle_indexer(profile: Profile, tokens: int) -> list[Sentence]:
-    """A warning, if our server's index_topk is so high that prompts of this length keep all."""
-    config = (weights.known_config(profile.model) or {}) if profile.launches else {}
-    topk = (config | profile.model.overrides).get(TOPK) if profile.launches else None
+    """A warning, if our server's index_topk is so high that it keeps a whole prompt of `tokens`."""
+    if not launcher.of(profile).starts_server:
+        return []
+    config = (weights.known_config(profile.model) or {}) | profile.model.overrides
+    topk = config.get(TOPK)
     if not isinstance(topk, int) or coverage(topk, tokens) < 1:
         return []
     return [

@@ -1,6 +1,13 @@
-"""Whether a reply gives the keys."""
+"""A trial's outcome. For the passkey KITE_7913_ORBIT:
 
-import itertools
+    The key is "KITE_7913_ORBIT".    pass
+    The key is "KITE_7912_ORBIT".    wrong, and a near miss
+    KITE_7913_ORBIT!!!!!!!!!!!!!!    wrong, since the reply is garbled
+    The key is "KITE_79              cut_off, if the tokens ran out here
+
+A request with no usable answer has the outcome "error", "timeout" or "truncated".
+"""
+
 import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
@@ -11,67 +18,88 @@ from dsv4lab.conclusion import clip
 from dsv4lab.lab import Lab
 
 WORD = re.compile(r"[A-Za-z0-9]+(?:(?:[_-]+|(?<=\d)\.(?=\d))[A-Za-z0-9]+)*")
-KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[_-]).*|[A-Z]+_[A-Z]+")
-NEAR = 0.55  # the least likeness, from 0 to 1, of a near miss to its key
+KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[_-]).*|[A-Z]+_[A-Z]+")  # a word shaped like a passkey
+LEAST_LIKENESS = 0.55  # of a near miss to its passkey, from 0 to 1
+
+
+def judge(reply: Reply, passkeys: Sequence[str], decoys: Sequence[str] = ()) -> str:
+    """The reply's outcome. To pass, it must hold each passkey as a whole word, and no decoy."""
+    if reply.failure:
+        return reply.failure
+    if reply.garbled:
+        return "wrong"
+
+    words = {word[0] for word in _words(reply.text)}
+    words.update(passkey for passkey in passkeys if _holds_phrase(reply.text, passkey))
+    if not words.isdisjoint(decoys):
+        return "wrong"
+    if words.issuperset(passkeys):
+        return "pass"
+
+    ran_out_of_tokens = reply.finish_reason == "length"
+    if ran_out_of_tokens and _could_still_be_right(reply.text, passkeys):
+        return "cut_off"
+    return "wrong"
+
+
+def inspected(
+    lab: Lab, reply: Reply, prompt: str, passkey: str, style: str, may_copy: bool = False
+) -> Reply:
+    """The reply, marked with any flaw in its form. With `may_copy`, it may quote the prompt."""
+    if style != "completion":
+        return reply.inspected(prompt, lab.strength, copies=may_copy)
+    # A completion has no natural end. After the passkey, it may go on with the filler.
+    return reply.inspected(prompt, "weak", copies=may_copy or reply.text.startswith(passkey))
+
+
+def near_miss(answer: str, passkeys: Sequence[str]) -> str | None:
+    """The word in the answer that is most like a passkey without being one."""
+    words = {word[0] for word in _words(answer[:4000]) if len(word[0]) < 60}
+    candidates = [
+        (SequenceMatcher(None, word.upper(), passkey.upper()).ratio(), word)
+        for word in words.difference(passkeys)
+        for passkey in passkeys
+    ]
+    likeness, word = max(candidates, default=(0, None))
+    return word if likeness >= LEAST_LIKENESS else None
+
+
+def names_a_key(answer: str) -> bool:
+    """Whether an answer gives anything that looks like a passkey, right or wrong."""
+    return any(KEY_LIKE.fullmatch(word[0]) for word in _words(answer))
+
+
+def quoted(answer: str, limit: int = 80) -> str:
+    """An answer in quotes. Of a long one, only the part around what looks like a passkey."""
+    start = 0
+    if len(answer) > limit:
+        places = (word.start() for word in _words(answer) if KEY_LIKE.fullmatch(word[0]))
+        start = max(next(places, 0) - limit // 4, 0)
+    excerpt = clip(answer[start:], limit)
+    return repr(f"…{excerpt}" if start else excerpt)
 
 
 def _words(text: str) -> list[re.Match[str]]:
     return list(WORD.finditer(text.replace("\\_", "_")))  # Markdown escapes its underscores
 
 
-def inspected(lab: Lab, reply: Reply, text: str, key: str, style: str, own: bool = False) -> Reply:
-    """The reply to the prompt `text`, with any flaw. An `own` question may ask for a copy.
-
-    A completion has no natural end, so after the key it may go on with the text around the needle.
-    """
-    continues = style == "completion"
-    copies = own or (continues and reply.text.startswith(key))
-    return reply.inspected(text, "weak" if continues else lab.strength, copies=copies)
+def _holds_phrase(text: str, passkey: str) -> bool:
+    """Whether the text holds a user's passkey that is no single word, such as one in Chinese."""
+    if WORD.fullmatch(passkey):
+        return False
+    return bool(re.search(rf"(?<![\w-]){re.escape(passkey)}(?![\w-])", text, re.ASCII))
 
 
-def names_a_key(answer: str) -> bool:
-    """Whether an answer gives anything that looks like a key, right or wrong."""
-    return any(KEY_LIKE.fullmatch(word[0]) for word in _words(answer))
-
-
-def quoted(answer: str, limit: int = 80) -> str:
-    """An answer in quotes. Of a long one, the part around the first thing that looks like a key."""
-    at = next((word.start() for word in _words(answer) if KEY_LIKE.fullmatch(word[0])), 0)
-    start = max(at - limit // 4, 0) if len(answer) > limit else 0
-    return repr(("…" if start else "") + clip(answer[start:], limit))
-
-
-def judge(reply: Reply, keys: Sequence[str], decoys: Sequence[str] = ()) -> str:
-    """Judge a reply. To pass, it must hold every key as a word of its own, and no decoy."""
-    if reply.failure or reply.garbled:
-        return reply.failure or "wrong"
-    words = _words(reply.text)
-    said = {word[0] for word in words}
-    for key in keys:  # one of the user's may be several words, or Chinese
-        alone = rf"(?<![\w-]){re.escape(key)}(?![\w-])"
-        if not WORD.fullmatch(key) and re.search(alone, reply.text, re.ASCII):
-            said.add(key)
-    if said & set(decoys):
-        return "wrong"
-    if said >= set(keys):
-        return "pass"
-    if reply.finish_reason != "length":
-        return "wrong"
-    # Out of tokens. It is wrong only if it went in circles, or gave something else as a key.
-    if form.first_loop(reply.text, "strong"):
-        return "wrong"
+def _could_still_be_right(text: str, passkeys: Sequence[str]) -> bool:
+    """Whether an unfinished answer has neither gone in circles nor given a wrong passkey."""
+    if form.first_loop(text, "strong"):
+        return False
+    words = _words(text)
     for word in words:
-        unfinished = word is words[-1] and not word.string[word.end() :].strip("_-\\")
-        may_be_right = word[0] in keys or (unfinished and any(k.startswith(word[0]) for k in keys))
-        if KEY_LIKE.fullmatch(word[0]) and not may_be_right:
-            return "wrong"
-    return "cut_off"
-
-
-def near_miss(answer: str, keys: Sequence[str]) -> str | None:
-    """The word in the answer that is most like a key without being one."""
-    words = {word[0] for word in _words(answer[:4000]) if len(word[0]) < 60} - set(keys)
-    pairs = itertools.product(words, map(str.upper, keys))
-    likeness = [(SequenceMatcher(None, word.upper(), key).ratio(), word) for word, key in pairs]
-    best, word = max(likeness, default=(0, None))
-    return word if best >= NEAR else None
+        if word[0] in passkeys or not KEY_LIKE.fullmatch(word[0]):
+            continue
+        is_unfinished = word is words[-1] and not word.string[word.end() :].strip("_-\\")
+        begins_a_passkey = any(passkey.startswith(word[0]) for passkey in passkeys)
+        if not (is_unfinished and begins_a_passkey):
+            return False
+    return True

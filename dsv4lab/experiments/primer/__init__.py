@@ -13,14 +13,21 @@ HEAVY_COMPRESSION = 128
 
 
 def suggest_profile() -> str:
-    cards = [c for c in environment.find_gpus()[0] if (c.architecture or "").startswith("gfx")]
-    if not cards:
-        choices = "`mini` for sweeps, `cpu` for real vLLM, and `endpoint` for a server elsewhere"
-        return f"There is no AMD GPU here. Use {choices}."
-    if not (python := engines.find(Engine())):
+    """Advice on the profile to use on this machine."""
+    cards = environment.find_gpus()[0]
+    amd_cards = [card for card in cards if (card.architecture or "").startswith("gfx")]
+    if not amd_cards:
+        return (
+            "There is no AMD GPU here. Use `mini` for sweeps, `cpu` for real vLLM, "
+            "and `endpoint` for a server elsewhere."
+        )
+    python = engines.find(Engine())
+    if not python:
         return "There is an AMD GPU, but no vLLM. Start a ROCm image that has one, and use `dsw`."
-    card, version = cards[0], str(engines.describe(python)["vllm"])
-    name = "mi300x" if card.compute_units == MI300X_UNITS and version.startswith("0.26") else "dsw"
+    card = amd_cards[0]
+    version = str(engines.describe(python)["vllm"])
+    is_like_the_mi300x_study = card.compute_units == MI300X_UNITS and version.startswith("0.26")
+    name = "mi300x" if is_like_the_mi300x_study else "dsw"
     gpu = card.name or card.architecture
     return f"This is {gpu} with vLLM {version}. Use the profile `{name}`."
 

@@ -7,7 +7,7 @@ from dsv4lab.profile import Profile
 from dsv4lab.server.preflight.problems import Problems
 
 
-def _own_cases(profile: Profile) -> Problems:
+def _users_cases(profile: Profile) -> Problems:
     """Read the user's files of cases. A mistake raises."""
     for path in ToolCallSettings.of(profile).files:
         from dsv4lab.experiments.tool_calls import tool_files
@@ -16,4 +16,4 @@ def _own_cases(profile: Profile) -> Problems:
     return []
 
 
-CHECKS = (_own_cases,)
+CHECKS = (_users_cases,)

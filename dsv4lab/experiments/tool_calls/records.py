@@ -10,5 +10,6 @@ class ToolCall(Request, total=False):
     streamed: bool
     padding_tokens: int
     load_streams: int
-    detail: str
-    calls: str
+    turns: int  # 2 if the tool's result was sent back
+    detail: str  # what was wrong
+    calls: str  # as JSON

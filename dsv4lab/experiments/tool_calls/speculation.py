@@ -1,74 +1,63 @@
-"""The same greedy requests with and without speculative decoding. It must change no outcome."""
+"""The same greedy requests with and without speculative decoding, which must change no outcome.
+
+compared = speculation.compare(lab)  # a row for each needle, each gate's question and one copy
+lab.conclude(speculation.conclude(compared))
+"""
+
+from typing import TypedDict
 
 from dsv4lab.base.files import Json
-from dsv4lab.client import prompts, traffic
+from dsv4lab.client import metrics, prompts
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, say, tokens_label
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import launch, needle
+from dsv4lab.experiments.launch import gating
 from dsv4lab.experiments.launch.stage import GateSettings, Question
+from dsv4lab.experiments.needle import asking as needles
 from dsv4lab.experiments.tool_calls.stage import ToolCallSettings
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.lab import Lab
 from dsv4lab.profile.flags import speculation
-from dsv4lab.runs.records import UNANSWERED
+from dsv4lab.runs.records import UNANSWERED, Request
+from dsv4lab.server import launcher
 from dsv4lab.verdicts import Check
 
 COPY_TOKENS = 96
-CITED = ("id", "start", "outcome", "http_status")  # what a row keeps of its two records
 
-
-def _answer(lab: Lab, question: Question, limit: int) -> Json:
-    def request(endpoint: Endpoint) -> Json:
-        with traffic.watching(endpoint) as seen:
-            record = launch.ask_short(lab, endpoint, question, limit)
-        return record | {"draft_acceptance": seen["draft_acceptance"]}
-
-    return dict(lab.measure("short", question.model_dump() | {"max_tokens": limit}, request))
-
-
-def _side(lab: Lab) -> Json:
-    """Ask one server every request, and return the records by name."""
-    gates, lengths = (
-        GateSettings.of(lab.profile),
-        ToolCallSettings.of(lab.profile).speculation_lengths,
-    )
-    found: Json = {}
-    grid = {"lengths": lengths, "repeats": 1, "compare_cached": True}
-    for t in needle.grid(lab.at({"needle": grid})) if lengths else ():
-        found[f"needle {tokens_label(t['target_tokens'])} at {t['depth']:.0%}, {t['cache']}"] = t
-    for question in gates.questions:
-        found[question.ask] = _answer(lab, question, gates.max_tokens)
-    # Copying is where drafts are accepted most, and so where a faulty verification shows.
-    text = prompts.generated_filler("en", 0)
-    passage = text.piece(0, text.sentence_start(300, 100)).strip()
-    opening = " ".join(passage.split()[:4])
-    copy = Question(ask=f"Repeat this text exactly:\n{passage}", expect=opening)
-    return found | {"copy a passage": _answer(lab, copy, COPY_TOKENS)}
+# One request, asked both ways. "with" is a keyword, so this cannot be written as a class.
+Pair = TypedDict(
+    "Pair",
+    {
+        "request": str,
+        "without": str,  # its outcome without speculation
+        "with": str,
+        "same_text": bool,
+        "flaw": str | None,
+        "draft_acceptance": object,  # a share, where it was watched
+        "without_s": float,
+        "with_s": float,
+        "stand_in": bool,
+        "records": list[Request],  # of both, only the keys that a check needs
+    },
+)
 
 
 def compare(lab: Lab) -> Frame:
     """Ask the same requests with and without speculation. It costs two restarts of the server."""
     toggle = ToolCallSettings.of(lab.profile).speculation_toggle
-    if not toggle or not lab.profile.launches:
+    if not toggle or not launcher.of(lab.profile).starts_server:
         return to_frame([])
-    labs = {bool(speculation(each.profile.engine.flags)): each for each in (lab, lab.at(toggle))}
-    if len(labs) < 2:
-        flag = "engine.flags.speculative-config"
-        raise BadInput(f"tool_calls.speculation_toggle must add or remove {flag}.")
-    sides, rows = {drafts: _side(each) for drafts, each in labs.items()}, []
-    for name, plain in sides[False].items():
-        if drafted := sides[True].get(name):
-            row = {"request": name, "without": plain["outcome"], "with": drafted["outcome"]}
-            row["same_text"] = plain["answer"] == drafted["answer"]
-            row["flaw"] = plain.get("flaw") or drafted.get("flaw")
-            row["draft_acceptance"] = drafted.get("draft_acceptance")
-            row |= {"without_s": plain["seconds"], "with_s": drafted["seconds"]}
-            row["stand_in"] = lab.strength == "weak"
-            row["records"] = [{key: r.get(key) for key in CITED} for r in (plain, drafted)]
-            rows.append(row)
-    return to_frame(rows)
+    toggled = lab.at(toggle)
+    if _speculates(lab) == _speculates(toggled):
+        raise BadInput(
+            "tool_calls.speculation_toggle must add or remove engine.flags.speculative-config."
+        )
+    as_it_is = _ask_all(lab)  # first, since its server may be running
+    as_toggled = _ask_all(toggled)
+    plain, drafted = (as_toggled, as_it_is) if _speculates(lab) else (as_it_is, as_toggled)
+    names = [name for name in plain if name in drafted]
+    return to_frame(_pair(lab, name, plain[name], drafted[name]) for name in names)
 
 
 def listing(compared: Frame) -> Frame:
@@ -76,54 +65,125 @@ def listing(compared: Frame) -> Frame:
     return compared.drop(columns=["stand_in", "records"], errors="ignore")
 
 
-def _is_changed(row: Json) -> bool:
-    return row["without"] == "pass" and row["with"] in ("wrong", "cut_off")
+def _speculates(lab: Lab) -> bool:
+    return bool(speculation(lab.profile.engine.flags))
 
 
-def _check(row: Json) -> Check:
-    """Judge one request. A stand-in may get it wrong both ways, and another model may not."""
-    records = row["records"]
-    fault = bool(row["flaw"] or _is_changed(row) or any(map(server_fault, records)))
-    missing = ""
-    if {row["without"], row["with"]} & {"truncated", *UNANSWERED}:
-        missing = say("The server refused or truncated the request. Mend the cause.")
-    elif row["without"] != "pass" and not row["stand_in"]:
-        missing = say("It is not right without speculation either. Mend that first.")
-    name = say("with and without speculation: {request}", request=row["request"])
-    return Check.on(name, records, planned=1, judged=int(not missing), fault=fault, missing=missing)
+def _ask_all(lab: Lab) -> dict[str, Request]:
+    """Ask one server every request, and return the records by name."""
+    records: dict[str, Request] = {}
+    if lengths := ToolCallSettings.of(lab.profile).speculation_lengths:
+        grid = {"lengths": lengths, "repeats": 1, "compare_cached": True}
+        for trial in needles.ask_planned(lab.at({"needle": grid})):
+            length = tokens_label(trial["target_tokens"])
+            records[f"needle {length} at {trial['depth']:.0%}, {trial['cache']}"] = trial
+    gates = GateSettings.of(lab.profile)
+    for question in gates.questions:
+        records[question.ask] = _ask_short(lab, question, gates.max_tokens)
+    records["copy a passage"] = _ask_short(lab, _copying_question(), COPY_TOKENS)
+    return records
 
 
-def _ran(rows: list[Json]) -> Check:
-    """Whether speculation ran. If no draft was accepted, both servers decoded alike."""
-    name = say("that speculation ran")
-    if any(row["draft_acceptance"] for row in rows):
-        return Check.fact(name, True)
-    return Check.not_made(
-        name,
-        say(
-            "/metrics showed no accepted draft. Check the drafter, and leave disable-log-stats out."
-        ),
+def _copying_question() -> Question:
+    """Copying is where drafts are accepted most, and so where a faulty verification shows."""
+    filler = prompts.generated_filler("en", 0)
+    passage = filler.piece(0, filler.sentence_start(300, 100)).strip()
+    opening = " ".join(passage.split()[:4])
+    return Question(ask=f"Repeat this text exactly:\n{passage}", expect=opening)
+
+
+def _ask_short(lab: Lab, question: Question, max_tokens: int) -> Request:
+    def request(endpoint: Endpoint) -> Json:
+        with metrics.watching(endpoint) as server_figures:
+            result = gating.ask_short(lab, endpoint, question, max_tokens)
+        return result | {"draft_acceptance": server_figures["draft_acceptance"]}
+
+    asked = {"ask": question.ask, "expect": question.expect, "max_tokens": max_tokens}
+    record: Request = lab.measure("short", asked, request)
+    return record
+
+
+def _pair(lab: Lab, name: str, plain: Request, drafted: Request) -> Pair:
+    return {
+        "request": name,
+        "without": plain["outcome"],
+        "with": drafted["outcome"],
+        "same_text": plain["answer"] == drafted["answer"],
+        "flaw": plain.get("flaw") or drafted.get("flaw"),
+        "draft_acceptance": drafted.get("draft_acceptance"),
+        "without_s": plain["seconds"],
+        "with_s": drafted["seconds"],
+        "stand_in": lab.strength == "weak",
+        "records": [_cited(plain), _cited(drafted)],
+    }
+
+
+def _cited(record: Request) -> Request:
+    return Request(
+        id=record["id"],
+        start=record.get("start", ""),
+        outcome=record["outcome"],
+        http_status=record.get("http_status"),
     )
+
+
+# The conclusion
 
 
 def conclude(compared: Rows) -> Conclusion:
     """Judge each request. With no rows, the profile did not ask for this comparison."""
-    if not (rows := to_rows(compared)):
+    pairs: list[Pair] = to_rows(compared)
+    if not pairs:
         return Conclusion([])
-    outcomes = sum(row["with"] == row["without"] for row in rows)
     lines = [
         say(
             "With and without speculation, of {count} requests {outcomes} had the same "
             "outcome and {texts} the same text.",
-            count=len(rows),
-            outcomes=outcomes,
-            texts=sum(r["same_text"] for r in rows),
+            count=len(pairs),
+            outcomes=sum(pair["with"] == pair["without"] for pair in pairs),
+            texts=sum(pair["same_text"] for pair in pairs),
         )
     ]
-    if changed := "; ".join(row["request"] for row in rows if _is_changed(row)):
-        lines.append(say("These pass only without speculation: {requests}.", requests=changed))
-    if garbled := "; ".join(row["request"] for row in rows if row["flaw"]):
+    if regressed := "; ".join(pair["request"] for pair in pairs if _is_a_regression(pair)):
+        lines.append(say("These pass only without speculation: {requests}.", requests=regressed))
+    if garbled := "; ".join(pair["request"] for pair in pairs if pair["flaw"]):
         lines.append(say("These got a garbled reply: {requests}.", requests=garbled))
-    if lost := "; ".join(r["request"] for r in rows if any(map(server_fault, r["records"]))):
+    if lost := "; ".join(pair["request"] for pair in pairs if _was_lost(pair)):
         lines.append(say("These got no answer: {requests}.", requests=lost))
-    return Conclusion(lines, checks=[*map(_check, rows), _ran(rows)])
+    return Conclusion(lines, checks=[*map(_check, pairs), _speculation_ran(pairs)])
+
+
+def _is_a_regression(pair: Pair) -> bool:
+    return pair["without"] == "pass" and pair["with"] in ("wrong", "cut_off")
+
+
+def _was_lost(pair: Pair) -> bool:
+    return any(map(server_fault, pair["records"]))
+
+
+def _check(pair: Pair) -> Check:
+    """Judge one request. A stand-in may get it wrong both ways, and another model may not."""
+    missing = ""
+    if {pair["without"], pair["with"]} & {"truncated", *UNANSWERED}:
+        missing = say("The server refused or truncated the request. Mend the cause.")
+    elif pair["without"] != "pass" and not pair["stand_in"]:
+        missing = say("It is not right without speculation either. Mend that first.")
+    return Check.on(
+        say("with and without speculation: {request}", request=pair["request"]),
+        pair["records"],
+        planned=1,
+        judged=0 if missing else 1,
+        fault=bool(pair["flaw"]) or _is_a_regression(pair) or _was_lost(pair),
+        missing=missing,
+    )
+
+
+def _speculation_ran(pairs: list[Pair]) -> Check:
+    """If no draft was accepted, both servers decoded alike, and the comparison shows nothing."""
+    name = say("that speculation ran")
+    if any(pair["draft_acceptance"] for pair in pairs):
+        return Check.fact(name, True)
+    why = say(
+        "/metrics showed no accepted draft. Check the drafter, and leave disable-log-stats out."
+    )
+    return Check.not_made(name, why)

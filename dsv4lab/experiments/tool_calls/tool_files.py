@@ -15,7 +15,8 @@ from dsv4lab.errors import BadInput, suggest
 from dsv4lab.profile.fields import Text
 
 MAX_DEPTH = 32  # schemas nest more deeply than settings do
-MAX_CASES, MOST_CALLS = 1000, 16
+MAX_CASES = 1000
+MOST_CALLS = 16  # in one case
 Data = Annotated[Json, BeforeValidator(values.infer)]
 # With one of these, a schema can allow names that its own `properties` do not list.
 OPEN_KEYS = (
@@ -28,7 +29,9 @@ class _Part(pydantic.BaseModel, extra="forbid"):
     @model_validator(mode="before")
     @classmethod
     def _without_empty_keys(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class Tool(_Part):
@@ -41,6 +44,11 @@ class Tool(_Part):
         validation_alias=AliasChoices("parameters", "input_schema", "inputSchema"),
     )
     strict: bool | None = None
+
+    def as_sent(self) -> Json:
+        """The function as a request has it. It is hashed into the ids of its cases' records."""
+        names = {"name", "description", "parameters", "strict"}
+        return self.model_dump(include=names, exclude_none=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -66,7 +74,7 @@ class Call(_Part):
     arguments: Data = Field(default_factory=dict)
 
 
-class Case(_Part):
+class FileCase(_Part):
     name: Text | None = None
     ask: Text
     before: list[Data] = Field(default_factory=list)  # earlier messages, such as a system prompt
@@ -80,7 +88,8 @@ class Case(_Part):
 
     @model_validator(mode="after")
     def _can_be_asked(self) -> Self:
-        if (self.expect and not self.result) or (self.result and len(self.calls) > 1):
+        lacks_a_result = self.expect and not self.result
+        if lacks_a_result or (self.result and len(self.calls) > 1):
             raise ValueError("expect needs a result, and a result needs exactly one call")
         if not all({"role", "content"} <= message.keys() for message in self.before):
             raise ValueError("each message in before needs a role and a content")
@@ -89,7 +98,7 @@ class Case(_Part):
 
 class ToolFile(_Part):
     tools: Annotated[list[Tool], Field(min_length=1)]
-    cases: Annotated[list[Case], Field(min_length=1, max_length=MAX_CASES)]
+    cases: Annotated[list[FileCase], Field(min_length=1, max_length=MAX_CASES)]
 
     @model_validator(mode="after")
     def _can_be_passed(self) -> Self:
@@ -154,6 +163,7 @@ def choices(value: Any) -> list[Any]:
 
 
 def _any_of(value: Any) -> list[Any]:
+    """The values of an {any_of: [...]}, or else the one value itself."""
     listed = value.get("any_of") if isinstance(value, dict) and len(value) == 1 else None
     return listed if listed and isinstance(listed, list) else [value]
 
@@ -165,6 +175,7 @@ def _allowed(value: Any) -> Any:
 
 
 def _first(value: Any) -> Any:
+    """The value with the first choice in place of each any_of."""
     value = _any_of(value)[0]
     if isinstance(value, dict):
         return {key: _first(item) for key, item in value.items()}
@@ -186,4 +197,5 @@ def read(path: Path) -> ToolFile:
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if problem["type"] == "model_type":
             message = "it must hold 'key: value' lines" if place else "it must hold tools and cases"
-        raise BadInput(f"{path}{', ' * bool(place)}{place}: {message}.") from None
+        where = f"{path}, {place}" if place else path
+        raise BadInput(f"{where}: {message}.") from None

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from servers import HEALTHY
 
-from dsv4lab.client import latency, stream, traffic
+from dsv4lab.client import latency, metrics, stream
 from dsv4lab.experiments import load, prefill, rates, sweep
 from dsv4lab.experiments.sweep import analysis, design
 from dsv4lab.frames import to_rows
@@ -268,9 +268,9 @@ def test_metrics_are_changes_summed_over_engines():
             for e in (1, 2)
         )
 
-    before, after = traffic.parse_metrics(page(10)), traffic.parse_metrics(page(30))
+    before, after = metrics.parse(page(10)), metrics.parse(page(30))
     assert (after["spec_decode_num_accepted_tokens"], after["kv_cache_usage_perc"]) == (60, 0.2)
-    changed = traffic.metric_changes(before, after)
+    changed = metrics.changes(before, after)
     assert (changed["draft_acceptance"], changed["preemptions"]) == (0.25, None)
 
 

@@ -15,6 +15,7 @@ from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import needle, stats
+from dsv4lab.experiments.needle.asking import ask_planned
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
 from dsv4lab.server import weights
@@ -93,7 +94,7 @@ def test_a_million_tokens_take_at_most_five_counts_and_later_prompts_none(tmp_pa
 )
 def test_a_prompt_at_the_servers_limit_leaves_room_for_the_answer(serve, tokenize, style):
     server = serve(tokenize=tokenize, limit=2048)
-    trials = needle.grid(
+    trials = ask_planned(
         lab_on(server, f"needle={{lengths: [1K, 2K], style: {style}, max_tokens: 32}}")
     )
     assert [trial["outcome"] for trial in trials] == ["pass"] * 6
@@ -105,7 +106,7 @@ def test_a_prompt_at_the_servers_limit_leaves_room_for_the_answer(serve, tokeniz
 def test_a_length_over_the_limit_is_refused_before_any_trial(serve):
     server = serve(limit=2048)
     with pytest.raises(BadInput, match="over this server's limit"):
-        needle.grid(lab_on(server, "needle.lengths=512,4K"))
+        ask_planned(lab_on(server, "needle.lengths=512,4K"))
     assert not [body for _, body in server.requests if body.get("max_tokens", 0) > 1]
 
 
@@ -145,7 +146,7 @@ def test_any_edit_of_the_key_is_wrong_and_shown_as_a_near_miss(at, character, in
 def test_harder_tasks_need_the_right_key_or_all_of_them(serve):
     def outcomes(task, answer):
         settings = f"needle={{lengths: 512, depths: 0.5, task: {task}}}"
-        return [t["outcome"] for t in needle.grid(lab_on(serve(answer=answer), settings))]
+        return [t["outcome"] for t in ask_planned(lab_on(serve(answer=answer), settings))]
 
     def by_place(prompt):
         place = re.search(r"key for the (\w+)\?", prompt)[1]
@@ -158,7 +159,7 @@ def test_harder_tasks_need_the_right_key_or_all_of_them(serve):
 
 def test_cached_tokens_confirms_cold_and_cached_and_a_disagreement_warns(serve):
     server = serve(answer=lambda prompt: "lost" if prompt in server.seen else find_keys(prompt))
-    trials = needle.grid(lab_on(server, "needle={lengths: 512, depths: 0, compare_cached: true}"))
+    trials = ask_planned(lab_on(server, "needle={lengths: 512, depths: 0, compare_cached: true}"))
     (pair,) = needle.cached_pairs(trials)
     assert (pair["cold"], pair["cached"], pair["confirmed"]) == ("pass", "wrong", "yes")
     conclusion = needle.conclude(trials)
@@ -222,14 +223,14 @@ def test_untagged_thinking_and_an_aborted_request_are_no_answers(serve):
     server = serve(
         answer=lambda prompt: {"content": f"Is it {find_keys(prompt)} or", "finish": next(replies)}
     )
-    trials = needle.grid(
+    trials = ask_planned(
         lab_on(server, "requests.thinking=true", "needle={lengths: 512, depths: [0, 1]}")
     )
     assert [trial["outcome"] for trial in trials] == ["cut_off", "error"]
 
 
 def test_a_prompt_shortened_for_the_answers_sake_is_warned_of(serve):
-    trials = needle.grid(
+    trials = ask_planned(
         lab_on(serve(limit=4096), "needle={lengths: 4K, depths: 0, max_tokens: 1K}")
     )
     assert "a prompt of 4K had only 30" in needle.conclude(trials).warnings[0]
@@ -241,7 +242,7 @@ def test_a_run_never_mixes_two_models_at_one_address(lab_for, serve):
     needle.ask(lab, needle.Trial(512, 0))
     server.model = "another"
     with pytest.raises(BadInput, match="now serves another"):
-        needle.grid(Lab(lab.run, lab.profile, "needle"))
+        ask_planned(Lab(lab.run, lab.profile, "needle"))
 
 
 def test_a_key_is_masked_as_it_is_sent_and_a_pasted_quote_is_named(serve, monkeypatch):

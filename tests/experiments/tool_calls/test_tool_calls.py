@@ -13,7 +13,8 @@ from dsv4lab import profile
 from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import tool_calls
-from dsv4lab.experiments.tool_calls import cases, speculation, tool_files
+from dsv4lab.experiments.tool_calls import asking, cases, judging, speculation, tool_files
+from dsv4lab.experiments.tool_calls.conditions import CONDITIONS
 from dsv4lab.frames import to_rows
 from dsv4lab.server import preflight
 
@@ -63,7 +64,7 @@ def right_answer(case):
     ],
 )
 def test_each_way_of_going_wrong_is_told_apart(reply, outcome):
-    assert cases.judge(reply, LOCKER)[0] == outcome
+    assert judging.judge(reply, LOCKER)[0] == outcome
 
 
 def test_every_case_has_valid_schemas_and_accepts_its_own_answer_alone():
@@ -74,13 +75,13 @@ def test_every_case_has_valid_schemas_and_accepts_its_own_answer_alone():
         for tool in case.tools:
             Draft202012Validator.check_schema(tool["function"]["parameters"])
         calls = right_answer(case)
-        assert cases.judge(Reply(tool_calls=calls[::-1]), case) == ("pass", ""), case.name
-        assert cases.judge(Reply(tool_calls=calls + calls[:1]), case)[0] != "pass"
+        assert judging.judge(Reply(tool_calls=calls[::-1]), case) == ("pass", ""), case.name
+        assert judging.judge(Reply(tool_calls=calls + calls[:1]), case)[0] != "pass"
         extra = call(
             calls[0]["function"]["name"],
             json.loads(calls[0]["function"]["arguments"]) | {"made_up": 1},
         )
-        assert cases.judge(Reply(tool_calls=[extra, *calls[1:]]), case)[0] != "pass"
+        assert judging.judge(Reply(tool_calls=[extra, *calls[1:]]), case)[0] != "pass"
 
 
 def agent(prompt):
@@ -100,7 +101,7 @@ def test_two_turns_in_every_condition(serve):
     server.sees_tools = True
     wanted = ("suites=two_turn", "long_prompt_tokens=1K", "load_streams=2", "pass_mark=90%")
     lab = lab_on(server, *(f"tool_calls.{each}" for each in wanted))
-    records = tool_calls.own_suites(lab)
+    records = asking.ask_planned(lab)
     assert len(tool_calls.rates(records)) == 8
     assert {(r["padding_tokens"], r["outcome"], r["turns"]) for r in records} == {
         (0, "pass", 2),
@@ -147,7 +148,7 @@ def twenty_cases(outcome_of):
     every = itertools.product(range(20), (False, True), (0, 1024), (0, 2))
     return [
         {"suite": "agent", "case": case, "outcome": outcome_of(case, *how), "error": None}
-        | dict(zip(tool_calls.CONDITIONS, how, strict=True))
+        | dict(zip(CONDITIONS, how, strict=True))
         for case, *how in every
     ]
 
@@ -197,7 +198,7 @@ def test_reasoning_is_sent_back_with_the_tools_result(serve, streamed):
 
 
 def test_tools_that_the_template_dropped_are_not_the_models_fault(serve):
-    records = tool_calls.own_suites(lab_on(serve(), "tool_calls.suites=two_turn"))
+    records = asking.ask_planned(lab_on(serve(), "tool_calls.suites=two_turn"))
     assert {record["outcome"] for record in records} == {"tools_dropped"}
 
 
@@ -294,7 +295,7 @@ BOOKED = {"city": "西安", "nights": 2, "guests": [{"names": ["A", "B"]}]}
 def test_a_users_case_is_judged_by_its_schema_and_values(tmp_path, as_json, change, outcome):
     (path := tmp_path / "mine").write_text(json.dumps(yaml.safe_load(OWN)) if as_json else OWN)
     (case,) = cases.from_file(path)
-    assert cases.judge(Reply(tool_calls=[call("book", BOOKED | change)]), case)[0] == outcome
+    assert judging.judge(Reply(tool_calls=[call("book", BOOKED | change)]), case)[0] == outcome
 
 
 def test_a_users_file_is_asked_and_an_edited_case_replaces_the_old_one(serve, tmp_path):
