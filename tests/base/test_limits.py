@@ -3,11 +3,10 @@
 import functools
 import json
 import re
-import subprocess
 from random import Random
 
 import pytest
-from helpers import BIN, cli_json
+from helpers import cli, cli_json
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,6 +22,7 @@ from dsv4lab.experiments.needle.judging import KEY_LIKE
 DEEP_KEY = ".".join(["a"] * 2000)
 DEEP = functools.reduce(lambda inner, _: {"a": inner}, range(2000), 1)
 MANY = ",".join(map(str, range(200, 40_200)))
+NEEDS_SWEEP = pytest.mark.needs("sweep")
 TIMEOUTS = ["requests.timeout_s", *(f"engine.{n}_timeout_s" for n in ("start", "health", "stop"))]
 
 
@@ -59,8 +59,8 @@ def test_the_longest_timeout_works_and_a_stored_longer_one_opens(serve):
     ids=range(2),
 )
 def test_a_command_refuses_before_it_asks(words, message, serve):
-    argv = [BIN / "dsv4lab", *words, "--url", (server := serve()).url]
-    done = subprocess.run(argv, capture_output=True, text=True)
+    server = serve()
+    done = cli(*words, "--url", server.url)
     assert (done.returncode, server.requests) == (2, [])
     assert message in done.stderr and len(done.stderr) < 300
 
@@ -89,10 +89,15 @@ def test_text_that_is_written_for_set_is_read_back(text):
         [f"engine.flags.{DEEP_KEY}=1"],
         {"engine.flags": {DEEP_KEY: 1}},
         {"model.overrides": DEEP},
-        {"topk_sweep.arms.one": {DEEP_KEY: 1}},
-        {"tool_calls.speculation_toggle": {DEEP_KEY: 1}},
+        pytest.param({"topk_sweep.arms.one": {DEEP_KEY: 1}}, marks=NEEDS_SWEEP),
+        pytest.param(
+            {"tool_calls.speculation_toggle": {DEEP_KEY: 1}}, marks=pytest.mark.needs("tool_calls")
+        ),
         f"extends: cpu\nengine:\n  flags:\n    ? {DEEP_KEY}\n    : 1",
-        f"extends: cpu\ntopk_sweep:\n  arms:\n    one:\n      ? {DEEP_KEY}\n      : 1",
+        pytest.param(
+            f"extends: cpu\ntopk_sweep:\n  arms:\n    one:\n      ? {DEEP_KEY}\n      : 1",
+            marks=NEEDS_SWEEP,
+        ),
     ],
     ids=range(8),
 )
@@ -102,7 +107,9 @@ def test_a_deep_key_is_refused(settings, tmp_path):
     assert "nested more than 12 levels" in refusal(*arguments)
 
 
-@pytest.mark.parametrize("key", ["needle.lengths", "topk_sweep.values"])
+@pytest.mark.parametrize(
+    "key", ["needle.lengths", pytest.param("topk_sweep.values", marks=NEEDS_SWEEP)]
+)
 def test_a_long_list_is_refused_in_every_form(key):
     text = MANY.replace(",", " ")
     for settings in ([f"{key}=[{MANY}]"], {key: text}, {key: [1] * 40_000}, {key: range(10**15)}):

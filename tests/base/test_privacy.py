@@ -143,6 +143,8 @@ def test_a_cut_leaves_no_half_of_a_key(monkeypatch):
         ("wu", "/mnt/wu/m /tmp/inductor_wu /a/wuhan", "/mnt/user/m /tmp/inductor_user /a/wuhan"),
         ("wu", "在/home/wu/m -I/home/wu/inc in /mnt/wu.", "在~/m -I~/inc in /mnt/user."),
         ("wu", "/data/wu_models data/wu/x", "/data/user_models data/user/x"),
+        ("ryan", "ryan ran it in /mnt/ryan", "user ran it in /mnt/user"),
+        ("benchmark", "by benchmark", "by user"),  # though the package's own text has that word
     ],
 )
 def test_a_name_goes_from_paths_and_never_from_flags(name, text, scrubbed, monkeypatch):

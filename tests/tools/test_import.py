@@ -9,11 +9,12 @@ from random import Random
 
 import pytest
 import wheels
+import yaml
 from helpers import cli, cli_json, spare_port
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsv4lab import profile
+from dsv4lab import experiments, profile
 from dsv4lab.base import files
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import flags
@@ -362,6 +363,18 @@ def test_values_reach_the_engine_unchanged(imported, mapping, text):
     loaded, _ = imported(f"{line} --z={shlex.quote(text.strip('.-'))}")
     _, x, _, y, _, z = engines.flag_words(loaded.engine.flags)
     assert (json.loads(x), y, z) == (mapping, f"v{text}", text.strip(".-"))
+
+
+@pytest.mark.needs("audit", "canary")
+def test_a_profile_has_sections_only_for_experiments_that_are_installed(tmp_path, monkeypatch):
+    def sections():
+        made = importing.convert("vllm serve /m/DeepSeek-V4-Flash", tmp_path / "a.sh", {})
+        return yaml.safe_load(made.text)
+
+    assert sections()["audit"] == sections()["canary"] == {"enabled": True}
+    left = [each for each in experiments.sections() if each.section not in ("audit", "canary")]
+    monkeypatch.setattr(experiments, "sections", lambda: left)
+    assert list(sections()) == ["about", "model", "engine", "needle", "load"]
 
 
 def test_the_command_reads_a_pipe_and_overwrites_only_when_told(tmp_path):

@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import profiling
 from dsv4lab.patches import catalogue
 from dsv4lab.report import bundle, compare, summary
 from dsv4lab.tools import traces
@@ -90,6 +89,12 @@ def test_frames_count_only_on_their_thread_at_their_time_and_not_under_replay(re
     assert "Graphs replayed 26% of the time" in "".join(trace.caveats())
 
 
+def test_the_command_prints_each_path_above_its_kernels(tmp_path):
+    lines = cli("trace", write(tmp_path / "t.json", a_step())).stdout.splitlines()
+    assert lines[1].split() == ["6.00", "60.0%", "1", "sparse_mla"]
+    assert lines[2].split() == ["6.00", "1", "-", "vectorized_elementwise_kernel"]
+
+
 def test_a_trace_that_lacks_its_graphs_kernels_gets_no_verdict(read, tmp_path):
     graphs = [launched("moe", at, 20_000 + at, 900, call="hipGraphLaunch") for at in (0, 1000)]
     launches, kernels = map(list, zip(*graphs, strict=True))
@@ -104,7 +109,7 @@ def spaced(launch_after, waits=False):
     """Ten kernels of 100 us, 1 ms apart."""
     events = [e for n in range(10) for e in launched("k", 1000 * n - launch_after, 1000 * n, 100)]
     blocked = [span("cuda_runtime", "hipStreamSynchronize", 1000 * n, 990) for n in range(9)]
-    return events + blocked * waits
+    return events + blocked if waits else events
 
 
 def test_the_cpu_is_the_limit_only_where_the_gpu_waited_for_its_launches(read):
@@ -187,6 +192,15 @@ def test_a_file_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, bl
     assert list(reading.events(path, {})) == events
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "gb18030", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_trace_in_each_encoding(tmp_path, encoding, pack):
+    events = [span("python_function", "/数据/模型.py(1): forward", 0, 1), *a_step()]
+    text = json.dumps({"traceEvents": events}, ensure_ascii=False)
+    (tmp_path / "t").write_bytes(pack(text.encode(encoding)))
+    assert list(reading.events(tmp_path / "t", {})) == events
+
+
 WHOLE = json.dumps({"traceEvents": a_step()}).encode()
 
 
@@ -214,7 +228,10 @@ def test_what_is_no_whole_trace_gets_its_cause(tmp_path, content, message):
         traces.read(tmp_path / "t")
 
 
+@pytest.mark.needs("profiling")
 def test_a_capture_is_kept_reused_and_never_a_timing(lab_for, tmp_path):
+    from dsv4lab.experiments import profiling
+
     lab = lab_for(
         "profiling={tokens: 512, streams: 2}", "engine.flags.enforce-eager=true", stage="profiling"
     )

@@ -1,4 +1,4 @@
-"""Logs, profiles and filler that are packed, damaged or in another encoding."""
+"""Logs that are packed, damaged or in another encoding."""
 
 import bz2
 import gzip
@@ -11,7 +11,7 @@ import zipfile
 from random import Random
 
 import pytest
-from helpers import BIN
+from helpers import BIN, cli_json
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -48,13 +48,19 @@ PACKERS = [gzip.compress, lzma.compress, bz2.compress, zipped]
 
 
 @pytest.mark.parametrize("pack", PACKERS)
-def test_a_packed_log_from_a_file_and_from_a_pipe(pack, tmp_path):
-    (tmp_path / "log").write_bytes(data := pack(CHATTER + FAILED))
-    for name in (tmp_path / "log", "-"):
-        argv = [BIN / "dsv4lab", "diagnose", name, "--json"]
-        done = subprocess.run(argv, input=data, capture_output=True, check=True)
-        assert json.loads(done.stdout)["exception"] == FULL
+def test_a_packed_log(pack):
+    assert diagnose(pack(CHATTER + FAILED)).exception == FULL
     assert diagnose(pack(HEALTHY)).kind == "none"
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, zipped])  # one is read in order, and one is not
+def test_the_command_reads_a_packed_log_from_a_file_and_from_a_pipe(pack, tmp_path):
+    data = pack(CHATTER + FAILED)
+    (tmp_path / "log").write_bytes(data)
+    assert cli_json("diagnose", tmp_path / "log")[1]["exception"] == FULL
+    argv = [BIN / "dsv4lab", "diagnose", "-", "--json"]
+    done = subprocess.run(argv, input=data, capture_output=True, check=True)
+    assert json.loads(done.stdout)["exception"] == FULL
 
 
 @pytest.mark.parametrize(
