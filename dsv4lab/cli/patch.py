@@ -50,7 +50,8 @@ def _survey(
     loaded = profile.change(profile.load(name or "dsw", settings), given)
     install = patching.install_at(vllm) if vllm else patching.installed(loaded)
     if install is None:
-        if isinstance(launcher.of(loaded), launcher.Compose):
+        its_launcher = launcher.of(loaded)
+        if its_launcher.starts_server and not its_launcher.is_on_this_machine:
             raise BadInput("The image's vLLM version is not known. State it with --pack-version.")
         raise BadInput(f"{engines.missing(loaded.engine)} Or name a folder with --vllm.")
     python = None if vllm else engines.find(loaded.engine)

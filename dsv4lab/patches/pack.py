@@ -20,7 +20,6 @@ from dsv4lab.errors import BadInput
 from dsv4lab.patches import Install, defects, images, pack_folder, parse_version, study_pack, tables
 from dsv4lab.patches.defects import Defect
 from dsv4lab.patches.pack_folder import Mount
-from dsv4lab.patches.pack_folder import contents as contents
 from dsv4lab.profile.flags import at
 
 IN_PACKAGES = re.compile(r"/.*?/(?:site|dist)-packages/(.+)")
@@ -75,14 +74,6 @@ def read(
     pack.warnings = list(dict.fromkeys(pack.warnings))
     _recognise_the_studys_files(pack)
     return pack
-
-
-def image_packages(image: str) -> dict[str, str]:
-    return images.packages(image)
-
-
-def image_version(image: str) -> str | None:
-    return images.packages(image).get("vllm")
 
 
 def _require_version(image: str, made_for: str | None, install: Install) -> None:

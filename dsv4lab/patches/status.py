@@ -5,11 +5,6 @@ from typing import TypedDict
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.patches import Status, assessment, building, catalogue
-from dsv4lab.patches.assessment import GPU_NOT_KNOWN as GPU_NOT_KNOWN
-from dsv4lab.patches.assessment import UNSEEN as UNSEEN
-from dsv4lab.patches.assessment import in_doubt as in_doubt
-from dsv4lab.patches.assessment import known_defects as known_defects
-from dsv4lab.patches.assessment import lesser_warnings as lesser_warnings
 from dsv4lab.patches.building import build as build
 from dsv4lab.patches.sources import survey as survey
 from dsv4lab.patches.survey import Supplier

@@ -10,7 +10,7 @@ import catalogue_page
 import pytest
 import wheels
 from harness import patched, surveyed
-from helpers import ROOT, cli, cli_json
+from helpers import ROOT, cli, cli_json, sets
 
 from dsv4lab import patches, profile
 from dsv4lab.errors import Failed
@@ -103,6 +103,18 @@ def test_an_overlay_is_never_written_over_anything_else(tmp_path):
     for out, message in ((tmp_path, "something other"), (wheels.vllm("0.26.0"), "overlaps")):
         done = cli("patch", "build", "--vllm", wheels.vllm("0.26.0"), "--out", out)
         assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["engine.launcher=compose", f"stack.image=a@sha256:{'0' * 64}"], "--pack-version"),
+        (["engine.python=/no/such/python"], "--vllm"),
+    ],
+)
+def test_with_no_vllm_to_read_the_command_says_how_to_name_one(settings, message):
+    done = cli("patch", "status", "dsw", *sets(*settings))
+    assert done.returncode == 2 and message in done.stderr
 
 
 def test_an_overlay_that_does_not_import_is_not_launched(lab_for, tmp_path):

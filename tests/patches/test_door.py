@@ -24,7 +24,7 @@ print(*sys.modules)
 
 @pytest.mark.parametrize(
     ("name", "unloaded"),
-    [("endpoint", {"dsv4lab.patches", "dsv4lab.server.engines"})],
+    [("endpoint", {"dsv4lab.patches", "dsv4lab.server.engines"}), ("mini", {"dsv4lab.patches"})],
 )
 def test_a_profile_with_no_vllm_loads_no_patches(name, unloaded):
     argv = [sys.executable, "-c", ASK_AND_LIST_MODULES, name]
