@@ -17,8 +17,6 @@ from helpers import cli_json, model_files, shard_bytes, snapshot, write_model
 from dsv4lab import profile
 from dsv4lab.base import files
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.experiments.accuracy import harness
-from dsv4lab.experiments.accuracy.stage import AccuracySettings
 from dsv4lab.profile.schema import Model
 from dsv4lab.server import weights
 from dsv4lab.server.machine import host
@@ -60,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def listening():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()
 
@@ -90,7 +88,11 @@ def test_it_fills_the_folder_and_records_the_revision(hub, model, tmp_path, caps
     assert "(100%)" in capsys.readouterr().out
 
 
+@pytest.mark.needs("accuracy")
 def test_a_tasks_data_comes_from_modelscope_once(hub, tmp_path):
+    from dsv4lab.experiments.accuracy import harness
+    from dsv4lab.experiments.accuracy.stage import AccuracySettings
+
     task = tmp_path / "sums.yaml"
     task.write_text("task: sums\ndataset_name: main\ntest_split: test\n")
     hub.files = {"main/test-00000-of-00001.parquet": b"ours", "other/test.jsonl": b"{}"}
@@ -195,7 +197,7 @@ def hugging_face(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.delenv("HF_TOKEN", raising=False)
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         yield hub
         hub.shutdown()
 

@@ -28,7 +28,7 @@ def mirror(tmp_path, monkeypatch):
         archive.writestr("toy-1.0.dist-info/RECORD", "")
     handler = functools.partial(SimpleHTTPRequestHandler, directory=wheel.parent.parent)
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)
     closed = f"http://127.0.0.1:{spare_port()}"

@@ -9,7 +9,7 @@ import wheels
 from helpers import cli, cli_json, sets, v4_config, write_model
 
 from dsv4lab import profile, verdicts
-from dsv4lab.experiments import needle, negative
+from dsv4lab.experiments import needle
 from dsv4lab.experiments.points.keys import swept_path
 from dsv4lab.frames import to_rows
 from dsv4lab.runs import Run
@@ -78,6 +78,7 @@ def test_short_and_dotted_flags_are_known(dsw, version):
     assert list(opposite) == ([] if version == "0.35.0" else ["bad_argument"])
 
 
+@pytest.mark.needs("sweep")
 def test_a_dotted_flag_can_be_swept():
     swept = profile.load("dsw", "topk_sweep.key=-cc.cudagraph_mode")
     assert (
@@ -215,7 +216,10 @@ def test_a_certain_failure_stops_the_launch_unless_overridden(lab_for):
     assert lab.at("engine.ignore_preflight=true").server().alive
 
 
+@pytest.mark.needs("negative")
 def test_cases_bypass_the_preflight_and_unplanned_failures_join_them(lab_for, tmp_path, capsys):
+    from dsv4lab.experiments import negative
+
     lab = lab_for(
         "negative_cases.cut={provoke: truncated_shard, expect: weights_corrupt}",
         "negative_cases.full={provoke: launch, expect: disk_full, set: {model.size: 9000TB}}",
@@ -240,10 +244,23 @@ def test_a_failed_request_shows_its_diagnosis(lab_for, serve, capsys):
     lab = lab_for("engine.kind=external", f"engine.url={server.url}")
     needle.grid(lab)
     assert capsys.readouterr().out.count("Cause: out_of_memory") == 1
+    kinds = [failure["diagnosis"]["kind"] for failure in lab.run.records.of("failure")]
+    assert kinds == ["out_of_memory"] * 4
+    assert lab.run.read()["unplanned"] == [["needle", "out_of_memory"]]
+
+
+@pytest.mark.needs("negative")
+def test_failures_of_one_kind_are_listed_as_one_case(lab_for, serve):
+    from dsv4lab.experiments import negative
+
+    server = serve(answer=lambda prompt: {"status": 500, "content": "HIP out of memory."})
+    lab = lab_for("engine.kind=external", f"engine.url={server.url}")
+    needle.grid(lab)
     assert [case["times"] for case in negative.unplanned(lab.run)] == [4]
 
 
 @pytest.mark.parametrize("more", [[], ["engine.kind=external", "engine.url=http://127.0.0.1:1"]])
+@pytest.mark.needs("negative")
 def test_a_mistyped_expected_failure_is_refused(toy, more):
     def said(expect):
         case = f"negative_cases.big={{provoke: launch, expect: {expect}}}"
@@ -306,11 +323,17 @@ def case(result, expected="kv_budget", found="none", **settings):
         ([case("failed otherwise", found="engine_bug")], "failed"),
     ],
 )
+@pytest.mark.needs("negative")
 def test_only_the_expected_failure_passes_a_case(cases, verdict):
+    from dsv4lab.experiments import negative
+
     assert negative.conclude(cases).verdict == verdict
 
 
+@pytest.mark.needs("negative")
 def test_a_case_whose_condition_did_not_hold_is_not_judged_and_is_tried_again(lab_for):
+    from dsv4lab.experiments import negative
+
     lab = lab_for(
         "negative_cases.short={provoke: long_prompt, tokens: 128, expect: prompt_too_long}",
         "negative_cases.long={provoke: long_prompt, expect: prompt_too_long}",

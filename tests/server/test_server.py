@@ -190,6 +190,7 @@ def test_a_server_is_titled_by_its_weights_and_an_older_entry_by_its_served_name
     server = lab_for("model.id=toy-weak", "model.served_name=toy").server()
     assert registry.known()[0].title == "toy-weak"
     entry = server.folder.with_suffix(".json")
+    assert files.read_json(entry)["fingerprint"] == server.digest  # as other releases read it
     files.write_json(entry, {k: v for k, v in files.read_json(entry).items() if k != "title"})
     assert [(found.title, found.alive) for found in registry.known()] == [("toy", True)]
 

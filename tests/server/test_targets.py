@@ -37,7 +37,14 @@ def test_dsw_needs_no_flag_by_hand_and_the_studys_kv_cache(version):
         return kv_plan.make(v4_config(), Version(version), flags).to_json()["needed_gib"]
 
     assert needed_gib({}) == pytest.approx(6.7, abs=0.1)
-    assert needed_gib(loaded.negative_cases["batched_tokens_32k"].set) == 13.17
+    assert needed_gib({"engine.flags.max-num-batched-tokens": 32768}) == 13.17
+
+
+@pytest.mark.needs("negative")
+def test_dsws_negative_case_asks_for_that_token_budget():
+    loaded = profile.load("dsw")
+    case = profile.change(loaded, loaded.negative_cases["batched_tokens_32k"].set)
+    assert profile.differences(loaded, case)["engine.flags.max-num-batched-tokens"][1] == 32768
 
 
 def test_a_flag_of_ones_own_wins_over_an_inherited_releases(tmp_path):
