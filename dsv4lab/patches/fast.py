@@ -99,7 +99,7 @@ class Site:
     def code(self) -> str:
         """A name for all that a tryout compared: our kernels, and the files that they go into."""
         paths = [hook.path for hook in self.hooks().values()]
-        hooked = [naming.hashed_text(path, self.source.text(path)) for path in paths]
+        hooked = [naming.checksum(path, self.source.text(path).encode()) for path in paths]
         return files.digest(KERNELS, naming.of_runtime(), hooked)
 
     def stack(self, machine: Json) -> Json:

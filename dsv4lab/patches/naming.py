@@ -4,39 +4,30 @@ A file of runtime/ is named by its code alone. So after a change to a comment or
 patched run still resumes and a tryout of the kernels still holds. After a change to the code,
 neither does.
 
-Runs and tryouts were first named by the files' whole text, and a hash cannot be converted. So
-released_runtime.zip keeps that text, and a file whose code is still the same goes by it. Never
-change or add a file in that archive. A file whose code has changed since may be taken out of it.
+Stored runs name a file by the checksum of its whole text. So released_runtime.yaml keeps that
+checksum, and a file whose code is still the same goes by it.
 """
 
 import ast
 import functools
 import hashlib
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from dsv4lab.base import files
 from dsv4lab.patches import RUNTIME, RUNTIME_IN_OVERLAY, read_source
 
-RELEASED = Path(__file__).parent / "released_runtime.zip"
-
 
 def of_overlay(contents: Mapping[str, bytes]) -> str:
     """A name for an overlay's files, the same on every machine."""
-    checksums = {}
-    for path, content in contents.items():
-        if _is_our_runtime_file(path, content):
-            content = of_runtime_file(_in_runtime(path)).encode()
-        checksums[path] = hashlib.sha256(content).hexdigest()
-    return files.digest(checksums)
+    return files.digest({path: checksum(path, content) for path, content in contents.items()})
 
 
-def hashed_text(path: str, text: str) -> str:
-    """What stands for a file of an overlay in a hash. Anyone else's file stands for itself."""
-    if _is_our_runtime_file(path, text.encode()):
+def checksum(path: str, content: bytes) -> str:
+    """What stands for a file of an overlay in a hash. Anyone else's file goes by its bytes."""
+    if _is_our_runtime_file(path, content):
         return of_runtime_file(_in_runtime(path))
-    return text
+    return hashlib.sha256(content).hexdigest()
 
 
 def _in_runtime(path: str) -> Path:
@@ -56,18 +47,14 @@ def of_runtime() -> list[str]:
 
 
 def of_runtime_file(file: Path) -> str:
-    """The file's released text if its code is still the same, and otherwise its code."""
-    text = read_source(file)
-    released = _released().get(file.relative_to(RUNTIME).as_posix())
-    if released is not None and (text == released or code_of(text) == code_of(released)):
-        return released
-    return code_of(text)
+    """The file's released checksum if its code is still the same, or else a digest of its code."""
+    code = files.digest(code_of(read_source(file)))
+    return _released().get(code, code)
 
 
 @functools.cache
 def _released() -> dict[str, str]:
-    with zipfile.ZipFile(RELEASED) as archive:
-        return {name: files.as_text(archive.read(name)) for name in archive.namelist()}
+    return dict(files.data_beside(__file__, "released_runtime.yaml"))
 
 
 @functools.cache

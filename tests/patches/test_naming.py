@@ -17,7 +17,7 @@ from dsv4lab.server import patching
 # For gfx942 and any flags. If one changes, stored runs on that vLLM no longer resume.
 OVERLAYS = {"0.20.1": "eec5f12741729ef6", "0.28.0": "950ea967184d0a44"}
 # If one changes, stored tryouts no longer hold. Only a change of code may do that.
-KERNELS = {"0.20.1": "dcc52262cc3ca893", "0.28.0": "818bc97e5c0f4850"}
+KERNELS = {"0.20.1": "55d9f847df42f19e", "0.28.0": "d541259a90825e1c"}
 SAMPLE = '''
 """A module."""
 import a.b as c

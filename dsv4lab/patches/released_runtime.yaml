@@ -1,0 +1,26 @@
+# For each file of runtime/ that stored runs have: the digest of its code, and the SHA-256 of its
+# text at the time. naming.py says why. Never change or add a line.
+"8fdc7274a22b7487": "a1b8ca09430dbdcea39ec734a3222c9727c70d85a7998e926de58ac665fa72c7"  # __init__.py
+"bc9289d7170526ba": "641cf4a7a671e0c40934004335cadb2ad1ddf926475c9e78aa32afa90182a8ef"  # chunks.py
+"a01c6c3c80de2ff4": "acba7b12c2c7db99b0f4c2dceef95303636e034af017832e5d28f09cb75c255c"  # fast/__init__.py
+"b80fefae48a94fc4": "d9630f16ef3bb5e08582234c28cb142ecd24b15518c382638d0102477d480cbf"  # fast/adapters.py
+"0facf89e39ff834b": "dad10c9afce0520447b26bebf5e22cf3b6bffbf5481d50f68ae27a642ec64595"  # fast/attention.py
+"279fdef520b70fe2": "6d5c697369a507c4c54e75d6036e0fbf0fa9807835ffb73dd9c3180d275c445e"  # fast/cases.py
+"b9ea84383b352520": "c05d2a672f15a7a889098d643e176d6af6ffc3c8cdc8550228bc4fa9e21973d3"  # fast/experts.py
+"9436cdcb37e6365b": "295a58c055321dff30e7fe3b2ebe768a8bdc53bf7110be9295955237ee719d3f"  # fast/fp8.py
+"dc3b320cfcbc3d41": "06ca48968e1a7bf849fc1a4d8eb077cda247eca6578551f7822e743c9490f214"  # fast/indexer.py
+"e9071b5584095fc0": "d4d82448d41c296fbe0a894bed643814d1cb2f6abb90e94e92586331f1a4e320"  # fast/mhc.py
+"8c6f72901f91d7cf": "90b76d8ee896858c4c6e3f6460a71e9e1960dc698e83f021f7fdca7b68189fae"  # fast/projection.py
+"3156ee196bf38a62": "b03a7c639729c6788b9630a67a1cb8cb75f680692ce0ca3901d5cbb5709adf56"  # fast/qnorm_rope.py
+"1171bc8ba3c240a4": "a3a9ad00efd6d0d7feff35a11944e82c43b5c909afa0aeb533763a87a427a758"  # fast/topk.py
+"5e55c0fb00b7b469": "9bb6ffa040ad33d64254b19a415517a01fd3201ac3a43c6076f283cd53b8b702"  # fast/trial.py
+"c1f7f29172ee91b7": "0672329b84214c581ebf62a8587c7dc1b8d4e6d9b6ca4c6be5c23aaaaefe1b2e"  # grouped_projection.py
+"3967c9cd0cf2ce36": "b19353bd8344d59265f633b89203f577506e53ef943ec3124244f07d831b409e"  # indexer_logits.py
+"143f29e68279d1fe": "8987d96e26d2a37e6fa0bfba308299c3df43ef82b583a62d90d3189fb690ed57"  # mhc.py
+"fd5bdff95bb92baf": "1a87a532af128c1a7b31c0f517899b4c86acc6f594104f6be7f7c4ccfb3d204f"  # mla_cache.py
+"ffa950914d673d9c": "2932ce55cbff06c69b8722c87bd5707236452c2268f6bf097aad1cc06c58c9cd"  # placement.py
+"46a48a169af0d980": "df67d40b4f2e22689993bbe9b1fd14557a0eb8407494bb7beb32290567965b6b"  # qnorm_rope.py
+"2b86db008b1bd1b3": "a7958680e48272981894dc4af916de5596aa37cbf339df1a5cf8f169b3f077d6"  # row_topk.py
+"fd21a02629d84e91": "d71340f57f11a7c53d9ebba777f8a1413b4537bea47139dbe56789230321b726"  # sparse_attention.py
+"c863b4ef928ae74e": "1b5b6e4376544fbc3725d8934a25af9f6c0e29fdc121c26c1f51015086ba876a"  # topk_order.py
+"780884f1ab9e1d22": "be01ca54575f8ccbf0b29f5f666288209f276906384ff3964285ab90972a1782"  # wide_indexer.py
