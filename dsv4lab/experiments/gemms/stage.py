@@ -41,7 +41,7 @@ Experiment(
     _obstacle,
     settings=(GemmSettings,),
     switch="gemms.enabled",
-    builds_on=("profiling", "tuning"),
+    builds_on=("audit",),
     default_profile="dsw",
     helper_kinds=("visit",),
 ).register(__package__)

@@ -1,20 +1,18 @@
 """AITER's own tuner and tables: where they are, and how the tuner is run."""
 
 import contextlib
-import subprocess
 import tempfile
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from dsv4lab import workspace
 from dsv4lab.base import children, files
-from dsv4lab.base import progress as progress_bar
+from dsv4lab.base.progress import Progress
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed
 from dsv4lab.experiments.gemms.clock import Clock
-from dsv4lab.experiments.gemms.progress import Keep, Progress
+from dsv4lab.experiments.gemms.watching import Keep, TunerCall
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Shape
 from dsv4lab.server import build_locks
@@ -39,7 +37,8 @@ class Aiter:
         if named := self.env.get(tables.VARIABLES[preshuffled]):
             paths = list(map(Path, named.split(":")))
         else:
-            configs, name = self.package / "configs", tables.NAMES[preshuffled]
+            configs = self.package / "configs"
+            name = tables.NAMES[preshuffled]
             paths = [configs / f"{name}.csv", *sorted(configs.glob(f"model_configs/*{name}*.csv"))]
         return [path for path in paths if path.is_file()]
 
@@ -51,14 +50,14 @@ class Aiter:
         if not home:
             cure = "Name the folder that holds csrc/ in engine.env.AITER_META_DIR."
             raise Failed(f"AITER's tuner, {SCRIPT}, is not beside {self.package}. {cure}")
-        if preshuffled and '"--preshuffle"' not in (home / SCRIPT).read_text(encoding="utf-8"):
+        if preshuffled and '"--preshuffle"' not in _source(home / SCRIPT):
             return home / OLD_SCRIPT
         return home / SCRIPT
 
     def command(self, preshuffled: bool, err_ratio: float, watchdog_s: int) -> list[str]:
         """The call that tunes shapes in order, on one GPU, and writes its table after each."""
         script = self.script(preshuffled)
-        source = script.read_text(encoding="utf-8")
+        source = _source(script)
         argv = [self.python, str(script), "--errRatio", str(err_ratio), "--mp", "1", "--batch", "1"]
         argv += ["--timeout", str(watchdog_s)]
         if preshuffled and '"--preshuffle"' in source:
@@ -84,7 +83,6 @@ class Aiter:
         """
         argv = self.command(shapes[0].preshuffled, err_ratio, clock.watchdog_s)
         log.parent.mkdir(parents=True, exist_ok=True)
-        log.touch()
         left = list(shapes)
         timed_out = []
         while left and not clock.out_of_time:
@@ -92,72 +90,62 @@ class Aiter:
                 asked = Path(scratch, "untuned.csv")
                 table = Path(scratch, "tuned.csv")
                 files.write(asked, "M,N,K\n" + "".join(f"{m},{n},{k}\n" for _, m, n, k in left))
-                progress = Progress(left, table, log, keep)
-                call = [*argv, "-i", str(asked), "-o", str(table)]
-                status = self._run(call, scratch, log, clock, progress)
+                call = TunerCall(left, table, clock, keep)
+                status = self._run([*argv, "-i", str(asked), "-o", str(table)], scratch, log, call)
             if status is not None:
-                _settle_after_exit(progress, status, log)
+                _settle_after_exit(call, status, log)
                 break
-            if clock.at_first_shape and progress.is_building():
+            if clock.at_first_shape and call.is_building:
                 raise _endless_build(clock, log)
-            progress.keep_without_rows(progress.num_ended())
-            left = left[progress.num_kept :]
+            call.keep_without_rows(call.num_ended)
+            left = left[call.num_kept :]
             if left and clock.shape_timed_out:
                 timed_out.append(left.pop(0))
                 clock.next_shape()
         return timed_out
 
-    def _run(
-        self, argv: list[str], cwd: str, log: Path, clock: Clock, progress: Progress
-    ) -> int | None:
+    def _run(self, argv: list[str], cwd: str, log: Path, call: TunerCall) -> int | None:
         """Run the tuner once. Returns its exit status, or None if the clock stopped it."""
         build_locks.clear(self._builds())
         env = {"AITER_JIT_DIR": str(self._builds()), **self.env, **READABLE_LOG}
-
-        def note() -> str:
-            if clock.at_first_shape:
-                return (
-                    f"the build and the first shape, within {seconds_label(clock.build_timeout_s)}"
-                )
-            done = f"{progress.num_kept} of {len(progress.shapes)} shapes"
-            return f"{done}, within {seconds_label(clock.budget_s)}"
-
         try:
-            with (
-                log.open("ab") as output,
-                children.tied(argv, env=env, cwd=cwd, stdout=output, stderr=output) as process,
-                progress_bar.Progress("tuning", note=note),
-            ):
-                return _follow(process, clock, progress)
+            with Progress("tuning", note=lambda: _how_far(call)):
+                return children.run_logged(
+                    argv,
+                    log,
+                    env=env,
+                    cwd=cwd,
+                    on_line=call.read_line,
+                    should_stop=call.should_stop,
+                )
         finally:
             with contextlib.suppress(OSError):
-                progress.keep_rows()
+                call.catch_up()
 
 
-def _follow(process: subprocess.Popen[bytes], clock: Clock, progress: Progress) -> int | None:
-    """Store rows as they come, until the tuner exits or a limit is reached."""
-    num_ended = 0
-    while process.poll() is None and not (clock.out_of_time or clock.shape_timed_out):
-        time.sleep(0.2)
-        progress.keep_rows()
-        ended_before = num_ended
-        num_ended = progress.num_ended()
-        if num_ended > ended_before:
-            clock.next_shape()
-    return process.poll()
+def _source(script: Path) -> str:
+    """A tuner's source shows which options its release has. Its --help would load torch."""
+    return files.as_text(script.read_bytes())
+
+
+def _how_far(call: TunerCall) -> str:
+    clock = call.clock
+    if clock.at_first_shape:
+        return f"the build and the first shape, within {seconds_label(clock.build_timeout_s)}"
+    return f"{call.num_kept} of {len(call.shapes)} shapes, within {seconds_label(clock.budget_s)}"
 
 
 def _last_words(log: Path) -> str:
     return "\n".join([*logs.excerpt(log, 6), f"The whole log: {log}"])
 
 
-def _settle_after_exit(progress: Progress, status: int, log: Path) -> None:
+def _settle_after_exit(call: TunerCall, status: int, log: Path) -> None:
     """A tuner that went through every shape found no kernel for those that have no row."""
-    num_shapes = len(progress.shapes)
-    if progress.num_kept < num_shapes and not progress.is_finished():
+    num_shapes = len(call.shapes)
+    if call.num_kept < num_shapes and not call.is_finished:
         what = f"AITER's tuner ended with status {status}. Its finished shapes are stored."
         raise Failed(f"{what}\n{_last_words(log)}")
-    progress.keep_without_rows(num_shapes)
+    call.keep_without_rows(num_shapes)
 
 
 def _endless_build(clock: Clock, log: Path) -> Failed:

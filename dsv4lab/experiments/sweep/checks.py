@@ -1,4 +1,4 @@
-"""Whether a sweep examined what it planned. A missed key is its subject, and fails nothing."""
+"""Whether a sweep examined what it planned. A missed needle is its subject, and fails nothing."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,7 +34,11 @@ def _is_starved(series: Series, value: str, length: int) -> bool:
 def garbled(series: Series, *, starved: bool) -> list[Any]:
     """The garbled trials that too small an index_topk explains, or those that it does not."""
     flawed = [trial for trial in series.trials if trial.get("flaw")]
-    return [t for t in flawed if _is_starved(series, t["value"], t["target_tokens"]) == starved]
+    return [
+        trial
+        for trial in flawed
+        if _is_starved(series, trial["value"], trial["target_tokens"]) == starved
+    ]
 
 
 def _needles(series: Series) -> Iterator[Check]:
@@ -53,7 +57,8 @@ def _needles(series: Series) -> Iterator[Check]:
 
 def _timings(series: Series) -> Iterator[Check]:
     for (value, length), timings in stats.grouped(series.timings, "value", "target_tokens").items():
-        usable, missing = stats.usable(timings), ""
+        usable = stats.usable(timings)
+        missing = ""
         if len(usable) < len(timings):
             missing = say("Some were refused, or came from the prefix cache.")
         elif not all(map(series.is_alike, timings)):
@@ -74,34 +79,35 @@ def _unfinished(series: Series) -> Iterator[Check]:
         yield Check.not_made(series.named(name), why)
 
 
-def _some_key(results: list[Series]) -> Conclusion:
-    """Misses say something of a value only at a length where some value finds a key."""
+def _some_passkey(results: list[Series]) -> Conclusion:
+    """Misses say something of a value only at a length where some value finds a passkey."""
     trials = [trial for series in results for trial in series.trials]
     whole = stats.Cell(trials)
     if whole.judged and not whole.passed:
         line = say("With no right answer, nothing shows that the server works.")
         check = Check.fact(say("a key that was found"), False)
         return Conclusion([line], checks=[check], facts={"below_mark": True})
-    found = Conclusion([])
+    conclusion = Conclusion([])
     for length in sorted({length for series in results for length in series.lengths}):
-        if not stats.Cell([t for t in trials if t["target_tokens"] == length]).passed:
+        at_length = [trial for trial in trials if trial["target_tokens"] == length]
+        if not stats.Cell(at_length).passed:
             name = say("the values at {length}", length=tokens_label(length))
             why = say("No value found a key there. Add a value that does, or run the audit.")
-            found.checks.append(Check.not_made(name, why))
-    return found
+            conclusion.checks.append(Check.not_made(name, why))
+    return conclusion
 
 
 def conclude(results: list[Series]) -> Conclusion:
     """One check for each value at each length, and the sentences on their faults."""
-    found = _some_key(results)
+    conclusion = _some_passkey(results)
     for series in results:
-        found.checks += [*_needles(series), *_timings(series), *_unfinished(series)]
+        conclusion.checks += [*_needles(series), *_timings(series), *_unfinished(series)]
         lost = [record for record in (*series.trials, *series.timings) if server_fault(record)]
         flaws = stats.Cell(garbled(series, starved=False)).flaws()
-        found.lines += map(series.named, [*stats.Cell(lost).unanswered(), *flaws])
+        conclusion.lines += map(series.named, [*stats.Cell(lost).unanswered(), *flaws])
         if lost or flaws:
-            found.facts["faulty"] = True
-    if not found.checks:
+            conclusion.facts["faulty"] = True
+    if not conclusion.checks:
         why = say("No point of the sweep gave a result.")
-        found.checks.append(Check.not_made(say("the sweep"), why))
-    return found
+        conclusion.checks.append(Check.not_made(say("the sweep"), why))
+    return conclusion

@@ -1,19 +1,30 @@
-"""What recall against coverage says about the indexer."""
+"""What recall against coverage says about the indexer.
 
-import math
+Coverage is the share of a prompt that the indexer may keep. A sound indexer finds the needle when
+it keeps only 1/8. A weak one finds it only when it keeps nearly everything.
+"""
+
 from collections.abc import Iterator
+from enum import StrEnum
 from typing import NamedTuple
 
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, say, tokens_label
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.stats import Cell
-from dsv4lab.experiments.sweep.series import TEXT, Series
+from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.model import TOPK, coverage, in_window
 
 LOW_COVERAGE = 1 / 8
 SHORTEST_TELLING_TOKENS = 2048  # in shorter prompts even the miniature's weak indexer passes
 FALSE_SUSPECT_RATE = 0.05
+CHANCE_ABOVE_LOW = 0.1  # of the misses from 1/8 up, taken by themselves
+
+
+class IndexerVerdict(StrEnum):
+    SOUND = "sound"
+    SUSPECT = "suspect"
+    INCONCLUSIVE = "inconclusive"
 
 
 class CoverageCell(NamedTuple):
@@ -25,22 +36,30 @@ class CoverageCell(NamedTuple):
 
 
 class Health(NamedTuple):
-    verdict: str  # sound, suspect or inconclusive
+    verdict: IndexerVerdict
     sentence: Sentence
     boundary: tuple[float, float] | None = None  # the highest coverage that missed, and the next
     length: int = 0  # that the boundary belongs to
 
 
+ByLength = dict[int, list[CoverageCell]]  # the longest first. Each list ascends by coverage
+
+
 def coverage_cells(series: Series) -> list[CoverageCell]:
     """The cells with their coverage. A needle within the sliding window is left out."""
-    placed = [t for t in series.trials if series.key == TOPK and t["depth"] is not None]
-    far = [t for t in placed if not in_window(t["target_tokens"], t["depth"])]
-    found = [
-        CoverageCell(value, n, coverage(int(value), n), cell, value in series.passing(n))
-        for (value, n), cell in stats.cells(far, "value", "target_tokens").items()
-        if cell.judged
+    if series.key != TOPK:
+        return []
+    far = [
+        trial
+        for trial in series.trials
+        if trial["depth"] is not None and not in_window(trial["target_tokens"], trial["depth"])
     ]
-    return sorted(found, key=lambda point: (point.length, point.coverage))
+    cells = []
+    for (value, length), cell in stats.cells(far, "value", "target_tokens").items():
+        if cell.judged:
+            passes = value in series.passing(length)
+            cells.append(CoverageCell(value, length, coverage(int(value), length), cell, passes))
+    return sorted(cells, key=lambda each: (each.length, each.coverage))
 
 
 def coverage_table(series: Series) -> Iterator[Json]:
@@ -53,85 +72,135 @@ def indexer_health(series: Series) -> Health:
 
     A verdict and its boundary come from one length, since a model's recall differs by length too.
     """
-    if not (tried := sorted({trial["target_tokens"] for trial in series.trials}, reverse=True)):
-        return Health(
-            "inconclusive",
-            say(
-                "These cells cannot tell a sound indexer from a weak one. Add a value whose "
-                "coverage is about 1/8 at the longest length."
-            ),
+    lengths = sorted({trial["target_tokens"] for trial in series.trials}, reverse=True)
+    if not lengths:
+        return Health(IndexerVerdict.INCONCLUSIVE, _cannot_tell())
+    by_length: ByLength = {length: [] for length in lengths}
+    for each in coverage_cells(series):
+        by_length[each.length].append(each)
+    if suspect := _suspect(by_length):
+        return suspect
+
+    longest = lengths[0]
+    held = [each for each in by_length[longest] if each.coverage <= LOW_COVERAGE and each.passes]
+    if not held:
+        why = _why_nothing_held(longest, by_length[longest])
+    elif _highest_faulty_coverage(series) > LOW_COVERAGE:
+        why = say(
+            "Recall held at low coverage and missed at a higher one, so coverage does not "
+            "explain the misses."
         )
-    cells = coverage_cells(series)
-    at = {length: [point for point in cells if point.length == length] for length in tried}
-    telling = {n: _telling(at[n]) for n in tried}
-    chances = sum(map(len, telling.values()))
-    for length in tried:
-        if any(_beyond_chance(at[length], cut, chances) for cut in telling[length]):
-            worst = max(point.coverage for point in telling[length] if point.cell.missed)
-            said = say(
+    elif longest < SHORTEST_TELLING_TOKENS:
+        why = say(
+            "Recall held at low coverage, but at {length} tokens a weak indexer can do that too. "
+            "Add a length of 2K or more.",
+            length=tokens_label(longest),
+        )
+    else:
+        sentence = say(
+            "Recall holds at low coverage: every key was found at {length} tokens with "
+            "{coverage:.2g} of the context kept. That is evidence, not proof, that the "
+            "indexer is sound.",
+            length=tokens_label(longest),
+            coverage=held[0].coverage,
+        )
+        return Health(IndexerVerdict.SOUND, sentence, _boundary(by_length[longest]), longest)
+    for length, cells in by_length.items():
+        if boundary := _boundary(cells):
+            return Health(IndexerVerdict.INCONCLUSIVE, why, boundary, length)
+    return Health(IndexerVerdict.INCONCLUSIVE, why)
+
+
+def _suspect(by_length: ByLength) -> Health | None:
+    """The verdict at the longest length whose misses speak against the indexer, if any does."""
+    num_tests = sum(len(_telling(cells)) for cells in by_length.values())
+    for length, cells in by_length.items():
+        telling = _telling(cells)
+        if any(_is_beyond_chance(cells, cut, num_tests) for cut in telling):
+            sentence = say(
                 "Recall needs high coverage: it missed at {length} tokens with {coverage:.4g} "
                 "of the context kept. That is evidence, not proof, that the indexer is "
                 "suspect, and that a higher index_topk only hides it.",
                 length=tokens_label(length),
-                coverage=worst,
+                coverage=max(each.coverage for each in telling if each.cell.missed),
             )
-            return Health("suspect", said, _boundary(at[length]), length)
-    longest = at[tried[0]]
-    held = [point for point in longest if point.coverage <= LOW_COVERAGE and point.passes]
-    misses = [point for point in cells if point.cell.missed]
-    garbled = [t for t in series.trials if t.get("flaw") and series.key == TOPK]
-    shares = [coverage(int(t["value"]), t["target_tokens"]) for t in garbled]
-    if held and max([0, *shares, *(p.coverage for p in misses)]) > LOW_COVERAGE:
-        why = "not_coverage"
-    elif held and tried[0] < SHORTEST_TELLING_TOKENS:
-        why = "too_short"
-    elif held:
-        said = say(
-            "Recall holds at low coverage: every key was found at {length} tokens with "
-            "{coverage:.2g} of the context kept. That is evidence, not proof, that the "
-            "indexer is sound.",
-            length=tokens_label(tried[0]),
-            coverage=held[0].coverage,
+            return Health(IndexerVerdict.SUSPECT, sentence, _boundary(cells), length)
+    return None
+
+
+def _highest_faulty_coverage(series: Series) -> float:
+    """The highest coverage at which a needle was missed or garbled, at any length."""
+    shares = [each.coverage for each in coverage_cells(series) if each.cell.missed]
+    for trial in series.trials:
+        if trial.get("flaw"):
+            shares.append(coverage(int(trial["value"]), trial["target_tokens"]))
+    return max(shares, default=0)
+
+
+def _why_nothing_held(length: int, cells: list[CoverageCell]) -> Sentence:
+    """Why there is no verdict, when no low coverage passed at the longest length."""
+    if cells and all(each.cell.missed for each in cells):
+        if cells[-1].coverage == 1:
+            return say(
+                "Keys were missed with the whole context kept, so the indexer's selection is "
+                "not the cause."
+            )
+        return say(
+            "At {length} tokens every value missed, so the indexer cannot be judged. Add a value "
+            "that keeps the whole context.",
+            length=tokens_label(length),
         )
-        return Health("sound", said, _boundary(longest), tried[0])
-    elif longest and all(p.cell.missed for p in longest):
-        why = "not_selection" if longest[-1].coverage == 1 else "every_value_missed"
-    else:
-        why = "too_few_misses" if any(p.cell.missed for p in telling[tried[0]]) else "cannot_tell"
-    bounded = next((n for n in tried if _boundary(at[n])), 0)
-    said = say(TEXT[why], length=tokens_label(tried[0]))
-    return Health("inconclusive", said, _boundary(at.get(bounded, [])), bounded)
+    if any(each.cell.missed for each in _telling(cells)):
+        return say(
+            "At {length} tokens the misses are few enough to be chance, so the indexer cannot be "
+            "judged. Raise topk_sweep.repeats.",
+            length=tokens_label(length),
+        )
+    return _cannot_tell()
 
 
-def _telling(points: list[CoverageCell]) -> list[CoverageCell]:
+def _cannot_tell() -> Sentence:
+    return say(
+        "These cells cannot tell a sound indexer from a weak one. Add a value whose "
+        "coverage is about 1/8 at the longest length."
+    )
+
+
+def _telling(cells: list[CoverageCell]) -> list[CoverageCell]:
     """The cells of one length at which misses would speak against the indexer.
 
     They keep at least 1/8 of the context, a higher coverage passes, and no low one does.
     """
-    passing = [point.coverage for point in points if point.passes]
+    passing = [each.coverage for each in cells if each.passes]
     if not passing or min(passing) <= LOW_COVERAGE:
         return []
-    return [point for point in points if LOW_COVERAGE <= point.coverage < max(passing)]
+    return [each for each in cells if LOW_COVERAGE <= each.coverage < max(passing)]
 
 
-def _beyond_chance(points: list[CoverageCell], cut: CoverageCell, chances: int) -> bool:
-    """Whether the misses up to this cell's coverage are too many to be stray ones.
+def _is_beyond_chance(cells: list[CoverageCell], cut: CoverageCell, num_tests: int) -> bool:
+    """Whether the misses up to the coverage of `cut` are too many to be stray ones.
 
     A sound indexer may miss below 1/8, so the cells from there on must also tell by themselves.
     """
+    if not cut.cell.missed:
+        return False
+    above = [each for each in cells if each.coverage > cut.coverage]
+    up_to = [each for each in cells if each.coverage <= cut.coverage]
+    from_low = [each for each in up_to if each.coverage >= LOW_COVERAGE]
+    missed_above, judged_above = _counts(above)
+    stray_rate = max(stats.STRAY_MISS_RATE, missed_above / judged_above)
+    if stats.chance(*_counts(up_to), stray_rate) * num_tests > FALSE_SUSPECT_RATE + 1e-9:
+        return False
+    return stats.chance(*_counts(from_low), stray_rate) <= CHANCE_ABOVE_LOW
 
-    def counts(low: float, high: float) -> tuple[int, int]:
-        cells = [point.cell for point in points if low <= point.coverage <= high]
-        return sum(c.judged - c.passed for c in cells), sum(c.judged for c in cells)
 
-    missed, judged = counts(math.nextafter(cut.coverage, 2), 1)
-    rate = max(stats.STRAY_MISS_RATE, missed / judged)
-    every, own = (stats.chance(*counts(low, cut.coverage), rate) for low in (0, LOW_COVERAGE))
-    return cut.cell.missed and every * chances <= FALSE_SUSPECT_RATE + 1e-9 and own <= 0.1
+def _counts(cells: list[CoverageCell]) -> tuple[int, int]:
+    """The wrong trials of these cells, and the judged ones."""
+    return sum(each.cell.wrong for each in cells), sum(each.cell.judged for each in cells)
 
 
-def _boundary(points: list[CoverageCell]) -> tuple[float, float] | None:
+def _boundary(cells: list[CoverageCell]) -> tuple[float, float] | None:
     """Within one length, the highest coverage that missed and the next that passed."""
-    missed = max((point.coverage for point in points if point.cell.missed), default=1)
-    above = [point.coverage for point in points if point.coverage > missed and point.passes]
+    missed = max((each.coverage for each in cells if each.cell.missed), default=1)
+    above = [each.coverage for each in cells if each.coverage > missed and each.passes]
     return (missed, min(above)) if above else None

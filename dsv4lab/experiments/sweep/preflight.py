@@ -1,8 +1,9 @@
 """The mistakes in this experiment's settings that can be found before a launch."""
 
 from dsv4lab.base.typed import values
-from dsv4lab.experiments.points.keys import swept_path
+from dsv4lab.experiments.points.keys import OVERRIDES, swept_path
 from dsv4lab.experiments.sweep.stage import SweepSettings
+from dsv4lab.model import TOPK
 from dsv4lab.profile import Profile, change
 from dsv4lab.server import launcher, weights
 from dsv4lab.server.preflight import engine
@@ -16,22 +17,25 @@ def _values(profile: Profile) -> Problems:
         return []
     arms = [change(profile, arm) for arm in SweepSettings.of(profile).arms.values()]
     for arm in arms or [profile]:
-        sweep = SweepSettings.of(arm)
         try_overrides(arm)
-        path = None
-        if config := weights.known_config(arm.model):
-            path = swept_path(arm, config, sweep.key, "topk_sweep.key") if sweep.values else None
-        elif sweep.key == "index_topk":
-            path = "model.overrides.index_topk"
+        sweep = SweepSettings.of(arm)
+        path = _path(arm, sweep.key) if sweep.values else None
         if path:
             for value in sweep.values:
                 change(arm, {path: value})
     return []
 
 
+def _path(profile: Profile, key: str) -> str | None:
+    """The setting that is swept. None if only config.json can tell, and it is not here yet."""
+    if config := weights.known_config(profile.model):
+        return swept_path(profile, config, key, "topk_sweep.key")
+    return OVERRIDES + TOPK if key == TOPK else None
+
+
 def _index_topk(profile: Profile) -> Problems:
     sweep = SweepSettings.of(profile)
-    if sweep.key != "index_topk":
+    if sweep.key != TOPK:
         return []
     return engine.index_topk(profile, [values.count(value) for value in sweep.values])
 

@@ -1,17 +1,15 @@
 """A sweep's results on one model, by value and length."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from dsv4lab.base import files
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.needle.records import NeedleRecord
-from dsv4lab.experiments.stats import Cell, Comparison
+from dsv4lab.experiments.stats import Cell, WithinASweep
 from dsv4lab.model import TOPK, in_window
 from dsv4lab.runs.records import Failure, Timing
-
-TEXT = files.data_beside(__file__, "sentences.yaml")
 
 
 @dataclass
@@ -52,6 +50,7 @@ class Series:
         return self.cells.get((value, length), Cell([]))
 
     def tried(self, length: int) -> list[str]:
+        """The values that have a needle or a timing at this length."""
         timed = {record["value"] for record in self.timings_at(length)}
         return [value for value in self.values if value in timed or self.cell(value, length).trials]
 
@@ -61,14 +60,17 @@ class Series:
         return [value for value in clean if not self.shows_nothing(length, value)]
 
     def shows_nothing(self, length: int, *values: str) -> bool:
-        """Whether these values' needles all lay within the window, where index_topk is idle."""
-        trials = [t for value in values or self.values for t in self.cell(value, length).trials]
-        near = trials and all(in_window(length, trial["depth"]) for trial in trials)
-        return self.key == TOPK and bool(near)
+        """Whether these values' needles, or all, lay in the window, where index_topk is idle."""
+        cells = [self.cell(value, length) for value in values or self.values]
+        depths = [trial["depth"] for cell in cells for trial in cell.trials]
+        if self.key != TOPK or not depths:
+            return False
+        return all(in_window(length, depth) for depth in depths)
 
     def usual(self, length: int) -> str:
         """The value to use where speed gives no reason to choose. Some value must pass."""
-        return self.own if self.own in self.passing(length) else self.passing(length)[0]
+        passing = self.passing(length)
+        return self.own if self.own in passing else passing[0]
 
     def frontier(self) -> dict[int, str | None]:
         """The smallest value that passes every trial, for each length."""
@@ -76,27 +78,37 @@ class Series:
 
     def reversals(self) -> list[tuple[int, str, str]]:
         """Each length at which a value passed and a larger one missed, with the two values."""
-        found = []
+        reversals = []
         for length, smallest in self.frontier().items():
-            if smallest is not None:
-                larger = self.values[self.values.index(smallest) :]
-                found += [(length, smallest, v) for v in larger if self.cell(v, length).missed]
-        return found
+            if smallest is None:
+                continue
+            for larger in self.values[self.values.index(smallest) :]:
+                if self.cell(larger, length).missed:
+                    reversals.append((length, smallest, larger))
+        return reversals
 
     def timings_at(self, length: int) -> list[Timing]:
         """The timings at a length that were taken on the baseline's kind of hardware."""
-        return [r for r in self.timings if r["target_tokens"] == length and self.is_alike(r)]
+        at_length = [record for record in self.timings if record["target_tokens"] == length]
+        return list(filter(self.is_alike, at_length))
 
     def is_alike(self, record: Timing) -> bool:
+        """Whether a timing is from the same kind of hardware as the first one."""
         baseline = next((first for first in self.timings if first["ttft_s"]), record)
-        return bool(record.get("hardware") == baseline.get("hardware"))
+        return record.get("hardware") == baseline.get("hardware")
 
-    def comparisons(self) -> dict[int, Comparison]:
-        lengths = sorted({record["target_tokens"] for record in self.timings})
-        return {n: found for n in lengths if (found := stats.comparison(self.timings_at(n)))}
+    def comparisons(self) -> dict[int, WithinASweep]:
+        """The values' times against each other, for each length that was timed."""
+        by_length = {}
+        for length in sorted({record["target_tokens"] for record in self.timings}):
+            if comparison := stats.comparison(self.timings_at(length)):
+                by_length[length] = comparison
+        return by_length
 
-    def turns(self, length: int, winner: str, rival: str) -> list[list[stats.Block]]:
-        """The two values' timings under the fresh restarts that were made to confirm a winner."""
-        later = [r for r in self.timings_at(length) if r["phase"] not in ("sweep", "again")]
-        timed = stats.blocks(later)
-        return [[b for (value, _), b in timed.items() if value == side] for side in (winner, rival)]
+    def turns(self, length: int, winner: str, rival: str) -> tuple[list[float], list[float]]:
+        """The two values' log times, one for each restart that was made to confirm a winner."""
+        log_times = defaultdict(list)
+        for (value, phase), block in stats.blocks(self.timings_at(length)).items():
+            if phase not in (stats.SWEEP, stats.AGAIN):
+                log_times[value].append(block.log_mean)
+        return log_times[winner], log_times[rival]

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.experiments import Experiment, deferred
+from dsv4lab.model import TOPK
 from dsv4lab.profile import Profile
 from dsv4lab.profile.fields import Changes, Count, Lengths, Listed, Loose, Positive, Text, distinct
 from dsv4lab.profile.grid import MAX_GRID_TRIALS, Grid
@@ -17,7 +18,7 @@ from dsv4lab.server import launcher
 class SweepSettings(Grid):
     section = "topk_sweep"
 
-    key: Text = "index_topk"
+    key: Text = TOPK
     values: Annotated[list[Loose], Listed, AfterValidator(distinct), Field(max_length=64)] = []
     search: Literal["grid", "frontier"] = "grid"
     timing: Literal["prefill", "isolation"] = "prefill"
@@ -41,8 +42,8 @@ class SweepSettings(Grid):
 
     @classmethod
     def variables(cls, data: Json) -> dict[str, str]:
-        swept = files.section(data, "topk_sweep").get("key", "index_topk")
-        return {"TOPKS": "topk_sweep.values"} if swept == "index_topk" else {}
+        swept = files.section(data, "topk_sweep").get("key", TOPK)
+        return {"TOPKS": "topk_sweep.values"} if swept == TOPK else {}
 
 
 class RaySettings(ExperimentSettings):

@@ -12,50 +12,43 @@ from dsv4lab.errors import suggest
 from dsv4lab.experiments import Experiment, not_ours
 from dsv4lab.experiments.load.stage import LoadSettings
 from dsv4lab.profile import Profile
-from dsv4lab.profile.fields import (
-    Lengths,
-    Positive,
-    Rate,
-    Streams,
-    Text,
-    distinct,
-)
-from dsv4lab.profile.sections import (
-    ExperimentSettings,
-    Prompts,
-)
+from dsv4lab.profile.fields import Lengths, Positive, Rate, Streams, Text, distinct
+from dsv4lab.profile.sections import ExperimentSettings, Prompts
 
 MAX_POINTS = 256
+STATISTICS = ("mean", "median", "p10", "p90", "p99")
+
+
+def _figures_of(*measures: str) -> tuple[str, ...]:
+    return tuple(f"{statistic}_{measure}" for statistic in STATISTICS for measure in measures)
+
+
+TTFT_FIGURES = _figures_of("ttft_ms")
+LATENCY_FIGURES = TTFT_FIGURES + _figures_of("tpot_ms", "itl_ms", "e2el_ms")  # lower is better
 GOODPUT_FIGURES = ("request_goodput", "good_share")
-LOAD_FIGURES = (
-    *("output_throughput", "request_throughput", "total_token_throughput"),
-    *GOODPUT_FIGURES,
-    *(
-        f"{statistic}_{name}"
-        for statistic in ("mean", "median", "p10", "p90", "p99")
-        for name in ("ttft_ms", "tpot_ms", "itl_ms", "e2el_ms", "decode_tok_s")
-    ),
-)
+THROUGHPUT_FIGURES = ("output_throughput", "request_throughput", "total_token_throughput")
+LOAD_FIGURES = THROUGHPUT_FIGURES + GOODPUT_FIGURES + LATENCY_FIGURES + _figures_of("decode_tok_s")
 
 
 def _swept(given: Any, prefix: str = "") -> Any:
     """Each key with its list of values. `--set` makes a mapping of a key with dots."""
     if isinstance(given, str):  # from papermill: a mapping in braces, or a=1,2 b=3,4
         pairs = dict(re.findall(r"([\w.-]+)=(\S+)", given))
-        given = values.parse(given, "tuning.keys") if "{" in given or not pairs else pairs
+        given = pairs if pairs and "{" not in given else values.parse(given, "tuning.keys")
     if not isinstance(given, dict):
         return given
-    found: Json = {}
+    by_key: Json = {}
     for name, item in given.items():
         if isinstance(item, dict):
-            found |= _swept(item, f"{prefix}{name}.")
+            by_key |= _swept(item, f"{prefix}{name}.")
         elif item is not None:
-            found[prefix + name] = distinct(values.infer(values.many(item)))
-    return found
+            by_key[prefix + name] = distinct(values.infer(values.many(item)))
+    return by_key
 
 
 def _load_figure(name: str) -> str:
-    if (name := name.strip().lower().replace("-", "_")) not in LOAD_FIGURES:
+    name = name.strip().lower().replace("-", "_")
+    if name not in LOAD_FIGURES:
         hint = suggest(name, LOAD_FIGURES) or " Try output_throughput or p99_ttft_ms."
         raise ValueError(f"a level of load has no figure {name[:60]!r}.{hint}".rstrip("."))
     return name
@@ -77,8 +70,9 @@ class TuningSettings(ExperimentSettings):
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
-        if (points := math.prod(map(len, self.keys.values()))) > MAX_POINTS:
-            raise ValueError(f"{points:,} points is over the limit of {MAX_POINTS}")
+        num_points = math.prod(map(len, self.keys.values()))
+        if num_points > MAX_POINTS:
+            raise ValueError(f"{num_points:,} points is over the limit of {MAX_POINTS}")
         return self
 
     @classmethod

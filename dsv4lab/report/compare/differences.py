@@ -1,6 +1,7 @@
 """What was changed between two runs. What only one of them recorded is no change."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict
 
 from dsv4lab import profile
 from dsv4lab.base import files
@@ -9,11 +10,22 @@ from dsv4lab.report import summary
 from dsv4lab.runs import Run
 from dsv4lab.server.external import STARTED_KEY
 
+Area = Literal["settings", "environment", "patches"]
+
+
+class Difference(TypedDict):
+    area: Area
+    what: str
+    first: Any
+    second: Any
+
 
 def _machine(run: Run) -> Json | None:
     info = run.read()
-    study = {k: v for k, v in info.get("published", {}).items() if k in ("hardware", "engine")}
-    return (info.get("machine") or {}) | study or None
+    published = info.get("published", {})
+    machine = dict(info.get("machine") or {})
+    machine |= {name: published[name] for name in ("hardware", "engine") if name in published}
+    return machine or None
 
 
 def _served(run: Run) -> Json | None:
@@ -30,8 +42,8 @@ def _variables(run: Run) -> Json | None:
 
 
 def _surroundings(run: Run) -> Json | None:
-    found = run.read().get("surroundings", {})
-    return {name: text for name, text in found.items() if name != STARTED_KEY} or None
+    pinned = run.read().get("surroundings", {})
+    return {name: text for name, text in pinned.items() if name != STARTED_KEY} or None
 
 
 def _patches(run: Run) -> Json | None:
@@ -43,11 +55,13 @@ def _patches(run: Run) -> Json | None:
 
 def _settings(first: Run, second: Run) -> dict[str, tuple[Any, Any]]:
     """The settings that differ, with those that a notebook was given."""
-    old, new = (profile.change(run.profile, summary.parameters(run)) for run in (first, second))
+    old = profile.change(first.profile, summary.parameters(first))
+    new = profile.change(second.profile, summary.parameters(second))
     return {key: pair for key, pair in profile.differences(old, new).items() if key != "about"}
 
 
-RECORDED = {
+# What a run may have recorded, with its area and its reader. A reader gives None if it did not.
+RECORDED: dict[str, tuple[Area, Callable[[Run], Json | None]]] = {
     "the hardware and versions": ("environment", _machine),
     "the served model": ("environment", _served),
     "the environment report": ("environment", _variables),
@@ -56,20 +70,23 @@ RECORDED = {
 }
 
 
-def changes(first: Run, second: Run) -> list[Json]:
+def changes(first: Run, second: Run) -> list[Difference]:
     """What differs in the settings, the environment and the patches."""
-    found = {("settings", key): pair for key, pair in _settings(first, second).items()}
+    pairs: dict[tuple[Area, str], tuple[Any, Any]] = {}
+    for key, pair in _settings(first, second).items():
+        pairs["settings", key] = pair
     for area, read in RECORDED.values():
-        old, new = read(first), read(second)
+        old = read(first)
+        new = read(second)
         if old is None or new is None:
             continue
         for key in old | new:
             # A variable or a patch that is absent was not set. Anything else was not recorded.
             if (key in old and key in new) or key.startswith("$") or area == "patches":
-                found[area, key] = old.get(key), new.get(key)
+                pairs[area, key] = old.get(key), new.get(key)
     return [
-        {"area": area, "what": key, "first": before, "second": after}
-        for (area, key), (before, after) in found.items()
+        Difference(area=area, what=key, first=before, second=after)
+        for (area, key), (before, after) in pairs.items()
         if before != after
     ]
 

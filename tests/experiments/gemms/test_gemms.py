@@ -14,8 +14,9 @@ from dsv4lab import profile
 from dsv4lab.base import files, processes
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import gemms
-from dsv4lab.experiments.gemms import clock, shapes, tuner
-from dsv4lab.experiments.tuning import Point, Result, visits
+from dsv4lab.experiments.gemms import clock, shapes, tuner, verifying
+from dsv4lab.experiments.points.contest import Audited, Contest
+from dsv4lab.experiments.points.point import Point
 from dsv4lab.frames import to_rows
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Shape
@@ -48,11 +49,11 @@ def with_aiter(tmp_path):
         f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{FAKES}:{site}" exec "{sys.executable}" "$@"\n'
     )
     python.chmod(0o755)
-    small = (SMALL_AUDIT, "load.rounds=1", "gates.repeats=1", "tuning.rounds=3")
     return [
         f"engine.python={python}",
         "patches={gpu: gfx942, compute_units: 304, skip: all}",
-        *small,
+        "load.rounds=1",
+        "gates.repeats=1",
     ]
 
 
@@ -189,7 +190,7 @@ def test_a_build_that_never_ends_is_stopped(lab_for, with_aiter, monkeypatch):
     ("widths", "results"),
     [
         ((64, 13, 19, 256), ["tuned", "no kernel", "timed out", "tuned"]),
-        ((19, 256), ["timed out", "tuned"]),
+        pytest.param((19, 256), ["timed out", "tuned"], marks=pytest.mark.slow),
     ],
 )
 def test_a_shape_that_hangs_is_passed_over_and_retried_by_the_next_run(
@@ -215,9 +216,9 @@ def test_rows_for_another_gpu_than_the_profiles_are_refused(lab_for, with_aiter,
         gemms.tune(lab_for(*with_aiter, stage="gemms"), wanted(64))
 
 
-def test_the_tuner_and_its_children_end_with_the_workbench():
-    child = "from dsv4lab.base import children as p; import time\n"
-    child += "with p.tied(['sh', '-c', 'sleep 900 & sleep 900']): time.sleep(900)"
+def test_the_tuner_and_its_children_end_with_the_workbench(tmp_path):
+    child = "import pathlib; from dsv4lab.base.children import run_logged\n"
+    child += f"run_logged(['sh', '-c', 'sleep 900 & sleep 900'], pathlib.Path('{tmp_path}/log'))"
     parent = processes.start([sys.executable, "-c", child])
     wait_for(lambda: sum(process.name() == "sleep" for process in spawned()) == 2)
     parent.kill()
@@ -225,16 +226,22 @@ def test_the_tuner_and_its_children_end_with_the_workbench():
     assert wait_for(lambda: not spawned())
 
 
+@pytest.mark.needs("audit")
 @pytest.mark.parametrize(
     ("engine", "verdict"),
     [
-        ("{FAKE_LOAD_S: 0, FAKE_TUNED_LOAD_S: 1}", "did not confirm"),
-        ("{FAKE_LOAD_S: 0.5, FAKE_TUNED_LOAD_S: 0.1, FAKE_FAULT: wrong_when_tuned}", "audit: "),
+        ("{FAKE_LOAD_S: 0, FAKE_TUNED_LOAD_S: 0.5}", "did not confirm"),
+        pytest.param(
+            "{FAKE_LOAD_S: 0.5, FAKE_TUNED_LOAD_S: 0.1, FAKE_FAULT: wrong_when_tuned}",
+            "audit: ",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_table_that_is_slower_or_wrong_is_not_kept(lab_for, with_aiter, engine, verdict):
-    lab = lab_for(*with_aiter, f"engine.env={engine}", stage="gemms")
-    tuned = gemms.tune(lab, missing := gemms.collect(lab))
+    lab = lab_for(*with_aiter, SMALL_AUDIT, f"engine.env={engine}", stage="gemms")
+    missing = gemms.collect(lab)
+    tuned = gemms.tune(lab, missing)
     assert [(row["m"], row["n"]) for row in to_rows(missing)] == [(1, 768)]
     conclusion = gemms.conclude(lab, missing, tuned, gemms.verify(lab, tuned))
     assert "not kept" in conclusion.lines[0] and verdict in conclusion.lines[0]
@@ -243,26 +250,29 @@ def test_a_table_that_is_slower_or_wrong_is_not_kept(lab_for, with_aiter, engine
 
 
 def test_a_faster_table_whose_audit_was_not_judged_is_not_kept(lab_for):
-    lab, tuned = lab_for(stage="gemms"), [{"result": "tuned"}]
-    old, new = (
-        Point({}, lab, levels=[{"output_throughput": speed}] * 3, name=name)
-        for name, speed in ((gemms.WITHOUT, 1), (gemms.WITH, 2))
-    )
-    scores = {old.name: [0, 0, 0.01], new.name: [0.7, 0.7, 0.71]}
-    result = Result([old, new], "output_throughput", False, scores, new)
-    new.audit = visits.Audited(Check.not_made("the audit", "The load did not hold."))
-    conclusion = gemms.conclude(lab, tuned, tuned, result)
-    assert result.confirmed and conclusion.verdict == "not judged"
+    lab = lab_for(stage="gemms")
+    tuned = [{"result": "tuned"}]
+    points = [Point(lab, verifying.WITHOUT), Point(lab, verifying.WITH)]
+    contest = Contest(points, verifying.rules(lab.profile))
+    old, new = contest.contenders
+    old.levels = [{"output_throughput": 1}] * 3
+    new.levels = [{"output_throughput": 2}] * 3
+    new.audit = Audited(Check.not_made("the audit", "The load did not hold."))
+    contest.scores = {old.name: [0, 0, 0.01], new.name: [0.7, 0.7, 0.71]}
+    contest.winner = new
+    conclusion = gemms.conclude(lab, tuned, tuned, contest)
+    assert contest.confirmed and conclusion.verdict == "not judged"
     assert not conclusion.facts["kept"] and not (lab.run.path / "gemms.yaml").exists()
     assert gemms.conclude(lab, [], [], None).verdict == "skipped"
 
 
 @pytest.mark.slow
+@pytest.mark.needs("audit", "profiling")
 def test_the_notebook_keeps_a_faster_table_as_a_profile_that_can_be_moved(
     toy, with_aiter, tmp_path
 ):
     faster = "engine.env={FAKE_LOAD_S: 0.5, FAKE_TUNED_LOAD_S: 0.1}"
-    done = cli("run", toy, "--only", "profiling,gemms", *sets(*with_aiter, faster))
+    done = cli("run", toy, "--only", "profiling,gemms", *sets(*with_aiter, SMALL_AUDIT, faster))
     assert done.returncode == 0 and "The table is kept" in done.stdout, done.stdout
     (run,) = every_run()
     assert Results(run, "gemms").fact("kept") and spawned() == []

@@ -1,7 +1,6 @@
-"""Timing verdicts, the frontier search, indexer health and the published figures."""
+"""Which value to use, the frontier search, indexer health and the published figures."""
 
 import itertools
-import math
 from random import Random
 
 import pytest
@@ -10,11 +9,13 @@ from hypothesis import strategies as st
 
 from dsv4lab import profile
 from dsv4lab.base import files
-from dsv4lab.experiments import stats, sweep
+from dsv4lab.experiments import sweep
 from dsv4lab.experiments.sweep import analysis, design
+from dsv4lab.experiments.sweep.frontier import FrontierSearch
 from dsv4lab.experiments.sweep.indexer import indexer_health
 from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.experiments.sweep.stage import SweepSettings
+from dsv4lab.experiments.sweep.studies import published_series
 from dsv4lab.model import coverage
 from dsv4lab.report import published
 from dsv4lab.server.weights.canary import MINIATURE
@@ -23,18 +24,15 @@ VALUES = [8, 16, 32, 64, 128, 256, 512, 1024]
 LENGTHS = [512, 1024, 2048, 4096]
 
 
-def timings(rng, factors, drift=0.0, sigma=0.1, repeats=4, phases=None):
-    visits = phases or [*((name, "sweep") for name in factors), (next(iter(factors)), "again")]
-    turns = [visit for visit in visits for _ in range(repeats)]
-    return [
-        {"value": value, "phase": phase, "time": tick, "target_tokens": 512, "prompt_tokens": 510}
-        | {
-            "ttft_s": factors[value]
-            * (1 + drift * tick / (len(turns) - 1))
-            * math.exp(rng.gauss(0, sigma))
-        }
-        for tick, (value, phase) in enumerate(turns)
-    ]
+def timings(seconds, *phases):
+    """Four steady timings of each value in each phase. Only the first value is timed "again"."""
+    turns = [(value, phase) for phase in phases for value in seconds]
+    turns = [turn for turn in turns if turn[1] != "again" or turn[0] == next(iter(seconds))]
+    records = []
+    for tick, ((value, phase), noise) in enumerate(itertools.product(turns, (1, 1.01, 0.99, 1))):
+        record = {"value": value, "phase": phase, "time": tick, "ttft_s": seconds[value] * noise}
+        records.append(record | {"target_tokens": 512, "prompt_tokens": 510})
+    return records
 
 
 def trial(value, length, passed, depth=0.0, repeat=0):
@@ -47,55 +45,22 @@ def series_of(passes, values=VALUES, lengths=LENGTHS, **more):
     return Series("", "index_topk", list(map(str, values)), lengths, trials=trials, **more)
 
 
-@pytest.mark.parametrize("drift", [0.1, -0.1])
-def test_identical_settings_get_a_winner_at_most_5_percent_of_the_time(drift):
-    rng, same = Random(1), dict.fromkeys("abcd", 1.0)
-    winners = sum(bool(stats.comparison(timings(rng, same, drift)).winner()) for _ in range(2000))
-    assert winners <= 100
-
-
-@pytest.mark.parametrize(("drift", "fast"), list(itertools.product([0.1, -0.1], "abcd")))
-def test_a_setting_at_0_7_is_found_at_least_90_percent_of_the_time(drift, fast):
-    rng, factors = Random(2), dict.fromkeys("abcd", 1.0) | {fast: 0.7}
-    winners = [stats.comparison(timings(rng, factors, drift)).winner() for _ in range(1000)]
-    assert sum(bool(pair) and pair[0] == fast for pair in winners) >= 900
-
-
-def test_a_gain_within_the_drift_or_from_too_few_runs_is_no_win():
-    factors = {"a": 1.0, "b": 0.85}
-    assert stats.comparison(timings(Random(0), factors, 0, 0.001)).verdict("b", "a") == "faster"
-    assert (
-        stats.comparison(timings(Random(0), factors, 0.4, 0.001)).verdict("b", "a")
-        == "no difference"
-    )
-    assert (
-        stats.comparison(timings(Random(0), factors, 0, 0.001, 2)).verdict("b", "a")
-        == "too few runs"
-    )
-    assert (
-        stats.comparison(timings(Random(0), factors, 0, 0.001)[:8]).verdict("b", "a")
-        == "too few runs"
-    )
-
-
 @pytest.mark.parametrize(
     ("later", "value", "why"),
     [(None, "16", "provisional"), (0.7, "16", "confirmed"), (1.0, "8", "no difference")],
 )
 def test_a_winner_is_provisional_until_restarts_confirm_it(later, value, why):
     series = series_of(lambda v, n: True, [8, 16], [512])
-    series.timings = timings(Random(0), {"8": 1.0, "16": 0.7}, sigma=0.01)
-    turns = [(v, f"confirm {turn}") for turn in (1, 2, 3) for v in ("8", "16")]
-    series.timings += (
-        timings(Random(1), {"8": 1.0, "16": later}, 0, 0.01, 4, turns) if later else []
-    )
+    series.timings = timings({"8": 1.0, "16": 0.7}, "sweep", "again")
+    if later:
+        series.timings += timings({"8": 1.0, "16": later}, "confirm 1", "confirm 2", "confirm 3")
     (row,) = analysis.recommend(series)
     assert row["index_topk"] == value and why in row["why"]
 
 
 def test_the_fastest_value_is_not_recommended_where_it_misses():
     series = series_of(lambda v, n: v > 8 and (n == 512 or v == 32), [8, 16, 32], [512, 1024])
-    series.timings = timings(Random(0), {"32": 1.0, "16": 0.7, "8": 0.3}, sigma=0.01)
+    series.timings = timings({"32": 1.0, "16": 0.7, "8": 0.3}, "sweep", "again")
     rows = analysis.recommend(series)
     assert [(row["index_topk"], row["not_safe_at"]) for row in rows] == [("16", "1K"), ("32", "")]
 
@@ -109,7 +74,7 @@ def test_the_search_finds_the_grids_frontier_whatever_the_answers(rng, miss_rate
         for v in VALUES
         for t in itertools.chain(*cells)
     }
-    search, asked = design.FrontierSearch(settings), []
+    search, asked = FrontierSearch(settings), []
     for value in VALUES:
         answers = []
         for cell in search.cells(value == 128):
@@ -152,14 +117,14 @@ def test_needles_in_the_sliding_window_say_nothing_of_the_indexer():
 
 
 def test_a_reversal_and_redundant_values_are_warned_of():
-    warnings = analysis.conclude([series_of(lambda v, n: v != 256, [128, 256], [512])]).warnings
+    warnings = sweep.conclude([series_of(lambda v, n: v != 256, [128, 256], [512])]).warnings
     assert "128 passed, and the larger 256 missed" in warnings[0]
     assert "128, 256 all keep the whole context" in warnings[1]
 
 
 def test_the_published_figures_through_the_same_analysis():
-    matrix, timed = results = sweep.published_series(published.load("dsw"))
-    conclusion = analysis.conclude(results)
+    matrix, timed = results = published_series(published.load("dsw"))
+    conclusion = sweep.conclude(results)
     assert conclusion.verdict == "passed"
     (line,) = (line for line in conclusion.lines if "TTFT" in line)
     for part in ("index_topk 2048", "16.9% lower", "20.3% higher", "Verdict: too few runs"):
@@ -180,7 +145,7 @@ def test_a_cell_with_no_verdict_never_reads_as_a_failure():
     series = series_of(lambda v, n: True, [8, 16], [512, 1024])
     for each in series.trials[:2] + series.trials[3:]:
         each |= {"outcome": "timeout", "error": "no answer"}
-    conclusion = analysis.conclude([series])
+    conclusion = sweep.conclude([series])
     assert "At 1K tokens too few answers came to judge any value." in conclusion.lines
     assert not any("no value of" in line for line in conclusion.lines)
 
@@ -198,13 +163,13 @@ def test_a_cell_with_no_verdict_never_reads_as_a_failure():
 def test_only_a_plain_miss_leaves_a_sweep_passed(change, verdict):
     series = grid_of(lambda v, n: True, [128, 256], [512], 2)
     series.trials[0] |= change
-    assert analysis.conclude([series]).verdict == verdict
+    assert sweep.conclude([series]).verdict == verdict
 
 
 def test_a_length_at_which_no_value_finds_a_key_is_not_judged():
-    conclusion = analysis.conclude([series_of(lambda v, n: n < 4096)])
+    conclusion = sweep.conclude([series_of(lambda v, n: n < 4096)])
     assert conclusion.verdict == "not judged" and "the values at 4K" in conclusion.gaps()[0]
-    assert analysis.conclude([]).verdict == "not judged"
+    assert sweep.conclude([]).verdict == "not judged"
 
 
 def grid_of(passes, values, lengths, trials=1):
@@ -255,10 +220,10 @@ def test_the_boundary_lies_within_one_length():
 
 def test_needles_in_the_window_recommend_nothing_and_no_key_at_all_fails():
     series = Series("", "index_topk", ["1"], [16384], trials=[trial(1, 16384, True, depth=1.0)])
-    (line,) = analysis.conclude([series]).lines
+    (line,) = sweep.conclude([series]).lines
     assert "nothing is shown" in line and analysis.recommend(series)[0]["index_topk"] is None
-    assert analysis.conclude([series]).verdict == "not judged"
-    assert analysis.conclude([series_of(lambda v, n: False)]).verdict == "failed"
+    assert sweep.conclude([series]).verdict == "not judged"
+    assert sweep.conclude([series_of(lambda v, n: False)]).verdict == "failed"
 
 
 @pytest.mark.parametrize(("garbled", "verdict"), [({"64"}, "passed"), ({"64", "512"}, "failed")])
@@ -266,4 +231,4 @@ def test_garbage_fails_a_sweep_only_where_no_value_cures_it(garbled, verdict):
     series = grid_of(lambda v, n: n == 4096 or str(v) not in garbled, [64, 512], [4096, 16384])
     for each in (each for each in series.trials if each["outcome"] == "wrong"):
         each |= {"flaw": "a loop", "answer": "the the"}
-    assert analysis.conclude([series]).verdict == verdict
+    assert sweep.conclude([series]).verdict == verdict

@@ -8,7 +8,7 @@ from helpers import answered, spawned, wait_for
 
 from dsv4lab import profile
 from dsv4lab.experiments import sweep
-from dsv4lab.experiments.sweep import analysis, design, points
+from dsv4lab.experiments.points import on_ray
 from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
@@ -22,7 +22,7 @@ GRID = (
 
 @pytest.fixture
 def two_nodes(monkeypatch):
-    for name, value in points.ALONE.items():
+    for name, value in on_ray.ALONE.items():
         monkeypatch.setenv(name, value)
     from ray.cluster_utils import Cluster
 
@@ -41,7 +41,7 @@ def swept(*settings, before=lambda run: None):
     )
     lab = Lab(Run.create(loaded), loaded, "topk_sweep")
     before(lab.run)
-    (series,) = sweep.run(lab, design.arms(lab))
+    (series,) = sweep.measure(lab)
     lab.release()
     return lab.run, [(trial["value"], trial["key"], trial["outcome"]) for trial in series.trials]
 
@@ -79,11 +79,11 @@ def test_ray_on_this_machine_gives_each_point_its_own_port_and_tree(lab_for):
     lab = lab_for(
         grid, "ray={address: local, gpus_per_point: 0}", "engine.port=1", stage="topk_sweep"
     )
-    (series,) = sweep.run(lab, design.arms(lab))
+    (series,) = sweep.measure(lab)
     assert series.frontier() == {1024: "512"} and list(series.failures) == ["13"]
     assert [record["phase"] for record in series.timings] == ["sweep", "sweep", "again"]
     assert lab.results.reused == 0
-    sweep.run(lab, design.arms(lab))
+    sweep.measure(lab)
     assert lab.results.reused > 0
 
 
@@ -93,7 +93,7 @@ def test_timings_from_unlike_nodes_are_not_ranked():
         return record | {"hardware": hardware, "ttft_s": seconds, "time": 0}
 
     timings = [timed("1", "small", 9.0), timed("2", "small", 8.0), timed("3", "large", 1.0)]
-    conclusion = analysis.conclude([Series("", "flag", ["1", "2", "3"], [], timings=timings)])
+    conclusion = sweep.conclude([Series("", "flag", ["1", "2", "3"], [], timings=timings)])
     assert "with flag 2" in conclusion.lines[0]
     (gap,) = conclusion.gaps()
     assert "timings with flag 3 at 512. They are from other hardware" in gap

@@ -1,29 +1,33 @@
-"""Sweeps and negative cases, with real restarts of the fake engine."""
+"""Sweeps, with real restarts of the fake engine."""
 
 import pytest
 from helpers import write_model
 
+from dsv4lab.base import progress
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import negative, sweep
+from dsv4lab.experiments import sweep
 from dsv4lab.experiments.sweep import analysis, design, exhibits
 
 GRID = ("topk_sweep.lengths=512,2K", "topk_sweep.depths=0,0.5")
 
 
 def swept(lab):
-    return sweep.run(lab, design.arms(lab))[0]
+    return sweep.measure(lab)[0]
 
 
-def test_a_value_that_fails_to_start_is_not_judged_and_the_sweep_goes_on(lab_for, capsys):
+def test_a_value_that_fails_to_start_is_not_judged_and_the_sweep_goes_on(
+    lab_for, capsys, monkeypatch
+):
+    monkeypatch.setattr(progress, "QUIET_S", 0.05)
     lab = lab_for(*GRID, "topk_sweep.values=64 13")
     assert design.summary(design.arms(lab))[0].endswith("3 restarts and 12 requests.")
     series = swept(lab)
     assert series.values == ["13", "64", "512"]
     assert series.frontier() == {512: "64", 2048: "512"}
     assert series.failures["13"]["diagnosis"]["kind"] == "kv_budget"
-    conclusion = analysis.conclude([series])
+    conclusion = sweep.conclude([series])
     assert conclusion.verdict == "not judged" and "index_topk 13" in conclusion.gaps()[0]
-    assert " left)" in capsys.readouterr().out
+    assert " left" in capsys.readouterr().out
     drawn = [text.get_text() for text in exhibits.correctness_matrix([series]).axes[0].texts]
     assert drawn[:2] == ["no server"] * 2 and drawn[3].startswith("✗ 0/2")
 
@@ -68,21 +72,3 @@ def test_a_sweep_that_cannot_work_is_refused_before_any_restart(lab_for, tmp_pat
     ):
         with pytest.raises(BadInput, match=message):
             design.arms(lab_for(*GRID, *settings))
-
-
-def test_negative_cases_are_provoked_and_one_that_does_not_fail_says_so(lab_for):
-    lab = lab_for(
-        "negative_cases.kv={provoke: launch, expect: kv_budget}",
-        "negative_cases.kv.set={engine.env.FAKE_FAULT: exit}",
-        "negative_cases.long={provoke: long_prompt, expect: prompt_too_long}",
-        "negative_cases.miss={provoke: needle, tokens: 6K, expect: wrong_answer}",
-        "negative_cases.fine={provoke: needle, tokens: 1K, expect: wrong_answer}",
-    )
-    cases = {case["name"]: case for case in negative.run(lab)}
-    assert list(cases) == ["long", "miss", "fine", "kv"]
-    assert [name for name, case in cases.items() if case["result"] != "failed as expected"] == [
-        "fine"
-    ]
-    assert cases["kv"]["settings"] == {"engine.env.FAKE_FAULT": "exit"}
-    assert "3.25 GiB" in cases["kv"]["excerpt"][-1]
-    assert negative.conclude(list(cases.values())).warnings[0].startswith("fine did not fail")
