@@ -36,8 +36,8 @@ TOOL_USES = {
 }
 CONDITIONS = {PLAIN: say("In a chat of one message")}
 CONDITIONS |= CONVERSATIONS | RARE_CONVERSATIONS | FORMATS | TOOL_USES
-# After these, a model may rightly say something other than the key.
-WITHOUT_KEY = ("assistant last", *FORMATS, *TOOL_USES)
+# After these, a model may rightly say something other than the passkey.
+WITHOUT_PASSKEY = ("assistant last", *FORMATS, *TOOL_USES)
 LOCKER = {
     "name": "get_locker_code",
     "description": "Look up the code of a locker.",
@@ -57,13 +57,13 @@ CITY = {
 
 @dataclass(frozen=True)
 class Chat:
-    """All that decides the request of a short chat."""
+    """All that decides the request of a short chat. Like `Probe`'s, its names are in the ids."""
 
     shape: str
     thinking: bool
     streamed: bool
     output_tokens: int
-    serial: int = 0  # another one gives another key
+    serial: int = 0  # another one gives another passkey
     sampled: bool = False
     reasons: bool = False  # these three are `Request`'s
     held_to_format: bool = False
@@ -71,11 +71,11 @@ class Chat:
 
 
 def draw(chat: Chat, rng: Random) -> tuple[Json, str | None]:
-    """The request's messages and further fields, and the key that its answer must hold."""
+    """The request's messages and further fields, and the passkey that its answer must hold."""
     first, last = rng.sample(prompts.WORDS["keys"].split(), 2)
-    key = f"{first}_{rng.randrange(1000, 10000)}_{last}"
+    passkey = f"{first}_{rng.randrange(1000, 10000)}_{last}"
     needle, question, _ = prompts.WORDS["tasks"]["en"]["single"]
-    note = f"Notes {rng.randrange(100)}:{needle.format(key=key)}"
+    note = f"Notes {rng.randrange(100)}:{needle.format(key=passkey)}"
     if chat.shape in FORMATS:
         fields = _formatted(chat.shape)
     elif chat.shape in TOOL_USES:
@@ -83,7 +83,7 @@ def draw(chat: Chat, rng: Random) -> tuple[Json, str | None]:
         fields["tools"] = [{"type": "function", "function": LOCKER}]
     else:
         fields = {"messages": _conversation(chat.shape, note, question)}
-    return fields, None if chat.shape in WITHOUT_KEY else key
+    return fields, None if chat.shape in WITHOUT_PASSKEY else passkey
 
 
 def _turn(role: str, content: str | list[Json]) -> Json:

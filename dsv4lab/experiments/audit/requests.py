@@ -16,7 +16,10 @@ from dsv4lab.conclusion import say
 from dsv4lab.experiments import needle
 from dsv4lab.lab import Lab
 
-BROKEN_JSON, BROKEN_CALL = say("broken JSON"), say("a broken tool call")
+# The flaws that only the audit looks for
+BROKEN_JSON = say("broken JSON")
+BROKEN_CALL = say("a broken tool call")
+FOREIGN = say("the key of another request")
 NO_CALL = say("text in place of a tool call")
 OPTIONAL = ("seed", "top_k", TEMPLATE)  # a server that refuses one is asked without it
 SHORT_ANSWER_TOKENS = 48
@@ -25,10 +28,10 @@ LONGEST_BARE_ANSWER = 300  # characters, of an answer that a thinking model give
 
 def json_object(text: str) -> Json | None:
     try:
-        found = json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
         return None
-    return found if isinstance(found, dict) else None
+    return value if isinstance(value, dict) else None
 
 
 class Request(pydantic.BaseModel):
@@ -36,7 +39,7 @@ class Request(pydantic.BaseModel):
 
     path: Literal["/v1/chat/completions", "/v1/completions"]
     body: Json
-    key: str | None = None
+    key: str | None = None  # the passkey
     prompt_tokens: int = 0
     streamed: bool | None = None  # by default, only among other requests
     room: int = THINKING_ROOM  # more tokens, for a server that thinks although told not to
@@ -87,40 +90,46 @@ class Request(pydantic.BaseModel):
         """Send it alone, and judge the reply."""
         return self.judged(lab, self.send(endpoint))
 
-    def judged(self, lab: Lab, reply: Reply, known: form.Flaw | None = None) -> Json:
-        """The keys of its record. Without a key, it passes by its form alone.
+    def judged(self, lab: Lab, reply: Reply, known_flaw: form.Flaw | None = None) -> Json:
+        """The keys of its record. Without a passkey, a reply passes by its form alone.
 
-        `known` is a flaw that shows only beside other requests.
+        `known_flaw` is one that shows only beside other requests.
         """
         if self.key:
-            reply = self._needle(lab, reply, self.key, known)
+            reply = self._inspect_needle(lab, reply, self.key, known_flaw)
             outcome = needle.judge(reply, [self.key])
         elif "tools" in self.body or "response_format" in self.body:
-            reply = self._program(lab, reply)
-            # A model may talk at length in place of a call. That has a form to judge too.
-            has_talked = "tools" in self.body and reply.text.strip()
-            is_cut = reply.finish_reason == "length" and not has_talked
-            outcome = "wrong" if reply.flaw else "cut_off" if is_cut else "pass"
+            reply = self._inspect_json_or_call(lab, reply)
+            outcome = "wrong" if reply.flaw else self._outcome_without_flaw(reply)
         else:
-            reply = self._story(reply)
+            reply = self._inspect_story(reply)
             outcome = "wrong" if reply.flaw else "pass"
         record = reply.record(outcome) | {"key": self.key}
         if reply.tool_calls:
             record["called"] = True
-        return record | _about_flaw(reply, reply.flaw) if reply.flaw else record
+        if reply.flaw:
+            record |= _about_flaw(reply, reply.flaw)
+        return record
 
-    def _needle(self, lab: Lab, reply: Reply, key: str, known: form.Flaw | None) -> Reply:
+    def _outcome_without_flaw(self, reply: Reply) -> Literal["pass", "cut_off"]:
+        # A model may talk at length in place of a call. That has a form to judge too.
+        has_talked = "tools" in self.body and reply.text.strip()
+        return "cut_off" if reply.finish_reason == "length" and not has_talked else "pass"
+
+    def _inspect_needle(
+        self, lab: Lab, reply: Reply, passkey: str, known_flaw: form.Flaw | None
+    ) -> Reply:
         reply = reply.unless_truncated(self.prompt_tokens)
-        reply = needle.inspected(lab, reply, self.prompt, key, self.style)
-        if known:
-            return replace(reply, flaw=known)
+        reply = needle.inspected(lab, reply, self.prompt, passkey, self.style)
+        if known_flaw:
+            return replace(reply, flaw=known_flaw)
         # With no reasoning parser, reasoning that lacks its end comes back as the answer.
-        is_answer = key in reply.text and len(reply.text) <= LONGEST_BARE_ANSWER
+        is_answer = passkey in reply.text and len(reply.text) <= LONGEST_BARE_ANSWER
         if self.reasons and not (reply.failure or reply.flaw or reply.thought or is_answer):
             return replace(reply, flaw=form.Flaw(form.UNFINISHED, len(reply.text)))
         return reply
 
-    def _story(self, reply: Reply) -> Reply:
+    def _inspect_story(self, reply: Reply) -> Reply:
         model: form.Model = "any" if self.body.get("temperature") else "weak"
         reply = reply.inspected(self.prompt, model, copies=True)
         text = reply.text or reply.reasoning
@@ -133,7 +142,7 @@ class Request(pydantic.BaseModel):
         first = min(filter(None, flaws), key=lambda flaw: flaw.at, default=None)
         return replace(reply, flaw=first)
 
-    def _program(self, lab: Lab, reply: Reply) -> Reply:
+    def _inspect_json_or_call(self, lab: Lab, reply: Reply) -> Reply:
         """Inspect a reply that a program is to read: JSON, or one that may call a tool."""
         reply = reply.inspected(self.prompt, "weak", copies=True)
         is_cut = reply.finish_reason == "length"
@@ -150,20 +159,20 @@ class Request(pydantic.BaseModel):
             return replace(reply, flaw=form.Flaw(BROKEN_JSON, 0))
         if self.must_call and not (reply.tool_calls or is_cut):
             return replace(reply, flaw=form.Flaw(NO_CALL, 0))
-        broken = [call for call in reply.tool_calls if not self._is_sound(call)]
+        broken = [call for call in reply.tool_calls if not self._is_sound_call(call)]
         if broken and not (is_weak or is_cut):
             text = json.dumps(broken[0], ensure_ascii=False)
             return replace(reply, text=text, flaw=form.Flaw(BROKEN_CALL, len(text) - 80))
         return reply
 
     def _is_in_format(self, text: str, is_weak: bool) -> bool:
-        found = json_object(text)
+        parsed = json_object(text)
         if not self.held_to_format:  # a model that is left alone may write prose
-            return found is not None or is_weak or not text.lstrip().startswith("{")
+            return parsed is not None or is_weak or not text.lstrip().startswith("{")
         schema = files.section(self.body["response_format"], "json_schema", "schema")
-        return found is not None and found.keys() >= set(schema.get("required", ()))
+        return parsed is not None and parsed.keys() >= set(schema.get("required", ()))
 
-    def _is_sound(self, call: Any) -> bool:
+    def _is_sound_call(self, call: Any) -> bool:
         function = files.section(call, "function")
         tools = self.body.get("tools", ())
         offered = [files.section(tool, "function").get("name") for tool in tools]

@@ -1,196 +1,158 @@
-"""An audit under way: what it plans to ask, and what it has found."""
+"""What a check works with, and what the audit gives back.
+
+A check is a function of an `Audit`, which has one part for each thing that a check does:
+
+    probe = audit.known.needle(2048)    # `known`: what earlier checks have learned of the server
+    record = audit.asker.ask(probe)     # `asker`: sends requests, and stores them
+    audit.card.mark_judged("length")    # `card`: takes the check's result
+"""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
-from dsv4lab.client import form
-from dsv4lab.conclusion import Sentence, clip, say
+from dsv4lab.conclusion import Sentence
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments import stats
-from dsv4lab.experiments.audit.chats import Chat
-from dsv4lab.experiments.audit.probes import TEXT, Asker, Probe, Probes
-from dsv4lab.experiments.audit.records import AuditRecord
-from dsv4lab.experiments.audit.requests import Request
+from dsv4lab.experiments.audit.asking import Asker
+from dsv4lab.experiments.audit.findings import AuditFinding, Condition, Scorecard
+from dsv4lab.experiments.audit.judging import evidence
+from dsv4lab.experiments.audit.probes import Probe, Probes
+from dsv4lab.experiments.audit.records import AuditRecord, CheckName
 from dsv4lab.experiments.audit.stage import AuditSettings
 from dsv4lab.experiments.needle.stage import NeedleSettings
 from dsv4lab.lab import Lab
 from dsv4lab.model import COMPRESSION, WINDOW_TOKENS
-from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED, SKIPPED, Verdict
+from dsv4lab.server import launcher
+from dsv4lab.verdicts import Verdict
 
 V4_BLOCK_TOKENS = 256  # a multiple of every other usual block size too
+SHORT_PROMPT_TOKENS = 3 * WINDOW_TOKENS  # up to this, the counts are the same in every audit
 NO_LIMIT = 1 << 30
-UNLIKELY = 0.001  # misses that chance gives less often than this are a finding
-DOUBTFUL = 0.01  # and these are too many to pass
-RAMBLES_FROM = 4  # tokens. A loop from the first word on is not the model's own
-TRY_PARSERS = say(
-    "That is a parser's leak. Try without --tool-call-parser, --reasoning-parser or any proxy, "
-    "and check --tokenizer-mode and the model's end token."
-)
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One way in which the server is wrong."""
-
-    check: str
-    condition: Sentence  # such as "With 4 streams at once"
-    evidence: Sentence
-    advice: Sentence
-    rounds: list[list[Request]]  # that show it. Those of a round are sent together
-    tries: int = 1  # how often a replay may have to send them
-
-    @property
-    def line(self) -> Sentence:
-        parts = {"condition": self.condition, "evidence": self.evidence, "advice": self.advice}
-        return say("{condition}, {evidence}. {advice}", **parts)
-
-
-def evidence(record: AuditRecord) -> Sentence:
-    """What is wrong with a reply, as the end of a sentence."""
-    if record["error"]:
-        return say("the request failed: {error}", error=clip(record["error"], 300).rstrip("."))
-    if "flaw" in record:
-        return say(
-            "the reply has {flaw}: {text}", flaw=say(record["flaw"]), text=repr(record["flaw_text"])
-        )
-    if record["outcome"] == "cut_off":
-        return say("the tokens ran out before any key: {answer}", answer=stats.excerpt(record))
-    return say(
-        "the key was {key}, and it answered {answer}",
-        key=str(record["key"]),
-        answer=stats.excerpt(record),
-    )
-
-
-def is_certain(record: AuditRecord) -> bool:
-    """Whether a reply is wrong in a way that no model is by chance."""
-    return "flaw" in record or record["outcome"] == "truncated"
-
-
-def is_right(record: AuditRecord) -> bool:
-    return bool(stats.is_right(record))
-
-
-def is_wrong(record: AuditRecord) -> bool:
-    """Whether a reply counts against the server. One that was cut off while thinking does not."""
-    is_thinking = record["outcome"] == "cut_off" and record["reasoning"] and not record["answer"]
-    return is_certain(record) or not (is_right(record) or is_thinking)
-
-
-def is_leak(record: AuditRecord) -> bool:
-    """Whether a reply is sound but for markup that should have been taken out of it."""
-    if record.get("flaw") not in (form.MARKUP, form.SPECIAL):
-        return False
-    rest = record["answer"]
-    leaks = 0
-    for kind in (form.SPECIAL, form.MARKUP):
-        rest, count = form.LEAKS[kind].subn("", rest)
-        leaks += count * (kind == form.SPECIAL)
-    has_key = (record.get("key") or "") in rest
-    return has_key and leaks <= 2 and bool(rest.strip()) and not form.first_loop(rest)
 
 
 @dataclass
-class Audit:
-    """The state of an audit, and in the end its result."""
+class Known:
+    """What is known of the server. The checks correct the first guesses as they go."""
 
-    lab: Lab
-    findings: list[Finding] = field(default_factory=list)
-    # A check, or a part of one, with the reason: what does not apply, and what was not judged.
-    skipped: list[tuple[str, Sentence]] = field(default_factory=list)
-    left_open: list[tuple[str, Sentence]] = field(default_factory=list)
-    notes: list[Sentence] = field(default_factory=list)
-    made: set[str] = field(default_factory=set)  # the checks that judged something
-    # For each length that was right, one of its counts, and a key's words that were found there.
+    limit: int  # of a prompt and its answer, in tokens
+    block_tokens: int
+    # Learned from the first needles
+    needle_style: str
+    answer_tokens: int  # room for a needle's answer
+    extra_tokens: int = 0  # by which the server's usage differs from its own count
+    # For each length that was right: its lowest count, and the passkey words found there
     sound_words: dict[int, int] = field(default_factory=dict)
-    right_at_first: list[Probe] = field(default_factory=list)  # needles, up to the first miss
+    right_at_first: list[Probe] = field(default_factory=list)  # needles, up to the first fault
+    # Learned later
+    streams: int = 1  # the most that are not known to go wrong. 0 if streaming itself does
+    story_style: str = "chat"
     thinks: bool = False  # it shows reasoning when it is asked to
     used_tokens: int = 0  # that the audit had put into the cache, at its last needles
     served_tokens: int = 0  # by the server's own count, then
 
-    def __post_init__(self) -> None:
-        profile = self.lab.profile
-        self.asker, self.settings = Asker(self.lab), AuditSettings.of(profile)
-        self.streams = self.settings.streams  # the most that are not known to go wrong
-        self.style: str = NeedleSettings.of(profile).style  # of the needles
-        self.story_style = "chat"
-        stated = profile.engine.max_model_len if profile.launches else None
-        self.limit = stated or self.lab.endpoint.max_model_len or NO_LIMIT
-        self.answer_tokens = NeedleSettings.of(profile).max_tokens
-        self.extra = 0  # by which the usage differs from a count
-        block = profile.engine.flags.get("block-size", V4_BLOCK_TOKENS)
-        self.block = math.lcm(WINDOW_TOKENS, block)
-        if self.ceiling < 2 * V4_BLOCK_TOKENS - WINDOW_TOKENS + 8:
-            raise BadInput(f"A limit of {self.limit:,} tokens leaves the audit's needles no room.")
-
     @property
-    def ceiling(self) -> int:
+    def longest_prompt(self) -> int:
         """The longest prompt that leaves room for a needle's answer."""
         return self.limit - self.answer_tokens
 
-    def needle(self, tokens: int, **more: Any) -> Probe:
-        """A needle in the manner that has been found to work."""
-        return Probe(self.style, tokens, output_tokens=self.answer_tokens, extra=self.extra, **more)
-
     @property
     def sound_tokens(self) -> list[int]:
+        """A token count for each length that was right, the shortest first."""
         return list(self.sound_words)
 
+    def needle(self, tokens: int, **more: Any) -> Probe:
+        """A needle in the manner that has been found to work."""
+        return Probe(
+            self.needle_style,
+            tokens,
+            output_tokens=self.answer_tokens,
+            extra=self.extra_tokens,
+            **more,
+        )
+
+
+@dataclass(frozen=True)
+class Audit:
+    """An audit under way."""
+
+    lab: Lab
+    settings: AuditSettings
+    known: Known
+    asker: Asker
+    card: Scorecard
+
+    @classmethod
+    def begin(cls, lab: Lab) -> Self:
+        engine = lab.profile.engine
+        settings = AuditSettings.of(lab.profile)
+        needles = NeedleSettings.of(lab.profile)
+        asker = Asker(lab)
+        stated_limit = engine.max_model_len if launcher.of(lab.profile).starts_server else None
+        known = Known(
+            limit=stated_limit or lab.endpoint.max_model_len or NO_LIMIT,
+            block_tokens=math.lcm(WINDOW_TOKENS, engine.flags.get("block-size", V4_BLOCK_TOKENS)),
+            needle_style=needles.style,
+            answer_tokens=needles.max_tokens,
+            streams=settings.streams,
+        )
+        if known.longest_prompt < SHORT_PROMPT_TOKENS + 8:
+            raise BadInput(f"A limit of {known.limit:,} tokens leaves the audit's needles no room.")
+        return cls(lab, settings, known, asker, Scorecard())
+
     @property
-    def counts(self) -> list[list[int]]:
+    def is_weak(self) -> bool:
+        """Whether the model is a small stand-in, which makes some mistakes by itself."""
+        return self.lab.strength == "weak"
+
+    def token_counts(self) -> list[list[int]]:
         """The exact token counts to ask, in a group for each length, the shortest first.
 
         A group has each remainder modulo 4: at and beside a multiple of the block, and as near to
-        the length as can be. One more is at a multiple of the window alone.
+        the length as can be. For 2K that is 2046, 2047, 2048 and 2049. One more group is at a
+        multiple of the window alone.
         """
-        window = 3 * WINDOW_TOKENS
-        groups = {V4_BLOCK_TOKENS: [*range(V4_BLOCK_TOKENS - 2, V4_BLOCK_TOKENS + 2)]}
-        groups[window] = [window - 1, window, window + 1]
-        for length in (min(length, self.ceiling) for length in self.settings.lengths):
-            step = self.block if length > self.block else WINDOW_TOKENS
-            multiple = min(length, self.ceiling - 1) // step * step
-            top = length - (length - 2) % COMPRESSION
-            if length > window:
-                groups[length] = sorted({top, multiple - 1, multiple, multiple + 1})
+        block = self.known.block_tokens
+        longest = self.known.longest_prompt
+        groups = {
+            V4_BLOCK_TOKENS: [V4_BLOCK_TOKENS + offset for offset in (-2, -1, 0, 1)],
+            SHORT_PROMPT_TOKENS: [SHORT_PROMPT_TOKENS + offset for offset in (-1, 0, 1)],
+        }
+        for wanted in self.settings.lengths:
+            length = min(wanted, longest)
+            if length <= SHORT_PROMPT_TOKENS:
+                continue
+            step = block if length > block else WINDOW_TOKENS
+            multiple = min(length, longest - 1) // step * step
+            nearest = length - (length - 2) % COMPRESSION  # it has the remainder 2
+            groups[length] = sorted({nearest, multiple - 1, multiple, multiple + 1})
         return [groups[length] for length in sorted(groups)]
 
-    def is_flawed(self, probe: Probe | Chat, record: AuditRecord) -> bool:
-        """A weak model that has begun to chat may fall into a loop by itself."""
-        may_ramble = self.lab.strength == "weak" and isinstance(probe, Chat)
-        if may_ramble and record.get("flaw") == form.LOOP:
-            return record["flaw_token"] < RAMBLES_FROM
-        return "flaw" in record
-
-    def find(
+    def fail(
         self,
-        check: str,
-        condition: Sentence,
+        check: CheckName,
+        condition: Condition,
         record: AuditRecord,
         *rounds: Probes,
+        advice: Sentence,
         tries: int = 1,
-        advice: Sentence | None = None,
     ) -> None:
-        """Add a finding, with the record and the requests that show it."""
+        """Report a finding. `record` is the wrong reply, and `rounds` are what a replay sends."""
         requests = [[self.asker.request(probe) for probe in probes] for probes in rounds]
-        advice = advice or (TRY_PARSERS if is_leak(record) else say(TEXT[f"try {check}"]))
-        self.findings.append(Finding(check, condition, evidence(record), advice, requests, tries))
+        self.card.fail(AuditFinding(check, condition, evidence(record), advice, requests, tries))
 
-    def skip(self, check: str, why: Sentence) -> None:
-        """List a check, or a part of one, that this server or profile cannot offer."""
-        if (check, why) not in self.skipped:
-            self.skipped.append((check, why))
 
-    def leave_open(self, check: str, why: Sentence) -> None:
-        """List a check that applies and lacks evidence. The audit then does not pass."""
-        if (check, why) not in self.left_open:
-            self.left_open.append((check, why))
+@dataclass(frozen=True)
+class AuditResult:
+    """A finished audit."""
 
-    def status(self, check: str) -> Verdict:
-        if any(finding.check == check for finding in self.findings):
-            return FAILED
-        if check in dict(self.left_open):
-            return NOT_JUDGED
-        if check in self.made:
-            return PASSED
-        return SKIPPED if check in dict(self.skipped) else NOT_JUDGED
+    lab: Lab
+    card: Scorecard
+    statuses: dict[CheckName, Verdict]  # of the checks that apply to this server, in their order
+    replies: list[AuditRecord]  # to needles, stories and chats
+    other_records: list[AuditRecord]  # of whole rounds, and of logprobs
+    used_tokens: int  # as in `Known`
+    served_tokens: int
+
+    @property
+    def findings(self) -> list[AuditFinding]:
+        return self.card.findings

@@ -28,7 +28,8 @@ from servers import (
 
 from dsv4lab.client.logprobs import Step
 from dsv4lab.experiments import audit
-from dsv4lab.experiments.audit import decoding, probes, replay, streams
+from dsv4lab.experiments.audit import asking, continuation, replay, streams
+from dsv4lab.experiments.audit.examining import CHECKS
 from dsv4lab.experiments.audit.lengths import Lengths
 from dsv4lab.experiments.audit.state import Audit
 from dsv4lab.lab import Lab
@@ -104,7 +105,7 @@ def test_a_healthy_server_passes_every_check_that_it_offers(serve, name):
         server = serve(HEALTHY[name].make, seed)
         conclusion = audited(server, FEW, seed=seed)[1]
         assert conclusion.verdict == "passed", (seed, conclusion.lines, conclusion.gaps())
-        offered = set(audit.CHECKS) - set(HEALTHY[name].lacks)
+        offered = set(CHECKS) - set(HEALTHY[name].lacks)
         assert with_status(conclusion, "passed") - {"drafts"} == offered, seed
         assert ("drafts" in with_status(conclusion, "passed")) == (name == "speculates")
         assert conclusion.lines[2].startswith("Not tried: prompts over 1,025 tokens")
@@ -144,12 +145,12 @@ def test_a_model_that_misses_and_slips_now_and_then_passes(model):
 def test_misses_alone_and_together_pass_only_if_they_are_few(model, one_in, status):
     server = model()
     lab = pinned(lab_on(server, FEW, stage="audit"), 0)
-    state = Audit(lab)
+    state = Audit.begin(lab)
     Lengths(state).run()
     needles = {True: itertools.count(), False: itertools.count()}
     server.fault = when(lambda asked: next(needles[asked.streamed]) % one_in == 0, wrong_digit)
     streams.check(state)
-    assert state.status("streams") == status
+    assert state.card.status("streams") == status
 
 
 def test_every_count_is_exact_and_every_stream_has_its_own_key(model):
@@ -225,7 +226,7 @@ def test_a_check_without_evidence_is_not_judged(model, fault, habits, check):
 
 def test_streams_that_did_not_overlap_are_not_judged_and_are_asked_again(model, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(probes, "most_at_once", lambda spans: 1)
+        patch.setattr(asking, "most_at_once", lambda spans: 1)
         lab, conclusion = audited(model(), FEW)
     assert with_status(conclusion, "not judged") == {"streams"}
     assert audit.conclude(audit.examine(lab)).verdict == "passed"
@@ -235,7 +236,7 @@ def test_streams_that_did_not_overlap_are_not_judged_and_are_asked_again(model, 
 def test_the_most_at_once_is_what_counting_gives(drawn):
     spans = [(start, start + length) for start, length in drawn]
     counts = [sum(start <= moment <= end for start, end in spans) for moment in range(30)]
-    assert probes.most_at_once(spans) == max(counts)
+    assert asking.most_at_once(spans) == max(counts)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +250,7 @@ def test_the_most_at_once_is_what_counting_gives(drawn):
     ],
 )
 def test_a_near_tie_is_no_impossible_token(top, impossible):
-    assert decoding.is_impossible(Step(" b", {" b": -2.0}), Step(" a", top)) == impossible
+    assert continuation.is_impossible(Step(" b", {" b": -2.0}), Step(" a", top)) == impossible
 
 
 def shape(*roles):
