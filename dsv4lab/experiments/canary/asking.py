@@ -12,14 +12,13 @@ from dsv4lab.client import traffic
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.experiments.canary.needles import COMPARED, OWN_TOPK, Needle
 from dsv4lab.experiments.canary.probes import Probe
-from dsv4lab.experiments.canary.records import CanaryRecord
+from dsv4lab.experiments.canary.records import ALONE, CACHED, DRAFTED, CanaryRecord, WayName
 from dsv4lab.lab import Lab
 from dsv4lab.server import registry
 
-ALONE, CACHED, TOGETHER, LOW = "alone", "cached", "together", "low top-k"
-NEAR, FAR, DRAFTED = "near", "far", "speculation"
 ID = "token_id:"  # how the server writes a token as its id
-PLACED = r"dsv4lab placed {salt} in blocks (\d+) to (\d+) of (\d+)"  # by the patch block_placement
+# What the patch block_placement writes to the log
+PLACED = r"dsv4lab placed {salt} in blocks (?P<lowest>\d+) to (?P<highest>\d+) of (?P<blocks>\d+)"
 ACCEPTED = "spec_decode_num_accepted_tokens"
 MARGIN = 1.01  # on a distance, since a pool holds a whole number of blocks
 LOG_DELAY_S = 2  # a container's log can come a moment after its reply
@@ -29,41 +28,48 @@ LOG_DELAY_S = 2  # a container's log can come a moment after its reply
 class Way:
     """A way of asking. With a `distance`, the blocks go that many bytes into the KV pool."""
 
-    check: str
+    check: WayName
     topk: int = OWN_TOPK
     distance: int | None = None
 
     def question(self, item: Needle | Probe) -> Json:
-        place = {} if self.distance is None else {"distance": self.distance}
-        return {"check": self.check, "index_topk": self.topk, **item.question(self.topk), **place}
+        question = {"check": self.check, "index_topk": self.topk, **item.question(self.topk)}
+        if self.distance is not None:
+            question["distance"] = self.distance
+        return question
 
 
 def ask(lab: Lab, way: Way, item: Needle | Probe, singly: bool = True) -> CanaryRecord:
+    """Ask one needle or probe. Among others (`singly` is false), a lost server is left as it is."""
     question = way.question(item)
     pool_bytes = lab.profile.engine.flags.get("kv-cache-memory-bytes", 0)
     counts_drafts = way.check == DRAFTED and singly
 
     def request(endpoint: Endpoint) -> Json:
         # Only ALONE and CACHED share the prefix cache.
-        salt = f"{endpoint.start}-{lab.run.seed}-{ALONE if way.check == CACHED else way.check}"
-        if way.distance is not None:
+        cache = ALONE if way.check == CACHED else way.check
+        salt = f"{endpoint.start}-{lab.run.seed}-{cache}"
+        if way.distance is not None:  # the patch block_placement reads this
             salt += f"-{files.digest(question)}-from-{way.distance * MARGIN / pool_bytes:.6f}"
-        options = {"return_tokens_as_token_ids": True, "add_special_tokens": False}
-        body = options | {"cache_salt": salt}
-        limit = len(item.answer)
-        reply = endpoint.ask(item.prompt, limit, "completion", logprobs=COMPARED, extra_body=body)
-        right, facts = item.judge(way.topk, *_steps(reply.logprobs or {}))
+        body = {"return_tokens_as_token_ids": True, "add_special_tokens": False, "cache_salt": salt}
+        reply = endpoint.ask(
+            item.prompt, len(item.answer), "completion", logprobs=COMPARED, extra_body=body
+        )
+        tokens, top = _steps(reply.logprobs or {})
+        is_right, facts = item.judge(way.topk, tokens, top)
         if way.distance is not None and not reply.failure:
             facts |= _place(endpoint, salt, pool_bytes)
-        counted = traffic.parse_metrics(endpoint.metrics()) if counts_drafts else {}
-        if ACCEPTED in counted:
-            facts["accepted_drafts"] = int(counted[ACCEPTED])
-        return reply.record("pass" if right else "wrong") | facts
+        if counts_drafts:
+            metrics = traffic.parse_metrics(endpoint.metrics())
+            if ACCEPTED in metrics:
+                facts["accepted_drafts"] = int(metrics[ACCEPTED])
+        return reply.record("pass" if is_right else "wrong") | facts
 
     def is_whole(record: CanaryRecord) -> bool:
         """An answer is asked again if the server did not say what it was to show."""
         lacks_place = way.distance is not None and "pool_offsets" not in record
-        return not (lacks_place or (counts_drafts and "accepted_drafts" not in record))
+        lacks_drafts = counts_drafts and "accepted_drafts" not in record
+        return not (lacks_place or lacks_drafts)
 
     record = lab.measure("canary", question, request, line=_line, valid=is_whole, recover=singly)
     return cast(CanaryRecord, record)
@@ -83,11 +89,12 @@ def _place(endpoint: Endpoint, salt: str, pool_bytes: int) -> Json:
     pattern = re.compile(PLACED.format(salt=re.escape(salt)).encode())
     deadline = time.monotonic() + LOG_DELAY_S
     while time.monotonic() < deadline:
-        found = [list(map(int, line)) for log in logs for line in pattern.findall(log.read_bytes())]
-        if found:
-            lowest, highest, blocks = zip(*found, strict=True)
-            block_bytes = pool_bytes // blocks[0]
-            offsets = [min(lowest) * block_bytes, max(highest) * block_bytes]
+        lines = [line for log in logs for line in pattern.finditer(log.read_bytes())]
+        if lines:
+            block_bytes = pool_bytes // int(lines[0]["blocks"])
+            lowest = min(int(line["lowest"]) for line in lines)
+            highest = max(int(line["highest"]) for line in lines)
+            offsets = [lowest * block_bytes, highest * block_bytes]
             return {"pool_offsets": offsets, "block_bytes": block_bytes}
         time.sleep(0.1)
     return {}

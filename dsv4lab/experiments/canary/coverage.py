@@ -9,14 +9,23 @@ from collections.abc import Iterator
 
 from dsv4lab.client.reply import hit_cache, server_fault
 from dsv4lab.conclusion import Sentence, clip, lengths_label, say
-from dsv4lab.experiments.canary import checks, probes
-from dsv4lab.experiments.canary.asking import ALONE, CACHED, DRAFTED, FAR, LOW, NEAR, TOGETHER
-from dsv4lab.experiments.canary.checks import NeedleCheck
+from dsv4lab.experiments.canary import groups, probes
 from dsv4lab.experiments.canary.exhibits import gib_label, way_of
+from dsv4lab.experiments.canary.groups import NeedleGroup
 from dsv4lab.experiments.canary.needles import LOW_TOPK
-from dsv4lab.experiments.canary.records import CanaryRecord
+from dsv4lab.experiments.canary.records import (
+    ALONE,
+    CACHED,
+    DRAFTED,
+    FAR,
+    LOW,
+    NEAR,
+    TOGETHER,
+    CanaryRecord,
+    WayName,
+)
 from dsv4lab.experiments.canary.stage import CanarySettings
-from dsv4lab.experiments.canary.starts import Result
+from dsv4lab.experiments.canary.starts import CanaryResult
 from dsv4lab.server import fitting
 from dsv4lab.verdicts import Check
 
@@ -28,6 +37,11 @@ ACCIDENTS = (
 )
 NAN = re.compile(r"Out of range float|\bnan\b", re.IGNORECASE)  # vLLM answers 400 to its own NaN
 NOT_REACHED = say("The canary stopped before that.")
+NO_LOGPROBS = say("The server gave no logprobs, so its answers cannot be judged.")
+NO_DRAFTS = say(
+    "/metrics is missing or shows no accepted draft, though the probes' drafts should be right. "
+    "So speculation does not work, or was not examined."
+)
 
 
 def is_lost(record: CanaryRecord) -> bool:
@@ -36,38 +50,44 @@ def is_lost(record: CanaryRecord) -> bool:
 
 
 def longest_tokens(records: list[CanaryRecord]) -> int:
-    return max((record["expected_tokens"] for record in checks.of_needles(records)), default=0)
+    return max((record["expected_tokens"] for record in groups.of_needles(records)), default=0)
 
 
-def of(result: Result) -> list[Check]:
-    asked = [_of_a_group(group, result) for group in checks.grouped(result.records)]
-    parts = (_left_out, _lengths, _cache_and_batch, _low_topk, _far_blocks, _speculation)
-    return [*asked, *(check for part in parts for check in part(result))]
+def of(result: CanaryResult) -> list[Check]:
+    """A check for each group that was asked, and for each part that was not."""
+    return [
+        *(_of_a_group(group, result) for group in groups.grouped(result.records)),
+        *_left_out(result),
+        *_lengths(result),
+        *_cache_and_batch(result),
+        *_low_topk(result),
+        *_far_blocks(result),
+        *_speculation(result),
+    ]
 
 
-def _of_a_group(group: checks.Group, result: Result) -> Check:
-    records, way = group.records, way_of(group.records[0])
-    if isinstance(group, NeedleCheck):
-        name = say(
-            "needles of {lengths} tokens, {way}", lengths=lengths_label(group.lengths), way=way
-        )
+def _of_a_group(group: groups.Group, result: CanaryResult) -> Check:
+    records = group.records
+    way = way_of(records[0])
+    if isinstance(group, NeedleGroup):
+        lengths = lengths_label(group.lengths)
+        name = say("needles of {lengths} tokens, {way}", lengths=lengths, way=way)
     else:
-        about = say(probes.KINDS[group.token]["about"])
-        name = say("the probe of {probe}, {way}", probe=about, way=way)
-    judged = checks.judged(records)
-    wrong = not all(each.passed for each in checks.grouped(judged))
+        name = say("the probe of {probe}, {way}", probe=probes.about(group.token), way=way)
+    judged = groups.judged(records)
+    errors = [str(record["error"]) for record in records if record["error"]]
     missing = ""
-    if errors := [error for record in records if (error := record["error"])]:
+    if errors:
         missing = say("The first error: {error}", error=clip(errors[0], 300))
     elif len(judged) < len(records):
-        missing = say("The server gave no logprobs, so its answers cannot be judged.")
-    elif checks.misplaced(records):
+        missing = NO_LOGPROBS
+    elif groups.misplaced(records):
         missing = misplaced_line(result)
-    fault = wrong or any(map(is_lost, records))
+    fault = not groups.all_pass(judged) or any(map(is_lost, records))
     return Check.on(name, records, judged=len(judged), fault=fault, missing=missing)
 
 
-def misplaced_line(result: Result) -> Sentence:
+def misplaced_line(result: CanaryResult) -> Sentence:
     return say(
         "The server's log does not show that blocks lay where the canary asked, so the KV "
         "pool was not examined up to {distance}. That needs the patch block_placement, which "
@@ -76,37 +96,39 @@ def misplaced_line(result: Result) -> Sentence:
     )
 
 
-def _asked(result: Result, way: str) -> list[CanaryRecord]:
+def _asked(result: CanaryResult, way: WayName) -> list[CanaryRecord]:
     return [record for record in result.records if record["check"] == way]
 
 
-def _left_out(result: Result) -> Iterator[Check]:
+def _left_out(result: CanaryResult) -> Iterator[Check]:
     profile = result.lab.profile
     overrides = [f"config.json's {key}" for key in profile.model.overrides]
-    if names := ", ".join([*fitting.left_out(profile), *overrides]):
+    names = ", ".join([*fitting.left_out(profile), *overrides])
+    if names:
         yield Check.not_offered(names, say("The canary cannot be served with that."))
-    if (size := CanarySettings.of(profile).size) != "full":
+    size = CanarySettings.of(profile).size
+    if size != "full":
         why = say("canary.size is {size}.", size=size)
         yield Check.not_offered(say("the real widths"), why)
         if size == "tiny":
             yield Check.not_offered(say("the real cache layout"), why)
 
 
-def _lengths(result: Result) -> Iterator[Check]:
-    groups = checks.grouped(_asked(result, ALONE))
-    if not groups:
+def _lengths(result: CanaryResult) -> Iterator[Check]:
+    alone = groups.grouped(_asked(result, ALONE))
+    if not alone:
         yield Check.not_made(say("the needles"), NOT_REACHED)
-    if result.failure or not groups:
+    if result.failure or not alone:
         return
     why = say("Nothing longer fits in canary.longest and max-model-len.")
-    if not any(isinstance(group, NeedleCheck) and group.selects for group in groups):
+    if not any(isinstance(group, NeedleGroup) and group.selects for group in alone):
         name = say("prompts beyond {tokens:,} tokens", tokens=longest_tokens(result.records))
         yield Check.not_offered(name, why)
     if not any(record.get("probe") == probes.INDEXER for record in result.records):
         yield Check.not_offered(say("the scales of the indexer's keys"), why)
 
 
-def _cache_and_batch(result: Result) -> Iterator[Check]:
+def _cache_and_batch(result: CanaryResult) -> Iterator[Check]:
     flags = result.lab.profile.engine.flags
     if result.failure:
         return
@@ -123,19 +145,22 @@ def _cache_and_batch(result: Result) -> Iterator[Check]:
         yield Check.not_offered(say("requests in one batch"), why)
 
 
-def _low_topk(result: Result) -> Iterator[Check]:
+def _low_topk(result: CanaryResult) -> Iterator[Check]:
     name = say("index_topk {topk}", topk=LOW_TOPK)
     if not CanarySettings.of(result.lab.profile).low_topk:
         yield Check.not_offered(name, say("canary.low_topk is false."))
     elif refused := result.low_topk_refused:
-        kind, what = refused["diagnosis"]["kind"], refused["what"]
-        why = say("The server failed with it ({kind}). {what}", kind=kind, what=what)
-        yield Check.not_made(name, why) if kind in ACCIDENTS else Check.not_offered(name, why)
+        kind = refused["diagnosis"]["kind"]
+        why = say("The server failed with it ({kind}). {what}", kind=kind, what=refused["what"])
+        if kind in ACCIDENTS:
+            yield Check.not_made(name, why)
+        else:
+            yield Check.not_offered(name, why)
     elif not _asked(result, LOW):
         yield Check.not_made(name, NOT_REACHED)
 
 
-def _far_blocks(result: Result) -> Iterator[Check]:
+def _far_blocks(result: CanaryResult) -> Iterator[Check]:
     distances = CanarySettings.of(result.lab.profile).distances
     why = NOT_REACHED
     if result.all_is_well and not result.failure and not _asked(result, NEAR):
@@ -149,17 +174,11 @@ def _far_blocks(result: Result) -> Iterator[Check]:
         yield Check.not_offered(name, say("canary.distances has none so far out."))
 
 
-def _speculation(result: Result) -> Iterator[Check]:
+def _speculation(result: CanaryResult) -> Iterator[Check]:
     name = say("speculation")
     if not fitting.canary_can_speculate(result.lab.profile):
         yield Check.not_offered(name, say("The profile has none that the canary can draft for."))
     elif not _asked(result, DRAFTED):
         yield Check.not_made(name, NOT_REACHED)
-    elif checks.lacks_drafts(result.records):
-        yield Check.not_made(
-            name,
-            say(
-                "/metrics is missing or shows no accepted draft, though the probes' drafts "
-                "should be right. So speculation does not work, or was not examined."
-            ),
-        )
+    elif groups.lacks_drafts(result.records):
+        yield Check.not_made(name, NO_DRAFTS)

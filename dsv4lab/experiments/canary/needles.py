@@ -16,7 +16,8 @@ from dsv4lab.client import prompts
 from dsv4lab.server.weights import canary
 
 REFERENCE = Path(__file__).with_name("reference.json")
-OWN_TOPK, LOW_TOPK = canary.CONFIG["index_topk"], 16
+OWN_TOPK = canary.CONFIG["index_topk"]
+LOW_TOPK = 16
 COMPARED = 5  # of the likeliest tokens at each step
 LARGEST_ERROR = 10.0  # what one logprob can add, also when it is not a number
 
@@ -33,10 +34,11 @@ class Needle:
 
     @property
     def task(self) -> prompts.Task:
-        kind = "single", "en", "chat"
-        return prompts.draw_task(*kind, seed=self.seed, tokens=0, depth=0, repeat=0)
+        return prompts.draw_task(
+            "single", "en", "chat", seed=self.seed, tokens=0, depth=0, repeat=0
+        )
 
-    @property
+    @functools.cached_property
     def prompt(self) -> str:
         text = prompts.generated_filler("en", self.seed)
         end = text.word_start(self.filler_bytes)
@@ -52,7 +54,7 @@ class Needle:
         }
 
     def judge(self, topk: int, tokens: list[str], top: list[Json]) -> tuple[bool, Json]:
-        """Whether the key was found, and what to store of the answer."""
+        """Whether the passkey was found, and what to store of the answer."""
         errors = step_errors(self, topk, tokens, top)
         return tokens == self.answer and len(errors) == len(tokens), {"step_errors": errors}
 
@@ -64,10 +66,10 @@ def every() -> list[Needle]:
 
 def chosen(longest: int, each_length: int) -> list[Needle]:
     """The needles whose prompt and answer fit in `longest` tokens, at most so many of a length."""
-    firsts = []
+    taken = []
     for length in dict.fromkeys(needle.length for needle in every()):
-        firsts += [needle for needle in every() if needle.length == length][:each_length]
-    return [needle for needle in firsts if needle.prompt_tokens + len(needle.answer) <= longest]
+        taken += [needle for needle in every() if needle.length == length][:each_length]
+    return [needle for needle in taken if needle.prompt_tokens + len(needle.answer) <= longest]
 
 
 def finite(logprobs: Json) -> dict[str, float]:
@@ -79,6 +81,8 @@ def step_errors(needle: Needle, topk: int, tokens: list[str], top: list[Json]) -
 
     It ends with the first wrong token, since the two then continue different texts. The reference
     lists 20 tokens, and any other counts as the least likely of those.
+
+    This is not `logprobs.distance` of the client: each has limits that were calibrated with it.
     """
     errors = []
     steps = zip(needle.answer, needle.logprobs[str(topk)], tokens, top, strict=False)
@@ -87,7 +91,8 @@ def step_errors(needle: Needle, topk: int, tokens: list[str], top: list[Json]) -
         numbers = finite(served)
         likeliest = sorted(numbers, key=numbers.__getitem__, reverse=True)[:COMPARED]
         gaps = [min(abs(numbers[id] - reference.get(id, floor)), LARGEST_ERROR) for id in likeliest]
-        errors.append(round(fmean(gaps + [LARGEST_ERROR] * (COMPARED - len(gaps))), 4))
+        gaps += [LARGEST_ERROR] * (COMPARED - len(gaps))
+        errors.append(round(fmean(gaps), 4))
         if token != right:
             break
     return errors

@@ -11,14 +11,25 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
+from typing import TypedDict
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
+from dsv4lab.conclusion import Sentence, say
 from dsv4lab.experiments.canary.needles import LOW_TOPK, OWN_TOPK, finite
 from dsv4lab.server.weights import canary
 
+
+class ProbeKind(TypedDict):
+    """An entry of probes.yaml, which explains these keys."""
+
+    about: str
+    part: str
+    repeats: int
+
+
 REFERENCE = Path(__file__).with_name("gauges.json")
-KINDS: dict[str, Json] = files.data_beside(__file__, "probes.yaml")
+KINDS: dict[str, ProbeKind] = files.data_beside(__file__, "probes.yaml")
 INDEXER = "<indexer>"
 STEPS = 4  # the first is the prefill's
 TOLERANCE = 0.2  # of a reading. docs/canary.md has the figures behind it
@@ -31,8 +42,8 @@ class Probe:
 
     @functools.cached_property
     def tokens(self) -> list[str]:
-        before = _keys(self.topk) if self.token == INDEXER else []
-        return before + [self.token] * int(KINDS[self.token]["repeats"])
+        before = _indexer_entries(self.topk) if self.token == INDEXER else []
+        return before + [self.token] * KINDS[self.token]["repeats"]
 
     @property
     def prompt(self) -> str:
@@ -57,18 +68,23 @@ class Probe:
     def judge(self, topk: int, tokens: list[str], top: list[Json]) -> tuple[bool, Json]:
         """Whether an answer is right, and what to store of it."""
         readings = []
-        for expected, right, token, served in zip(
-            self.expected, self.answer, tokens, top, strict=False
-        ):
+        steps = zip(self.expected, self.answer, tokens, top, strict=False)
+        for expected, right, token, served in steps:
             readings.append(round(gauge(served) / expected, 4))
             if token != right:
                 break
         errors = [round(abs(reading - 1), 4) for reading in readings]
-        whole = tokens == self.answer and len(readings) == STEPS
-        return whole and max(errors) <= TOLERANCE, {"readings": readings, "step_errors": errors}
+        is_whole = tokens == self.answer and len(readings) == STEPS
+        is_right = is_whole and max(errors) <= TOLERANCE
+        return is_right, {"readings": readings, "step_errors": errors}
 
 
-def _keys(topk: int) -> list[str]:
+def about(token: str) -> Sentence:
+    """What a probe reads, as a part of a sentence."""
+    return say(KINDS[token]["about"])
+
+
+def _indexer_entries(topk: int) -> list[str]:
     """As many strong entries as the indexer may select, shuffled with nearly as many weak ones."""
     entries = ["<strong key>"] * topk + ["<weak key>"] * (topk * 7 // 8)
     draw = Random(topk).random  # unlike shuffle, it is the same in every release of Python

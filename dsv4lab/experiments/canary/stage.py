@@ -42,9 +42,10 @@ class CanarySettings(ExperimentSettings):
     def prepare(cls, data: Json) -> Json:
         """When the model is the canary, take its id from `canary.size`, unless one is given."""
         model = files.section(data, "model")
-        if str(model.get("source")).lower() != "canary" or str(model.get("id")).startswith(
-            "canary"
-        ):
+        is_the_canary = str(model.get("source")).lower() == "canary"
+        # A wrong id of this form is left as it is, so that the schema can list the right ones.
+        has_a_canarys_id = str(model.get("id")).startswith("canary")
+        if not is_the_canary or has_a_canarys_id:
             return data
         size = files.section(data, "canary").get("size") or cls().size
         return data | {"model": model | {"id": f"canary-{size}".lower()}}

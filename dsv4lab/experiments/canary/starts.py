@@ -7,22 +7,20 @@ from dataclasses import dataclass, field
 
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
-from dsv4lab.experiments.canary import checks, needles, probes, stage
-from dsv4lab.experiments.canary.asking import (
+from dsv4lab.experiments.canary import groups, needles, probes, stage
+from dsv4lab.experiments.canary.asking import MARGIN, Way, ask
+from dsv4lab.experiments.canary.needles import LOW_TOPK, OWN_TOPK, Needle
+from dsv4lab.experiments.canary.probes import Probe
+from dsv4lab.experiments.canary.records import (
     ALONE,
     CACHED,
     DRAFTED,
     FAR,
     LOW,
-    MARGIN,
     NEAR,
     TOGETHER,
-    Way,
-    ask,
+    CanaryRecord,
 )
-from dsv4lab.experiments.canary.needles import LOW_TOPK, OWN_TOPK, Needle
-from dsv4lab.experiments.canary.probes import Probe
-from dsv4lab.experiments.canary.records import CanaryRecord
 from dsv4lab.experiments.canary.stage import CanarySettings
 from dsv4lab.lab import Lab
 from dsv4lab.model import coverage
@@ -30,7 +28,7 @@ from dsv4lab.patches import catalogue
 from dsv4lab.profile import Profile
 from dsv4lab.profile.flags import speculation_flags
 from dsv4lab.runs.records import Failure
-from dsv4lab.server import engines, fitting, kv_budget, lifecycle, patching, weights
+from dsv4lab.server import fitting, kv_budget, launcher, lifecycle, patching, weights
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.weights.canary import DEEP
 from dsv4lab.tools import kv_plan
@@ -41,7 +39,9 @@ ROOM_BYTES = 2 << 30  # beyond the last distance. The longest needle takes 1.7 G
 
 
 @dataclass
-class Result:
+class CanaryResult:
+    """All that the canary's servers answered, and how far they came."""
+
     lab: Lab  # with the profile's own settings
     records: list[CanaryRecord] = field(default_factory=list)
     failure: Failure | None = None  # of a server that did not start, or was lost
@@ -51,8 +51,7 @@ class Result:
 
     @property
     def all_is_well(self) -> bool:
-        passed = all(check.passed for check in checks.grouped(self.records))
-        return passed and not checks.misplaced(self.records)
+        return groups.all_pass(self.records) and not groups.misplaced(self.records)
 
 
 def serving(lab: Lab, topk: int = OWN_TOPK) -> Lab:
@@ -75,7 +74,9 @@ def _deep(lab: Lab, topk: int) -> Lab:
 
 def _without_speculation(lab: Lab) -> Lab:
     flags = dict.fromkeys(speculation_flags(lab.profile.engine.flags))
-    return lab.at({"engine.flags": flags}, planned=lab.backend.planned) if flags else lab
+    if not flags:
+        return lab
+    return lab.at({"engine.flags": flags}, planned=lab.backend.planned)
 
 
 def _deep_model_id(profile: Profile) -> str:
@@ -102,17 +103,19 @@ def _changes(profile: Profile, model: str | None, topk: int) -> Json:
 
 def _pool_bytes(profile: Profile) -> int:
     """A KV pool that reaches the last distance, and passes vLLM's own check at the start."""
-    sizes = [int(max(CanarySettings.of(profile).distances, default=0) * MARGIN) + ROOM_BYTES]
+    settings = CanarySettings.of(profile)
+    sizes = [int(max(settings.distances, default=0) * MARGIN) + ROOM_BYTES]
     with contextlib.suppress(kv_plan.NoRule):
         plan = kv_budget.budget_of(profile).plan
-        needed = plan.needed_bytes(CanarySettings.of(profile).longest if plan.auto else None)
+        needed = plan.needed_bytes(settings.longest if plan.auto else None)
         sizes.append(int(needed * MARGIN) + plan.layout.block_bytes)
     return max(sizes)
 
 
-def examine(lab: Lab) -> Result:
+def examine(lab: Lab) -> CanaryResult:
     """Serve the canary, and ask its needles and probes in each way."""
-    settings, result = CanarySettings.of(lab.profile), Result(lab)
+    settings = CanarySettings.of(lab.profile)
+    result = CanaryResult(lab)
     longest = min(settings.longest, lab.profile.engine.max_model_len or settings.longest)
     asked = needles.chosen(longest, settings.needles)
     if not asked:
@@ -135,13 +138,13 @@ def examine(lab: Lab) -> Result:
     return result
 
 
-def _selecting_topk(result: Result, longest: Needle) -> int | None:
+def _selecting_topk(result: CanaryResult, longest: Needle) -> int | None:
     """An index_topk that the server has taken, and at which its indexer has to drop entries."""
     taken = sorted({record["index_topk"] for record in result.records}, reverse=True)
     return next((topk for topk in taken if coverage(topk, longest.length) < 1), None)
 
 
-def _as_the_profile_is(result: Result, asked: list[Needle], probed: list[Probe]) -> None:
+def _as_the_profile_is(result: CanaryResult, asked: list[Needle], probed: list[Probe]) -> None:
     lab = _prepared(serving(result.lab))
     for needle in asked:
         for check in (ALONE, CACHED):
@@ -152,18 +155,20 @@ def _as_the_profile_is(result: Result, asked: list[Needle], probed: list[Probe])
         _together(result, lab, Way(TOGETHER), asked)
 
 
-def _at_low_topk(result: Result, asked: list[Needle]) -> None:
-    lab, way, before = serving(result.lab, LOW_TOPK), Way(LOW, LOW_TOPK), len(result.records)
+def _at_low_topk(result: CanaryResult, asked: list[Needle]) -> None:
+    lab = serving(result.lab, LOW_TOPK)
+    way = Way(LOW, LOW_TOPK)
+    earlier_records = len(result.records)
     try:
         _together(result, lab, way, asked)
         result.records.append(ask(lab, way, Probe(probes.INDEXER, LOW_TOPK)))
     except ServerFailed as error:
-        if len(result.records) > before:
+        if len(result.records) > earlier_records:  # it did start, so it took the value
             raise
         result.low_topk_refused = lifecycle.capture(error)
 
 
-def _in_far_blocks(result: Result, items: list[Needle | Probe], topk: int) -> None:
+def _in_far_blocks(result: CanaryResult, items: list[Needle | Probe], topk: int) -> None:
     """First in the pool's lowest blocks, so that a failure further on is due to the distance."""
     lab = _prepared(_without_speculation(_deep(result.lab, topk)))
     for distance in (0, *CanarySettings.of(lab.profile).distances):
@@ -180,8 +185,11 @@ def _in_far_blocks(result: Result, items: list[Needle | Probe], topk: int) -> No
         result.reached_bytes = distance
 
 
-def _with_speculation(result: Result, asked: list[Needle], probed: list[Probe], topk: int) -> None:
-    lab, way = _prepared(_deep(result.lab, topk)), Way(DRAFTED, topk)
+def _with_speculation(
+    result: CanaryResult, asked: list[Needle], probed: list[Probe], topk: int
+) -> None:
+    lab = _prepared(_deep(result.lab, topk))
+    way = Way(DRAFTED, topk)
     for probe in probed:
         result.records.append(ask(lab, way, probe))
     _together(result, lab, way, asked)
@@ -189,7 +197,7 @@ def _with_speculation(result: Result, asked: list[Needle], probed: list[Probe], 
 
 def _prepared(lab: Lab) -> Lab:
     """Build the patches and make the weights. The stages for this come after the canary."""
-    if not engines.in_container(lab.profile.engine):
+    if launcher.of(lab.profile).is_on_this_machine:
         patching.require(lab.profile)
         lab.backend.build_patches()
     weights.fetch(lab.profile.model)
@@ -202,8 +210,11 @@ def _start_for(lab: Lab, way: Way, items: Sequence[Needle | Probe]) -> None:
         lab.backend.endpoint()
 
 
-def _together(result: Result, lab: Lab, way: Way, asked: list[Needle]) -> None:
-    """Ask all at once. If some get no answer, the server is looked at after all have ended."""
+def _together(result: CanaryResult, lab: Lab, way: Way, asked: list[Needle]) -> None:
+    """Ask all at once. If some get no answer, the server is looked at after all have ended.
+
+    The client's `stream.send` would stream them, and these must be the requests asked alone.
+    """
     _start_for(lab, way, asked)  # before any thread needs it
     with ThreadPoolExecutor(len(asked)) as pool:
         records = list(pool.map(lambda needle: ask(lab, way, needle, singly=False), asked))

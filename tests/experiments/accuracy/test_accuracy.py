@@ -20,7 +20,8 @@ from dsv4lab import profile
 from dsv4lab.client.logprobs import Step, disagree, distance
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import accuracy
-from dsv4lab.experiments.accuracy import fingerprint, harness, scores
+from dsv4lab.experiments.accuracy import case_by_case, fingerprint, harness, scores
+from dsv4lab.experiments.accuracy.task import Task
 from dsv4lab.experiments.needle.indexer import idle_indexer
 from dsv4lab.lab import Lab
 from dsv4lab.report import compare
@@ -190,9 +191,9 @@ def test_a_wrong_file_to_compare_with_is_refused(tmp_path, content, message):
 def test_only_the_cases_that_turned_decide(lost, won, verdict):
     old = [True] * lost + [False] * won + [True] * 1000
     new = [False] * lost + [True] * won + [True] * 1000
-    (row,) = scores.paired(
-        *({("t", n): right for n, right in enumerate(side)} for side in (old, new))
-    )
+    sides = ({("t", n): right for n, right in enumerate(side)} for side in (old, new))
+    row = case_by_case.turns(*sides).row()
+    assert (row["first"], row["second"]) == (f"{sum(old)}/{len(old)}", f"{sum(new)}/{len(new)}")
     assert (row["verdict"], row["lost"], row["won"]) == (verdict, lost, won)
 
 
@@ -239,6 +240,20 @@ def test_a_score_passes_only_against_something(serve, setting, score, verdict):
     assert scored(lab_on(serve(), f"accuracy.{setting}"), **score).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("scores", "metric", "outcome"),
+    [
+        ({"em,strict-match": 0, "em,flexible-extract": 1}, "em,flexible-extract", "pass"),
+        ({"acc,none": 0, "flexible_acc,none": 1, "acc,inflexible": 1}, "acc,none", "wrong"),
+        ({"f1,none": 0.5}, "f1,none", "done"),
+        ({}, None, "done"),
+    ],
+)
+def test_a_case_is_judged_by_a_lenient_filter_or_by_its_first_score(scores, metric, outcome):
+    case = harness._with_outcome({"scores": scores})
+    assert (case["metric"], case["outcome"]) == (metric, outcome)
+
+
 def test_a_stand_in_has_no_score_to_reach(serve):
     assert scored(lab_on(serve(), "model.stand_in=true"), 0).verdict == "skipped"
 
@@ -261,7 +276,7 @@ def test_lm_evals_progress_is_printed_and_its_first_error_is_returned(
     printf '  there\nValueError: b\n'; exit 1"""
     error = harness._execute(["sh", "-c", script], dict(os.environ), tmp_path / "log")
     assert error == "KeyError: a" and "3 of 12 requests" in capsys.readouterr().out
-    assert (tmp_path / "log").read_text().startswith("Traceback")
+    assert (tmp_path / "log").read_text().endswith("KeyError: a\n  there\nValueError: b\n")
 
 
 @pytest.fixture
@@ -284,7 +299,7 @@ def own_task(folder, *settings, **texts):
     for name, text in texts.items():
         (folder / f"{name}.yaml").write_text(text)
     loaded = profile.load("endpoint", [f"accuracy.task={folder / 'mine.yaml'}", *settings])
-    return harness.Task(loaded.accuracy)
+    return Task(loaded.accuracy)
 
 
 def test_a_task_takes_in_the_files_that_it_includes_and_the_later_one_wins(tmp_path):
@@ -346,6 +361,8 @@ def test_lm_eval_resumes_stores_each_case_and_scores_as_its_own_command(
         "gsm8k scores 0.750 (exact_match,flexible-extract). "
         "Its 95% interval is 0.468 to 0.911, over 12 cases."
     )
+    log = next(lab.run.path.glob("lm-eval/*/lm-eval.log")).read_text()
+    assert log.count("Requesting API") < 9  # of 17 answers, in two attempts
     assert b"very-private" not in b"".join(snapshot(lab.run.path).values())
 
     worse = serve(answer=adds(2))
@@ -392,7 +409,7 @@ def test_the_notebook_compares_with_a_colleagues_file(serve, taken, tmp_path):
 @pytest.mark.slow
 def test_a_wrong_task_or_folder_is_refused_before_any_server(sums):
     def task(*settings):
-        return harness.Task(profile.load("endpoint", ["accuracy.task=gsm8k", *settings]).accuracy)
+        return Task(profile.load("endpoint", ["accuracy.task=gsm8k", *settings]).accuracy)
 
     with pytest.raises(BadInput, match="Did you mean 'gsm8k'"):
         task("accuracy.task=gsm8kk")

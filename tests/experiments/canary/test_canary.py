@@ -21,7 +21,7 @@ from dsv4lab.base import language
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import canary
 from dsv4lab.experiments.canary import needles, probes
-from dsv4lab.experiments.canary.checks import TOLERANCE, NeedleCheck
+from dsv4lab.experiments.canary.groups import TOLERANCE, NeedleGroup
 from dsv4lab.profile.flags import speculation
 from dsv4lab.profile.schema import CANARY_IDS, Engine
 from dsv4lab.report.summary import command
@@ -302,7 +302,7 @@ def test_a_distance_out_of_range_is_refused_with_the_way_to_write_it(typed):
 def test_one_wrong_request_among_twelve_fails(wrong):
     def check(*errors):
         right = {"outcome": "pass", "target_tokens": 4096}
-        return NeedleCheck("together", True, [right | {"step_errors": e} for e in errors])
+        return NeedleGroup("together", True, [right | {"step_errors": e} for e in errors])
 
     sound = [[0.05] * 9] * 11
     assert check(*sound).passed and check(*sound, wrong).mean_error < TOLERANCE

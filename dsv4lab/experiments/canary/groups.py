@@ -1,21 +1,26 @@
-"""Groups the canary's records into checks, and says which of those hold."""
+"""Groups the canary's records by the way in which they were asked, and judges each group."""
 
 from statistics import fmean
 
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.canary.asking import ALONE, CACHED, DRAFTED, FAR, LOW, NEAR, TOGETHER
-from dsv4lab.experiments.canary.records import CanaryRecord
+from dsv4lab.experiments.canary.records import DRAFTED, SIMPLEST_FIRST, CanaryRecord, WayName
 from dsv4lab.model import coverage
 
-SIMPLEST_FIRST = (ALONE, CACHED, TOGETHER, LOW, NEAR, FAR, DRAFTED)
 # Of the mean top-5 error. docs/canary.md has the figures behind them.
 TOLERANCE = 0.15
 FIRST_TOKEN_TOLERANCE = 0.45  # a ninth of the tokens, so their mean varies three times as much
 NEEDLE_TOLERANCE = 0.5  # or one wrong row of a batch would be lost in the mean
+# An answer's first token comes from the prefill, and the others from decoding.
+PREFILL = slice(1)
+DECODE = slice(1, None)
 
 
 def of_needles(records: list[CanaryRecord]) -> list[CanaryRecord]:
     return [record for record in records if "probe" not in record]
+
+
+def of_probes(records: list[CanaryRecord]) -> list[CanaryRecord]:
+    return [record for record in records if "probe" in record]
 
 
 def judged(records: list[CanaryRecord]) -> list[CanaryRecord]:
@@ -28,62 +33,76 @@ def top5_error(records: list[CanaryRecord], steps: slice = slice(None)) -> float
     return fmean(errors) if errors else None
 
 
-class NeedleCheck:
+class NeedleGroup:
     """Needles that were asked in one way. `selects` says that the indexer had to drop entries."""
 
-    def __init__(self, name: str, selects: bool, records: list[CanaryRecord]) -> None:
-        self.name, self.selects, self.records = name, selects, records
+    def __init__(self, way: WayName, selects: bool, records: list[CanaryRecord]) -> None:
+        self.way = way
+        self.selects = selects
+        self.records = records
         self.lengths = sorted({record["target_tokens"] for record in records})
-        self.found = stats.Cell(records).passed
+        self.num_found = stats.Cell(records).passed
         self.mean_error = top5_error(records) or 0.0
         self.worst_error = max(top5_error([record]) or 0 for record in records)
-        # An answer's first token comes from the prefill, and the others from decoding.
-        self.prefill_error = top5_error(records, slice(1))
-        self.decode_error = top5_error(records, slice(1, None))
-        self.passed = (
-            self.found == len(records)
+        self.prefill_error = top5_error(records, PREFILL)
+        self.decode_error = top5_error(records, DECODE)
+
+    @property
+    def passed(self) -> bool:
+        return (
+            self.num_found == len(self.records)
             and self.mean_error <= TOLERANCE
             and (self.prefill_error or 0) <= FIRST_TOKEN_TOLERANCE
             and self.worst_error <= NEEDLE_TOLERANCE
         )
-        # It starts well if the first token is right, and what is wrong comes after it.
-        first, later = self.prefill_error or 0, self.decode_error or 0
-        limit = min(max(TOLERANCE, later / 3), FIRST_TOKEN_TOLERANCE)
-        self.starts_well = later > first and first <= limit
+
+    @property
+    def is_wrong_only_in_decode(self) -> bool:
+        """Whether the first token is right, and what is wrong comes after it."""
+        prefill = self.prefill_error or 0
+        decode = self.decode_error or 0
+        limit = min(max(TOLERANCE, decode / 3), FIRST_TOKEN_TOLERANCE)
+        return decode > prefill and prefill <= limit
 
 
-class ProbeCheck:
+class ProbeGroup:
     """One probe that was asked in one way."""
 
     def __init__(self, record: CanaryRecord) -> None:
-        self.name, self.token, self.records = record["check"], record["probe"], [record]
+        self.way = record["check"]
+        self.token = record["probe"]
+        self.records = [record]
         self.passed = record["outcome"] == "pass"
-        self.prefill_reading = _farthest(record["readings"][:1])
-        self.decode_reading = _farthest(record["readings"][1:])
+        self.prefill_reading = _farthest_from_right(record["readings"][PREFILL])
+        self.decode_reading = _farthest_from_right(record["readings"][DECODE])
 
 
-Group = NeedleCheck | ProbeCheck
+Group = NeedleGroup | ProbeGroup
 
 
-def _farthest(readings: list[float]) -> float | None:
+def _farthest_from_right(readings: list[float]) -> float | None:
     return max(readings, key=lambda reading: abs(reading - 1), default=None)
 
 
 def grouped(records: list[CanaryRecord]) -> list[Group]:
-    """The checks, the simplest first. Needles come before probes, since they depend on more."""
-    groups: dict[tuple[str, int, bool], list[CanaryRecord]] = {}
+    """The groups, the simplest first. Needles come before probes, since they depend on more."""
+    alike: dict[tuple[WayName, int, bool], list[CanaryRecord]] = {}
     for record in of_needles(records):
         selects = coverage(record["index_topk"], record["target_tokens"]) < 1
-        groups.setdefault((record["check"], record.get("distance", 0), selects), []).append(record)
-    found: list[Group] = [
-        NeedleCheck(name, selects, own) for (name, _, selects), own in sorted(groups.items())
-    ]
-    found += [ProbeCheck(record) for record in records if "probe" in record]
-    return sorted(found, key=_place)
+        alike.setdefault((record["check"], record.get("distance", 0), selects), []).append(record)
+    groups: list[Group] = []
+    for (way, _, selects), members in sorted(alike.items()):
+        groups.append(NeedleGroup(way, selects, members))
+    groups += map(ProbeGroup, of_probes(records))
+    return sorted(groups, key=_simplicity)
 
 
-def _place(check: Group) -> tuple[int, int]:
-    return SIMPLEST_FIRST.index(check.name), check.records[0].get("distance", 0)
+def _simplicity(group: Group) -> tuple[int, int]:
+    return SIMPLEST_FIRST.index(group.way), group.records[0].get("distance", 0)
+
+
+def all_pass(records: list[CanaryRecord]) -> bool:
+    return all(group.passed for group in grouped(records))
 
 
 def misplaced(records: list[CanaryRecord]) -> list[CanaryRecord]:
