@@ -23,7 +23,7 @@ from dsv4lab.experiments.negative.reading import conclude, evidence, published, 
 from dsv4lab.experiments.negative.records import AS_EXPECTED, NOT_FAILED, OTHERWISE, Case
 from dsv4lab.experiments.negative.stage import NegativeCase
 from dsv4lab.lab import Lab
-from dsv4lab.report import failures
+from dsv4lab.report.failures import unplanned
 from dsv4lab.server import launcher, preflight
 from dsv4lab.server.launch import ServerFailed
 from dsv4lab.server.lifecycle import capture
@@ -47,7 +47,7 @@ def run(lab: Lab) -> list[Case]:
         return needs_a_restart, list(WAYS).index(cases[name].provoke)
 
     provoked = [provoke(lab, name) for name in sorted(cases, key=place)]
-    return provoked + cast(list[Case], failures.unplanned(lab.run))
+    return provoked + cast(list[Case], unplanned(lab.run))
 
 
 def provoke(lab: Lab, name: str) -> Case:
