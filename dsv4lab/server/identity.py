@@ -62,6 +62,8 @@ def of(run: Run, profile: Profile) -> Identity:
     settings = server_settings(profile)
     if versions := _other_versions(run, profile):
         settings["versions"] = versions
+    if profile.stack.image != run.profile.stack.image:  # a run's own image can never change
+        settings["image"] = profile.stack.image
     name = _name(run, profile, settings)
     pinned = run.read().get("content", {}).get(name)
     thinking = profile.requests.thinking

@@ -70,3 +70,10 @@ def test_folders_and_timeouts_are_not_hashed():
 
     assert digest("model.dir=/elsewhere", "engine.port=1", "requests.timeout_s=1") == digest()
     assert digest("engine.env.A=1") != digest()
+
+
+def test_another_image_is_another_server(lab_for, compose):
+    first, second = (f"engine@sha256:{digit * 64}" for digit in "12")
+    lab = lab_for(*compose, f"stack.image={first}")
+    answers = [lab.at({"stack.image": each}).backend.identity.answers for each in (first, second)]
+    assert lab.backend.identity.answers == answers[0] != answers[1]
