@@ -95,9 +95,9 @@ def _nearest_shipped(profile: Profile) -> tuple[str, Json] | None:
     for name in names:
         if not workspace.shipped(f"params/{name}.yaml").is_file():
             continue
-        shipped = profiles.shipped(name)
-        changes = _changes(shipped, profile)
-        with contextlib.suppress(BadInput):
+        with contextlib.suppress(BadInput):  # the changes may not fit, or its experiments be gone
+            shipped = profiles.shipped(name)
+            changes = _changes(shipped, profile)
             if name == profile.name or profiles.change(shipped, changes) == profile:
                 candidates.append((name, changes))
     return min(candidates, key=lambda candidate: len(candidate[1]), default=None)

@@ -17,6 +17,9 @@ from dsv4lab.errors import BadInput, Failed
 from dsv4lab.report import article, site
 from dsv4lab.report.article import escaping, output
 
+# Most of these tests place names from the DSW study's sweep.
+pytestmark = pytest.mark.needs("sweep")
+
 HEAD = "---\nruns: {dsw: published-dsw}\n---\n# T\n\n"
 SECTIONS = {
     "en": "Environment|Problems|Patches|Launch|Correctness|Sweep|Negative cases|Bottlenecks|How to",

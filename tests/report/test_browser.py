@@ -54,16 +54,23 @@ class Silent(SimpleHTTPRequestHandler):
         pass
 
 
-@pytest.mark.parametrize("served", [False, True], ids=["file", "sub-path"])
 @pytest.mark.slow
-def test_every_page_opens_clean_at_phone_width(page, tmp_path, served):
+@pytest.mark.needs("sweep")
+def test_every_page_opens_clean_at_phone_width_from_a_file_and_under_a_sub_path(page, tmp_path):
     shutil.copytree(ROOT / "tests" / "stored" / "format-1", tmp_path / "outputs" / "runs" / "old")
     folder = site.build(tmp_path / "www" / "project").parent
     server = ThreadingHTTPServer(
         ("127.0.0.1", 0), functools.partial(Silent, directory=folder.parent)
     )
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    base = f"http://127.0.0.1:{server.server_port}/project/" if served else f"{folder.as_uri()}/"
+    try:
+        for base in (f"{folder.as_uri()}/", f"http://127.0.0.1:{server.server_port}/project/"):
+            visit_every_page(page, folder, base)
+    finally:
+        server.shutdown()
+
+
+def visit_every_page(page, folder, base):
     problems, waiting, seen = [], [f"{base}index.html"], set()
     page.on("console", lambda message: problems.append(message.text))
     page.on("requestfailed", lambda request: problems.append(request.url))
@@ -93,7 +100,6 @@ def test_every_page_opens_clean_at_phone_width(page, tmp_path, served):
     page.wait_for_function(f"{signs}.some(([wide, sign]) => wide && sign == 'block')")
     assert all(wide == (sign == "block") for wide, sign in page.evaluate(signs))
     assert page.evaluate("[...document.images].every(image => image.width <= 375)")
-    server.shutdown()
 
 
 @pytest.fixture

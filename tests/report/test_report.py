@@ -18,7 +18,7 @@ from dsv4lab import display, profile
 from dsv4lab.base import files, language
 from dsv4lab.conclusion import Conclusion, percent, say
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.experiments import needle, sweep
+from dsv4lab.experiments import needle
 from dsv4lab.report import (
     article,
     onefile,
@@ -47,7 +47,8 @@ def text(path):
 
 
 def page(run, name="index.html"):
-    return site.build().parent / "runs" / run.name / name
+    """One of a run's pages. It is built in a site of its own, which spares the studies."""
+    return site.build(run.path.parent.with_name("own"), [run]).parent / "runs" / run.name / name
 
 
 def needles(lab):
@@ -59,6 +60,8 @@ def needles(lab):
 
 
 def swept(lab):
+    from dsv4lab.experiments import sweep
+
     sweep.show(lab, results := sweep.measure(lab))
     lab.results.conclude(sweep.conclude(results))
     lab.release()
@@ -78,11 +81,14 @@ def test_299_of_300_is_not_100_percent_in_a_table_or_either_language():
     assert all("99.7%" in language.translate(code, line) for code in language.LANGUAGES)
 
 
+@pytest.mark.needs("sweep")
 def test_a_partial_run_hides_no_finding_and_claims_only_what_it_asked(lab_for):
     arms = "topk_sweep.arms={a: {}, b: {model.served_name: other}}"
     lab = lab_for(SWEEP, arms, "topk_sweep.lengths=1K,2K", stage="topk_sweep")
     first = swept(lab.at({"topk_sweep.lengths": "1K"}))
-    later = [needles(lab_for(SWEEP, arms, "topk_sweep.lengths=1K,2K")) for _ in range(2)]
+    later = [Run.create(first.profile) for _ in range(2)]
+    for run in later:
+        Results(run, "needle").conclude(Conclusion([], checks=[CHECKS["passed"]]))
     empty = Run.create(first.profile)
     cards, _, listed = site.build().read_text().partition("All runs")
     assert [run.name in cards for run in (first, *later)] == [True, False, True]
@@ -97,10 +103,14 @@ def test_a_partial_run_hides_no_finding_and_claims_only_what_it_asked(lab_for):
     assert record["key"] in prompt and len(prompt) > 3000
 
 
-def test_a_sweep_of_another_setting_hides_no_earlier_one(lab_for):
+@pytest.mark.needs("sweep")
+def test_a_sweep_of_another_setting_hides_no_earlier_one():
     other = "topk_sweep={key: engine.flags.max-num-seqs, values: [2, 4]}"
-    runs = [swept(lab_for(SWEEP, *more, stage="topk_sweep")) for more in ((), (other,))]
-    assert all(run.name in site.build().read_text().partition("All runs")[0] for run in runs)
+    runs = [Run.create(profile.load("dsw", each)) for each in ([SWEEP], [SWEEP], [SWEEP, other])]
+    for run in runs:
+        Results(run, "topk_sweep").conclude(Conclusion([say("Done.")], checks=[CHECKS["passed"]]))
+    cards = site.build().read_text().partition("All runs")[0]
+    assert [run.name in cards for run in runs] == [False, True, True]
 
 
 def test_a_profile_of_ones_own_is_reproduced_from_a_shipped_one(tmp_path):
@@ -111,6 +121,7 @@ def test_a_profile_of_ones_own_is_reproduced_from_a_shipped_one(tmp_path):
     )
 
 
+@pytest.mark.needs("sweep")
 def test_the_source_names_the_models_that_were_asked_and_keeps_a_stand_ins_label(serve):
     run = Run.create(profile.load("mini"), only=["needle"], batch="b")
     assert provenance.source(run).startswith("This run holds no request")
@@ -191,12 +202,11 @@ def test_a_damaged_file_costs_no_other_result_and_a_resume_mends_it(toy):
     cli("run", toy, "--only", "needle")
     (run,) = every_run()
     folder = run.path / "stages" / "needle"
-    for path in sorted(
-        {*folder.glob("*.json"), *folder.glob("*heatmap*"), *run.path.glob("note*/*")}
-    ):
-        for broken in ("", "[]", '{"rows": 1, "conclusion": 1, "cells": [1]}')[
-            : 1 if path.suffix in (".svg", ".png") else 3
-        ]:
+    paths = {*folder.glob("*.json"), *folder.glob("*heatmap*"), *run.path.glob("note*/*")}
+    for path in sorted(paths):
+        is_picture = path.suffix in (".svg", ".png")
+        wrong_json = [] if is_picture else ["[]", '{"rows": 1, "conclusion": 1, "cells": [1]}']
+        for broken in ["", *wrong_json]:
             content = path.read_bytes()
             path.write_text(broken)
             index = text(site.build())
@@ -371,11 +381,14 @@ def test_the_published_pages_are_chinese_and_name_what_was_run():
     assert row["run"] == "published-dsw" and row["source"].startswith("Published by lyydfys")
 
 
+@pytest.mark.needs("sweep", "tool_calls")
 def test_an_older_runs_figures_are_drawn_again_in_chinese_with_the_same_numbers(tmp_path):
     for name in ("format-1", "format-1-cpu"):
         shutil.copytree(ROOT / "tests" / "stored" / name, tmp_path / "outputs" / "runs" / name)
     runs = site.build().parent / "runs"
-    for name in (f"{each.stage}/{file}" for each in presentation.every() for file in each.redrawn):
+    names = [f"{each.stage}/{file}" for each in presentation.every() for file in each.redrawn]
+    assert len(names) == 5
+    for name in names:
         for path in sorted(runs.glob(f"format*/{name}.svg")) or [None]:
             english, chinese = drawn(path), drawn(path.with_suffix(".zh.svg"))
             scores = [re.findall(r"\d+/\d+", " ".join(each)) for each in (english, chinese)]
@@ -383,8 +396,9 @@ def test_an_older_runs_figures_are_drawn_again_in_chinese_with_the_same_numbers(
     assert "只有英文版" in text(runs / "format-1" / "index.zh.html")
 
 
-def test_runs_are_chosen_titled_and_hidden(serve, tmp_path):
-    first, second = (needles(lab_on(serve(), "needle={lengths: 512, depths: 0}")) for _ in "ab")
+def test_runs_are_chosen_titled_and_hidden(tmp_path):
+    first = concluded(needle="passed")
+    second = concluded(needle="passed")
 
     def shown(*arguments):
         assert cli("report", *arguments).returncode == 0

@@ -6,9 +6,9 @@ import secrets
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 
+import matplotlib
 import psutil
 import pytest
 from helpers import ROOT, answered, cli, cli_json, sets, snapshot, spare_port, wait_for
@@ -21,7 +21,7 @@ from dsv4lab.errors import BadInput
 from dsv4lab.lab import Lab
 from dsv4lab.patches.status import stored_files
 from dsv4lab.report import bundle as packing
-from dsv4lab.report import compare, reproduction, site
+from dsv4lab.report import compare, documents, reproduction, site
 from dsv4lab.runs import Run, every_run
 from dsv4lab.runs.results import Results
 from dsv4lab.server import patching
@@ -37,19 +37,38 @@ def test_keys_names_and_home_paths_are_left_out_of_a_site_and_a_bundle(monkeypat
     lab.conclude(said)
     monkeypatch.setenv("HF_TOKEN", "very-private")
     monkeypatch.setenv("LOGNAME", "deepseek")
-    assert cli("bundle", run.name, "--out", tmp_path / "bundle").returncode == 0
-    for folder in (site.build().parent, tmp_path / "bundle"):
+    for folder in (site.build().parent, packing.write(run, tmp_path / "bundle")):
         everything = b"".join(snapshot(folder).values())
         assert b"user ran ~/x and ~/y with ***: the root cause" in everything
         assert b"user-ai" not in everything
         assert not any(word in everything for word in (b"mariko", b"/root/y", b"very-private"))
 
 
+def test_a_gbk_log_is_readable_in_a_bundle_and_a_table_keeps_its_mark_for_excel(tmp_path):
+    run = Run.create(profile.load("endpoint"))
+    line = "错误：显存不足，无法分配缓存，请减小批处理大小后重试"
+    files.write(run.path / "logs" / "server.log", f"starting\n{line}\n".encode("gbk"))
+    Lab(run, run.profile, "mine").table("notes", "Notes", [{"note": line}])
+    copy = packing.write(run, tmp_path / "bundle") / "runs" / run.name
+    assert (copy / "logs" / "server.log").read_text("utf-8") == f"starting\n{line}\n"
+    table = "stages/mine/table-notes.csv"
+    assert (copy / table).read_bytes() == (run.path / table).read_bytes()
+
+
+@pytest.mark.parametrize("filler_lines", [0, 40_000], ids=["whole", "cut"])
+def test_a_gbk_log_is_readable_on_its_page(filler_lines, tmp_path):
+    line = "错误：显存不足，无法分配缓存，请减小批处理大小后重试\n"
+    files.write(tmp_path / "a.log", (line + "one more line\n" * filler_lines + line).encode("gbk"))
+    html = documents.text_file(tmp_path / "a.log", Run.create(profile.load("endpoint")).scrubber())
+    assert html.count(line) == 2 and ("left out here" in html) == bool(filler_lines)
+
+
 def test_an_unchanged_run_is_not_rendered_again_and_a_partial_one_says_so():
     first, second = (Run.create(profile.load("mini")) for _ in range(2))
     for run in (first, second):
         Results(run, "environment").conclude(Conclusion([], checks=[Check.fact("it", True)]))
-    pages = [site.build().parent / "runs" / run.name / "index.html" for run in (first, second)]
+    folder = site.build().parent / "runs"
+    pages = [folder / run.name / "index.html" for run in (first, second)]
     before = [page.stat().st_ino for page in pages], pages[0].stat().st_mtime_ns
     second.update_stage("needle", status="interrupted")
     site.build()
@@ -57,6 +76,7 @@ def test_an_unchanged_run_is_not_rendered_again_and_a_partial_one_says_so():
     assert "badge partial" in pages[0].read_text() and "It did not finish" in pages[1].read_text()
 
 
+@pytest.mark.needs("sweep", "negative", "tuning", "tool_calls")
 def test_the_command_in_the_report_gives_the_same_profile():
     changes = [
         "engine.flags.enforce-eager=null",
@@ -65,6 +85,8 @@ def test_the_command_in_the_report_gives_the_same_profile():
         "model.served_name=a b",
         "negative_cases.kv_budget.set={engine.flags.block-size: 32}",
         "topk_sweep.arms.low={model.overrides.index_topk: 16}",
+        "tuning.keys={index_topk: [16, 32], engine.flags.max-num-seqs: [1, 2]}",
+        "tool_calls.speculation_toggle={engine.flags.block-size: 64}",
     ]
     run = Run.create(profile.load("cpu", changes))
     words = subprocess.run(
@@ -85,10 +107,12 @@ def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, mo
         f"engine.env.LD_LIBRARY_PATH=/usr/lib:{tmp_path}/mine/rocm/lib",
         f"engine.env.PYTHONPATH={tmp_path}",
     )
-    shell = os.environ | {"HOME": str(tmp_path / "mine"), "VLLM_ROCM_USE_AITER": "1"}
-    assert cli("run", toy, "--only", "needle", *settings, env=shell).returncode == 0
-    (run,) = every_run()
-    made = cli("bundle", run.name, "--out", tmp_path / "made", env=shell)
+    with monkeypatch.context() as shell:
+        shell.setenv("HOME", str(tmp_path / "mine"))
+        shell.setenv("VLLM_ROCM_USE_AITER", "1")
+        assert cli("run", toy, "--only", "needle", *settings).returncode == 0
+        (run,) = every_run()
+        made = cli("bundle", run.name, "--out", tmp_path / "made")
     assert "`~/rocm/lib`, which is not in the bundle" in made.stdout
     bundle = (tmp_path / "made").rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "mine")
@@ -108,6 +132,7 @@ def test_a_bundle_runs_again_and_rebuilds_its_report_elsewhere(toy, tmp_path, mo
     }
     env = os.environ | env | {"PORT": str(spare_port()), "TMPDIR": tmp_path}
     env["HOME"] = home = tmp_path / "theirs"
+    env["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # or it looks for every font again
 
     def script(name):
         return subprocess.run(bundle / "scripts" / name, env=env, capture_output=True).returncode
@@ -168,7 +193,7 @@ def test_a_run_with_no_patches_stage_knows_its_patches_or_is_not_bundled(lab_for
 
 
 @pytest.mark.slow
-def test_a_bundle_with_a_pack_and_a_patch_replays_where_nothing_is_installed(toy, tmp_path):
+def test_a_bundle_with_a_pack_and_a_patch_replays_where_nothing_is_installed(toy, tmp_path, capsys):
     target = "/usr/lib/python3/site-packages/vllm/packed.py"
     service = {"image": "vllm:v0.32.0", "volumes": [f"./patches/packed.py:{target}"]}
     held = {"patches/packed.py": b"print('from the pack')\n"}
@@ -184,8 +209,7 @@ def test_a_bundle_with_a_pack_and_a_patch_replays_where_nothing_is_installed(toy
     settings = sets(*(f"{key}={tmp_path / name}" for key, name in given.items()))
     assert cli("run", toy, "--only", "patches,needle", *settings).returncode == 0
     (run,) = every_run()
-    assert cli("bundle", run.name, "--out", tmp_path / "made").returncode == 0
-    bundle = (tmp_path / "made").rename(tmp_path / "moved")
+    bundle = packing.write(run, tmp_path / "made").rename(tmp_path / "moved")
     for name in (*given.values(), "weights"):
         (tmp_path / name).rename(tmp_path / f"gone-{name}")
     # The wheel is installed without its dependencies, which this environment lends.
@@ -194,7 +218,8 @@ def test_a_bundle_with_a_pack_and_a_patch_replays_where_nothing_is_installed(toy
     install = [find_uv_bin(), "pip", "install", "--no-deps", "--python", bundle / ".venv", wheel]
     subprocess.run(install, check=True)
     (packages,) = bundle.glob(".venv/lib/*/site-packages")
-    (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    lent = [folder for folder in sys.path if folder.endswith("site-packages")]
+    (packages / "lent.pth").write_text("\n".join(lent))
     env = {"PYTHON": tmp_path / "engine" / "python", "MODEL_DIR": tmp_path / "gone-weights"}
     env = os.environ | env | {"PATH": "/usr/bin:/bin", "DSV4LAB_CACHE": tmp_path / "other-cache"}
     done = subprocess.run(bundle / "scripts" / "run.sh", env=env, capture_output=True, text=True)
@@ -206,8 +231,8 @@ def test_a_bundle_with_a_pack_and_a_patch_replays_where_nothing_is_installed(toy
         shipped = (packages / "dsv4lab_shipped" / folder / name).read_text()
         assert shipped == (ROOT / folder / name).read_text()
     assert run.read()["workbench"] in (bundle / "README.md").read_text()
-    gone = cli("bundle", run.name, "--out", tmp_path / "later")
-    assert gone.returncode == 0 and "`patches.pack` could not be copied" in gone.stdout
+    packing.write(run, tmp_path / "later")
+    assert "`patches.pack` could not be copied" in capsys.readouterr().out
 
 
 def test_the_kernel_is_registered_for_the_user_alone(tmp_path, monkeypatch):
