@@ -1,6 +1,7 @@
 """What it takes to make a run again: its settings, its stages, its patched files, its command."""
 
 import contextlib
+import functools
 import shlex
 
 from dsv4lab import experiments, workspace
@@ -91,16 +92,24 @@ def command(run: Run) -> str:
 def _nearest_shipped(profile: Profile) -> tuple[str, Json] | None:
     """The name of the shipped profile that is nearest to this one, and the changes to it."""
     names = [profile.name] if profile.name in workspace.PROFILES else workspace.PROFILES
+    files = workspace.shipped("params").glob("*.yaml")
+    edited_at = tuple(path.stat().st_mtime_ns for path in files)
     candidates = []
     for name in names:
         if not workspace.shipped(f"params/{name}.yaml").is_file():
             continue
         with contextlib.suppress(BadInput):  # the changes may not fit, or its experiments be gone
-            shipped = profiles.shipped(name)
+            shipped = _shipped(name, edited_at)
             changes = _changes(shipped, profile)
             if name == profile.name or profiles.change(shipped, changes) == profile:
                 candidates.append((name, changes))
     return min(candidates, key=lambda candidate: len(candidate[1]), default=None)
+
+
+@functools.cache
+def _shipped(name: str, edited_at: tuple[int, ...]) -> Profile:
+    """A shipped profile. All the runs of a report share one reading, until a file is edited."""
+    return profiles.shipped(name)
 
 
 def _changes(old: Profile, new: Profile) -> Json:
