@@ -197,7 +197,8 @@ def _messages(task: Task) -> Iterator[Message]:
     with tempfile.TemporaryDirectory(prefix="dsv4lab-") as folder, ThreadPoolExecutor(1) as pool:
         working = pool.submit(_make_visit, task, Path(folder), sent.put)
         working.add_done_callback(lambda _: sent.put(None))
-        yield from iter(sent.get, None)
+        while message := sent.get():
+            yield message
         try:
             yield Kind.OUTCOME, working.result()
         except (BadInput, Failed) as error:
