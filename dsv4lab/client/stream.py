@@ -3,8 +3,8 @@
     replies = stream.ask(endpoint, ["Hello.", "Name a colour."], "chat", max_tokens=16)
     replies[0].ttft_s
 
-`ask` and `send` take a few requests, or a few hundred, and send them all at once. For a load that
-goes on, see traffic.py.
+`ask`, `send` and `send_while` take a few requests, or a few hundred, and send them all at once. For
+a load that goes on, see traffic.py.
 
 They go through aiohttp, which takes the least CPU for a chunk. The clock starts when the request is
 written. What arrives is only stamped with the time, and is parsed after its reply has ended.
@@ -48,6 +48,11 @@ class Capture:
     timed_out: bool = False
     error: str | None = None
     waited_s: float = 0.0  # before `sent`, since the server said that it was busy
+
+    def chunk_times(self) -> list[float]:
+        """When each chunk so far came. It may be asked while the reply is still coming."""
+        arrivals = zip(self.times, self.pieces, strict=False)
+        return [arrived for arrived, piece in arrivals for _ in range(piece.count(b"data:"))]
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,8 @@ async def _capture_patiently(
     """If the server says that it is busy, wait and send the request again."""
     pauses: list[float] = []
     while True:
-        result, retry_after = await _capture_once(client, url, payload, not_before)
+        result = Capture()
+        retry_after = await _capture_once(client, url, payload, result, not_before)
         pause = transport.pause_s(result.status, retry_after, pauses, client.timeout.total or 0)
         if pause is None:
             result.waited_s = sum(pauses)
@@ -148,10 +154,9 @@ async def _capture_patiently(
 
 
 async def _capture_once(
-    client: aiohttp.ClientSession, url: str, payload: bytes, not_before: float
-) -> tuple[Capture, str]:
-    """Send the request once. Returns what came, and the header Retry-After."""
-    result = Capture()
+    client: aiohttp.ClientSession, url: str, payload: bytes, result: Capture, not_before: float = 0
+) -> str:
+    """Send the request once, and fill `result` as the reply comes. Returns its Retry-After."""
     body = _Body(payload, content_type="application/json")
     body.capture = result
     body.not_before = not_before
@@ -174,8 +179,9 @@ async def _capture_once(
         result.timed_out = True
     except (aiohttp.ClientError, OSError) as error:
         result.error = str(error) or type(error).__name__
-    result.ended = clock()
-    return result, retry_after
+    finally:
+        result.ended = clock()
+    return retry_after
 
 
 def _events(captured: Capture) -> Iterator[tuple[float, bytes]]:
@@ -321,3 +327,29 @@ def send(
             return await asyncio.gather(*(one(client, index) for index in range(len(payloads))))
 
     return [read(index, captured) for index, captured in enumerate(run(every))]
+
+
+def send_while(
+    endpoint: Endpoint, payloads: list[Payload], style: str, work: Callable[[list[Capture]], T]
+) -> T:
+    """Send encoded requests, each only once, and run `work` while their replies come.
+
+    `work` can watch the captures grow. When it returns, the unfinished replies are dropped.
+    """
+    url = endpoint.url + PATHS[style]
+    captures = [Capture() for _ in payloads]
+
+    async def send_and_work() -> T:
+        async with session(endpoint) as client:
+            requests = [
+                asyncio.create_task(_capture_once(client, url, payload, captured))
+                for payload, captured in zip(payloads, captures, strict=True)
+            ]
+            try:
+                return await asyncio.to_thread(work, captures)
+            finally:
+                for request in requests:
+                    request.cancel()
+                await asyncio.gather(*requests, return_exceptions=True)
+
+    return run(send_and_work)
