@@ -1,8 +1,10 @@
 """An OpenAI-compatible server, and one request to it.
 
-endpoint = connect("http://localhost:8000")
-reply = endpoint.ask("What is the capital of France?", max_tokens=16)
-reply.text  # "Paris." If no answer came, `reply.failure` and `reply.error` say why
+    endpoint = connect("http://localhost:8000")
+    reply = endpoint.ask("What is the capital of France?", max_tokens=16)
+    reply.text  # "Paris." If no answer came, `reply.failure` and `reply.error` say why
+
+The reply is read whole. For one that is streamed and timed, see stream.py.
 """
 
 import contextlib

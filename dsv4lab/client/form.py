@@ -1,8 +1,10 @@
 """Flaws in the form of a model's text, which show a broken server whatever was asked.
 
-find("It is Paris.")  # None
-find("It is the the the the the the the the the", cut=True)  # Flaw(LOOP, at=5)
-find("It is Paris.<|im_end|>")  # Flaw(SPECIAL, at=12)
+    find("It is Paris.")  # None
+    find("It is the the the the the the the the the", cut=True)  # Flaw(LOOP, at=5)
+    find("It is Paris.<|im_end|>")  # Flaw(SPECIAL, at=12)
+
+Nothing here knows the right answer. A text with no flaw may still be wrong.
 """
 
 import re

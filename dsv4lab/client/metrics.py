@@ -1,8 +1,10 @@
 """What a server's /metrics and its GPUs show while some requests run.
 
-with metrics.watching(endpoint) as figures:
-    endpoint.ask("Hello.", 16)
-figures["draft_acceptance"]  # such as 0.62. None on a server that does not speculate
+    with metrics.watching(endpoint) as figures:
+        endpoint.ask("Hello.", 16)
+    figures["draft_acceptance"]  # such as 0.62. None on a server that does not speculate
+
+The counters are the whole server's, so other clients' requests count too.
 """
 
 import contextlib

@@ -1,8 +1,10 @@
 """Prompts of an exact length, with needles hidden in filler text.
 
-task = draw_task("single", "en", "chat", seed=0, tokens=1024, depth=0.5, repeat=0)
-text = build(task, generated_filler("en", 0), count, 1024, 0.5, ceiling=1024, like=task)
-count(text)  # between 1016 and 1024
+    task = draw_task("single", "en", "chat", seed=0, tokens=1024, depth=0.5, repeat=0)
+    text = build(task, generated_filler("en", 0), count, 1024, 0.5, ceiling=1024, like=task)
+    count(text)  # between 1016 and 1024
+
+`count` gives a text's tokens as the server counts them.
 """
 
 import math

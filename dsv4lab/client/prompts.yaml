@@ -13,7 +13,7 @@ headings:
   zh: "笔记 {}："
 
 # The needle, the question, and the start of the answer for a model that only continues text.
-# Without the opening quote a small model describes a key instead of giving it.
+# Without the opening quote a small model describes a passkey instead of giving it.
 tasks:
   en:
     single:

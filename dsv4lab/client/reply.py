@@ -79,11 +79,13 @@ class Reply:
 
     def unless_truncated(self, sent_tokens: int) -> Self:
         """This reply as a failure, if its usage shows that the server cut the prompt short."""
-        read_tokens = self.prompt_tokens or 0
+        if self.failure or self.prompt_tokens is None:
+            return self
+        read_tokens = self.prompt_tokens
         cached_tokens = self.cached_tokens or 0
         if cached_tokens > read_tokens:  # then the server counts these apart from the others
             read_tokens += cached_tokens
-        if self.failure or not read_tokens or read_tokens >= 0.98 * sent_tokens - 64:
+        if not read_tokens or read_tokens >= 0.98 * sent_tokens - 64:
             return self
         error = f"the server read {self.prompt_tokens:,} of about {sent_tokens:,} tokens"
         return replace(self, failure="truncated", error=error)

@@ -108,6 +108,14 @@ def test_debris_is_found_near_its_start(seed, piece, between):
     assert form.debris(prose) is None
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [form.EMPTY, form.LOOP, form.ECHO, form.STRAY, form.UNFINISHED, form.DEBRIS, *form.LEAKS],
+)
+def test_each_stored_kind_has_a_sentence_of_its_own(kind):
+    assert form.describe(kind).template == kind
+
+
 def test_technical_prose_is_no_debris():
     for page in ("README.md", "docs/methods.md", "docs/audit.md", "README.zh-CN.md"):
         lines = (ROOT / page).read_text().splitlines()

@@ -1,7 +1,9 @@
 """The same greedy requests with and without speculative decoding, which must change no outcome.
 
-compared = speculation.compare(lab)  # a row for each needle, each gate's question and one copy
-lab.conclude(speculation.conclude(compared))
+    compared = speculation.compare(lab)  # a row for each needle, each gate's question and one copy
+    lab.conclude(speculation.conclude(compared))
+
+The profile's `tool_calls.speculation_toggle` says how to turn speculation on or off.
 """
 
 from typing import TypedDict

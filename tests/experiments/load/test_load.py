@@ -1,3 +1,5 @@
+"""Levels of streams: their figures, their checks, and the command `bench`."""
+
 import itertools
 import json
 import subprocess
@@ -6,14 +8,11 @@ import sys
 import pytest
 from fake_model import FakeModel
 from helpers import ROOT, cli, cli_json, lab_on
-from hypothesis import given
-from hypothesis import strategies as st
+from pydantic import TypeAdapter
 from servers import HEALTHY
 
-from dsv4lab.client import latency, metrics, stream
-from dsv4lab.experiments import load, prefill, rates, sweep
-from dsv4lab.experiments.sweep import analysis, design
-from dsv4lab.frames import to_rows
+from dsv4lab.experiments import load, prefill, rates
+from dsv4lab.experiments.load import judging, measuring
 from dsv4lab.report import published
 from dsv4lab.runs.results import Results
 from dsv4lab.verdicts import decide
@@ -28,43 +27,6 @@ def event(delta=None, finish=None, **more):
 
 WORD, END = event({"content": "字"}), event(finish="length") + b"data: [DONE]\n\n"
 ERROR = b'data: {"error": {"message": "the engine died"}}\n\ndata: [DONE]\n\n'
-
-
-def parsed(*pieces):
-    times = [float(n) for n in range(1, len(pieces) + 1)]
-    return stream.parse(stream.Capture(0, 0, times[-1], 200, times, list(pieces)))
-
-
-@pytest.mark.parametrize(
-    "first",
-    [
-        {"content": "a"},
-        {"reasoning": "a"},
-        {"reasoning_content": "a"},
-        {"tool_calls": [{"index": 0}]},
-    ],
-)
-def test_the_clock_stops_at_the_first_text_and_not_at_the_role(first):
-    assert parsed(event({"role": "assistant", "content": ""}), event(first), END).ttft_s == 2
-
-
-@given(st.lists(st.integers(0, 300), max_size=8))
-def test_a_stream_reads_the_same_wherever_the_network_splits_it(cuts):
-    whole = (WORD * 3 + END).replace(b"\n", b"\r\n")
-    reply = parsed(*(whole[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])))
-    assert (reply.text, reply.failure) == ("字字字", None)
-
-
-def test_the_summary_follows_vllms_definitions():
-    def request(sent, outcome="pass", **more):
-        timed = {"ttft_s": 1.0, "last_token_s": 3.0, "seconds": 3.0, "gaps_ms": [1000, 1000]}
-        counts = {"completion_tokens": 9, "prompt_tokens": 5, "http_status": 200, "error": None}
-        return {"sent_s": sent, "outcome": outcome, **timed, **counts, **more}
-
-    summary = latency.summarise([request(0), request(2.5), request(7, "error", error="cut")])
-    expected = {"completed": 2, "failed": 1, "duration": 10, "output_throughput": 1.8}
-    expected |= {"mean_tpot_ms": 250, "mean_itl_ms": 1000, "peak_streams": 2, "peak_decoding": 1}
-    assert {name: summary[name] for name in expected} == pytest.approx(expected)
 
 
 def test_the_command_reaches_every_stream_and_counts_tokens_from_usage(tmp_path):
@@ -167,7 +129,9 @@ def test_a_level_whose_load_did_not_hold_is_not_judged_and_is_not_the_best(serve
     level = load.level(lab, 4) | calm | {"peak_streams": 4} | figures
     conclusion = load.conclude([slow, level])
     assert (
-        conclusion.verdict == decide(load.checks(level)) == ("not judged" if reason else "passed")
+        conclusion.verdict
+        == decide(judging.checks(level))
+        == ("not judged" if reason else "passed")
     )
     assert conclusion.lines[-1].endswith("at streams = 1.") == bool(reason)
     assert not reason or reason in conclusion.gaps()[0]
@@ -179,7 +143,8 @@ def test_every_request_of_a_level_is_counted(serve, status, verdict):
     server = serve(answer=lambda _: {"status": status} if next(turns) < 3 else "Fine.")
     conclusion = load.conclude([load.level(lab_on(server), 8)])
     assert conclusion.verdict == verdict and conclusion.checks[0].planned == 16
-    assert "3 of 16 requests got no answer" in conclusion.headlines[0][1]
+    _, headline = conclusion.headlines[0]
+    assert (headline.values["count"], headline.values["total"]) == (3, 16)
 
 
 def test_a_level_that_was_turned_away_is_measured_again_and_a_sound_one_is_not(serve):
@@ -219,7 +184,7 @@ def test_a_healthy_server_passes_on_every_seed_with_its_checks_made(serve):
         server.ends_after = 8 + seed % 32
         level = load.level(lab, 8, repeat=seed)
         level |= {"client_cpu_share": 0, "client_lag_ms": 0}  # these tell of the test's machine
-        assert [check.verdict for check in load.checks(level)] == ["passed"] * 3, seed
+        assert [check.verdict for check in judging.checks(level)] == ["passed"] * 3, seed
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -255,117 +220,7 @@ def test_a_level_stored_before_replies_were_judged_is_judged_from_its_requests(s
         lab = lab_on(serve(answer=lambda _, text=text: text), stage="load")
         later = ("lost", "turned_away", "overloaded", "bad", "doubtful", "sure", "slips", "flaws")
         older = {key: value for key, value in load.level(lab, 2).items() if key not in later}
-        assert decide(load.checks(load.up_to_date(lab, older))) == verdict
-
-
-def test_metrics_are_changes_summed_over_engines():
-    def page(accepted):
-        return "".join(
-            f'vllm:spec_decode_num_accepted_tokens_total{{engine="{e}",m="a}} b"}} {accepted}\n'
-            f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="0"}} 7e3\n'
-            f'vllm:spec_decode_num_draft_tokens_total{{engine="{e}"}} {4 * accepted}.0\n'
-            f'vllm:kv_cache_usage_perc{{engine="{e}"}} 0.{e}\n'
-            for e in (1, 2)
-        )
-
-    before, after = metrics.parse(page(10)), metrics.parse(page(30))
-    assert (after["spec_decode_num_accepted_tokens"], after["kv_cache_usage_perc"]) == (60, 0.2)
-    changed = metrics.changes(before, after)
-    assert (changed["draft_acceptance"], changed["preemptions"]) == (0.25, None)
-
-
-def test_prefill_states_eviction_and_isolation(lab_for):
-    settings = ("load.prefill_tokens=512", "load.evict_tokens=1K", "load.isolation_tokens=1K")
-    lab = lab_for(
-        *settings,
-        "load.restart_for_prefill=true",
-        "engine.env.FAKE_DELAY_S=0.4",
-        "load.prefill_repeats=1",
-    )
-    rows = [to_rows(part(lab)) for part in (prefill.by_state, prefill.eviction, prefill.isolation)]
-    assert [(row["state"], row["confirmed"]) for row in rows[0]] == [
-        ("first after a start", "yes"),
-        ("warm and cold", "yes"),
-        ("cached", "yes"),
-    ]
-    assert len(lab.run.records.of("evict")) == 2 and rows[2][0]["ttft_s"] >= 0.4
-    assert prefill.conclude(*rows, lab.profile).gaps() == [
-        "Not judged: recall after eviction. The prefix was not evicted. Raise load.evict_tokens."
-    ]
-
-
-def forgetful(serve, fault=lambda asked: None):
-    """A server whose cache holds only the last prompt."""
-
-    def evict(asked):
-        server.seen = {asked.prompt}
-        fault(asked)
-
-    server = serve(FakeModel, evict)
-    server.patience_s = 0
-    return server
-
-
-def evicted(server):
-    lab = lab_on(server, "load={prefill_tokens: 512, evict_tokens: 1K}", stage="load")
-    return prefill.conclude([], prefill.eviction(lab), [])
-
-
-def test_recall_after_an_eviction_is_judged_only_if_all_of_it_happened(serve):
-    def lost(asked):
-        asked.status = 500 if asked.body["max_tokens"] == 1 else 200
-
-    def missed(asked):
-        asked.said = ["No", " idea"]
-
-    turns = itertools.count()
-    assert evicted(forgetful(serve)).verdict == "passed"
-    assert evicted(forgetful(serve, lambda a: next(turns) and missed(a))).verdict == "failed"
-    assert evicted(forgetful(serve, missed)).verdict == "not judged"
-    conclusion = evicted(forgetful(serve, lost))
-    assert conclusion.verdict == "failed" and "2 of 4 requests" in conclusion.lines[1]
-    silent = forgetful(serve)
-    silent.reports_cache = False
-    assert "reports no cache hits" in evicted(silent).gaps()[0]
-
-
-@pytest.mark.parametrize(
-    ("cached", "verdicts"), [(True, ["not judged", "passed"]), (False, ["passed", "skipped"])]
-)
-def test_a_prefill_counts_only_in_the_state_that_the_server_confirms(serve, cached, verdicts):
-    server = serve(FakeModel, lambda asked: setattr(asked, "cached", cached))
-    lab = lab_on(server, "load={prefill_tokens: 512, prefill_repeats: 1}", stage="load")
-    conclusion = prefill.conclude(prefill.by_state(lab), [], [])
-    assert [check.verdict for check in conclusion.checks] == verdicts and len(conclusion.lines) == 1
-
-
-def test_a_short_request_that_met_no_long_one_is_not_judged():
-    row = {"target_tokens": 512, "alone_ttft_s": 0.1, "ttft_s": None, "long_ttft_s": 0.1}
-    assert prefill.conclude([], [], [row, row | {"ttft_s": 1}]).verdict == "not judged"
-    assert prefill.conclude([], [], [row | {"ttft_s": 1}]).verdict == "passed"
-
-
-@pytest.mark.parametrize(("status", "verdict"), [(500, "failed"), (400, "not judged")])
-def test_a_prefill_with_no_answer_is_shown_and_does_not_pass(serve, status, verdict):
-    server = serve(answer=lambda text: {"status": status} if len(text) > 900 else "Paris")
-    lab = lab_on(server, "load.prefill_tokens=512", "load.prefill_repeats=2", stage="load")
-    rows = prefill.by_state(lab)
-    found = prefill.conclude(rows, [], [])
-    assert list(rows.state) == ["warm and cold"] * 2 and found.verdict == verdict
-    assert "2 of 2 requests got no usable answer" in found.lines[0]
-
-
-def test_a_sweep_can_time_isolation(lab_for):
-    swept = (
-        "key=long-prefill-token-threshold",
-        "values=0,64",
-        "timing=isolation",
-        "timing_lengths=512",
-        "timing_repeats=1",
-    )
-    lab = lab_for(*(f"topk_sweep.{each}" for each in swept), "engine.env.FAKE_DELAY_S=0.4")
-    (line,) = analysis.conclude(sweep.run(lab, design.arms(lab))).lines
-    assert line.startswith("TTFT behind a prefill of 512") and "effective prefill" not in line
+        assert decide(judging.checks(measuring.up_to_date(lab, older))) == verdict
 
 
 def test_the_published_levels_go_through_the_same_analysis():
@@ -377,3 +232,11 @@ def test_a_reply_with_no_token_adds_none(serve):
     empty = [event(finish="stop", usage={"completion_tokens": 0})]
     level = load.level(lab_on(serve(answer=lambda _: {"raw": empty})), 1)
     assert (level["failed"], level["total_output_tokens"]) == (2, 0)
+
+
+def test_the_type_of_a_level_names_what_is_stored(serve):
+    lab = lab_on(serve(), "load.goodput=ttft:60s", stage="load")
+    spreads = ("mean_", "std_", "p10_", "p90_", "p99_")
+    for level in (load.level(lab, 2), rates.level(lab, 1000, requests=10)):
+        TypeAdapter(load.Level).validate_python(level, strict=True)
+        assert all(key in load.Level.__annotations__ or key.startswith(spreads) for key in level)

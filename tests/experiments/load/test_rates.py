@@ -1,43 +1,13 @@
 """Load at a rate, goodput, and the search for the highest rate."""
 
-import itertools
-import statistics
 import threading
 
 import pytest
 from helpers import cli, cli_json, lab_on
-from hypothesis import given
-from hypothesis import strategies as st
 
 from dsv4lab import profile
-from dsv4lab.client import latency, traffic
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import rates
-
-
-@given(st.floats(0.01, 1000), st.integers(1, 300), st.sampled_from(["poisson", "constant"]))
-def test_arrivals_are_in_order_and_have_the_mean_rate(rate, count, kind):
-    plan = traffic.arrivals_s(rate, count, kind, 1)
-    assert len(plan) == count and plan == sorted(plan) and plan[0] == 0
-    assert plan[-1] == pytest.approx((count - 1) / rate)
-
-
-def test_poisson_gaps_are_exponential():
-    gaps = [b - a for a, b in itertools.pairwise(traffic.arrivals_s(10, 20_000, "poisson", 1))]
-    assert statistics.stdev(gaps) == pytest.approx(0.1, rel=0.03)
-    assert statistics.median(gaps) == pytest.approx(0.0693, rel=0.03)
-
-
-def test_goodput_follows_vllms_definition():
-    def request(ttft_s, last_token_s, tokens, outcome="pass"):
-        times = {"sent_s": 0, "seconds": 10, "ttft_s": ttft_s, "last_token_s": last_token_s}
-        return times | {"completion_tokens": tokens, "outcome": outcome}
-
-    good = [request(0.5, 1.5, 5), request(0.1, 0.1, 1)]  # on both limits; one token has no TPOT
-    bad = [request(0.6, 0.7, 5), request(0.1, 2, 5), request(None, None, None, "error")]
-    found = latency.goodput(good + bad, {"ttft": 500, "tpot": 250})
-    assert (found["request_goodput"], found["good_share"]) == (0.2, 0.4)
-    assert latency.goodput(good + bad, {"e2el": 1000})["good_share"] == 0.4
 
 
 @pytest.mark.parametrize(

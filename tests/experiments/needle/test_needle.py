@@ -1,3 +1,6 @@
+"""The needle test: its prompts, its judge, and the command `needle`."""
+
+import functools
 import itertools
 import re
 from random import Random
@@ -22,6 +25,7 @@ from dsv4lab.server import weights
 from dsv4lab.server.weights import hubs
 
 
+@functools.cache
 def counter(name):
     if name == "words":
         return count_words
@@ -55,7 +59,9 @@ def uneven_text(tmp_path):
     return tmp_path / "own.txt"
 
 
-@pytest.mark.parametrize("tokenizer", ["words", "mini", "smol"])
+@pytest.mark.parametrize(
+    "tokenizer", ["words", "mini", pytest.param("smol", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("filler", ["en", "zh", "own"])
 def test_length_and_depth_are_within_their_tolerances(tmp_path, tokenizer, filler):
     count, rng = counter(tokenizer), Random(f"{tokenizer} {filler}")
@@ -164,6 +170,7 @@ def test_cached_tokens_confirms_cold_and_cached_and_a_disagreement_warns(serve):
     assert (pair["cold"], pair["cached"], pair["confirmed"]) == ("pass", "wrong", "yes")
     conclusion = needle.conclude(trials)
     assert "1 of 1" in conclusion.lines[0] and "another when cached" in conclusion.warnings[0]
+    assert conclusion.verdict == "failed"
 
 
 @given(st.integers(1, 500), st.floats(0, 1))
@@ -176,7 +183,8 @@ def test_wilson_agrees_with_scipy(total, share):
 
 
 def test_the_command_against_any_url(serve, monkeypatch):
-    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
+    proxy = serve()
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
     monkeypatch.setenv("VLLM_API_KEY", "very-private")
     replies = iter(
         [
@@ -191,7 +199,7 @@ def test_the_command_against_any_url(serve, monkeypatch):
     server.key = "very-private"
     grid = ("--lengths", "1K", "--depths", "50%", "--repeats", 5, "--timeout", 2)
     status, answer = cli_json("needle", "--url", f"{server.url}/v1/", *grid)
-    assert status == 1
+    assert status == 1 and proxy.requests == []
     assert [trial["outcome"] for trial in answer["trials"]] == [
         "pass",
         "wrong",
@@ -263,3 +271,13 @@ def test_a_judge_that_answers_in_words_is_refused_and_never_passes_a_miss(serve)
 
 def test_a_near_miss_is_found_for_a_key_in_lower_case():
     assert needle.near_miss("It is cobalt-7392.", ["cobalt-7391"]) == "cobalt-7392"
+
+
+def test_the_heatmap_shades_each_cell_and_has_the_start_of_the_prompt_at_the_top():
+    outcomes = {(0, 512): "pass", (0, 1024): "wrong", (1, 512): "error"}
+    trials = [{"depth": d, "target_tokens": n, "outcome": o} for (d, n), o in outcomes.items()]
+    (axes,) = needle.heatmap(trials).axes
+    assert axes.collections[0].get_array().tolist() == [[1, 0], [None, None]]
+    assert [text.get_text().split()[0] for text in axes.texts] == ["✓", "✗", "1", "not"]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["0%", "100%"]
+    assert axes.yaxis_inverted()

@@ -1,3 +1,5 @@
+"""Tool calls: the judge, the conditions, speculation, and a user's own cases."""
+
 import itertools
 import json
 from collections import Counter
@@ -333,7 +335,6 @@ def test_a_key_left_empty_in_a_users_file_counts_as_not_given(tmp_path):
         ("[{names: [A, B]}]", "[{any_of: [{names: []}, {ages: []}]}]", "ages, which book's"),
         ("nights: 2", "nights: two", "hotel expects what book refuses: $.nights"),
         ("{type: integer}", "{type: int}", "book, at $.properties.nights.type"),
-        ("{type: integer}", "{$ref: 'http://127.0.0.1:9/x'}", "$ref that leads out of it"),
         ("    ask:", "    prompt:", "cases 1 ask: Field required"),
         ("    result:", "    # result:", "expect needs a result"),
         ("{type: integer}", "[" * 40 + "]" * 40, "more than 32 levels"),
@@ -343,6 +344,28 @@ def test_a_mistake_in_a_users_file_is_found_before_a_launch(tmp_path, old, new, 
     (path := tmp_path / "mine.yaml").write_text(OWN.replace(old, new))
     (problem,) = preflight.settings_problems(profile.load("cpu", {"tool_calls.files": path}))
     assert message in problem.message
+
+
+def test_a_schema_that_refers_to_a_url_is_refused_and_nothing_is_fetched(tmp_path, serve):
+    server = serve()
+    connections = []
+    server.verify_request = lambda request, address: connections.append(address)
+    path = tmp_path / "mine.yaml"
+    path.write_text(OWN.replace("{type: integer}", f"{{$ref: '{server.url}/x'}}"))
+    (problem,) = preflight.settings_problems(profile.load("cpu", {"tool_calls.files": path}))
+    assert "$ref that leads out of it" in problem.message and connections == []
+
+
+def test_what_a_case_adds_to_its_records_id_stays_as_it_is(tmp_path):
+    path = tmp_path / "m.yaml"
+    path.write_text(
+        "tools:\n- {name: now, strict: true}\n"
+        "cases:\n- {ask: Hi, call: {name: now}, result: '12', expect: '1'}\n"
+    )
+    assert [LOCKER.digest(), cases.from_file(path)[0].digest()] == [
+        "eaaf118e56fa85bc",
+        "5a79d49729bddb30",
+    ]
 
 
 NAMES = st.sampled_from(["a", "b", "c"])
