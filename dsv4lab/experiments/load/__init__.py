@@ -21,30 +21,22 @@ The experiment `rates` sends requests at a rate in place of streams, and uses th
 
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
 
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion
-from dsv4lab.experiments.load import concluding, judging, measuring, reading
+from dsv4lab.experiments.load import concluding, measuring, reading
 from dsv4lab.experiments.load.concluding import conclude
-from dsv4lab.experiments.load.measuring import warm_up
 from dsv4lab.experiments.load.reading import COLUMNS, SERVER, curves, show, table, workload
-from dsv4lab.experiments.load.records import SHAPE, Level, figure_of
+from dsv4lab.experiments.load.records import Level
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.lab import Lab
 from dsv4lab.report.presentation import PUBLISHED
 
 __all__ = ["conclude", "curves", "level", "measure", "show", "table"]
-# For the other experiments, the command and the report
-__all__ += ["COLUMNS", "SERVER", "SHAPE", "Level", "figure_of", "published", "workload"]
-__all__ += ["caveats", "checks", "findings", "up_to_date", "warm_up"]
+__all__ += ["COLUMNS", "SERVER", "Level", "published", "workload"]  # for the command and the report
 
 # Untyped, for the callers that hold a level as a plain dict
 level: Callable[..., Json] = measuring.level  # type: ignore[assignment]
-up_to_date: Callable[..., Json] = measuring.up_to_date  # type: ignore[assignment]
-checks: Callable[..., list[Any]] = judging.checks
-caveats: Callable[..., Any] = concluding.caveats
-findings: Callable[..., list[Any]] = concluding.findings
 figures: Callable[..., list[Json]] = reading.table_rows
 
 

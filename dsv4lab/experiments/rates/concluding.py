@@ -5,7 +5,7 @@ from operator import itemgetter
 
 from dsv4lab.conclusion import Conclusion, Sentence, say
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.load import concluding as load
+from dsv4lab.experiments.load import concluding as of_a_level
 from dsv4lab.experiments.load import judging
 from dsv4lab.experiments.load.records import Level
 from dsv4lab.experiments.load.stage import LoadSettings
@@ -34,7 +34,7 @@ def conclude(levels: Rows, profile: Profile) -> Conclusion:
     findings = []
     warnings = []
     for level in records:
-        findings += load.findings([level])
+        findings += of_a_level.findings([level])
         if best and settings.search_rate and level["request_rate"] > best["request_rate"]:
             conclusion.checks += _overload_checks(level, is_lowest_miss=level is miss)
         else:
@@ -99,10 +99,10 @@ def describe(level: Level) -> Sentence:
         "Rate {rate:g}: {total:.1f} tok/s in all; TTFT median {ttft:.2f} s, p99 {p99:.2f} s.",
         rate=level["request_rate"],
         total=level["output_throughput"],
-        ttft=load.median_ttft_s(level),
+        ttft=of_a_level.median_ttft_s(level),
         p99=(level["p99_ttft_ms"] or 0) / 1000,
     )
-    return load.with_shares(line, level)
+    return of_a_level.with_shares(line, level)
 
 
 def _describe_highest(best: Level | None, miss: Level | None, settings: LoadSettings) -> Sentence:
@@ -141,7 +141,7 @@ def _describe_miss(miss: Level | None, settings: LoadSettings) -> Sentence:
 
 
 def _caveats(level: Level) -> Iterator[Sentence]:
-    yield from load.caveats(level)
+    yield from of_a_level.caveats(level)
     if level["p99_late_ms"] > targets.LATE_MS:
         yield say(
             "The client sent late: {late:.0f} ms at the 99th percentile. The latencies include it.",
