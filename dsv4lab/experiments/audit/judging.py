@@ -8,6 +8,7 @@ from dsv4lab.client import form
 from dsv4lab.conclusion import Sentence, clip, say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.audit.records import AuditRecord
+from dsv4lab.experiments.audit.requests import OWN_FLAWS
 
 UNLIKELY = 0.001  # misses that chance gives less often than this are a finding
 DOUBTFUL = 0.01  # and these are too many to pass
@@ -46,12 +47,17 @@ def is_parser_leak(record: AuditRecord) -> bool:
     return has_passkey and is_sound and special_tokens <= MOST_LEAKED_TOKENS
 
 
+def describe_flaw(kind: str) -> Sentence:
+    """A stored kind of flaw, in words that the report can translate."""
+    return OWN_FLAWS.get(kind) or form.describe(kind)
+
+
 def evidence(record: AuditRecord) -> Sentence:
     """What is wrong with a reply, as the end of a sentence."""
     if record["error"]:
         return say("the request failed: {error}", error=clip(record["error"], 300).rstrip("."))
     if is_garbled(record):
-        flaw = say(record["flaw"])
+        flaw = describe_flaw(record["flaw"])
         return say("the reply has {flaw}: {text}", flaw=flaw, text=repr(record["flaw_text"]))
     answer = stats.excerpt(record)
     if record["outcome"] == "cut_off":

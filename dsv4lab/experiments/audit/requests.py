@@ -11,7 +11,7 @@ from dsv4lab.base.files import Json
 from dsv4lab.client import form, stream
 from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM
 from dsv4lab.client.endpoint import Endpoint, Prompt
-from dsv4lab.client.reply import Reply, arguments_text, content_of
+from dsv4lab.client.reply import Reply, content_of, flaw_in_arguments
 from dsv4lab.conclusion import say
 from dsv4lab.experiments import needle
 from dsv4lab.lab import Lab
@@ -21,6 +21,8 @@ BROKEN_JSON = say("broken JSON")
 BROKEN_CALL = say("a broken tool call")
 FOREIGN = say("the key of another request")
 NO_CALL = say("text in place of a tool call")
+OWN_FLAWS = {str(flaw): flaw for flaw in (BROKEN_JSON, BROKEN_CALL, FOREIGN, NO_CALL)}
+
 OPTIONAL = ("seed", "top_k", TEMPLATE)  # a server that refuses one is asked without it
 SHORT_ANSWER_TOKENS = 48
 LONGEST_BARE_ANSWER = 300  # characters, of an answer that a thinking model gives without thinking
@@ -177,7 +179,7 @@ class Request(pydantic.BaseModel):
         tools = self.body.get("tools", ())
         offered = [files.section(tool, "function").get("name") for tool in tools]
         arguments = str(function.get("arguments") or "{}")
-        flaw = form.find(arguments_text(call), self.prompt, model="weak", copies=True)
+        flaw = flaw_in_arguments([call], self.prompt)
         is_json = json_object(arguments) is not None
         return function.get("name") in offered and is_json and not flaw
 

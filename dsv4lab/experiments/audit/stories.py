@@ -89,7 +89,7 @@ def check_sampling(audit: Audit) -> None:
             line = say(
                 "A sampled story had {flaw}. That did not come again among the 20 likeliest "
                 "tokens, so it is taken for the model's own slip.",
-                flaw=say(flaw),
+                flaw=form.describe(flaw),
             )
             audit.card.note(line)
 
@@ -218,7 +218,7 @@ def _ask_twice_more(audit: Audit, like: Probe, garbled: AuditRecord) -> AuditRec
         )
         audit.card.skip("long_answer", why)
         return None
-    flaw = say(garbled["flaw"])
+    flaw = form.describe(garbled["flaw"])
     audit.card.note(say("One long answer had {flaw}, and two more did not.", flaw=flaw))
     return record
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from dataclasses import asdict
 from random import Random
 
 import pytest
@@ -26,11 +27,15 @@ from servers import (
     wrong_digit,
 )
 
+from dsv4lab.base import files
 from dsv4lab.client.logprobs import Step
 from dsv4lab.experiments import audit
-from dsv4lab.experiments.audit import asking, continuation, replay, streams
-from dsv4lab.experiments.audit.examining import CHECKS
+from dsv4lab.experiments.audit import asking, continuation, judging, replay, streams
+from dsv4lab.experiments.audit.chats import Chat
+from dsv4lab.experiments.audit.examining import CHECKS, LATER_CHECKS
+from dsv4lab.experiments.audit.findings import Fault, Scorecard
 from dsv4lab.experiments.audit.lengths import Lengths
+from dsv4lab.experiments.audit.probes import Probe
 from dsv4lab.experiments.audit.state import Audit
 from dsv4lab.lab import Lab
 from dsv4lab.report import compare
@@ -38,6 +43,7 @@ from dsv4lab.report import compare
 # How many seeds each healthy server is audited with. `DSV4LAB_TEST_SEEDS=100` is the full proof.
 SEEDS = int(os.environ.get("DSV4LAB_TEST_SEEDS", 1))
 FEW = "audit={lengths: 1K, streams: 4, samples: 8, output_tokens: 600}"
+TINY = "audit={lengths: 512, streams: 2, samples: 2, output_tokens: 64}"
 SMALL = "audit={lengths: [1K, 3000], streams: 8, samples: 16, output_tokens: 900}"
 
 
@@ -54,9 +60,37 @@ def pinned(lab, seed):
     return lab
 
 
+def examined(server, *settings, seed=0):
+    return audit.examine(pinned(lab_on(server, SMALL, *settings, stage="audit"), seed))
+
+
 def audited(server, *settings, seed=0):
-    lab = pinned(lab_on(server, SMALL, *settings, stage="audit"), seed)
-    return lab, audit.conclude(audit.examine(lab))
+    result = examined(server, *settings, seed=seed)
+    return result.lab, audit.conclude(result)
+
+
+def assert_all_was_judged(conclusion, may_lack=()):
+    """Each check passed on answers of its own, but for those that this server may not offer."""
+    assert conclusion.verdict == "passed", (conclusion.lines, conclusion.gaps())
+    assert conclusion.facts["not_judged"] == []
+    assert with_status(conclusion, "passed") >= set(CHECKS) - set(may_lack)
+    for check in conclusion.checks:
+        if check.name in CHECKS and check.verdict == "passed":
+            assert check.judged == check.planned and check.answers, check.name
+
+
+def waits_only_during(check, server, monkeypatch):
+    """Let a server wait for other requests only in the one check that needs them to meet."""
+    patience_s = server.patience_s
+    make = LATER_CHECKS[check]
+
+    def with_patience(state):
+        server.patience_s = patience_s
+        make(state)
+        server.patience_s = 0
+
+    server.patience_s = 0
+    monkeypatch.setitem(LATER_CHECKS, check, with_patience)
 
 
 def with_status(conclusion, status):
@@ -73,27 +107,54 @@ def replayed(server, stored):
     return replay.run(lab_on(server, stage="audit"), stored).verdict
 
 
+CODES = {
+    "short": {Fault.ALWAYS, Fault.NOT_STREAMED},
+    "length": {Fault.PAST_A_LENGTH},
+    "token_count": {Fault.REMAINDER, Fault.BOUNDARY},
+    "cache": {Fault.CACHE_HIT},
+    "streams": {Fault.CONCURRENT, Fault.STREAMED},
+    "sampling": {Fault.SAMPLING},
+    "long_answer": {Fault.LONG_ANSWER},
+    "thinking": {Fault.THINKING},
+    "conversations": {Fault.CHAT_SHAPE},
+    "structured": {Fault.CHAT_SHAPE},
+    "tools": {Fault.CHAT_SHAPE},
+    "decode": {Fault.DECODING},
+    "cache_use": {Fault.USED_CACHE},
+}
+NEED_NO_LONG_PROMPT = ("short", "thinking", "conversations", "structured", "tools")
 QUICK = ("one token", "length, echo", "remainder, long", "streams, markup", "doubled JSON")
 EVERY = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAULTY]
 
 
 @pytest.mark.parametrize("seed", range(max(SEEDS // 20, 1)))
 @pytest.mark.parametrize("name", EVERY)
-def test_each_fault_fails_with_its_condition_and_a_request_that_shows_it(serve, model, name, seed):
+def test_each_fault_fails_with_its_condition_and_a_request_that_shows_it(
+    serve, model, monkeypatch, name, seed
+):
     faulty = FAULTY[name]
     server = serve(faulty.make, seed, tokenize=Random(f"{name} {seed}").random() < 0.5)
-    if "streams" not in name and "busy" not in name:
+    needs_company = "streams" in name or "busy" in name
+    if needs_company:
+        waits_only_during(faulty.check, server, monkeypatch)
+    else:
         server.patience_s = 0
     if faulty.check not in ("thinking", "structured") and SEEDS == 1:
         server.thinks = "never"  # which spares 80 requests
     more = ["audit.samples=240"] if faulty.check == "sampling" else []
-    lab, conclusion = audited(server, *more, seed=seed)
-    finding = only_finding(conclusion)
+    if faulty.check in NEED_NO_LONG_PROMPT:
+        more = [FEW, *more]
+    result = examined(server, *more, seed=seed)
+    finding = only_finding(audit.conclude(result))
+    assert faulty.check is None or result.findings[0].code in CODES[faulty.check]
     assert faulty.check in (None, finding["check"]) and server.faults_shown, finding
     assert faulty.is_named(seed)(finding["message"]), finding
-    stored = replay.load(lab.run.path / finding["request"])
+    stored = replay.load(result.lab.run.path / finding["request"])
     if faulty.check:  # a restarted server, whose cache is empty, must show it too
-        assert replayed(serve(faulty.make, seed), stored) == "failed"
+        restarted = serve(faulty.make, seed)
+        if not needs_company:
+            restarted.patience_s = 0
+        assert replayed(restarted, stored) == "failed"
     assert replayed(model(), stored.model_copy(update={"tries": 1})) == "passed"
 
 
@@ -104,7 +165,7 @@ def test_a_healthy_server_passes_every_check_that_it_offers(serve, name):
     for seed in range(SEEDS):
         server = serve(HEALTHY[name].make, seed)
         conclusion = audited(server, FEW, seed=seed)[1]
-        assert conclusion.verdict == "passed", (seed, conclusion.lines, conclusion.gaps())
+        assert_all_was_judged(conclusion, may_lack=HEALTHY[name].lacks)
         offered = set(CHECKS) - set(HEALTHY[name].lacks)
         assert with_status(conclusion, "passed") - {"drafts"} == offered, seed
         assert ("drafts" in with_status(conclusion, "passed")) == (name == "speculates")
@@ -113,14 +174,15 @@ def test_a_healthy_server_passes_every_check_that_it_offers(serve, name):
 
 
 def imperfect(model, seed):
-    """A sound server with its own habits, and a model that now and then misses or slips."""
+    """A sound server with its own habits, and a model that now and then misses or errs."""
     rng = Random(seed)
-    miss_rate, slip_rate = rng.choice((0, 0.02)), rng.choice((0, 0.003))
+    miss_rate = rng.choice((0, 0.02))
+    garbled_rate = rng.choice((0, 0.003))
 
     def weakness(asked):
         if asked.rng.random() < miss_rate:
             wrong_digit(asked)
-        if asked.sampled and "top_k" not in asked.body and asked.rng.random() < slip_rate:
+        if asked.sampled and "top_k" not in asked.body and asked.rng.random() < garbled_rate:
             stray(asked)
         if asked.body.get("ignore_eos") and server.ends_after:
             asked.fill(" again", asked.rng.randrange(server.ends_after, 5000))
@@ -135,10 +197,12 @@ def imperfect(model, seed):
 
 
 @pytest.mark.slow
-def test_a_model_that_misses_and_slips_now_and_then_passes(model):
+def test_a_model_that_misses_and_errs_now_and_then_passes(model):
     for seed in range(max(SEEDS, 5)):
-        conclusion = audited(imperfect(model, seed), FEW, seed=seed)[1]
-        assert conclusion.verdict == "passed", (seed, conclusion.lines, conclusion.gaps())
+        server = imperfect(model, seed)
+        offers = {"decode": server.logprobs, "cache": server.reports_cache}
+        may_lack = [check for check, is_offered in offers.items() if not is_offered]
+        assert_all_was_judged(audited(server, FEW, seed=seed)[1], may_lack)
 
 
 @pytest.mark.parametrize(("one_in", "status"), [(7, "failed"), (14, "not judged"), (30, "passed")])
@@ -181,7 +245,7 @@ def test_the_cost_is_true_and_the_cache_was_used_as_far_as_it_says(serve):
 
 
 def test_a_model_that_talks_in_place_of_a_call_is_no_wrong_server(model):
-    conclusion = audited(model(calls_tools=False), FEW)[1]
+    conclusion = audited(model(calls_tools=False), TINY)[1]
     assert conclusion.verdict == "passed" and "tools" in with_status(conclusion, "passed")
 
 
@@ -227,9 +291,33 @@ def test_a_check_without_evidence_is_not_judged(model, fault, habits, check):
 def test_streams_that_did_not_overlap_are_not_judged_and_are_asked_again(model, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(asking, "most_at_once", lambda spans: 1)
-        lab, conclusion = audited(model(), FEW)
+        lab, conclusion = audited(model(), TINY)
     assert with_status(conclusion, "not judged") == {"streams"}
     assert audit.conclude(audit.examine(lab)).verdict == "passed"
+
+
+def test_the_ids_and_prompts_of_stored_probes_do_not_change():
+    probes = [Probe("chat", 254), Chat("plain", True, False, 64)]
+    assert (
+        files.digest([asdict(probe) for probe in probes], list(map(str, probes)))
+        == "f66bc02650e6fd44"
+    )
+
+
+@pytest.mark.parametrize("stored", ["a loop", "broken JSON", "the key of another request"])
+def test_a_stored_flaw_can_be_translated(stored):
+    assert judging.describe_flaw(stored).template == stored
+
+
+def test_a_check_passes_only_if_it_judged_something_and_left_nothing_open():
+    card = Scorecard()
+    assert card.status("cache") == "not judged"
+    card.skip("cache", "A part is not offered.")
+    assert card.status("cache") == "skipped"
+    card.mark_judged("cache")
+    assert card.status("cache") == "passed"
+    card.leave_open("cache", "Too few.")
+    assert card.status("cache") == "not judged"
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9)), min_size=1))
@@ -339,8 +427,9 @@ def test_a_loop_at_one_place_is_found_in_a_model_that_has_to_be_forced_on(model)
 def test_drafts_that_are_never_accepted_are_a_finding(model):
     server = model()
     server.accepts = 0.04
-    (finding,) = audited(server)[1].facts["findings"]
-    assert finding["check"] == "drafts" and "only 4%" in finding["message"]
+    (finding,) = examined(server, TINY).findings
+    assert (finding.check, finding.code) == ("drafts", Fault.REJECTED_DRAFTS)
+    assert "only 4%" in finding.line
 
 
 def test_a_model_that_evades_in_chat_is_asked_in_completions(model):
@@ -462,7 +551,7 @@ def test_only_a_stand_in_may_ramble_into_a_loop_in_a_chat(model, stand_in, sente
             asked.said = [word for n in range(sentences) for word in (" It", " is", f" {n}", ".")]
             asked.fill(" a", len(asked.said))
 
-    conclusion = audited(model(rambles), FEW, f"model.stand_in={stand_in}")[1]
+    conclusion = audited(model(rambles), TINY, f"model.stand_in={stand_in}")[1]
     assert conclusion.verdict == verdict
     assert with_status(conclusion, "failed") <= {"thinking"}
     assert any("is excused: 3" in line for line in conclusion.warnings) == (verdict == "passed")
@@ -474,12 +563,12 @@ def test_a_check_whose_every_reply_was_excused_is_not_judged(model):
         asked.fill(" a", len(asked.said))
 
     server = model(when(lambda asked: "tools" in asked.body, rambles))
-    conclusion = audited(server, FEW, "model.stand_in=true")[1]
+    conclusion = audited(server, TINY, "model.stand_in=true")[1]
     assert conclusion.verdict == "not judged" and with_status(conclusion, "not judged") == {"tools"}
 
 
 def test_compare_names_the_check_that_turned(model):
-    labs = [audited(model(fault))[0] for fault in (None, when(lambda a: a.cached, empty))]
+    labs = [audited(model(fault), TINY)[0] for fault in (None, when(lambda a: a.cached, empty))]
     rows = compare.results(*(lab.run for lab in labs))
     assert [row["what"] for row in rows if row["verdict"] == "regression"] == ["audit, cache"]
 
@@ -503,5 +592,5 @@ def test_sampled_stories_that_stop_at_once_are_not_judged(model):
         if asked.sampled and asked.top and asked.limit < 128:
             asked.said, asked.finish = ["OK."], "stop"
 
-    conclusion = audited(model(stops), FEW)[1]
+    conclusion = audited(model(stops), TINY)[1]
     assert with_status(conclusion, "not judged") == {"sampling"}

@@ -20,7 +20,7 @@ from dsv4lab import profile
 from dsv4lab.base import language
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import canary
-from dsv4lab.experiments.canary import needles, probes
+from dsv4lab.experiments.canary import asking, needles, probes
 from dsv4lab.experiments.canary.groups import TOLERANCE, NeedleGroup
 from dsv4lab.profile.flags import speculation
 from dsv4lab.profile.schema import CANARY_IDS, Engine
@@ -35,6 +35,7 @@ from dsv4lab.tools.kv_plan import layout as kv_layout
 
 TINY = ("canary.enabled=true", "canary.size=tiny", "canary.needles=2")
 DSPARK = "engine.flags.speculative-config={method: dspark, num_speculative_tokens: 7}"
+ONE_START = ("canary.low_topk=false", "canary.distances=[]")
 GIB = 1 << 30
 
 
@@ -177,6 +178,18 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
     assert again.records == result.records and result.lab.run.records.of("launch") == starts
 
 
+WITHOUT_FAR_BLOCKS = ("drafting causal", "undrafted")
+AFTER_THE_FIRST_START = (
+    *("placed", "past4 indexer decode", "unplaced", "stuck", "past2 crash", "past4 indexer crash"),
+    *WITHOUT_FAR_BLOCKS,
+)
+REACHED_BYTES = {
+    "past4 indexer decode": 2 * GIB,
+    "past4 indexer crash": 2 * GIB,
+    "drafting": 8 * GIB,
+}
+
+
 @pytest.mark.parametrize(
     ("fault", "check", "part", "advice"),
     [
@@ -210,8 +223,16 @@ def test_a_sound_server_passes_and_what_was_left_out_is_listed(examine):
     ],
 )
 @pytest.mark.slow
-def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advice):
-    result, summary = examine(f"engine.env.FAKE_CANARY={fault}", DSPARK)
+def test_each_pattern_fails_and_names_its_part(examine, monkeypatch, fault, check, part, advice):
+    if fault == "unplaced":  # its line never comes
+        monkeypatch.setattr(asking, "LOG_DELAY_S", 0.1)
+    # Each start takes time. One fault of each later start is met after all the earlier ones.
+    settings = []
+    if fault in AFTER_THE_FIRST_START:
+        settings.append("canary.low_topk=false")
+    if fault in WITHOUT_FAR_BLOCKS:
+        settings.append("canary.distances=[]")
+    result, summary = examine(f"engine.env.FAKE_CANARY={fault}", DSPARK, *settings)
     first = summary["findings"][0]
     verdict = "not judged" if fault in ("unplaced", "stuck", "undrafted", "silent") else "failed"
     assert (summary["verdict"], first["check"], first["part"]) == (verdict, check, part)
@@ -219,27 +240,33 @@ def test_each_pattern_fails_and_names_its_part(examine, fault, check, part, advi
     said = " ".join(line["text"] for line in stored["lines"])
     assert advice in first["message"] and advice in said and "The canary passes" not in said
     assert stored["badges"][0]["status"] == verdict
-    reached = 8 * GIB if check == "speculation" else 2 * GIB if "past4" in fault else 0
+    reached = REACHED_BYTES.get(fault, 0)
     assert summary["reached_bytes"] == reached
 
 
 @pytest.mark.parametrize(
-    ("setting", "gap"),
+    "gaps",
     [
-        ("engine.env.FAKE_REFUSED_TOPK=16", "index_topk 16. The server failed with it"),
-        ("engine.flags.enable-prefix-caching=false", "the prefix cache"),
-        ("canary.longest=320", "prompts beyond 300 tokens"),
-        ("engine.flags.max-num-seqs=1", "in one batch"),
-        ("canary.low_topk=false", "canary.low_topk is false"),
-        ("canary.distances=[]", "beyond 2 GiB"),
-        ("canary.distances=2GB", "beyond 2 GiB"),
-        ("engine.flags.speculative-config={method: eagle3, model: x}", "speculative-config"),
+        {
+            "engine.env.FAKE_REFUSED_TOPK=16": "index_topk 16. The server failed with it",
+            "engine.flags.enable-prefix-caching=false": "the prefix cache",
+            "engine.flags.max-num-seqs=1": "in one batch",
+            "canary.distances=[]": "beyond 2 GiB",
+        },
+        {
+            "canary.low_topk=false": "canary.low_topk is false",
+            "canary.distances=2GB": "beyond 2 GiB",
+            "engine.flags.speculative-config={method: eagle3, model: x}": "speculative-config",
+        },
+        {"canary.longest=320": "prompts beyond 300 tokens"},
     ],
 )
 @pytest.mark.slow
-def test_what_could_not_be_tried_is_not_covered(examine, setting, gap):
-    summary = examine(setting)[1]
-    assert summary["verdict"] == "passed" and any(gap in line for line in summary["not_covered"])
+def test_what_could_not_be_tried_is_not_covered(examine, gaps):
+    summary = examine(*gaps)[1]
+    assert summary["verdict"] == "passed"
+    for setting, gap in gaps.items():
+        assert any(gap in line for line in summary["not_covered"]), setting
 
 
 def test_what_was_planned_and_has_no_evidence_is_not_judged(examine):
@@ -276,7 +303,7 @@ def test_far_blocks_are_not_claimed_if_the_indexer_never_has_to_select(examine, 
 def test_drafts_that_could_not_be_counted_are_asked_for_again(examine, tmp_path):
     (tmp_path / "no-metrics").touch()
     settings = ("canary.distances=[]", f"engine.env.FAKE_NO_METRICS={tmp_path}/no-metrics")
-    result, summary = examine(DSPARK, *settings)
+    result, summary = examine(DSPARK, "canary.low_topk=false", *settings)
     assert summary["verdict"] == "not judged"
     assert "/metrics is missing" in summary["findings"][0]["message"]
     (tmp_path / "no-metrics").unlink()
@@ -319,7 +346,7 @@ def test_the_command_gives_its_verdict_as_json_and_labels_the_run(toy, tmp_path)
     code, answer = cli_json("canary", toy, *sets(*TINY[1:], "engine.env.FAKE_FAULT=exit"))
     assert (code, answer["ok"], answer["top5_error"]) == (1, False, None)
     assert "kv_budget" in answer["findings"][0]["message"]
-    code, answer = cli_json("canary", toy, *sets(*TINY[1:]))
+    code, answer = cli_json("canary", toy, *sets(*TINY[1:], *ONE_START))
     assert (code, answer["ok"], answer["findings"]) == (0, True, [])
     cli("report")
     assert "canary-tiny, a stand-in for" in (tmp_path / "outputs/site/index.html").read_text()

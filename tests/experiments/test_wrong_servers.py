@@ -12,8 +12,8 @@ from helpers import cli, cli_json, lab_on
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv4lab.client import endpoint, form, stream
-from dsv4lab.experiments import launch, load, needle, prefill, tool_calls
+from dsv4lab.client import endpoint, form, stream, transport
+from dsv4lab.experiments import launch, load, needle, prefill
 from dsv4lab.frames import to_rows
 from dsv4lab.lab import Lab
 from dsv4lab.report import compare
@@ -36,7 +36,7 @@ def when_long(said):
 
 def needles(server, *settings):
     lab = lab_on(server, GRID, *settings)
-    trials = needle.grid(lab)
+    trials = to_rows(needle.measure(lab))
     conclusion = needle.conclude(trials, lab.profile.needle.pass_mark)
     lab.results.conclude(conclusion)
     return lab, [trial["outcome"] for trial in trials], conclusion
@@ -148,12 +148,12 @@ def test_a_refusal_that_may_pass_is_asked_again_on_a_resume(serve, status, times
 
 @given(st.text() | st.floats().map(str), st.lists(st.floats(0, 20), max_size=6))
 def test_no_retry_after_makes_the_wait_unbounded(header, earlier):
-    pause = endpoint.pause_s(429, header, earlier, 3600)
+    pause = transport.pause_s(429, header, earlier, 3600)
     assert pause is None or (0 <= pause <= 120 - sum(earlier) + 1e-9 and len(earlier) < 5)
 
 
 def test_retry_after_may_be_a_date():
-    assert 55 < endpoint.pause_s(503, formatdate(time.time() + 60, usegmt=True), [], 3600) <= 60
+    assert 55 < transport.pause_s(503, formatdate(time.time() + 60, usegmt=True), [], 3600) <= 60
 
 
 def test_it_says_which_of_several_models_it_asks(serve):
@@ -166,17 +166,20 @@ def test_it_says_which_of_several_models_it_asks(serve):
 
 @pytest.mark.parametrize("tail", [" 巴", "<|im_end|>", "</tool_call>", " Paris" * 9])
 def test_a_gate_fails_on_a_flaw_after_the_right_answer(serve, tail):
-    rows = launch.answer_gates(lab_on(serve(answer=lambda prompt: f"It is Paris.{tail}")))
-    assert rows[1]["status"] == "failed" and "wrong, with " in rows[1]["detail"]
+    rows = to_rows(launch.gates(lab_on(serve(answer=lambda prompt: f"It is Paris.{tail}"))))
+    assert any(row["status"] == "failed" and "wrong, with " in row["detail"] for row in rows)
     assert launch.conclude(rows).verdict == "failed"
 
 
 def calls(server, *settings):
+    from dsv4lab.experiments import tool_calls
+
     lab = lab_on(server, "tool_calls.suites=two_turn", *settings, stage="tool_calls")
-    records = tool_calls.own_suites(lab)
+    records = to_rows(tool_calls.measure(lab))
     return lab, records, tool_calls.conclude(records, lab.profile)
 
 
+@pytest.mark.needs("tool_calls")
 def test_tool_calls_fail_on_a_garbled_reply_and_with_none_right(serve):
     assert (
         calls(serve(answer=lambda prompt: use_a_tool(prompt) or "Sorry."), NO_MARK)[2].verdict
@@ -201,9 +204,12 @@ def test_tool_calls_fail_on_a_garbled_reply_and_with_none_right(serve):
         (False, True, True, form.ECHO, False),
     ],
 )
+@pytest.mark.needs("tool_calls")
 def test_only_a_stand_in_may_copy_the_tools_that_are_spelt_out(
     serve, stand_in, spelt_out, right, flaw, passed
 ):
+    from dsv4lab.experiments import tool_calls
+
     server = serve(answer=lambda prompt: use_a_tool(prompt) or "Sorry.")
     records = calls(server)[1]
     for record in records[1:] if right else records:
@@ -295,7 +301,7 @@ def test_a_strong_model_may_not_repeat_a_sentence_to_the_limit(serve):
 
 
 @pytest.mark.parametrize(
-    ("weak", "slips", "requests", "verdict"),
+    ("weak", "garbled", "requests", "verdict"),
     [
         (True, 1, 16, "passed"),
         (True, 3, 16, "failed"),
@@ -305,13 +311,13 @@ def test_a_strong_model_may_not_repeat_a_sentence_to_the_limit(serve):
         (False, 2, 16, "failed"),
     ],
 )
-def test_a_slip_in_sampling_passes_only_if_it_is_rare(serve, weak, slips, requests, verdict):
+def test_a_garbled_sample_passes_only_if_it_is_rare(serve, weak, garbled, requests, verdict):
     turns = itertools.count()
-    server = serve(answer=lambda _: "It was \ufffd fine." if next(turns) < slips else "Fine.")
+    server = serve(answer=lambda _: "It was \ufffd fine." if next(turns) < garbled else "Fine.")
     level = load.level(lab_on(server, f"model.stand_in={weak}"), 1, requests=requests)
     conclusion = load.conclude([level | {"client_cpu_share": 0, "client_lag_ms": 0}])
     assert conclusion.verdict == verdict
-    assert f"{slips} of {requests} replies are garbled" in conclusion.lines[-1]
+    assert f"{garbled} of {requests} replies are garbled" in conclusion.lines[-1]
 
 
 def regressions(first, second):
