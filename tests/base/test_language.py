@@ -5,7 +5,6 @@ import functools
 import inspect
 import io
 import json
-import re
 from collections import defaultdict
 from pathlib import Path
 from string import Formatter
@@ -33,18 +32,21 @@ NEVER_IN_THE_REPORT = (
     "notebooks/00_start_here.ipynb",
     "notebooks/11_report.ipynb",
 )
-# Babel's keywords: for each function, which of its arguments is the sentence.
-SAY = {"say": (1,)}
-# lab.table("name", "Title", rows). A call with fewer arguments is another function of that name.
-TITLES = {"show": dict.fromkeys((3, 4, 5), (2,))}
-SHOWING = re.compile(r"\.(?:table|trials|text|figure)\(")
-# Words that records store as they are, and that the report shows.
+# Babel's keywords: for each function, which of its arguments is the sentence. The title is the
+# second of lab.table("name", "Title", rows). With fewer arguments it is another function.
+TITLE = dict.fromkeys((3, 4, 5), (2,))
+KEYWORDS = {"say": (1,), "table": TITLE, "trials": TITLE, "text": TITLE, "figure": TITLE}
+# In these files of data, each entry has a sentence under this key.
+SENTENCES_IN_YAML = {"canary/parts.yaml": "suspicion", "canary/probes.yaml": "about"}
+# Words that records store as they are, and that the report shows or joins sentences with.
 STORED_WORDS = {
     *("empty text", "a loop", "an echo of the prompt", "a stray script", "tool markup"),
     *("a special token", "broken characters", "an end inside its reasoning"),
     *("debris in place of words", "truncated", "garbled"),
     *("regression", "improvement", "changed", "not comparable"),
+    *("{first} {second}", "{first}; {second}"),
 }
+STORED_BY_EXPERIMENTS = {"fast_kernels": {"Kernels"}, "gemms": {"no kernel"}}
 
 
 def read_yaml(path):
@@ -85,16 +87,17 @@ def extracted(method, source, keywords):
 
 
 def sentences_in_code(source):
+    """Babel gets each call by itself, since it overlooks one that is deep inside another."""
     sentences = set()
-    if "say(" in source:
-        sentences |= extracted("python", source, SAY)
-    if SHOWING.search(source):  # they are renamed, since Babel takes `text[:9]` for a call too
-        sentences |= extracted("python", SHOWING.sub(".show(", source), TITLES)
-    if not sentences:
-        return sentences
-    # Babel joins the two texts of `"a" if c else "b"` into one, which nobody says.
-    nodes = ast.walk(ast.parse(source))
-    return sentences & {node.value for node in nodes if isinstance(node, ast.Constant)}
+    if any(f"{name}(" in source for name in KEYWORDS):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Call) and name_of(node.func) in KEYWORDS:
+                sentences |= extracted("python", ast.unparse(node), KEYWORDS)
+    return sentences
+
+
+def name_of(function):
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
 
 
 def sources():
@@ -129,6 +132,12 @@ def sentences_by_part():
         parts[CORE] |= extracted("jinja2.ext:babel_extract", page.read_text(), {"t": (1,)})
     for stage in experiments.every().values():
         parts[part_of_stage(stage)].add(stage.title)
+    for name, key in SENTENCES_IN_YAML.items():
+        for path in EXPERIMENTS.glob(name):
+            parts[part_of(path)].update(entry[key] for entry in read_yaml(path).values())
+    for folder, words in STORED_BY_EXPERIMENTS.items():
+        if (EXPERIMENTS / folder).is_dir():
+            parts[folder] |= words
     parts[CORE].update(sentences_in_data())
     return {part: sentences - {"{text}"} for part, sentences in parts.items()}
 
@@ -146,7 +155,7 @@ def test_each_sentence_has_its_chinese_in_its_own_folder_or_in_the_core():
 
 
 def test_sentences_are_found_in_code_notebooks_and_pages():
-    code = 'say("A" " b", c=say("C")); lab.table("n", "Title", rows); load.table(levels, "x")'
+    code = 'say("A" " b", c=f(say("C"))); lab.table("n", "Title", rows); load.table(levels, "x")'
     assert sentences_in_code(code) == {"A b", "C", "Title"}
     assert {"Launch command", "The flow"} <= sentences_by_part()[CORE]
 

@@ -82,8 +82,8 @@ class Trace:
             )
         return Check.fact(name, True)
 
-    def paths(self) -> list[Any]:
-        """A `PathTime` for each path, the largest first, with its top kernels."""
+    def paths(self) -> list[PathTime]:
+        """A row for each path, the largest first, with its top kernels."""
         total_ms = sum(self.kernel_ms.values()) or 1
         names_by_path = defaultdict[str, list[str]](list)
         for path, name in sorted(self.kernel_ms, key=lambda key: -self.kernel_ms[key]):
