@@ -91,8 +91,9 @@ def sentences_in_code(source):
     sentences = set()
     if any(f"{name}(" in source for name in KEYWORDS):
         for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Call) and name_of(node.func) in KEYWORDS:
-                sentences |= extracted("python", ast.unparse(node), KEYWORDS)
+            name = name_of(node.func) if isinstance(node, ast.Call) else ""
+            if name in KEYWORDS:
+                sentences |= extracted("python", ast.unparse(node), {name: KEYWORDS[name]})
     return sentences
 
 
@@ -155,7 +156,7 @@ def test_each_sentence_has_its_chinese_in_its_own_folder_or_in_the_core():
 
 
 def test_sentences_are_found_in_code_notebooks_and_pages():
-    code = 'say("A" " b", c=f(say("C"))); lab.table("n", "Title", rows); load.table(levels, "x")'
+    code = 'say("A" " b", c=f(say("C"), trials)); lab.table("n", "Title", rows); load.table(levels, "x")'
     assert sentences_in_code(code) == {"A b", "C", "Title"}
     assert {"Launch command", "The flow"} <= sentences_by_part()[CORE]
 
