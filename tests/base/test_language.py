@@ -156,7 +156,8 @@ def test_each_sentence_has_its_chinese_in_its_own_folder_or_in_the_core():
 
 
 def test_sentences_are_found_in_code_notebooks_and_pages():
-    code = 'say("A" " b", c=f(say("C"), trials)); lab.table("n", "Title", rows); load.table(levels, "x")'
+    code = 'say("A" " b", c=f(say("C"), trials));'
+    code += 'lab.table("n", "Title", rows); load.table(levels, "x")'
     assert sentences_in_code(code) == {"A b", "C", "Title"}
     assert {"Launch command", "The flow"} <= sentences_by_part()[CORE]
 
