@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from urllib.parse import urlsplit
 
 import pytest
@@ -279,6 +280,13 @@ def test_lm_evals_progress_is_printed_and_its_first_error_is_returned(
     assert (tmp_path / "log").read_text().endswith("KeyError: a\n  there\nValueError: b\n")
 
 
+def test_progress_bars_do_not_fill_lm_evals_log(tmp_path):
+    script = "import time, tqdm\nfor _ in tqdm.trange(5, desc='Requesting API'): time.sleep(0.11)"
+    env = harness._environment("http://127.0.0.1:8000", offline=True)
+    assert harness._execute([sys.executable, "-c", script], env, tmp_path / "log") is None
+    assert (tmp_path / "log").read_text().count("Requesting API") == 2  # its start and its end
+
+
 @pytest.fixture
 def sums(tmp_path):
     """A folder in GSM8K's form, with cases of our own."""
@@ -361,8 +369,6 @@ def test_lm_eval_resumes_stores_each_case_and_scores_as_its_own_command(
         "gsm8k scores 0.750 (exact_match,flexible-extract). "
         "Its 95% interval is 0.468 to 0.911, over 12 cases."
     )
-    log = next(lab.run.path.glob("lm-eval/*/lm-eval.log")).read_text()
-    assert log.count("Requesting API") < 9  # of 17 answers, in two attempts
     assert b"very-private" not in b"".join(snapshot(lab.run.path).values())
 
     worse = serve(answer=adds(2))

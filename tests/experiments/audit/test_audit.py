@@ -573,6 +573,7 @@ def test_compare_names_the_check_that_turned(model):
     assert [row["what"] for row in rows if row["verdict"] == "regression"] == ["audit, cache"]
 
 
+@pytest.mark.slow
 def test_the_command_says_its_cost_first_and_replays_a_finding(model, tmp_path):
     server = model(when(lambda asked: asked.cached, empty), thinks="if asked")
     small = ("--lengths", 512, "--streams", 2, "--samples", 2, "--output-tokens", 64)
