@@ -13,8 +13,9 @@ import argparse
 import sys
 
 from dsv4lab import profile
-from dsv4lab.experiments import sweep
-from dsv4lab.experiments.sweep import design, points
+from dsv4lab.experiments.sweep import design
+from dsv4lab.experiments.sweep.questions import Questions
+from dsv4lab.experiments.sweep.running import run_arms
 from dsv4lab.experiments.sweep.series import Series
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, find_run
@@ -34,18 +35,17 @@ SETTINGS = {
 
 def swept(run: Run, seed: int, search: str) -> Series:
     lab = Lab(run, run.profile, "topk_sweep").at({"needle.seed": seed, "topk_sweep.search": search})
-    return sweep.run(lab, design.arms(lab))[0]
+    return run_arms(lab, design.arms(lab))[0]
 
 
 def fill_grid(run: Run, seeds: range) -> None:
     (arm,) = design.arms(Lab(run, run.profile, "topk_sweep"))
     cells = [design.whole_cell(arm.settings, length) for length in arm.settings.lengths]
-    for value, lab in arm.labs.items():
+    for value, point in arm.points.items():
         for seed in seeds:
             print(f"grid: index_topk {value}, seed {seed}", flush=True)
-            points.measure(
-                lab.at({"needle.seed": seed}), points.Point("", value, cells=cells), lambda *_: None
-            )
+            lab = point.lab.at({"needle.seed": seed})
+            list(Questions(cells).ask(lab.target(arm.labels(value), observe=lambda *_: None)))
 
 
 def main() -> int:

@@ -284,7 +284,7 @@ def test_an_edit_makes_another_run_and_never_joins_the_old_one(toy, mine):
 @pytest.mark.needs("sweep")
 def test_a_sweep_has_a_stock_arm_a_patched_one_and_another_release(toy, mine, tmp_path):
     from dsv4lab.experiments import sweep
-    from dsv4lab.experiments.sweep import design, exhibits
+    from dsv4lab.experiments.sweep import exhibits
 
     newer = shutil.copytree(FAKES, tmp_path / "newer")
     metadata = next(newer.glob("*-info/METADATA"))
@@ -299,7 +299,7 @@ def test_a_sweep_has_a_stock_arm_a_patched_one_and_another_release(toy, mine, tm
     grid = {"values": [512], "lengths": [512], "depths": [0], "arms": arms}
     both = written(tmp_path / "both.yaml", yaml.safe_dump({"extends": "toy", "topk_sweep": grid}))
     lab = dsv4lab.open(both, stage="topk_sweep")
-    results = sweep.run(lab, design.arms(lab))
+    results = sweep.measure(lab)
     assert {s.name: (s.engine, s.trials[0]["outcome"]) for s in results} == {
         "stock": ("stock vLLM 0.32.0", "pass"),
         "mine": ("vLLM 0.32.0 + forget.patch", "wrong"),

@@ -15,7 +15,6 @@ from dsv4lab import profile
 from dsv4lab.base import processes
 from dsv4lab.errors import Failed
 from dsv4lab.experiments import needle, sweep
-from dsv4lab.experiments.sweep import design
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import registry
@@ -34,7 +33,7 @@ def undisturbed(loaded):
     needle.grid(lab)
     if loaded.topk_sweep.values:
         lab = Lab(lab.run, loaded, "topk_sweep")
-        sweep.run(lab, design.arms(lab))
+        sweep.measure(lab)
     lab.release()
     trials = answered(lab.run)
     shutil.rmtree(lab.run.path)

@@ -10,16 +10,9 @@ indexer.py say what they mean, and checks.py whether all that was planned was ju
 """
 
 from dsv4lab.experiments.sweep.concluding import conclude
-from dsv4lab.experiments.sweep.design import Arm, arms
+from dsv4lab.experiments.sweep.design import arms
 from dsv4lab.experiments.sweep.exhibits import show, trials
-from dsv4lab.experiments.sweep.running import measure, run_arms
-from dsv4lab.experiments.sweep.series import Series
+from dsv4lab.experiments.sweep.running import measure
 from dsv4lab.experiments.sweep.studies import published
-from dsv4lab.lab import Lab
 
 __all__ = ["arms", "conclude", "measure", "published", "show", "trials"]
-
-
-def run(lab: Lab, design: list[Arm]) -> list[Series]:
-    """Run these arms, one after another."""
-    return run_arms(lab, design)

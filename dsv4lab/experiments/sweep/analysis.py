@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dsv4lab.base.files import Json
-from dsv4lab.conclusion import Conclusion, Sentence, lengths_label, say
+from dsv4lab.conclusion import Sentence, lengths_label, say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.stats import WithinASweep
 from dsv4lab.experiments.sweep.series import Series
@@ -111,7 +111,7 @@ def choose(series: Series, length: int) -> Choice:
         if speed in WINS:
             why = say("the fastest that passes; {verdict}", verdict=IN_WORDS[speed])
             return Choice(fastest, why)
-    if usual == series.own:
+    if usual == series.default:
         return Choice(usual, say("the default, and it passes; {verdict}", verdict=IN_WORDS[speed]))
     return Choice(usual, say("the smallest that passes; {verdict}", verdict=IN_WORDS[speed]))
 
@@ -160,9 +160,3 @@ def timing_table(series: Series) -> Iterator[Json]:
                 verdict = ""
             row = {series.key: value, "target_tokens": length, "phase": phase, **block.row()}
             yield row | {"prefill_tok_s": rate, "verdict": verdict}
-
-
-def conclude(results: list[Series]) -> Conclusion:
-    from dsv4lab.experiments.sweep import concluding
-
-    return concluding.conclude(results)

@@ -39,10 +39,6 @@ class Arm:
     engine: str = ""  # with its patches, where the arms do not all run the profile's own
 
     @property
-    def labs(self) -> dict[str, Lab]:
-        return {value: point.lab for value, point in self.points.items()}
-
-    @property
     def baseline_lab(self) -> Lab:
         return self.points[self.baseline].lab
 

@@ -67,8 +67,8 @@ def correctness_matrix(results: list[Series]) -> Figure | None:
         grid.set_width_ratios(widths)
     for axes, series in zip(panels, results, strict=True):
         labels = {value: value for value in series.values}
-        if series.own in labels:
-            labels[series.own] += "\n(default)"
+        if series.default in labels:
+            labels[series.default] += "\n(default)"
         needle.matrix(axes, labels, series.lengths, series.cells, no_server=series.failures)
         axes.set(ylabel=series.key)
         axes.set_title(series.title or axes.get_title(), fontsize=10)

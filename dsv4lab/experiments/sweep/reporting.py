@@ -29,7 +29,7 @@ def _stored_arms(results: Results) -> list["Series"]:
         values = list(dict.fromkeys(trial["value"] for trial in trials))
         lengths = sorted({trial["target_tokens"] for trial in trials})
         series = Series(arm or "", key, values, lengths)
-        series.own = str(own_values[series.name])
+        series.default = str(own_values[series.name])
         series.trials = list(trials)
         series.timings = [record for record in timings if record.get("arm", "") == series.name]
         arms.append(series)

@@ -72,7 +72,7 @@ class _ArmRun:
             arm.key,
             values=list(arm.points),
             lengths=arm.settings.lengths,
-            own=arm.default,
+            default=arm.default,
             planned=cell_size(arm.settings),
             engine=arm.engine,
         )

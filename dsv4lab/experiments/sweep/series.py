@@ -20,7 +20,7 @@ class Series:
     key: str
     values: list[str]
     lengths: list[int]
-    own: str | None = None  # the value that the model ships with, or the profile's flag
+    default: str | None = None  # the value that the model ships with, or the profile's flag
     planned: int = 1  # the trials of a whole cell
     trials: list[NeedleRecord] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Series:
     def usual(self, length: int) -> str:
         """The value to use where speed gives no reason to choose. Some value must pass."""
         passing = self.passing(length)
-        return self.own if self.own in passing else passing[0]
+        return self.default if self.default in passing else passing[0]
 
     def frontier(self) -> dict[int, str | None]:
         """The smallest value that passes every trial, for each length."""

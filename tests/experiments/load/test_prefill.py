@@ -109,7 +109,6 @@ def test_a_prefill_with_no_answer_is_shown_and_does_not_pass(serve, status, verd
 @pytest.mark.needs("sweep")
 def test_a_sweep_can_time_isolation(lab_for):
     from dsv4lab.experiments import sweep
-    from dsv4lab.experiments.sweep import analysis, design
 
     swept = (
         "key=long-prefill-token-threshold",
@@ -119,5 +118,5 @@ def test_a_sweep_can_time_isolation(lab_for):
         "timing_repeats=1",
     )
     lab = lab_for(*(f"topk_sweep.{each}" for each in swept), "engine.env.FAKE_DELAY_S=0.4")
-    (line,) = analysis.conclude(sweep.run(lab, design.arms(lab))).lines
+    (line,) = sweep.conclude(sweep.measure(lab)).lines
     assert line.startswith("TTFT behind a prefill of 512") and "effective prefill" not in line
