@@ -35,6 +35,20 @@ WRAPPER = '<div class="mathjax_ignore tex2jax_ignore">{}</div>'
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#666666")
 BLUE, RED, GREY = COLOURS[0], COLOURS[4], COLOURS[5]
 MARKERS = "os^DvP"
+# seaborn's "whitegrid", written out, since seaborn takes a second to import
+STYLE: Any = {
+    **dict.fromkeys(("figure.facecolor", "axes.facecolor", "patch.edgecolor"), "white"),
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), ".15"),
+    **dict.fromkeys(("axes.edgecolor", "grid.color"), ".8"),
+    **dict.fromkeys(("axes.grid", "axes.axisbelow", "patch.force_edgecolor"), True),
+    **dict.fromkeys(("xtick.bottom", "xtick.top", "ytick.left", "ytick.right"), False),
+    **{f"axes.spines.{side}": True for side in ("left", "right", "top", "bottom")},
+    "font.family": ["sans-serif"],
+    "font.sans-serif": ["Arial", "DejaVu Sans", "Liberation Sans", "sans-serif"],
+    "grid.linestyle": "-",
+    "lines.solid_capstyle": "round",
+    "text.parse_math": False,
+}
 
 
 def plain(value: Any) -> Any:
@@ -61,9 +75,8 @@ def drawing(draw: Callable[P, Figure | None]) -> Callable[P, Figure | None]:
     @functools.wraps(draw)
     def styled(*args: P.args, **kwargs: P.kwargs) -> Figure | None:
         import matplotlib as mpl
-        import seaborn as sns
 
-        with sns.axes_style("whitegrid"), mpl.rc_context({"text.parse_math": False}):
+        with mpl.rc_context(STYLE):
             return draw(*args, **kwargs)
 
     return styled

@@ -41,7 +41,7 @@ def fill(run: Run, count: int) -> None:
     grid = {"lengths": [128, 160], "depths": [n / 49 for n in range(50)], "repeats": count // 100}
     lab = Lab(run, run.profile, "needle").at({"needle": grid}).target(observe=lambda *_: None)
     lab.backend.endpoint = functools.cache(lambda: Instant(""))
-    trials = needle.grid(lab)
+    trials = needle.asking.ask_planned(lab)
     lab.trials("trials", "Every trial", needle.listing(trials), "depth")
     lab.results.conclude(needle.conclude(trials))
 

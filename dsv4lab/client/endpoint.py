@@ -22,8 +22,6 @@ from dsv4lab.base.typed.values import MAX_SECONDS
 from dsv4lab.client import transport
 from dsv4lab.client.dialect import TEMPLATE, THINKING_ROOM, Attempt, Dialect
 from dsv4lab.client.reply import Reply, error_text
-from dsv4lab.client.transport import is_local as is_local
-from dsv4lab.client.transport import pause_s as pause_s
 from dsv4lab.errors import BadInput, Failed, TooLong, suggest
 from dsv4lab.profile.fields import base_url
 

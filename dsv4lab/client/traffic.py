@@ -31,7 +31,6 @@ from dsv4lab.client import form, stream
 from dsv4lab.client.endpoint import PATHS, Endpoint
 from dsv4lab.client.filler import PHRASES, WORDS
 from dsv4lab.client.latency import TimedRequest
-from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
 from dsv4lab.profile.schema import Workload
@@ -48,7 +47,6 @@ KEPT_PROMPT_CHARS = 4000  # enough to notice an echo
 FEWEST_WORDS = 3  # of a reply that a model may have meant as whole
 OPENING = "\n\nIt was"  # without it, a completion may end at once
 SENTENCE_END = re.compile(r"[.!?。！？]")
-__all__ = ["FlawedReply", "Traffic", "arrivals_s", "flawed_replies", "parse_metrics", "prompts"]
 
 
 class FlawedReply(TypedDict):

@@ -11,7 +11,7 @@ from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json
 from dsv4lab.client import form
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.client.reply import MAX_STORED_CHARS, Reply, arguments_text, masked_for_a_cut
+from dsv4lab.client.reply import MAX_STORED_CHARS, Reply, flaw_in_arguments, masked_for_a_cut
 from dsv4lab.errors import BadInput
 from dsv4lab.frames import to_json
 from dsv4lab.runs.records import Ask
@@ -139,12 +139,9 @@ class Question:
         given = self._text() + EVERY_SCRIPT
         judged = replace(reply, text=STRUCK_THROUGH.sub(r"\1", reply.text))
         flaw = judged.inspected(given, model, copies=True).flaw
-        reply = replace(reply, flaw=None if flaw and self._asked_for(flaw, judged) else flaw)
-        for call in reply.tool_calls:
-            cut = reply.finish_reason == "length"
-            flaw = form.find(arguments_text(call), given, cut=cut, model="weak", copies=True)
-            reply = replace(reply, flaw=reply.flaw or flaw)
-        return reply
+        if not flaw or self._asked_for(flaw, judged):
+            flaw = flaw_in_arguments(reply.tool_calls, given, cut=reply.finish_reason == "length")
+        return replace(reply, flaw=flaw)
 
     def _asked_for(self, flaw: form.Flaw, reply: Reply) -> bool:
         """Whether the question explains this flaw: a stop at once, or repeats that then ended."""

@@ -30,7 +30,7 @@ TOY = (
 def undisturbed(loaded):
     """The trials of a run that nothing happens to, made in this process to save its kernels."""
     lab = Lab(Run.create(loaded), loaded, "needle")
-    needle.grid(lab)
+    needle.asking.ask_planned(lab)
     if loaded.topk_sweep.values:
         lab = Lab(lab.run, loaded, "topk_sweep")
         sweep.measure(lab)

@@ -52,7 +52,7 @@ def page(run, name="index.html"):
 
 
 def needles(lab):
-    trials = needle.grid(lab)
+    trials = needle.asking.ask_planned(lab)
     needle.show(lab, trials)
     lab.results.conclude(needle.conclude(trials))
     lab.release()
@@ -170,7 +170,7 @@ def test_a_stage_whose_server_died_shows_its_trials_its_log_and_where_it_stopped
     first = needle.ask(lab, needle.Trial(512, 0))
     (tmp_path / "trigger").write_text("die")
     with pytest.raises(Failed) as raised:
-        needle.grid(lab)
+        needle.asking.ask_planned(lab)
     lab.results.fail(raised.value)
     said = text(page(lab.run))
     assert "? 1/2" in said and first["key"] in said and "Needles ✗ failed stopped here" in said

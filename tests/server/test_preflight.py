@@ -242,7 +242,7 @@ def test_a_failed_request_shows_its_diagnosis(lab_for, serve, capsys):
     broken = {"status": 500, "content": "HIP out of memory. Tried to allocate 2.00 GiB"}
     server = serve(answer=lambda prompt: broken)
     lab = lab_for("engine.kind=external", f"engine.url={server.url}")
-    needle.grid(lab)
+    needle.asking.ask_planned(lab)
     assert capsys.readouterr().out.count("Cause: out_of_memory") == 1
     kinds = [failure["diagnosis"]["kind"] for failure in lab.run.records.of("failure")]
     assert kinds == ["out_of_memory"] * 4
@@ -255,7 +255,7 @@ def test_failures_of_one_kind_are_listed_as_one_case(lab_for, serve):
 
     server = serve(answer=lambda prompt: {"status": 500, "content": "HIP out of memory."})
     lab = lab_for("engine.kind=external", f"engine.url={server.url}")
-    needle.grid(lab)
+    needle.asking.ask_planned(lab)
     assert [case["times"] for case in negative.unplanned(lab.run)] == [4]
 
 

@@ -110,7 +110,7 @@ def test_one_run_never_stops_another_runs_server(lab_for):
 def test_a_lost_engine_is_recorded_and_restarted(lab_for, tmp_path, fault, outcome):
     lab = lab_for("requests.timeout_s=2", "engine.health_timeout_s=2")
     (tmp_path / "trigger").write_text(fault)
-    trials = needle.grid(lab)
+    trials = needle.asking.ask_planned(lab)
     assert [(t["outcome"], t["attempt"]) for t in trials] == [("pass", 2)] + [("pass", 1)] * 3
     assert lab.run.records.of("needle")[0]["outcome"] == outcome
     assert (len(lab.run.records.of("failure")), len(lab.run.records.of("launch"))) == (1, 2)
@@ -119,7 +119,7 @@ def test_a_lost_engine_is_recorded_and_restarted(lab_for, tmp_path, fault, outco
 def test_restarts_are_bounded(lab_for):
     lab = lab_for("engine.env.FAKE_FAULT=dies_on_needles", "engine.max_restarts=1")
     with pytest.raises(ServerFailed, match="has exited"):
-        needle.grid(lab)
+        needle.asking.ask_planned(lab)
     assert len(lab.run.records.of("launch")) == 2
     assert spawned() == []
 
@@ -135,7 +135,7 @@ def test_restarts_are_bounded(lab_for):
 def test_a_failed_gate_stops_those_after_it(lab_for, serve, answers, detail):
     replies = iter(answers[1:])
     lab = lab_for("engine.kind=external", f"engine.url={serve(answer=lambda _: next(replies)).url}")
-    rows = launch.answer_gates(lab)
+    rows = launch.gating.ask_server(lab)
     assert [row["status"] for row in rows] == ["passed", "failed", "not reached"]
     assert detail in rows[1]["detail"] and not launch.conclude(rows).passed
 

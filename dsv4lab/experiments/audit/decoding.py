@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
+from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.base.files import Json
 from dsv4lab.client import background, logprobs, traffic
 from dsv4lab.client.endpoint import Endpoint
@@ -115,7 +116,7 @@ def read_counters(lab: Lab, when: str) -> Counters:
     """Read and store what the server has counted. `when` names the moment of the audit."""
 
     def read(endpoint: Endpoint) -> Json:
-        metrics = traffic.parse_metrics(endpoint.metrics())
+        metrics = parse_metrics(endpoint.metrics())
         return {
             "outcome": "done",
             "drafted": metrics.get("spec_decode_num_draft_tokens", 0),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.client import traffic
@@ -60,7 +61,7 @@ def ask(lab: Lab, way: Way, item: Needle | Probe, singly: bool = True) -> Canary
         if way.distance is not None and not reply.failure:
             facts |= _place(endpoint, salt, pool_bytes)
         if counts_drafts:
-            metrics = traffic.parse_metrics(endpoint.metrics())
+            metrics = parse_metrics(endpoint.metrics())
             if ACCEPTED in metrics:
                 facts["accepted_drafts"] = int(metrics[ACCEPTED])
         return reply.record("pass" if is_right else "wrong") | facts

@@ -19,7 +19,6 @@ from pathlib import Path
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.experiments.launch import gating
-from dsv4lab.experiments.launch.gating import ask_server as answer_gates
 from dsv4lab.experiments.launch.gating import conclude
 from dsv4lab.experiments.launch.kv_cache import kv_figure, kv_plan
 from dsv4lab.frames import Frame, to_frame
@@ -29,7 +28,6 @@ from dsv4lab.server import launcher, preflight
 from dsv4lab.tools import diagnosis
 
 __all__ = ["conclude", "gates", "kv_figure", "kv_plan", "problems", "published", "startup_figures"]
-__all__ += ["answer_gates"]
 
 
 def problems(profile: Profile) -> Frame:

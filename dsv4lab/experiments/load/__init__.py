@@ -19,13 +19,13 @@ tokens and the level takes 10 s, its `output_throughput` is 16 x 256 / 10 = 409.
 The experiment `rates` sends requests at a rate in place of streams, and uses the same parts.
 """
 
-from collections.abc import Callable
 from operator import itemgetter
 
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion
-from dsv4lab.experiments.load import concluding, measuring, reading
+from dsv4lab.experiments.load import concluding, measuring
 from dsv4lab.experiments.load.concluding import conclude
+from dsv4lab.experiments.load.measuring import level
 from dsv4lab.experiments.load.reading import COLUMNS, SERVER, curves, show, table, workload
 from dsv4lab.experiments.load.records import Level
 from dsv4lab.frames import Frame, to_frame
@@ -34,10 +34,6 @@ from dsv4lab.report.presentation import PUBLISHED
 
 __all__ = ["conclude", "curves", "level", "measure", "show", "table"]
 __all__ += ["COLUMNS", "SERVER", "Level", "published", "workload"]  # for the command and the report
-
-# Untyped, for the callers that hold a level as a plain dict
-level: Callable[..., Json] = measuring.level  # type: ignore[assignment]
-figures: Callable[..., list[Json]] = reading.table_rows
 
 
 def measure(lab: Lab) -> Frame:

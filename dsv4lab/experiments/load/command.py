@@ -16,6 +16,7 @@ from dsv4lab.display import cell_text
 from dsv4lab.errors import BadInput
 
 if TYPE_CHECKING:
+    from dsv4lab.experiments.load import Level
     from dsv4lab.lab import Lab
 
 app = typer.Typer()
@@ -92,13 +93,13 @@ def bench(
                 level = _one_level(lab, rate, requests, as_json)
                 levels = [level]
             conclusion = rates.conclude(levels, loaded) if is_at_a_rate else load.conclude(levels)
-            answer.update(level | conclusion.facts, warnings=conclusion.warnings)
+            answer.update({**level, **conclusion.facts}, warnings=conclusion.warnings)
             return conclusion
 
         answer |= stage.run(loaded, "load", work)
 
 
-def _one_level(lab: Lab, rate: float | None, requests: int | None, as_json: bool) -> Json:
+def _one_level(lab: Lab, rate: float | None, requests: int | None, as_json: bool) -> Level:
     """Measure and show a level. No DataFrame is made: pandas would double the client's memory."""
     from dsv4lab.experiments import load, rates
     from dsv4lab.experiments.load.stage import LoadSettings
@@ -108,8 +109,8 @@ def _one_level(lab: Lab, rate: float | None, requests: int | None, as_json: bool
         level = rates.level(quiet, rate, requests=requests)
     else:
         level = load.level(quiet, LoadSettings.of(lab.profile).streams[0], requests=requests)
-    (row,) = load.figures([level], rates.COLUMNS if rate else load.COLUMNS)
+    (row,) = load.reading.table_rows([level], rates.COLUMNS if rate else load.COLUMNS)
     lab.table("levels", "Levels", [row])
-    lab.table("server", "From the server", load.figures([level], load.SERVER))
+    lab.table("server", "From the server", load.reading.table_rows([level], load.SERVER))
     tell(as_json, *(f"{name:22}{cell_text(name, value)}" for name, value in row.items()))
     return level

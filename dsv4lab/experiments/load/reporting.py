@@ -14,14 +14,14 @@ from dsv4lab.runs.results import Results
 def _stored_levels(levels: list[Any]) -> Exhibit:
     from dsv4lab.experiments import load
 
-    rows = load.figures(levels, load.COLUMNS)
+    rows = load.reading.table_rows(levels, load.COLUMNS)
     return exhibits.table("stored-load", say("Levels that were stored"), rows)
 
 
 def _stored_rates(levels: list[Any]) -> Exhibit:
     from dsv4lab.experiments import load, rates
 
-    rows = load.figures(levels, rates.COLUMNS)
+    rows = load.reading.table_rows(levels, rates.COLUMNS)
     return exhibits.table("stored-rate", say("Levels that were stored"), rows)
 
 

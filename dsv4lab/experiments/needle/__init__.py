@@ -27,7 +27,6 @@ To follow a trial, read these files in turn:
 
 from dsv4lab.experiments.needle import asking
 from dsv4lab.experiments.needle.asking import answered, ask
-from dsv4lab.experiments.needle.asking import ask_planned as grid
 from dsv4lab.experiments.needle.concluding import cached_pairs, caveats, conclude
 from dsv4lab.experiments.needle.judging import inspected, judge, names_a_key, near_miss, quoted
 from dsv4lab.experiments.needle.prompting import check_lengths, filler_of, fitting, prompt, task_of
@@ -51,7 +50,6 @@ __all__ += ["answered", "check_lengths", "filler_of", "fitting", "task_of"]
 __all__ += ["inspected", "judge", "names_a_key", "near_miss", "quoted"]
 __all__ += ["cached_pairs", "caveats", "listing", "matrix", "matrix_size", "place_of"]
 __all__ += ["verdicts", "workload"]
-__all__ += ["grid"]
 
 
 def measure(lab: Lab, wording: Wording = SHIPPED) -> Frame:

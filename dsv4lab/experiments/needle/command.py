@@ -38,7 +38,8 @@ def needle(
 ) -> None:
     """Hide keys in long prompts and ask for them back. Exits 0 only if every trial passes."""
     from dsv4lab.experiments import needle as needles
-    from dsv4lab.experiments import stats
+    from dsv4lab.experiments.needle.reading import pass_rates
+    from dsv4lab.experiments.needle.asking import ask_planned
     from dsv4lab.experiments.needle.stage import NeedleSettings
     from dsv4lab.lab import Lab
 
@@ -61,11 +62,11 @@ def needle(
         needles.filler_of(settings, 0)  # a mistake is reported before a run is made
 
         def work(lab: Lab) -> Conclusion:
-            trials = needles.grid(lab)
+            trials = ask_planned(lab)
             needles.show(lab, trials)
             print(f"Heatmap: {lab.results.folder / 'figure-heatmap.png'}")
             answer["trials"] = trials
-            answer["cells"] = to_rows(stats.rates(trials, by=["target_tokens", "depth"]))
+            answer["cells"] = pass_rates(trials, "target_tokens", "depth")
             return needles.conclude(trials)
 
         check_limit = functools.partial(needles.check_lengths, settings.lengths)

@@ -132,7 +132,6 @@ def _put_under_load(lab: Lab, demands: Demands, turn: int, start: str) -> Ending
     # With this label, no level of an earlier visit is reused.
     lab = lab.target(labels={"visit": len(lab.run.records.of("visit"))})
     measuring.warm_up(lab, demands.streams)
-    level: Any
     if demands.rate:
         level = rates.level(lab, demands.rate, turn)
     else:

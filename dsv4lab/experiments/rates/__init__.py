@@ -15,7 +15,6 @@ targets.py decides whether it met the targets.
 import functools
 import math
 from operator import itemgetter
-from typing import Any
 
 from dsv4lab.base.files import Json
 from dsv4lab.client import traffic
@@ -40,7 +39,7 @@ CLOSE = 1.1  # a search ends when the rate that misses is within this factor of 
 def measure(lab: Lab) -> Frame:
     """Measure the profile's rates, and search if it says so. Earlier rates are in the frame too."""
     settings = LoadSettings.of(lab.profile)
-    planned: list[Any] = []
+    planned = []
     for repeat in range(settings.repeats):
         for rate in settings.rates:
             planned.append(level(lab, rate, repeat, warm=True))
@@ -52,19 +51,18 @@ def measure(lab: Lab) -> Frame:
 
 def level(
     lab: Lab, rate: float, repeat: int = 0, requests: int | None = None, warm: bool = False
-) -> Json:
+) -> Level:
     """Measure one rate. Within a run, the same rate and repeat has the same arrivals."""
     question = _question(lab, rate, repeat, requests)
     seed = (lab.run.seed, repeat)
     plan_s = traffic.arrivals_s(rate, question["num_prompts"], question["arrivals"], seed)
     warm_up = functools.partial(measuring.warm_up, lab, WARM_UP_STREAMS) if warm else None
-    measured = measuring.measure_level(
+    return measuring.measure_level(
         lab, "rate", question, line=concluding.describe, plan_s=plan_s, prepare=warm_up
     )
-    return dict(measured)
 
 
-def search(lab: Lab) -> list[Any]:
+def search(lab: Lab) -> list[Level]:
     """Double or halve the rate until one meets the targets and one misses them. Then close in."""
     settings = LoadSettings.of(lab.profile)
     rate = settings.rates[0] if settings.rates else 1.0
@@ -72,7 +70,7 @@ def search(lab: Lab) -> list[Any]:
     lowest_missed = math.inf
     levels: list[Level] = []
     while len(levels) < MOST_LEVELS and lowest_missed > CLOSE * highest_met:
-        measured: Any = level(lab, rate, warm=True)
+        measured = level(lab, rate, warm=True)
         levels.append(measured)
         if targets.is_faulty(measured):
             break  # the search cannot pass now, and a low rate takes minutes
@@ -86,7 +84,7 @@ def search(lab: Lab) -> list[Any]:
     return levels
 
 
-def highest(levels: Rows, profile: Profile) -> Any:
+def highest(levels: Rows, profile: Profile) -> Level | None:
     """The level of the highest rate that met the targets, with no miss at or below it."""
     return targets.highest_met(to_rows(levels), LoadSettings.of(profile))
 

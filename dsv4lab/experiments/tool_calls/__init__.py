@@ -24,7 +24,6 @@ from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.experiments.tool_calls import asking
 from dsv4lab.experiments.tool_calls.asking import ask, messages_of
-from dsv4lab.experiments.tool_calls.asking import ask_planned as own_suites
 from dsv4lab.experiments.tool_calls.concluding import conclude
 from dsv4lab.experiments.tool_calls.conditions import Condition
 from dsv4lab.experiments.tool_calls.reading import rates, rates_figure, show, verdicts
@@ -35,7 +34,6 @@ from dsv4lab.report.presentation import PUBLISHED
 __all__ = ["Condition", "ask", "conclude", "measure", "messages_of", "rates", "show"]
 # For the report and for `compare`
 __all__ += ["published", "rates_figure", "verdicts"]
-__all__ += ["own_suites"]
 
 
 def measure(lab: Lab) -> Frame:

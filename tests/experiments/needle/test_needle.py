@@ -281,3 +281,11 @@ def test_the_heatmap_shades_each_cell_and_has_the_start_of_the_prompt_at_the_top
     assert [text.get_text().split()[0] for text in axes.texts] == ["✓", "✗", "1", "not"]
     assert [label.get_text() for label in axes.get_yticklabels()] == ["0%", "100%"]
     assert axes.yaxis_inverted()
+
+
+def test_one_needle_imports_no_library_that_it_does_not_need(serve, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    done = cli("needle", "--url", serve().url, "--lengths", "1K", "--depths", 0)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "httpx2" in imported
+    assert not imported & {"aiohttp", "openai", "pandas", "scipy", "seaborn"}
