@@ -11,7 +11,7 @@ from dsv4lab import display, experiments, workspace
 from dsv4lab import profile as profiles
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.base.processes import ProcessId
+from dsv4lab.base.process_id import ProcessId
 from dsv4lab.base.typed.values import BOOLEANS
 from dsv4lab.errors import BadInput, suggest
 from dsv4lab.experiments import Experiment

@@ -9,7 +9,7 @@ import os
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import yaml
 
@@ -205,15 +205,3 @@ def digest(*values: object) -> str:
     """A short name for JSON-like values, the same in every process."""
     text = json.dumps(values, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-if TYPE_CHECKING:
-    from dsv4lab.base.folders import checksums as checksums
-    from dsv4lab.base.folders import copy_into as copy_into
-    from dsv4lab.base.folders import require_ours as require_ours
-else:
-
-    def __getattr__(name):
-        if name not in ("checksums", "copy_into", "require_ours"):
-            raise AttributeError(name)
-        return getattr(__import__("dsv4lab.base.folders").base.folders, name)

@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TypeVar, cast
 from urllib.parse import quote, unquote
 
 from dsv4lab.base import credentials, files
@@ -217,16 +217,3 @@ def mask_file(path: Path, known: list[str]) -> None:
                 with path.open("r+b") as writer:
                     writer.seek(log.tell() - len(block))
                     writer.write(covered(text, spans, stars).encode(errors="surrogateescape"))
-
-
-if TYPE_CHECKING:
-    from dsv4lab.base.publishing import Scrubber as Scrubber
-    from dsv4lab.base.publishing import refuse as refuse
-    from dsv4lab.base.publishing import require_clean as require_clean
-    from dsv4lab.base.publishing import suspects as suspects
-else:
-
-    def __getattr__(name):
-        if name not in ("Scrubber", "refuse", "require_clean", "suspects"):
-            raise AttributeError(name)
-        return getattr(__import__("dsv4lab.base.publishing").base.publishing, name)

@@ -20,8 +20,7 @@ from typing import Any
 import psutil
 
 from dsv4lab.base import files
-from dsv4lab.base.process_id import ProcessId as ProcessId
-from dsv4lab.base.process_id import is_running
+from dsv4lab.base.process_id import ProcessId, is_running
 from dsv4lab.workspace import NO_TELEMETRY
 
 MARK = "DSV4LAB_SERVER"

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from dsv4lab.base import files, overlay
+from dsv4lab.base import files, folders, overlay
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.patches import tables
@@ -26,12 +26,12 @@ def build(survey: Survey, out: Path) -> overlay.Built:
         raise BadInput("The engine is in an image. Its launch mounts the patches, with no overlay.")
     if any(overlay.overlaps(out, root) for root in survey.install.roots.values()):
         raise BadInput(f"{out} overlaps the installed packages. Choose another folder.")
-    files.require_ours(out, overlay.MANIFEST, "an overlay")
+    folders.require_ours(out, overlay.MANIFEST, "an overlay")
     _require_compiling(survey)
 
     rows = patched_files(survey)
     diffs = {f"diffs/{row['path']}.diff": row["diff"].encode() for row in rows}
-    real = survey.files | diffs | {"SHA256SUMS": files.checksums(sorted(survey.files.items()))}
+    real = survey.files | diffs | {"SHA256SUMS": folders.checksums(sorted(survey.files.items()))}
     if not (out / overlay.MANIFEST).exists():  # so that a build that was cut short is still ours
         files.write_json(out / overlay.MANIFEST, {"files": []})
     built = overlay.build(out, _links(survey), real)

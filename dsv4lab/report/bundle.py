@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from dsv4lab import experiments
-from dsv4lab.base import files, privacy
+from dsv4lab.base import files, folders, privacy, publishing
 from dsv4lab.base.files import Json, expand
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.errors import BadInput
 from dsv4lab.report import (
     bundle_settings,
@@ -32,13 +32,13 @@ def write(run: Run, out: Path) -> Path:
     if published.is_study(run):
         raise BadInput(f"{run.name} was not measured here, so there is nothing to repeat.")
     out = expand(out).absolute()
-    files.require_ours(out, None, "a bundle")
+    folders.require_ours(out, None, "a bundle")
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "bundle")
         draft.mkdir()
         for missing in _fill(run, draft):
             print(f"Warning: {missing}")
-        privacy.require_clean(draft, "The bundle", Choice.stored().allow)
+        publishing.require_clean(draft, "The bundle", Choice.stored().allow)
         with files.writing(out):
             out.mkdir(parents=True, exist_ok=True)
             for path in draft.iterdir():
@@ -67,7 +67,7 @@ def _fill(run: Run, out: Path) -> list[str]:
     site.build(out / "reports", [copy, *studies], front_pages=[])
     listed = [path for path in sorted(out.rglob("[!.]*")) if path.is_file()]
     contents = ((str(path.relative_to(out)), path.read_bytes()) for path in listed)
-    files.write(out / "SHA256SUMS", files.checksums(contents))
+    files.write(out / "SHA256SUMS", folders.checksums(contents))
     return portable.missing
 
 

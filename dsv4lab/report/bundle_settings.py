@@ -9,7 +9,7 @@ import yaml
 
 from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json, expand, section
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.base.typed import values
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import Profile, change, holders, launch_paths, placed_arms, schema, value

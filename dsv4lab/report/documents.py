@@ -14,7 +14,7 @@ import nh3
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.errors import BadInput
 from dsv4lab.runs import Run
 from dsv4lab.tools.diagnosis import logs

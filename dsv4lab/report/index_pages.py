@@ -8,7 +8,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from dsv4lab.base import files
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.report import pages, statuses
 from dsv4lab.report.views import RunSummary, Title
 from dsv4lab.runs import Run

@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.report import documents, exhibits, failures, pages
 from dsv4lab.report.views import Exhibit, RunSummary, StageView
 from dsv4lab.runs import Run

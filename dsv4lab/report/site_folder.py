@@ -14,7 +14,7 @@ from typing import cast
 from filelock import FileLock
 
 from dsv4lab import experiments, workspace
-from dsv4lab.base import files, privacy
+from dsv4lab.base import files, folders, publishing
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import REPORT
@@ -31,7 +31,7 @@ DAMAGE = (BadInput, OSError, LookupError, TypeError, ValueError, AttributeError)
 
 
 def require_ours(out: Path) -> None:
-    files.require_ours(out, MARK, "a report", ignore=["CNAME"])
+    folders.require_ours(out, MARK, "a report", ignore=["CNAME"])
 
 
 def write(
@@ -63,7 +63,7 @@ def write(
             except DAMAGE as error:  # one run never hides the rest
                 problems.append(f"{run.name} is damaged: {type(error).__name__}: {error}")
         with_cards = index_pages.write(draft, summaries, problems, front_pages, named)
-        privacy.require_clean(draft, "The site", choice.allow)
+        publishing.require_clean(draft, "The site", choice.allow)
         _move_in(draft, out, {run["name"] for run in summaries})
         cards_first = dict.fromkeys(run["name"] for run in with_cards + summaries)
         files.write(out / onefile.NAME, onefile.of(out, list(cards_first)))
@@ -139,4 +139,4 @@ def _move_in(draft: Path, out: Path, run_names: set[str]) -> None:
                 shutil.rmtree(folder)
         for language in pages.PAGES:
             shutil.rmtree(out / index_pages.images_folder(language), ignore_errors=True)
-    files.copy_into(draft, out)
+    folders.copy_into(draft, out)

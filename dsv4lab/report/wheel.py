@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dsv4lab import experiments, workspace
 from dsv4lab.base import files
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.report import published
 
 # A checkout's notebooks/ may also hold the user's own, which are not ours to pass on.

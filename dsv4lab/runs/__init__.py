@@ -15,9 +15,9 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from dsv4lab import experiments, profile, workspace
-from dsv4lab.base import files, privacy
+from dsv4lab.base import files, privacy, publishing
 from dsv4lab.base.files import Json, expand
-from dsv4lab.base.processes import ProcessId
+from dsv4lab.base.process_id import ProcessId
 from dsv4lab.errors import BadInput, Failed, suggest
 from dsv4lab.frames import Frame
 from dsv4lab.profile import Profile
@@ -120,9 +120,9 @@ class Run:
     def records(self) -> Records:
         return Records(self.path / "records.jsonl", self.listener)
 
-    def scrubber(self) -> privacy.Scrubber:
+    def scrubber(self) -> publishing.Scrubber:
         """What makes this run's text fit to publish, also if it is from another machine."""
-        return privacy.Scrubber(self.path, self.profile.model.id)
+        return publishing.Scrubber(self.path, self.profile.model.id)
 
     def frame(self, kind: str | None = None, stage: str | None = None) -> Frame:
         """The last attempt at each request, one a row. A setting that was varied is a column."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from dsv4lab.base import files, processes
+from dsv4lab.base.process_id import ProcessId
 from dsv4lab.base.progress import Progress
 from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed, Stopped
@@ -91,7 +92,7 @@ def obtain(
 
 def _users(run: Run) -> list[User]:
     """This process, and the batch that it works for. A server stays up while one of them lives."""
-    users = [User(run.key, processes.ProcessId.of())]
+    users = [User(run.key, ProcessId.of())]
     if runner := run.runner():
         users.append(User(run.key, runner, batch=True))
     return users
@@ -152,7 +153,7 @@ def _spawn(
     # Its own session and a file for output let it outlive the notebook that started it.
     with log.open("ab") as output:
         process = processes.start(argv, env=env, cwd=server.folder, stdout=output, stderr=output)
-    server.leader = processes.ProcessId.of(process.pid)
+    server.leader = ProcessId.of(process.pid)
     return server, process
 
 

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 
 from dsv4lab import workspace
 from dsv4lab.base import files, privacy, processes
-from dsv4lab.base.processes import ProcessId
+from dsv4lab.base.process_id import ProcessId
 from dsv4lab.errors import BadInput
 
 DIGEST_KEY = "fingerprint"  # in an entry's file, which other releases of the workbench read too

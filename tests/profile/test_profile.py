@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab import profile, workspace
-from dsv4lab.base import files
+from dsv4lab.base import files, folders
 from dsv4lab.base.typed import commas, values
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.server import launch, preflight, weights
@@ -307,15 +307,15 @@ def test_a_disk_that_cannot_be_written_is_explained(number, cure, tmp_path, monk
 
 def test_only_an_empty_or_marked_folder_is_ours(tmp_path):
     folder = tmp_path / "site"
-    files.require_ours(folder, None, "a bundle")
+    folders.require_ours(folder, None, "a bundle")
     for name in (".git", "CNAME"):
         files.write(folder / name, "")
-    files.require_ours(folder, ".mark", "a report", ignore=["CNAME"])
+    folders.require_ours(folder, ".mark", "a report", ignore=["CNAME"])
     for path, marker in ((folder, ".mark"), (folder, None), (folder / "CNAME", ".mark")):
         with pytest.raises(BadInput, match="Choose"):
-            files.require_ours(path, marker, "a report")
+            folders.require_ours(path, marker, "a report")
     (folder / ".mark").touch()
-    files.require_ours(folder, ".mark", "a report")
+    folders.require_ours(folder, ".mark", "a report")
 
 
 ONE_NUMBER = ["262,144", "8,192", "32,768", "65,536", "1,500", "163,840", "128,000", "1,048,576"]

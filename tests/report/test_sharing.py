@@ -15,7 +15,7 @@ from helpers import ROOT, answered, cli, cli_json, sets, snapshot, spare_port, w
 from uv import find_uv_bin
 
 from dsv4lab import profile
-from dsv4lab.base import files, processes
+from dsv4lab.base import files, folders, processes
 from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput
 from dsv4lab.lab import Lab
@@ -198,7 +198,7 @@ def test_a_bundle_with_a_pack_and_a_patch_replays_where_nothing_is_installed(toy
     service = {"image": "vllm:v0.32.0", "volumes": [f"./patches/packed.py:{target}"]}
     held = {"patches/packed.py": b"print('from the pack')\n"}
     held["compose.yaml"] = json.dumps({"services": {"inference": service}}).encode()
-    for name, content in (held | {"SHA256SUMS": files.checksums(held.items())}).items():
+    for name, content in (held | {"SHA256SUMS": folders.checksums(held.items())}).items():
         files.write(tmp_path / "pack" / name, content)
     files.write(
         tmp_path / "mine.diff",

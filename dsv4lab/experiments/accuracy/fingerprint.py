@@ -11,7 +11,7 @@ from typing import cast, get_args
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.client import background, logprobs, prompts
 from dsv4lab.client.endpoint import Endpoint
 from dsv4lab.client.reply import REFUSED, server_fault

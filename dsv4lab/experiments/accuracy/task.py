@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from dsv4lab import workspace
-from dsv4lab.base import files
+from dsv4lab.base import files, folders
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import clip
 from dsv4lab.errors import BadInput, Failed, suggest
@@ -53,7 +53,7 @@ class Task:
     def content(self) -> str:
         """A name that changes when the task's own files do."""
         paths = [*self.sources, *(path for paths in self.data.values() for path in paths)]
-        return files.digest(files.checksums(("", path.read_bytes()) for path in paths))
+        return files.digest(folders.checksums(("", path.read_bytes()) for path in paths))
 
     def argument(self, folder: Path) -> str:
         """What --tasks takes. With data of one's own, it is a file that includes the task's."""

@@ -18,7 +18,7 @@ from urllib.parse import unquote
 
 from pydantic import Field
 
-from dsv4lab.base import files, privacy
+from dsv4lab.base import files, publishing
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput
 from dsv4lab.report import index_pages, onefile, views
@@ -87,7 +87,7 @@ def read(path: Path) -> Article:
 
     private = comments.find(text, str(path))
     prose = comments.blanked(text, private)
-    privacy.refuse(privacy.suspects(prose, str(path), choice.allow, wary=True), "The article")
+    publishing.refuse(publishing.suspects(prose, str(path), choice.allow, wary=True), "The article")
 
     sources = {}
     for alias, name in head.runs.items():

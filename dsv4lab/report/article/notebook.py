@@ -8,7 +8,7 @@ import nh3
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.base.privacy import Scrubber
+from dsv4lab.base.publishing import Scrubber
 from dsv4lab.errors import BadInput
 from dsv4lab.report import documents
 from dsv4lab.report.article import comments

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from dsv4lab.base import files, privacy
+from dsv4lab.base import files, folders, publishing
 from dsv4lab.base.files import expand
 from dsv4lab.errors import BadInput
 from dsv4lab.report import article, pages, site
@@ -23,20 +23,20 @@ def write(paths: list[Path], out: Path) -> dict[str, list[Path]]:
         raise BadInput("A site has one front page in each language, and two of these share theirs.")
     if any(expand(path).resolve().is_relative_to(out.resolve()) for path in paths):
         raise BadInput(f"The article itself lies in {out}. Choose another folder with --out.")
-    files.require_ours(out, MARK, "an article")
+    folders.require_ours(out, MARK, "an article")
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
         for each in articles:
             _write_one_file(each, draft)
             _write_markdown(each, draft)
-        privacy.require_clean(draft, "The article", Choice.stored().allow)
+        publishing.require_clean(draft, "The article", Choice.stored().allow)
         files.write(out / MARK, "")
         runs = [run for each in articles for run, _ in each.runs]
         index = site.build(out / "site", runs, [each.as_front_page() for each in articles])
         for language in pages.PAGES:  # what was withdrawn must not stay to be uploaded
             shutil.rmtree(_markdown_path(out, language).parent, ignore_errors=True)
             _one_file_path(out, language).unlink(missing_ok=True)
-        files.copy_into(draft, out)
+        folders.copy_into(draft, out)
     return {
         "Site": [index],
         "One file": [_one_file_path(out, each.language) for each in articles],

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from dsv4lab.base import files, overlay
+from dsv4lab.base import files, folders, overlay
 from dsv4lab.base.files import Json
 from dsv4lab.profile import secret_flags
 from dsv4lab.tools.deploy.caddy import READY_PORT as READY_PORT
@@ -102,13 +102,13 @@ def assemble(name: str, inference: Inference, readiness: Readiness, proxy: Proxy
     # Compose would take a single dollar sign for one of its own variables.
     literal = files.map_text(compose, lambda text: DOLLAR.sub("$$", text))
     contents["compose.yaml"] = yaml.safe_dump(literal, sort_keys=False).encode()
-    contents[CHECKSUMS] = files.checksums(sorted(contents.items()))
+    contents[CHECKSUMS] = folders.checksums(sorted(contents.items()))
     return Stack(contents, port)
 
 
 def write(stack: Stack, out: Path) -> None:
     """Write the files to `out`, and remove the patches that only an earlier stack had."""
-    files.require_ours(out, "clear_offload.py", "a stack")
+    folders.require_ours(out, "clear_offload.py", "a stack")
     for name in _written_before(out) - stack.files.keys():
         if name.startswith("patches/") and ".." not in name:
             (out / name).unlink(missing_ok=True)

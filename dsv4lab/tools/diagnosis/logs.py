@@ -43,9 +43,6 @@ WARNING = re.compile(
 )
 
 
-decoded = files.as_text
-
-
 def uncoloured(text: str) -> str:
     return COLOUR.sub("", text) if "\x1b" in text else text
 
