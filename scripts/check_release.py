@@ -29,7 +29,7 @@ from dsv4lab.base import files, processes
 from dsv4lab.base.files import Json
 from dsv4lab.errors import LabError
 from dsv4lab.patches import Install, catalogue, status
-from dsv4lab.server import engines, fitting, patching, preflight
+from dsv4lab.server import engines, fitting, patching
 from dsv4lab.server.weights import canary
 from dsv4lab.tools import kv_plan
 
@@ -171,7 +171,7 @@ def check_flags(result: Result, install: Install, real: list[str]) -> None:
     long = {flag[2:].replace("_", "-") for flag in real if flag.startswith("--")}
     long = {flag.removeprefix("no-") for flag in long} - {"help"}
     short = {flag.lstrip("-") for flag in real if not flag.startswith("--")} - {"h"}
-    known = preflight.engine.known_flags(install)
+    known = patching.known_flags(install)
     unknown = (long | {profile.flags.spelt(flag) for flag in short}) - known
     if unknown:
         result.problems.append(f"the preflight would refuse: {', '.join(sorted(unknown))}")

@@ -4,14 +4,16 @@ import functools
 
 from dsv4lab import workspace
 from dsv4lab.profile.schema import Engine
-from dsv4lab.server import engines
+from dsv4lab.server import engines, installing
 
 CACHE = workspace.cache()
 
 
 def unpacked(requirement):
     """A folder like site-packages that holds this one release."""
-    return engines.unpacked(requirement, "--python-platform", "x86_64-manylinux_2_35", cache=CACHE)
+    return installing.unpacked(
+        requirement, "--python-platform", "x86_64-manylinux_2_35", cache=CACHE
+    )
 
 
 @functools.cache

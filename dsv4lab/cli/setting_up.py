@@ -53,12 +53,13 @@ def stack(
     """Write a Docker Compose deployment of the profile, behind Caddy."""
     from dsv4lab import profile
     from dsv4lab.server import fitting, patching, preflight
+    from dsv4lab.server import stack as stacks
     from dsv4lab.tools import deploy
 
     caddyfile = deploy.caddyfile(domain, allow, allow_everyone)
     image = patching.in_image(profile.load(name, settings))
     loaded = fitting.load(name, settings, image.version if image else None)
-    made = deploy.make(loaded, domain, caddyfile)
+    made = stacks.make(loaded, domain, caddyfile)
     warnings = preflight.require_deployable(loaded, made, force)
     deploy.write(made, expand(out))
     for warning in warnings:

@@ -13,7 +13,7 @@ from dsv4lab.pipeline.resuming import to_resume as to_resume
 from dsv4lab.profile import Profile
 from dsv4lab.runs import Run, StageState
 from dsv4lab.runs.results import Results
-from dsv4lab.server import engines, preflight, provenance, registry
+from dsv4lab.server import engines, pinning, preflight, registry
 
 NOT_PASSED = ("failed", "not judged")
 LOST = ("unknown", "not_generating", "worker_lost")
@@ -97,7 +97,7 @@ def execute(run: Run, only: Sequence[str] = ()) -> list[StageState]:
     with run.claimed():
         try:
             engines.ensure(run.profile.engine)
-            provenance.pin(run)
+            pinning.pin(run)
             run.records.recover_spilled()
             left = _left_to_do(run, only)
             _list_those_done(run, names, left)

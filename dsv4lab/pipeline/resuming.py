@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import Settings, change
 from dsv4lab.runs import Run, every_run, find_run, run_folder, study_runs
-from dsv4lab.server import fitting, provenance
+from dsv4lab.server import fitting, launcher
 
 
 def to_resume(names: Sequence[str], settings: Settings) -> list[Run]:
@@ -36,13 +36,13 @@ def _on_todays_server(run: Run) -> Run:
     first = info.get("replaces", run.name)
     others = [other for other in every_run(run.profile.name) if other.name != run.name]
     family = [other for other in others if other.read().get("replaces", other.name) == first]
-    how = provenance.server_changed(run, run.profile)
+    how = launcher.load(run.profile).changed_since(run)
     if not how and run.records.of():
         return run
     if how:
         print(f"The run {run.name} measured another server: {how}. Its answers are not reused.")
     for other in reversed(family):
-        if other.records.of() and not provenance.server_changed(other, run.profile):
+        if other.records.of() and not launcher.load(run.profile).changed_since(other):
             return other.adopt(run.profile)
     if not how:
         return run

@@ -22,7 +22,7 @@ from dsv4lab.report import (
 )
 from dsv4lab.report.choice import Choice
 from dsv4lab.runs import Run
-from dsv4lab.server import engines, environment, launcher, provenance, snapshot
+from dsv4lab.server import engines, environment, launcher, pinning, snapshot
 
 ENV_REPORT = "env_report.txt"
 
@@ -147,7 +147,7 @@ def _environment(run: Run) -> str:
     variables = privacy.mask_variables(snapshot.variables(run) | profile.engine.env)
     lines = ["As the run noted it:"]
     lines += [f"{name:24}  {value}" for name, value in (machine | variables).items() if value]
-    if provenance.machine(profile) and not provenance.moved(run, profile):
+    if pinning.machine(profile) and not pinning.moved(run, profile):
         python = engines.find(profile.engine)
         report = environment.collect(python, profile.study, image=engines.in_image(profile))
         lines += ["", "The machine when the bundle was made, with the same hardware and versions:"]

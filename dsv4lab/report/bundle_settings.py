@@ -16,7 +16,7 @@ from dsv4lab.profile import Profile, change, holders, launch_paths, placed_arms,
 from dsv4lab.profile.sections import Mark
 from dsv4lab.report import presentation, reproduction
 from dsv4lab.runs import Run
-from dsv4lab.server import launcher, patching, provenance, snapshot
+from dsv4lab.server import launcher, own_patches, patching, snapshot
 
 MAX_COPIED_BYTES = 256 << 20  # of what one setting names
 ABSOLUTE = ("/", "~/")  # how such a path starts
@@ -144,7 +144,7 @@ def _settings(run: Run) -> Json:
 
 def _copied_patches(run: Run, profile: Profile) -> list[str]:
     """What stands for a profile's patches.files in the bundle. Empty if the run kept no copy."""
-    kept = provenance.kept_patches(run, profile)
+    kept = own_patches.kept_folder(run, profile)
     return [f"runs/{run.name}/patches/{kept.name}"] if kept else []
 
 

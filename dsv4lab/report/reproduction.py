@@ -13,7 +13,7 @@ from dsv4lab.profile.sections import ANY_NAME, Mark
 from dsv4lab.report import presentation
 from dsv4lab.runs import Run
 from dsv4lab.runs.results import Results
-from dsv4lab.server import provenance, snapshot
+from dsv4lab.server import own_patches, snapshot
 from dsv4lab.verdicts import SKIPPED
 
 # The stages that prepare a server. Their conclusions say what it was made of.
@@ -45,7 +45,7 @@ def overlay(run: Run) -> list[Json] | None:
     built = Results(run, PATCHES_STAGE).fact("files")
     if built is not None:
         return list(built)
-    return provenance.kept_overlay(run) or snapshot.rebuilt(run)
+    return own_patches.kept_overlay(run) or snapshot.rebuilt(run)
 
 
 def unskipped_stages(run: Run) -> list[str]:

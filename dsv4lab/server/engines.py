@@ -224,14 +224,3 @@ def gpu_memory(engine: Engine) -> list[tuple[int, int]]:
 
     cards = its_gpus(engine, machine_gpus.in_use())
     return [(c.used_bytes, c.total_bytes) for c in cards if c.used_bytes and c.total_bytes]
-
-
-# Former names
-LOCKS = installing.LOCKS
-home = installing.home
-install = installing.install
-unpacked = installing.unpacked
-
-
-def in_container(engine: Engine) -> bool:
-    return engine.launcher == "compose"

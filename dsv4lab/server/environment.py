@@ -212,8 +212,3 @@ def _checks(report: Json) -> list[Check]:
         why = say("The engine is built for ROCm, and neither it nor any tool sees a GPU.")
         checks.append(Check.not_made(say("the GPU"), why))
     return checks
-
-
-# Former names
-find_gpus = gpus.find
-packages = interpreter.of

@@ -1,7 +1,6 @@
 """Adjusts a profile to the installed vLLM, and to the canary when that is its model."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
@@ -40,19 +39,3 @@ def to_release(profile: Profile, version: Version | None = None) -> Profile:
         if release.flags and Version(version.base_version) >= Version(release.since):
             profile = profiles.change(profile, {"engine.flags": release.flags})
     return profile
-
-
-# Former names
-if TYPE_CHECKING:
-    from dsv4lab.server.canary_fitting import canary_can_speculate as canary_can_speculate
-    from dsv4lab.server.canary_fitting import canary_engine as canary_engine
-    from dsv4lab.server.canary_fitting import left_out as left_out
-    from dsv4lab.server.canary_fitting import with_drafter as with_drafter
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in ("canary_can_speculate", "canary_engine", "left_out", "with_drafter"):
-            raise AttributeError(name)
-        from dsv4lab.server import canary_fitting
-
-        return getattr(canary_fitting, name)

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from dsv4lab.server.failures import ServerFailed
     from dsv4lab.server.launcher.base import Connection
     from dsv4lab.server.starting import Starter
-    from dsv4lab.tools.diagnosis import Diagnosis
 
 # The sections of a profile that say how a server is run and asked.
 SECTIONS = ("model", "engine", "patches", "stack", "requests")
@@ -226,16 +225,3 @@ class Server:
 
 def _id_of_a_loss(record: Request) -> str:
     return f"after {record['id']} {record['attempt']}"
-
-
-# Former names
-
-
-def capture(error: ServerFailed) -> Failure:
-    return error.record()
-
-
-def failure(what: str, diagnosis: Diagnosis, log: Path | None = None) -> Failure:
-    from dsv4lab.server import failures
-
-    return failures.failure(what, diagnosis, log)

@@ -178,19 +178,3 @@ def _engine_name(profile: Profile, machine: Json) -> str:
 def _joined(names: list[str | None] | list[str]) -> str:
     """Each name once, in the order in which they first come."""
     return " / ".join(dict.fromkeys(filter(None, names)))
-
-
-# Former names
-from dsv4lab.server import continuing, own_patches  # noqa: E402
-
-continuable = continuing.continuable
-kept_overlay = own_patches.kept_overlay
-kept_patches = own_patches.kept_folder
-machine = pinning.machine
-moved = pinning.moved
-other_engine = pinning.other_engine
-pin = pinning.pin
-
-
-def server_changed(run: Run, profile: Profile) -> str | None:
-    return launcher.load(profile).changed_since(run)

@@ -19,7 +19,8 @@ from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
 from dsv4lab.patches import install_at, parse_version
 from dsv4lab.profile.schema import Engine
-from dsv4lab.server import engines, environment
+from dsv4lab.server import engines, installing
+from dsv4lab.server.machine import packages as machine_packages
 
 HERE = Path(__file__).resolve().parent
 DEFAULT_RELEASE = "0.20.1"
@@ -53,7 +54,7 @@ def _wheel(requirement: str) -> Path:
     entries = re.split(r"\n(?=\S)", (HERE / "wheels.txt").read_text())
     entry = next((entry for entry in entries if entry.startswith(f"{requirement} ")), "")
     platform = ("--python-platform", "x86_64-manylinux_2_35")
-    return engines.unpacked(requirement, *platform, sha256=re.findall(r"sha256:(\w+)", entry))
+    return installing.unpacked(requirement, *platform, sha256=re.findall(r"sha256:(\w+)", entry))
 
 
 def _vllm(named: str) -> Path:
@@ -108,7 +109,7 @@ def _own_python(device: str) -> tuple[str, list[Path]]:
         return python, [_wheel("gguf==0.17.1"), *later]
     lock = HERE / "cuda.txt"
     home = workspace.cache() / "engines" / f"rehearsal-{files.digest(lock.read_text())[:8]}"
-    return engines.install(lock, home), later
+    return installing.install(lock, home), later
 
 
 def _given_python(named: str, needed: list[str]) -> tuple[str, Json]:
@@ -117,7 +118,7 @@ def _given_python(named: str, needed: list[str]) -> tuple[str, Json]:
     if not found:
         raise BadInput(f"There is no such interpreter: {named}.")
     python = str(Path(found).absolute())
-    installed = environment.packages(python)
+    installed = machine_packages.of(python)
     for name in needed:
         if not installed.get(name):
             raise BadInput(f"{python} has no {name}. Leave it out, to use the pinned one.")

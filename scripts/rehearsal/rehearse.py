@@ -23,7 +23,8 @@ from dsv4lab.base import processes
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput, LabError
 from dsv4lab.profile import Profile
-from dsv4lab.server import environment, fitting, kv_budget
+from dsv4lab.server import fitting, kv_budget
+from dsv4lab.server.machine import gpus as machine_gpus
 from dsv4lab.tools.kv_plan import NoRule
 
 # The canary has 4 layers for the real model's 43, so any GPU would hold any KV cache for it. This
@@ -87,7 +88,7 @@ def settings_for(args: argparse.Namespace) -> list[str]:
     given = fitted(args.profile, args.set)
     if given.engine.kind != "vllm" or given.engine.install:
         raise BadInput(f"{given.name} is no GPU profile. Rehearse dsw, mi300x or one of your own.")
-    nvidia = any((card.architecture or "").startswith("sm") for card in environment.find_gpus()[0])
+    nvidia = any((card.architecture or "").startswith("sm") for card in machine_gpus.find()[0])
     device = args.device or ("cuda" if nvidia else "cpu")
     theirs = [setting for setting in args.set if not setting.startswith("engine.python=")]
     python = args.python or (given.engine.python if theirs != args.set else None)

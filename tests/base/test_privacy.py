@@ -27,7 +27,7 @@ from dsv4lab.report import bundle, site, summary
 from dsv4lab.report.article import draft, output
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import environment, launch
-from dsv4lab.tools import deploy
+from dsv4lab.server import stack as stacks
 
 ALNUM = string.ascii_letters + string.digits
 # Where a secret stands, and the marks that it may hold there. What is around it must stay.
@@ -352,7 +352,7 @@ def test_a_flags_secret_is_asked_for_in_another_shell_and_left_to_compose(toy, m
     flag = 'engine.flags.x={"password": "hunter22"}'
     run = Run.create(profile.load(toy, flag))
     assert "hunter22" not in (run.path / "run.json").read_text() + launch.describe(run.profile)
-    compose = deploy.make(profile.load("mi300x", flag)).files["compose.yaml"].decode()
+    compose = stacks.make(profile.load("mi300x", flag)).files["compose.yaml"].decode()
     assert '"${DSV4LAB_SECRET_PASSWORD}"' in compose
     del os.environ["DSV4LAB_SECRET_PASSWORD"]
     with pytest.raises(BadInput, match="Export DSV4LAB_SECRET_PASSWORD"):

@@ -22,7 +22,7 @@ from dsv4lab.report import summary
 from dsv4lab.runs import every_run
 from dsv4lab.runs.records import Records
 from dsv4lab.runs.results import Results
-from dsv4lab.server.launch import Command
+from dsv4lab.server.command import Command
 from dsv4lab.verdicts import Check
 
 CHECKS = st.builds(

@@ -16,7 +16,7 @@ from dsv4lab import patches, profile
 from dsv4lab.errors import Failed
 from dsv4lab.patches import building, catalogue, fast, sources, status
 from dsv4lab.server import patching
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.failures import ServerFailed
 
 VERSIONS = ("0.20.1", "0.26.0", "0.35.0")
 N, F, NA = "needed", "fixed_upstream", "not_applicable"

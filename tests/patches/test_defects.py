@@ -23,7 +23,7 @@ from dsv4lab.patches.catalogue import causal_verify
 from dsv4lab.profile.schema import Engine, Patches
 from dsv4lab.report import site
 from dsv4lab.server import patching, preflight
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.failures import ServerFailed
 
 ROPE = "vllm/models/deepseek_v4/common/rope.py"
 LOUD = "KNOWN WRONG ANSWERS"

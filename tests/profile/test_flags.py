@@ -14,7 +14,7 @@ from dsv4lab import profile
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import flags
 from dsv4lab.profile.flags import speculation
-from dsv4lab.server import engines, fitting
+from dsv4lab.server import canary_fitting, engines, fitting
 
 DRAFTS = profile.shipped("mi300x").engine.flags["speculative-config"]
 TEXT = """'{"method": "mtp", "num_speculative_tokens": 1}'"""
@@ -128,7 +128,7 @@ def test_a_stored_run_keeps_its_dotted_flags():
     assert kept == stored
     assert engines.flag_words(kept)[2:] == ["--compilation-config.x", "false"]
     old = profile.from_json(data, "run")
-    assert not speculation(profile.change(old, fitting.canary_engine(old)).engine.flags)
+    assert not speculation(profile.change(old, canary_fitting.canary_engine(old)).engine.flags)
 
 
 PATHS = st.lists(st.sampled_from(["a", "B_c", "no-d"]), min_size=1, max_size=3)

@@ -24,7 +24,7 @@ from dsv4lab.experiments.tool_calls.records import ToolCall
 from dsv4lab.report import site
 from dsv4lab.runs import Run, every_run, find_run, records
 from dsv4lab.runs.results import Results
-from dsv4lab.server import provenance, surroundings
+from dsv4lab.server import pinning, surroundings
 
 STORED = ROOT / "tests" / "stored"
 NEWER_SECTIONS = ("canary", "releases", "audit", "accuracy", "profiling", "tuning", "gemms")
@@ -113,7 +113,7 @@ def test_a_stored_run_resumes_without_one_request(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("PYTHONPATH", ".")
     with run.editing() as head:
-        here = provenance.machine(run.profile)
+        here = pinning.machine(run.profile)
         head["machine"] |= {key: here[key] for key in ("hardware", "python")}  # as if made here
         reopened = [s for s in MEASURING if head["stages"].get(s, {}).get("status") == "passed"]
         for stage in reopened:

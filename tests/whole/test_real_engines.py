@@ -12,7 +12,7 @@ from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, every_run
 from dsv4lab.runs.results import Results
 from dsv4lab.server import kv_budget, preflight, weights
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.failures import ServerFailed
 
 pytestmark = pytest.mark.engine
 SMALL_AUDIT = "audit={enabled: true, lengths: 512, streams: 8, samples: 8, output_tokens: 64}"

@@ -14,7 +14,7 @@ from dsv4lab.conclusion import clip
 from dsv4lab.errors import BadInput, Failed, suggest
 from dsv4lab.experiments.accuracy.scores import PUBLISHED_SHOTS, PUBLISHED_TASK
 from dsv4lab.experiments.accuracy.stage import AccuracySettings
-from dsv4lab.server import engines
+from dsv4lab.server import installing
 
 ENVIRONMENT = "lm-eval"
 ON_MODELSCOPE = {"openai/gsm8k": "AI-ModelScope/gsm8k"}
@@ -26,7 +26,7 @@ YAML_SUFFIXES = (".yaml", ".yml")
 
 def python() -> str:
     """lm-eval's interpreter. It is installed at the first use."""
-    return engines.install(engines.LOCKS / f"{ENVIRONMENT}.txt", engines.home(ENVIRONMENT))
+    return installing.install(installing.LOCKS / f"{ENVIRONMENT}.txt", installing.home(ENVIRONMENT))
 
 
 class Task:

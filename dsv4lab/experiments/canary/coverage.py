@@ -26,7 +26,7 @@ from dsv4lab.experiments.canary.records import (
 )
 from dsv4lab.experiments.canary.stage import CanarySettings
 from dsv4lab.experiments.canary.starts import CanaryResult
-from dsv4lab.server import fitting
+from dsv4lab.server import canary_fitting
 from dsv4lab.verdicts import Check
 
 END_OF_32_BITS = 2 << 30
@@ -103,7 +103,7 @@ def _asked(result: CanaryResult, way: WayName) -> list[CanaryRecord]:
 def _left_out(result: CanaryResult) -> Iterator[Check]:
     profile = result.lab.profile
     overrides = [f"config.json's {key}" for key in profile.model.overrides]
-    names = ", ".join([*fitting.left_out(profile), *overrides])
+    names = ", ".join([*canary_fitting.left_out(profile), *overrides])
     if names:
         yield Check.not_offered(names, say("The canary cannot be served with that."))
     size = CanarySettings.of(profile).size
@@ -176,7 +176,7 @@ def _far_blocks(result: CanaryResult) -> Iterator[Check]:
 
 def _speculation(result: CanaryResult) -> Iterator[Check]:
     name = say("speculation")
-    if not fitting.canary_can_speculate(result.lab.profile):
+    if not canary_fitting.canary_can_speculate(result.lab.profile):
         yield Check.not_offered(name, say("The profile has none that the canary can draft for."))
     elif not _asked(result, DRAFTED):
         yield Check.not_made(name, NOT_REACHED)

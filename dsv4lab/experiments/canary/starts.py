@@ -28,8 +28,14 @@ from dsv4lab.patches import catalogue
 from dsv4lab.profile import Profile
 from dsv4lab.profile.flags import speculation_flags
 from dsv4lab.runs.records import Failure
-from dsv4lab.server import fitting, kv_budget, launcher, lifecycle, patching, weights
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server import (
+    canary_fitting,
+    kv_budget,
+    launcher,
+    patching,
+    weights,
+)
+from dsv4lab.server.failures import ServerFailed
 from dsv4lab.server.weights.canary import DEEP
 from dsv4lab.tools import kv_plan
 
@@ -82,11 +88,11 @@ def _without_speculation(lab: Lab) -> Lab:
 def _deep_model_id(profile: Profile) -> str:
     """The canary with the real model's layers and the profile's drafter. A CPU keeps to four."""
     shape = "canary-tiny" if CanarySettings.of(profile).size == "tiny" else DEEP
-    return fitting.with_drafter(shape, profile)
+    return canary_fitting.with_drafter(shape, profile)
 
 
 def _changes(profile: Profile, model: str | None, topk: int) -> Json:
-    changes = fitting.canary_engine(profile) | {
+    changes = canary_fitting.canary_engine(profile) | {
         "model": {"source": "canary", "id": model, "overrides": {}},
         "model.overrides.index_topk": topk,
         "engine.flags.enable-prompt-tokens-details": True,  # tells a cached answer from a cold one
@@ -128,11 +134,11 @@ def examine(lab: Lab) -> CanaryResult:
         # An indexer that keeps every entry is right whatever it reads, so it would prove nothing.
         if topk and settings.distances and result.all_is_well:
             _in_far_blocks(result, [*asked[-FAR_NEEDLES:], Probe(probes.INDEXER, topk)], topk)
-        if fitting.canary_can_speculate(lab.profile) and result.all_is_well:
+        if canary_fitting.canary_can_speculate(lab.profile) and result.all_is_well:
             topk = topk or OWN_TOPK
             _with_speculation(result, asked, probes.chosen(topk, longest), topk)
     except ServerFailed as error:
-        result.failure = lifecycle.capture(error)
+        result.failure = error.record()
     finally:
         lab.release()
     return result
@@ -165,7 +171,7 @@ def _at_low_topk(result: CanaryResult, asked: list[Needle]) -> None:
     except ServerFailed as error:
         if len(result.records) > earlier_records:  # it did start, so it took the value
             raise
-        result.low_topk_refused = lifecycle.capture(error)
+        result.low_topk_refused = error.record()
 
 
 def _in_far_blocks(result: CanaryResult, items: list[Needle | Probe], topk: int) -> None:

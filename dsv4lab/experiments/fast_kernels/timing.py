@@ -26,7 +26,8 @@ from dsv4lab.experiments.fast_kernels.summary import STATUS_LABELS
 from dsv4lab.patches import RUNTIME, fast, tryouts
 from dsv4lab.patches.tryouts import Row, Tile, Tryout
 from dsv4lab.profile import Profile
-from dsv4lab.server import engines, launch, patching
+from dsv4lab.server import engines, patching
+from dsv4lab.server.command import Command
 from dsv4lab.tools.diagnosis import logs
 
 MARK = "dsv4lab trial: "  # comes before each message that the process writes for us
@@ -115,7 +116,7 @@ class _Attempt:
             exit_status = children.run_logged(
                 argv,
                 log,
-                env=launch.Command(argv, env).full_env(),
+                env=Command(argv, env).full_env(),
                 cwd=scratch,
                 on_line=self._read,
                 should_stop=lambda: time.monotonic() - self.last_heard > SILENCE_S,

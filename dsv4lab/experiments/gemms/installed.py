@@ -6,7 +6,8 @@ from dsv4lab.experiments.gemms.tuner import Aiter
 from dsv4lab.lab import Lab
 from dsv4lab.patches import tables
 from dsv4lab.patches.tables import Row
-from dsv4lab.server import engines, launch, patching
+from dsv4lab.server import engines, patching
+from dsv4lab.server.command import Command
 
 
 def aiter(lab: Lab) -> Aiter:
@@ -15,7 +16,7 @@ def aiter(lab: Lab) -> Aiter:
     package = patching.require(lab.profile).install.root("aiter")
     if not package:
         raise Failed(f"{python} has no AITER, so there is nothing to tune.")
-    return Aiter(package, python, launch.Command([python], dict(engine.env)).full_env())
+    return Aiter(package, python, Command([python], dict(engine.env)).full_env())
 
 
 def gpu(lab: Lab) -> tuple[str, int]:

@@ -25,8 +25,7 @@ from dsv4lab.experiments.negative.stage import NegativeCase
 from dsv4lab.lab import Lab
 from dsv4lab.report.failures import unplanned
 from dsv4lab.server import launcher, preflight
-from dsv4lab.server.launch import ServerFailed
-from dsv4lab.server.lifecycle import capture
+from dsv4lab.server.failures import ServerFailed
 
 __all__ = ["conclude", "evidence", "provoke", "published", "run", "table"]
 
@@ -83,7 +82,7 @@ def _provoke_anew(lab: Lab, case: NegativeCase) -> Case:
     try:
         seen = cast(Case, WAYS[case.provoke](lab, case))
     except ServerFailed as error:
-        seen = cast(Case, capture(error))
+        seen = cast(Case, error.record())
     if case.provoke != "truncated_shard":  # that case tests the preflight, so nothing predicts it
         seen["predicted"] = ", ".join(predicted) or "none"
     seen.setdefault("result", _result(seen["diagnosis"]["kind"], case.expect))

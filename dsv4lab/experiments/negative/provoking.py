@@ -22,7 +22,7 @@ from dsv4lab.experiments.negative.stage import NegativeCase
 from dsv4lab.lab import Lab
 from dsv4lab.runs.records import Failure
 from dsv4lab.server import launcher, weights
-from dsv4lab.server.lifecycle import failure
+from dsv4lab.server.failures import failure
 from dsv4lab.server.weights import shards
 from dsv4lab.tools.diagnosis import Diagnosis, diagnose_request
 

@@ -14,7 +14,7 @@ from dsv4lab.experiments.negative.records import (
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.lab import Lab
 from dsv4lab.report.failures import UNPLANNED
-from dsv4lab.server.lifecycle import failure
+from dsv4lab.server.failures import failure
 from dsv4lab.tools.diagnosis import KINDS, Diagnosis
 from dsv4lab.verdicts import Check
 

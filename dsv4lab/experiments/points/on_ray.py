@@ -26,8 +26,8 @@ from dsv4lab.lab import Lab, Observer
 from dsv4lab.profile import Profile
 from dsv4lab.runs import Run, RunInfo
 from dsv4lab.runs.records import Failure
-from dsv4lab.server import engines, patching, provenance, registry, surroundings, weights
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server import engines, patching, pinning, registry, surroundings, weights
+from dsv4lab.server.failures import ServerFailed
 from dsv4lab.tools.diagnosis import Diagnosis
 
 # What Ray starts for this machine alone listens on loopback, and reports to nobody.
@@ -84,7 +84,7 @@ def runner(lab: Lab, address: str, needs_of: Callable[[Profile], Needs]) -> Iter
     except ImportError:
         command = "DSV4LAB_SYNC='--no-dev --extra ray' scripts/run.sh ..."
         raise BadInput(f"Ray is not installed. Run: {command}") from None
-    provenance.pin(lab.run)
+    pinning.pin(lab.run)
     surroundings.pin(lab.run, lab.profile)
     lab.release()  # the launch stage's server would hold a GPU that Ray counts as free
     with contextlib.ExitStack() as cleanup:
@@ -242,9 +242,9 @@ def _prepare(task: Task, folder: Path) -> Profile:
 
 def _require_the_same_engine(head: RunInfo, run: Run, settings: Profile) -> None:
     """Raise unless this node's engine is the head's. Only the hardware may differ."""
-    here = provenance.machine(settings) or {}
+    here = pinning.machine(settings) or {}
     wanted = head.get("machine") or {}
-    wanted = wanted | provenance.other_engine(run, settings)  # an arm may have its own
+    wanted = wanted | pinning.other_engine(run, settings)  # an arm may have its own
     if unlike := [name for name in wanted if name != "hardware" and wanted[name] != here.get(name)]:
         raise BadInput(f"A node's engine differs from this run's in: {', '.join(unlike)}.")
     pinned = head.get("surroundings", {})

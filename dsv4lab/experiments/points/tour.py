@@ -13,8 +13,7 @@ from dsv4lab.base.progress import Progress
 from dsv4lab.experiments.points.point import Point
 from dsv4lab.lab import Lab, Observer
 from dsv4lab.runs.records import Failure
-from dsv4lab.server import lifecycle
-from dsv4lab.server.launch import ServerFailed
+from dsv4lab.server.failures import ServerFailed
 
 T = TypeVar("T")
 
@@ -56,7 +55,7 @@ def carry_out(visit: Visit[T], observe: Observer | None = None) -> Outcome[T]:
         for result in visit.work(lab):
             outcome.results.append(result)
     except ServerFailed as error:
-        outcome.failure = lifecycle.capture(error)
+        outcome.failure = error.record()
     return outcome
 
 

@@ -6,7 +6,8 @@ from dsv4lab.frames import Frame, to_frame
 from dsv4lab.lab import Lab
 from dsv4lab.model import COMPRESSION, WINDOW_TOKENS, coverage
 from dsv4lab.profile.schema import Engine
-from dsv4lab.server import engines, environment
+from dsv4lab.server import engines
+from dsv4lab.server.machine import gpus as machine_gpus
 
 MI300X_UNITS = 304
 HEAVY_COMPRESSION = 128
@@ -14,7 +15,7 @@ HEAVY_COMPRESSION = 128
 
 def suggest_profile() -> str:
     """Advice on the profile to use on this machine."""
-    cards = environment.find_gpus()[0]
+    cards = machine_gpus.find()[0]
     amd_cards = [card for card in cards if (card.architecture or "").startswith("gfx")]
     if not amd_cards:
         return (

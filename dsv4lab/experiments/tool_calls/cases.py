@@ -14,7 +14,7 @@ from typing import Any
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.experiments.tool_calls import tool_files
-from dsv4lab.server import engines
+from dsv4lab.server import installing
 
 BFCL = "bfcl"  # the name of its suite
 RELEASE = "bfcl-eval==2026.3.23"
@@ -143,7 +143,7 @@ def _lines(path: Path) -> list[Any]:
 
 def bfcl(count: int) -> list[Case]:
     """Take `count` of BFCL's cases, from each category in turn. A larger count only adds cases."""
-    data = engines.unpacked(RELEASE, sha256=[SHA256]) / "bfcl_eval" / "data"
+    data = installing.unpacked(RELEASE, sha256=[SHA256]) / "bfcl_eval" / "data"
     columns = []
     for category in CATEGORIES:
         file = f"BFCL_v4_{category}.json"

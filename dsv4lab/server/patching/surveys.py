@@ -23,7 +23,7 @@ from dsv4lab.patches.survey import Survey
 from dsv4lab.profile import change
 from dsv4lab.profile.schema import Engine, Patches, Profile
 from dsv4lab.server import engines, patching
-from dsv4lab.server.environment import Gpu
+from dsv4lab.server.machine.gpus import Gpu
 
 __all__ = [
     "GPU_NOT_KNOWN",

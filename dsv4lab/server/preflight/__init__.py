@@ -63,7 +63,3 @@ def checks(profile: Profile, problems: list[Problem]) -> list[Check]:
 def _of_the_experiments(name: str) -> list[ProfileCheck]:
     """The checks that the experiments list under this name, each in its preflight.py."""
     return [check for part in experiments.parts("preflight") for check in getattr(part, name, ())]
-
-
-# Former names
-from dsv4lab.server.preflight import engine as engine  # noqa: E402

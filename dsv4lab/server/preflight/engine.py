@@ -166,10 +166,3 @@ def _arms(profile: Profile) -> Problems:
 OF_THE_FLAGS = (_flags, _experts, index_topk, _aiter, _dspark)  # the same on any machine
 OF_THE_RELEASE = (_version, *OF_THE_FLAGS, _variables)
 OF_THE_PATCHES = (_patch_warnings, _arms)
-
-
-# Former names
-
-
-def known_flags(install: patching.Install) -> set[str]:
-    return patching.known_flags(install)

@@ -10,7 +10,6 @@ import re
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import yaml
 
@@ -201,23 +200,3 @@ def _mount(source: str, target: str, read_only: bool = True) -> Json:
         "read_only": read_only,
         "bind": {"create_host_path": False},
     }
-
-
-# Former names
-if TYPE_CHECKING:
-    from dsv4lab.profile import Profile
-    from dsv4lab.server.stack import JudgedStack
-
-
-def make(
-    profile: "Profile", domain: str | None = None, caddyfile: str | None = None
-) -> "JudgedStack":
-    from dsv4lab.server import stack
-
-    return stack.make(profile, domain, caddyfile)
-
-
-def launch_folder(profile: "Profile") -> Path:
-    from dsv4lab.server import stack
-
-    return stack.Project(profile).folder

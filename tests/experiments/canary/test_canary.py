@@ -26,8 +26,8 @@ from dsv4lab.profile.flags import speculation
 from dsv4lab.profile.schema import CANARY_IDS, Engine
 from dsv4lab.report.summary import command
 from dsv4lab.runs import Run, every_run
-from dsv4lab.server import engines, fitting, preflight, provenance
-from dsv4lab.server.environment import Gpu
+from dsv4lab.server import continuing, engines, fitting, preflight, provenance
+from dsv4lab.server.machine.gpus import Gpu
 from dsv4lab.server.weights import canary as checkpoint
 from dsv4lab.server.weights import shards
 from dsv4lab.server.weights.canary import widening
@@ -379,7 +379,7 @@ def test_a_size_that_aiter_refuses_is_not_launched_on_an_amd_gpu(toy, monkeypatc
 def test_a_check_by_the_command_is_not_the_run_that_notebooks_continue(lab_for):
     study = lab_for(*TINY).run
     Run.create(study.profile, command="dsv4lab canary toy")
-    assert provenance.continuable(study.profile).name == study.name
+    assert continuing.continuable(study.profile).name == study.name
 
 
 def test_only_the_canarys_own_figures_bear_its_name(lab_for):
