@@ -107,7 +107,7 @@ def draw(length: int, number: int) -> Needle:
         if count <= length and count % 4 == (number + number // 4) % 4:
             break
         needle = replace(needle, filler_bytes=needle.filler_bytes - max(2, 4 * (count - length)))
-    answer = [*TOKENIZER.encode(needle.task.keys[0]).ids, canary.CONFIG["eos_token_id"]]
+    answer = [*TOKENIZER.encode(needle.task.passkeys[0]).ids, canary.CONFIG["eos_token_id"]]
     return replace(needle, prompt_tokens=count, answer=list(map(str, answer)))
 
 

@@ -15,9 +15,9 @@ from random import Random
 from dsv4lab.client.filler import WORDS, Count, Filler, Ruler, generated_filler, own_filler
 from dsv4lab.errors import BadInput
 
-__all__ = ["KEYS_PER_TASK", "Task", "build", "draw_task", "render"]
+__all__ = ["PASSKEYS_PER_TASK", "Task", "build", "draw_task", "render"]
 __all__ += ["WORDS", "Filler", "generated_filler", "own_filler"]  # what they are made of
-KEYS_PER_TASK = {"single": 1, "multi_key": 4, "multi_value": 3}  # the passkeys that each hides
+PASSKEYS_PER_TASK = {"single": 1, "multi_key": 4, "multi_value": 3}
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Task:
     heading: str
     needles: tuple[str, ...]
     question: str
-    keys: tuple[str, ...]  # the passkeys that a right answer holds
+    passkeys: tuple[str, ...]  # those that a right answer holds
     decoys: tuple[str, ...]  # the passkeys that it must not hold
 
 
@@ -40,7 +40,7 @@ def draw_task(
     A passkey's words depend on the repeat alone, and its digits on the whole trial. So lengths are
     compared on equally hard words, and one count of the wording serves a whole repeat.
     """
-    count = KEYS_PER_TASK[kind]
+    count = PASSKEYS_PER_TASK[kind]
     wording = Random(f"words {seed} {repeat}")
     words = wording.sample(WORDS["keys"].split(), 2 * count)
     places = wording.sample(WORDS["places"][language], count)
@@ -61,7 +61,7 @@ def draw_task(
             for passkey, place in zip(passkeys, places, strict=True)
         ),
         question=question.format(place=places[0]),
-        keys=tuple(passkeys[:num_wanted]),
+        passkeys=tuple(passkeys[:num_wanted]),
         decoys=tuple(passkeys[num_wanted:]),
     )
 

@@ -58,7 +58,7 @@ def needle_text(
         task = prompts.draw_task(
             "single", "en", "chat", seed=seed, tokens=tokens, depth=0, repeat=0
         )
-        if (int(task.keys[0].split("_")[1]) % 97 < 10) == held_out:
+        if (int(task.passkeys[0].split("_")[1]) % 97 < 10) == held_out:
             break
     text = prompts.generated_filler("en", seed)
     end = text.word_start(int(max(tokens - 36, 1) * BYTES_PER_TOKEN))
@@ -67,7 +67,7 @@ def needle_text(
     split = text.word_start(int(end * depth))
     if 0 < depth < 1 and rng.random() < 0.7:
         split = min(text.sentence_start(split, 40), end)
-    return prompts.render(task, text, split, end, rng), task.keys[0]
+    return prompts.render(task, text, split, end, rng), task.passkeys[0]
 
 
 @dataclass

@@ -17,7 +17,7 @@ from dsv4lab.client.endpoint import Endpoint, connect
 from dsv4lab.client.reply import Reply, hit_cache
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import needle
-from dsv4lab.experiments.needle.judging import KEY_LIKE
+from dsv4lab.experiments.needle.judging import PASSKEY_LIKE
 
 DEEP_KEY = ".".join(["a"] * 2000)
 DEEP = functools.reduce(lambda inner, _: {"a": inner}, range(2000), 1)
@@ -119,7 +119,7 @@ def test_a_long_list_is_refused_in_every_form(key):
 @given(st.text("aZ7_-.", max_size=8))
 def test_a_word_is_like_a_key_when_it_has_a_digit_and_a_joint(word):
     joined = bool(set(word) & set("_-")) and "7" in word
-    assert bool(KEY_LIKE.fullmatch(word)) == bool(joined or re.fullmatch("Z+_Z+", word))
+    assert bool(PASSKEY_LIKE.fullmatch(word)) == bool(joined or re.fullmatch("Z+_Z+", word))
 
 
 @pytest.mark.parametrize("alphabet", ["0123456789", "abcdefgh "])
@@ -127,7 +127,7 @@ def test_a_huge_answer_is_judged(alphabet):
     """Work that grew with the square of the length would take hours."""
     text = "".join(Random(1).choices(alphabet, k=2_000_000))
     assert needle.judge(Reply(text=text, finish_reason="length"), ["KITE_1_A"]) == "cut_off"
-    assert not (needle.names_a_key(text) or form.find(text, cut=True))
+    assert not (needle.names_a_passkey(text) or form.find(text, cut=True))
 
 
 def test_a_huge_count_in_the_usage_is_no_count():

@@ -62,7 +62,7 @@ class Canary:
         logprobs = None if "silent" in fault else {"tokens": tokens, "top_logprobs": top}
         cached = 256 if holds["cached"] and "uncached" not in self.fault else 0
         usage = {"prompt_tokens": length + ("tokenizer" in fault)}
-        text = item.token if is_probe else item.task.keys[0]
+        text = item.token if is_probe else item.task.passkeys[0]
         return {
             "choices": [{"text": text, "finish_reason": "stop", "logprobs": logprobs}],
             "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}},

@@ -19,8 +19,8 @@ from dsv4lab.base.files import Json
 from dsv4lab.base.progress import QUIET_S, Progress
 from dsv4lab.client import form
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.client.transport import is_local
 from dsv4lab.client.reply import MAX_STORED_CHARS, Reply
+from dsv4lab.client.transport import is_local
 from dsv4lab.conclusion import clip
 from dsv4lab.errors import Failed, NotJudged
 from dsv4lab.experiments.accuracy.records import EvalCase, Evaluation

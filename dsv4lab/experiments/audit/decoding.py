@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
-from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.base.files import Json
-from dsv4lab.client import background, logprobs, traffic
+from dsv4lab.client import background, logprobs
 from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.experiments import needle
 from dsv4lab.experiments.audit.asking import NoLoad

@@ -33,7 +33,7 @@ class StillThinking(Exception):
 
 def gives_no_passkey(record: AuditRecord) -> bool:
     """Whether a reply is well formed, and holds nothing that looks like a passkey."""
-    return not (is_certainly_wrong(record) or needle.names_a_key(record["answer"]))
+    return not (is_certainly_wrong(record) or needle.names_a_passkey(record["answer"]))
 
 
 def _missing_tokens(record: AuditRecord, tokens: int) -> int:

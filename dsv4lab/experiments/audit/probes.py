@@ -114,9 +114,9 @@ class RequestWriter:
         is_truncated = missing >= 32 + base_tokens // 50  # the server counted only a part of it
         padding = rng.choices(self._padding(probe.style), k=0 if is_truncated else missing)
         number = 37 * probe.serial + 11 * probe.tokens + int(10 * probe.depth) + lab.run.seed
-        passkey = re.sub(r"\d+", str(1000 + number % 9000), task.keys[0])
+        passkey = re.sub(r"\d+", str(1000 + number % 9000), task.passkeys[0])
         heading = re.sub(r"\d+", str(rng.randrange(10**5, 10**6)), task.heading)
-        rest = base.removeprefix(task.heading).replace(task.keys[0], passkey)
+        rest = base.removeprefix(task.heading).replace(task.passkeys[0], passkey)
         return heading + "".join(padding) + rest, passkey
 
     def _padding(self, style: str) -> list[str]:

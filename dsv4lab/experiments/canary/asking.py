@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.client import traffic
 from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.experiments.canary.needles import COMPARED, OWN_TOPK, Needle
 from dsv4lab.experiments.canary.probes import Probe
 from dsv4lab.experiments.canary.records import ALONE, CACHED, DRAFTED, CanaryRecord, WayName

@@ -49,7 +49,7 @@ class Needle:
         return {
             "target_tokens": self.length,
             "expected_tokens": self.prompt_tokens,
-            "key": self.task.keys[0],
+            "key": self.task.passkeys[0],
             "reference": files.digest(self.prompt, self.logprobs),
         }
 

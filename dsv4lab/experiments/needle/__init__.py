@@ -28,7 +28,7 @@ To follow a trial, read these files in turn:
 from dsv4lab.experiments.needle import asking
 from dsv4lab.experiments.needle.asking import answered, ask
 from dsv4lab.experiments.needle.concluding import cached_pairs, caveats, conclude
-from dsv4lab.experiments.needle.judging import inspected, judge, names_a_key, near_miss, quoted
+from dsv4lab.experiments.needle.judging import inspected, judge, names_a_passkey, near_miss, quoted
 from dsv4lab.experiments.needle.prompting import check_lengths, filler_of, fitting, prompt, task_of
 from dsv4lab.experiments.needle.reading import (
     heatmap,
@@ -47,7 +47,7 @@ from dsv4lab.lab import Lab
 __all__ = ["Trial", "Wording", "ask", "conclude", "heatmap", "measure", "prompt", "show"]
 # For the other experiments
 __all__ += ["answered", "check_lengths", "filler_of", "fitting", "task_of"]
-__all__ += ["inspected", "judge", "names_a_key", "near_miss", "quoted"]
+__all__ += ["inspected", "judge", "names_a_passkey", "near_miss", "quoted"]
 __all__ += ["cached_pairs", "caveats", "listing", "matrix", "matrix_size", "place_of"]
 __all__ += ["verdicts", "workload"]
 

@@ -52,10 +52,10 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
         # Did the server read all of it, and is the reply free of loops and garbage?
         reply = reply.unless_truncated(prompting.fitting(lab, trial.tokens, settings.max_tokens))
         may_copy = bool(wording.question)
-        reply = judging.inspected(lab, reply, prompt, task.keys[0], settings.style, may_copy)
+        reply = judging.inspected(lab, reply, prompt, task.passkeys[0], settings.style, may_copy)
 
         # Does the reply hold the passkey?
-        outcome = judging.judge(reply, task.keys, task.decoys)
+        outcome = judging.judge(reply, task.passkeys, task.decoys)
         if wording.judge and not (reply.failure or reply.flaw):
             outcome = _users_outcome(lab, wording, question, reply, outcome)
 
@@ -65,7 +65,7 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
             result["sentence"] = task.needles[0].strip()
             result["question"] = task.question
         if outcome == "wrong":
-            result["near_miss"] = judging.near_miss(reply.text, task.keys)
+            result["near_miss"] = judging.near_miss(reply.text, task.passkeys)
             if file_name := _keep_prompt(lab, prompt):
                 result["prompt_file"] = file_name
         return result
@@ -97,7 +97,7 @@ def _question(lab: Lab, trial: Trial, wording: Wording, cache: str = "cold") -> 
         "depth": trial.depth,
         "repeat": trial.repeat,
         "cache": cache,
-        "key": " ".join(prompting.task_of(lab, trial, wording).keys),
+        "key": " ".join(prompting.task_of(lab, trial, wording).passkeys),
         "filler": filler_name,
         "seed": seed,
     }

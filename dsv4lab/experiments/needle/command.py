@@ -11,7 +11,6 @@ from dsv4lab.cli import stage
 from dsv4lab.cli.common import AsJson, Outputs, answering, use_outputs
 from dsv4lab.cli.stage import ModelName, Style, Timeout, Url, Weak
 from dsv4lab.conclusion import Conclusion
-from dsv4lab.frames import to_rows
 
 app = typer.Typer()
 
@@ -38,8 +37,8 @@ def needle(
 ) -> None:
     """Hide keys in long prompts and ask for them back. Exits 0 only if every trial passes."""
     from dsv4lab.experiments import needle as needles
-    from dsv4lab.experiments.needle.reading import pass_rates
     from dsv4lab.experiments.needle.asking import ask_planned
+    from dsv4lab.experiments.needle.reading import pass_rates
     from dsv4lab.experiments.needle.stage import NeedleSettings
     from dsv4lab.lab import Lab
 

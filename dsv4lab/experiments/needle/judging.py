@@ -18,7 +18,7 @@ from dsv4lab.conclusion import clip
 from dsv4lab.lab import Lab
 
 WORD = re.compile(r"[A-Za-z0-9]+(?:(?:[_-]+|(?<=\d)\.(?=\d))[A-Za-z0-9]+)*")
-KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[_-]).*|[A-Z]+_[A-Z]+")  # a word shaped like a passkey
+PASSKEY_LIKE = re.compile(r"(?=.*\d)(?=.*[_-]).*|[A-Z]+_[A-Z]+")  # a word shaped like a passkey
 LEAST_LIKENESS = 0.55  # of a near miss to its passkey, from 0 to 1
 
 
@@ -64,16 +64,16 @@ def near_miss(answer: str, passkeys: Sequence[str]) -> str | None:
     return word if likeness >= LEAST_LIKENESS else None
 
 
-def names_a_key(answer: str) -> bool:
+def names_a_passkey(answer: str) -> bool:
     """Whether an answer gives anything that looks like a passkey, right or wrong."""
-    return any(KEY_LIKE.fullmatch(word[0]) for word in _words(answer))
+    return any(PASSKEY_LIKE.fullmatch(word[0]) for word in _words(answer))
 
 
 def quoted(answer: str, limit: int = 80) -> str:
     """An answer in quotes. Of a long one, only the part around what looks like a passkey."""
     start = 0
     if len(answer) > limit:
-        places = (word.start() for word in _words(answer) if KEY_LIKE.fullmatch(word[0]))
+        places = (word.start() for word in _words(answer) if PASSKEY_LIKE.fullmatch(word[0]))
         start = max(next(places, 0) - limit // 4, 0)
     excerpt = clip(answer[start:], limit)
     return repr(f"…{excerpt}" if start else excerpt)
@@ -96,7 +96,7 @@ def _could_still_be_right(text: str, passkeys: Sequence[str]) -> bool:
         return False
     words = _words(text)
     for word in words:
-        if word[0] in passkeys or not KEY_LIKE.fullmatch(word[0]):
+        if word[0] in passkeys or not PASSKEY_LIKE.fullmatch(word[0]):
             continue
         is_unfinished = word is words[-1] and not word.string[word.end() :].strip("_-\\")
         begins_a_passkey = any(passkey.startswith(word[0]) for passkey in passkeys)

@@ -41,12 +41,12 @@ class Wording:
             return task
         if len(task.needles) > 1:
             raise BadInput("A sentence, question or key of one's own needs needle.task=single.")
-        shipped_passkey = task.keys[0]
+        shipped_passkey = task.passkeys[0]
         passkey = self._passkey(trial, shipped_passkey)
         sentence = self.sentence or task.needles[0].replace(shipped_passkey, "{key}")
         needle = " " + sentence.strip().replace("{key}", passkey)
         question = self.question or task.question
-        return replace(task, needles=(needle,), question=question, keys=(passkey,))
+        return replace(task, needles=(needle,), question=question, passkeys=(passkey,))
 
     def _passkey(self, trial: Trial, shipped_passkey: str) -> str:
         given = self.key(trial) if callable(self.key) else self.key

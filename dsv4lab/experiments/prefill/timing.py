@@ -141,6 +141,6 @@ def _inspected(lab: Lab, reply: Reply, prompt: str, tokens: int) -> Reply:
     if reply.flaw or lab.strength == "weak" or settings.pass_mark < 1:
         return reply
     task = needle.task_of(lab.at({"needle.task": "single"}), needle.Trial(tokens, 0))
-    if needle.judge(reply, task.keys) == "wrong":
+    if needle.judge(reply, task.passkeys) == "wrong":
         return replace(reply, flaw=form.Flaw(WRONG_PASSKEY, 0))
     return reply

@@ -1,11 +1,8 @@
 """The requests that the profiler watches: one cold prefill, and some steps of decoding."""
 
-import asyncio
 import itertools
 import time
 from statistics import median
-
-import aiohttp
 
 from dsv4lab.base.files import Json
 from dsv4lab.client import stream
@@ -57,58 +54,41 @@ def profile_prefill(lab: Lab, prompt: str) -> Json:
 
 def profile_decode(lab: Lab, prompt: str) -> Json:
     """Keep the streams writing: some steps to warm up, as many to time, and as many to profile."""
-    decode = _Decode(lab, prompt)
+    settings = ProfilingSettings.of(lab.profile)
+    style = NeedleSettings.of(lab.profile).style
+    endpoint = lab.endpoint
+    options = {"max_tokens": _output_tokens(lab), "ignore_eos": True, "temperature": 1}
+    payload = stream.encode(endpoint, prompt, style, **options)
+
+    def time_and_profile(captures: list[stream.Capture]) -> float:
+        _wait_for_steps(captures, settings.decode_steps)
+        step_s = _wait_for_steps(captures, settings.decode_steps)
+        _switch(endpoint, "start_profile")
+        try:
+            _wait_for_steps(captures, settings.decode_steps)
+        finally:
+            _switch(endpoint, "stop_profile")
+        return step_s
+
     try:
-        step_s = stream.run(decode.run)
-    except (aiohttp.ClientError, OSError) as error:
-        return Reply(failure="error", error=str(error) or type(error).__name__).record()
+        step_s = stream.send_while(endpoint, [payload] * settings.streams, style, time_and_profile)
+    except _EndedEarly as error:
+        return Reply(failure="error", error=str(error)).record()
     return Reply(status=200).record("done") | {"unprofiled_step_s": step_s}
 
 
-class _Decode:
-    def __init__(self, lab: Lab, prompt: str) -> None:
-        settings = ProfilingSettings.of(lab.profile)
-        style = NeedleSettings.of(lab.profile).style
-        self.endpoint = lab.endpoint
-        self.url = self.endpoint.url + stream.PATHS[style]
-        options = {"max_tokens": _output_tokens(lab), "ignore_eos": True, "temperature": 1}
-        self.payload = stream.encode(self.endpoint, prompt, style, **options)
-        self.num_steps = settings.decode_steps
-        self.arrivals: list[list[float]] = [[] for _ in range(settings.streams)]  # of each chunk
+class _EndedEarly(Exception):
+    """A reply ended before it had made its steps."""
 
-    async def run(self) -> float:
-        """Returns the seconds of one step with no profiler."""
-        async with stream.session(self.endpoint) as client:
-            readers = [asyncio.create_task(self._read(client, times)) for times in self.arrivals]
-            try:
-                await self._steps(readers)
-                step_s = await self._steps(readers)
-                await asyncio.to_thread(_switch, self.endpoint, "start_profile")
-                try:
-                    await self._steps(readers)
-                finally:
-                    await asyncio.to_thread(_switch, self.endpoint, "stop_profile")
-                return step_s
-            finally:
-                for reader in readers:
-                    reader.cancel()
-                await asyncio.gather(*readers, return_exceptions=True)
 
-    async def _read(self, client: aiohttp.ClientSession, times: list[float]) -> None:
-        headers = {"Content-Type": "application/json"}
-        request = client.post(self.url, data=self.payload, headers=headers, raise_for_status=True)
-        async with request as reply:
-            async for line in reply.content:
-                if line.startswith(b"data:"):
-                    times.append(time.perf_counter())
-
-    async def _steps(self, readers: list[asyncio.Task[None]]) -> float:
-        """Wait until every stream has made the steps, and return the median seconds of one."""
-        goals = [(times, len(times) + self.num_steps) for times in self.arrivals]
-        while any(len(times) < goal for times, goal in goals):
-            for reader in readers:
-                if reader.done():
-                    raise reader.exception() or aiohttp.ClientError("a stream ended too early")
-            await asyncio.sleep(0.001)
-        latest = self.arrivals[0][-self.num_steps :]
-        return median(after - before for before, after in itertools.pairwise(latest))
+def _wait_for_steps(captures: list[stream.Capture], num_steps: int) -> float:
+    """Wait until every stream has made so many more steps. Returns the median seconds of one."""
+    goals = [len(captured.chunk_times()) + num_steps for captured in captures]
+    for captured, goal in zip(captures, goals, strict=True):
+        while len(captured.chunk_times()) < goal:
+            for other in captures:
+                if other.ended:
+                    raise _EndedEarly(stream.parse(other).problem or "a stream ended too early")
+            time.sleep(0.001)
+    latest = captures[0].chunk_times()[-num_steps:]
+    return median(after - before for before, after in itertools.pairwise(latest))

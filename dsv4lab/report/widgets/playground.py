@@ -3,7 +3,7 @@
 import ipywidgets as w
 
 from dsv4lab import profile as profiles
-from dsv4lab.client.prompts import KEYS_PER_TASK
+from dsv4lab.client.prompts import PASSKEYS_PER_TASK
 from dsv4lab.conclusion import tokens_label
 from dsv4lab.profile import Profile
 from dsv4lab.report.widgets.common import Job, pre, show_refreshing
@@ -25,7 +25,7 @@ class Playground:
             0.0, min=0, max=1, step=0.05, description="Depth", readout_format=".0%"
         )
         self.repeats = w.IntSlider(2, min=1, max=20, description="Repeats")
-        self.task = w.Dropdown(options=list(KEYS_PER_TASK), description="Task")
+        self.task = w.Dropdown(options=list(PASSKEYS_PER_TASK), description="Task")
         self.url = w.Text(placeholder="the running server", description="URL")
         self.target = w.HTML()
         self.ask = w.Button(description="Ask")

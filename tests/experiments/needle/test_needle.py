@@ -67,7 +67,7 @@ def test_length_and_depth_are_within_their_tolerances(tmp_path, tokenizer, fille
     count, rng = counter(tokenizer), Random(f"{tokenizer} {filler}")
     wording = {"text": uneven_text(tmp_path)} if filler == "own" else {"language": filler}
     for _ in range(25):
-        settings = {"task": rng.choice(list(prompts.KEYS_PER_TASK)), "seed": rng.randrange(99)}
+        settings = {"task": rng.choice(list(prompts.PASSKEYS_PER_TASK)), "seed": rng.randrange(99)}
         lab = counting_lab(count, [], **settings, **wording)
         trial = needle.Trial(int(2 ** rng.uniform(9.5, 15.5)), rng.choice([0, 1, rng.random()]), 1)
         prompt = needle.prompt(lab, trial)
