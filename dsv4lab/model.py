@@ -6,12 +6,22 @@ indexer picks from the rest. An entry stands for four tokens. So at 32K tokens, 
 """
 
 import re
+from typing import NamedTuple
 
 from dsv4lab.base.files import Json
 
 TOPK = "index_topk"  # its key in config.json
 COMPRESSION = 4  # tokens for each entry that the indexer picks
 WINDOW_TOKENS = 128  # the sliding window sees these whatever the indexer picks
+
+
+class GemmShape(NamedTuple):
+    """One of AITER's block-scaled FP8 products: M rows, times a weight of N by K."""
+
+    preshuffled: bool
+    m: int
+    n: int
+    k: int
 
 
 def is_v4(config: Json, name: str = "") -> bool:

@@ -17,8 +17,8 @@ from pathlib import Path
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments.gemms import clock, shapes
 from dsv4lab.experiments.gemms.tuner import Aiter
+from dsv4lab.model import GemmShape
 from dsv4lab.patches import tables
-from dsv4lab.patches.tables import Shape
 
 STAND_INS = r"""
 import importlib.machinery, importlib.util, logging, os, re, runpy, sys, time
@@ -77,10 +77,10 @@ def tuned(checkout: Path, scratch: Path) -> tuple[int, str]:
     python.chmod(0o755)
     aiter = Aiter(checkout / "aiter", str(python), {**os.environ, "PACKAGE": f"{checkout}/aiter"})
     clock.SHAPE_TIMEOUT_S = 6  # which also covers the tuner's start after a shape has hung
-    found: dict[Shape, tables.Row | None] = {}
+    found: dict[GemmShape, tables.Row | None] = {}
     for kind in tables.NAMES:
         sizes = (64, 512), (2, 13), (1, 19), (1, 256), (1, 13)
-        asked = [Shape(kind, m, n, 128) for m, n in sizes]
+        asked = [GemmShape(kind, m, n, 128) for m, n in sizes]
         hung = asked[2]
         limits = clock.Clock(budget_s=300, build_timeout_s=300)
         assert aiter.tune(asked, 0.05, limits, scratch / "log", found.__setitem__) == [hung]
@@ -117,7 +117,7 @@ def logged(checkout: Path, scratch: Path) -> bool:
     template = next(text for text in texts if "not found tuned" in text and "q_dtype" not in text)
     line = template[2:-1].format(M=3, N=5, K=7, tuned_file=f"/x/{tables.NAMES[True]}.csv")
     (scratch / "line").write_text(line)
-    return shapes.in_logs([scratch / "line"], {}) == ({Shape(True, 3, 5, 7)}, 0)
+    return shapes.in_logs([scratch / "line"], {}) == ({GemmShape(True, 3, 5, 7)}, 0)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ from dsv4lab import profile, workspace
 from dsv4lab.base import files, processes
 from dsv4lab.base.files import Json
 from dsv4lab.errors import LabError
-from dsv4lab.patches import Install, catalogue, status
+from dsv4lab.patches import Install, building, catalogue, sources
+from dsv4lab.patches.survey import Survey
 from dsv4lab.server import engines, fitting, patching
 from dsv4lab.server.weights import canary
 from dsv4lab.tools import kv_plan
@@ -155,7 +156,7 @@ def ask(python: str, env: dict[str, str], every: list[Launch], folder: Path) -> 
     return files.read_json(answered)
 
 
-def check_patches(result: Result, survey: status.Survey) -> None:
+def check_patches(result: Result, survey: Survey) -> None:
     for id, finding in survey.findings.items():
         in_aiter = "aiter" not in survey.install.roots and catalogue.patches()[id].in_aiter
         unread = in_aiter and (finding.status == "review" or finding.edit)
@@ -203,9 +204,9 @@ def check(name: str, aiter: Path | None, count: int) -> Result:
     assert install, python
     # The rehearsal's AITER is a stand-in, so it is not judged.
     roots = {"vllm": install.roots["vllm"]}
-    survey = status.survey(replace(install, roots=roots), "gfx942")
+    survey = sources.survey(replace(install, roots=roots), "gfx942")
     judged = (
-        status.survey(replace(install, roots=roots | {"aiter": aiter}), "gfx942")
+        sources.survey(replace(install, roots=roots | {"aiter": aiter}), "gfx942")
         if aiter
         else survey
     )
@@ -219,7 +220,7 @@ def check(name: str, aiter: Path | None, count: int) -> Result:
         folder, env = Path(temporary), {"VLLM_ROCM_USE_AITER": "1", "HF_HUB_OFFLINE": "1"}
         env |= workspace.NO_TELEMETRY
         try:
-            overlay = status.build(survey, patching.location(survey)).path
+            overlay = building.build(survey, patching.location(survey)).path
             patching.check_imports(survey, overlay, python, env)
             answers = ask(python, env | patching.variables(survey, env, overlay), every, folder)
         except LabError as error:

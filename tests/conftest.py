@@ -59,7 +59,8 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     cache = tmp_path / "cache"
     cache.mkdir()
     shared = {name: INSTALLED / name for name in ("engines", "models", "wheels")}
-    for name, folder in (shared | {"published": tmp_path_factory.getbasetemp() / "pub"}).items():
+    shared |= {name: tmp_path_factory.getbasetemp() / name for name in ("published", "redrawn")}
+    for name, folder in shared.items():
         folder.mkdir(parents=True, exist_ok=True)
         (cache / name).symlink_to(folder)
     for name in (*profile.variables({}), "DSV4LAB_OUT", "DSV4LAB_HOME", "VLLM_API_KEY"):

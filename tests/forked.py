@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 LIBRARIES = [
-    *("aiohttp", "filelock", "jinja2", "jsonschema", "matplotlib.figure", "nbconvert", "openai"),
+    *("aiohttp", "filelock", "jinja2", "jsonschema", "matplotlib.figure", "nbconvert", "httpx2"),
     *("pandas", "papermill", "psutil", "pydantic.main", "scipy.stats", "seaborn", "typer", "yaml"),
 ]
 CONTEXT = multiprocessing.get_context("forkserver")

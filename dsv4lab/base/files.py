@@ -30,11 +30,9 @@ ENCODINGS = {
     "utf_16_le": "utf-16-le",
     "utf_16_be": "utf-16-be",
 }
-# For a file, the library judges how much each reading looks like text. Only that tells UTF-16 with
-# no BOM from UTF-8, and Latin-1 from GBK. Its default threshold, 0.2, refuses some short files.
-FOR_A_FILE: Json = {"cp_isolation": list(ENCODINGS), "threshold": 0.5}
-# A program's output can look like anything. With no sample to judge, valid UTF-8 is always UTF-8.
-FOR_OUTPUT: Json = {"cp_isolation": ["utf_8", "gb18030"], "steps": 1, "chunk_size": 0}
+# The library says how little a reading looks like text. That tells UTF-16 with no BOM from UTF-8,
+# and Latin-1 from GBK. Its own limit, 0.2, refuses some short files.
+MOST_CHAOS = 0.5
 
 
 def expand(path: str | Path) -> Path:
@@ -42,12 +40,20 @@ def expand(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def encoding_of(data: bytes, options: Json = FOR_A_FILE) -> str | None:
+def encoding_of(data: bytes) -> str | None:
     """The codec that reads these bytes. None if they are not UTF-8, UTF-16 or GB18030."""
     from charset_normalizer import from_bytes
 
-    names = {match.encoding for match in from_bytes(data, preemptive_behaviour=False, **options)}
-    return next((codec for name, codec in ENCODINGS.items() if name in names), None)
+    readings = from_bytes(
+        data, cp_isolation=list(ENCODINGS), threshold=100, preemptive_behaviour=False
+    )
+    chaos = {reading.encoding: reading.chaos for reading in readings}
+    for name, codec in ENCODINGS.items():
+        # Logs and code may look like anything, and only UTF-16 puts zero bytes into text.
+        may_look_odd = codec == UTF_8 and b"\0" not in data
+        if name in chaos and (may_look_odd or chaos[name] <= MOST_CHAOS):
+            return codec
+    return None
 
 
 def as_text(data: bytes) -> str:
@@ -58,12 +64,11 @@ def as_text(data: bytes) -> str:
     """
     if data.isascii():  # which spares the library's import
         return data.decode()
-    encoding = encoding_of(data, FOR_OUTPUT)
-    if encoding != UTF_8:
-        lines = data.splitlines(keepends=True)
-        if len(lines) > 1:
-            return "".join(map(as_text, lines))
-    return data.decode(encoding or UTF_8, errors="replace")
+    encoding = encoding_of(data.replace(b"\0", b""))  # a crash can leave zeros in a log
+    lines = data.splitlines(keepends=True)
+    if encoding != UTF_8 and len(lines) > 1:
+        return "".join(map(as_text, lines))
+    return data.decode(encoding if encoding == "gb18030" else UTF_8, errors="replace")
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

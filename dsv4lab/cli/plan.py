@@ -43,7 +43,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out the KV cache that a launch needs. Exits 1 if it does not fit, and 3 if unsure."""
-    from dsv4lab.patches import parse_version
+    from dsv4lab.server import patching
 
     drafts = {"num_speculative_tokens": speculative_tokens} if speculative_tokens else None
     given = {
@@ -60,7 +60,7 @@ def plan(
     flags: Json = {name: value for name, value in given.items() if value is not None}
     path = expand(config_json)
     with answering(as_json) as answer:
-        version = parse_version(vllm_version) if vllm_version else None
+        version = patching.parse_version(vllm_version) if vllm_version else None
         is_config = path.is_file() and path.suffix not in (".yaml", ".yml")
         is_profile = not (is_config or path.is_dir() or path.suffix == ".json")
         if is_profile:

@@ -203,7 +203,7 @@ def flaw_in_arguments(
     Arguments may copy the prompt and repeat a sentence, so only gross flaws count.
     """
     for call in calls:
-        text = arguments_text(call)
+        text = _arguments_text(call)
         if ignore_markup:
             text = form.without_markup(text)
         if flaw := form.find(text, prompt, cut=cut, model="weak", copies=True):
@@ -211,7 +211,7 @@ def flaw_in_arguments(
     return None
 
 
-def arguments_text(call: Json) -> str:
+def _arguments_text(call: Json) -> str:
     """A tool call's arguments without their escapes, which would hide a flaw."""
     text = str(section(call, "function").get("arguments"))
     with contextlib.suppress(ValueError, RecursionError):

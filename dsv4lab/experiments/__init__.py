@@ -185,10 +185,10 @@ def helper_kinds() -> set[str]:
 def parts(name: str) -> list[ModuleType]:
     """Each experiment's file of this name, read without the rest of its folder."""
     paths = sorted(path for folder in __path__ for path in Path(folder).glob(f"*/{name}.py"))
-    return [_read_alone(f"{__name__}.{path.parent.name}.{name}", path) for path in paths]
+    return [read_alone(f"{__name__}.{path.parent.name}.{name}", path) for path in paths]
 
 
-def _read_alone(name: str, path: Path) -> ModuleType:
+def read_alone(name: str, path: Path) -> ModuleType:
     """Import a module, and not the __init__.py beside it, which holds the whole experiment."""
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dsv4lab.client import form
 from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Conclusion, clip, say
 from dsv4lab.runs.records import UNJUDGED
@@ -31,7 +32,7 @@ def judge_form(records: list[Any]) -> Conclusion:
             say(
                 "Garbled replies: {count}. The first has {flaw}: {answer}",
                 count=len(garbled),
-                flaw=say(garbled[0]["flaw"]),
+                flaw=form.describe(garbled[0]["flaw"]),
                 answer=answer,
             )
         )

@@ -11,10 +11,7 @@ from typing import NamedTuple, TypedDict
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.patches import RUNTIME, Finding, Patch, Source, Unrecognised, naming, syntax
-from dsv4lab.patches.tryouts import Tile, TilesBySize, Tryout
-from dsv4lab.patches.tryouts import folder as folder
-
-Trial = Tryout
+from dsv4lab.patches.tryouts import Tile, TilesBySize
 
 
 class Kernel(TypedDict):

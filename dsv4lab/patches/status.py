@@ -5,10 +5,7 @@ from typing import TypedDict
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.patches import Status, assessment, building, catalogue
-from dsv4lab.patches.building import build as build
-from dsv4lab.patches.sources import survey as survey
-from dsv4lab.patches.survey import Supplier
-from dsv4lab.patches.survey import Survey as Survey
+from dsv4lab.patches.survey import Supplier, Survey
 
 ORDER = ("needed", "review", "use_flag", "optional", "fixed_upstream", "not_applicable")
 NOT_RUN_ON_AMD = say("None of these patches has run on an AMD GPU.")

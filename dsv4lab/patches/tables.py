@@ -6,7 +6,6 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from dsv4lab.base import files
 from dsv4lab.conclusion import Sentence, say
@@ -24,15 +23,6 @@ VARIABLES = {
 }
 # What AITER has built from an earlier table. Left out of an overlay, it is built again there.
 BUILT = r"aiter/jit/(build/)?module_gemm_a8w8_blockscale(_bpreshuffle)?(_cktile)?(\.so$|/)"
-
-
-class Shape(NamedTuple):
-    """One of AITER's block-scaled FP8 products: M rows, times a weight of N by K."""
-
-    preshuffled: bool
-    m: int
-    n: int
-    k: int
 
 
 @dataclass

@@ -27,7 +27,7 @@ SLOW_IMPORTS = (
     "ipykernel.kernelapp",
     "scrapbook",
     "seaborn",
-    "openai",
+    "httpx2",
     "dsv4lab.notebook",
     "dsv4lab.lab.evidence",
 )

@@ -46,7 +46,7 @@ def _on_todays_server(run: Run) -> Run:
             return other.adopt(run.profile)
     if not how:
         return run
-    if run.profile.launches:
+    if launcher.of(run.profile).starts_server:
         print("To go on with that run, stop this one, undo the change, and resume again.")
     kept = {key: value for key, value in info.items() if key in ("batch", "only")}
     return Run.create(run.profile, replaces=first, **kept)

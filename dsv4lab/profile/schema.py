@@ -187,16 +187,6 @@ class Profile(Section):
     requests: Requests = Requests()
     experiments: Experiments = {}  # the settings of the user's own notebooks
 
-    @property
-    def launches(self) -> bool:
-        """Whether the workbench starts the server itself."""
-        return self.engine.kind != "external"
-
-    def server_settings(self) -> Json:
-        """The settings of the model and the engine that can change what the server answers."""
-        neutral = {"model": Model.marked(Mark.NEUTRAL), "engine": Engine.marked(Mark.NEUTRAL)}
-        return self.model_dump(include={"model", "engine"}, exclude=neutral)
-
     @model_validator(mode="before")
     @classmethod
     def _prepared(cls, data: Any) -> Any:
@@ -207,7 +197,7 @@ class Profile(Section):
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:
-        if self.launches and self.model.source == "local" and not self.model.dir:
+        if self.engine.kind != "external" and self.model.source == "local" and not self.model.dir:
             raise ValueError("name a model: model.dir, or model.source and model.id")
         if self.engine.launcher == "compose" and not (self.stack.image and self.engine.port):
             raise ValueError("engine.launcher compose needs stack.image and engine.port")

@@ -102,7 +102,7 @@ def _read_reporting(folder: str) -> None:
     assert package and package.origin
     path = Path(package.origin).with_name("reporting.py")
     if path.is_file():
-        experiments._read_alone(f"{folder}.reporting", path)
+        experiments.read_alone(f"{folder}.reporting", path)
 
 
 def every() -> list[Presentation]:

@@ -21,18 +21,13 @@ from dsv4lab.report.statuses import PARTIAL, STOPPED
 from dsv4lab.report.views import FailureView, Line, MainFigure, RunSummary, StageView, Title
 from dsv4lab.runs import Run
 from dsv4lab.runs.results import stored_rows
-from dsv4lab.server import provenance
+from dsv4lab.server import identity, provenance
 from dsv4lab.verdicts import FAILED, NOT_JUDGED, PASSED, SKIPPED
 
 FIRST_PREPARATION = 80  # from this place on, a stage has no finding
 # Topics of headlines, as conclusions store them
 PATCHES_TOPIC = "Patches"
 FAILURES_TOPIC = "Failures"
-
-command = reproduction.command
-overlay = reproduction.overlay
-parameters = reproduction.parameters
-status = statuses.of_run
 
 
 def of(run: Run, title: Title | None = None) -> RunSummary:
@@ -89,7 +84,9 @@ def _unscrubbed(run: Run) -> RunSummary:
     finding = lead["finding"] if lead else [say("It has no finding yet.").to_json()]
     headlines = _headlines(run, concluded, finding)
     provoked = headlines.pop(FAILURES_TOPIC, [])
-    server = files.digest(run.profile.name, run.profile.server_settings(), str(run.profile.patches))
+    server = files.digest(
+        run.profile.name, identity.server_settings(run.profile), str(run.profile.patches)
+    )
     return RunSummary(
         name=run.name,
         title=published.facts(run)["title"] if is_study else run.profile.name,

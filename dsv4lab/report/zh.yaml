@@ -121,6 +121,3 @@
 "The checks behind the verdict": "结论所依据的检查"
 "The stage “{stage}” has no verdict.": "“{stage}”阶段没有得出结论。"
 "The stage “{stage}” was skipped.": "“{stage}”阶段已跳过。"
-"Runs": "运行"
-"Servers": "服务"
-"The latest needles": "最近的捞针试验"

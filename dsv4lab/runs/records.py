@@ -99,9 +99,6 @@ class Failure(Record, total=False):
     planned: bool
     of_request: str  # the id of the request that got no answer
     name: str
-    about: str
-    expected: str
-    predicted: str
     result: str
     times: int
 

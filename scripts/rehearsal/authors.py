@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from dsv4lab.patches import Source, Unrecognised
-from dsv4lab.patches.status import Survey
+from dsv4lab.patches.survey import Survey
 
 Edit = Callable[[Source], None]
 Owners = list[set[str]]  # for each line of a text, the patches that changed it

@@ -20,8 +20,8 @@ from dsv4lab import runs
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput, LabError
-from dsv4lab.patches import catalogue, status
-from dsv4lab.patches.status import Survey
+from dsv4lab.patches import catalogue, sources
+from dsv4lab.patches.survey import Survey
 from dsv4lab.runs import Run
 from dsv4lab.server import patching
 
@@ -80,7 +80,7 @@ def _phases(description: Path) -> dict[int, set[str]]:
 def _edits(run: Run, survey: Survey) -> dict[str, Edit]:
     """The edits that any server of the run may have had. A stage may pass other flags."""
     settings = run.profile.patches
-    with_any_flags = status.survey(
+    with_any_flags = sources.survey(
         survey.install, survey.gpu, enable=settings.enable, skip=settings.skip, pack=survey.pack
     )
     edits = {}

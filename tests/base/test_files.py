@@ -47,10 +47,10 @@ def test_output_in_utf8_is_always_read_as_utf8():
         assert files.as_text(text.encode()) == text
 
 
-def test_a_file_in_utf8_that_is_full_of_bars_and_control_characters_is_read_as_utf8(read):
+def test_a_file_in_utf8_is_read_as_utf8_however_short_or_odd(read):
     rng = Random(0)
-    for _ in range(300):
-        text = "".join(rng.choices(PIECES, k=rng.choice([100, 1000])))
+    for _ in range(1500):
+        text = "".join(rng.choices([*PIECES, "a: ~\n", "{}"], k=rng.choice([1, 2, 3, 8, 100])))
         assert read(text.encode()) == text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -27,7 +27,7 @@ NEVER_IN_THE_REPORT = (
     "experiments/sweep/design.py",
     "patches/catalogue/*",
     "report/site.py",
-    "report/widgets.py",
+    "report/widgets/*",
     "notebooks/template.ipynb",
     "notebooks/00_start_here.ipynb",
     "notebooks/11_report.ipynb",
@@ -117,10 +117,6 @@ def sentences_in_data():
     for kind in KINDS.values():
         yield kind.cause
         yield from (text for _, text in kind.sentences)
-    for outline in PACKAGE.rglob("outline.yaml"):
-        for section in read_yaml(outline)["sections"]:
-            yield section["title"]
-            yield section["hint"]
 
 
 @functools.cache

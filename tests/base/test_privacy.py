@@ -23,7 +23,7 @@ from dsv4lab.base import files, privacy, publishing
 from dsv4lab.conclusion import clip
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.lab import Lab
-from dsv4lab.report import bundle, site, summary
+from dsv4lab.report import bundle, reproduction, site
 from dsv4lab.report.article import draft, output
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import environment, launch
@@ -370,7 +370,7 @@ def test_a_run_that_was_stored_with_secrets_opens_and_is_published_without(tmp_p
     run.update_stage("launch", status="failed", reason="No.")
     said = everything(*publish(run, tmp_path))
     assert [word for word in ("hunter22", "hunter33", "pass/1") if word in said] == []
-    assert "engine.env.OSS_SK=***" in shlex.split(privacy.redact(summary.command(run)))
+    assert "engine.env.OSS_SK=***" in shlex.split(privacy.redact(reproduction.command(run)))
 
 
 def test_the_environment_report_hides_a_proxys_password_of_any_shape(monkeypatch):

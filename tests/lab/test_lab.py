@@ -19,7 +19,7 @@ from dsv4lab import frames
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput, Failed, Stopped
 from dsv4lab.experiments import load, needle, stats, sweep, tool_calls
-from dsv4lab.report import site, summary
+from dsv4lab.report import reproduction, site, statuses, summary
 from dsv4lab.runs import every_run
 from dsv4lab.runs.results import Results
 
@@ -98,7 +98,7 @@ def test_a_conclusion_in_words_still_tells_of_requests_with_no_answer(serve):
     with pytest.raises(Failed, match="It broke"):
         lab.conclude("It broke.", passed=False)
     assert "no answer: 1 of 1" in lab.results.read()["conclusion"]["lines"][1]["text"]
-    assert summary.status(lab.run) == "failed"
+    assert statuses.of_run(lab.run) == "failed"
 
 
 def test_at_is_a_whole_lab_and_its_settings_become_columns(toy):
@@ -230,7 +230,7 @@ def test_opening_erases_nothing_and_only_a_conclusion_replaces(serve):
     assert (snapshot(lab.run.path / "stages" / "needle"), lab.run.read()["stages"]) == before
     second.conclude(conclusion)
     assert titles(second) == ["Rates of 2"] and "2 of 2 keys at 1K, 2K" in conclusion.lines[0]
-    assert "'needle.lengths=[1024, 2048]'" in summary.command(lab.run)
+    assert "'needle.lengths=[1024, 2048]'" in reproduction.command(lab.run)
     second.text("note", "Added later", "text")
     assert titles(second) == ["Rates of 2", "Added later"]
 

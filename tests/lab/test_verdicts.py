@@ -18,7 +18,7 @@ from dsv4lab.client import latency
 from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput, Failed, NotJudged
 from dsv4lab.experiments import launch, needle, stats
-from dsv4lab.report import summary
+from dsv4lab.report import statuses, summary
 from dsv4lab.runs import every_run
 from dsv4lab.runs.records import Records
 from dsv4lab.runs.results import Results
@@ -191,7 +191,7 @@ def test_a_conclusion_in_words_needs_answers_that_are_in_form(serve, reply, erro
     lab = opened(server)
     lab.ask("Say alpha.", may_fail=True)
     lab.conclude("It breaks there, as expected.")
-    assert summary.status(lab.run) != "failed"
+    assert statuses.of_run(lab.run) != "failed"
 
 
 def test_a_conclusion_in_words_on_missed_needles_needs_its_authors_test(serve):

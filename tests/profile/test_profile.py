@@ -16,7 +16,7 @@ from dsv4lab import profile, workspace
 from dsv4lab.base import files, folders
 from dsv4lab.base.typed import commas, values
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.server import launch, preflight, weights
+from dsv4lab.server import identity, launch, preflight, weights
 
 TYPED = """\
 extends: dsw
@@ -193,10 +193,12 @@ def test_an_open_address_needs_a_key_or_consent(monkeypatch):
 )
 def test_the_settings_behind_record_ids_never_change(name, digest):
     released = profile.load(ROOT / "tests" / "stored" / "params-83a1bad" / f"{name}.yaml")
-    assert files.digest(released.server_settings()) == digest
+    assert files.digest(identity.server_settings(released)) == digest
     moved = profile.change(released, "model.dir=/w engine.port=9 engine.stop_timeout_s=1")
-    assert files.digest(moved.server_settings()) == digest
-    assert files.digest(profile.change(released, "engine.env.A=1").server_settings()) != digest
+    assert files.digest(identity.server_settings(moved)) == digest
+    assert (
+        files.digest(identity.server_settings(profile.change(released, "engine.env.A=1"))) != digest
+    )
 
 
 def test_each_setting_says_whether_it_can_change_a_result():

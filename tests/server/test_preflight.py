@@ -12,6 +12,7 @@ from dsv4lab import profile, verdicts
 from dsv4lab.experiments import needle
 from dsv4lab.experiments.points.keys import swept_path
 from dsv4lab.frames import to_rows
+from dsv4lab.report.failures import unplanned
 from dsv4lab.runs import Run
 from dsv4lab.server import kv_budget, preflight
 from dsv4lab.server.failures import ServerFailed
@@ -251,12 +252,11 @@ def test_a_failed_request_shows_its_diagnosis(lab_for, serve, capsys):
 
 @pytest.mark.needs("negative")
 def test_failures_of_one_kind_are_listed_as_one_case(lab_for, serve):
-    from dsv4lab.experiments import negative
 
     server = serve(answer=lambda prompt: {"status": 500, "content": "HIP out of memory."})
     lab = lab_for("engine.kind=external", f"engine.url={server.url}")
     needle.asking.ask_planned(lab)
-    assert [case["times"] for case in negative.unplanned(lab.run)] == [4]
+    assert [case["times"] for case in unplanned(lab.run)] == [4]
 
 
 @pytest.mark.parametrize("more", [[], ["engine.kind=external", "engine.url=http://127.0.0.1:1"]])

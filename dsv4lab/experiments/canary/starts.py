@@ -24,7 +24,6 @@ from dsv4lab.experiments.canary.records import (
 from dsv4lab.experiments.canary.stage import CanarySettings
 from dsv4lab.lab import Lab
 from dsv4lab.model import coverage
-from dsv4lab.patches import catalogue
 from dsv4lab.profile import Profile
 from dsv4lab.profile.flags import speculation_flags
 from dsv4lab.runs.records import Failure
@@ -101,7 +100,7 @@ def _changes(profile: Profile, model: str | None, topk: int) -> Json:
         "negative_cases": {},
     }
     if CanarySettings.of(profile).distances:  # on every start, so that all share one overlay
-        skipped = catalogue.skipped(profile.patches.skip)
+        skipped = patching.skipped(profile)
         changes["patches.enable"] = sorted({*profile.patches.enable, PLACEMENT})
         changes["patches.skip"] = [id for id in skipped if id != PLACEMENT]
     return changes

@@ -31,7 +31,7 @@ def kernels(
     """Check and time our Triton kernels on this GPU, and switch on those that are faster."""
     from dsv4lab import pipeline
     from dsv4lab.experiments import fast_kernels
-    from dsv4lab.patches import fast
+    from dsv4lab.patches import tryouts
     from dsv4lab.server import fitting
 
     with answering(as_json) as answer:
@@ -40,12 +40,12 @@ def kernels(
         if reason := fast_kernels.obstacle(loaded):
             raise BadInput(reason)
         pipeline.validate([loaded])
-        trial = fast_kernels.choose(loaded, again)
-        found = fast_kernels.conclude(trial)
-        shown = fast_kernels.table(trial).to_string(
+        tryout = fast_kernels.choose(loaded, again)
+        found = fast_kernels.conclude(tryout)
+        shown = fast_kernels.table(tryout).to_string(
             index=False, na_rep="", float_format="{:.3f}".format
         )
         tell(as_json, "", shown, "", *display.conclusion_lines(found.to_json()))
-        tell(as_json, f"Stored in {fast.folder() / trial.name}.json")
+        tell(as_json, f"Stored in {tryouts.path_of(tryout.name)}")
         answer |= judged(found.checks) | found.facts | {"warnings": found.warnings}
-        answer["rows"] = trial.model_dump(mode="json")["rows"]
+        answer["rows"] = tryout.model_dump(mode="json")["rows"]

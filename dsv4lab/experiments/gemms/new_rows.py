@@ -10,8 +10,9 @@ from dsv4lab.experiments.gemms.stage import GemmSettings
 from dsv4lab.experiments.gemms.watching import Keep
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
 from dsv4lab.lab import Lab
+from dsv4lab.model import GemmShape
 from dsv4lab.patches import tables
-from dsv4lab.patches.tables import Row, Shape
+from dsv4lab.patches.tables import Row
 from dsv4lab.server import patching
 
 # What became of a shape. A run's tables hold these codes.
@@ -41,7 +42,7 @@ def tune(lab: Lab, shapes: Rows) -> Frame:
     chosen = [_shape_of(row) for row in to_rows(shapes)[: settings.shapes]]
     ids = {shape: files.digest("gemm", shape, gpu, units, settings.err_ratio) for shape in chosen}
 
-    def keep(shape: Shape, row: Row | None) -> None:
+    def keep(shape: GemmShape, row: Row | None) -> None:
         if row:
             tables.check([row], "The tuner's table", gpu, units)
         lab.backend.store({"kind": "gemm", "id": ids[shape], **shape._asdict(), "row": row})
@@ -67,8 +68,8 @@ def tune(lab: Lab, shapes: Rows) -> Frame:
     return to_frame(tuned)
 
 
-def _shape_of(row: dict[str, int]) -> Shape:
-    return Shape(bool(row["preshuffled"]), row["m"], row["n"], row["k"])
+def _shape_of(row: dict[str, int]) -> GemmShape:
+    return GemmShape(bool(row["preshuffled"]), row["m"], row["n"], row["k"])
 
 
 def _is_fit(row: Row | None, err_ratio: float) -> bool:
@@ -77,7 +78,7 @@ def _is_fit(row: Row | None, err_ratio: float) -> bool:
     return 0 < float(row["us"]) < NO_TIME_US and float(row["errRatio"]) <= err_ratio
 
 
-def _run_tuner(lab: Lab, shapes: list[Shape], keep: Keep) -> list[Shape]:
+def _run_tuner(lab: Lab, shapes: list[GemmShape], keep: Keep) -> list[GemmShape]:
     """Tune one kind and then the other, with a share of the budget. Returns those that hung."""
     settings = GemmSettings.of(lab.profile)
     aiter = installed.aiter(lab)
@@ -103,7 +104,7 @@ def _run_tuner(lab: Lab, shapes: list[Shape], keep: Keep) -> list[Shape]:
 def listing(tuned: Rows) -> Frame:
     """A row for each shape, with the kernel that won."""
     rows = [shape | (shape["row"] or {}) for shape in to_rows(tuned)]
-    return to_frame(rows, *Shape._fields, "result", "us", "errRatio", "kernelName")
+    return to_frame(rows, *GemmShape._fields, "result", "us", "errRatio", "kernelName")
 
 
 def write(lab: Lab, tuned: Rows) -> list[str]:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Literal, TypedDict
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments.gemms.stage import GemmSettings
 from dsv4lab.experiments.load.stage import LoadSettings
+from dsv4lab.model import GemmShape
 from dsv4lab.patches import tables
-from dsv4lab.patches.tables import Row, Shape
+from dsv4lab.patches.tables import Row
 from dsv4lab.profile import Profile, value
 from dsv4lab.profile.flags import speculation
 from dsv4lab.server import weights
@@ -40,7 +41,7 @@ class MissingShape(TypedDict):
     serves: int
 
 
-def in_logs(paths: Iterable[Path], named: Mapping[str, bool]) -> tuple[set[Shape], int]:
+def in_logs(paths: Iterable[Path], named: Mapping[str, bool]) -> tuple[set[GemmShape], int]:
     """The shapes that logs report as missing, and the count of those that other tuners serve.
 
     `named` says of tables with a name of their own whether they are the preshuffled kind.
@@ -61,14 +62,14 @@ def in_logs(paths: Iterable[Path], named: Mapping[str, bool]) -> tuple[set[Shape
     for *sizes, table in misses:
         name = Path(table.strip()).name
         if name in named or re.search("a8w8.blockscale", name):  # AITER names a table by its kind
-            shapes.add(Shape(named.get(name, "preshuffle" in name), *map(int, sizes)))
+            shapes.add(GemmShape(named.get(name, "preshuffle" in name), *map(int, sizes)))
         else:
             num_others += 1
     return {shape for shape in shapes if shape.m and shape.n and shape.k}, num_others
 
 
 def ranked(
-    profile: Profile, logged: set[Shape], traces: list["Trace"], known: Mapping[bool, list[Row]]
+    profile: Profile, logged: set[GemmShape], traces: list["Trace"], known: Mapping[bool, list[Row]]
 ) -> list[MissingShape]:
     """The shapes that the `known` rows do not serve, the costliest first."""
     has_a_row = {kind: set(map(tables.shape_of, rows)) for kind, rows in known.items()}
@@ -76,8 +77,8 @@ def ranked(
     num_steps = LoadSettings.of(profile).output_tokens  # of decoding, in one answer
     num_layers = (weights.known_config(profile.model) or {}).get("num_hidden_layers", 1)
 
-    serves: dict[Shape, int] = defaultdict(int)
-    traced_ms: dict[Shape, float] = defaultdict(float)
+    serves: dict[GemmShape, int] = defaultdict(int)
+    traced_ms: dict[GemmShape, float] = defaultdict(float)
     for shape in logged.union(*(trace.shape_ms for trace in traces)):
         if tables.covers(has_a_row[shape.preshuffled], shape.m, shape.n, shape.k):
             continue
@@ -104,7 +105,7 @@ def ranked(
     return sorted(missing, key=lambda shape: -shape["ms"])
 
 
-def _estimated_ms(shape: Shape) -> float:
+def _estimated_ms(shape: GemmShape) -> float:
     """One call's time: its arithmetic, and the reading of its weights."""
     return 1e3 * (2 * shape.m * shape.n * shape.k / FLOPS + shape.n * shape.k / BYTES_A_SECOND)
 

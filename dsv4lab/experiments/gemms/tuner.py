@@ -13,8 +13,8 @@ from dsv4lab.conclusion import seconds_label
 from dsv4lab.errors import Failed
 from dsv4lab.experiments.gemms.clock import Clock
 from dsv4lab.experiments.gemms.watching import Keep, TunerCall
+from dsv4lab.model import GemmShape
 from dsv4lab.patches import tables
-from dsv4lab.patches.tables import Shape
 from dsv4lab.server import build_locks
 from dsv4lab.tools.diagnosis import logs
 
@@ -75,8 +75,8 @@ class Aiter:
         return workspace.cache() / "aiter" / name
 
     def tune(
-        self, shapes: list[Shape], err_ratio: float, clock: Clock, log: Path, keep: Keep
-    ) -> list[Shape]:
+        self, shapes: list[GemmShape], err_ratio: float, clock: Clock, log: Path, keep: Keep
+    ) -> list[GemmShape]:
         """Tune shapes of one kind until the time is up. Returns those that timed out.
 
         `keep` gets each shape that ended, with its row, or with None if it has no kernel.

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from dsv4lab.base import files
 from dsv4lab.experiments.gemms.clock import Clock
+from dsv4lab.model import GemmShape
 from dsv4lab.patches import tables
-from dsv4lab.patches.tables import Row, Shape
+from dsv4lab.patches.tables import Row
 
-Keep = Callable[[Shape, Row | None], object]
+Keep = Callable[[GemmShape, Row | None], object]
 SHAPE_ENDED = re.compile(r"processed \d+ batches of|tune result is none")
 BUILD_STEP = re.compile(r"start build \[|finish build \[|waiting for baton release|import \[")
 UNFINISHED_BUILD = ("start build [", "waiting for baton release")
@@ -19,7 +20,7 @@ FINISHED = "Tuning Finished"
 class TunerCall:
     """The tuner takes its shapes in order, and writes no row for a shape that has no kernel."""
 
-    def __init__(self, shapes: list[Shape], table: Path, clock: Clock, keep: Keep) -> None:
+    def __init__(self, shapes: list[GemmShape], table: Path, clock: Clock, keep: Keep) -> None:
         self.shapes = shapes
         self.clock = clock
         self.num_kept = 0  # the shapes that `keep` has got

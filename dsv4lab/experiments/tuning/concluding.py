@@ -8,7 +8,7 @@ from dsv4lab.experiments.points import under_load
 from dsv4lab.experiments.points.contest import THROUGHPUT, Contender, Contest, save
 from dsv4lab.experiments.tuning.stage import LOAD_FIGURES
 from dsv4lab.lab import Lab
-from dsv4lab.patches import fast
+from dsv4lab.server import patching
 from dsv4lab.verdicts import Check
 
 PROFILE_NAME = "tuned"
@@ -120,7 +120,7 @@ def _about_the_winner(lab: Lab, contest: Contest, winner: Contender) -> Iterator
     else:
         yield say("It passed the gates, and needles at {lengths}.", lengths=lengths)
     yield _counts(contest)
-    if fast.ID in winner.point.columns:
+    if patching.FAST_KERNELS in winner.point.columns:
         yield say(
             "The fast kernels were tried only with the profile's own settings, so some "
             "points ran without them. To see what a setting does by itself, compare the "

@@ -13,7 +13,6 @@ from dsv4lab.experiments.points.under_load import Demands
 from dsv4lab.experiments.tuning.preflight import tuned_paths
 from dsv4lab.experiments.tuning.stage import LATENCY_FIGURES, TuningSettings
 from dsv4lab.lab import Lab
-from dsv4lab.patches import fast
 from dsv4lab.profile import Profile
 from dsv4lab.server import patching, weights
 
@@ -62,7 +61,7 @@ def _has_kernels(point: Point) -> bool:
     if point.refusal:
         return False
     survey = patching.plan(point.lab.profile)
-    return bool(survey and fast.ID in survey.built)
+    return bool(survey and patching.FAST_KERNELS in survey.built)
 
 
 def _with_kernels_labelled(points: list[Point]) -> list[Point]:
@@ -77,10 +76,10 @@ def _with_kernels_labelled(points: list[Point]) -> list[Point]:
     if all(_has_kernels(point) for point in others if not point.refusal):
         return points
     if not any(key.startswith("patches.") for key in baseline.settings):
-        skip = [*baseline.lab.profile.patches.skip, fast.ID]
+        skip = [*baseline.lab.profile.patches.skip, patching.FAST_KERNELS]
         others.insert(0, replace(baseline, lab=baseline.lab.at({"patches.skip": skip})))
     labelled = []
     for point in [baseline, *others]:
-        column = {fast.ID: "on" if _has_kernels(point) else "off"}
+        column = {patching.FAST_KERNELS: "on" if _has_kernels(point) else "off"}
         labelled.append(replace(Point.of(point.lab, point.settings, column), refusal=point.refusal))
     return labelled

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 from dsv4lab import profile
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.report import summary
+from dsv4lab.report import reproduction
 from dsv4lab.runs import Run
 from dsv4lab.server.external import STARTED_KEY
 
@@ -47,7 +47,7 @@ def _surroundings(run: Run) -> Json | None:
 
 
 def _patches(run: Run) -> Json | None:
-    overlay = summary.overlay(run)
+    overlay = reproduction.overlay(run)
     if overlay is None:
         return None
     return {file["path"]: f"{file['patches']} ({file['sha256'][:8]})" for file in overlay}
@@ -55,8 +55,8 @@ def _patches(run: Run) -> Json | None:
 
 def _settings(first: Run, second: Run) -> dict[str, tuple[Any, Any]]:
     """The settings that differ, with those that a notebook was given."""
-    old = profile.change(first.profile, summary.parameters(first))
-    new = profile.change(second.profile, summary.parameters(second))
+    old = profile.change(first.profile, reproduction.parameters(first))
+    new = profile.change(second.profile, reproduction.parameters(second))
     return {key: pair for key, pair in profile.differences(old, new).items() if key != "about"}
 
 

@@ -6,13 +6,14 @@ import re
 from array import array
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
+from dsv4lab.model import GemmShape
 from dsv4lab.tools.traces import reading
 from dsv4lab.tools.traces.rules import MAX_NAME_CHARS, Rules
 
@@ -26,15 +27,6 @@ STEP = re.compile(r"execute_(?:\d+_)?context_(?:([1-9])|.*generation_[1-9])")
 TUNABLE = re.compile(r"(?:vllm::rocm_aiter_|aiter::)gemm_a8w8_blockscale(_bpreshuffle)?")
 MAX_KEPT = 30_000_000
 MAX_NAMES = 100_000
-
-
-class GemmShape(NamedTuple):
-    """One of AITER's block-scaled FP8 products: M rows, times a weight of N by K."""
-
-    preshuffled: bool
-    m: int
-    n: int
-    k: int
 
 
 class Rows:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, say
+from dsv4lab.model import GemmShape
 from dsv4lab.tools.traces.rules import OTHER
 from dsv4lab.verdicts import Check
 
@@ -58,8 +59,7 @@ class Trace:
     # These two are keyed by the path and the kernel's name.
     kernel_ms: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     launches: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
-    # This is keyed by collecting.GemmShape.
-    shape_ms: dict[Any, float] = field(default_factory=lambda: defaultdict(float))
+    shape_ms: dict[GemmShape, float] = field(default_factory=lambda: defaultdict(float))
     ranks: list[RankTime] = field(default_factory=list)
     advice: dict[str, str] = field(default_factory=dict)
     warnings: list[Sentence] = field(default_factory=list)

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
-from dsv4lab.tools.traces.collecting import Events, GemmShape, collect
+from dsv4lab.model import GemmShape
+from dsv4lab.tools.traces.collecting import Events, collect
 from dsv4lab.tools.traces.rules import Rules
 
 Array = NDArray[Any]

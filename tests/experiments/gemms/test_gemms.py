@@ -18,8 +18,8 @@ from dsv4lab.experiments.gemms import clock, shapes, tuner, verifying
 from dsv4lab.experiments.points.contest import Audited, Contest
 from dsv4lab.experiments.points.point import Point
 from dsv4lab.frames import to_rows
+from dsv4lab.model import GemmShape
 from dsv4lab.patches import tables
-from dsv4lab.patches.tables import Shape
 from dsv4lab.runs import every_run
 from dsv4lab.runs.results import Results
 from dsv4lab.server import launch, patching
@@ -83,7 +83,9 @@ def test_shapes_from_logs_and_traces_are_joined_and_ranked_by_time(tmp_path):
     trace = traces.read(fake_trace.as_vllm_writes(tmp_path))
     known = {False: tables.parse(HEAD + ROW, ""), True: []}
     rows = shapes.ranked(profile.load("cpu", ["load.output_tokens=256"]), logged, [trace], known)
-    assert [(*map(row.get, Shape._fields), row["basis"], row["serves"]) for row in rows][:3] == [
+    assert [(*map(row.get, GemmShape._fields), row["basis"], row["serves"]) for row in rows][
+        :3
+    ] == [
         (True, 1, 4096, 4096, "estimate", 1),
         (False, 1024, 4096, 4096, "estimate", 512),
         (False, 8, 768, 7168, "trace", 1),
@@ -126,7 +128,7 @@ def test_a_profile_names_its_tables_and_aiter_builds_for_them_in_the_overlay(
 
 
 def wanted(*widths):
-    return [Shape(False, 1, n, 128)._asdict() for n in widths]
+    return [GemmShape(False, 1, n, 128)._asdict() for n in widths]
 
 
 @pytest.mark.parametrize("fault", ["slow", "crash"])
@@ -152,7 +154,7 @@ def test_the_tuner_goes_on_from_where_it_was_stopped(
 
 
 def of_both_kinds():
-    return [Shape(preshuffled, 1, 64, 128)._asdict() for preshuffled in (False, True)]
+    return [GemmShape(preshuffled, 1, 64, 128)._asdict() for preshuffled in (False, True)]
 
 
 def test_only_the_preshuffled_kind_is_tuned_with_the_assembly_kernels(lab_for, with_aiter):

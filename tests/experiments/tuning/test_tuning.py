@@ -13,7 +13,7 @@ from dsv4lab.experiments.points.under_load import Measured
 from dsv4lab.experiments.tuning import concluding, exhibits
 from dsv4lab.experiments.tuning.preflight import tuned_paths
 from dsv4lab.frames import to_rows
-from dsv4lab.server import fitting, preflight
+from dsv4lab.server import fitting, identity, preflight
 from dsv4lab.verdicts import Check
 
 pytestmark = pytest.mark.needs("audit")
@@ -39,7 +39,9 @@ def test_only_sound_points_are_ranked_and_the_winner_is_a_profile(lab_for):
     assert conclusion.verdict == "passed" and "confirmed the gain" in conclusion.lines[1]
     assert [text.get_text() for text in exhibits.trade_off(contest).axes[0].texts] == ["0", "7"]
     written = fitting.load(lab.run.path / "tuned.yaml")
-    assert written.server_settings() == contest.winner.point.lab.profile.server_settings()
+    assert identity.server_settings(written) == identity.server_settings(
+        contest.winner.point.lab.profile
+    )
     assert written.engine.flags["max-num-seqs"] == 16 and not written.tuning.keys
 
     asked = len(lab.run.records.of("stream"))
