@@ -24,7 +24,7 @@ from dsv4lab.experiments.canary import asking, needles, probes
 from dsv4lab.experiments.canary.groups import TOLERANCE, NeedleGroup
 from dsv4lab.profile.flags import speculation
 from dsv4lab.profile.schema import CANARY_IDS, Engine
-from dsv4lab.report.summary import command
+from dsv4lab.report.reproduction import command
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import continuing, engines, fitting, preflight, provenance
 from dsv4lab.server.machine.gpus import Gpu
