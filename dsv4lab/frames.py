@@ -26,11 +26,15 @@ def to_frame(rows: Iterable[Mapping[str, Any]], *names: str) -> Frame:
     return from_columns({name: [row.get(name) for row in rows] for name in names or columns(rows)})
 
 
-def from_columns(values: Mapping[str, list[Any]]) -> Frame:
+def from_columns(values: dict[str, list[Any]]) -> Frame:
+    """A DataFrame of these columns. Each is taken out of `values`, so that none is held twice."""
     import pandas as pd
 
-    series = {name: pd.Series(each, dtype=_dtype(each)) for name, each in values.items()}
-    return pd.DataFrame(series)
+    series = {}
+    for name in list(values):
+        column = values.pop(name)
+        series[name] = pd.Series(column, dtype=_dtype(column))
+    return pd.DataFrame(series, copy=False)
 
 
 def _dtype(values: list[Any]) -> Any:

@@ -42,6 +42,8 @@ def expand(path: str | Path) -> Path:
 
 def encoding_of(data: bytes) -> str | None:
     """The codec that reads these bytes. None if they are not UTF-8, UTF-16 or GB18030."""
+    if data.isascii() and b"\0" not in data:  # which spares the library's import
+        return UTF_8
     from charset_normalizer import from_bytes
 
     readings = from_bytes(
@@ -62,12 +64,11 @@ def as_text(data: bytes) -> str:
     Unless all of it is UTF-8, each line is read by itself. So a stray byte harms only its own line,
     and programs that share a log may each use their own encoding.
     """
-    if data.isascii():  # which spares the library's import
-        return data.decode()
     encoding = encoding_of(data.replace(b"\0", b""))  # a crash can leave zeros in a log
-    lines = data.splitlines(keepends=True)
-    if encoding != UTF_8 and len(lines) > 1:
-        return "".join(map(as_text, lines))
+    if encoding != UTF_8:
+        lines = data.splitlines(keepends=True)
+        if len(lines) > 1:
+            return "".join(map(as_text, lines))
     return data.decode(encoding if encoding == "gb18030" else UTF_8, errors="replace")
 
 

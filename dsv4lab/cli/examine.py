@@ -22,7 +22,7 @@ app = typer.Typer()
 @app.command()
 def check(name: ProfileName, settings: Set = None, as_json: AsJson = False) -> None:
     """Run the preflight and show the launch command. Nothing is started or downloaded."""
-    from dsv4lab.server import engines, fitting, launch, launcher, preflight
+    from dsv4lab.server import engines, fitting, launcher, preflight
 
     with answering(as_json) as answer:
         loaded = fitting.load(name, settings)
@@ -31,7 +31,7 @@ def check(name: ProfileName, settings: Set = None, as_json: AsJson = False) -> N
         command = None
         if launcher.of(loaded).starts_server:
             with contextlib.suppress(BadInput):  # a pack that does not fit is among the problems
-                command = launch.command(loaded, python or "python3")
+                command = launcher.load_ours(loaded).command(python or "python3")
         checks = preflight.checks(loaded, problems)
         gaps = Conclusion([], checks=checks).gaps()
         answer |= judged(checks) | {

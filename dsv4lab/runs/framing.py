@@ -23,21 +23,26 @@ def frame(
     `runs` names runs, or a profile for all of its runs. By default it is every run.
     """
     chosen = list(dict.fromkeys(_find(runs)))
-    warn_of_a_typo(chosen, kind, stage)
     whole: Columns = {}
-    num_rows = 0
     for run in chosen:
-        records = run.requests(kind, stage)
-        if not records:
-            continue
-        part = {"run": [run.name] * len(records), "profile": [run.profile.name] * len(records)}
-        part |= _columns(run, records, every_setting=True)
+        num_rows = len(whole.get("run", ()))
+        part = _columns_of_a_run(run, kind, stage)
         for name in whole | part:
             if name not in whole:
                 whole[name] = [None] * num_rows
-            whole[name] += part.get(name) or [None] * len(records)
-        num_rows += len(records)
+            whole[name] += part.get(name) or [None] * len(part.get("run", ()))
+        part.clear()
+    if not whole:
+        warn_of_a_typo(chosen, kind, stage)
     return from_columns(whole)
+
+
+def _columns_of_a_run(run: Run, kind: str | None, stage: str | None) -> Columns:
+    records = Run(run.path).requests(kind, stage)  # a Run keeps its records, and this one is let go
+    if not records:
+        return {}
+    names = {"run": [run.name] * len(records), "profile": [run.profile.name] * len(records)}
+    return names | _columns(run, records, every_setting=True)
 
 
 def of_records(run: Run, records: list[Any]) -> Frame:

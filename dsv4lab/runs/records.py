@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import json
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -172,10 +173,15 @@ class Records:
                     record = None
                 self._read_to += len(line)
                 if isinstance(record, dict) and "kind" in record:
-                    self._all.append(record)
-                    self._by_kind[record["kind"]].append(record)
-                    if "id" in record:
-                        self._by_id[record["id"]].append(record)
+                    self._keep(record)
+
+    def _keep(self, parsed: Json) -> None:
+        # Each line brings its own copies of the same keys, which would be half of the memory.
+        record = dict(zip(map(sys.intern, parsed), parsed.values(), strict=True))
+        self._all.append(record)
+        self._by_kind[record["kind"]].append(record)
+        if "id" in record:
+            self._by_id[record["id"]].append(record)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Installs the CPU engines and other tools into the cache, each from a lock file with hashes."""
 
+import functools
 import shutil
 import sys
 from collections.abc import Sequence
@@ -20,8 +21,12 @@ READY = ".ready"  # this file marks a folder whose installation has ended
 
 def home(name: str) -> Path:
     """The folder of an engine that we install. A changed lock gets a new folder."""
-    pins = files.digest(TORCH, (LOCKS / f"{name}.txt").read_text())[:8]
-    return workspace.cache() / "engines" / f"{name}-{pins}"
+    return workspace.cache() / "engines" / f"{name}-{_pins(LOCKS / f'{name}.txt')}"
+
+
+@functools.cache
+def _pins(lock: Path) -> str:
+    return files.digest(TORCH, lock.read_text())[:8]
 
 
 def python_in(folder: Path) -> str | None:
