@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from string import Formatter
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
 from dsv4lab import verdicts
 from dsv4lab.base import privacy
@@ -52,7 +52,8 @@ def fill(template: str, values: Json) -> str:
 def say(template: str, **values: str | float) -> Sentence:
     """A sentence for the report, which translates it by its template."""
     sentence = Sentence(fill(template, values))
-    sentence.template, sentence.values = template, values
+    sentence.template = template
+    sentence.values = values
     return sentence
 
 
@@ -72,19 +73,26 @@ def joined(parts: Iterable[Sentence], template: str = "{first} {second}") -> Sen
     return functools.reduce(lambda first, second: say(template, first=first, second=second), parts)
 
 
+class Badge(TypedDict):
+    """One gate or score on a run's card."""
+
+    name: str
+    status: str  # a verdict, or "mixed" for a pass with some misses
+    score: NotRequired[str]  # such as 5/6
+
+
 @dataclass
 class Conclusion:
     """A stage's verdict, and what the report puts on its run's card.
 
-    The `checks` alone decide the verdict. `badges` have a `name`, a `status` and perhaps a `score`.
-    A headline is a topic, and a sentence that a newcomer understands. `facts` are data for
-    programs, and are never shown.
+    The `checks` alone decide the verdict. A headline is a topic, and a sentence that a newcomer
+    understands. `facts` are data for programs, and are never shown.
     """
 
     lines: list[Sentence]
     warnings: list[Sentence] = field(default_factory=list)
     _: KW_ONLY
-    badges: list[Json] = field(default_factory=list)
+    badges: list[Badge] = field(default_factory=list)
     headlines: list[tuple[str, Sentence]] = field(default_factory=list)
     facts: Json = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)

@@ -33,7 +33,9 @@ SHARES = (
 WRAPPER = '<div class="mathjax_ignore tex2jax_ignore">{}</div>'
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ as well.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#666666")
-BLUE, RED, GREY = COLOURS[0], COLOURS[4], COLOURS[5]
+BLUE = COLOURS[0]
+RED = COLOURS[4]
+GREY = COLOURS[5]
 MARKERS = "os^DvP"
 # seaborn's "whitegrid", written out, since seaborn takes a second to import
 STYLE: Any = {

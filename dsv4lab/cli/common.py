@@ -62,5 +62,7 @@ def judged(checks: Iterable[Check]) -> Json:
 
 def tell(as_json: bool, *lines: object) -> None:
     """Print the answer in words, where JSON was not asked for."""
-    for line in () if as_json else lines:
+    if as_json:
+        return
+    for line in lines:
         print(privacy.mask(str(line)))

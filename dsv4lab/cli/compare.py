@@ -81,7 +81,8 @@ def compare(first: Runs, second: Runs, as_json: AsJson = False) -> None:
     from dsv4lab.report.compare import Comparison
 
     with answering(as_json) as answer:
-        old, new = _find(first), _find(second)
+        old = _find(first)
+        new = _find(second)
         found = Comparison(old, new)
         answer |= judged(found.checks)
         answer["changes"] = comparing.changes(old[0], new[0])

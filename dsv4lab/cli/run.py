@@ -11,7 +11,6 @@ from dsv4lab import experiments, workspace
 from dsv4lab.cli.common import DEFAULT_PROFILES, Outputs, Profiles, Set, use_outputs
 
 app = typer.Typer()
-FORCED = ("engine.ignore_preflight=true", "canary.required=false")
 RESUME_HELP = "Go on with the named runs, the profiles' latest, or the latest batch."
 
 
@@ -31,7 +30,11 @@ def run(
     from dsv4lab.server import fitting
 
     use_outputs(out)
-    settings = [*(settings or ()), *(FORCED if force else ())]
+    settings = list(settings or ())
+    if force:
+        settings.append("engine.ignore_preflight=true")
+        for experiment in experiments.every().values():
+            settings += experiment.when_forced
     chosen = [experiments.runnable(name).name for names in only or () for name in names.split(",")]
     if url:
         settings += ["engine.kind=external", f"engine.url={json.dumps(url)}"]

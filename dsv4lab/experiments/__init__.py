@@ -91,6 +91,7 @@ class Experiment:
     folder: str | None = None  # its package's dotted name, unless it is a single module
     # For the pipeline
     blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
+    when_forced: tuple[str, ...] = ()  # the settings with which --force keeps it from blocking
     blocks_a_resume: bool = False  # also one that leaves this stage out
     prepares: bool = False  # what it makes may be wiped, so a resume makes it again
     outlives_its_server: bool = False  # it can pass though a server failed; a resume asks again

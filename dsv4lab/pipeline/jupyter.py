@@ -52,7 +52,8 @@ class _Forked(LocalProvisioner):
         if not (pid := parent.stdout.readline()):
             template.cache_clear()
             raise Failed("No kernel could be started. The lines above may say why.")
-        self.process, self.pid = _ForeignProcess(int(pid)), int(pid)  # type: ignore[assignment]
+        self.pid = int(pid)
+        self.process = _ForeignProcess(self.pid)  # type: ignore[assignment]
         return self.connection_info
 
 
@@ -70,7 +71,8 @@ def manager() -> AsyncKernelManager:
     """The manager of one new kernel of this interpreter, whatever kernels the user has."""
     found = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
     # TCP ports are picked before they are bound, and a run beside this one could take them.
-    found.transport, found.ip = "ipc", f"@dsv4lab-{uuid.uuid4().hex}"
+    found.transport = "ipc"
+    found.ip = f"@dsv4lab-{uuid.uuid4().hex}"
     found.provisioner = _Forked(kernel_spec=found.kernel_spec, parent=found)
     return found
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
-from dsv4lab.conclusion import Conclusion, say
+from dsv4lab.conclusion import Badge, Conclusion, say
 
 BELOW_MARK = "That is below the pass mark of {mark:.0%}."
 ADVICE = ("Use {key}", "At {lengths} tokens")  # how the templates of a sweep's advice start
@@ -32,7 +32,7 @@ def _table(folder: Path, stage: str, name: str) -> list[Json]:
     return files.read_json(path)["rows"] if folder.name == stage and path.exists() else []
 
 
-def _badges(folder: Path, has_passed: bool) -> list[Json]:
+def _badges(folder: Path, has_passed: bool) -> list[Badge]:
     status = "passed" if has_passed else "failed"
     if folder.name == "canary":
         return [{"name": "canary", "status": status}]

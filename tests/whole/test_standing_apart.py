@@ -111,7 +111,7 @@ def test_a_study_runs_and_stored_runs_open_with_no_optional_experiment(checkout,
     for path in (ROOT / "tests" / "stored").glob("format-*"):
         shutil.copytree(path, tmp_path / "outputs" / "runs" / path.name)
     checkout(*OPTIONAL)
-    done = cli("run", toy, *sets("load={streams: 2, output_tokens: 4}"))
+    done = cli("run", toy, "--force", *sets("load={streams: 2, output_tokens: 4}"))
     assert done.returncode == 0, done.stdout + done.stderr
     states = every_run("toy")[-1].read()["stages"]
     assert [name for name, state in states.items() if state["status"] == "passed"] == [

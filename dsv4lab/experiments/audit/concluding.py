@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypedDict
 
 from dsv4lab import verdicts
-from dsv4lab.conclusion import Conclusion, Sentence, joined, say
+from dsv4lab.conclusion import Badge, Conclusion, Sentence, joined, say
 from dsv4lab.experiments.audit import replay
 from dsv4lab.experiments.audit.examining import CHAT_CHECKS
 from dsv4lab.experiments.audit.findings import AuditFinding, Gap
@@ -53,7 +53,7 @@ def conclude(result: AuditResult) -> Conclusion:
         "not_judged": _listed(card.left_open),
         "checks": [{"check": name, "status": status} for name, status in result.statuses.items()],
     }
-    badge = {"name": "audit", "status": verdict}
+    badge = Badge(name="audit", status=verdict)
     return Conclusion(lines, warnings, badges=[badge], facts=facts, checks=checks)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from dsv4lab import verdicts
-from dsv4lab.conclusion import Conclusion, Sentence, say
+from dsv4lab.conclusion import Badge, Conclusion, Sentence, say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.canary import coverage, findings, groups
 from dsv4lab.experiments.canary.exhibits import gib_label, listing, readings, show, table
@@ -75,7 +75,7 @@ def conclude(result: CanaryResult) -> Conclusion:
     if emulated_gpu:
         lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=emulated_gpu))
     warnings = defects if is_forced else []
-    badges = [{"name": "canary", "status": verdict}]
+    badges = [Badge(name="canary", status=verdict)]
     return Conclusion(lines, warnings, checks=checks, badges=badges, facts=dict(summary))
 
 

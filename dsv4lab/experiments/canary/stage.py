@@ -73,5 +73,6 @@ Experiment(
     default_profile="dsw",
     model=model,
     blocks=lambda profile: CanarySettings.of(profile).required,
+    when_forced=("canary.required=false",),
     blocks_a_resume=True,
 ).register(__package__)

@@ -17,7 +17,7 @@ gating.py runs the gates and concludes on them. kv_cache.py shows the plan of th
 from pathlib import Path
 
 from dsv4lab.base.files import Json
-from dsv4lab.conclusion import Conclusion, say
+from dsv4lab.conclusion import Badge, Conclusion, say
 from dsv4lab.experiments.launch import gating
 from dsv4lab.experiments.launch.gating import conclude
 from dsv4lab.experiments.launch.kv_cache import kv_figure, kv_plan
@@ -63,6 +63,6 @@ def published(lab: Lab, study: Json) -> Conclusion | None:
 
 def _published_gates(checks: list[Json]) -> Conclusion:
     passed = {check["check"]: check["outcome"] == "pass" for check in checks}
-    badges = [{"name": name, "status": "passed" if ok else "failed"} for name, ok in passed.items()]
+    badges = [Badge(name=name, status="passed" if ok else "failed") for name, ok in passed.items()]
     line = say("{passed} of {total} checks passed.", passed=sum(passed.values()), total=len(passed))
     return Conclusion([line], badges=badges)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dsv4lab.base.files import Json
 from dsv4lab.client.reply import server_fault
-from dsv4lab.conclusion import Sentence, clip, say
+from dsv4lab.conclusion import Badge, Sentence, clip, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments.stats.distributions import wilson
 from dsv4lab.frames import Frame, Rows, to_frame, to_rows
@@ -52,7 +52,7 @@ class Cell:
         low, high = self.interval if self.judged else (None, None)
         return row | {"pass_rate": self.rate, "low_95": low, "high_95": high}
 
-    def badge(self, name: str, verdict: Verdict) -> Json:
+    def badge(self, name: str, verdict: Verdict) -> Badge:
         """The score as the run's card shows it."""
         status = "mixed" if verdict == PASSED and not self.clean() else verdict
         return {"name": name, "status": status, "score": self.score}
