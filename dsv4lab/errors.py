@@ -1,5 +1,6 @@
 """Errors that are shown as one message, without a traceback."""
 
+from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -40,3 +41,10 @@ def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to an error about `word`, or nothing when no name is close."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def refuse_twins(names: Iterable[str], what: str) -> None:
+    """Raise if a name comes twice, since the second would silently take the place of the first."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise BadInput(f"Two {what} are called {name}. Give one another name.")

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import yaml
 
+from dsv4lab.base.encodings import UTF_8, encoding_of
 from dsv4lab.errors import BadInput, Failed
 
 Json = dict[str, Any]
@@ -20,19 +21,6 @@ T = TypeVar("T")
 JSON_LIMIT_BYTES = 64 << 20
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
-UTF_8 = "utf-8-sig"  # with or without a BOM
-# The encodings that we read, the preferred first: charset-normalizer's name, and Python's codec.
-ENCODINGS = {
-    "ascii": UTF_8,
-    "utf_8": UTF_8,
-    "utf_16": "utf-16",
-    "gb18030": "gb18030",  # it includes GBK
-    "utf_16_le": "utf-16-le",
-    "utf_16_be": "utf-16-be",
-}
-# The library says how little a reading looks like text. That tells UTF-16 with no BOM from UTF-8,
-# and Latin-1 from GBK. Its own limit, 0.2, refuses some short files.
-MOST_CHAOS = 0.5
 
 
 def expand(path: str | Path) -> Path:
@@ -40,36 +28,18 @@ def expand(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def encoding_of(data: bytes) -> str | None:
-    """The codec that reads these bytes. None if they are not UTF-8, UTF-16 or GB18030."""
-    if data.isascii() and b"\0" not in data:  # which spares the library's import
-        return UTF_8
-    from charset_normalizer import from_bytes
-
-    readings = from_bytes(
-        data, cp_isolation=list(ENCODINGS), threshold=100, preemptive_behaviour=False
-    )
-    chaos = {reading.encoding: reading.chaos for reading in readings}
-    for name, codec in ENCODINGS.items():
-        # Logs and code may look like anything, and only UTF-16 puts zero bytes into text.
-        may_look_odd = codec == UTF_8 and b"\0" not in data
-        if name in chaos and (may_look_odd or chaos[name] <= MOST_CHAOS):
-            return codec
-    return None
-
-
 def as_text(data: bytes) -> str:
     """The text that a program wrote, in UTF-8 or GBK. Other bytes become replacement marks.
 
-    Unless all of it is UTF-8, each line is read by itself. So a stray byte harms only its own line,
-    and programs that share a log may each use their own encoding.
+    Unless all of it is UTF-8, each line is read by itself. So a stray byte harms only its own
+    line, and programs that share a log may each use their own encoding.
     """
     encoding = encoding_of(data.replace(b"\0", b""))  # a crash can leave zeros in a log
     if encoding != UTF_8:
         lines = data.splitlines(keepends=True)
         if len(lines) > 1:
             return "".join(map(as_text, lines))
-    return data.decode(encoding if encoding == "gb18030" else UTF_8, errors="replace")
+    return data.decode(encoding or UTF_8, errors="replace")
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
@@ -86,7 +56,10 @@ def read_text(path: Path, limit_bytes: int) -> str:
         readable_start = data.decode(errors="replace").partition("\ufffd")[0]
         line = readable_start.count("\n") + 1
         raise BadInput(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.")
-    text = data.decode(encoding).removeprefix("\ufeff")
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError:  # its BOM says UTF-16
+        raise BadInput(f"{path} is damaged UTF-16 text. Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -30,7 +30,7 @@ def chinese() -> dict[str, str]:
     """Each English line with its Chinese. A folder's lines are in that folder's zh.yaml."""
     lines: dict[str, str] = {}
     for path in sorted(workspace.PACKAGE.rglob("zh.yaml")):
-        lines |= files.data_beside(str(path), path.name)
+        lines |= files.data_beside(str(path), path.name) or {}
     return lines
 
 

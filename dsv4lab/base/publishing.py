@@ -17,6 +17,7 @@ from typing import Any
 from dsv4lab import workspace
 from dsv4lab.base import files, privacy
 from dsv4lab.base.credentials import Span
+from dsv4lab.base.encodings import UTF_8, encoding_of
 from dsv4lab.base.privacy import MASK, PICTURES
 from dsv4lab.errors import Failed
 
@@ -201,10 +202,11 @@ def _suspects_in_folder(folder: Path, allowed: Collection[str]) -> Iterator[str]
         if not path.is_file() or path.suffix in NOT_TEXT:
             continue
         data = path.read_bytes()
-        # Both readings are scanned, so that a wrong guess at the encoding can hide nothing.
-        encodings = dict.fromkeys([files.UTF_8, files.encoding_of(data) or files.UTF_8])
-        for encoding in encodings:
-            text = _readable(data.decode(encoding, errors="replace"), path.suffix)
+        # It is also read with no zeros, so that a wrong guess at the encoding can hide nothing.
+        guessed = data.decode(encoding_of(data) or UTF_8, errors="replace")
+        plain = data.replace(b"\0", b"").decode(UTF_8, errors="replace")
+        for reading in dict.fromkeys([guessed, plain]):
+            text = _readable(reading, path.suffix)
             yield from suspects(text, str(path.relative_to(folder)), allowed)
 
 

@@ -27,7 +27,7 @@ from dsv4lab.cli import (
     setting_up,
     trace,
 )
-from dsv4lab.errors import LabError
+from dsv4lab.errors import LabError, refuse_twins
 
 app = typer.Typer(
     help="A workbench for bringing up DeepSeek-V4-Flash on vLLM.",
@@ -54,8 +54,11 @@ def options(
 def whole_app() -> typer.Typer:
     """The command with all its subcommands. An experiment's are in its command.py."""
     own = (run, setting_up, examine, plan, importing, trace, publish, compare)
-    for module in (*own, *experiments.parts("command")):
-        app.add_typer(module.app)
+    groups = [module.app for module in (*own, *experiments.parts("command"))]
+    commands = [command for group in groups for command in group.registered_commands]
+    refuse_twins((each.name or each.callback.__name__ for each in commands), "commands")
+    for group in groups:
+        app.add_typer(group)
     app.add_typer(patch.app, name="patch")
     app.add_typer(server.app, name="server")
     return app

@@ -1,6 +1,7 @@
 """The commands that set up an engine, a workspace, Jupyter or a deployment."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from dsv4lab import workspace
+from dsv4lab import experiments, workspace
 from dsv4lab.base.files import expand
 from dsv4lab.cli.common import DEFAULT_PROFILES, ProfileName, Profiles, Set
 from dsv4lab.errors import BadInput
@@ -73,12 +74,26 @@ def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     for name in ("notebooks", "params"):
         (folder / name).mkdir(parents=True, exist_ok=True)
         for source in sorted(workspace.shipped(name).glob("[!.]*.*")):
+            content = _for_this_installation(source)
             target = folder / name / source.name
+            if content is None:
+                continue
             if not target.exists():
-                shutil.copyfile(source, target)
-            elif target.read_bytes() != source.read_bytes():
+                target.write_bytes(content)
+            elif target.read_bytes() != content:
                 print(f"Kept your {target}, which differs from this release's.")
     print(f"In {folder}, open notebooks/00_start_here.ipynb, or run `dsv4lab run mini`.")
+
+
+def _for_this_installation(source: Path) -> bytes | None:
+    """A shipped file without the experiments that have been removed. None for their notebooks."""
+    content = source.read_bytes()
+    for stage in experiments.removed():
+        if source.name.endswith(f"_{stage}.ipynb"):
+            return None
+        if source.suffix == ".yaml":  # a section is its own line, and the indented ones after it
+            content = re.sub(rb"(?m)^%b:.*\n(?:(?: .*)?\n)*" % stage.encode(), b"", content)
+    return content
 
 
 @app.command("kernel")

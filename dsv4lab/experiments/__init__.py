@@ -9,8 +9,8 @@ An experiment is one module, or a folder whose files are found by their names:
     command.py     its commands
     zh.yaml        its Chinese lines
 
-Only stage.py is needed, and only that is read before the experiment is used. A folder with no
-stage.py, such as stats/, is a part that experiments share.
+The first two are needed, and only stage.py is read before the experiment is used.
+A folder with no stage.py, such as stats/, is a part that experiments share.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -88,7 +88,6 @@ class Experiment:
     model: Callable[[Profile], Model] = lambda profile: profile.model  # that it asks
     helper_kinds: tuple[str, ...] = ()  # of records that only prepare or sum up other requests
     is_the_default: bool = False  # see `default`
-    folder: str | None = None  # its package's dotted name, unless it is a single module
     # For the pipeline
     blocks: Callable[[Profile], bool] = lambda profile: False  # its failure ends the run
     when_forced: tuple[str, ...] = ()  # the settings with which --force keeps it from blocking
@@ -118,9 +117,12 @@ class Experiment:
         """The name of its executed notebook."""
         return f"{self.number}_{self.name}.ipynb"
 
-    def register(self, folder: str | None = None) -> None:
-        """Add it to the table. A stage.py gives its `__package__` as the folder."""
-        _registered[self.name] = replace(self, folder=folder)
+    def register(self) -> None:
+        """Add it to the table. The same declaration may come again, as it does on a reload."""
+        other = _registered.get(self.name, self)
+        if (other.number, other.title) != (self.number, self.title):
+            raise BadInput(f"Two experiments are called {self.name}. Give one another name.")
+        _registered[self.name] = self
 
     def skip_reason(self, profile: Profile, named: bool = False) -> str | None:
         if self.switch and not (named or attrgetter(self.switch)(profile)):
@@ -186,10 +188,10 @@ def helper_kinds() -> set[str]:
 def parts(name: str) -> list[ModuleType]:
     """Each experiment's file of this name, read without the rest of its folder."""
     paths = sorted(path for folder in __path__ for path in Path(folder).glob(f"*/{name}.py"))
-    return [read_alone(f"{__name__}.{path.parent.name}.{name}", path) for path in paths]
+    return [_read_alone(f"{__name__}.{path.parent.name}.{name}", path) for path in paths]
 
 
-def read_alone(name: str, path: Path) -> ModuleType:
+def _read_alone(name: str, path: Path) -> ModuleType:
     """Import a module, and not the __init__.py beside it, which holds the whole experiment."""
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
@@ -233,7 +235,12 @@ def find(name: str) -> Experiment:
 
 def runnable(name: str) -> Experiment:
     """Like `find`, for a stage that must have a notebook."""
-    if not (experiment := find(name)).source():
+    experiment = find(name)
+    if experiment.name in removed():
+        raise BadInput(f"The experiment {experiment.name} is not installed.")
+    if not (experiment.is_own or experiment.source()):
+        raise BadInput(f"The experiment {experiment.name} has no notebooks/{experiment.notebook}.")
+    if not experiment.source():
         folder = workspace.root() / "notebooks"
         own = [_stage_name(path.name) for path in folder.glob("*.ipynb")]
         hint = f"{errors.suggest(experiment.name, {*every(), *own})} Stages: {', '.join(every())}."

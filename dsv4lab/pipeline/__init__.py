@@ -29,7 +29,7 @@ def validate(profiles: Sequence[Profile], only: Sequence[str] = ()) -> None:
     if errors:
         raise BadInput("\n".join(errors))
     sections = {name for profile in profiles for name in profile.experiments}
-    for name in only or sorted(sections):
+    for name in only or [*experiments.every(), *sorted(sections)]:
         stage = experiments.runnable(name)
         if stage.is_own:
             _validate_own(stage, profiles)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from dsv4lab import experiments
 from dsv4lab.errors import suggest
 from dsv4lab.profile import schema
 from dsv4lab.profile.sections import ANY_NAME
@@ -38,6 +39,8 @@ def _message(problem: Mapping[str, Any]) -> str:
 
 def _hint(path: list[str]) -> str:
     """What an unknown key may have meant: the same name in another section, or a like name."""
+    if path[0] in experiments.removed():
+        return " That experiment is not installed, so take its section out."
     if path[-1] == "index_topk":
         return " Did you mean 'model.overrides.index_topk'?"
     known = schema.every_path()

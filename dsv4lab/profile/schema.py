@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from dsv4lab import experiments
 from dsv4lab.base.files import Json
 from dsv4lab.base.typed import values
+from dsv4lab.errors import refuse_twins
 from dsv4lab.profile.fields import (
     Count,
     Experiments,
@@ -209,6 +210,8 @@ class Profile(Section):
 @functools.cache
 def whole() -> type[Profile]:
     """The profile's class, with the section of each experiment that is installed."""
+    names = [*Profile.model_fields, *(each.section for each in experiments.sections())]
+    refuse_twins(names, "sections of a profile")
     sections: Json = {each.section: each.as_field() for each in experiments.sections()}
     return pydantic.create_model("Profile", __base__=Profile, **sections)
 

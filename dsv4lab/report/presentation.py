@@ -9,7 +9,7 @@ its experiment only inside a hook, or through `experiments.deferred`.
 
 from __future__ import annotations
 
-import importlib.util
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,19 +90,14 @@ _request_kinds: dict[str, RequestKind] = {}
 
 
 def of(stage: str) -> Presentation:
-    """How a stage is shown. Only its own reporting.py is read."""
-    experiment = experiments.every().get(stage)
-    if experiment and experiment.folder and stage not in _stages:
-        _read_reporting(experiment.folder)
+    """How a stage is shown."""
+    _read_presentations()
     return _stages.get(stage, Presentation(stage))
 
 
-def _read_reporting(folder: str) -> None:
-    package = importlib.util.find_spec(folder)
-    assert package and package.origin
-    path = Path(package.origin).with_name("reporting.py")
-    if path.is_file():
-        experiments.read_alone(f"{folder}.reporting", path)
+@functools.cache
+def _read_presentations() -> None:
+    experiments.parts("reporting")
 
 
 def every() -> list[Presentation]:

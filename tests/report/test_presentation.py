@@ -35,14 +35,12 @@ def test_a_presentation_is_read_alone_and_imports_no_experiment():
     printed = python(
         "import sys\n"
         "from dsv4lab.report import presentation\n"
-        "presentation.of('load')\n"
-        "print(*(name for name in sys.modules if name.endswith('.reporting')))\n"
         "presentation.every()\n"
         "print(*sys.modules)"
     )
-    first, loaded = (line.split() for line in printed.splitlines())
-    assert first == ["dsv4lab.experiments.load.reporting"]
-    assert not {each.folder for each in experiments.every().values()} & set(loaded)
+    loaded = printed.split()
+    folders = [name.removesuffix(".reporting") for name in loaded if name.endswith(".reporting")]
+    assert "dsv4lab.experiments.load" in folders and not set(folders) & set(loaded)
 
 
 def test_the_reports_code_names_no_experiments_stage():

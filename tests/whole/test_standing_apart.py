@@ -20,6 +20,7 @@ ALWAYS_THERE = {"preparation", "launch", "needle", "load"}
 SHARED_PARTS = {"points", "prefill", "primer", "rates", "stats"}
 INSTALLED = {path.parent.name for path in FOLDERS.glob("*/__init__.py")}
 OPTIONAL = sorted(INSTALLED - ALWAYS_THERE - SHARED_PARTS)
+STAGE_OF = {"sweep": "topk_sweep", "negative": "negative_cases"}
 MOST_LINES = 7000
 LOADED = """
 import json, sys
@@ -102,7 +103,8 @@ def checkout(tmp_path, monkeypatch):
 @pytest.mark.parametrize("folder", OPTIONAL)
 def test_the_rest_imports_and_checks_every_profile_without_one_experiment(folder, checkout):
     checkout(folder)
-    left = [e.name for e in experiments.every().values() if not str(e.folder).endswith(folder)]
+    gone = STAGE_OF.get(folder, folder)
+    left = [name for name in experiments.every() if name != gone]
     assert python(IMPORT_EVERYTHING).split() == left
 
 
@@ -122,7 +124,13 @@ def test_a_study_runs_and_stored_runs_open_with_no_optional_experiment(checkout,
     assert "Use index_topk" in page and "figure-matrix" in page
     assert cli_json("compare", "format-1", "format-1")[1]["changes"] == []
     refused = cli("check", toy, *sets("audit.enabled=true"))
-    assert refused.returncode == 2 and "unknown key 'audit'" in refused.stderr
+    assert refused.returncode == 2 and "not installed" in refused.stderr
+    assert cli("run", toy, "--only", "audit").returncode == 2
+    assert cli("init", tmp_path / "home").returncode == 0
+    assert not list(tmp_path.glob("home/notebooks/*audit*"))
+    for path in tmp_path.glob("home/params/*.yaml"):
+        own, shipped = (cli("check", each).stdout for each in (path, path.stem))
+        assert own == shipped != ""
 
 
 @pytest.mark.slow
@@ -168,3 +176,22 @@ def test_a_new_experiment_is_one_module_and_a_notebook(checkout, serve, tmp_path
     names = [path.name for path in sorted((tmp_path / "outputs" / "runs").iterdir())]
     assert cli_json("compare", *names)[1]["regressions"] == ["stage echo", "echoes"]
     assert "Did you mean 'repeats'" in cli("check", "cpu", *sets("echo.repeat=3")).stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "words"),
+    [
+        ("stage.py", 'Experiment("06z", "needle", "Mine").register()', "Two experiments"),
+        ("stage.py", 'Experiment("06z", "mine", "M", settings=(Same,)).register()', "Two sections"),
+        ("stage.py", 'Experiment("06z", "mine", "Mine").register()', "notebooks/06z_mine.ipynb"),
+        ("command.py", "import typer\napp = typer.Typer()\napp.command('needle')(id)", "Two comm"),
+    ],
+)
+def test_a_mistake_in_a_new_experiment_is_named(file, text, words, checkout):
+    folder = checkout() / "dsv4lab" / "experiments" / "parrot"
+    folder.mkdir()
+    imports = "from dsv4lab.experiments import Experiment\n"
+    imports += "from dsv4lab.experiments.needle.stage import NeedleSettings as Same\n"
+    (folder / file).write_text(imports + text)
+    done = cli("run", "mini")
+    assert done.returncode == 2 and words in done.stderr

@@ -57,4 +57,4 @@ Experiment(
     asks=("fingerprint", "lm_eval"),
     helper_kinds=("lm_eval",),
     paired=deferred("dsv4lab.experiments.accuracy:paired"),
-).register(__package__)
+).register()

@@ -34,4 +34,4 @@ Experiment(
     asks=("audit", "audit_steps"),
     helper_kinds=("audit_round", "audit_drafts"),
     paired=deferred("dsv4lab.experiments.audit:paired"),
-).register(__package__)
+).register()

@@ -75,4 +75,4 @@ Experiment(
     blocks=lambda profile: CanarySettings.of(profile).required,
     when_forced=("canary.required=false",),
     blocks_a_resume=True,
-).register(__package__)
+).register()

@@ -44,4 +44,4 @@ Experiment(
     builds_on=("audit",),
     default_profile="dsw",
     helper_kinds=("visit",),
-).register(__package__)
+).register()

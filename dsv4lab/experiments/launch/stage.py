@@ -30,4 +30,4 @@ Experiment(
     settings=(GateSettings,),
     helper_kinds=("warmup",),
     blocks=lambda _: True,
-).register(__package__)
+).register()

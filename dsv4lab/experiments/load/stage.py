@@ -99,4 +99,4 @@ Experiment(
     helper_kinds=("warm_load", "evict", "stream"),
     verdicts=deferred("dsv4lab.experiments.load.samples:verdicts"),
     durations=deferred("dsv4lab.experiments.load.samples:durations"),
-).register(__package__)
+).register()

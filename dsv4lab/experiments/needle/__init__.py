@@ -22,15 +22,14 @@ To follow a trial, read these files in turn:
     judging.py     decides its outcome
     records.py     lists what is stored of it
     concluding.py  turns the records into checks and sentences
-    reading.py     turns the records into the heatmap and the tables
+    exhibits.py    turns the records into the heatmap and the tables
+    reporting.py   says how the report's page shows them
 """
 
 from dsv4lab.experiments.needle import asking
 from dsv4lab.experiments.needle.asking import answered, ask
 from dsv4lab.experiments.needle.concluding import cached_pairs, caveats, conclude
-from dsv4lab.experiments.needle.judging import inspected, judge, names_a_passkey, near_miss, quoted
-from dsv4lab.experiments.needle.prompting import check_lengths, filler_of, fitting, prompt, task_of
-from dsv4lab.experiments.needle.reading import (
+from dsv4lab.experiments.needle.exhibits import (
     heatmap,
     listing,
     matrix,
@@ -40,6 +39,8 @@ from dsv4lab.experiments.needle.reading import (
     verdicts,
     workload,
 )
+from dsv4lab.experiments.needle.judging import inspected, judge, names_a_passkey, near_miss, quoted
+from dsv4lab.experiments.needle.prompting import check_lengths, filler_of, fitting, prompt, task_of
 from dsv4lab.experiments.needle.wording import SHIPPED, Trial, Wording
 from dsv4lab.frames import Frame, to_frame
 from dsv4lab.lab import Lab

@@ -38,7 +38,7 @@ def needle(
     """Hide keys in long prompts and ask for them back. Exits 0 only if every trial passes."""
     from dsv4lab.experiments import needle as needles
     from dsv4lab.experiments.needle.asking import ask_planned
-    from dsv4lab.experiments.needle.reading import pass_rates
+    from dsv4lab.experiments.needle.exhibits import pass_rates
     from dsv4lab.experiments.needle.stage import NeedleSettings
     from dsv4lab.lab import Lab
 

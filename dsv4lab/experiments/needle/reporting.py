@@ -32,7 +32,7 @@ def _heatmap(results: Results) -> Figure | None:
 
 
 def _stored_trials(records: list[Any]) -> Exhibit:
-    from dsv4lab.experiments.needle.reading import TRIAL_COLUMNS
+    from dsv4lab.experiments.needle.exhibits import TRIAL_COLUMNS
 
     trials = stats.cold(records)
     varied = [name for name in ("arm", "value") if any(trial.get(name) for trial in trials)]

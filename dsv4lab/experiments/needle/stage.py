@@ -36,4 +36,4 @@ Experiment(
     is_the_default=True,
     asks=("needle",),
     verdicts=deferred("dsv4lab.experiments.needle:verdicts"),
-).register(__package__)
+).register()

@@ -60,4 +60,4 @@ Experiment(
     settings=(NegativeCase,),
     outlives_its_server=True,
     asks=("needle",),
-).register(__package__)
+).register()

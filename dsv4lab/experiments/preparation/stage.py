@@ -15,13 +15,11 @@ def _no_patches(profile: Profile) -> str | None:
     return None
 
 
-Experiment("01", "environment", "Environment").register(__package__)
-Experiment("02", "download", "Download", not_ours, blocks=lambda _: True, prepares=True).register(
-    __package__
-)
+Experiment("01", "environment", "Environment").register()
+Experiment("02", "download", "Download", not_ours, blocks=lambda _: True, prepares=True).register()
 Experiment(
     "03", "runtime_tree", "Runtime tree", not_ours, blocks=lambda _: True, prepares=True
-).register(__package__)
+).register()
 # The launch's preflight refuses a server that lacks a needed patch, and honours --force.
-Experiment("04", "patches", "Patches", _no_patches, prepares=True).register(__package__)
-Experiment("11", REPORT, "Report").register(__package__)
+Experiment("04", "patches", "Patches", _no_patches, prepares=True).register()
+Experiment("11", REPORT, "Report").register()

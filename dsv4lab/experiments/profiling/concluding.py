@@ -9,9 +9,11 @@ from dsv4lab.experiments.profiling.reading import Traces
 from dsv4lab.experiments.profiling.records import DECODE, PREFILL, ByPhase, Profiled
 from dsv4lab.experiments.profiling.stage import ProfilingSettings
 from dsv4lab.lab import Lab
-from dsv4lab.patches.tryouts import Tryout
 from dsv4lab.server import engines, patching
 from dsv4lab.verdicts import Check
+
+if TYPE_CHECKING:
+    from dsv4lab.patches.tryouts import Tryout
 
 if TYPE_CHECKING:
     from dsv4lab.tools.traces import Trace
@@ -34,7 +36,7 @@ PATCHES_OF_PATH = {
 
 
 def conclude(
-    lab: Lab, records: ByPhase, traces: Traces, tryout: Tryout | None = None
+    lab: Lab, records: ByPhase, traces: Traces, tryout: "Tryout | None" = None
 ) -> Conclusion:
     """Say what limits each phase, what addresses its largest path, and which kernels won."""
     checks = {phase: _check(lab, phase, records, traces) for phase in (PREFILL, DECODE)}

@@ -4,13 +4,16 @@ experiments/fast_kernels may have been removed. Only this file names it, and doe
 """
 
 import importlib.util
+from typing import TYPE_CHECKING
 
 from dsv4lab.conclusion import Conclusion
 from dsv4lab.lab import Lab
-from dsv4lab.patches.tryouts import Tryout
+
+if TYPE_CHECKING:
+    from dsv4lab.patches.tryouts import Tryout
 
 
-def try_fast_kernels(lab: Lab) -> Tryout | None:
+def try_fast_kernels(lab: Lab) -> "Tryout | None":
     """Try the kernels and show how each did. None where they are left out."""
     if not importlib.util.find_spec("dsv4lab.experiments.fast_kernels"):
         print("The kernels are not tried. The experiment fast_kernels is not installed.")
@@ -22,7 +25,7 @@ def try_fast_kernels(lab: Lab) -> Tryout | None:
     return tryout
 
 
-def conclude(tryout: Tryout) -> Conclusion:
+def conclude(tryout: "Tryout") -> Conclusion:
     """The tryout's part of the stage's conclusion."""
     from dsv4lab.experiments import fast_kernels
 

@@ -36,4 +36,4 @@ Experiment(
     settings=(ProfilingSettings,),
     switch="profiling.enabled",
     helper_kinds=("profiled",),
-).register(__package__)
+).register()

@@ -81,4 +81,4 @@ Experiment(
     asks=("needle",),
     verdicts=deferred("dsv4lab.experiments.needle:verdicts"),
     durations=deferred("dsv4lab.experiments.prefill:durations"),
-).register(__package__)
+).register()

@@ -55,4 +55,4 @@ Experiment(
     asks=("needle", "tool_call"),
     helper_kinds=("tools_seen",),
     verdicts=deferred("dsv4lab.experiments.tool_calls:verdicts"),
-).register(__package__)
+).register()

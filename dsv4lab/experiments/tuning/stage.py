@@ -92,4 +92,4 @@ Experiment(
     builds_on=("audit",),
     outlives_its_server=True,
     helper_kinds=("visit",),
-).register(__package__)
+).register()

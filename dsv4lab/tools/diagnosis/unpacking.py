@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from dsv4lab.base import files
+from dsv4lab.base.encodings import encoding_of
 from dsv4lab.errors import BadInput
 
 BLOCK_BYTES = 32 << 10
@@ -129,7 +130,7 @@ class Unpacked:
     def _blocks(self, source: _Source) -> Iterator[str]:
         """Blocks of whole lines. A crash can leave zeros or some junk in a log, but not mostly."""
         pieces = self._counted(source)
-        encoding = files.encoding_of(source.head[:HEAD_BYTES])
+        encoding = encoding_of(source.head[:HEAD_BYTES])
         if encoding in WIDE_ENCODINGS:  # in these, the byte of a line's end is in other letters too
             pieces = (text.encode() for text in codecs.iterdecode(pieces, encoding, "replace"))
         rest = b""

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
-from dsv4lab.base import files
+from dsv4lab.base.encodings import UTF_8, encoding_of
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
 
@@ -44,7 +44,7 @@ class _Text:
         is_gzip = packed.read(2) == b"\x1f\x8b"
         packed.seek(0)
         data: Any = gzip.open(packed) if is_gzip else packed  # noqa: SIM115
-        encoding = files.encoding_of(data.read(HEAD_BYTES)) or files.UTF_8
+        encoding = encoding_of(data.read(HEAD_BYTES)) or UTF_8
         data.seek(0)
         self.source = io.TextIOWrapper(data, encoding, errors="replace", newline="")
 
