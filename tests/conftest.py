@@ -9,7 +9,7 @@ from fake_server import FakeServer
 from helpers import FAKES, ROOT, spare_port, write_model
 from hypothesis import HealthCheck, settings
 
-from dsv4lab import profile, workspace
+from dsv4lab import experiments, profile, workspace
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run
 from dsv4lab.server import registry
@@ -29,6 +29,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def is_installed(folder):
+    """Whether an experiment is there, with those that it builds on."""
+    declared = experiments.every().get(folder)
+    if declared and declared.missing():
+        return False
     return (workspace.PACKAGE / "experiments" / folder / "__init__.py").exists()
 
 
@@ -41,10 +45,11 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_runtest_setup(item):
+    """`needs("audit")` skips a test without the audit, and `needs()` without any experiment."""
     for marker in item.iter_markers("needs"):
-        for folder in marker.args:
-            if not is_installed(folder):
-                pytest.skip(f"the experiment {folder} has been removed")
+        missing = [name for name in marker.args if not is_installed(name)]
+        if missing or (experiments.removed() and not marker.args):
+            pytest.skip("an experiment that it needs has been removed")
 
 
 def pytest_collection_modifyitems(items):

@@ -37,6 +37,7 @@ SETTINGS = {
     "topk_sweep": {"values": [512], "lengths": [3000], "depths": [0]},
     "tuning": {"keys": {"max-num-seqs": [2]}, "rounds": 1, "lengths": [3000]},
 }
+SETTINGS = {name: SETTINGS[name] for name in SETTINGS if name in experiments.every()}
 QUICK_SEARCH = ["--goodput", "ttft:60000", "--rate", "50", "--duration", "0.2"]
 OPTIONS = {
     "needle": [["--lengths", "512,3000", "--depths", "0", "--compare-cached"]],
@@ -61,7 +62,8 @@ def commands():
 
 def stages():
     for name, stage in experiments.every("template").items():
-        if name not in ELSEWHERE and name != experiments.REPORT and not stage.prepares:
+        asks_a_server = name not in (*ELSEWHERE, experiments.REPORT) and not stage.prepares
+        if asks_a_server and not stage.missing():
             yield pytest.param(stage, id=name)
 
 

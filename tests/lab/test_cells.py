@@ -82,6 +82,7 @@ def test_only_a_failure_of_the_server_fails_a_stage(kernel, toy):
     assert states(every_run()[0]) == {"needle": "failed"}
 
 
+@pytest.mark.needs("sweep")
 def test_a_skipped_stage_raises_nothing_and_the_next_lab_works(kernel, serve):
     said = play(kernel, "09_topk_sweep", profile="endpoint")
     assert "started by someone else" in said and states(every_run()[0]) == {"topk_sweep": "skipped"}
@@ -108,6 +109,7 @@ def test_a_full_folder_is_explained_by_the_cell_alone(kernel, serve):
     assert states(every_run()[0]) == {"template": "passed"}
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_each_variation_that_a_notebook_suggests_runs(kernel, toy):
     settings = [
@@ -134,6 +136,7 @@ def workspace(tmp_path, monkeypatch):
     return tmp_path / "home" / "notebooks"
 
 
+@pytest.mark.needs()
 def test_a_notebook_of_ones_own_runs_in_a_batch_with_its_settings(workspace, serve):
     shutil.copy(workspace / "template.ipynb", workspace / "12_copying.ipynb")
     server, own = serve(), sets("experiments.copying.words=[x, y, z]")

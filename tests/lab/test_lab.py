@@ -245,7 +245,9 @@ def test_a_failure_keeps_the_earlier_results_and_the_report_says_that_they_are_e
     assert "needles 1/1" not in index.read_text()
 
 
+@pytest.mark.needs("tool_calls")
 def test_earlier_levels_and_calls_of_the_same_kind_stay_in_the_results(serve):
+
     lab = lab_on(serve(), "load={streams: 1, output_tokens: 1}", "tool_calls.suites=two_turn")
     load.measure(lab)
     assert list(load.measure(lab.at("load.streams=2")).max_concurrency) == [1, 2]
@@ -255,7 +257,9 @@ def test_earlier_levels_and_calls_of_the_same_kind_stay_in_the_results(serve):
     assert len(tool_calls.measure(lab.at("tool_calls={suites: [], max_tokens: 9}"))) == 0
 
 
+@pytest.mark.needs("sweep")
 def test_a_second_sweep_shows_the_first_ones_values_and_lengths_too(lab_for):
+
     lab = lab_for("topk_sweep={values: 64, lengths: 512, depths: 0}", stage="topk_sweep")
     sweep.measure(lab)
     (series,) = sweep.measure(lab.at("topk_sweep={values: 256, lengths: 2K}"))
@@ -297,7 +301,9 @@ def test_two_labs_on_one_run_ask_each_trial_once(serve):
     assert len(lab.run.records.of("needle")) == 9 and not list(lab.run.path.glob(".asking*"))
 
 
+@pytest.mark.needs("sweep")
 def test_a_stop_during_a_sweep_is_no_failure_and_the_sweep_goes_on_afterwards(lab_for):
+
     grid = "topk_sweep={values: 512, lengths: 512, depths: 0, repeats: 8}"
     lab = lab_for(grid, "engine.env.FAKE_DELAY_S=1", stage="topk_sweep")
     stop = threading.Thread(

@@ -285,7 +285,9 @@ def test_a_run_that_stored_no_surroundings_is_judged_by_its_environment_report(t
     assert dsv4lab.open(toy, stage="needle").run != run
 
 
+@pytest.mark.needs("audit")
 def test_a_failure_stands_when_other_parameters_ask_something_else(serve):
+
     fault = when(lambda asked: asked.tokens > 1500, wrong_digit)
     server = serve(FakeModel, fault, thinks="never", patience_s=0)
     server.started = 100.0

@@ -29,6 +29,7 @@ TOY = (
 
 def undisturbed(loaded):
     """The trials of a run that nothing happens to, made in this process to save its kernels."""
+
     lab = Lab(Run.create(loaded), loaded, "needle")
     needle.asking.ask_planned(lab)
     if loaded.topk_sweep.values:
@@ -87,6 +88,7 @@ def run_with_kills(arguments, roles, rng):
     return answered(run)
 
 
+@pytest.mark.needs("sweep")
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.slow
 def test_eight_kills_lose_and_double_nothing(toy, seed):

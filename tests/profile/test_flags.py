@@ -76,6 +76,7 @@ def test_a_dotted_flag_merges_into_an_inherited_mapping(key, tmp_path):
     assert profile.value(swept, COUNT) == 6
 
 
+@pytest.mark.needs("sweep")
 def test_a_dotted_flag_merges_into_json_text_and_a_mapping_replaces_it(tmp_path):
     base = write(tmp_path, f"model: {{dir: /m}}\nengine: {{flags: {{-sc: {TEXT}}}}}", "base.yaml")
     assert profile.load(base).engine.flags == {"speculative-config": TEXT.strip("'")}

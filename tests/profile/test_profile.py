@@ -37,6 +37,7 @@ def write(tmp_path, text, name="mine.yaml"):
     return tmp_path / name
 
 
+@pytest.mark.needs("sweep")
 @pytest.mark.parametrize(
     "content",
     [
@@ -134,6 +135,7 @@ def test_a_file_past_the_limits_is_refused(tmp_path, text, message):
         profile.load(write(tmp_path, text))
 
 
+@pytest.mark.needs("sweep")
 def test_only_real_model_profiles_honour_the_variables(tmp_path, monkeypatch):
     rehearsals = [profile.load(name) for name in ("cpu", "mini")]
     exported = {"MODEL_ID": "a/b", "MODEL_DIR": str(tmp_path / "w"), "SERVED_MODEL_NAME": "s"}
@@ -181,6 +183,7 @@ def test_an_open_address_needs_a_key_or_consent(monkeypatch):
     assert "abcdefgh" not in str(launch.command(exposed, "python3"))
 
 
+@pytest.mark.needs()
 @pytest.mark.parametrize(
     ("name", "digest"),
     [
@@ -201,6 +204,7 @@ def test_the_settings_behind_record_ids_never_change(name, digest):
     )
 
 
+@pytest.mark.needs("sweep", "canary")
 def test_each_setting_says_whether_it_can_change_a_result():
     neutral = ["about", "ray", "ray.address", "model.dir", "engine.start-timeout-s"]
     neutral += ["engine.milestones.0", "requests.timeout_s", "canary.required", "patches.pack"]
@@ -278,6 +282,7 @@ def test_an_edited_profile_is_found_from_other_folders(edited, monkeypatch):
     assert profile.find("mini") == mine
 
 
+@pytest.mark.needs()
 def test_papermill_finds_the_workspace_of_its_notebook(edited, tmp_path):
     options = ["-k", "python3", "-l", "python", "--cwd", ROOT]
     argv = [BIN / "papermill", "home/notebooks/mine.ipynb", tmp_path / "out.ipynb", *options]
@@ -286,6 +291,7 @@ def test_papermill_finds_the_workspace_of_its_notebook(edited, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.needs()
 def test_falling_back_to_a_shipped_profile_is_said_once(edited, tmp_path):
     def said(folder):
         script = "from dsv4lab import profile; profile.load('mini'); profile.load('mini')"
@@ -323,6 +329,7 @@ def test_only_an_empty_or_marked_folder_is_ours(tmp_path):
 ONE_NUMBER = ["262,144", "8,192", "32,768", "65,536", "1,500", "163,840", "128,000", "1,048,576"]
 
 
+@pytest.mark.needs("tuning")
 @pytest.mark.parametrize("number", [*ONE_NUMBER, "512,8,192", "8,192,16,384", "2K,8,192"])
 @pytest.mark.parametrize(
     "setting",

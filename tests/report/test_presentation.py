@@ -57,6 +57,7 @@ def test_the_reports_code_names_no_experiments_stage():
         assert not texts & of_experiments, path
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_a_run_and_a_study_open_whole_when_their_experiments_have_been_removed(tmp_path):
     removed = ("sweep", "tuning", "negative", "tool_calls", "__pycache__")

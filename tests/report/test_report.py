@@ -366,6 +366,7 @@ def test_a_figure_is_drawn_in_both_languages_with_every_glyph(serve):
     )
 
 
+@pytest.mark.needs()
 def test_the_published_pages_are_chinese_and_name_what_was_run():
     folder = site.build().parent / "runs"
     for name in published.names():

@@ -66,6 +66,7 @@ def test_a_new_kind_of_failure_is_one_entry(package, tmp_path):
     assert cli_json("diagnose", tmp_path / "log")[1]["kind"] == "too_many_files"
 
 
+@pytest.mark.needs()
 def test_a_new_patch_is_one_file(package, tmp_path):
     (package / "patches" / "catalogue" / "patient.py").write_text(examples("extending")[2])
     stock, out = ("--vllm", wheels.vllm("0.26.0"), "--gpu", "gfx942"), tmp_path / "overlay"

@@ -54,6 +54,7 @@ def test_alone_a_notebook_says_what_to_run_first(tmp_path):
     assert statuses(every_run()[0]) == {"launch": "failed"}
 
 
+@pytest.mark.needs("sweep")
 def test_alone_a_stage_that_cannot_apply_says_why(tmp_path):
     done = papermill("09_topk_sweep", tmp_path / "o.ipynb", tmp_path, profile="endpoint")
     assert done.returncode == 0 and "started by someone else" in (tmp_path / "o.ipynb").read_text()
@@ -127,6 +128,7 @@ def test_an_interrupted_run_keeps_its_records_and_leaves_no_process(toy, number)
     assert spawned() == []
 
 
+@pytest.mark.needs("sweep")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -64,6 +64,7 @@ def with_former_defaults(head):
             settings[section][key] = settings[section][key] or 0.0
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_released_notebooks_still_run(release, toy, tmp_path, monkeypatch):
@@ -105,6 +106,7 @@ def test_a_stored_run_opens_whole(name, tmp_path):
     assert cli("bundle", "old").returncode == 0
 
 
+@pytest.mark.needs("sweep", "tool_calls", "negative")
 @pytest.mark.engine
 @pytest.mark.slow
 def test_a_stored_run_resumes_without_one_request(tmp_path, monkeypatch):
@@ -126,6 +128,7 @@ def test_a_stored_run_resumes_without_one_request(tmp_path, monkeypatch):
     assert list(run.path.glob("logs/*")) == logs and len(reopened) >= 3
 
 
+@pytest.mark.needs()
 @pytest.mark.parametrize("name", ["cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini"])
 def test_a_run_of_a_released_profile_resumes_by_the_profiles_name(name):
     run = Run.create(profile.load(STORED / "params-83a1bad" / f"{name}.yaml"))
@@ -136,6 +139,7 @@ def test_a_run_of_a_released_profile_resumes_by_the_profiles_name(name):
     assert [found.name for found in pipeline.to_resume([name], None)] == [run.name]
 
 
+@pytest.mark.needs()
 @pytest.mark.parametrize("name", ["cpu", "cpu-full", "dsw", "endpoint", "mi300x", "mini"])
 def test_a_profile_of_df79ab5_still_loads_and_its_run_resumes_by_name(name):
     path = STORED / "params-df79ab5" / f"{name}.yaml"
@@ -146,6 +150,7 @@ def test_a_profile_of_df79ab5_still_loads_and_its_run_resumes_by_name(name):
     assert [found.name for found in pipeline.to_resume([str(path)], None)] == [run.name]
 
 
+@pytest.mark.needs()
 def test_a_section_newer_than_a_run_does_not_keep_it_from_resuming(lab_for, toy):
     run = lab_for().run
     with run.editing() as head:
@@ -155,6 +160,7 @@ def test_a_section_newer_than_a_run_does_not_keep_it_from_resuming(lab_for, toy)
     assert done.returncode == 3 and "[canary] skipped" in done.stdout
 
 
+@pytest.mark.needs("accuracy", "tool_calls")
 def test_an_old_run_goes_on_under_todays_pass_mark_and_a_chosen_zero_stays(lab_for):
     run = lab_for("needle.pass_mark=0").run
     assert run.profile.needle.pass_mark == 0
@@ -171,6 +177,7 @@ def test_a_newer_format_is_refused(tmp_path):
     assert "has format 2" in site.build().read_text()
 
 
+@pytest.mark.needs()
 def test_every_name_that_a_released_notebook_uses_is_there():
     promised = set()
     for path in RELEASED_NOTEBOOKS:
@@ -211,7 +218,9 @@ def released_program(toy):
     }
 
 
+@pytest.mark.needs("sweep", "tool_calls", "negative")
 def test_a_released_program_gets_the_record_ids_that_it_got_then(toy):
+
     run, ids = released_program(toy)
     assert ids == {
         "needle": "5c5016552d334bdd",

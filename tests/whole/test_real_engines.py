@@ -30,6 +30,7 @@ def said(run, stage):
     return "\n".join(line["text"] for line in Results(run, stage).read()["conclusion"]["lines"])
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_cpu(tmp_path):
     run = run_of("cpu", "needle.lengths=512", SMALL_AUDIT, "profiling.enabled=true")
@@ -79,6 +80,7 @@ def test_a_question_of_ones_own_on_the_miniature():
     assert list(lab.frame().kind) == ["ask", "needle"] and spawned() == []
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_mini():
     grid = ("lengths=2K", "depths=0", "values=128,512", "timing_lengths=[]", "search=frontier")
@@ -94,6 +96,7 @@ def test_mini():
     )
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_a_third_kv_setting_and_other_provoked_failures_on_real_vllm():
     third = {

@@ -20,6 +20,7 @@ def rehearse(*arguments):
     return subprocess.run(argv, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.needs("canary")
 @pytest.mark.engine
 @pytest.mark.slow
 def test_it_finds_a_needle_beyond_its_window(tmp_path):
@@ -38,6 +39,7 @@ def test_it_finds_a_needle_beyond_its_window(tmp_path):
     assert spawned() == []
 
 
+@pytest.mark.needs("canary")
 @pytest.mark.engine
 @pytest.mark.slow
 def test_a_planted_fault_that_leaves_the_needle_right_makes_the_canary_fail():

@@ -65,6 +65,7 @@ def test_no_shipped_profile_is_forgotten():
     assert profile.names() == list(workspace.PROFILES) == shipped
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_dsw(on_the_fake, tmp_path):
     passed = ran_whole(tmp_path, "dsw", *sets(*on_the_fake, *DSW, "topk_sweep.confirm_restarts=0"))
@@ -72,6 +73,7 @@ def test_dsw(on_the_fake, tmp_path):
     assert every_run()[0].profile.engine.flags["moe-backend"] == "triton_unfused"
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_dsw_mtp_compares_answers_with_and_without_its_drafter(on_the_fake, tmp_path):
     (tmp_path / "weights" / "config.json").write_text(json.dumps({"index_topk": 1 << 20}))
@@ -81,6 +83,7 @@ def test_dsw_mtp_compares_answers_with_and_without_its_drafter(on_the_fake, tmp_
     assert "With and without speculation" in done.stdout
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
     settings = ("model.source=canary", "topk_sweep={values: [16, 4096], confirm_restarts: 0}")
@@ -90,6 +93,7 @@ def test_dsw_with_the_canary_as_its_model(on_the_fake, tmp_path):
     assert "stand-in" in (tmp_path / "outputs/site/runs" / run.name / "index.html").read_text()
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_mi300x(on_the_fake, tmp_path):
     no_gpu = "patches.gpu=null"  # the fake vLLM has no source in which to look for the fixes
@@ -97,6 +101,7 @@ def test_mi300x(on_the_fake, tmp_path):
     assert set(experiments.every()) - set(passed) == BY_NAME
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
     fewer = ("tool_calls.bfcl_cases=0", "tool_calls.suites=two_turn", "load.streams=2")
@@ -109,12 +114,14 @@ def test_mi300x_by_compose(on_the_fake, compose, tmp_path):
     assert "KNOWN WRONG ANSWERS" in (tmp_path / "outputs/site/index.html").read_text()
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_cpu_full(on_the_fake, tmp_path):
     passed = ran_whole(tmp_path, "cpu-full", *sets(*on_the_fake, *SLOW_PREFILL, "tuning.rounds=1"))
     assert len(passed) == 14 and {"profiling", "tuning"} < set(passed)
 
 
+@pytest.mark.needs()
 @pytest.mark.slow
 def test_endpoint(serve, tmp_path):
     passed = ran_whole(tmp_path, "endpoint", "--url", serve().url)
