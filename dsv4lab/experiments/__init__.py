@@ -177,7 +177,8 @@ def sections() -> list[type[ExperimentSettings]]:
 def removed() -> set[str]:
     """The stages whose notebook ships, and whose code has been deleted."""
     notebooks = workspace.shipped("notebooks").glob("[0-9]*.ipynb")
-    return {_stage_name(path.name) for path in notebooks} - every().keys()
+    stages = {_stage_name(path.name) for path in notebooks if not path.name.startswith("00_")}
+    return stages - every().keys()
 
 
 def helper_kinds() -> set[str]:

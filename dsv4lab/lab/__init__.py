@@ -117,10 +117,16 @@ class Lab:
         `labels` go into its records. With `fresh`, its first request restarts the server.
         `observe` takes the place of all printing.
         """
-        other = self._copy()
-        other.labels = self.labels | (labels or {})
+        other = self.labelled(labels or {})
         other.observer = observe or self.observer
         other.backend = replace(self.backend, fresh=fresh, verbose=not other.observer)
+        return other
+
+    def labelled(self, labels: Json) -> Self:
+        """This lab on the same connection, with more labels in its records."""
+        other = self._copy()
+        other.labels = self.labels | labels
+        other.backend = self.backend
         return other
 
     def _copy(self) -> Self:

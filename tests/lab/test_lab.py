@@ -18,7 +18,7 @@ import dsv4lab
 from dsv4lab import frames
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput, Failed, Stopped
-from dsv4lab.experiments import load, needle, stats, sweep, tool_calls
+from dsv4lab.experiments import load, needle, stats
 from dsv4lab.report import reproduction, site, statuses, summary
 from dsv4lab.runs import every_run
 from dsv4lab.runs.results import Results
@@ -248,6 +248,8 @@ def test_a_failure_keeps_the_earlier_results_and_the_report_says_that_they_are_e
 @pytest.mark.needs("tool_calls")
 def test_earlier_levels_and_calls_of_the_same_kind_stay_in_the_results(serve):
 
+    from dsv4lab.experiments import tool_calls
+
     lab = lab_on(serve(), "load={streams: 1, output_tokens: 1}", "tool_calls.suites=two_turn")
     load.measure(lab)
     assert list(load.measure(lab.at("load.streams=2")).max_concurrency) == [1, 2]
@@ -259,6 +261,8 @@ def test_earlier_levels_and_calls_of_the_same_kind_stay_in_the_results(serve):
 
 @pytest.mark.needs("sweep")
 def test_a_second_sweep_shows_the_first_ones_values_and_lengths_too(lab_for):
+
+    from dsv4lab.experiments import sweep
 
     lab = lab_for("topk_sweep={values: 64, lengths: 512, depths: 0}", stage="topk_sweep")
     sweep.measure(lab)
@@ -303,6 +307,8 @@ def test_two_labs_on_one_run_ask_each_trial_once(serve):
 
 @pytest.mark.needs("sweep")
 def test_a_stop_during_a_sweep_is_no_failure_and_the_sweep_goes_on_afterwards(lab_for):
+
+    from dsv4lab.experiments import sweep
 
     grid = "topk_sweep={values: 512, lengths: 512, depths: 0, repeats: 8}"
     lab = lab_for(grid, "engine.env.FAKE_DELAY_S=1", stage="topk_sweep")

@@ -11,7 +11,7 @@ from servers import when, wrong_digit
 
 import dsv4lab
 from dsv4lab.errors import BadInput, Failed, NotJudged
-from dsv4lab.experiments import audit, needle
+from dsv4lab.experiments import needle
 from dsv4lab.runs import every_run
 from dsv4lab.runs.results import Results
 from dsv4lab.server import engines, external
@@ -287,6 +287,8 @@ def test_a_run_that_stored_no_surroundings_is_judged_by_its_environment_report(t
 
 @pytest.mark.needs("audit")
 def test_a_failure_stands_when_other_parameters_ask_something_else(serve):
+
+    from dsv4lab.experiments import audit
 
     fault = when(lambda asked: asked.tokens > 1500, wrong_digit)
     server = serve(FakeModel, fault, thinks="never", patience_s=0)

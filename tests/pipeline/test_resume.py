@@ -14,7 +14,7 @@ from helpers import BIN, answered, cli, papermill, sets, spawned, wait_for
 from dsv4lab import profile
 from dsv4lab.base import processes
 from dsv4lab.errors import Failed
-from dsv4lab.experiments import needle, sweep
+from dsv4lab.experiments import needle
 from dsv4lab.lab import Lab
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import registry
@@ -29,6 +29,7 @@ TOY = (
 
 def undisturbed(loaded):
     """The trials of a run that nothing happens to, made in this process to save its kernels."""
+    from dsv4lab.experiments import sweep
 
     lab = Lab(Run.create(loaded), loaded, "needle")
     needle.asking.ask_planned(lab)

@@ -44,11 +44,7 @@ def test_a_presentation_is_read_alone_and_imports_no_experiment():
 
 
 def test_the_reports_code_names_no_experiments_stage():
-    of_experiments = {
-        name
-        for name, each in experiments.every().items()
-        if each.folder != "dsv4lab.experiments.preparation"
-    }
+    of_experiments = {name for name, each in experiments.every().items() if each.settings}
     of_experiments -= {"launch", "load"}  # also a kind of record, and a key of a study's file
     folder = workspace.PACKAGE / "report"
     for path in (*folder.glob("*.py"), *folder.glob("article/*.py")):

@@ -20,7 +20,6 @@ from dsv4lab import pipeline, profile
 from dsv4lab.base import files
 from dsv4lab.experiments.load.records import Stream
 from dsv4lab.experiments.needle.records import NeedleRecord
-from dsv4lab.experiments.tool_calls.records import ToolCall
 from dsv4lab.report import site
 from dsv4lab.runs import Run, every_run, find_run, records
 from dsv4lab.runs.results import Results
@@ -220,6 +219,8 @@ def released_program(toy):
 
 @pytest.mark.needs("sweep", "tool_calls", "negative")
 def test_a_released_program_gets_the_record_ids_that_it_got_then(toy):
+
+    from dsv4lab.experiments.tool_calls.records import ToolCall
 
     run, ids = released_program(toy)
     assert ids == {

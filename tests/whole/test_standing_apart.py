@@ -74,6 +74,13 @@ def test_the_help_loads_no_commands_work():
     assert not {"dsv4lab.profile", "dsv4lab.lab", "dsv4lab.experiments.needle"} & lines.keys()
 
 
+def test_only_a_missing_folder_counts_as_removed():
+    folders = {stage: folder for folder, stage in STAGE_OF.items()}
+    for stage in experiments.removed():
+        assert folders.get(stage, stage) not in INSTALLED
+    assert "start_here" not in experiments.removed()
+
+
 def test_every_deferred_function_is_there():
     for experiment in experiments.every().values():
         assert list(experiment.verdicts([])) == list(experiment.durations([])) == []

@@ -130,7 +130,7 @@ def _after(record: Any, fault: str) -> Ending:
 def _put_under_load(lab: Lab, demands: Demands, turn: int, start: str) -> Ending:
     """Measure one level on the start of the server whose answers were just checked."""
     # With this label, no level of an earlier visit is reused.
-    lab = lab.target(labels={"visit": len(lab.run.records.of("visit"))})
+    lab = lab.labelled({"visit": len(lab.run.records.of("visit"))})
     measuring.warm_up(lab, demands.streams)
     if demands.rate:
         level = rates.level(lab, demands.rate, turn)
