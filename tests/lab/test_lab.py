@@ -323,6 +323,7 @@ def test_a_stop_during_a_sweep_is_no_failure_and_the_sweep_goes_on_afterwards(la
     assert sweep.measure(lab)[0].frontier() == {512: "512"}
 
 
+@pytest.mark.needs()
 def test_the_profile_is_chosen_once(toy):
     assert [dsv4lab.open(stage=s).profile.name for s in ("launch", "09")] == ["cpu", "mini"]
     assert cli("use", toy).returncode == 0 and dsv4lab.use() == str(toy)
