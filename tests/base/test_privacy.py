@@ -208,6 +208,7 @@ def test_keys_on_the_command_line_in_the_hubs_file_and_in_a_cell_are_known(tmp_p
     assert cell["outputs"] == [{"text": "*** *** *** customer"}]
 
 
+@pytest.mark.slow
 def test_a_users_data_is_stored_as_it_came_and_guessed_at_only_when_published(
     serve, tmp_path, monkeypatch
 ):

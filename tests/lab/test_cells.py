@@ -53,6 +53,7 @@ def states(run):
     return {name: state["status"] for name, state in run.read()["stages"].items()}
 
 
+@pytest.mark.slow
 def test_playing_never_harms_a_finished_stage(kernel, toy):
     play(kernel, "06_needle", profile=str(toy), lengths="1K")
     (run,) = every_run()
@@ -137,6 +138,7 @@ def workspace(tmp_path, monkeypatch):
 
 
 @pytest.mark.needs()
+@pytest.mark.slow
 def test_a_notebook_of_ones_own_runs_in_a_batch_with_its_settings(workspace, serve):
     shutil.copy(workspace / "template.ipynb", workspace / "12_copying.ipynb")
     server, own = serve(), sets("experiments.copying.words=[x, y, z]")

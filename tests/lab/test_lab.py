@@ -306,6 +306,7 @@ def test_two_labs_on_one_run_ask_each_trial_once(serve):
 
 
 @pytest.mark.needs("sweep")
+@pytest.mark.slow
 def test_a_stop_during_a_sweep_is_no_failure_and_the_sweep_goes_on_afterwards(lab_for):
 
     from dsv4lab.experiments import sweep

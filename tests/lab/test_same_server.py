@@ -148,6 +148,7 @@ def test_a_question_of_ones_own_is_reused_unless_the_server_is_known_to_have_cha
     assert asked(server) == requests
 
 
+@pytest.mark.slow
 def test_a_resume_asks_a_restarted_server_in_a_new_run(serve):
     server = serve()
     server.started = 100.0
@@ -158,6 +159,7 @@ def test_a_resume_asks_a_restarted_server_in_a_new_run(serve):
     assert done.returncode == 1 and "has been restarted" in done.stdout and len(every_run()) == 2
 
 
+@pytest.mark.slow
 def test_a_restart_between_two_stages_takes_the_first_ones_pass_back(serve):
     class Restarts:
         def __format__(self, spec):
@@ -247,6 +249,7 @@ def test_what_reaches_our_engine_makes_it_another_server(toy, own_vllm, monkeypa
     assert "Found 4 of 4" in needles(again) and again.run.records.of("needle") == records
 
 
+@pytest.mark.slow
 def test_a_resume_after_an_export_asks_the_new_server(toy, own_vllm, monkeypatch):
     assert cli("run", toy, "--only", "needle").returncode == 0
     with monkeypatch.context() as patch:
@@ -275,6 +278,7 @@ def test_an_edited_tokenizer_or_template_makes_it_another_server(toy, tmp_path, 
     assert dsv4lab.open(toy, stage="needle", settings=template).run != first.run
 
 
+@pytest.mark.slow
 def test_a_run_that_stored_no_surroundings_is_judged_by_its_environment_report(toy, monkeypatch):
     assert cli("run", toy, "--only", "environment,needle").returncode == 0
     (run,) = every_run()
@@ -286,6 +290,7 @@ def test_a_run_that_stored_no_surroundings_is_judged_by_its_environment_report(t
 
 
 @pytest.mark.needs("audit")
+@pytest.mark.slow
 def test_a_failure_stands_when_other_parameters_ask_something_else(serve):
 
     from dsv4lab.experiments import audit

@@ -138,6 +138,7 @@ def test_every_count_has_the_requests_that_got_no_answer(serve, status, verdict,
     assert "Found 3 of 6 keys" in conclusion["lines"][0]["text"]
 
 
+@pytest.mark.slow
 def test_a_batch_and_papermill_follow_a_stage_that_was_not_judged(serve, tmp_path):
     thinking = {"content": "", "reasoning": "Let me see", "finish": "length"}
     server = serve(answer=lambda prompt: dict(thinking))

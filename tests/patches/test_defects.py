@@ -165,6 +165,7 @@ def test_the_launch_is_refused_with_the_cure(defective, lab_for, toy):
     assert code != 0 and answer["problems"][0]["kind"] == "fix_left_out"
 
 
+@pytest.mark.slow
 def test_a_forced_launch_is_told_so_and_its_report_too(defective, toy):
     assert cli("server", "up", toy, *sets(*defective, SKIP)).returncode == 1
     forced = cli("server", "up", toy, "--force", *sets(*defective, SKIP))

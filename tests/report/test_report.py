@@ -198,6 +198,7 @@ def test_a_long_answer_shows_its_wrong_key_and_says_where_it_is_cut(serve):
     assert "Only its start was stored" in said
 
 
+@pytest.mark.slow
 def test_a_damaged_file_costs_no_other_result_and_a_resume_mends_it(toy):
     cli("run", toy, "--only", "needle")
     (run,) = every_run()

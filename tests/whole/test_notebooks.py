@@ -80,6 +80,7 @@ def test_a_failed_launch_skips_the_rest_and_still_gets_a_report(toy, tmp_path):
     assert "3.25 GiB KV cache is needed" in (tmp_path / "outputs/site/index.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_url_is_probed_and_a_models_markup_stays_text(serve, tmp_path):
     markup = "=1+1 <script>alert(1)</script><img src=//127.0.0.1:9/x>"
     server = serve(answer=lambda prompt: "Paris" if "France" in prompt else markup)

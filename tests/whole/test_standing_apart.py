@@ -59,7 +59,13 @@ def loaded_by(code):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["", "'mini', stage='needle'", "'dsw', stage='launch'", "'endpoint', stage='mine'"]
+    "arguments",
+    [
+        "",
+        "'mini', stage='needle'",
+        "'dsw', stage='launch', settings='engine.python=no-such-python'",
+        "'endpoint', stage='mine'",
+    ],
 )
 def test_opening_a_lab_loads_little_and_no_experiments_work(arguments):
     lines = loaded_by(f"import dsv4lab\nfor _ in range(2): dsv4lab.open({arguments})")
