@@ -239,16 +239,18 @@ def runnable(name: str) -> Experiment:
     experiment = find(name)
     if experiment.name in removed():
         raise BadInput(f"The experiment {experiment.name} is not installed.")
-    if not (experiment.is_own or experiment.source()):
+    if experiment.source():
+        return experiment
+    if not experiment.is_own:
         raise BadInput(f"The experiment {experiment.name} has no notebooks/{experiment.notebook}.")
-    if not experiment.source():
-        folder = workspace.root() / "notebooks"
-        own = [_stage_name(path.name) for path in folder.glob("*.ipynb")]
-        hint = f"{errors.suggest(experiment.name, {*every(), *own})} Stages: {', '.join(every())}."
-        raise BadInput(f"No stage '{name}', and no notebook of that name in {folder}.{hint}")
-    return experiment
+    folder = workspace.root() / "notebooks"
+    own = [_stage_name(path.name) for path in folder.glob("*.ipynb")]
+    hint = f"{errors.suggest(experiment.name, {*every(), *own})} Stages: {', '.join(every())}."
+    raise BadInput(f"No stage '{name}', and no notebook of that name in {folder}.{hint}")
 
 
 def not_ours(profile: Profile) -> str | None:
     """The reason to skip a stage that needs a server which the workbench starts."""
-    return "The server was started by someone else." if profile.engine.kind == "external" else None
+    from dsv4lab.server import launcher
+
+    return None if launcher.of(profile).starts_server else "The server was started by someone else."

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import model_validator
 
 from dsv4lab.profile.fields import Depths, Lengths, Positive
-from dsv4lab.profile.sections import ExperimentSettings, Prompts
+from dsv4lab.profile.sections import ExperimentSettings, Prompts, Recalled
 
 MAX_GRID_TRIALS = 100_000
 
@@ -13,7 +13,7 @@ MAX_GRID_TRIALS = 100_000
 class Grid(ExperimentSettings):
     """Lengths by depths, with `repeats` trials in each cell."""
 
-    lengths: Prompts[Lengths] = []
+    lengths: Recalled[Prompts[Lengths]] = []
     depths: Depths = [0.0, 0.5, 1.0]
     repeats: Positive = 1
 

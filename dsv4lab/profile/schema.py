@@ -120,11 +120,6 @@ class Engine(Section):
         return env
 
     @property
-    def is_vllm_for_a_gpu(self) -> bool:
-        """Whether it is a vLLM of the user's own. The one that we install runs on a CPU."""
-        return self.kind == "vllm" and bool(self.python or not self.install)
-
-    @property
     def max_model_len(self) -> int | None:
         limit = self.flags.get("max-model-len")
         return limit if isinstance(limit, int) and limit > 0 else None
@@ -217,9 +212,14 @@ def whole() -> type[Profile]:
 
 
 @functools.cache
+def _walked() -> list[tuple[KeyPath, Any]]:
+    return list(walk(whole()))
+
+
+@functools.cache
 def paths(what: Mark | type) -> list[KeyPath]:
     """The path of each setting that has this mark, or with `dict` of each that is a mapping."""
-    return [path for path, found in walk(whole()) if found is what]
+    return [path for path, found in _walked() if found is what]
 
 
 def keys(mark: Mark) -> list[str]:
@@ -230,7 +230,7 @@ def keys(mark: Mark) -> list[str]:
 @functools.cache
 def sections() -> dict[KeyPath, type[Section]]:
     """Each section, by its path."""
-    return {path: found for path, found in walk(whole()) if hasattr(found, "model_fields")}
+    return {path: found for path, found in _walked() if hasattr(found, "model_fields")}
 
 
 def every_path() -> list[KeyPath]:

@@ -43,6 +43,7 @@ class Mark(enum.Enum):
     PATH = "a path, which starts from the folder of the profile's file"
     PATHS = "a list of such paths"
     PROMPTS = "lengths of prompts"
+    RECALLED = "lengths that a model must recall from, which the canary cuts to its own"
     CHANGES = "settings for another server, as --set takes them"
     ARMS = "named changes, whose servers are measured side by side in one run"
     NULL_REMOVES = "a mapping, from which null takes an entry that another profile gave"
@@ -53,6 +54,7 @@ class Mark(enum.Enum):
 T = TypeVar("T")
 Neutral = Annotated[T, Mark.NEUTRAL]
 Prompts = Annotated[T, Mark.PROMPTS]
+Recalled = Annotated[T, Mark.RECALLED]
 NullRemoves = Annotated[T, Mark.NULL_REMOVES]
 Bundled = Annotated[T, Mark.BUNDLED]
 Local = Annotated[T, Mark.LOCAL]
@@ -120,7 +122,11 @@ class ExperimentSettings(Section):
     @classmethod
     def for_the_canary(cls, profile: "Profile", longest: int) -> Json:
         """The changes for a model that calls no tools, and recalls only `longest` tokens."""
-        return {}
+        changes = {}
+        for name in cls.marked(Mark.RECALLED):
+            lengths = getattr(cls.of(profile), name)
+            changes[f"{cls.section}.{name}"] = [min(length, longest) for length in lengths]
+        return changes
 
 
 def walk(kind: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

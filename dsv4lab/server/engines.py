@@ -49,6 +49,11 @@ def is_vllm(profile: Profile) -> bool:
     return ENGINES[profile.engine.kind].is_vllm
 
 
+def is_vllm_for_a_gpu(profile: Profile) -> bool:
+    """Whether it is a vLLM of the user's own. The one that we install runs on a CPU."""
+    return is_vllm(profile) and bool(profile.engine.python or not profile.engine.install)
+
+
 def label(profile: Profile) -> str:
     return ENGINES[profile.engine.kind].label
 

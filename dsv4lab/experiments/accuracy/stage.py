@@ -4,9 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dsv4lab.base.files import Json
 from dsv4lab.experiments import Experiment, deferred
-from dsv4lab.profile import Profile
 from dsv4lab.profile.fields import (
     MAX_PROMPT_TOKENS,
     Count,
@@ -18,7 +16,7 @@ from dsv4lab.profile.fields import (
     Streams,
     Text,
 )
-from dsv4lab.profile.sections import Bundled, ExperimentSettings, Local, Neutral
+from dsv4lab.profile.sections import Bundled, ExperimentSettings, Local, Mark, Neutral
 
 
 class AccuracySettings(ExperimentSettings):
@@ -30,6 +28,7 @@ class AccuracySettings(ExperimentSettings):
         Listed,
         Sorted,
         Field(max_length=8),
+        Mark.RECALLED,
     ] = [4096]
     against: Neutral[Local[Text | None]] = None
     task: Text | None = None
@@ -42,10 +41,6 @@ class AccuracySettings(ExperimentSettings):
     max_tokens: Positive = 256
     tokenizer: Text | None = None
     pass_mark: Share | None = None
-
-    @classmethod
-    def for_the_canary(cls, profile: Profile, longest: int) -> Json:
-        return {"accuracy.lengths": [min(length, longest) for length in cls.of(profile).lengths]}
 
 
 Experiment(

@@ -4,25 +4,19 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dsv4lab.base.files import Json
 from dsv4lab.experiments import Experiment, deferred
-from dsv4lab.profile import Profile
 from dsv4lab.profile.fields import Count, Lengths, Positive
-from dsv4lab.profile.sections import ExperimentSettings
+from dsv4lab.profile.sections import ExperimentSettings, Recalled
 
 
 class AuditSettings(ExperimentSettings):
     section = "audit"
 
     enabled: bool = False
-    lengths: Annotated[Lengths, Field(max_length=16)] = [2048, 8192]
+    lengths: Annotated[Recalled[Lengths], Field(max_length=16)] = [2048, 8192]
     streams: Annotated[Positive, Field(le=1024)] = 32
     samples: Annotated[Count, Field(le=10_000)] = 240
     output_tokens: Annotated[Count, Field(ge=64, le=1 << 20)] = 6000
-
-    @classmethod
-    def for_the_canary(cls, profile: Profile, longest: int) -> Json:
-        return {"audit.lengths": [min(length, longest) for length in cls.of(profile).lengths]}
 
 
 Experiment(

@@ -59,7 +59,9 @@ def model(profile: Profile) -> Model:
 def skip_reason(profile: Profile) -> str | None:
     if not CanarySettings.of(profile).enabled:
         return "The profile does not set canary.enabled."
-    if profile.engine.is_vllm_for_a_gpu:
+    from dsv4lab.server import engines
+
+    if engines.is_vllm_for_a_gpu(profile):
         return None
     return not_ours(profile) or "The canary needs a vLLM for a GPU."
 

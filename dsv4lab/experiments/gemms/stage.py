@@ -25,11 +25,13 @@ class GemmSettings(ExperimentSettings):
 
 
 def _obstacle(profile: Profile) -> str | None:
+    from dsv4lab.server import engines
+
     if reason := not_ours(profile):
         return reason
     if not launcher.of(profile).is_on_this_machine:
         return "The tuner runs in the engine's interpreter. Run the workbench inside the image."
-    if not profile.engine.is_vllm_for_a_gpu:
+    if not engines.is_vllm_for_a_gpu(profile):
         return "The tuner is AITER's, and needs a vLLM for an AMD GPU."
     return None
 

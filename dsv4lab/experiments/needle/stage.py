@@ -2,9 +2,7 @@
 
 from typing import Literal
 
-from dsv4lab.base.files import Json
 from dsv4lab.experiments import Experiment, deferred
-from dsv4lab.profile import Profile
 from dsv4lab.profile.fields import Count, Folder, Positive, Share
 from dsv4lab.profile.grid import Grid
 from dsv4lab.profile.sections import Bundled
@@ -21,10 +19,6 @@ class NeedleSettings(Grid):
     max_tokens: Positive = 64
     compare_cached: bool = False
     pass_mark: Share = 1.0
-
-    @classmethod
-    def for_the_canary(cls, profile: Profile, longest: int) -> Json:
-        return {"needle.lengths": [min(length, longest) for length in cls.of(profile).lengths]}
 
 
 Experiment(

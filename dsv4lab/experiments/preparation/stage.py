@@ -6,11 +6,13 @@ from dsv4lab.server import launcher
 
 
 def _no_patches(profile: Profile) -> str | None:
+    from dsv4lab.server import engines
+
     if reason := not_ours(profile):
         return reason
     if not launcher.of(profile).is_on_this_machine:
         return "The launch mounts the patches into the container."
-    if profile.engine.kind != "vllm":
+    if not engines.is_vllm(profile):
         return "The patches are for vLLM, and this engine is not."
     return None
 

@@ -23,7 +23,9 @@ class ProfilingSettings(ExperimentSettings):
 
 
 def _obstacle(profile: Profile) -> str | None:
-    if profile.engine.kind == "vllm":
+    from dsv4lab.server import engines
+
+    if engines.is_vllm(profile):
         return None
     return not_ours(profile) or "The profiler is vLLM's, and this engine is not."
 

@@ -37,10 +37,6 @@ class SweepSettings(Grid):
         return self
 
     @classmethod
-    def for_the_canary(cls, profile: Profile, longest: int) -> Json:
-        return {"topk_sweep.lengths": [min(length, longest) for length in cls.of(profile).lengths]}
-
-    @classmethod
     def variables(cls, data: Json) -> dict[str, str]:
         swept = files.section(data, "topk_sweep").get("key", TOPK)
         return {"TOPKS": "topk_sweep.values"} if swept == TOPK else {}
