@@ -93,6 +93,13 @@ def test_every_deferred_function_is_there():
         assert list(experiment.paired([], [])) == []
 
 
+def without_readings(status, answer):
+    """A check's answer, less the figures in its messages. Free memory changes by the second."""
+    for problem in answer["problems"]:
+        problem["message"] = re.sub(r"[\d.]+ GB", "GB", problem["message"])
+    return status, answer
+
+
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     """A function that copies the project without some experiments. Commands then run the copy."""
@@ -142,8 +149,10 @@ def test_a_study_runs_and_stored_runs_open_with_no_optional_experiment(checkout,
     assert cli("init", tmp_path / "home").returncode == 0
     assert not list(tmp_path.glob("home/notebooks/*audit*"))
     for path in tmp_path.glob("home/params/*.yaml"):
-        own, shipped = (cli("check", each).stdout for each in (path, path.stem))
-        assert own == shipped != ""
+        own, shipped = (cli_json("check", each) for each in (path, path.stem))
+        assert without_readings(*own) == without_readings(*shipped)
+        loading = f"from dsv4lab.profile import load; print(load('{path}') == load('{path.stem}'))"
+        assert python(loading) == "True"
 
 
 @pytest.mark.slow
