@@ -7,6 +7,7 @@
     stream.py      some streamed requests at once, with the time of each chunk
     traffic.py     a steady load of many requests; latency.py has its figures
     background.py  such a load, kept up while something else is asked
+    replay.py      a file of requests to send again
     metrics.py     what the server's /metrics shows meanwhile
     logprobs.py    a model's likeliest tokens, and how far two such lists lie apart
 
