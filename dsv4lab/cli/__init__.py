@@ -18,6 +18,7 @@ from dsv4lab.base import privacy
 from dsv4lab.cli import (
     compare,
     examine,
+    handing_on,
     importing,
     patch,
     plan,
@@ -53,7 +54,7 @@ def options(
 @functools.cache
 def whole_app() -> typer.Typer:
     """The command with all its subcommands. An experiment's are in its command.py."""
-    own = (run, setting_up, examine, plan, importing, trace, publish, compare)
+    own = (run, setting_up, examine, plan, importing, trace, publish, compare, handing_on)
     groups = [module.app for module in (*own, *experiments.parts("command"))]
     commands = [command for group in groups for command in group.registered_commands]
     refuse_twins((each.name or each.callback.__name__ for each in commands), "commands")

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import io
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,9 @@ AITER_SOURCES = ("csrc", "hsa", "3rdparty", "gradlib")
 # AITER's builds overwrite their files in place, which through a link would change the installation.
 AITER_BUILDS = "aiter/jit/build/"
 BYTECODE = re.compile(r"__pycache__/([^/.]+)\.[^/]*pyc$")
+PLAIN_PATH = re.compile(r"[\w./,=+\[\]-]+", re.ASCII)  # git and patch need no quotes for these
+NO_LINE_END = b"\n\\ No newline at end of file\n"
+EMPTY_FILE = "index 0000000..e69de29\n"  # git's name for no content. Such a file has no hunk
 
 
 def build(survey: Survey, out: Path) -> overlay.Built:
@@ -65,19 +69,66 @@ def patched_files(survey: Survey) -> list[Json]:
 
 def _diff(survey: Survey, path: str) -> str:
     """The unified diff from the installed file to the overlay's."""
-    package, _, inside = path.partition("/")
-    root = survey.install.root(package)
-    old_name = "/dev/null"
-    old_lines = []
-    if root and (root / inside).is_file():
-        old_name = f"a/{path}"
-        old_lines = _lines((root / inside).read_bytes())
+    old = _installed(survey, path)
+    old_name = "/dev/null" if old is None else f"a/{path}"
     new_lines = _lines(survey.files[path])
-    return "".join(difflib.unified_diff(old_lines, new_lines, old_name, f"b/{path}"))
+    return "".join(difflib.unified_diff(_lines(old or b""), new_lines, old_name, f"b/{path}"))
 
 
 def _lines(content: bytes) -> list[str]:
     return [f"{line}\n" for line in files.as_text(content).splitlines()]
+
+
+def _installed(survey: Survey, path: str) -> bytes | None:
+    """The file that this one of the overlay replaces. None if it is added."""
+    package, _, inside = path.partition("/")
+    if survey.install.unseen or not (root := survey.install.root(package)):
+        return None
+    return (root / inside).read_bytes() if (root / inside).is_file() else None
+
+
+def as_one_patch(survey: Survey) -> bytes:
+    """The whole overlay as a patch in git's form. It gives the overlay's very bytes."""
+    _require_compiling(survey)
+    parts = []
+    for path, content in sorted(survey.files.items()):
+        if not PLAIN_PATH.fullmatch(path):
+            raise BadInput(f"A patch cannot name {path!r}. Use letters, digits and _ . , = + -")
+        parts.append(exact_diff(path, _installed(survey, path), content))
+    return b"".join(parts)
+
+
+def exact_diff(path: str, old: bytes | None, new: bytes) -> bytes:
+    """One file's diff, which keeps line ends and encodings. `old` is None for a new file."""
+    if old == new:
+        return b""
+    header = f"diff --git a/{path} b/{path}\n"
+    old_name = f"a/{path}"
+    if old is None:
+        header += "new file mode 100644\n"
+        old_name = "/dev/null"
+    if old is None and not new:
+        header += EMPTY_FILE
+    sides = [io.BytesIO(side).readlines() for side in (old or b"", new)]
+    names = [old_name.encode(), f"b/{path}".encode()]
+    lines = difflib.diff_bytes(difflib.unified_diff, sides[0], sides[1], names[0], names[1])
+    ended = (line if line.endswith(b"\n") else line + NO_LINE_END for line in lines)
+    return header.encode() + b"".join(ended)
+
+
+def source_checksums(survey: Survey) -> dict[str, str]:
+    """For each package that was read, the SHA-256 of a list of its modules' own checksums."""
+    checksums = {}
+    for package, root in survey.install.roots.items():
+        modules = [
+            (f"./{name}", path.read_bytes())
+            for name, path in overlay.listing(root).items()
+            if name.endswith(".py")
+            and path.is_file()
+            and not f"{package}/{name}".startswith(AITER_BUILDS)
+        ]
+        checksums[package] = hashlib.sha256(folders.checksums(sorted(modules))).hexdigest()
+    return checksums
 
 
 def _links(survey: Survey) -> dict[str, Path]:

@@ -42,10 +42,10 @@ class Portable:
         if path in self._places:
             return self._places[path]
         section_name = key.partition(".")[0]
-        place = f"files/{section_name}-{len(self._places) + 1}/{path.name}"
+        place = self.scrub(f"files/{section_name}-{len(self._places) + 1}/{path.name}")
         self._places[path] = place
         try:
-            _copy(expand(path), self.out / self.scrub(place), is_pack=key == "patches.pack")
+            _copy(expand(path), self.out / place, is_pack=key == "patches.pack")
         except (OSError, BadInput) as error:
             sentence = f"`{key}` could not be copied, and belongs in `{place}`. {error}"
             self.missing.append(self.scrub(sentence))

@@ -33,13 +33,7 @@ def write(run: Run, portable: Portable, patched: list[Json] | None, wheel: Path)
     values.update(patched=patched, wheel=wheel.name, scripts=scripts)
 
     of_experiments = {each.path.name: files.as_text(each.path.read_bytes()) for each in scripts}
-    loaders = [jinja2.FileSystemLoader(TEMPLATES), jinja2.DictLoader(of_experiments)]
-    templates = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(loaders), trim_blocks=True, keep_trailing_newline=True
-    )
-    templates.filters["quote"] = _quote
-    templates.globals["assignment"] = functools.partial(search_paths.assignment, quote=_quote)
-
+    templates = templates_with(jinja2.DictLoader(of_experiments))
     for name in templates.list_templates(["sh"]):
         path = portable.out / "scripts" / name
         files.write(path, templates.get_template(name).render(values))
@@ -47,6 +41,15 @@ def write(run: Run, portable: Portable, patched: list[Json] | None, wheel: Path)
     readme = portable.out / "README.md"
     files.write(readme, templates.get_template(readme.name).render(values))
     readme.chmod(0o644)
+
+
+def templates_with(more: jinja2.BaseLoader) -> jinja2.Environment:
+    """The bundle's templates, and `more`, which come first."""
+    loader = jinja2.ChoiceLoader([more, jinja2.FileSystemLoader(TEMPLATES)])
+    templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
+    templates.filters["quote"] = quote
+    templates.globals["assignment"] = functools.partial(search_paths.assignment, quote=quote)
+    return templates
 
 
 def _values(run: Run, portable: Portable) -> Json:
@@ -85,7 +88,7 @@ def _only_option(run: Run) -> list[str]:
     return ["--only", ",".join(dict.fromkeys(preparing + chosen))]
 
 
-def _quote(word: object) -> str:
+def quote(word: object) -> str:
     """A word for the scripts. The shell fills in the reader's home, and the bundle's own folder."""
     text = str(word)
     if text in (PYTHON, MODEL, PORT):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput, LabError
+from dsv4lab.profile import Profile
 from dsv4lab.runs import Run
 from dsv4lab.server import engines, identity, launcher, patching
 from dsv4lab.server.machine.variables import OF_ONE_MACHINE, STEERING
@@ -33,7 +34,7 @@ def keep(run: Run) -> None:
         is_unchanged = stored.get("content") == content
         snapshot = {
             "content": content,
-            "variables": _steering(run, os.environ),
+            "variables": steering(run.profile, os.environ),
             "files": stored["files"] if is_unchanged else patching.stored_files(survey),
         }
         files.write_json(run.path / FILE, privacy.mask(snapshot))
@@ -46,21 +47,21 @@ def variables(run: Run) -> dict[str, str]:
     report = run.path / "env_report.json"
     if not report.exists():
         return {}
-    return _steering(run, files.read_json(report).get("variables", {}))
+    return steering(run.profile, files.read_json(report).get("variables", {}))
 
 
-def _steering(run: Run, exported: Mapping[str, str]) -> dict[str, str]:
+def steering(profile: Profile, exported: Mapping[str, str]) -> dict[str, str]:
     """Those of a shell's variables that change what the engine computes, and hold no secret."""
-    if not launcher.of(run.profile).is_on_this_machine:
+    if not launcher.of(profile).is_on_this_machine:
         return {}
     masked = privacy.mask_variables(dict(exported))
-    steering = {}
+    chosen = {}
     for name in sorted(filter(STEERING.fullmatch, exported)):
         if not (
             name in NO_TELEMETRY or OF_ONE_MACHINE.search(name) or privacy.MASK in masked[name]
         ):
-            steering[name] = exported[name]
-    return steering
+            chosen[name] = exported[name]
+    return chosen
 
 
 def rebuilt(run: Run) -> list[Json] | None:

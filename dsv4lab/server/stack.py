@@ -60,7 +60,7 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
     """The profile's deployment. Without a domain it has no proxy, and listens on loopback."""
     if not profile.stack.image:
         raise BadInput(f"The profile {profile.name} names no stack.image. mi300x has one.")
-    survey = _survey_of_the_image(profile)
+    survey = survey_of_the_image(profile)
     proxy = None
     if domain and caddyfile:
         proxy = deploy.Proxy(profile.stack.proxy_image, domain, caddyfile)
@@ -71,7 +71,7 @@ def make(profile: Profile, domain: str | None = None, caddyfile: str | None = No
     return stack
 
 
-def _survey_of_the_image(profile: Profile) -> patching.Survey | None:
+def survey_of_the_image(profile: Profile) -> patching.Survey | None:
     """The patches for the image's vLLM. Its source is known only from a copy on this machine."""
     settings = profile.patches
     in_image = patching.in_image(profile)
@@ -122,13 +122,18 @@ def _readiness(profile: Profile, asks_the_gates: bool) -> deploy.Readiness:
     )
 
 
+def judge_patches(stack: JudgedStack, survey: patching.Survey, may_be_on_amd: bool = True) -> None:
+    """Note in the stack what the survey knows against it."""
+    stack.defects = [defect.sentence for defect in patching.defects_of(survey)]
+    if may_be_on_amd and not survey.gpu:
+        stack.doubts.append(patching.GPU_NOT_KNOWN)
+    stack.doubts += [doubt for doubt in patching.in_doubt(survey) if doubt not in stack.doubts]
+    stack.warnings = [*stack.doubts, *patching.lesser_warnings(survey)]
+
+
 def _judge(stack: JudgedStack, profile: Profile, survey: patching.Survey | None) -> None:
     if survey:
-        stack.defects = [defect.sentence for defect in patching.defects_of(survey)]
-        if not survey.gpu:
-            stack.doubts.append(patching.GPU_NOT_KNOWN)
-        stack.doubts += [doubt for doubt in patching.in_doubt(survey) if doubt not in stack.doubts]
-        stack.warnings = [*stack.doubts, *patching.lesser_warnings(survey)]
+        judge_patches(stack, survey)
     else:
         stack.doubts = [VERSION_NOT_KNOWN]
         stack.warnings = [VERSION_NOT_KNOWN, patching.UNSEEN]

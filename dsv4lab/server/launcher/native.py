@@ -47,14 +47,18 @@ class NativeLauncher(OurLauncher):
 
     def command(self, python: str) -> Command:
         engine = self.profile.engine
-        env = {**workspace.NO_TELEMETRY, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-        if engine.install:
-            env |= self._variables_for_a_cpu()
-        env |= engine.env
+        env = self.variables()
         env |= patching.variables(patching.plan(self.profile), env)
         tree = str(weights.tree_location(self.profile.model))
         argv = engines.argv(self.profile, python, tree, engine.host, engine.port or ANY_PORT)
         return Command(argv, env)
+
+    def variables(self) -> dict[str, str]:
+        """What the engine gets beside the user's own environment, and the overlay's variables."""
+        env = {**workspace.NO_TELEMETRY, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+        if self.profile.engine.install:
+            env |= self._variables_for_a_cpu()
+        return env | self.profile.engine.env
 
     def _variables_for_a_cpu(self) -> dict[str, str]:
         """A variable that the user has exported keeps the user's value."""

@@ -11,12 +11,21 @@ from dsv4lab.base import files, overlay, processes, search_paths
 from dsv4lab.base.progress import Progress
 from dsv4lab.errors import Failed
 from dsv4lab.patches import building
+from dsv4lab.patches.building import as_one_patch, source_checksums
 from dsv4lab.patches.survey import Survey
 from dsv4lab.profile import Profile
 from dsv4lab.server import build_locks, engines
 from dsv4lab.server.patching import surveys
 
-__all__ = ["awaits_build", "build", "check_imports", "is_built", "location"]
+__all__ = [
+    "as_one_patch",
+    "awaits_build",
+    "build",
+    "check_imports",
+    "is_built",
+    "location",
+    "source_checksums",
+]
 
 READY = ".dsv4lab-imports"  # this file marks an overlay that has been imported
 IMPORT_TIMEOUT_S = 1800  # AITER compiles parts of itself on first import

@@ -16,6 +16,7 @@ from dsv4lab.errors import LabError
 from dsv4lab.profile import Profile
 from dsv4lab.server import launcher
 from dsv4lab.server.preflight.deployment import require_deployable as require_deployable
+from dsv4lab.server.preflight.deployment import require_sound as require_sound
 from dsv4lab.server.preflight.problems import FIX_LEFT_OUT, Problem, ProfileCheck, gathered
 from dsv4lab.verdicts import Check
 

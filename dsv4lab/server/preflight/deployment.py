@@ -15,16 +15,21 @@ OVERRIDE = "To write the stack all the same, pass --force."
 
 
 def require_deployable(profile: Profile, stack: "JudgedStack", force: bool = False) -> list[str]:
+    """Like `require_sound`, for a stack that runs in the profile's image."""
+    changes = {"engine.launcher": "compose", "engine.port": stack.port}
+    if hasattr(profile, "ray"):  # a sweep on Ray does not go with that launcher
+        changes["ray.address"] = None
+    return require_sound(change(profile, changes), stack, force)
+
+
+def require_sound(profile: Profile, stack: "JudgedStack", force: bool = False) -> list[str]:
     """Raise if the stack will not start, or if its answers are wrong or may be.
 
     With `force`, nothing is raised. Returns all that the user is to be warned of.
     """
     from dsv4lab.server.preflight import engine, model
 
-    changes = {"engine.launcher": "compose", "engine.port": stack.port}
-    if hasattr(profile, "ray"):  # a sweep on Ray does not go with that launcher
-        changes["ray.address"] = None
-    problems = gathered([*engine.OF_THE_FLAGS, *model.OF_THE_FLAGS], change(profile, changes))
+    problems = gathered([*engine.OF_THE_FLAGS, *model.OF_THE_FLAGS], profile)
     errors = [problem.message for problem in problems if problem.level == "error"]
     warnings = [problem.message for problem in problems if problem.level == "warning"]
     faults = [*stack.defects, *errors]

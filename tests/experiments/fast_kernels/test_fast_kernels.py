@@ -16,6 +16,7 @@ from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import fast_kernels
 from dsv4lab.experiments.fast_kernels import confirming, timing
 from dsv4lab.patches import assessment, fast, tryouts
+from dsv4lab.report import export
 from dsv4lab.runs import every_run
 from dsv4lab.runs.results import Results
 from dsv4lab.server import engines, fitting, patching
@@ -200,6 +201,21 @@ def test_a_tryout_that_cannot_start_says_why_and_keeps_the_earlier_one(gpu, conf
     with pytest.raises(Failed, match="libamdhip64"):
         choose(gpu, again=True)
     assert in_use(gpu)
+
+
+def test_an_export_has_the_kernels_and_needs_the_software_of_their_trial(
+    gpu, confirmed, tmp_path, monkeypatch
+):
+    files.write(
+        tmp_path / "more" / "triton-3.7.1.dist-info/METADATA", "Name: triton\nVersion: 3.7.1"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "more"))
+    patching.forget()
+    choose(gpu)
+    folder = export.write(gpu, tmp_path / "made", force=True).folder
+    patch = (folder / "stack.patch").read_text()
+    assert f"+{GEMM.target} = _dsv4lab_fast.instead(" in patch and "_dsv4lab/fast/mhc.py" in patch
+    assert "require_version 3.7.1 triton" in (folder / "start.sh").read_text()
 
 
 def test_a_damaged_or_missing_tryout_is_named(gpu, confirmed):

@@ -1,0 +1,41 @@
+"""The commands that write files for someone who has no workbench."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from dsv4lab.base.files import Json
+from dsv4lab.cli.common import AsJson, ProfileName, Set, answering, tell
+from dsv4lab.cli.setting_up import STACK_FORCE_HELP
+
+if TYPE_CHECKING:
+    from dsv4lab.report.handed_on import Written
+
+app = typer.Typer()
+Folder = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+
+
+@app.command()
+def export(
+    name: ProfileName,
+    out: Folder,
+    settings: Set = None,
+    force: Annotated[bool, Option("--force", help=STACK_FORCE_HELP)] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write the patched stack as one patch, a start script and a Dockerfile."""
+    from dsv4lab.report import export as exporting
+
+    with answering(as_json) as answer:
+        answer |= _answer(exporting.write(name, out, settings, force), as_json)
+        tell(as_json, "There, run: MODEL_DIR=/path/to/weights PYTHON=/path/to/python ./start.sh")
+
+
+def _answer(written: Written, as_json: bool) -> Json:
+    tell(as_json, *(f"Warning: {line}" for line in written.warnings))
+    tell(as_json, f"Written to {written.folder}: {', '.join(written.names)}")
+    return {"ok": True, "files": list(map(str, written.files)), "warnings": written.warnings}
