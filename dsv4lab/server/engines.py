@@ -120,7 +120,7 @@ def find(engine: Engine) -> str | None:
         return str(Path(program).absolute()) if program else None
     if engine.install:
         return installing.python_in(installing.home(engine.install))
-    for python in _other_interpreters():
+    for python in other_interpreters():
         if describe(python).get(engine.kind):
             return python
     return None
@@ -166,7 +166,7 @@ def in_image(profile: Profile) -> Json | None:
     return launcher.load(profile).image_packages()
 
 
-def _other_interpreters() -> list[str]:
+def other_interpreters() -> list[str]:
     """Interpreters outside the workbench's own environment, in PATH's order."""
     folders = [*os.get_exec_path(), str(Path(sys.base_prefix, "bin")), *USUAL_PLACES]
     by_target: dict[tuple[Path, Path], str] = {}

@@ -19,7 +19,9 @@ from dsv4lab.lab import Lab
 MAX_KEPT_PROMPTS = 200  # of missed trials, in one run
 
 
-def ask_planned(lab: Lab, wording: Wording = SHIPPED) -> list[NeedleRecord]:
+def ask_planned(
+    lab: Lab, wording: Wording = SHIPPED, salt: str | None = None
+) -> list[NeedleRecord]:
     """Ask a trial for each of the profile's lengths, depths and repeats, the shortest first."""
     settings = NeedleSettings.of(lab.profile)
     places = itertools.product(settings.lengths, settings.depths, range(settings.repeats))
@@ -31,15 +33,24 @@ def ask_planned(lab: Lab, wording: Wording = SHIPPED) -> list[NeedleRecord]:
 
     records = []
     for trial in trials:
-        record = ask(lab, trial, wording)
+        record = ask(lab, trial, wording, salt=salt)
         records.append(record)
         if settings.compare_cached and trial.repeat == 0 and not record["error"]:
-            records.append(ask(lab, trial, wording, cache="cached"))
+            records.append(ask(lab, trial, wording, cache="cached", salt=salt))
     return records
 
 
-def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold") -> NeedleRecord:
-    """Ask one trial, and return its record. Another `cache` label asks the same prompt again."""
+def ask(
+    lab: Lab,
+    trial: Trial,
+    wording: Wording = SHIPPED,
+    cache: str = "cold",
+    salt: str | None = None,
+) -> NeedleRecord:
+    """Ask one trial, and return its record. Another `cache` label asks the same prompt again.
+
+    With a `salt`, vLLM's prefix cache serves it only from requests that had the same one.
+    """
     settings = NeedleSettings.of(lab.profile)
     task = prompting.task_of(lab, trial, wording)
     question = _question(lab, trial, wording, cache)
@@ -47,7 +58,8 @@ def ask(lab: Lab, trial: Trial, wording: Wording = SHIPPED, cache: str = "cold")
     def request(endpoint: Endpoint) -> Json:
         # Send the prompt.
         prompt = prompting.prompt(lab, trial, wording)
-        reply = endpoint.ask(prompt, settings.max_tokens, settings.style)
+        optional = {"cache_salt": salt} if salt else {}
+        reply = endpoint.ask(prompt, settings.max_tokens, settings.style, optional=optional)
 
         # Did the server read all of it, and is the reply free of loops and garbage?
         reply = reply.unless_truncated(prompting.fitting(lab, trial.tokens, settings.max_tokens))

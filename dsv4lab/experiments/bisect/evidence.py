@@ -1,0 +1,155 @@
+"""What the starts so far show of each mixture, and how many more it takes to call one right.
+
+A mixture is GOOD with some of BAD's changes, which are given by their numbers. In one start, the
+judge may be asked several times. One wrong answer shows the fault. But right answers prove little
+if the fault shows only now and then, so their number follows from how often it has shown:
+
+    BAD's answers in its first start     a mixture is right after
+    wrong, wrong, wrong                  2 right answers
+    4 wrong ones in 12                   13 right answers
+
+A fault may also hide for a whole start. Once that has been seen, a mixture needs several starts.
+Nothing here knows of servers, so a simulation can take their place.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+
+class Outcome(enum.StrEnum):
+    WRONG = "wrong"
+    RIGHT = "right"
+    UNJUDGED = "not judged"
+
+
+WRONG = Outcome.WRONG
+RIGHT = Outcome.RIGHT
+UNJUDGED = Outcome.UNJUDGED
+
+Mixture = frozenset[int]
+Enough = Callable[[Sequence[Outcome]], bool]  # whether the answers so far end a start
+StartServer = Callable[[Mixture, Enough], list[Outcome]]  # starts a mixture, and asks its judge
+
+MISS = 0.01  # the chance of calling a mixture right that has the fault
+MISS_ON_THE_WAY = 0.15  # the same while narrowing, where a later start corrects the mistake
+FIRST_ASKS = 12  # a fault that shows one time in three has then shown, in 99 cases of 100
+LATER_ASKS = 3  # in a further start of a BAD that has shown nothing yet
+STEADY_ASKS = 3  # a fault that shows so often in a row is taken to show every time
+ASKS_TO_AGREE = 2  # then so many answers decide a start
+WRONG_ASKS_FOR_A_RATE = 4
+MOST_REPEATS = 32  # of asks in a start, and of starts of a mixture
+
+
+class Start(NamedTuple):
+    mixture: Mixture
+    answers: list[Outcome]
+    outcome: Outcome
+
+
+class OutOfStarts(Exception):
+    """The limit of starts has been reached."""
+
+
+class Evidence:
+    """All the starts of one search."""
+
+    def __init__(self, start_server: StartServer, max_starts: int) -> None:
+        self.starts: list[Start] = []
+        self._start_server = start_server
+        self._max_starts = max_starts
+
+    def start(self, mixture: Mixture) -> Outcome:
+        """Start a mixture once more, and return what this start showed."""
+        if len(self.starts) >= self._max_starts:
+            raise OutOfStarts
+        answers = self._start_server(mixture, self._rule_for_asking())
+        self.starts.append(Start(mixture, answers, self._outcome_of(answers)))
+        return self.starts[-1].outcome
+
+    def outcome(self, mixture: Mixture, right_starts: int = 1) -> Outcome | None:
+        """What is known of a mixture. None if it needs another start."""
+        outcomes = [start.outcome for start in self.starts if start.mixture == mixture]
+        if WRONG in outcomes:
+            return WRONG
+        if outcomes.count(RIGHT) >= right_starts:
+            return RIGHT
+        return UNJUDGED if outcomes.count(UNJUDGED) > outcomes.count(RIGHT) else None
+
+    def mixtures(self, outcome: Outcome, right_starts: int = 1) -> list[Mixture]:
+        """The mixtures that are known to have this outcome, in the order of their first starts."""
+        started = dict.fromkeys(start.mixture for start in self.starts)
+        return [each for each in started if self.outcome(each, right_starts) is outcome]
+
+    def with_the_fault(self) -> list[Start]:
+        """The judged starts of the mixtures that have all the changes of a wrong one."""
+        wrong = self.mixtures(WRONG)
+        judged = [start for start in self.starts if start.outcome is not UNJUDGED]
+        return [start for start in judged if any(each <= start.mixture for each in wrong)]
+
+    @property
+    def hides_in_some_starts(self) -> bool:
+        return any(start.outcome is RIGHT for start in self.with_the_fault())
+
+    def right_starts_needed(self, miss: float) -> int:
+        """How many starts must be right, for a mixture with the fault to pass at most so often."""
+        if not self.hides_in_some_starts:
+            return 1
+        return _repeats_needed([start.outcome for start in self.with_the_fault()], miss)
+
+    def _faulty_answers(self) -> list[Outcome]:
+        """The answers of the starts in which the fault showed."""
+        wrong_starts = [start for start in self.starts if start.outcome is WRONG]
+        return [answer for start in wrong_starts for answer in start.answers]
+
+    def _is_steady(self) -> bool:
+        """Whether the fault has shown in every answer of the starts that have it."""
+        answers = self._faulty_answers()
+        return bool(answers) and RIGHT not in answers
+
+    def _rule_for_asking(self) -> Enough:
+        if not self._faulty_answers():
+            most_right = LATER_ASKS if self.starts else FIRST_ASKS
+            return lambda answers: _shows_a_rate(answers, most_right)
+        if self._is_steady():
+            return lambda answers: _has_decided(answers, ASKS_TO_AGREE, ASKS_TO_AGREE)
+        num_right = _repeats_needed(self._faulty_answers(), MISS)
+        return lambda answers: _has_decided(answers, 1, num_right)
+
+    def _outcome_of(self, answers: list[Outcome]) -> Outcome:
+        if WRONG not in answers:
+            return UNJUDGED if UNJUDGED in answers else RIGHT
+        # One stray miss is not a fault that BAD shows every time. Nor is it a right start.
+        is_stray = self._is_steady() and answers.count(RIGHT) >= ASKS_TO_AGREE
+        return UNJUDGED if is_stray else WRONG
+
+
+def _has_decided(answers: Sequence[Outcome], num_wrong: int, num_right: int) -> bool:
+    is_wrong = answers.count(WRONG) >= num_wrong
+    return is_wrong or answers.count(RIGHT) >= num_right or UNJUDGED in answers
+
+
+def _shows_a_rate(answers: Sequence[Outcome], most_right: int) -> bool:
+    """Whether the first start with the fault has been asked enough to tell how often it shows."""
+    if WRONG not in answers:
+        return _has_decided(answers, 1, most_right)
+    num_wrong = WRONG_ASKS_FOR_A_RATE if RIGHT in answers else STEADY_ASKS
+    return _has_decided(answers, num_wrong, FIRST_ASKS)
+
+
+def _repeats_needed(outcomes: list[Outcome], miss: float) -> int:
+    """How many right outcomes in a row a fault with these outcomes gives at most so often."""
+    num_wrong = outcomes.count(WRONG)
+    rate = num_wrong / (num_wrong + outcomes.count(RIGHT) + 1)  # a little under what was seen
+    return min(math.ceil(math.log(miss) / math.log(1 - rate)), MOST_REPEATS)
+
+
+def by_chance(with_it: Iterable[Outcome], right_without: int) -> float:
+    """The chance that every wrong start had a change, if that change makes no difference.
+
+    This is Fisher's exact test. Five wrong starts with it and five right ones without give 1/252.
+    """
+    judged = [outcome for outcome in with_it if outcome is not UNJUDGED]
+    num_wrong = judged.count(WRONG)
+    return math.comb(len(judged), num_wrong) / math.comb(len(judged) + right_without, num_wrong)
