@@ -51,6 +51,7 @@ WORLDS = {
     "a pair, and 3 changes need another to start": World((2,), needs=3),
     "one, in one answer of three, and 3 need another": World(per_answer=1 / 3, needs=3),
     "one, and sound servers miss 1 answer in 50": World(stray=0.02),
+    "one, in one answer of three, and 1 in 50 is missed": World(per_answer=1 / 3, stray=0.02),
     "none: every server misses one answer in three": World((), stray=1 / 3),
 }
 

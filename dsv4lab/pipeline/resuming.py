@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dsv4lab import experiments
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import Settings, change
 from dsv4lab.runs import Run, every_run, find_run, run_folder, study_runs
@@ -22,12 +23,21 @@ def to_resume(names: Sequence[str], settings: Settings) -> list[Run]:
 def _named(name: str, settings: Settings) -> Run:
     if run_folder(name) or name[:1].isdigit():
         run = find_run(name)
+        _require_notebooks(run)
         return run.adopt(change(run.profile, settings))
     wanted = fitting.load(name, settings)
     runs = study_runs(wanted.name)
     if not runs:
         raise BadInput(f"{wanted.name} has no run to resume. Leave out --resume to start one.")
     return runs[0].adopt(wanted)
+
+
+def _require_notebooks(run: Run) -> None:
+    """Some commands make a stage that has no notebook, and only they can go on with it."""
+    info = run.read()
+    stages = map(experiments.find, info.get("only", ()))
+    if "command" in info and not all(stage.source() for stage in stages):
+        raise BadInput(f"To go on with {run.name}, give its command again: {info['command']}")
 
 
 def _on_todays_server(run: Run) -> Run:

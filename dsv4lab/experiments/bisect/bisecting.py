@@ -16,7 +16,7 @@ from dsv4lab.experiments.bisect.narrowing import MAX_STARTS, TRIES, Ending, Sear
 from dsv4lab.experiments.bisect.own_judges import Replay
 from dsv4lab.experiments.bisect.starting import Starter
 from dsv4lab.frames import Frame, to_frame
-from dsv4lab.profile import Settings
+from dsv4lab.profile import Settings, layers, written
 from dsv4lab.runs.results import Results
 
 STAGE = "bisect"
@@ -67,11 +67,14 @@ def search(
         panels = choosing.panels(choice, bad_end)
         storing.require_sound_settings(changes.good, changes.bad)
         _announce(changes, panels, warnings, max_starts)
-        words = words or [STAGE, _as_a_word(good), _as_a_word(bad), *choice.words()]
-        with storing.opened(STAGE, changes.bad, changes, choice, words, again) as results:
+        options = [*choice.words(), *as_words(settings)]
+        words = words or [STAGE, _as_a_word(good), _as_a_word(bad), *options]
+        judged_by = choosing.digest(choice, panels)
+        expected = starts_expected(len(changes))
+        with storing.opened(STAGE, changes.bad, changes, judged_by, words, again) as results:
             for panel in panels:
                 keep_the_replay(results, panel)
-                starter = Starter(results.run, STAGE, changes, panel, ("GOOD", "BAD"))
+                starter = Starter(results.run, STAGE, changes, panel, ("GOOD", "BAD"), expected)
                 evidence = Evidence(starter, max_starts)
                 is_last = panel is panels[-1]
                 searching = Search(evidence, len(changes))
@@ -81,6 +84,8 @@ def search(
                 print("The canary does not tell the ends apart, so the real model is asked.")
             conclusion = concluding.of_a_search(results, starter, evidence, result)
             conclusion.warnings += warnings
+            if conclusion.facts["profile"]:
+                conclusion.warnings += ends.to_unset(bad_end, changes.mixed(result.rest or ()))
             conclusion.facts["judge_digest"] = choice.digest()
             return storing.conclude(results, changes, conclusion)
 
@@ -95,6 +100,12 @@ def keep_the_replay(results: Results, panel: Panel) -> None:
     if isinstance(panel[0], Replay):
         text = files.read_text(panel[0].path, files.JSON_LIMIT_BYTES)
         files.write(results.run.path / results.stage / storing.REPLAY, privacy.mask(text))
+
+
+def as_words(settings: Settings) -> list[str]:
+    """Settings as a command takes them."""
+    assignments = [f"{key}={written(value)}" for key, value in layers.pairs(settings)]
+    return [word for assignment in assignments for word in ("--set", assignment)]
 
 
 def _as_a_word(source: Source) -> str:

@@ -110,10 +110,11 @@ class Changes(list[Change]):
     """The changes from GOOD to BAD. Those that others may need come first."""
 
     def __init__(self, good: Profile, bad: Profile) -> None:
+        longest = {key: max(profiles.value(end, key) for end in (good, bad)) for key in TIMEOUTS}
         self.good = good
-        self.bad = bad
+        self.bad = profiles.change(bad, longest)  # a mixture may be as slow as either end
         old = _raw(good)
-        self._raw_bad = new = _raw(bad)
+        self._raw_bad = new = _raw(self.bad)
         self.extend(_engine(good, bad))
         if weights.location(good.model) != weights.location(bad.model):
             self.extend(_together(MODEL, good, bad))
@@ -136,9 +137,6 @@ class Changes(list[Change]):
         for number, change in enumerate(self):
             if number not in kept:
                 change.undo(data)
-        for key in TIMEOUTS:  # a mixture may be as slow as either end
-            name, last = key.split(".")
-            data[name][last] = max(profiles.value(end, key) for end in (self.good, self.bad))
         mixed = profiles.from_json(data, "A mixture")
         if mixed.model != self.bad.model:  # it needs a runtime tree of its own
             mixed = profiles.change(mixed, {"model.run_dir": None})

@@ -101,6 +101,13 @@ def panels(choice: Choice, bad: End) -> list[Panel]:
     return [with_weights]
 
 
+def digest(choice: Choice, chosen: list[Panel]) -> str:
+    """A name for these judges, with the requests that a run's audit gave them."""
+    every = [judge for panel in chosen for judge in panel]
+    requests = [judge.stored for judge in every if isinstance(judge, own_judges.Replay)]
+    return files.digest(choice.digest(), [judge.name for judge in every], requests)
+
+
 def _why_no_canary(profile: Profile) -> str | None:
     enabled = profiles.change(profile, {"canary.enabled": True})
     return experiments.every()["canary"].skip_reason(enabled)

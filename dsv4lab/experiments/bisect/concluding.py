@@ -135,6 +135,8 @@ def _why_not_judged(starter: Starter, evidence: Evidence, result: Result) -> Sen
                 "The cause is among {changes}. No mixture that parts them could be judged.",
                 changes=suspects,
             )
+        case Ending.TOO_RARE:
+            return say("The fault has come back too seldom to be searched for.")
         case Ending.NOT_CONFIRMED:
             return say(
                 "A cause is among {changes}. A mixture that had been judged could not be judged "

@@ -16,7 +16,8 @@ from dsv4lab.experiments.needle.stage import NeedleSettings
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.report import reproduction
 from dsv4lab.runs import Run, run_folder
-from dsv4lab.server import engines, fitting, launcher, own_patches, pinning, surroundings
+from dsv4lab.server import engines, fitting, launcher, own_patches, pinning, snapshot, surroundings
+from dsv4lab.server.machine.variables import OF_ONE_MACHINE, STEERING
 
 Source = str | Path | Run | Profile
 
@@ -27,6 +28,7 @@ class End:
     profile: Profile
     run: Run | None = None
     warnings: list[Sentence] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)  # exported, and kept from its engine
 
 
 def load(source: Source, settings: Settings = None) -> End:
@@ -121,42 +123,6 @@ def _what_is_gone(run: Run) -> str | None:
     return say("{name} has been edited", name=edited[0]) if edited else None
 
 
-def with_its_variables(end: End, names: set[str]) -> End:
-    """The end with these exported variables in engine.env, at the values that it had."""
-    exported = _exported(end)
-    env = {name: exported[name] for name in sorted(names) if name in exported}
-    env |= end.profile.engine.env
-    return replace(end, profile=profiles.change(end.profile, {"engine.env": env}))
-
-
-def variables_to_move(ends: list[End]) -> set[str]:
-    """The variables that a run among the ends had exported otherwise than this shell has."""
-    names = set()
-    for end in ends:
-        then = _exported(end)
-        now = surroundings.variables(end.profile)
-        differing = {name for name in then | now if then.get(name) != now.get(name)}
-        names |= {name for name in differing if then.get(name) != os.environ.get(name, "")}
-    return {name for name in names if all(_can_be_stored(name, end) for end in ends)}
-
-
-def _can_be_stored(name: str, end: End) -> bool:
-    value = _exported(end).get(name, "")
-    return (
-        privacy.MASK not in privacy.mask_variables({name: value})[name]
-        and privacy.MASK not in value
-    )
-
-
-def _exported(end: End) -> dict[str, str]:
-    """The shell's variables that reached the end's engine, or would reach it now."""
-    stored = end.run.read().get("surroundings") if end.run else None
-    if stored is None:
-        return surroundings.variables(end.profile)
-    mark = surroundings.VARIABLE
-    return {key.removeprefix(mark): stored[key] for key in stored if key.startswith(mark)}
-
-
 @contextlib.contextmanager
 def opened(sources: list[Source], settings: Settings, install: bool = True) -> Iterator[list[End]]:
     """The ends. A run's exported variables become settings, so that they can be searched too.
@@ -167,10 +133,62 @@ def opened(sources: list[Source], settings: Settings, install: bool = True) -> I
     if install:
         for end in ends:
             engines.ensure(end.profile.engine)
-    names = variables_to_move(ends)
-    ends = [with_its_variables(end, names) for end in ends]
-    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    names = _variables_to_move(ends)
+    hidden = {name: os.environ[name] for name in sorted(names) if name in os.environ}
+    ends = [replace(end, profile=_with_variables(end, names), hidden=[*hidden]) for end in ends]
+    for name in hidden:
+        del os.environ[name]
     try:
         yield ends
     finally:
         os.environ.update(hidden)
+
+
+def to_unset(end: End, written: Profile) -> list[Sentence]:
+    """A warning of the shell's variables that a written profile was judged without."""
+    names = [name for name in end.hidden if name not in written.engine.env]
+    line = say(
+        "This shell exports {names}, and the profile was judged without that. Unset it.",
+        names=", ".join(names),
+    )
+    return [line] if names else []
+
+
+def _variables_to_move(ends: list[End]) -> set[str]:
+    """The variables that a run among the ends had exported otherwise than this shell has."""
+    names = set()
+    with_a_secret = set()
+    for end in ends:
+        then = _exported(end)
+        reaching = then | surroundings.variables(end.profile)
+        names |= {name for name in reaching if then.get(name) != os.environ.get(name)}
+        masked = privacy.mask_variables(then)
+        with_a_secret |= {name for name in masked if privacy.MASK in masked[name]}
+    return names - with_a_secret
+
+
+def _with_variables(end: End, names: set[str]) -> Profile:
+    """The end's profile with these exported variables in engine.env, at the values that it had."""
+    exported = _exported(end)
+    env = {name: exported[name] for name in sorted(names) if name in exported}
+    return profiles.change(end.profile, {"engine.env": env | end.profile.engine.env})
+
+
+def _exported(end: End) -> dict[str, str]:
+    """The shell's variables that reached the end's engine, or would reach it now."""
+    now = surroundings.variables(end.profile)
+    if not end.run:
+        return now
+    stored = end.run.read().get("surroundings")
+    if stored is not None:
+        mark = surroundings.VARIABLE
+        return {key.removeprefix(mark): stored[key] for key in stored if key.startswith(mark)}
+    if not snapshot.read(end.run):
+        return now
+    # Its server never came up, so it has stored only the variables that steer the engine.
+    others = {name: now[name] for name in now if not _steers(name)}
+    return others | surroundings.variables(end.profile, snapshot.variables(end.run))
+
+
+def _steers(name: str) -> bool:
+    return bool(STEERING.fullmatch(name)) and not OF_ONE_MACHINE.search(name)

@@ -39,6 +39,8 @@ LATER_ASKS = 3  # in a further start of a BAD that has shown nothing yet
 STEADY_ASKS = 3  # a fault that shows so often in a row is taken to show every time
 ASKS_TO_AGREE = 2  # then so many answers decide a start
 WRONG_ASKS_FOR_A_RATE = 4
+STARTS_FOR_A_RATE = 24
+LOWEST_RATE = 0.07  # of starts in which a fault must show, to be searched for
 MOST_REPEATS = 32  # of asks in a start, and of starts of a mixture
 
 
@@ -92,11 +94,39 @@ class Evidence:
     def hides_in_some_starts(self) -> bool:
         return any(start.outcome is RIGHT for start in self.with_the_fault())
 
+    @property
+    def is_too_rare(self) -> bool:
+        """Whether the fault has hardly come back, as after one mishap of the machine."""
+        outcomes = [start.outcome for start in self.with_the_fault()]
+        has_enough = len(outcomes) >= STARTS_FOR_A_RATE
+        return has_enough and outcomes.count(WRONG) < LOWEST_RATE * len(outcomes)
+
     def right_starts_needed(self, miss: float) -> int:
         """How many starts must be right, for a mixture with the fault to pass at most so often."""
         if not self.hides_in_some_starts:
             return 1
         return _repeats_needed([start.outcome for start in self.with_the_fault()], miss)
+
+    def around(
+        self, change: int, witness: Mixture, others: list[Mixture]
+    ) -> tuple[list[Outcome], list[Outcome]]:
+        """The outcomes of the starts with the witness's changes: with `change`, and without.
+
+        Those that have one of the `others`, which are causes too, are left out.
+        """
+        judged = [start for start in self.starts if start.outcome is not UNJUDGED]
+        exact = [start for start in judged if start.mixture - {change} == witness]
+        larger = [
+            start
+            for start in judged
+            if witness < start.mixture - {change}
+            and not any(other <= start.mixture for other in others)
+        ]
+        if any(start.outcome is WRONG and change not in start.mixture for start in larger):
+            larger = []  # some of them have a cause of their own
+        with_it = [start.outcome for start in exact + larger if change in start.mixture]
+        without = [start.outcome for start in exact + larger if change not in start.mixture]
+        return with_it, without
 
     def _faulty_answers(self) -> list[Outcome]:
         """The answers of the starts in which the fault showed."""

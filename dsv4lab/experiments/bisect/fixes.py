@@ -17,7 +17,7 @@ from dsv4lab.experiments.bisect import bisecting, choosing, concluding, ends, ju
 from dsv4lab.experiments.bisect.changes import Changes, listed_files
 from dsv4lab.experiments.bisect.choosing import Choice
 from dsv4lab.experiments.bisect.ends import End, Source
-from dsv4lab.experiments.bisect.evidence import WRONG, Evidence, Outcome
+from dsv4lab.experiments.bisect.evidence import RIGHT, WRONG, Evidence, Outcome
 from dsv4lab.experiments.bisect.judges import Answer
 from dsv4lab.experiments.bisect.narrowing import GOOD, MAX_STARTS, TRIES, Ending, Search
 from dsv4lab.experiments.bisect.starting import LAUNCH, Starter
@@ -67,27 +67,50 @@ def try_fix(
         storing.require_sound_settings(own, changes.bad)
         tried = "; ".join(concluding.described(each.shown(), ("bad", "good")) for each in changes)
         print(f"The fix: {tried}")
-        print("To call it mended takes 6 starts, and 3 after a bisection. To refute it takes 2.")
-        words = words or ["try-fix", end.name]
-        with storing.opened(STAGE, own, changes, choice, words, again) as results:
-            _keep_the_baseline(results, choice, end)
+        outcomes = [Outcome(each) for each in earlier.get("starts_with_the_fault", ())]
+        expected = _starts_expected(outcomes)
+        print(f'"Mended" takes about {expected} starts, and "not mended" 2.')
+        words = words or [
+            "try-fix",
+            end.name,
+            *_as_words(paths, release, settings),
+            *choice.words(),
+        ]
+        baseline = _baseline(end) if choice.judge == "fingerprint" else None
+        judged_by = files.digest(choosing.digest(choice, panels), baseline, earlier.get("fault"))
+        with storing.opened(STAGE, own, changes, judged_by, words, again) as results:
+            if baseline:
+                files.write(results.run.path / STAGE / judges.BASELINE, baseline)
             for panel in panels:
-                starter = Starter(results.run, STAGE, changes, panel, NAMES)
+                starter = Starter(results.run, STAGE, changes, panel, NAMES, expected)
                 if earlier:
                     starter.fault = Answer.from_json(earlier["fault"])
                 evidence = Evidence(starter, max_starts)
-                outcomes = [Outcome(each) for each in earlier.get("starts_with_the_fault", ())]
                 is_last = panel is panels[-1]
                 ending = Search(evidence, len(changes)).try_fix(tries if is_last else 1, outcomes)
                 if is_last or ending not in (Ending.BAD_IS_RIGHT, Ending.BAD_NOT_JUDGED):
                     break
                 print("The canary does not show the fault, so the real model is asked.")
             conclusion = _conclude(results, starter, evidence, ending, tried)
-            conclusion.warnings += end.warnings
+            conclusion.warnings += end.warnings + ends.to_unset(end, own)
             return storing.conclude(results, changes, conclusion)
 
 
+def _starts_expected(earlier: list[Outcome]) -> int:
+    """The starts that a fix takes if it works, and if the fault shows whenever it is asked for."""
+    evidence = Evidence(lambda mixture, enough: [WRONG if mixture else RIGHT], MAX_STARTS)
+    Search(evidence, 1).try_fix(earlier=earlier)
+    return len(evidence.starts)
+
+
 # The fix
+
+
+def _as_words(diffs: list[str | Path], release: str | Path | None, settings: Settings) -> list[str]:
+    words = ["--release", str(release)] if release else []
+    for diff in diffs:
+        words += ["--diff", str(diff)]
+    return words + bisecting.as_words(settings)
 
 
 def _with_release(profile: Profile, release: str | Path | None, settings: Settings) -> Profile:
@@ -170,22 +193,16 @@ def _as_the_bisection_did(choice: Choice, end: End) -> tuple[Choice, Json]:
     return Choice("needle" if judge == LAUNCH else judge), facts
 
 
-def _keep_the_baseline(results: Results, choice: Choice, end: End) -> None:
-    """A fingerprint is compared with that of a server which is right."""
-    if choice.judge != "fingerprint":
-        return
+def _baseline(end: End) -> str:
+    """The fingerprint of a server that is right, as JSON."""
     from dsv4lab.experiments.accuracy import fingerprint
 
-    of_good = end.run.path / bisecting.STAGE / judges.BASELINE if end.run else None
-    source = (
-        of_good
-        if of_good and of_good.is_file()
-        else profiles.value(end.profile, "accuracy.against")
-    )
+    source = profiles.value(end.profile, "accuracy.against")
+    if end.run and (of_good := end.run.path / bisecting.STAGE / judges.BASELINE).is_file():
+        source = of_good
     if not source:
         raise BadInput("The fingerprint needs a baseline. Bisect first, or set accuracy.against.")
-    baseline = fingerprint.load(source).model_dump_json()
-    files.write(results.run.path / STAGE / judges.BASELINE, baseline)
+    return fingerprint.load(source).model_dump_json()
 
 
 # The conclusion

@@ -54,6 +54,7 @@ class Ending(enum.StrEnum):
     GOOD_NOT_JUDGED = "good_not_judged"
     INSEPARABLE = "inseparable"
     NOT_CONFIRMED = "not_confirmed"
+    TOO_RARE = "too_rare"
     OUT_OF_STARTS = "out_of_starts"
 
 
@@ -167,6 +168,8 @@ class Search:
         outcome = self.evidence.start(mixture)
         if mixture == GOOD and outcome is WRONG:
             raise _Ended(Ending.GOOD_IS_WRONG)
+        if self.evidence.is_too_rare:
+            raise _Ended(Ending.TOO_RARE)
         has_turned_wrong = was_right and outcome is WRONG
         if has_turned_wrong or self.evidence.hides_in_some_starts != was_known_to_hide:
             raise _Contradicted
@@ -285,30 +288,12 @@ class Search:
     ) -> None:
         """Start the witness with and without the change, until luck cannot be the difference."""
         while True:
-            with_it, without = self._outcomes_around(change, witness, others)
+            with_it, without = self.evidence.around(change, witness, others)
             if by_chance(with_it, len(without)) <= doubt:
                 return
             mixture = witness if len(without) <= len(with_it) else witness | {change}
             if self._start(mixture) is UNJUDGED and self._start(mixture) is UNJUDGED:
                 raise _Ended(Ending.NOT_CONFIRMED)
-
-    def _outcomes_around(
-        self, change: int, witness: Mixture, others: list[Mixture]
-    ) -> tuple[list[Outcome], list[Outcome]]:
-        """The outcomes of the starts with the witness's changes: with `change`, and without."""
-        judged = [start for start in self.evidence.starts if start.outcome is not UNJUDGED]
-        exact = [start for start in judged if start.mixture - {change} == witness]
-        larger = [
-            start
-            for start in judged
-            if witness < start.mixture - {change}
-            and not any(other <= start.mixture for other in others)
-        ]
-        if any(start.outcome is WRONG and change not in start.mixture for start in larger):
-            larger = []  # some of them have a cause of their own
-        with_it = [start.outcome for start in exact + larger if change in start.mixture]
-        without = [start.outcome for start in exact + larger if change not in start.mixture]
-        return with_it, without
 
 
 def _parts(suspects: list[int]) -> Iterator[Mixture]:

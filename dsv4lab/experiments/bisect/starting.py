@@ -14,6 +14,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from dsv4lab import conclusion as sentences
 from dsv4lab import profile as profiles
 from dsv4lab.base import files, privacy
 from dsv4lab.base.progress import Progress
@@ -44,13 +45,20 @@ class Starter:
     """The starts of one search. The search calls it."""
 
     def __init__(
-        self, run: Run, stage: str, changes: Changes, panel: Panel, ends: tuple[str, str]
+        self,
+        run: Run,
+        stage: str,
+        changes: Changes,
+        panel: Panel,
+        ends: tuple[str, str],
+        expected: int,
     ) -> None:
         self.run = run
         self.stage = stage
         self.changes = changes
         self.panel = panel
         self.ends = ends  # what GOOD and BAD are called
+        self.expected = expected  # starts, in the usual case
         self.fault: Answer | None = None  # what BAD showed first
         self.records: list[Any] = []
         self._times_started: Counter[Mixture] = Counter()
@@ -65,7 +73,14 @@ class Starter:
         if not self.fault and answer.outcome is WRONG and self._is_bad(mixture):
             self.fault = answer
         print(_line(len(self.records), record, is_stored=bool(stored)))
+        if len(self.records) == 2 and self.fault and answer.outcome is RIGHT and not stored:
+            self._say_what_is_left(record["seconds"])
         return [Outcome(each) for each in record["answers"]]
+
+    def _say_what_is_left(self, seconds_each: float) -> None:
+        if (left := self.expected - len(self.records)) > 0:
+            time_left = seconds_label(left * seconds_each)
+            print(f"     At that pace, {left} more starts take about {time_left}.")
 
     @property
     def judge(self) -> str:
@@ -74,8 +89,11 @@ class Starter:
     def why(self, mixture: Mixture) -> Sentence:
         """What was last found wrong with a mixture, or what kept it from being judged."""
         keys = self.changes.keys(mixture)
-        answers = [Answer.from_json(r["answer"]) for r in self.records if r["changes"] == keys]
-        return [answer.why for answer in answers if answer.why][-1]
+        record = [r for r in self.records if r["changes"] == keys and r["answer"]["why"]][-1]
+        why = sentences.from_json(record["answer"]["why"])
+        if WRONG in record["answers"] and RIGHT in record["answers"]:
+            return say("It was wrong only now and then. {why}", why=why)
+        return why
 
     def _is_bad(self, mixture: Mixture) -> bool:
         return len(mixture) == len(self.changes)

@@ -14,7 +14,6 @@ from dsv4lab.conclusion import Conclusion, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments.bisect import starting
 from dsv4lab.experiments.bisect.changes import Changes
-from dsv4lab.experiments.bisect.choosing import Choice
 from dsv4lab.experiments.bisect.judges import Answer
 from dsv4lab.experiments.bisect.narrowing import Ending
 from dsv4lab.frames import Frame, to_frame
@@ -77,9 +76,9 @@ def require_sound_settings(*ends: Profile) -> None:
             raise BadInput(f"{end.name}: {problems[0].message}")
 
 
-def _question(changes: Changes, choice: Choice) -> str:
+def _question(changes: Changes, judged_by: str) -> str:
     """A name for all that decides the starts. Stored ones count only while it is the same."""
-    parts: list[object] = [choice.digest()]
+    parts: list[object] = [judged_by]
     for end in (changes.good, changes.bad):
         parts += [end.model_dump(mode="json"), pinning.machine(end), surroundings.digest(end)]
         parts.append(patching.content(patching.plan(end)))
@@ -103,16 +102,16 @@ def _to_continue(stage: str, question: str) -> Run | None:
 
 @contextlib.contextmanager
 def opened(
-    stage: str, own: Profile, changes: Changes, choice: Choice, words: list[str], again: bool
+    stage: str, own: Profile, changes: Changes, judged_by: str, words: list[str], again: bool
 ) -> Iterator[Results]:
     """The results of a run of the profile `own`. Its servers are stopped when the block ends."""
-    earlier = None if again else _to_continue(stage, _question(changes, choice))
-    run = earlier or Run.create(own, command=shlex.join(["dsv4lab", *words]))
+    earlier = None if again else _to_continue(stage, _question(changes, judged_by))
+    run = earlier or Run.create(own, command=shlex.join(["dsv4lab", *words]), only=[stage])
     print(f"{'Going on with' if earlier else 'Storing it in'} {run.path}")
     results = Results(run, stage)
     with run.claimed():
         path = run.path / stage / QUESTION
-        files.write(path, _question(changes, choice))
+        files.write(path, _question(changes, judged_by))
         had_the_weights = [weights.are_here(end.model) for end in (changes.good, changes.bad)]
         results.begin()
         try:
@@ -123,7 +122,7 @@ def opened(
         finally:
             registry.release(run.key)
             if not all(had_the_weights):  # they may have been fetched
-                files.write(path, _question(changes, choice))
+                files.write(path, _question(changes, judged_by))
 
 
 def write_profile(results: Results, profile: Profile, about: str) -> Path:

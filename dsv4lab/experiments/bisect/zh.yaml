@@ -51,3 +51,6 @@
 "The server now starts. Its answers were not judged.": "服务现在能够启动。它的回答未经判定。"
 "The server with the fix": "带修复的服务"
 "The server without the fix": "不带修复的服务"
+"The fault has come back too seldom to be searched for.": "故障重现得太少，无法搜索。"
+"It was wrong only now and then. {why}": "它只是偶尔出错。{why}"
+"This shell exports {names}, and the profile was judged without that. Unset it.": "当前 shell 导出了 {names}，而判定该配置时并没有它。请先取消导出。"

@@ -1,20 +1,24 @@
 """The commands `bisect` and `try-fix`, on the fake engine."""
 
 import json
+import os
+import secrets
 import shutil
 import sys
 
 import pytest
 import yaml
-from helpers import cli, cli_json, sets, spawned
+from fake_model import FakeModel
+from helpers import FAKES, cli, cli_json, lab_on, sets, spawned
 
 from dsv4lab import profile
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import bisect, needle
-from dsv4lab.experiments.bisect import starting
+from dsv4lab.experiments.bisect import judges, own_judges, starting
 from dsv4lab.experiments.bisect.changes import Changes
+from dsv4lab.experiments.bisect.evidence import RIGHT, UNJUDGED, WRONG
 from dsv4lab.report import site
-from dsv4lab.runs import Run, every_run
+from dsv4lab.runs import every_run
 from dsv4lab.server import patching
 
 TOPK = "model.overrides.index_topk"  # the fake engine misses needles when this is low
@@ -170,6 +174,8 @@ def test_a_planted_diff_is_found_resumed_and_mended(variant, tmp_path, monkeypat
     (run,) = every_run()
     assert run.read()["stages"]["bisect"]["status"] == "interrupted" and spawned() == []
 
+    assert "give its command again: dsv4lab bisect" in cli("run", "--resume", run.name).stderr
+
     status, answer = cli_json("bisect", good, bad)
     assert (status, answer["guilty"], answer["run"]) == (1, ["planted.patch"], str(run.path))
     assert answer["changes"] == [{"key": "planted.patch", "good": None, "bad": planted}]
@@ -241,10 +247,13 @@ def test_runs_are_searched_with_the_variables_and_diffs_that_they_had(
     monkeypatch.setenv("VLLM_SEEMS_HARMLESS", "1")
     bad = run_of(WRONG_LINE)
     monkeypatch.setenv("VLLM_SEEMS_HARMLESS", "2")
+    monkeypatch.setenv("VLLM_NEWER", "1")  # neither run had it
     rows = bisect.differences(good.name, bad.name)
     assert list(rows.change) == ["mine.patch", "engine.env.VLLM_SEEMS_HARMLESS"]
     assert (rows.good[1], rows.bad[1]) == ("not set", "1")
-    assert bisect.search(good, bad).guilty == ["mine.patch"]
+    found = bisect.search(good, bad)
+    assert found.guilty == ["mine.patch"] and "This shell exports VLLM_NEWER," in str(found)
+    assert os.environ["VLLM_SEEMS_HARMLESS"] == "2"
 
 
 # The judges
@@ -299,4 +308,92 @@ def test_the_canary_judges_where_it_shows_the_fault_and_needs_no_weights(variant
     shutil.rmtree(profile.load(toy).model.dir)
     found = bisect.search(good, bad)
     assert (found.guilty, found.facts["judge"]) == (["engine.env.FAKE_CANARY"], "canary")
-    assert isinstance(found.run, Run)
+
+
+def asked(judge, lab, fault=None):
+    return judge.ask(lab.labelled({judges.TURN: secrets.token_hex(4)}), fault)
+
+
+@pytest.mark.needs("accuracy")
+def test_the_fingerprint_excuses_a_change_that_moves_the_logprobs_far_less_than_bad(serve):
+    server = serve(FakeModel)
+    lab = lab_on(server, "accuracy.lengths=[]", stage="bisect")
+
+    def with_weights(weights, fault=None):
+        server.weights = weights
+        return asked(judges.Fingerprint(), lab, fault)
+
+    assert with_weights(0).outcome is RIGHT  # the baseline
+    fault = with_weights(1)
+    assert fault.outcome is WRONG
+    outcomes = [with_weights(weights, fault).outcome for weights in (0.1, 0.4, 0.9)]
+    assert outcomes == [RIGHT, UNJUDGED, WRONG]
+    server.logprobs = False
+    assert with_weights(0, fault).outcome is UNJUDGED
+
+
+@pytest.mark.slow
+@pytest.mark.needs("audit")
+def test_the_audit_judges_and_so_does_the_request_that_it_stored(serve):
+    server = serve(FakeModel, lambda request: request.tokens > 300 and request.fill(" the"))
+    small = "audit={lengths: [512], streams: 2, samples: 0, output_tokens: 64}"
+    lab = lab_on(server, small, stage="bisect")
+    assert asked(judges.Audit(), lab).outcome is WRONG
+    replay = own_judges.Replay(next(lab.run.path.glob("audit/*.json")))
+    assert asked(replay, lab).outcome is WRONG
+    server.fault = None
+    assert asked(replay, lab).outcome is RIGHT
+    server.limit = 100
+    assert asked(replay, lab).outcome is UNJUDGED
+
+
+def test_needles_that_are_asked_again_are_kept_from_the_prefix_cache(serve):
+    server = serve()
+    lab = lab_on(server, "needle={lengths: 256, depths: 0, compare_cached: true}", stage="bisect")
+    assert [asked(judges.Needles(), lab).outcome for _ in range(2)] == [RIGHT, RIGHT]
+    bodies = [body for path, body in server.requests if path.endswith("completions")]
+    cold, cached, next_cold, _ = (body["cache_salt"] for body in bodies)
+    assert cold == cached != next_cold
+
+
+# Fixes
+
+
+@pytest.mark.slow
+def test_another_release_is_tried_with_its_own_flags(variant, toy, tmp_path):
+    python = tmp_path / "newer" / "bin" / "python"
+    python.parent.mkdir(parents=True)
+    package = shutil.copytree(FAKES / "vllm", tmp_path / "newer" / "vllm")
+    (package / "__init__.py").write_text(WRONG_LINE)
+    (tmp_path / "newer" / "vllm-0.33.0.dist-info").mkdir()
+    (tmp_path / "newer" / "vllm-0.33.0.dist-info" / "METADATA").write_text(
+        "Name: vllm\nVersion: 0.33.0"
+    )
+    path = f"{package.parent}:{FAKES}"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{path}" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    failing = variant("bad", {TOPK: 8, "releases": [{"since": "0.33", "flags": {"seed": 5}}]})
+    tried = bisect.try_fix(failing, release=tmp_path / "newer")
+    assert (tried.verdict, tried.facts["fix"]) == ("failed", ["engine.python", "engine.flags.seed"])
+    assert "(vLLM 0.32.0) -> " in str(tried) and "(vLLM 0.33.0)" in str(tried)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "Name a fix"),
+        ({"settings": "needle.repeats=2"}, "changes nothing"),
+        ({"diffs": "none.patch"}, "There is no file"),
+        ({"release": "/no/such/python"}, "no such program"),
+        ({"settings": f"{TOPK}=9", "judge": "fingerprint"}, "baseline|not installed"),
+    ],
+)
+def test_a_fix_that_cannot_be_tried_is_refused_before_any_run(variant, options, words):
+    with pytest.raises(BadInput, match=words):
+        bisect.try_fix(variant("bad", {TOPK: 8}), **options)
+    assert every_run() == []
+
+
+def test_a_fix_that_does_not_start_is_not_judged(variant):
+    tried = bisect.try_fix(variant("bad", {TOPK: 8}), settings={TOPK: 13})
+    assert (tried.verdict, tried.facts["mended"], tried.profile) == ("not judged", None, None)

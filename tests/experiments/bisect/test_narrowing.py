@@ -116,6 +116,12 @@ def test_the_limit_of_starts_leaves_suspects_and_no_blame():
     assert result.suspects == set(range(5))
 
 
+def test_a_fault_that_never_comes_back_ends_the_search():
+    mishaps = [WRONG] * 3
+    search = searching(lambda mixture: mishaps.pop() if mishaps else RIGHT)
+    assert search.run().ending is Ending.TOO_RARE and len(search.evidence.starts) < 80
+
+
 def test_any_judge_at_all_brings_the_search_to_an_end():
     for seed in range(200):
         rng = Random(seed)
