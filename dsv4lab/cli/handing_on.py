@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from dsv4lab.base.files import Json
 from dsv4lab.cli.common import AsJson, ProfileName, Set, answering, tell
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dsv4lab.report.handed_on import Written
 
 app = typer.Typer()
+RUNS_HELP = "A failed run, or a profile for its latest. A bisect or a locate adds what is guilty."
 Folder = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 
 
@@ -33,6 +34,21 @@ def export(
     with answering(as_json) as answer:
         answer |= _answer(exporting.write(name, out, settings, force), as_json)
         tell(as_json, "There, run: MODEL_DIR=/path/to/weights PYTHON=/path/to/python ./start.sh")
+
+
+@app.command("bug-report")
+def bug_report(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help=RUNS_HELP)],
+    out: Folder,
+    stage: Annotated[str | None, Option(help="By default the first that failed.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a failed run as an issue for vLLM, with a script that shows the fault."""
+    from dsv4lab.report import bug_report as reporting
+
+    with answering(as_json) as answer:
+        answer |= _answer(reporting.write(runs, out, stage), as_json)
+        tell(as_json, "Nothing was posted. Read them, and paste issue.md into a new issue.")
 
 
 def _answer(written: Written, as_json: bool) -> Json:

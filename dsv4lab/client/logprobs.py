@@ -46,14 +46,18 @@ def ask(
 
 
 def _record(reply: Reply) -> Json:
+    return reply.record("done") | {"steps": steps_in(reply)}
+
+
+def steps_in(reply: Reply) -> list[Step]:
+    """Each token of a completion, with the logprobs of the likeliest ones."""
     given = reply.logprobs if isinstance(reply.logprobs, dict) else {}
     tokens = [str(token) for token in given.get("tokens") or ()]
     tops = given.get("top_logprobs") or ()
     if not any(tops):  # some servers give the chosen token's logprob alone
         chosen = zip(tokens, given.get("token_logprobs") or (), strict=False)
         tops = [{token: logprob} for token, logprob in chosen]
-    steps = [Step(token, _finite(top)) for token, top in zip(tokens, tops, strict=False)]
-    return reply.record("done") | {"steps": steps}
+    return [Step(token, _finite(top)) for token, top in zip(tokens, tops, strict=False)]
 
 
 def is_broken(record: Any) -> bool:

@@ -84,8 +84,15 @@ def step_errors(needle: Needle, topk: int, tokens: list[str], top: list[Json]) -
 
     This is not `logprobs.distance` of the client: each has limits that were calibrated with it.
     """
+    return errors_against(needle.answer, needle.logprobs[str(topk)], tokens, top)
+
+
+def errors_against(
+    answer: list[str], references: list[Json], tokens: list[str], top: list[Json]
+) -> list[float]:
+    """At each step, the mean distance of the likeliest tokens' logprobs from the reference's."""
     errors = []
-    steps = zip(needle.answer, needle.logprobs[str(topk)], tokens, top, strict=False)
+    steps = zip(answer, references, tokens, top, strict=False)
     for right, reference, token, served in steps:
         floor = min(reference.values())
         numbers = finite(served)

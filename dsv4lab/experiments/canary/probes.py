@@ -99,9 +99,14 @@ def _gauges() -> Json:
 
 def gauge(logprobs: Json) -> float:
     """The gauge's logit, from the likeliest tokens. All but it and the probe's own have logit 0."""
+    return logit_of(str(canary.token_id("<gauge>")), logprobs)
+
+
+def logit_of(id: str, logprobs: Json) -> float:
+    """A token's logit, where the least likely of those listed has logit 0."""
     numbers = finite(logprobs)
     zero = min(numbers.values(), default=0.0)
-    return numbers.get(str(canary.token_id("<gauge>")), zero) - zero
+    return numbers.get(id, zero) - zero
 
 
 def every() -> list[Probe]:

@@ -124,10 +124,14 @@ def ask_short(lab: Lab, endpoint: Endpoint, question: Question, max_tokens: int)
     )
     if reply.garbled:
         return reply.record("wrong")
-    as_a_whole_word = rf"(?<![A-Za-z0-9]){re.escape(question.expect)}(?![A-Za-z0-9]|[.,]\d)"
-    if re.search(as_a_whole_word, reply.text, re.IGNORECASE):
+    if holds(reply.text, question.expect):
         return reply.record("pass")
     return reply.record("cut_off" if reply.finish_reason == "length" else "wrong")
+
+
+def holds(answer: str, expected: str) -> bool:
+    as_a_whole_word = rf"(?<![A-Za-z0-9]){re.escape(expected)}(?![A-Za-z0-9]|[.,]\d)"
+    return bool(re.search(as_a_whole_word, answer, re.IGNORECASE))
 
 
 # The conclusion

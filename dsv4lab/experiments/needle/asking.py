@@ -1,22 +1,19 @@
 """Asking trials. Each gives a record, and a trial that the run has stored is not asked again."""
 
-import contextlib
 import itertools
 from operator import itemgetter
+from typing import cast
 
-from dsv4lab.base import files, privacy
 from dsv4lab.base.files import Json
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.client.reply import MAX_STORED_CHARS, Reply
+from dsv4lab.client.reply import MAX_STORED_CHARS, Reply, server_fault
 from dsv4lab.conclusion import tokens_label
-from dsv4lab.errors import Failed
 from dsv4lab.experiments.needle import judging, prompting
 from dsv4lab.experiments.needle.records import NeedleRecord
 from dsv4lab.experiments.needle.stage import NeedleSettings
 from dsv4lab.experiments.needle.wording import SHIPPED, Trial, Wording
 from dsv4lab.lab import Lab
-
-MAX_KEPT_PROMPTS = 200  # of missed trials, in one run
+from dsv4lab.runs import kept_prompts
 
 
 def ask_planned(
@@ -78,8 +75,9 @@ def ask(
             result["question"] = task.question
         if outcome == "wrong":
             result["near_miss"] = judging.near_miss(reply.text, task.passkeys)
-            if file_name := _keep_prompt(lab, prompt):
-                result["prompt_file"] = file_name
+        has_gone_wrong = outcome == "wrong" or server_fault(cast(NeedleRecord, result))
+        if has_gone_wrong and (file_name := kept_prompts.keep(lab.run, prompt, ".txt")):
+            result["prompt_file"] = file_name
         return result
 
     record: NeedleRecord = lab.measure(
@@ -130,15 +128,6 @@ def _users_outcome(
     if is_right:
         return "pass"
     return "cut_off" if our_outcome == "cut_off" else "wrong"
-
-
-def _keep_prompt(lab: Lab, prompt: str) -> str | None:
-    """Store a missed trial's prompt in the run. Returns the file's name, if there was room."""
-    path = lab.run.path / "prompts" / f"{files.digest(prompt)}.txt"
-    if not path.exists() and len(list(path.parent.glob("*.txt"))) < MAX_KEPT_PROMPTS:
-        with contextlib.suppress(Failed):  # on a full disk the answer matters more
-            files.write(path, privacy.mask(prompt))
-    return path.name if path.exists() else None
 
 
 def _progress_line(record: NeedleRecord) -> str:

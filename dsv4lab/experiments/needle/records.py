@@ -12,7 +12,7 @@ class NeedleRecord(SizedRequest, total=False):
     cache: Literal["cold", "cached", "evicted"]  # the first asking of a prompt is "cold"
     key: str  # the passkey, or several with spaces between them
     near_miss: str | None  # what a wrong answer gave in place of the passkey
-    prompt_file: str  # in the run's prompts/, for a wrong answer
+    prompt_file: str  # in the run's prompts/, for a wrong answer or a lost request
     task: str
     language: str
     # Only for a wording of the user's

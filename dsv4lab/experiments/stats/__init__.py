@@ -24,7 +24,14 @@ from dsv4lab.experiments.stats.changes import (
     WORSE,
     Change,
 )
-from dsv4lab.experiments.stats.distributions import STRAY_MISS_RATE, Z95, chance, fisher, wilson
+from dsv4lab.experiments.stats.distributions import (
+    STRAY_MISS_RATE,
+    Z95,
+    chance,
+    fisher,
+    most_by_chance,
+    wilson,
+)
 from dsv4lab.experiments.stats.faster import (
     BetweenRuns,
     WithinASweep,
@@ -49,5 +56,6 @@ __all__ = [
     "SWEEP", "TOO_FEW", "TURNS", "UNLIKE", "WORSE", "Z95",
     "BetweenRuns", "Block", "Cell", "Cells", "Change", "WithinASweep",
     "blocks", "cells", "chance", "cold", "comparison", "excerpt", "fisher", "grouped",
-    "holds_across_restarts", "is_right", "lost_a_turn", "rates", "usable", "wilson",
+    "holds_across_restarts", "is_right", "lost_a_turn", "most_by_chance", "rates", "usable",
+    "wilson",
 ]  # fmt: skip

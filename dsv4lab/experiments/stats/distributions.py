@@ -29,6 +29,11 @@ def chance(misses: int, trials: int, rate: float = STRAY_MISS_RATE) -> float:
     return float(bdtrc(misses - 1, trials, rate))
 
 
+def most_by_chance(trials: int, rate: float, level: float) -> int:
+    """The most misses that chance gives more often than `level`, at this rate."""
+    return sum(chance(misses, trials, rate) > level for misses in range(1, trials + 1))
+
+
 def fisher(first: Sequence[bool], second: Sequence[bool]) -> float:
     """The one-sided p-value that the second group passes less often than the first."""
     from scipy.stats import fisher_exact

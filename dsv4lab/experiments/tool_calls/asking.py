@@ -23,6 +23,7 @@ from dsv4lab.experiments.tool_calls.conditions import (
 from dsv4lab.experiments.tool_calls.records import ToolCall
 from dsv4lab.experiments.tool_calls.stage import ToolCallSettings
 from dsv4lab.lab import Lab
+from dsv4lab.runs import kept_prompts
 
 SPELT_OUT = files.data_beside(__file__, "spelt_out.yaml")  # for tool_calls.tools_in_prompt
 
@@ -153,14 +154,25 @@ def _converse(
     last = first
     turns = 1
     if outcome == "pass" and case.result:
-        with_result = [*messages, *_call_and_result(first, case.result)]
-        second = _chat(lab, endpoint, case, condition, with_result)
+        messages = [*messages, *_call_and_result(first, case.result)]
+        second = _chat(lab, endpoint, case, condition, messages)
         outcome, detail = judging.judge(second, case, second_turn=True)
         last = replace(second, seconds=first.seconds + second.seconds)
         turns = 2
     functions = [call.get("function") for call in first.tool_calls if isinstance(call, dict)]
     calls = clip(json.dumps(functions), 4000)
-    return last.record(outcome) | {"detail": detail, "turns": turns, "calls": calls}
+    result = last.record(outcome) | {"detail": detail, "turns": turns, "calls": calls}
+    if outcome not in ("pass", "cut_off"):
+        asked = {
+            "messages": messages,
+            "tools": case.tools,
+            "calls": case.expected,
+            "exact": case.exact,
+            "answer": case.answer if turns == 2 else None,
+        }
+        if file_name := kept_prompts.keep(lab.run, json.dumps(asked), ".json"):
+            result["request_file"] = file_name
+    return result
 
 
 def _chat(

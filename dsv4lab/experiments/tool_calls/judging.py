@@ -23,7 +23,7 @@ from dsv4lab.conclusion import clip
 from dsv4lab.experiments.tool_calls import tool_files
 from dsv4lab.experiments.tool_calls.cases import Case
 
-MARKUP = form.LEAKS[form.MARKUP]
+TOOL_MARKUP = form.LEAKS[form.MARKUP]
 MAY_BE_UNFINISHED = ("no_call", "leaked_markup", "invalid_arguments")
 
 
@@ -32,7 +32,7 @@ class Judgement(NamedTuple):
     detail: str = ""
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     name: str
     arguments: Any
 
@@ -46,7 +46,7 @@ def inspected(reply: Reply, prompt: str, model: form.Model) -> Reply:
     flaw = replace(reply, text=form.without_markup(reply.text)).inspected(prompt, model).flaw
     if not flaw:
         flaw = flaw_in_arguments(reply.tool_calls, prompt, cut=cut, ignore_markup=True)
-    leak = MARKUP.search(f"{reply.text}{reply.tool_calls}")
+    leak = TOOL_MARKUP.search(f"{reply.text}{reply.tool_calls}")
     if leak and not (flaw or cut or model == "weak"):
         flaw = form.Flaw(form.MARKUP, leak.start())
     return replace(reply, flaw=flaw)
@@ -67,21 +67,25 @@ def judge(reply: Reply, case: Case, second_turn: bool = False) -> Judgement:
 
 
 def _judge_answer(reply: Reply, result: str) -> Judgement:
-    if leak := MARKUP.search(reply.text):
+    if leak := TOOL_MARKUP.search(reply.text):
         return Judgement("leaked_markup", leak[0])
-    # A number may be written with commas, and may not be a part of a longer one.
-    pattern = rf"(?<!\d){re.escape(result.replace(',', ''))}(?!\d)"
-    if re.search(pattern, reply.text.replace(",", "")):
+    if holds_result(reply.text, result):
         return Judgement("pass")
     outcome = "cut_off" if reply.finish_reason == "length" else "result_ignored"
     return Judgement(outcome, clip(reply.text, 200))
+
+
+def holds_result(answer: str, result: str) -> bool:
+    """A number may be written with commas, and may not be a part of a longer one."""
+    pattern = rf"(?<!\d){re.escape(result.replace(',', ''))}(?!\d)"
+    return bool(re.search(pattern, answer.replace(",", "")))
 
 
 def _judge_calls(reply: Reply, case: Case) -> Judgement:
     functions = [
         files.section(call, "function") for call in reply.tool_calls if isinstance(call, dict)
     ]
-    if leak := MARKUP.search(reply.text + json.dumps(functions, ensure_ascii=False)):
+    if leak := TOOL_MARKUP.search(reply.text + json.dumps(functions, ensure_ascii=False)):
         return Judgement("leaked_markup", leak[0])
     if not functions:
         return Judgement("no_call", clip(reply.text, 200))
@@ -93,7 +97,7 @@ def _judge_calls(reply: Reply, case: Case) -> Judgement:
         if name not in schemas:
             return _unknown_tool(name, list(schemas))
         try:
-            calls.append(_Call(name, json.loads(function.get("arguments") or "{}")))
+            calls.append(Call(name, json.loads(function.get("arguments") or "{}")))
         except (ValueError, TypeError, RecursionError):
             text = clip(str(function.get("arguments")), 200)
             return Judgement("invalid_arguments", f"not JSON: {text}")
@@ -106,11 +110,11 @@ def _unknown_tool(name: str, offered: list[str]) -> Judgement:
     return Judgement("wrong_tool", name)
 
 
-def _judge_arguments(calls: list[_Call], case: Case, schemas: dict[str, Json]) -> Judgement:
+def _judge_arguments(calls: list[Call], case: Case, schemas: dict[str, Json]) -> Judgement:
     violations = (tool_files.violation(schemas[call.name], call.arguments) for call in calls)
     violation = next(filter(None, violations), None)
     has_as_many = len(calls) == len(case.expected) and len(calls) <= tool_files.MOST_CALLS
-    matches = has_as_many and _all_match(calls, case.expected, case.exact)
+    matches = has_as_many and all_match(calls, case.expected, case.exact)
     if matches and (case.exact or not violation):  # a few of BFCL's answers break their own schema
         return Judgement("pass")
     if violation:
@@ -121,7 +125,7 @@ def _judge_arguments(calls: list[_Call], case: Case, schemas: dict[str, Json]) -
     return Judgement("wrong_arguments", clip(json.dumps([call.arguments for call in calls]), 300))
 
 
-def _all_match(calls: list[_Call], expected: list[Json], exact: bool) -> bool:
+def all_match(calls: list[Call], expected: list[Json], exact: bool) -> bool:
     """Whether each call matches another one of those expected, in any order."""
     if not calls:
         return True
@@ -129,7 +133,7 @@ def _all_match(calls: list[_Call], expected: list[Json], exact: bool) -> bool:
     for index, wanted in enumerate(expected):
         if call.name in wanted and _object_matches(call.arguments, wanted[call.name], exact):
             other_expected = expected[:index] + expected[index + 1 :]
-            if _all_match(other_calls, other_expected, exact):
+            if all_match(other_calls, other_expected, exact):
                 return True
     return False
 

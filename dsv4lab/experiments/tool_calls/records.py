@@ -13,3 +13,4 @@ class ToolCall(Request, total=False):
     turns: int  # 2 if the tool's result was sent back
     detail: str  # what was wrong
     calls: str  # as JSON
+    request_file: str  # in the run's prompts/, if it went wrong: its last turn, and what is right

@@ -1,0 +1,130 @@
+"""The text of issue.md, under the headings of vLLM's form for a bug.
+
+All that comes from a model, a log or a user goes through `fenced` or `escaped`, and so stays text.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+
+from dsv4lab.base.files import Json
+from dsv4lab.base.publishing import Scrubber
+from dsv4lab.client.endpoint import PATHS
+from dsv4lab.report.article.escaping import escaped, fenced
+from dsv4lab.report.bug_report.setting import Setting
+from dsv4lab.report.bug_report.symptom import Cause, Symptom
+from dsv4lab.server import engines
+
+PATCH = "vllm.patch"
+LONGEST_INLINE_REQUEST = 700  # characters
+MOST_NAMES = 8  # of patches
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+EXITS = "It exits with 1 while the fault is there, 0 once it is gone, and 3 if it cannot tell."
+EXITS_WHEN_BLIND = "It exits with 1 on a wrong answer, and else with 3, since {why}."
+
+
+def text(
+    symptom: Symptom, setting: Setting, causes: list[Cause], attached: list[str], scrub: Scrubber
+) -> str:
+    versions = setting.versions()
+    width = max(map(len, versions), default=0)
+    blind = symptom.options.get("blind")
+    values = {
+        "title": title(symptom, setting, causes),
+        "versions": "\n".join(f"{label:{width}}  {value}" for label, value in versions.items()),
+        "caveats": [*caveats(setting), *(each for cause in causes for each in cause.caveats)],
+        "launch": setting.launch(),
+        "exits": EXITS_WHEN_BLIND.format(why=blind) if blind else EXITS,
+        "asked": symptom.asked,
+        "curl": _curl(symptom, setting.served_name),
+        "expected": symptom.expected,
+        "got": symptom.got,
+        "seen": symptom.seen,
+        "causes": [vars(cause) for cause in causes],
+        "traceback": setting.traceback(),
+        "attached": attached,
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"escaped": _in_a_line, "fenced": fenced}
+    page = templates.get_template("issue.md").render(scrub.data(values))
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], page)
+
+
+def _in_a_line(words: str) -> str:
+    """Like `escaped`, and GitHub notifies nobody of it."""
+    return escaped(words).replace("@", "@&#8203;")
+
+
+def title(symptom: Symptom, setting: Setting, causes: list[Cause]) -> str:
+    model = setting.model.rpartition("/")[2]
+    if setting.profile.model.source == "canary":
+        model = "DeepSeek-V4"
+    hardware = f"{setting.machine.get('hardware')} {setting.machine.get('torch')}"
+    if setting.machine.get("emulated") or re.search(r"gfx\d|rocm|\bMI\d", hardware):
+        model += " on ROCm"
+    return ", ".join(
+        [f"{model}: {symptom.title}", *(cause.title for cause in causes if cause.title)]
+    )
+
+
+def caveats(setting: Setting) -> Iterator[str]:
+    """What a maintainer would want to know before spending time on it, as Markdown."""
+    profile = setting.profile
+    if not setting.is_ours:
+        yield "**The server was only asked.** Its version, flags and patches were not recorded."
+    elif not engines.is_vllm(profile):
+        yield f"**The engine was {engines.label(profile)}, and not vLLM.**"
+    elif setting.patched is None:
+        yield "**vLLM may have been patched.** The run did not keep this server's patches."
+    elif setting.patched:
+        names = setting.patch_names()
+        listed = ", ".join(map(_in_a_line, names[:MOST_NAMES]))
+        more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+        yield (
+            f"**vLLM was patched,** with {listed}{more}. `{PATCH}` has every change, and applies "
+            "with `patch -p1` in the folder that holds `vllm/`."
+        )
+    if gpu := setting.machine.get("emulated"):
+        yield (
+            f"**The GPU ({_in_a_line(gpu)}) was emulated.** vLLM's ROCm code ran on other "
+            "hardware, with stand-ins for AITER. No AMD GPU has shown this."
+        )
+    if profile.model.source == "canary":
+        yield (
+            "**The model is a stand-in:** dsv4lab's canary, a small DeepSeek-V4 in the real "
+            "checkpoint format. Its right logprobs come from transformers in float32. "
+            f"`dsv4lab setup cpu --set model.source=canary --set model.id={profile.model.id}` "
+            "writes it, with no download of weights."
+        )
+    elif setting.is_stand_in:
+        yield (
+            f"**The model is a stand-in,** {_in_a_line(setting.model)}. So small a model can be "
+            "wrong on a sound server."
+        )
+    if setting.is_ours and profile.model.overrides:
+        yield "The values under `--hf-overrides` were written into a copy of `config.json`."
+    for defect in setting.run.read().get("defects", ()):
+        yield f"dsv4lab had warned of this server: {_in_a_line(defect['text'])}"
+
+
+def _curl(symptom: Symptom, model: str) -> str | None:
+    """A short request that is sent alone is shown in full."""
+    if [len(requests) for requests in symptom.rounds] != [1] or symptom.options.get("fault"):
+        return None
+    body: Json = {"model": model} | symptom.rounds[0][0].body
+    data = json.dumps(body, ensure_ascii=False)
+    if len(data) > LONGEST_INLINE_REQUEST:
+        return None
+    path = PATHS["chat" if "messages" in body else "completion"]
+    return (
+        f"curl http://127.0.0.1:8000{path} -H 'Content-Type: application/json' \\\n"
+        f"  -d {shlex.quote(data)}"
+    )

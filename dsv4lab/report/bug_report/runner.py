@@ -1,0 +1,242 @@
+"""The body of every repro.py: it sends the requests, and gives the exit status.
+
+lifting.py copies this code into the script, with all that it uses. So it may use only Python's
+standard library, and such functions of the workbench as do the same. It must run on Python 3.10.
+"""
+
+import argparse
+import http.client
+import json
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from dsv4lab.base.files import Json
+from dsv4lab.client.dialect import THINKING_ROOM
+from dsv4lab.client.reply import Reply, content_of, split_thinking, usage_of
+
+GONE = 0
+STILL_THERE = 1
+CANNOT_TELL = 3
+OPTIONAL_FIELDS = ("cache_salt", "chat_template_kwargs", "stream_options", "seed", "top_k")
+OF_A_PROXY = (502, 503, 504)
+
+
+class CannotTell(Exception):
+    """The server was not examined."""
+
+
+class Refused(CannotTell):
+    """The server did not take a request."""
+
+
+class Lost(Exception):
+    """A request crashed the server, or got an error or no answer."""
+
+
+class Wrong(NamedTuple):
+    why: str
+    is_certain: bool = True  # a sound model, too, misses a fact now and then
+
+
+@dataclass
+class Server:
+    url: str
+    timeout_s: float
+    model: str = ""
+
+    def call(self, path: str, body: Json | None = None) -> str:
+        address = urlsplit(self.url)
+        kind = (
+            http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
+        )
+        connection = kind(address.netloc, timeout=self.timeout_s if body else 30)
+        headers = {"Content-Type": "application/json"}
+        if secret := os.environ.get("VLLM_API_KEY"):
+            headers["Authorization"] = "Bearer " + secret.strip()
+        try:
+            data = json.dumps(body) if body else None
+            connection.request("POST" if body else "GET", address.path + path, data, headers)
+            response = connection.getresponse()
+            text = response.read().decode(errors="replace")
+        except (OSError, http.client.HTTPException) as error:
+            raise Lost(f"no answer from {path}: {error!r}") from None
+        finally:
+            connection.close()
+        if response.status == 200:
+            return text
+        problem = f"HTTP {response.status} from {path}: {text[:300]!r}"
+        if response.status in OF_A_PROXY:
+            raise CannotTell(problem)
+        if response.status >= 500 or "not JSON compliant" in text:  # so vLLM reports a NaN
+            raise Lost(problem)
+        raise (Refused if response.status in (400, 422) else CannotTell)(problem)
+
+    def ask(self, body: Json) -> Reply:
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        body = {"model": self.model} | body
+        try:
+            text = self.call(path, body)
+        except Refused:
+            body = {name: value for name, value in body.items() if name not in OPTIONAL_FIELDS}
+            text = self.call(path, body)
+        reply = read_reply(text, bool(body.get("stream")))
+        if reply.finish_reason == "length" and reply.reasoning and not reply.text.strip():
+            body["max_tokens"] += THINKING_ROOM
+            reply = read_reply(self.call(path, body), bool(body.get("stream")))
+        return reply
+
+
+class Asked(NamedTuple):
+    server: Server
+    body: Json
+    expect: Json
+    reply: Reply
+
+    @property
+    def prompt(self) -> str:
+        texts = [content_of(message)[0] for message in self.body.get("messages", ())]
+        return "\n".join(texts) or str(self.body["prompt"])
+
+
+Judge = Callable[[list[Asked]], Iterable[Wrong]]  # gets the replies of one try
+
+
+def read_reply(text: str, is_streamed: bool) -> Reply:
+    events = re.findall(r"(?m)^data: ?(\{.*)$", text) if is_streamed else [text]
+    said = thought = ""
+    calls: dict[int, Json] = {}
+    facts: Json = {}
+    for event in map(json.loads, events):
+        if event.get("error"):
+            raise Lost(f"an error within the reply: {str(event['error'])[:300]!r}")
+        if event.get("usage"):
+            facts |= usage_of(event)
+        for choice in event["choices"][:1]:
+            message = (
+                choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
+            )
+            more_said, more_thought = content_of(message)
+            said += more_said
+            thought += more_thought
+            for number, part in enumerate(message.get("tool_calls") or ()):
+                call = calls.setdefault(part.get("index", number), {"name": "", "arguments": ""})
+                for name in call:
+                    call[name] += (part.get("function") or {}).get(name) or ""
+            facts |= {
+                name: choice[name] for name in ("finish_reason", "logprobs") if choice.get(name)
+            }
+    if facts.get("finish_reason") in (None, "abort", "error"):
+        raise Lost(f"a reply that did not finish: {text[-300:]!r}")
+    said, thought = split_thinking(said, thought)
+    return Reply(said, thought, [{"function": call} for call in calls.values()], **facts)
+
+
+def one_try(server: Server, plan: Json) -> list[Asked]:
+    """Send the rounds in order, and the requests of a round at once."""
+    salt = uuid.uuid4().hex  # so that the prefix cache holds nothing of an earlier try
+
+    def send(index: int, all_are_ready: threading.Barrier) -> Asked:
+        request = plan["requests"][index]
+        body = request["body"] | {"cache_salt": salt + request["body"].get("cache_salt", "")}
+        if plan.get("renumber"):  # for a server that ignores the salt
+            serial = str(int(salt, 16) % 900_000 + 100_000)
+            field = "messages" if "messages" in body else "prompt"
+            body[field] = json.loads(re.sub(r"\b\d{6}\b", serial, json.dumps(body[field]), count=1))
+        all_are_ready.wait(60)
+        return Asked(server, body, request["expect"], server.ask(body))
+
+    asked: list[Asked] = []
+    for indexes in plan["rounds"]:
+        barrier = threading.Barrier(len(indexes))
+        with ThreadPoolExecutor(len(indexes)) as pool:
+            asked += pool.map(send, indexes, [barrier] * len(indexes))
+    return asked
+
+
+def require_conditions(asked: list[Asked], plan: Json) -> None:
+    """Right answers prove nothing unless they were given as the wrong ones were."""
+    if plan.get("needs_cache_hit") and asked[-1].reply.cached_tokens == 0:
+        raise CannotTell("the fault needs a hit in the prefix cache, and there was none")
+    if plan.get("needs_drafts"):
+        metrics = asked[0].server.call("/metrics")
+        if not re.search(r"(?m)^\S*spec_decode_num_accepted_tokens\S* [1-9]", metrics):
+            raise CannotTell("the fault needs speculation, and /metrics shows no accepted draft")
+
+
+def choose_model(server: Server, wanted: str, wait_s: float) -> str:
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            names = [str(card["id"]) for card in json.loads(server.call("/v1/models"))["data"]]
+        except Lost:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(1)
+            continue
+        if wanted in names:
+            return wanted
+        if len(names) != 1:
+            raise CannotTell(f"the server has the models {names}. Choose one with --model")
+        print(f"The report is of {wanted!r}, and this server calls its model {names[0]!r}.")
+        return names[0]
+
+
+def examine(server: Server, plan: Json, judge: Judge) -> str | None:
+    """What shows that the fault is still there. None if it is gone."""
+    misses = []
+    for number in range(plan["tries"]):
+        asked = one_try(server, plan)
+        for wrong in judge(asked):
+            if wrong.is_certain:
+                return wrong.why
+            if number >= plan.get("filling_tries", 0):
+                misses.append(wrong.why)
+        if len(misses) > plan.get("excused_misses", 0):
+            return misses[-1]
+        require_conditions(asked, plan)
+    if plan.get("blind"):
+        raise CannotTell(plan["blind"])
+    return None
+
+
+def main(plan: Json, judge: Judge) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("url", help="such as http://127.0.0.1:8000")
+    parser.add_argument("--model", default=plan["model"], help="the name that the server lists")
+    parser.add_argument("--timeout", type=float, default=plan["timeout_s"], help="seconds a reply")
+    parser.add_argument("--wait", type=float, default=0, help="seconds for the server to start")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    url = options.url if "://" in options.url else f"http://{options.url}"
+    server = Server(url.rstrip("/").removesuffix("/v1"), options.timeout)
+    try:
+        server.model = choose_model(server, options.model, options.wait)
+        wrong = examine(server, plan, judge)
+    except Lost as error:
+        wrong = str(error)
+        if plan["fault"] not in (("no start", "no answer") if server.model else ("no start",)):
+            print(f"Cannot tell: {wrong}")
+            return CANNOT_TELL
+    except CannotTell as error:
+        print(f"Cannot tell: {error}")
+        return CANNOT_TELL
+    except Exception:  # Python's own exit status would be 1
+        print(f"{traceback.format_exc()}Cannot tell: the replies could not be read.")
+        return CANNOT_TELL
+    if wrong:
+        print(f"The fault is there: {wrong}")
+        return STILL_THERE
+    print(f"The fault did not show, in {plan['tries'] * sum(map(len, plan['rounds']))} requests.")
+    return GONE

@@ -1,0 +1,311 @@
+"""Bug reports of runs that failed on our own faulty servers, and what their scripts then say."""
+
+import ast
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+from fake_model import FakeModel
+from helpers import cli, cli_json, lab_on, snapshot, spare_port
+from markdown_it import MarkdownIt
+from servers import FAULTY, HEALTHY, at_times, http_500, loop, when, wrong_digit
+
+from dsv4lab import profile
+from dsv4lab.base import files
+from dsv4lab.conclusion import Conclusion
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.experiments import launch, load, needle
+from dsv4lab.lab import Lab
+from dsv4lab.report import bug_report
+from dsv4lab.runs import Run, every_run
+from dsv4lab.server import patching, pinning
+from dsv4lab.verdicts import Check
+
+GONE, THERE, CANNOT_TELL = 0, 1, 3
+NEEDLES = "needle={lengths: [512, 1K], depths: [0], seed: 1}"
+AUDIT = "audit={lengths: [1K, 3000], streams: 8, samples: 32, output_tokens: 900}"
+# One for each way in which the audit's requests are sent and judged.
+SOME_FAULTS = (
+    *("cache, a wrong key", "streams, neighbours_key", "decode", "sampling, stray"),
+    *("doubled JSON", "calls lost when streamed", "cache used far"),
+)
+EVERY_FAULT = bool(os.environ.get("DSV4LAB_TEST_EVERY_FAULT"))
+
+
+def status(folder, url, *words, **variables):
+    """The script's exit status, in a Python that can import no package."""
+    argv = [sys.executable, "-I", "-S", folder / "repro.py", url, *words]
+    done = subprocess.run(argv, capture_output=True, text=True, env=variables, timeout=120)
+    print(done.stdout, done.stderr)
+    assert "NameError" not in done.stdout and not done.stderr
+    return done.returncode
+
+
+def fails(lab, conclude):
+    """Run a stage as its notebook would, and return its run."""
+    lab.results.begin()
+    with pytest.raises(Failed) as error:
+        lab.conclude(conclude(lab))
+    if not lab.results.read()["conclusion"]:
+        lab.results.fail(error.value)
+    lab.release()
+    return lab.run
+
+
+def needles_of(lab):
+    return fails(lab, lambda lab: needle.conclude(needle.measure(lab)))
+
+
+@pytest.fixture
+def report(tmp_path):
+    def write(*runs, **options):
+        written = bug_report.write(runs, tmp_path / "report", **options)
+        page = written.files[0].read_text()
+        print(page, written.warnings)
+        return written.folder, page
+
+    return write
+
+
+def test_a_missed_needle_from_the_command_to_the_exit_status(serve, tmp_path):
+    faulty = serve(FakeModel, when(lambda asked: asked.tokens > 700, wrong_digit))
+    assert cli("needle", "--url", faulty.url, "--lengths", "512,1K,2K").returncode == 1
+    folder = tmp_path / "report"
+    code, answer = cli_json("bug-report", every_run()[0].name, "--out", folder)
+    assert (code, answer["files"]) == (0, [str(folder / "issue.md"), str(folder / "repro.py")])
+    page = (folder / "issue.md").read_text()
+    first = next(r for r in every_run()[0].records.of("needle") if r["outcome"] == "wrong")
+    assert page.startswith("# [Bug]: fake: wrong retrieval at 1K tokens of prompt\n")
+    assert f"holds {first['key']}." in page and repr(first["answer"]) in page
+    assert "Wrong: 0 of 3 at 512, 3 of 3 at 1K, 3 of 3 at 2K." in page
+    assert "TODO" in page and "were not recorded" in page and faulty.url not in page
+    ast.parse((folder / "repro.py").read_text(), feature_version=(3, 10))
+
+    assert status(folder, faulty.url + "/v1") == THERE
+    for name in ("plain", "always thinks", "refuses unknown fields"):
+        assert status(folder, serve(HEALTHY[name].make).url) == GONE, name
+    assert status(folder, serve(FakeModel, lambda a: a.fill("!", len(a.said))).url) == THERE
+
+
+def test_a_server_that_was_not_examined_never_gives_0(serve, report):
+    folder, _ = report(needles_of(lab_on(serve(FakeModel, wrong_digit), NEEDLES)))
+    locked, several = serve(), serve()
+    locked.key = "a-key"
+    several.model, several.others = "one", ["other"]
+    unexamined = [
+        locked,
+        several,
+        serve(limit=100),
+        serve(count=lambda text: 9),  # it read only the prompt's end
+        serve(answer=lambda _: {"status": 500}),
+        serve(answer=lambda _: {"status": 429}),
+        serve(answer=lambda _: {"raw": [b"<html>Sign in</html>"]}),
+        serve(answer=lambda _: {"content": "The key is", "finish": "length"}),
+    ]
+    for url in [*(each.url for each in unexamined), f"http://127.0.0.1:{spare_port()}", "a b:c"]:
+        assert status(folder, url) == CANNOT_TELL, url
+    assert status(folder, locked.url, VLLM_API_KEY="a-key") == GONE
+    assert status(folder, several.url, "--model", "one") == GONE
+
+
+def test_a_fault_that_shows_one_time_in_three_and_one_of_the_cache(serve, report):
+    flaky = serve(FakeModel, at_times(1 / 3, loop), patience_s=0)
+    folder, _ = report(needles_of(lab_on(flaky, NEEDLES, "needle.repeats=9")))
+    assert [status(folder, flaky.url) for _ in range(3)] == [THERE] * 3
+
+    faulty = serve(FakeModel, when(lambda asked: asked.cached, wrong_digit))
+    folder, page = report(needles_of(lab_on(faulty, NEEDLES, "needle.compare_cached=true")))
+    assert "on a prefix cache hit" in page
+    assert status(folder, serve(FakeModel, faulty.fault).url) == THERE
+    assert status(folder, serve(FakeModel).url) == GONE
+    assert status(folder, serve(FakeModel, caches=False).url) == CANNOT_TELL
+
+
+def test_a_lost_request_and_a_level_of_load(serve, report):
+    crashing = serve(FakeModel, when(lambda asked: asked.tokens > 700, http_500))
+    folder, page = report(needles_of(lab_on(crashing, NEEDLES)))
+    assert "the request fails at 1K" in page and "HTTP 500" in page
+    assert (status(folder, crashing.url), status(folder, serve(FakeModel).url)) == (THERE, GONE)
+    assert status(folder, f"http://127.0.0.1:{spare_port()}") == CANNOT_TELL
+
+    busy = serve(FakeModel, when(lambda asked: asked.streams > 2, loop))
+    lab = lab_on(busy, "load={streams: [1, 4], rounds: 2, output_tokens: 48}", stage="load")
+    folder, page = report(fails(lab, lambda lab: load.conclude(load.measure(lab))))
+    assert "replies have a loop with 4 concurrent requests" in page
+    assert (status(folder, busy.url), status(folder, serve(FakeModel).url)) == (THERE, GONE)
+
+
+def test_the_gates_and_a_question_of_ones_own(serve, report):
+    faulty = serve(answer=lambda _: "Lyon")
+    lab = lab_on(
+        faulty, "gates.questions=[{ask: The capital of France?, expect: Paris}]", stage="launch"
+    )
+    folder, page = report(fails(lab, lambda lab: launch.conclude(launch.ask_server(lab))))
+    assert "curl http://127.0.0.1:8000/v1/chat/completions" in page and "'Lyon'" in page
+    assert (status(folder, faulty.url), status(folder, serve().url)) == (THERE, GONE)
+
+    def own(lab):
+        lab.ask(messages=[{"role": "user", "content": "A story."}], temperature=0.7, thinking=True)
+        return "It tells one."
+
+    looping = serve(FakeModel, loop)
+    folder, _ = report(fails(lab_on(looping, stage="mine"), own))
+    sent = looping.requests[-1][1]
+    assert (status(folder, looping.url), status(folder, serve(FakeModel).url)) == (THERE, GONE)
+    assert sent.items() <= looping.requests[-1][1].items()
+
+
+@pytest.mark.needs("audit")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAULTY if EVERY_FAULT else SOME_FAULTS)
+def test_a_finding_of_the_audit(name, serve, report):
+    from dsv4lab.experiments import audit
+
+    lab = lab_on(serve(FAULTY[name].make), AUDIT, stage="audit")
+    with lab.run.editing() as info:
+        info["seed"] = 0
+    folder, page = report(fails(lab, lambda lab: audit.conclude(audit.examine(lab))))
+    assert "dsv4lab audit" not in page and "Try " not in page
+    assert status(folder, serve(FAULTY[name].make).url) == THERE
+    assert status(folder, serve(FakeModel).url) == GONE
+
+
+@pytest.mark.needs("tool_calls")
+@pytest.mark.parametrize("name", ["calls lost when streamed", "garbled arguments", "second turn"])
+def test_a_tool_call(name, serve, report):
+    from dsv4lab.experiments import tool_calls
+
+    def forgets(asked):
+        asked.said = ["I cannot say."] if "tool" in asked.roles else asked.said
+
+    faulty = serve(FAULTY[name].make) if name in FAULTY else serve(FakeModel, forgets)
+    faulty.patience_s = 0
+    lab = lab_on(
+        faulty, "tool_calls={suites: [two_turn], streamed: [false, true]}", stage="tool_calls"
+    )
+    folder, _ = report(fails(lab, lambda lab: tool_calls.conclude(tool_calls.measure(lab))))
+    assert (status(folder, faulty.url), status(folder, serve(FakeModel).url)) == (THERE, GONE)
+
+
+@pytest.mark.needs("canary")
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("cached decode", "in decode (asked again from the cache)"),
+        ("window_sink", "the attention sink of a window layer"),
+        pytest.param("past2", "in blocks beyond 2 GiB", marks=pytest.mark.slow),
+    ],
+)
+def test_the_canary(fault, words, lab_for, serve, report, tmp_path, capsys):
+    from fake_canary import Canary
+
+    from dsv4lab.experiments import canary
+
+    settings = ["canary={enabled: true, size: tiny, needles: 2}", f"engine.env.FAKE_CANARY={fault}"]
+    lab = lab_for(*settings, stage="canary")
+    folder, page = report(fails(lab, lambda lab: canary.conclude(canary.examine(lab))))
+    assert (
+        words in page and "dsv4lab's canary" in page and "patched,** with block_placement" in page
+    )
+    last = lab.run.records.of("canary")[-1]
+    pool_bytes = last["settings"].get("engine.flags.kv-cache-memory-bytes", 0)
+    faulty, sound = serve(), serve()
+    faulty.canary = Canary(last, fault, pool_bytes, drafting=False)
+    sound.canary = Canary(last, "", pool_bytes, drafting=False)
+    assert status(folder, faulty.url) == THERE
+    assert status(folder, serve().url) == CANNOT_TELL  # another model
+    if pool_bytes:
+        assert status(folder, sound.url) == CANNOT_TELL
+        with capsys.disabled(), (tmp_path / "log").open("w", buffering=1) as log:
+            with contextlib.redirect_stdout(log):
+                assert status(folder, sound.url, SERVER_LOG=log.name) == GONE
+    else:
+        assert status(folder, sound.url) == GONE
+
+
+def test_a_launch_that_failed_with_a_diff_on_an_emulated_gpu(
+    toy, serve, report, tmp_path, monkeypatch
+):
+    entry = "vllm/entrypoints/openai/api_server.py"
+    diff = f"--- a/{entry}\n+++ b/{entry}\n@@ -37,1 +37,2 @@\n"
+    diff += (
+        '+assert config["index_topk"] < 600, "too wide"\n fault = os.environ.get("FAKE_FAULT")\n'
+    )
+    files.write(tmp_path / "mine.diff", diff)
+    monkeypatch.setenv("DSV4LAB_EMULATED", "gfx942")
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    monkeypatch.setattr("dsv4lab.server.patching.overlays.IMPORT", "")  # the fake starts on import
+    settings = [f"patches.files={tmp_path}/mine.diff", "model.overrides.index_topk=1024"]
+    loaded = profile.load(toy, [*settings, "model.stand_in=true", "engine.ignore_preflight=true"])
+    patching.forget()
+    lab = Lab(Run.create(loaded), loaded, "launch")
+    pinning.pin(lab.run)
+    folder, page = report(fails(lab, lambda lab: lab.endpoint))
+    patching.forget()
+
+    assert page.startswith("# [Bug]: weights on ROCm: the server does not come up (AssertionError)")
+    for words in ("patched,** with mine.diff", "(gfx942) was emulated", "is a stand-in", "0.32.0"):
+        assert words in page
+    assert "VLLM_ROCM_USE_AITER=1" in page and """--hf-overrides '{"index_topk": 1024}'""" in page
+    assert "Traceback (most recent call last)" in page and "AssertionError: too wide" in page
+    assert '+assert config["index_topk"]' in (folder / "vllm.patch").read_text()
+    assert "too wide" in (folder / "server.log").read_text()
+    assert status(folder, f"http://127.0.0.1:{spare_port()}") == THERE
+    assert status(folder, serve(answer=lambda _: {"status": 500}).url) == THERE
+    assert status(folder, serve(answer=lambda _: {"status": 401}).url) == CANNOT_TELL
+    assert status(folder, serve().url) == GONE
+
+    report(needles_of(lab_on(serve(FakeModel, loop), NEEDLES)))
+    assert sorted(path.name for path in folder.iterdir()) == ["issue.md", "repro.py"]
+
+
+def test_what_a_model_or_a_user_wrote_stays_text_and_has_no_secret(
+    serve, report, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", "my-own-token-123")
+    odd = (
+        "```\n# Mine <img src=x> [a](b) @someone \x1b[2J ''' \"\"\" \\ my-own-token-123 /home/wu/a"
+    )
+    faulty = serve(answer=lambda _: odd)
+    faulty.model = "a ``` <b>model</b> @someone\n# Mine"
+    files.write(tmp_path / "filler.txt", f"Some words of my own, and {odd} here. " * 40)
+    folder, page = report(needles_of(lab_on(faulty, NEEDLES, f"needle.text={tmp_path}/filler.txt")))
+    html = MarkdownIt().render(page)
+    assert html.count("<h1>") == 1 and "&lt;img src=x&gt;" in html
+    assert [each for each in ("<img", "<b>", "<a ", "\x1b") if each in html] == []
+    assert "@someone" not in page.partition("\n")[0]
+    written = b"".join(snapshot(folder).values())
+    assert b"my-own-token" not in written and b"/home/wu" not in written
+    assert status(folder, faulty.url) == THERE
+
+
+def test_a_run_with_no_fault_of_a_server_is_refused(serve, lab_for, toy, report, tmp_path):
+    sound = lab_on(serve(), NEEDLES)
+    sound.conclude(needle.conclude(needle.measure(sound)))
+    done = cli("bug-report", sound.run.name, "--out", tmp_path / "report")
+    assert (
+        done.returncode == 2 and "found nothing wrong with a server: needle passed" in done.stderr
+    )
+    refused = fails(lab_for("engine.flags.chat-template=/no/such.jinja"), lambda lab: lab.endpoint)
+    with pytest.raises(BadInput, match=r"(?s)before vLLM was started.*such\.jinja"):
+        report(refused)
+    with pytest.raises(BadInput, match="not measured here"):
+        report("published-dsw")
+    faulty = needles_of(lab_on(serve(FakeModel, loop), NEEDLES))
+    with pytest.raises(BadInput, match="audit did not fail"):
+        report(faulty, stage="audit")
+    with pytest.raises(BadInput, match="holds something other"):
+        bug_report.write(faulty, tmp_path / "weights")
+    assert not (tmp_path / "report").exists()
+
+
+def test_a_fault_with_no_request_gets_no_script(serve, tmp_path):
+    def own(lab):
+        lab.ask("Hello")
+        return Conclusion(["It is rude."], checks=[Check.fact("manners", False)])
+
+    written = bug_report.write(fails(lab_on(serve(), stage="mine"), own), tmp_path / "report")
+    assert written.names == ["issue.md"] and "no repro.py" in written.warnings[0]
+    assert "It is rude." in written.files[0].read_text()
