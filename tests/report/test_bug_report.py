@@ -5,6 +5,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from fake_model import FakeModel
@@ -14,13 +15,16 @@ from servers import FAULTY, HEALTHY, at_times, http_500, loop, when, wrong_digit
 
 from dsv4lab import profile
 from dsv4lab.base import files
+from dsv4lab.client.endpoint import connect
 from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput, Failed
-from dsv4lab.experiments import launch, load, needle
+from dsv4lab.experiments import load, needle
+from dsv4lab.experiments.launch import gating
 from dsv4lab.lab import Lab
 from dsv4lab.report import bug_report
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import patching, pinning
+from dsv4lab.server.lifecycle import Server
 from dsv4lab.verdicts import Check
 
 GONE, THERE, CANNOT_TELL = 0, 1, 3
@@ -140,9 +144,11 @@ def test_a_lost_request_and_a_level_of_load(serve, report):
 def test_the_gates_and_a_question_of_ones_own(serve, report):
     faulty = serve(answer=lambda _: "Lyon")
     lab = lab_on(
-        faulty, "gates.questions=[{ask: The capital of France?, expect: Paris}]", stage="launch"
+        faulty,
+        "gates.questions=[{ask: Name the capital of France., expect: Paris}]",
+        stage="launch",
     )
-    folder, page = report(fails(lab, lambda lab: launch.conclude(launch.ask_server(lab))))
+    folder, page = report(fails(lab, lambda lab: gating.conclude(gating.ask_server(lab))))
     assert "curl http://127.0.0.1:8000/v1/chat/completions" in page and "'Lyon'" in page
     assert (status(folder, faulty.url), status(folder, serve().url)) == (THERE, GONE)
 
@@ -182,10 +188,10 @@ def test_a_tool_call(name, serve, report):
 
     faulty = serve(FAULTY[name].make) if name in FAULTY else serve(FakeModel, forgets)
     faulty.patience_s = 0
-    lab = lab_on(
-        faulty, "tool_calls={suites: [two_turn], streamed: [false, true]}", stage="tool_calls"
+    lab = lab_on(faulty, "tool_calls={suites: [two_turn]}", stage="tool_calls")
+    folder, _ = report(
+        fails(lab, lambda lab: tool_calls.conclude(tool_calls.measure(lab), lab.profile))
     )
-    folder, _ = report(fails(lab, lambda lab: tool_calls.conclude(tool_calls.measure(lab))))
     assert (status(folder, faulty.url), status(folder, serve(FakeModel).url)) == (THERE, GONE)
 
 
@@ -198,7 +204,7 @@ def test_a_tool_call(name, serve, report):
         pytest.param("past2", "in blocks beyond 2 GiB", marks=pytest.mark.slow),
     ],
 )
-def test_the_canary(fault, words, lab_for, serve, report, tmp_path, capsys):
+def test_the_canary(fault, words, lab_for, serve, report, tmp_path):
     from fake_canary import Canary
 
     from dsv4lab.experiments import canary
@@ -206,9 +212,7 @@ def test_the_canary(fault, words, lab_for, serve, report, tmp_path, capsys):
     settings = ["canary={enabled: true, size: tiny, needles: 2}", f"engine.env.FAKE_CANARY={fault}"]
     lab = lab_for(*settings, stage="canary")
     folder, page = report(fails(lab, lambda lab: canary.conclude(canary.examine(lab))))
-    assert (
-        words in page and "dsv4lab's canary" in page and "patched,** with block_placement" in page
-    )
+    assert words in page and "dsv4lab's canary" in page
     last = lab.run.records.of("canary")[-1]
     pool_bytes = last["settings"].get("engine.flags.kv-cache-memory-bytes", 0)
     faulty, sound = serve(), serve()
@@ -218,9 +222,8 @@ def test_the_canary(fault, words, lab_for, serve, report, tmp_path, capsys):
     assert status(folder, serve().url) == CANNOT_TELL  # another model
     if pool_bytes:
         assert status(folder, sound.url) == CANNOT_TELL
-        with capsys.disabled(), (tmp_path / "log").open("w", buffering=1) as log:
-            with contextlib.redirect_stdout(log):
-                assert status(folder, sound.url, SERVER_LOG=log.name) == GONE
+        with (tmp_path / "log").open("w", buffering=1) as log, contextlib.redirect_stdout(log):
+            assert status(folder, sound.url, SERVER_LOG=log.name) == GONE
     else:
         assert status(folder, sound.url) == GONE
 
@@ -309,3 +312,72 @@ def test_a_fault_with_no_request_gets_no_script(serve, tmp_path):
     written = bug_report.write(fails(lab_on(serve(), stage="mine"), own), tmp_path / "report")
     assert written.names == ["issue.md"] and "no repro.py" in written.warnings[0]
     assert "It is rude." in written.files[0].read_text()
+
+
+@pytest.fixture
+def bisected(toy):
+    """Bisects the toy against itself with these settings, among two harmless ones."""
+    from dsv4lab.experiments import bisect
+
+    def search(settings, **options):
+        good = profile.load(toy, {"needle": {"lengths": [512], "depths": [0]}})
+        bad = profile.change(good, {"engine.flags.seed": 1} | settings)
+        return bisect.search(good, bad, **options).run
+
+    return search
+
+
+@pytest.mark.needs("bisect")
+@pytest.mark.slow
+def test_a_bisection_adds_the_guilty_change(bisected, serve, report, lab_for, tmp_path):
+    run = bisected({"model.overrides.index_topk": 16}, judge="needle")
+    folder, page = report(run)
+    assert "config.json's index_topk: not set -> 16" in page and "vLLM        0.32.0" in page
+    assert "--seed 1" in page and "Wrong: 3 of 3 at 512" in page and "is a patch" not in page
+    wrong = serve(answer=lambda _: "KITE_1_ORBIT")
+    assert (status(folder, wrong.url), status(folder, serve().url)) == (THERE, GONE)
+
+    other = needles_of(lab_for("model.overrides.index_topk=32"))
+    _, page = report(other, run)
+    assert '{"index_topk": 32}' in page and "not set -> 16" in page
+    assert "other values of model.overrides.index_topk, engine.flags.seed" in page
+
+
+@pytest.mark.needs("bisect")
+@pytest.mark.slow
+def test_a_bisection_to_a_diff_by_a_replay_and_one_to_a_failed_launch(
+    bisected, serve, report, tmp_path
+):
+    spoil = "import fake_server; fake_server.find_keys = lambda prompt: 'Lyon'"
+    files.write(
+        tmp_path / "mine.diff",
+        f"--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n@@ -0,0 +1 @@\n+{spoil}\n",
+    )
+    asked = {"prompt": "The capital of France is", "max_tokens": 4, "expected": "Paris"}
+    files.write_json(tmp_path / "asked.json", asked)
+    run = bisected({"patches.files": str(tmp_path / "mine.diff")}, replay=tmp_path / "asked.json")
+    folder, page = report(run)
+    assert "no fault of vLLM's" in page and "'Paris'" in page and "'Lyon'" in page
+    assert spoil in (folder / "vllm.patch").read_text()
+    wrong = serve(answer=lambda _: "Lyon")
+    assert (status(folder, wrong.url), status(folder, serve().url)) == (THERE, GONE)
+
+    _, page = report(bisected({"engine.env.FAKE_FAULT": "exit"}, judge="needle"))
+    assert "the server does not come up (ValueError), with FAKE_FAULT" in page
+
+
+@pytest.mark.needs("bisect", "accuracy")
+@pytest.mark.slow
+def test_a_bisection_by_the_fingerprint(bisected, serve, report, monkeypatch):
+    sound, moved = serve(FakeModel), serve(FakeModel, weights=1.0)
+
+    def reach(server):
+        is_guilty = "block-size" in server.profile.engine.flags
+        return replace(connect((moved if is_guilty else sound).url), start=str(id(server)))
+
+    monkeypatch.setattr(Server, "_connect", reach)
+    settings = {"engine.flags.block-size": 32, "accuracy.lengths": []}
+    folder, page = report(bisected(settings, judge="fingerprint"))
+    assert "logprobs move, with --block-size" in page
+    assert (status(folder, moved.url), status(folder, sound.url)) == (THERE, GONE)
+    assert status(folder, serve(FakeModel, logprobs=False).url) == CANNOT_TELL

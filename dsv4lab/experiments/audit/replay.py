@@ -49,8 +49,12 @@ def save(lab: Lab, finding: AuditFinding) -> Path:
     stored = Replay(
         check=finding.check, finding=finding.line, tries=finding.tries, rounds=finding.rounds
     )
+    return _write(lab, stored)
+
+
+def _write(lab: Lab, stored: Replay) -> Path:
     content = privacy.mask(stored.model_dump())
-    path = lab.run.path / "audit" / f"{finding.check}-{files.digest(content)[:6]}.json"
+    path = lab.run.path / "audit" / f"{stored.check}-{files.digest(content)[:6]}.json"
     files.write_json(path, content)
     return path
 
@@ -78,6 +82,7 @@ def run(lab: Lab, replay: Replay) -> Conclusion:
     if wrong:
         line = say("The stored request still goes wrong: {evidence}.", evidence=wrong)
         facts["findings"].append({"check": replay.check, "message": line})
+        _write(lab, replay.model_copy(update={"finding": line}))  # for a bug report of this run
     else:
         line = say(
             "The stored request is now answered rightly. Only a whole audit shows that the "

@@ -32,12 +32,12 @@ def symptoms(stage: FailedStage) -> Iterator[Symptom]:
 
 
 def _stored_findings(stage: FailedStage) -> list[Path]:
-    """The files of the conclusion's findings. Where another stage asked the audit, the oldest."""
+    """The files of the conclusion's findings. After a replay or a bisection, the oldest first."""
     findings = stage.results.fact("findings") if stage.name == "audit" else None
-    if findings is None:
-        return sorted(stage.run.path.glob("audit/*.json"), key=lambda path: path.stat().st_mtime)
-    paths = (stage.kept("audit", finding.get("request")) for finding in findings)
-    return [path for path in paths if path]
+    if findings and "request" in findings[0]:
+        paths = (stage.kept("audit", finding["request"]) for finding in findings)
+        return [path for path in paths if path]
+    return sorted(stage.run.path.glob("audit/*.json"), key=lambda path: path.stat().st_mtime)
 
 
 def _record_of(stored: replay.Replay, records: list[Any]) -> Any:
@@ -90,7 +90,7 @@ def _symptom(stage: FailedStage, stored: replay.Replay, record: Any) -> Symptom:
         rounds=rounds,
         judge=judge_decoding if is_decode else judge_needles if first.key else judge_replies,
         tries=tries,
-        asked=_how_it_is_sent(stored, tries),
+        script_note=_how_it_is_sent(stored, tries),
         options=options,
     )
 
@@ -99,8 +99,8 @@ def _parts(stored: replay.Replay, record: Any) -> tuple[str, str]:
     """A finding's condition, if that can be told apart, and the finding without its advice."""
     shown = evidence(record) if record["kind"] == "audit" else None
     if shown and shown in stored.finding:
-        condition = stored.finding.partition(f", {shown}")[0]
-        return condition, f"{condition}, {shown}."
+        condition, has_one, _ = stored.finding.partition(f", {shown}")
+        return (condition, f"{condition}, {shown}.") if has_one else ("", shown)
     return "", re.sub(r"\. Try --enforce-eager.*", ".", stored.finding)
 
 

@@ -47,7 +47,17 @@ def symptoms(stage: FailedStage) -> Iterator[Symptom]:
             yield _symptom(stage, record, [record], "a prompt is tokenized wrongly", expected, seen)
     for group in groups.grouped(groups.judged(records)):
         if not group.passed:
-            yield _symptom(stage, group.records[0], group.records, *_words(group))
+            symptom = _symptom(stage, group.records[0], group.records, *_words(group))
+            symptom.seen = _where_it_was_right(records)
+            yield symptom
+
+
+def _where_it_was_right(records: list[Any]) -> list[str]:
+    every_group = groups.grouped(groups.of_needles(groups.judged(records)))
+    ways = [way_of(group.records[0]) for group in every_group]
+    failed = {way for way, group in zip(ways, every_group, strict=True) if not group.passed}
+    right = [way for way in dict.fromkeys(ways) if way not in failed]
+    return [f"The passkey prompts were right when asked {'; '.join(right)}."] if right else []
 
 
 def _item_of(record: Any) -> Needle | Probe | None:
@@ -100,7 +110,7 @@ def _symptom(
     rounds = [requests] if way in AT_ONCE else [[request] for request in requests]
     if way == CACHED:
         rounds = [sent_alone for sent_alone in rounds for _ in range(2)]
-    what = f"the probe {record['probe']}" if "probe" in record else f"{len(sent)} passkey prompts"
+    what = "one short prompt" if "probe" in record else f"{len(sent)} passkey prompts"
     return Symptom(
         f"{title} (asked {way_of(record)})",
         expected=expected,
@@ -108,7 +118,7 @@ def _symptom(
         record=record,
         rounds=rounds,
         judge=judge_logprobs,
-        asked=f"It sends `{what}` {way_of(record)}, and has the reference's logprobs."
+        script_note=f"It sends {what}, and has the reference."
         + FAR_BLOCKS * ("distance" in record),
         options={"needs_cache_hit": way == CACHED, "needs_drafts": way == DRAFTED},
     )

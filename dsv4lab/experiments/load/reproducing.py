@@ -54,7 +54,8 @@ def _symptom(
         rounds=[requests],
         judge=judge_prose,
         tries=tries,
-        asked=f"It streams {streams} replies at once, to prompts like those of the run.",
+        asked=f"The replies are streamed, with temperature {level['temperature']:g}.",
+        script_note="Its prompts are like those of the run, which drew them at random.",
         seen=[f"Wrong: {wrong} of {level['num_prompts']}."],
         options={"excused_misses": noise},
     )

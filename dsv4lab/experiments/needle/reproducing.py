@@ -45,8 +45,8 @@ def _symptom(stage: FailedStage, record: Any, prompt: str) -> Symptom:
     title = f"{what_is_wrong(record, 'wrong retrieval')} at {length} tokens of prompt"
     tokens = record["prompt_tokens"] or record["target_tokens"]
     asked = (
-        f"Its prompt has {tokens:,} tokens of filler, hides a passkey {record['depth']:.0%} of the "
-        "way in, and asks for it. Decoding is greedy."
+        f"The prompt has {tokens:,} tokens, with a passkey at depth {record['depth']:.0%}, "
+        "and asks for it. Decoding is greedy."
     )
     options: Json = {}
     if is_cached:

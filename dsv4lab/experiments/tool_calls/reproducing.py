@@ -73,7 +73,7 @@ def _symptom(stage: FailedStage, record: Any, kept: Any) -> Symptom:
         rounds=[[request] * (record["load_streams"] + 1)],
         judge=judge_calls,
         tries=tries_for([each for each in alike if _label(each) == _label(record)]),
-        asked=f"It sends a chat with {len(body['tools'])} tools. Decoding is greedy.",
+        asked=f"The chat offers {len(body['tools'])} tools. Decoding is greedy.",
         seen=[tally(same_server, _label)],
     )
 

@@ -47,7 +47,7 @@ def write(runs: Named | Sequence[Named], out: str | Path, stage: str | None = No
     settings = chosen.settings(symptom.record) if symptom.settings is None else symptom.settings
     setting = Setting(chosen.run, profiles.change(chosen.run.profile, settings), symptom.record)
     causes = [cause for each in failed for cause in _causes(each, chosen.run)]
-    warnings = list(_left_out(failed, chosen))
+    warnings = [*(cause.warning for cause in causes if cause.warning), *_left_out(failed, chosen)]
 
     out = files.expand(out).absolute()
     scrub = _scrubber(chosen.run, setting)

@@ -55,7 +55,7 @@ def _no_start(failure: Any) -> Symptom:
         rounds=[[Request(body, {})]],
         judge=judge_any_token,
         tries=1,
-        asked="It asks for a few tokens. Give it `--wait SECONDS` while the server is starting.",
+        script_note="Here, a server that does not answer counts as the fault.",
         options={"fault": NO_START},
     )
 
@@ -90,17 +90,21 @@ def of_a_request(
     stage: FailedStage, record: Any, body: Json, expected: str | None, alike: list[Any]
 ) -> Symptom:
     """A request of the user's. Its reply must be in good form, and hold any `expected` text."""
-    strength = stage.strength(record) if "messages" in body else "weak"
     return Symptom(
         what_is_wrong(record, "a wrong answer"),
         expected=f"A reply that contains {expected!r}." if expected else "A reply in plain text.",
         got=got(record),
         record=record,
-        rounds=[[Request(body, {"text": expected or "", "model": strength})]],
+        rounds=[[request_for(stage, record, body, expected)]],
         judge=judge_text,
         tries=tries_for(alike),
         seen=[tally(alike, lambda _: "")],
     )
+
+
+def request_for(stage: FailedStage, record: Any, body: Json, expected: str | None) -> Request:
+    strength = stage.strength(record) if "messages" in body else "weak"
+    return Request(body, {"text": expected or "", "model": strength})
 
 
 def judge_text(asked: list[Asked]) -> Iterator[Wrong]:

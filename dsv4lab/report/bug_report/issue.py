@@ -15,6 +15,7 @@ from dsv4lab.base.files import Json
 from dsv4lab.base.publishing import Scrubber
 from dsv4lab.client.endpoint import PATHS
 from dsv4lab.report.article.escaping import escaped, fenced
+from dsv4lab.report.bug_report.general import NO_START
 from dsv4lab.report.bug_report.setting import Setting
 from dsv4lab.report.bug_report.symptom import Cause, Symptom
 from dsv4lab.server import engines
@@ -33,17 +34,22 @@ def text(
     versions = setting.versions()
     width = max(map(len, versions), default=0)
     blind = symptom.options.get("blind")
+    is_of_a_start = symptom.options.get("fault") == NO_START
     values = {
         "title": title(symptom, setting, causes),
         "versions": "\n".join(f"{label:{width}}  {value}" for label, value in versions.items()),
-        "caveats": [*caveats(setting), *(each for cause in causes for each in cause.caveats)],
+        "caveats": [*caveats(setting), *(f"**{each.warning}**" for each in causes if each.warning)],
         "launch": setting.launch(),
         "exits": EXITS_WHEN_BLIND.format(why=blind) if blind else EXITS,
-        "asked": symptom.asked,
-        "curl": _curl(symptom, setting.served_name),
+        "summary": " ".join(
+            filter(None, [_as_a_sentence(symptom.title), symptom.asked, *symptom.seen])
+        ),
+        "launch_note": _launch_note(setting),
+        "script_line": "python repro.py http://127.0.0.1:8000" + " --wait 600" * is_of_a_start,
+        "script_note": symptom.script_note,
+        "curl": None if is_of_a_start else _curl(symptom, setting.served_name),
         "expected": symptom.expected,
         "got": symptom.got,
-        "seen": symptom.seen,
         "causes": [vars(cause) for cause in causes],
         "traceback": setting.traceback(),
         "attached": attached,
@@ -100,24 +106,39 @@ def caveats(setting: Setting) -> Iterator[str]:
     if profile.model.source == "canary":
         yield (
             "**The model is a stand-in:** dsv4lab's canary, a small DeepSeek-V4 in the real "
-            "checkpoint format. Its right logprobs come from transformers in float32. "
-            f"`dsv4lab setup cpu --set model.source=canary --set model.id={profile.model.id}` "
-            "writes it, with no download of weights."
+            "checkpoint format. Its right logprobs come from transformers in float32."
         )
     elif setting.is_stand_in:
         yield (
             f"**The model is a stand-in,** {_in_a_line(setting.model)}. So small a model can be "
             "wrong on a sound server."
         )
-    if setting.is_ours and profile.model.overrides:
-        yield "The values under `--hf-overrides` were written into a copy of `config.json`."
     for defect in setting.run.read().get("defects", ()):
         yield f"dsv4lab had warned of this server: {_in_a_line(defect['text'])}"
 
 
+def _launch_note(setting: Setting) -> str:
+    model = setting.profile.model
+    notes = []
+    if model.is_ours:
+        notes.append(
+            f"`dsv4lab setup cpu --set model.source={model.source} --set model.id={model.id}` "
+            "makes that model, and prints its folder."
+        )
+    if model.source == "modelscope":
+        notes.append("The weights came from ModelScope.")
+    if model.overrides:
+        notes.append("The run had the values of `--hf-overrides` in a copy of `config.json`.")
+    return " ".join(notes)
+
+
+def _as_a_sentence(words: str) -> str:
+    return f"{words[:1].upper()}{words[1:]}."
+
+
 def _curl(symptom: Symptom, model: str) -> str | None:
     """A short request that is sent alone is shown in full."""
-    if [len(requests) for requests in symptom.rounds] != [1] or symptom.options.get("fault"):
+    if [len(requests) for requests in symptom.rounds] != [1]:
         return None
     body: Json = {"model": model} | symptom.rounds[0][0].body
     data = json.dumps(body, ensure_ascii=False)

@@ -94,6 +94,7 @@ class _Lifter:
                 self.constants.append(name)
 
     def _take_imported(self, origin: str, member: str | None) -> None:
+        origin = origin.replace("typing_extensions", "typing")
         package = origin.partition(".")[0]
         if package == PACKAGE and member:
             self.take(_read(origin), member)

@@ -51,6 +51,7 @@ class Symptom:
     judge: Judge | None = None  # None where no script can show it
     tries: int = FEWEST_TRIES
     asked: str = ""  # what the requests are, in a sentence
+    script_note: str = ""  # how to run the script, as Markdown
     seen: list[str] = field(default_factory=list)  # how often it showed, and when it did not
     options: Json = field(default_factory=dict)  # further keys of the runner's plan
     settings: Json | None = None  # of its server, where they are not the record's
@@ -67,7 +68,7 @@ class Cause:
     heading: str
     details: str
     title: str = ""  # a few words for the title
-    caveats: list[str] = field(default_factory=list)
+    warning: str = ""  # for the reporter, and for a maintainer
 
 
 @dataclass
