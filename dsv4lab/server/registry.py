@@ -131,6 +131,11 @@ def _home() -> Path:
     return workspace.cache() / "servers" / socket.gethostname()
 
 
+def logs_of(start: str) -> list[Path]:
+    """The log of the server of ours with this mark, if it is known."""
+    return [Path(server.log) for server in known() if server.mark == start]
+
+
 def known() -> list[RunningServer]:
     """Every entry, alive or not. It takes no lock and clears nothing."""
     servers = []

@@ -32,6 +32,7 @@ from dsv4lab.tools.kv_plan import NoRule
 POOL_TO_NEED = 1.5
 SPARE_POOL_BYTES = 1 << 30
 CAN_PLANT = "import sys; from emulation import faults; faults.require(sys.argv[1])"
+PASSED_ON = ("only", "out", "replay", "needle")
 SHORT = [320]  # beyond the window of 128 tokens, and beyond one block of the prefix cache
 # Triton's interpreter takes seconds for ten tokens, so a CPU gets the least of everything.
 ON_A_CPU: Json = {
@@ -143,12 +144,15 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), help="By default, cuda if there is one."
     )
-    parser.add_argument("--kernels", action="store_true", help="Run `dsv4lab fast-kernels`.")
+    parser.set_defaults(command="run")
+    for option, command in (("--kernels", "fast-kernels"), ("--locate", "locate")):
+        about = f"Run `dsv4lab {command}`."
+        parser.add_argument(option, dest="command", action="store_const", const=command, help=about)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    for option in ("--only", "--out"):  # named here so that their values are not taken for PROFILE
-        parser.add_argument(option, action="append", default=[], help=argparse.SUPPRESS)
+    for option in PASSED_ON:  # named here so that their values are not taken for PROFILE
+        parser.add_argument(f"--{option}", action="append", default=[], help=argparse.SUPPRESS)
     args, rest = parser.parse_known_args()
-    rest += [f"--{name}={value}" for name in ("only", "out") for value in getattr(args, name)]
+    rest += [f"--{name}={value}" for name in PASSED_ON for value in getattr(args, name)]
     stored = "--resume" in rest and (not args.profile or args.profile[:1].isdigit())
     if not args.profile and not stored:
         parser.error("name a profile, such as dsw")
@@ -156,8 +160,7 @@ def main() -> None:
         settings = args.set if stored else settings_for(args)
     except LabError as error:
         parser.exit(error.exit_status, f"{error}\n")
-    command = "fast-kernels" if args.kernels else "run"
-    arguments = [command, *filter(None, [args.profile]), *rest]
+    arguments = [args.command, *filter(None, [args.profile]), *rest]
     run_workbench(arguments + [f"--set={setting}" for setting in settings])
 
 

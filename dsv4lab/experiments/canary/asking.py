@@ -3,7 +3,6 @@
 import re
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 from dsv4lab.base import files
@@ -16,6 +15,7 @@ from dsv4lab.experiments.canary.records import ALONE, CACHED, DRAFTED, CanaryRec
 from dsv4lab.lab import Lab
 from dsv4lab.server import registry
 
+AS_TOKENS = {"return_tokens_as_token_ids": True, "add_special_tokens": False}
 ID = "token_id:"  # how the server writes a token as its id
 # What the patch block_placement writes to the log
 PLACED = r"dsv4lab placed {salt} in blocks (?P<lowest>\d+) to (?P<highest>\d+) of (?P<blocks>\d+)"
@@ -49,16 +49,16 @@ def ask(lab: Lab, way: Way, item: Needle | Probe, singly: bool = True) -> Canary
         # Only ALONE and CACHED share the prefix cache.
         cache = ALONE if way.check == CACHED else way.check
         salt = f"{endpoint.start}-{lab.run.seed}-{cache}"
-        if way.distance is not None:  # the patch block_placement reads this
-            salt += f"-{files.digest(question)}-from-{way.distance * MARGIN / pool_bytes:.6f}"
-        body = {"return_tokens_as_token_ids": True, "add_special_tokens": False, "cache_salt": salt}
+        if way.distance is not None:
+            salt += f"-{files.digest(question)}{placing(way.distance, pool_bytes)}"
+        body = AS_TOKENS | {"cache_salt": salt}
         reply = endpoint.ask(
             item.prompt, len(item.answer), "completion", logprobs=COMPARED, extra_body=body
         )
-        tokens, top = _steps(reply.logprobs or {})
+        tokens, top = steps_of(reply.logprobs or {})
         is_right, facts = item.judge(way.topk, tokens, top)
         if way.distance is not None and not reply.failure:
-            facts |= _place(endpoint, salt, pool_bytes)
+            facts |= place_of(endpoint, salt, pool_bytes)
         if counts_drafts:
             metrics = parse_metrics(endpoint.metrics())
             if ACCEPTED in metrics:
@@ -75,7 +75,7 @@ def ask(lab: Lab, way: Way, item: Needle | Probe, singly: bool = True) -> Canary
     return cast(CanaryRecord, record)
 
 
-def _steps(logprobs: Json) -> tuple[list[str], list[Json]]:
+def steps_of(logprobs: Json) -> tuple[list[str], list[Json]]:
     """The ids of a reply's tokens, and the logprobs of the likeliest ids at each."""
     tokens = [str(token).removeprefix(ID) for token in logprobs.get("tokens") or ()]
     steps = [step or {} for step in logprobs.get("top_logprobs") or ()]
@@ -83,9 +83,14 @@ def _steps(logprobs: Json) -> tuple[list[str], list[Json]]:
     return tokens, top
 
 
-def _place(endpoint: Endpoint, salt: str, pool_bytes: int) -> Json:
+def placing(distance: int, pool_bytes: int) -> str:
+    """The end of a cache salt that makes the patch block_placement put a request that far."""
+    return f"-from-{distance * MARGIN / pool_bytes:.6f}"
+
+
+def place_of(endpoint: Endpoint, salt: str, pool_bytes: int) -> Json:
     """Where the server's log says that a request's blocks lay. Empty if it does not say."""
-    logs = [Path(server.log) for server in registry.known() if server.mark == endpoint.start]
+    logs = registry.logs_of(endpoint.start)
     pattern = re.compile(PLACED.format(salt=re.escape(salt)).encode())
     deadline = time.monotonic() + LOG_DELAY_S
     while time.monotonic() < deadline:

@@ -68,15 +68,15 @@ def serving(lab: Lab, topk: int = OWN_TOPK) -> Lab:
     return _without_speculation(lab.at(changes, planned=topk == LOW_TOPK))
 
 
-def _deep(lab: Lab, topk: int) -> Lab:
+def deep(lab: Lab, topk: int) -> Lab:
     """The same with the real model's layers, and the drafter that the profile asks for."""
-    deep = lab.at(_changes(lab.profile, _deep_model_id(lab.profile), topk))
+    served = lab.at(_changes(lab.profile, _deep_model_id(lab.profile), topk))
     flags = {
-        "kv-cache-memory-bytes": _pool_bytes(deep.profile),
+        "kv-cache-memory-bytes": _pool_bytes(served.profile),
         "num-gpu-blocks-override": None,
         "disable-log-stats": None,  # /metrics says whether drafts were accepted
     }
-    return deep.at({"engine.flags": flags})
+    return served.at({"engine.flags": flags})
 
 
 def _without_speculation(lab: Lab) -> Lab:
@@ -152,7 +152,7 @@ def _selecting_topk(result: CanaryResult, longest: Needle) -> int | None:
 
 
 def _as_the_profile_is(result: CanaryResult, asked: list[Needle], probed: list[Probe]) -> None:
-    lab = _prepared(serving(result.lab))
+    lab = prepared(serving(result.lab))
     for needle in asked:
         for check in (ALONE, CACHED):
             result.records.append(ask(lab, Way(check), needle))
@@ -177,7 +177,7 @@ def _at_low_topk(result: CanaryResult, asked: list[Needle]) -> None:
 
 def _in_far_blocks(result: CanaryResult, items: list[Needle | Probe], topk: int) -> None:
     """First in the pool's lowest blocks, so that a failure further on is due to the distance."""
-    lab = _prepared(_without_speculation(_deep(result.lab, topk)))
+    lab = prepared(_without_speculation(deep(result.lab, topk)))
     for distance in (0, *CanarySettings.of(lab.profile).distances):
         way = Way(FAR if distance else NEAR, topk, distance)
         _start_for(lab, way, items)
@@ -195,14 +195,14 @@ def _in_far_blocks(result: CanaryResult, items: list[Needle | Probe], topk: int)
 def _with_speculation(
     result: CanaryResult, asked: list[Needle], probed: list[Probe], topk: int
 ) -> None:
-    lab = _prepared(_deep(result.lab, topk))
+    lab = prepared(deep(result.lab, topk))
     way = Way(DRAFTED, topk)
     for probe in probed:
         result.records.append(ask(lab, way, probe))
     _together(result, lab, way, asked)
 
 
-def _prepared(lab: Lab) -> Lab:
+def prepared(lab: Lab) -> Lab:
     """Build the patches and make the weights. The stages for this come after the canary."""
     if launcher.of(lab.profile).is_on_this_machine:
         patching.require(lab.profile)

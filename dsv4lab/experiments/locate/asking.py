@@ -1,0 +1,126 @@
+"""Sends one round, observed or not, and stores it with what the observer logged."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import cast
+
+from dsv4lab.base import files, privacy
+from dsv4lab.base.files import Json
+from dsv4lab.base.progress import Progress
+from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.reply import Reply
+from dsv4lab.conclusion import clip
+from dsv4lab.experiments.locate import observations
+from dsv4lab.experiments.locate.observations import Observation
+from dsv4lab.experiments.locate.plans import Round
+from dsv4lab.experiments.locate.records import OBSERVED, Answer, LocateRecord, Way
+from dsv4lab.lab import Lab
+from dsv4lab.server import registry
+
+MARK = "dsv4lab-observe"  # in a request's id, it wakes patches/observer/
+LOG_DELAY_S = 3  # a container's log can come a moment after its reply
+MOST_AT_ONCE = 256
+ANSWER_CHARS = 400
+
+
+def ask(lab: Lab, round: Round, way: Way) -> LocateRecord:
+    bodies = [question.body for question in round.questions]
+    question = {"round": round.name, "way": way, "bodies": files.digest(bodies, round.distance)}
+
+    def request(endpoint: Endpoint) -> Json:
+        # A prompt must not hit blocks that were written while the observer was idle.
+        salt = f"{endpoint.start}-{way}-{round.cache}".replace(" ", "-") + _placing(lab, round)
+        label = files.digest(question, time.time())
+        name = f"{MARK}-{label}" if way == OBSERVED else label
+        sent = [
+            body
+            | {"model": endpoint.model, "request_id": f"{name}-{number}"}
+            | {"cache_salt": body.get("cache_salt", "") + salt}
+            for number, body in enumerate(bodies)
+        ]
+        with Progress(f"asking {round.name}"), ThreadPoolExecutor(MOST_AT_ONCE) as pool:
+            replies = list(pool.map(endpoint.send, sent))
+        record = _record(round, replies)
+        if way == OBSERVED:
+            record["observation"] = _observation(lab, endpoint, label, record["computed_tokens"])
+        if round.distance:
+            record["is_far"] = _is_far(lab, endpoint, salt, round.distance)
+        return record
+
+    return cast(LocateRecord, lab.measure("locate", question, request, line=_line))
+
+
+def _pool_bytes(lab: Lab) -> int:
+    return int(lab.profile.engine.flags["kv-cache-memory-bytes"])
+
+
+def _placing(lab: Lab, round: Round) -> str:
+    if not round.distance:
+        return ""
+    from dsv4lab.experiments.canary.asking import placing
+
+    return placing(round.distance, _pool_bytes(lab))
+
+
+def _is_far(lab: Lab, endpoint: Endpoint, salt: str, distance: int) -> bool:
+    from dsv4lab.experiments.canary.asking import place_of
+
+    offsets = place_of(endpoint, salt, _pool_bytes(lab)).get("pool_offsets")
+    return bool(offsets and offsets[0] >= distance)
+
+
+def _record(round: Round, replies: list[Reply]) -> Json:
+    answers = [
+        Answer(
+            text=clip(reply.text or reply.reasoning or str(reply.tool_calls or ""), ANSWER_CHARS),
+            expected=question.expected,
+            is_right=None if reply.failure else question.judge(reply),
+        )
+        for question, reply in zip(round.questions, replies, strict=True)
+    ]
+    judged = [answer["is_right"] for answer in answers]
+    failed = [index for index, reply in enumerate(replies) if reply.failure]
+    wrong = [index for index, is_right in enumerate(judged) if is_right is False]
+    shown = (*failed, *wrong, 0)[0]
+    outcome = "wrong" if wrong else "pass" if all(judged) else "done"
+    said = [(reply.text, reply.reasoning, _calls(reply)) for reply in replies]
+    return replies[shown].record(outcome) | {
+        "request": privacy.mask(round.questions[shown].body),
+        "answers": answers,
+        "replies": files.digest(said),
+        "cached_tokens": sum(reply.cached_tokens or 0 for reply in replies),
+        "computed_tokens": sum(map(_computed_tokens, replies)),
+    }
+
+
+def _calls(reply: Reply) -> list[Json]:
+    """A reply's tool calls without their ids, which differ each time."""
+    return [files.section(call, "function") for call in reply.tool_calls]
+
+
+def _computed_tokens(reply: Reply) -> int:
+    """The last token of an answer is sampled, and never goes through the model."""
+    if reply.failure:
+        return 0
+    prompt_tokens = (reply.prompt_tokens or 0) - (reply.cached_tokens or 0)
+    return prompt_tokens + (reply.completion_tokens or 1) - 1
+
+
+def _observation(lab: Lab, endpoint: Endpoint, label: str, tokens: int) -> Observation:
+    ranks = int(lab.profile.engine.flags.get("tensor-parallel-size") or 1)
+    deadline = time.monotonic() + LOG_DELAY_S
+    while True:
+        log = b"".join(path.read_bytes() for path in registry.logs_of(endpoint.start))
+        observation = observations.gathered(observations.lines_of(log, label), ranks)
+        if observation["tokens"] >= max(tokens, 1) or time.monotonic() > deadline:
+            return observation
+        time.sleep(0.2)
+
+
+def _line(record: LocateRecord) -> str:
+    answer = {"pass": "right", "done": "answered"}.get(record["outcome"], record["outcome"])
+    line = f"  {record['round']}, {record['way']}: {answer}"
+    if "observation" in record:
+        names = dict.fromkeys(each["operator"] for each in observations.off(record["observation"]))
+        line += f"; off: {', '.join(names) or 'nothing'}"
+    return f"{line} ({record['seconds']:.0f} s)"

@@ -1,0 +1,246 @@
+"""The verdict: the first operator that is off, or what it means that none is."""
+
+from collections.abc import Iterator
+
+from dsv4lab import verdicts
+from dsv4lab.client.reply import server_fault
+from dsv4lab.conclusion import Conclusion, Sentence, clip, joined, say
+from dsv4lab.experiments.locate import observations
+from dsv4lab.experiments.locate.examining import Asked, Located
+from dsv4lab.experiments.locate.observations import Reading, about
+from dsv4lab.experiments.locate.records import AS_LAUNCHED, EAGER, OBSERVED, LocateRecord
+from dsv4lab.server import engines, patching
+from dsv4lab.verdicts import Check
+
+CONDITIONS = {"prefill": say("the prefill"), "decode": say("decoding")}
+SELECTING = ("indexer_scores", "indexer")  # these are read only where entries are dropped
+MOST_OTHERS = 5
+
+
+def conclude(result: Located) -> Conclusion:
+    """Its facts are the `findings`, the first of which is named, and the `request`."""
+    guilty = result.guilty
+    wrong = next((record for record in result.records if record["outcome"] == "wrong"), None)
+    findings = observations.off(guilty["observation"]) if guilty else []
+    faults = list(_faults(result))
+    checks = [Check.fact(say("the server"), not faults)]
+    asked = [each for each in result.rounds if each.records or not faults]
+    checks += [_check_of(each) for each in asked]
+    lines = faults or list(_what_held(result, verdicts.decide(checks)))
+
+    python = engines.find(result.lab.profile.engine)
+    if gpu := engines.describe(python).get("emulated") if python else None:
+        lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=gpu))
+    shown = guilty or wrong
+    facts = {"findings": findings, "request": shown["request"] if shown else None}
+    return Conclusion(lines, checks=checks, headlines=[("Operators", lines[0])], facts=facts)
+
+
+def _faults(result: Located) -> Iterator[Sentence]:
+    guilty = result.guilty
+    if guilty:
+        yield from _naming(guilty, _name_of(guilty, result))
+    for record in result.observed:
+        if "crash" in record["observation"]:
+            place, layer = record["observation"]["crash"]
+            yield say("The engine crashed in {place}, in layer {layer}.", place=place, layer=layer)
+    if result.failure:
+        cause = result.failure["diagnosis"]["cause"]
+        yield say("{what} {cause}", what=result.failure["what"], cause=cause)
+    elif failed := next(filter(server_fault, result.records), None):
+        yield say(
+            "The server failed on {round}: {error}",
+            round=_name_of(failed, result),
+            error=clip(failed["error"] or "", 300),
+        )
+    if not guilty:
+        yield from _wrong_with_no_operator(result)
+    if not result.lab.profile.engine.ignore_preflight:
+        yield from (defect.sentence for defect in patching.known_defects(result.lab.profile))
+
+
+def _name_of(record: LocateRecord, result: Located) -> Sentence:
+    return next(each.round.name for each in result.rounds if each.round.name == record["round"])
+
+
+def _naming(record: LocateRecord, round: Sentence) -> Iterator[Sentence]:
+    observation = record["observation"]
+    first, *others = observations.off(observation)
+    yield say(
+        "The first operator that is off is {operator} ({id}): layer {layer}, in {condition}, "
+        "from token {token:,}.",
+        operator=about(first["operator"]),
+        id=first["operator"],
+        layer=first["layer"],
+        condition=CONDITIONS[first["condition"]],
+        token=first["token"] or 0,
+    )
+    yield say(
+        "It is up to {distance:.2g} from its float32 reference, and the limit is {limit:g}. That "
+        "showed in {round}, at {off:,} of {tokens:,} tokens.",
+        distance=first["distance"],
+        limit=first["limit"],
+        round=round,
+        off=first["off"],
+        tokens=first["tokens"],
+    )
+    if first["operator"] == "cache_reader" and "misread" in observation:
+        written, read = (", ".join(forms) for forms in observation["misread"])
+        yield say(
+            "The caches (the window's first) were written as {written}, and are read as {read}. "
+            "Either the writer or the reader has the wrong kind of FP8.",
+            written=written,
+            read=read,
+        )
+    yield from _spread(first, others)
+    if record["outcome"] == "pass":
+        yield say("The answers of that round were right all the same.")
+
+
+def _spread(first: Reading, others: list[Reading]) -> Iterator[Sentence]:
+    same = [each for each in (first, *others) if each["operator"] == first["operator"]]
+    layers = {each["layer"] for each in same}
+    conditions = [CONDITIONS[name] for name in CONDITIONS if name in {e["condition"] for e in same}]
+    if len(same) > 1:
+        yield say(
+            "Layers in which it is off: {count}, in {conditions}.",
+            count=len(layers),
+            conditions=joined(conditions, "{first} and {second}"),
+        )
+    names = list(dict.fromkeys(e["operator"] for e in others if e["operator"] != first["operator"]))
+    if names:
+        yield say("Also off, later: {operators}.", operators=", ".join(names[:MOST_OTHERS]))
+
+
+def _wrong_with_no_operator(result: Located) -> Iterator[Sentence]:
+    for way in (OBSERVED, EAGER, AS_LAUNCHED):
+        for asked in result.rounds:
+            record = asked.records.get(way)
+            if record and record["outcome"] == "wrong":
+                yield from _explaining(asked, record, result)
+                return
+
+
+def _explaining(asked: Asked, record: LocateRecord, result: Located) -> Iterator[Sentence]:
+    answer = next(each for each in record["answers"] if each["is_right"] is False)
+    yield say(
+        "An answer is wrong in {round}: {answer}",
+        round=asked.round.name,
+        answer=repr(clip(answer["text"], 120)),
+    )
+    if any(_unseen(each) for each in result.observed):
+        return  # nothing can be said of the operators
+    if record["way"] == OBSERVED:
+        yield say(
+            "No operator is beyond its limit. Suspect what the references share or do not see: "
+            "the checkpoint and its config, the prompt's template, the sampler, the scheduler's "
+            "choice of blocks, or a small error in many places. The model itself may be wrong too."
+        )
+    elif record["way"] == AS_LAUNCHED and EAGER in asked.records:
+        yield say(
+            "The fault goes away under observation, and also with enforce-eager alone. Suspect a "
+            "graph, torch.compile or a fused layer, unless it shows only now and then."
+        )
+    else:
+        yield say(
+            "The fault goes away under observation, which waits for the GPU after each operator. "
+            "Suspect a race or memory that is not initialised, unless it shows only now and then."
+        )
+
+
+def _unseen(record: LocateRecord) -> Sentence | None:
+    """Why an observation does not cover its round."""
+    observation = record["observation"]
+    if "problem" in observation:
+        return say("The observer stopped at {problem}", problem=observation["problem"])
+    if observation["tokens"] < max(record["computed_tokens"], 1):
+        return say(
+            "The observer saw {seen:,} of {tokens:,} tokens.",
+            seen=observation["tokens"],
+            tokens=record["computed_tokens"],
+        )
+    if observation["gaps"]:
+        operator, layer = observation["gaps"][0]
+        return say(
+            "In layer {layer}, {operator} could not be compared.",
+            layer=layer,
+            operator=about(operator),
+        )
+    return None
+
+
+def _check_of(asked: Asked) -> Check:
+    name = asked.round.name
+    records = list(asked.records.values())
+    observed = asked.records.get(OBSERVED)
+    if not observed:
+        return Check.not_made(name, say("An earlier round ended the work."))
+    has_fault = bool(observations.off(observed["observation"]))
+    has_fault |= any(r["outcome"] == "wrong" or server_fault(r) for r in records)
+    missing = None if has_fault else _missing(asked, observed)
+    return Check.on(name, records, judged=len(records), fault=has_fault, missing=missing or "")
+
+
+def _missing(asked: Asked, observed: LocateRecord) -> Sentence | None:
+    """What keeps a round from passing, though nothing in it was wrong."""
+    for record in asked.records.values():
+        if record["error"]:
+            return say("It got no answer: {error}", error=clip(record["error"], 300))
+        if record.get("is_far") is False:
+            return say("The server's log does not confirm that its blocks lay that far.")
+    if unseen := _unseen(observed):
+        return unseen
+    if not _had_what_it_needs(asked, observed):
+        return say("The condition that it is there to try did not arise.")
+    launched = asked.records.get(AS_LAUNCHED)
+    if not launched:
+        return say("It was not asked without the observer.")
+    is_judged = launched["outcome"] == observed["outcome"] == "pass"
+    if not is_judged and launched["replies"] != observed["replies"]:
+        return say(
+            'Its answer changes under observation, and nothing says which is right. Add "expected" '
+            "to the request."
+        )
+    return None
+
+
+def _selected(record: LocateRecord) -> bool:
+    return any(each["operator"] in SELECTING for each in record["observation"]["readings"])
+
+
+def _had_what_it_needs(asked: Asked, record: LocateRecord) -> bool:
+    held = {
+        None: True,
+        "selection": _selected(record),
+        "cache hit": bool(record["cached_tokens"]),
+        "batch": record["observation"]["most_requests"] > 1,
+        "drafts": record["observation"]["drafts"] > 0,
+    }
+    return held[asked.round.needs]
+
+
+def _what_held(result: Located, verdict: verdicts.Verdict) -> Iterator[Sentence]:
+    if verdict != verdicts.PASSED:
+        yield say("No operator was found to be off, and not all could be examined.")
+        return
+    readings = [each for record in result.observed for each in record["observation"]["readings"]]
+    nearest = max(readings, key=lambda each: each["distance"] / each["limit"])
+    yield say(
+        "No operator is off: {operators} kinds were compared, on {tokens:,} tokens.",
+        operators=len({each["operator"] for each in readings}),
+        tokens=sum(record["observation"]["tokens"] for record in result.observed),
+    )
+    yield say(
+        "The nearest to its limit is {operator}, at {distance:.2g} of {limit:g}.",
+        operator=about(nearest["operator"]),
+        distance=nearest["distance"],
+        limit=nearest["limit"],
+    )
+    if all(record["outcome"] == "pass" for record in result.records):
+        yield say("The answers were right, with the observer and without it.")
+    else:
+        yield say("The answers were the same without the observer. Not all could be judged.")
+    if not any(map(_selected, result.observed)):
+        yield say("No prompt was long enough for the indexer to drop an entry.")
+    if not any(each["condition"] == "decode" for each in readings):
+        yield say("No answer was long enough for a step of decoding.")
