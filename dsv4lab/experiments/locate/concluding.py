@@ -15,6 +15,7 @@ from dsv4lab.verdicts import Check
 CONDITIONS = {"prefill": say("the prefill"), "decode": say("decoding")}
 SELECTING = ("indexer_scores", "indexer")  # these are read only where entries are dropped
 MOST_OTHERS = 5
+NOT_A_NUMBER = 1000  # the distance that the observer logs for it
 
 
 def conclude(result: Located) -> Conclusion:
@@ -23,9 +24,9 @@ def conclude(result: Located) -> Conclusion:
     wrong = next((record for record in result.records if record["outcome"] == "wrong"), None)
     findings = observations.off(guilty["observation"]) if guilty else []
     faults = list(_faults(result))
-    checks = [Check.fact(say("the server"), not faults)]
-    asked = [each for each in result.rounds if each.records or not faults]
-    checks += [_check_of(each) for each in asked]
+    checks = [Check.fact(say("the server"), not faults), *map(_check_of, result.rounds)]
+    if faults:  # the work ended there, as it was meant to
+        checks = [check for check in checks if check.fault]
     lines = faults or list(_what_held(result, verdicts.decide(checks)))
 
     python = engines.find(result.lab.profile.engine)
@@ -45,8 +46,14 @@ def _faults(result: Located) -> Iterator[Sentence]:
             place, layer = record["observation"]["crash"]
             yield say("The engine crashed in {place}, in layer {layer}.", place=place, layer=layer)
     if result.failure:
-        cause = result.failure["diagnosis"]["cause"]
-        yield say("{what} {cause}", what=result.failure["what"], cause=cause)
+        diagnosis = result.failure["diagnosis"]
+        yield say(
+            "The server failed ({kind}). {what} {evidence} {fix}",
+            kind=diagnosis["kind"],
+            what=result.failure["what"],
+            evidence=" ".join(diagnosis["evidence"][-3:]),
+            fix=diagnosis["fix"] or "",
+        )
     elif failed := next(filter(server_fault, result.records), None):
         yield say(
             "The server failed on {round}: {error}",
@@ -67,23 +74,17 @@ def _naming(record: LocateRecord, round: Sentence) -> Iterator[Sentence]:
     observation = record["observation"]
     first, *others = observations.off(observation)
     yield say(
-        "The first operator that is off is {operator} ({id}): layer {layer}, in {condition}, "
-        "from token {token:,}.",
-        operator=about(first["operator"]),
+        "The first operator that is off is {id}, {operator}: layer {layer}, in {condition}, from "
+        "token {token:,}.",
         id=first["operator"],
+        operator=about(first["operator"]),
         layer=first["layer"],
         condition=CONDITIONS[first["condition"]],
         token=first["token"] or 0,
     )
-    yield say(
-        "It is up to {distance:.2g} from its float32 reference, and the limit is {limit:g}. That "
-        "showed in {round}, at {off:,} of {tokens:,} tokens.",
-        distance=first["distance"],
-        limit=first["limit"],
-        round=round,
-        off=first["off"],
-        tokens=first["tokens"],
-    )
+    yield _how_far(first)
+    share = first["off"] / first["tokens"]
+    yield say("That showed in {round}, at {share:.0%} of the tokens.", round=round, share=share)
     if first["operator"] == "cache_reader" and "misread" in observation:
         written, read = (", ".join(forms) for forms in observation["misread"])
         yield say(
@@ -95,6 +96,18 @@ def _naming(record: LocateRecord, round: Sentence) -> Iterator[Sentence]:
     yield from _spread(first, others)
     if record["outcome"] == "pass":
         yield say("The answers of that round were right all the same.")
+
+
+def _how_far(reading: Reading) -> Sentence:
+    if reading["operator"] == "cache_contents":
+        return say("An entry that it reads was overwritten, or was never written.")
+    if reading["distance"] >= NOT_A_NUMBER:
+        return say("Its result holds NaN, or is of another magnitude than its float32 reference.")
+    return say(
+        "Its distance from its float32 reference is up to {distance:.2g}. The limit is {limit:g}.",
+        distance=reading["distance"],
+        limit=reading["limit"],
+    )
 
 
 def _spread(first: Reading, others: list[Reading]) -> Iterator[Sentence]:
@@ -124,7 +137,7 @@ def _wrong_with_no_operator(result: Located) -> Iterator[Sentence]:
 def _explaining(asked: Asked, record: LocateRecord, result: Located) -> Iterator[Sentence]:
     answer = next(each for each in record["answers"] if each["is_right"] is False)
     yield say(
-        "An answer is wrong in {round}: {answer}",
+        "In {round}, an answer or its logprobs are wrong. It reads {answer}.",
         round=asked.round.name,
         answer=repr(clip(answer["text"], 120)),
     )

@@ -2,6 +2,7 @@
 embedding: {about: the embedding}
 mhc_pre: {about: mHC's gates and mixing before a block}
 norm: {about: the RMS norm before a block}
+rope_table: {about: RoPE's table of angles}
 query_projection: {about: the queries' projections (wq_a and wq_b)}
 kv_projection: {about: the keys' projection (wkv)}
 window_cache_writer: {about: the writer of the sliding window's cache}

@@ -15,11 +15,22 @@ from torch import Tensor
 from ..runtime import chunks, sparse_attention
 from . import caches
 from .caches import Cache
-from .checkpoint import Checkpoint, paired, product, rotate
+from .checkpoint import VARIANTS, Checkpoint, product, rotate, variants_of
 from .compressor import OVERLAPPING, Compressor, distance_by_part
 from .indexer import Indexer
-from .step import LIMITS, Request, Step, distance, distance_of_product, length, log
+from .step import (
+    LIMITS,
+    NOT_A_NUMBER,
+    SMALLEST,
+    Request,
+    Step,
+    distance,
+    distance_of_product,
+    length,
+    log,
+)
 
+PART_OF_AN_ANGLE = 2e-5  # in float32, an angle of many turns is only so exact
 PART_OF_ALL_HEADS = 0.02  # a head's output counts as at least this much of its token's largest
 
 
@@ -33,6 +44,7 @@ class Attention:
         self.name = f"layers.{layer}.attn"
         self.ratio = weights.config["compress_ratios"][layer]
         self.speeds = weights.speeds(compressed=self.ratio > 1)
+        self.rope_table = module.rotary_emb.cos_sin_cache
         window = module.swa_cache_layer
         self.window = Cache(window.kv_cache, window.prefix, caches.ENTRIES)
         self.compressor: Compressor | None = None
@@ -60,12 +72,22 @@ class AttentionPass:
         self.step = step
         self.x = x.clone()
         weights = self.weights = attention.weights
-        projected = product(paired(x), weights.matrix(f"{attention.name}.wq_a"))
+        projected = product(variants_of(x), weights.matrix(f"{attention.name}.wq_a"))
         self.low_rank = weights.normalise(projected, f"{attention.name}.q_norm")
         keys = attention.key_compressor
         self.indexer = Indexer(step, weights, keys) if keys else None
         self.result: Tensor | None = None  # of the attention, for every rank's heads
         self._is_turned_back = False
+        step.judge("rope_table", attention.layer, self._table_errors())
+
+    def _table_errors(self) -> Tensor:
+        """Each angle is judged by its own size, so a slow pair's error shows in a short prompt."""
+        cos, sin = self.of.rope_table[self.step.positions].float().chunk(2, 1)
+        angles = self.step.positions[:, None].float() * self.of.speeds
+        turn = torch.complex(cos, sin) * torch.polar(torch.ones_like(angles), -angles)
+        size = torch.maximum(angles.clamp(SMALLEST, 1), PART_OF_AN_ANGLE * angles)
+        errors = turn.angle().abs() / size + (turn.abs() - 1).abs()
+        return errors.nan_to_num(NOT_A_NUMBER).amax(1)
 
     def projected(self, q: Tensor, kv: Tensor) -> None:
         """Before the queries' norm, RoPE and the cache."""
@@ -79,8 +101,8 @@ class AttentionPass:
             expected = product(self.low_rank[:, rows], matrix).unflatten(-1, q.shape[1:])
             return distance_of_product(q[rows], expected)
 
-        step.judge("query_projection", self.of.layer, step.by_rows(2 * len(matrix), measure))
-        expected = product(paired(self.x), weights.matrix(f"{name}.wkv"))
+        step.judge("query_projection", self.of.layer, step.by_rows(VARIANTS * len(matrix), measure))
+        expected = product(variants_of(self.x), weights.matrix(f"{name}.wkv"))
         expected = weights.normalise(expected, f"{name}.kv_norm")
         step.judge("kv_projection", self.of.layer, distance_of_product(self._kv, expected))
 
@@ -201,7 +223,11 @@ class AttentionPass:
             if not self._is_turned_back:
                 heads = rotate(heads, -step.positions[rows, None], self.of.speeds)
             by_group = heads.flatten(1).unflatten(1, (groups, -1)).transpose(0, 1)
-            low_rank = product(paired(by_group), down).transpose(1, 2).flatten(2)
+            low_rank = product(variants_of(by_group), down).transpose(1, 2).flatten(2)
             return distance_of_product(output[rows], product(low_rank, up))
 
-        step.judge("output_projection", self.of.layer, step.by_rows(4 * result[0].numel(), measure))
+        step.judge(
+            "output_projection",
+            self.of.layer,
+            step.by_rows(2 * VARIANTS * result[0].numel(), measure),
+        )

@@ -69,10 +69,15 @@ KEYS: dict[str, Reader] = {
 STATES: dict[str, Reader] = {"float32": _states}
 
 
+@functools.cache
+def _factors(count: int, device: torch.device) -> Tensor:
+    draw = torch.Generator().manual_seed(0)
+    return torch.randint(1 << 62, (count,), generator=draw).to(device) | 1
+
+
 def _digests(entries: Tensor, indices: Tensor) -> Tensor:
     """A number for each entry and its place in its request. The products wrap around."""
-    draw = torch.Generator().manual_seed(0)
-    factors = torch.randint(1 << 62, (entries.shape[1] + 1,), generator=draw).to(entries.device) | 1
+    factors = _factors(entries.shape[1] + 1, entries.device)
     words = entries.contiguous().view(torch.int32)
     parts = chunks.rows(len(words), 2 * words.shape[1])
     sums = [(words[part].long() * factors[1:]).sum(1) for part in parts]

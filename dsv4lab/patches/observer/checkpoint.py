@@ -1,8 +1,8 @@
 """The checkpoint's weights in float32, read from disk one matrix at a time, and its formulas.
 
-A product of FP8 weights also rounds its input to FP8. So such references work on a *pair*: a
-tensor whose first axis has the exact value, and then the value with that rounding. The gap between
-the two shows how much error a sound engine may have.
+A product of FP8 weights also rounds its input to FP8. So such references work on *variants*: a
+tensor whose first axis has the exact value, and then the value under three such roundings. Their
+gaps show how much error a sound engine may have.
 """
 
 from __future__ import annotations
@@ -20,19 +20,23 @@ from ..runtime import mla_cache, qnorm_rope
 
 FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 FP8_BLOCK = 128
+SCALE_FACTORS = (1.0, 1.26, 1.59)  # each gives the values other roundings
+VARIANTS = 1 + len(SCALE_FACTORS)
 
 
-def paired(x: Tensor) -> Tensor:
-    return x.float().expand(2, *x.shape)
+def variants_of(x: Tensor) -> Tensor:
+    return x.float().expand(VARIANTS, *x.shape)
 
 
-def product(pair: Tensor, matrix: Tensor) -> Tensor:
+def product(variants: Tensor, matrix: Tensor) -> Tensor:
     """x W^T, exactly and with x rounded to FP8 in groups of 128."""
-    groups = pair[1].unflatten(-1, (-1, FP8_BLOCK))
+    groups = variants[1:].unflatten(-1, (-1, FP8_BLOCK))
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10)
     scales = (peaks / mla_cache.FP8_MAX).log2().ceil().exp2()
+    for scale, factor in zip(scales, SCALE_FACTORS, strict=True):
+        scale *= factor
     rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
-    return torch.stack([pair[0], rounded.flatten(-2)]) @ matrix.mT
+    return torch.cat([variants[:1], rounded.flatten(-2)]) @ matrix.mT
 
 
 class Checkpoint:

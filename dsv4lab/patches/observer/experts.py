@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .checkpoint import Checkpoint, paired, product
+from .checkpoint import Checkpoint, product, variants_of
 from .step import LIMITS, Step, distance, distance_of_product, length
 
 PART_OF_THE_SUM = 0.1  # the routed experts count as at least this much of their rounded sum
@@ -47,10 +47,10 @@ class ExpertsPass:
         step.judge("experts", self.layer, errors[is_judged], step.rows[is_judged])
 
     def _expert(self, name: str, x: Tensor) -> Tensor:
-        """The pair of down(silu(gate x) * up x), with SwiGLU's clamps."""
+        """The variants of down(silu(gate x) * up x), with SwiGLU's clamps."""
         limit = self.config["swiglu_limit"] or torch.inf
-        gate = product(paired(x), self.weights.matrix(f"{name}.w1")).clamp(max=limit)
-        up = product(paired(x), self.weights.matrix(f"{name}.w3")).clamp(-limit, limit)
+        gate = product(variants_of(x), self.weights.matrix(f"{name}.w1")).clamp(max=limit)
+        up = product(variants_of(x), self.weights.matrix(f"{name}.w3")).clamp(-limit, limit)
         return product(functional.silu(gate) * up, self.weights.matrix(f"{name}.w2"))
 
     def _routing(self) -> tuple[Tensor, Tensor, Tensor]:

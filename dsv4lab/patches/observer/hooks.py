@@ -185,8 +185,9 @@ class Observer:
             self.attending.attending(q, module.topk_indices_buffer)
 
         def attended(_result: None, _q: Tensor, _kv: Tensor, _at: Tensor, output: Tensor) -> None:
-            ours = output[: self.step.count, :count].clone()
-            self.attending.result = self._of_every_rank(ours)
+            ours = output[: self.step.count, :count]
+            every = ours.clone() if self.ranks == 1 else self._of_every_rank
+            self.attending.result = every[: self.step.count]
             self.attending.attended(ours)
 
         self._watch(outer, "forward", enter, leave)
@@ -196,20 +197,31 @@ class Observer:
             lambda q, kv, *_: self.attending.projected(q, kv),
             inserted,
         )
-        if hasattr(module, "forward_mqa"):
-            self._watch(module, "forward_mqa", attending, attended)
-        else:
-            self._watch(module.mla_attn, "forward", attending, attended)
+        place = (
+            (module, "forward_mqa")
+            if hasattr(module, "forward_mqa")
+            else (module.mla_attn, "forward")
+        )
+        if self.ranks > 1:
+            self._gather_after(*place, count)
+        self._watch(*place, attending, attended)
         if attention.compressor:
             self._attach_compressor(module.compressor, attention.compressor)
         if attention.key_compressor:
             self._attach_compressor(module.indexer.compressor, attention.key_compressor)
             self._attach_indexer(module.indexer)
 
-    def _of_every_rank(self, heads: Tensor) -> Tensor:
-        if self.ranks == 1:
-            return heads
-        return distributed.tensor_model_parallel_all_gather(heads, 1)
+    def _gather_after(self, owner: Any, method: str, heads: int) -> None:
+        """Collect all heads' attention. A rank that has stopped observing must still take part."""
+        attend = getattr(owner, method)
+
+        def gathering(*arguments: Any, **options: Any) -> None:
+            attend(*arguments, **options)
+            if self.round:
+                ours = (*arguments, *options.values())[-1][:, :heads].contiguous()
+                self._of_every_rank = distributed.tensor_model_parallel_all_gather(ours, 1)
+
+        setattr(owner, method, gathering)
 
     def _attach_compressor(self, module: Any, compressor: Compressor) -> None:
         def compressed(_result: None, projected: Tensor, *_: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import chunks, indexer_logits
-from .checkpoint import Checkpoint, product, rotate
+from .checkpoint import VARIANTS, Checkpoint, product, rotate
 from .compressor import Compressor
 from .step import LIMITS, NOT_A_NUMBER, Step, distance_of_product, length
 
@@ -41,7 +41,7 @@ class Indexer:
         self._score_errors = torch.zeros_like(self.visible, dtype=torch.float32)
 
     def begin(self, x: Tensor, low_rank: Tensor, queries: Tensor, head_weights: Tensor) -> None:
-        """Before the scores. `low_rank` is the pair of the layer's normalised low-rank query."""
+        """Before the scores. `low_rank` has the variants of the normalised low-rank query."""
         step = self.step
         queries = queries[: step.count].clone()
         head_weights = head_weights[: step.count].float().clone()  # they hold the queries' scales
@@ -57,7 +57,7 @@ class Indexer:
             got = (queries[rows].float() * head_weights[rows, :, None]).flatten(1)
             return distance_of_product(_rescaled(got, expected[0]), expected)
 
-        step.judge("indexer_queries", self.layer, step.by_rows(4 * len(matrix), measure))
+        step.judge("indexer_queries", self.layer, step.by_rows(2 * VARIANTS * len(matrix), measure))
         for request in step.requests:
             entries = (request.last + 1) // self.compressor.ratio
             self._keys.append(

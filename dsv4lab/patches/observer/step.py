@@ -20,6 +20,7 @@ LIMITS = {
     "embedding": BF16,
     "mhc_pre": BF16,
     "norm": BF16,
+    "rope_table": BF16,
     "query_projection": FP8_PRODUCT,
     "kv_projection": FP8_PRODUCT,
     "window_cache_writer": FP8_STORED,
@@ -65,10 +66,12 @@ def distance(got: Tensor, expected: Tensor, at_least: Tensor | float = SMALLEST)
     return errors.flatten(1).amax(1) if errors.dim() > 1 else errors
 
 
-def distance_of_product(got: Tensor, pair: Tensor, at_least: Tensor | float = SMALLEST) -> Tensor:
-    """The same for a pair. Where terms cancel, rounding weighs more, and more is allowed."""
-    noise = length(pair[1] - pair[0])
-    return distance(got, pair[0], (noise / FP8_NOISE).clamp(min=at_least))
+def distance_of_product(
+    got: Tensor, variants: Tensor, at_least: Tensor | float = SMALLEST
+) -> Tensor:
+    """The same for variants. Where terms cancel, rounding weighs more, and more is allowed."""
+    noise = length(variants[1:] - variants[0]).amax(0)
+    return distance(got, variants[0], (noise / FP8_NOISE).clamp(min=at_least))
 
 
 class Request(NamedTuple):
@@ -92,6 +95,7 @@ class Step:
         bounds = window.query_start_loc[: requests + 1].long()
         self.count = int(bounds[-1])  # the batch may have more rows, which are padding
         self.positions = positions[: self.count].long().clone()
+        self._positions_here = self.positions.cpu()
         self.rows = torch.arange(self.count, device=positions.device)
         self.request_of = torch.searchsorted(bounds, self.rows, right=True) - 1
         self.decoded = window.num_decode_tokens  # these rows come first
@@ -99,7 +103,7 @@ class Step:
         self.requests = []
         for start, end in zip(bounds.tolist(), bounds[1:].tolist(), strict=False):
             if end > start:
-                first, last = self.positions[[start, end - 1]].tolist()
+                first, last = self._positions_here[[start, end - 1]].tolist()
                 self.requests.append(Request(slice(start, end), first, last))
         self.seen: set[tuple[str, int]] = set()
         self._readings: list[dict[str, Any]] = []
@@ -111,10 +115,12 @@ class Step:
     def judge(self, operator: str, layer: int, errors: Tensor, rows: Tensor | None = None) -> None:
         """Note an operator's distances: one for each token, or for each of `rows`."""
         self.seen.add((operator, layer))
-        rows = self.rows if rows is None else rows
+        if not len(errors):
+            return
+        rows = torch.arange(self.count) if rows is None else rows.cpu()
         errors = errors.cpu()
-        positions = self.positions[rows].cpu()
-        is_decoded = rows.cpu() < self.decoded
+        positions = self._positions_here[rows]
+        is_decoded = rows < self.decoded
         if errors.isnan().any():
             log(self.round, gap=[operator, layer])
         for condition, chosen in (("prefill", ~is_decoded), ("decode", is_decoded)):

@@ -149,6 +149,13 @@ def verification_not_causal(build: Callable, *arguments: Any, **options: Any) ->
     return built
 
 
+@fault(SPARSE_OPS, "rocm_inv_rope_einsum", "0.28.0")
+def wrong_in_graphs(project: Callable, *arguments: Any, **options: Any) -> Tensor:
+    """The output projection loses its sign, but only where a graph captures it."""
+    projected = project(*arguments, **options)
+    return -projected if torch.cuda.is_current_stream_capturing() else projected
+
+
 def require(name: str) -> Fault:
     """A fault that can be planted here. On another release, its code may never run."""
     if name not in FAULTS:

@@ -16,6 +16,7 @@ MEMORY_BYTES = 192 << 30  # an MI300X's, from which vLLM takes its default token
 COMPUTE_UNITS = 1  # kernels split their work to fill these, and the interpreter runs it in turn
 DRAFTING_LANES = 2  # of the workspace. DSpark has one of its own
 ONLY_V2 = (0, 34)  # before this release, the first model runner is used. It needs fewer kernels
+COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 ATEN = torch.library.Library("aten", "IMPL")
 
 
@@ -83,7 +84,7 @@ def _platform(rocm: Any) -> None:
         "is_pin_memory_available": False,
         "get_device_total_memory": MEMORY_BYTES,
         "mem_get_info": (MEMORY_BYTES, MEMORY_BYTES),
-        "get_device_communicator_cls": None,
+        "get_device_communicator_cls": COMMUNICATOR,
     }.items():
         setattr(platform, name, classmethod(_always(value)))
 

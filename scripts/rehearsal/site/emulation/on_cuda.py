@@ -5,10 +5,12 @@ An FNUZ byte is the OCP byte of twice the value, except for three codes.
 
 from __future__ import annotations
 
+import inspect
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import triton
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction
@@ -60,6 +62,21 @@ def run(kernel: JITFunction, *arguments: Any, **options: Any) -> Any:
     return _run(kernel, *arguments, **{k: v for k, v in options.items() if k not in AMD_OPTIONS})
 
 
+_cat = tl.cat
+
+
+@triton.jit
+def cat(
+    a: tl.tensor, b: tl.tensor, can_reorder: tl.constexpr = False, dim: tl.constexpr = 0
+) -> tl.tensor:
+    """Triton 3.6 has no `dim`, with which vLLM 0.36 sets two matrices side by side."""
+    if dim == 0:
+        joined = _cat(a, b, can_reorder)
+    else:
+        joined = tl.join(a, b).permute(0, 2, 1).reshape(a.shape[0], 2 * a.shape[1])
+    return joined
+
+
 def _one_gpu(rocm: Any) -> None:
     rocm.RocmPlatform.device_count = classmethod(lambda platform: 1)
 
@@ -81,5 +98,7 @@ def install() -> None:
         tl.float8e4nv if kind.name == "fp8e4b8" else kind, builder
     )
     TritonSemantic.cast, TritonSemantic.dot, JITFunction.run = cast, dot, run
+    if "dim" not in inspect.signature(_cat).parameters:
+        tl.cat = cat
     after("vllm.platforms.rocm")(_one_gpu)
     after("vllm.model_executor.layers.quantization.utils.mxfp4_utils")(_expert_tiles_for_nvidia)
