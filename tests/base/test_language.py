@@ -37,7 +37,11 @@ NEVER_IN_THE_REPORT = (
 TITLE = dict.fromkeys((3, 4, 5), (2,))
 KEYWORDS = {"say": (1,), "table": TITLE, "trials": TITLE, "text": TITLE, "figure": TITLE}
 # In these files of data, each entry has a sentence under this key.
-SENTENCES_IN_YAML = {"canary/parts.yaml": "suspicion", "canary/probes.yaml": "about"}
+SENTENCES_IN_YAML = {
+    "canary/parts.yaml": "suspicion",
+    "canary/probes.yaml": "about",
+    "locate/operators.yaml": "about",
+}
 # Words that records store as they are, and that the report shows or joins sentences with.
 STORED_WORDS = {
     *("empty text", "a loop", "an echo of the prompt", "a stray script", "tool markup"),

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 import time
 from pathlib import Path
 
@@ -45,6 +46,8 @@ class Canary:
             "past2": offset >= 2 << 30,
             "past4": offset >= 4 << 30,
             "drafting": self.drafting,
+            "unobserved": "observe" not in body.get("request_id", ""),
+            "graphs": "--enforce-eager" not in sys.argv,
         }
         self.seen.add((item.prompt, salt))
         state = HOW_IT_FAILS | {word for word, held in holds.items() if held}

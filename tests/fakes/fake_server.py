@@ -49,6 +49,7 @@ class FakeServer(ThreadingHTTPServer):
         self.drafts = False  # whether /metrics shows accepted drafts
         self.started = None  # its process's start time, as /metrics gives it
         self.routes = {}  # further POST routes, each a function to call
+        self.observer = None  # is called with a request and its usage, before the reply
         self.canary = None  # answers a request for its needles' logprobs with a whole body
         self.requests, self.seen = [], set()
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -73,6 +74,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def reply(self, status, body, headers=None):
+        if self.server.observer and "usage" in body:
+            self.server.observer(self.asked, body["usage"])
         self.begin(status, headers=headers)
         self.wfile.write(json.dumps(body).encode())
 
@@ -107,6 +110,7 @@ class Handler(BaseHTTPRequestHandler):
             )
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append((self.path, body))
+        self.asked = body
         prompt = body.get("prompt") or "".join(map(text_of, body["messages"]))
         whole_prompt = str(prompt)
         prompt = prompt if isinstance(prompt, str) else " x" * len(prompt)  # token ids

@@ -1,6 +1,8 @@
 """Real vLLM 0.20.1, with our patches, serves the canary on an emulated gfx942 on this CPU."""
 
+import json
 import os
+import random
 import subprocess
 import sys
 
@@ -51,6 +53,29 @@ def test_a_planted_fault_that_leaves_the_needle_right_makes_the_canary_fail():
     lines = Results(run, "canary").read()["conclusion"]["lines"]
     said = " ".join(line["text"] for line in lines)
     assert "suspect a fused SiLU" in said
+
+
+@pytest.mark.needs("locate")
+@pytest.mark.engine
+@pytest.mark.slow
+def test_locate_names_a_planted_fault_and_no_other_operator(tmp_path):
+    draw = random.Random(1).randrange
+    request = {"prompt": [draw(10, 800) for _ in range(126)], "max_tokens": 3, "ignore_eos": True}
+    files.write_json(tmp_path / "request.json", request)
+    settings = sets("engine.env.REHEARSAL_FAULT=topk_off_by_one", "model.overrides.index_topk=16")
+    done = rehearse("dsw", "--locate", "--replay", tmp_path / "request.json", "--json", *settings)
+    assert done.returncode == 1, done.stdout + done.stderr
+    findings = json.loads(done.stdout)["findings"]
+    assert [(each["operator"], each["layer"], each["condition"]) for each in findings] == [
+        ("indexer_topk", 2, "prefill"),
+        ("indexer_topk", 2, "decode"),
+    ]
+    assert findings[0]["token"] == 7  # the first with two entries, which the fault makes one
+    (record,) = every_run()[0].records.of("locate")
+    observation = record["observation"]
+    assert (observation["tokens"], observation["gaps"]) == (128, [])
+    assert len({each["operator"] for each in observation["readings"]}) == 24
+    assert spawned() == []
 
 
 @pytest.mark.engine

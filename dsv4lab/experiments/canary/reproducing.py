@@ -99,7 +99,7 @@ def _symptom(
     salt = f"-{way}"
     if "distance" in record:
         pool_bytes = stage.profile(record).engine.flags["kv-cache-memory-bytes"]
-        salt += f"-from-{record['distance'] * asking.MARGIN / pool_bytes:.6f}"
+        salt += asking.placing(record["distance"], pool_bytes)
     requests = [
         request_of(item, record["index_topk"], salt) for item in map(_item_of, sent) if item
     ]
@@ -131,8 +131,7 @@ def request_of(item: Needle | Probe, topk: int, salt: str = "") -> Request:
         "max_tokens": len(item.answer),
         "temperature": 0,
         "logprobs": needles.COMPARED,
-        "return_tokens_as_token_ids": True,
-        "add_special_tokens": False,
+        **asking.AS_TOKENS,
         "cache_salt": salt,
     }
     expect: Json = {"ids": item.answer, "prompt_tokens": item.question(topk)["expected_tokens"]}
@@ -152,7 +151,7 @@ def judge_logprobs(asked: list[Asked]) -> Iterator[Wrong]:
             if not expect.get("miscounted"):
                 raise CannotTell(f"{why}. Is the model the canary?")
             yield Wrong(why)
-        ids, top = asking._steps(each.reply.logprobs or {})
+        ids, top = asking.steps_of(each.reply.logprobs or {})
         if not top:
             raise CannotTell("the server gave no logprobs")
         if ids != expect["ids"]:

@@ -13,7 +13,7 @@ from dsv4lab.conclusion import clip
 from dsv4lab.experiments.locate import observations
 from dsv4lab.experiments.locate.observations import Observation
 from dsv4lab.experiments.locate.plans import Round
-from dsv4lab.experiments.locate.records import OBSERVED, Answer, LocateRecord, Way
+from dsv4lab.experiments.locate.records import FOLDER, OBSERVED, Answer, LocateRecord, Way
 from dsv4lab.lab import Lab
 from dsv4lab.server import registry
 
@@ -25,9 +25,11 @@ ANSWER_CHARS = 400
 
 def ask(lab: Lab, round: Round, way: Way) -> LocateRecord:
     bodies = [question.body for question in round.questions]
-    question = {"round": round.name, "way": way, "bodies": files.digest(bodies, round.distance)}
+    question = {"round": round.name, "way": way, "bodies": files.digest(bodies)}
 
     def request(endpoint: Endpoint) -> Json:
+        path = lab.run.path / FOLDER / f"{question['bodies']}.json"
+        files.write_json(path, {"requests": privacy.mask(bodies)})
         # A prompt must not hit blocks that were written while the observer was idle.
         salt = f"{endpoint.start}-{way}-{round.cache}".replace(" ", "-") + _placing(lab, round)
         label = files.digest(question, time.time())
@@ -44,6 +46,7 @@ def ask(lab: Lab, round: Round, way: Way) -> LocateRecord:
         if way == OBSERVED:
             record["observation"] = _observation(lab, endpoint, label, record["computed_tokens"])
         if round.distance:
+            record["placing"] = _placing(lab, round)
             record["is_far"] = _is_far(lab, endpoint, salt, round.distance)
         return record
 
@@ -85,7 +88,9 @@ def _record(round: Round, replies: list[Reply]) -> Json:
     outcome = "wrong" if wrong else "pass" if all(judged) else "done"
     said = [(reply.text, reply.reasoning, _calls(reply)) for reply in replies]
     return replies[shown].record(outcome) | {
-        "request": privacy.mask(round.questions[shown].body),
+        "cache": round.cache,
+        "needs": round.needs,
+        "of_the_canary": round.questions[0].is_the_canarys,
         "answers": answers,
         "replies": files.digest(said),
         "cached_tokens": sum(reply.cached_tokens or 0 for reply in replies),

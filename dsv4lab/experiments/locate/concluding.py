@@ -19,9 +19,8 @@ NOT_A_NUMBER = 1000  # the distance that the observer logs for it
 
 
 def conclude(result: Located) -> Conclusion:
-    """Its facts are the `findings`, the first of which is named, and the `request`."""
+    """Its facts are the `findings`, the first of which is named."""
     guilty = result.guilty
-    wrong = next((record for record in result.records if record["outcome"] == "wrong"), None)
     findings = observations.off(guilty["observation"]) if guilty else []
     faults = list(_faults(result))
     checks = [Check.fact(say("the server"), not faults), *map(_check_of, result.rounds)]
@@ -32,8 +31,7 @@ def conclude(result: Located) -> Conclusion:
     python = engines.find(result.lab.profile.engine)
     if gpu := engines.describe(python).get("emulated") if python else None:
         lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=gpu))
-    shown = guilty or wrong
-    facts = {"findings": findings, "request": shown["request"] if shown else None}
+    facts = {"findings": findings, "served": result.served}
     return Conclusion(lines, checks=checks, headlines=[("Operators", lines[0])], facts=facts)
 
 

@@ -40,6 +40,7 @@ class Asked:
 class Located:
     lab: Lab  # with the profile's own settings
     rounds: list[Asked] = field(default_factory=list)
+    served: Json = field(default_factory=dict)  # the last server's settings, without the observer
     failure: Failure | None = None  # of a server that did not start, or was lost
 
     @property
@@ -93,6 +94,7 @@ def examine(lab: Lab, plans: list[Plan]) -> Located:
 
 
 def _all_is_well_with(plan: Plan, result: Located) -> bool:
+    result.served = plan.lab.backend.differences
     watched = _prepared(_with_the_observer(plan.lab))
     rounds = [Asked(round) for round in plan.rounds(watched)]
     result.rounds += rounds

@@ -15,7 +15,7 @@ from dsv4lab.base.files import Json
 from dsv4lab.conclusion import Sentence, say
 
 OPERATORS: dict[str, dict[str, str]] = files.data_beside(__file__, "operators.yaml")
-LINE = re.compile(rb"dsv4lab observed (\{.*\})")
+LINE = re.compile(rb"dsv4lab observed (.*)\n")
 MOST_GAPS = 20
 
 
@@ -48,7 +48,7 @@ def about(operator: str) -> Sentence:
 
 
 def lines_of(log: bytes, round: str) -> Iterator[Json]:
-    """A line that another process has broken into is left out. Its tokens then count as unseen."""
+    """A line that another process has broken into may have held a finding, so it is a problem."""
     for found in LINE.finditer(log):
         try:
             line = json.loads(found[1])

@@ -70,4 +70,4 @@ def _question(item: Needle | Probe, topk: int) -> Question:
         "logprobs": needles.COMPARED,
     }
     expected = item.task.passkeys[0] if isinstance(item, Needle) else None
-    return Question(body | asking.AS_TOKENS, judge, expected)
+    return Question(body | asking.AS_TOKENS, judge, expected, is_the_canarys=True)

@@ -20,6 +20,7 @@ class Question:
     body: Json  # with no model
     judge: Callable[[Reply], bool | None]  # whether a reply is right. None if nothing shows it
     expected: str | None = None
+    is_the_canarys: bool = False
 
 
 @dataclass(frozen=True)

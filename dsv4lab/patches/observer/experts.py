@@ -9,6 +9,7 @@ from torch.nn import functional
 from .checkpoint import Checkpoint, product, variants_of
 from .step import LIMITS, Step, distance, distance_of_product, length
 
+NEAR_TIE = 0.01  # of the best score. Between two experts that near, the engine may take either
 PART_OF_THE_SUM = 0.1  # the routed experts count as at least this much of their rounded sum
 
 
@@ -77,7 +78,7 @@ class ExpertsPass:
 
         if self.routed is None:
             ids = best.indices[:, :count]
-            is_clear = best.values[:, -2] - best.values[:, -1] > LIMITS["routing"]
+            is_clear = best.values[:, -2] - best.values[:, -1] > NEAR_TIE
             return factor * shares_of(ids), ids, is_clear
 
         # A shared expert that is fused with the others comes in a later column.

@@ -16,7 +16,9 @@ MEMORY_BYTES = 192 << 30  # an MI300X's, from which vLLM takes its default token
 COMPUTE_UNITS = 1  # kernels split their work to fill these, and the interpreter runs it in turn
 DRAFTING_LANES = 2  # of the workspace. DSpark has one of its own
 ONLY_V2 = (0, 34)  # before this release, the first model runner is used. It needs fewer kernels
-COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+COMMUNICATOR = (
+    "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+)
 ATEN = torch.library.Library("aten", "IMPL")
 
 
@@ -79,6 +81,7 @@ def _platform(rocm: Any) -> None:
     platform.dist_backend, platform.simple_compile_backend = "gloo", "eager"
     for name, value in {
         "device_count": 1,
+        "set_device": None,
         "num_compute_units": COMPUTE_UNITS,
         "get_current_memory_usage": 0,
         "is_pin_memory_available": False,

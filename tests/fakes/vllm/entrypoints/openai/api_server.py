@@ -116,6 +116,10 @@ if config.get("expert_dtype"):
 
     pool_bytes, drafting = int(args.kv_cache_memory_bytes or 0), "--speculative-config" in sys.argv
     server.canary = Canary(config, os.environ.get("FAKE_CANARY", ""), pool_bytes, drafting)
+if "FAKE_OBSERVER" in os.environ:
+    from fake_observer import Observer
+
+    server.observer = Observer(os.environ["FAKE_OBSERVER"], server.drafts)
 # In the order of vLLM's own log, where the drafter loads before the model's loading is summed up.
 if "--speculative-config" in sys.argv:
     print("DSpark draft model loaded: 9 params")

@@ -1,0 +1,197 @@
+"""The verdicts of `locate`, on a fake engine. test_rehearsal.py has the observer in real vLLM."""
+
+import ast
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, cli, sets, spawned
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv4lab import profile
+from dsv4lab.client import replay
+from dsv4lab.errors import BadInput
+from dsv4lab.experiments import locate
+from dsv4lab.experiments.locate import examining, observations, plans
+from dsv4lab.report import bug_report
+from dsv4lab.runs import every_run
+
+EAGER = "engine.flags.enforce-eager=true"
+NEAR = "canary.distances=[]"
+PARIS = {"prompt": "The capital of France is", "max_tokens": 4}
+
+
+@pytest.fixture
+def located(lab_for, tmp_path):
+    """The conclusion on the canary's questions, or on `requests`."""
+
+    def run(*settings, observer="", canary="", requests=None):
+        faults = (f"engine.env.FAKE_OBSERVER={observer!r}", f"engine.env.FAKE_CANARY={canary!r}")
+        lab = lab_for("canary.size=tiny", *faults, *settings, stage="locate")
+        if requests:
+            (tmp_path / "requests.jsonl").write_text("\n".join(map(json.dumps, requests)))
+            planned = [plans.of_replay(lab, replay.read(tmp_path / "requests.jsonl"))]
+        else:
+            planned = pytest.importorskip("dsv4lab.experiments.locate.of_canary").plans(lab)
+        lab.results.begin()
+        run.result = examining.examine(lab, planned)
+        assert spawned() == []
+        stored = lab.evidence.settle(locate.conclude(run.result))
+        run.starts = len(lab.run.records.of("launch"))
+        return stored["verdict"], " ".join(line["text"] for line in stored["lines"])
+
+    return run
+
+
+def test_a_sound_server_passes_after_each_condition_was_tried(located):
+    mtp = "engine.flags.speculative-config={method: mtp, num_speculative_tokens: 1}"
+    verdict, said = located(EAGER, mtp)
+    assert (verdict, located.starts) == ("passed", 2), said
+    needs = [asked.round.needs for asked in located.result.rounds]
+    assert needs == [None, "selection", "cache hit", "batch", "drafts", None]
+    assert located.result.records[-1]["is_far"]
+
+
+def test_the_first_operator_is_named_drawn_and_reported(located, tmp_path):
+    verdict, said = located(EAGER, observer="off far", canary="past4")
+    assert verdict == "failed"
+    assert "is attention, the sparse attention: layer 2, in decoding, from token 300" in said
+    assert "blocks beyond 8 GiB" in said and "Also off, later: experts" in said
+    assert "Not judged" not in said
+    assert list(locate.table(located.result).layers_off) == ["", "2", "3"]
+    assert len(locate.exhibits.by_layer(located.result).axes) == 3
+
+    bug_report.write(every_run()[0], tmp_path / "report")
+    issue = (tmp_path / "report" / "issue.md").read_text()
+    assert "attention, layer 2, decode: distance 0.5 (limit 0.03), from position 300" in issue
+    assert "SERVER_LOG" in issue and "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS" not in issue
+
+
+@pytest.mark.parametrize(
+    ("settings", "fault", "expected"),
+    [
+        ((EAGER,), "always", "No operator is beyond its limit"),
+        ((EAGER,), "unobserved", "goes away under observation, which waits"),
+        ((), "graphs", "goes away under observation, and also with enforce-eager"),
+    ],
+)
+def test_a_wrong_answer_with_no_guilty_operator_fails(located, settings, fault, expected):
+    verdict, said = located(NEAR, *settings, canary=fault)
+    assert verdict == "failed" and expected in said
+
+
+@pytest.mark.parametrize(
+    ("observer", "canary", "expected"),
+    [
+        ("gap", "", "In layer 1, the routed experts could not be compared"),
+        ("stops", "", "OutOfMemoryError"),
+        ("serial", "", "several prompts at once. The condition"),
+        ("", "uncached", "a needle from the prefix cache. The condition"),
+    ],
+)
+def test_what_was_not_examined_does_not_pass(located, observer, canary, expected):
+    verdict, said = located(EAGER, NEAR, observer=observer, canary=canary)
+    assert verdict == "not judged" and expected in said, said
+
+
+def test_an_observer_that_sees_nothing_does_not_pass(located, monkeypatch):
+    monkeypatch.setattr("dsv4lab.experiments.locate.asking.LOG_DELAY_S", 0)
+    verdict, said = located(EAGER, observer="blind", requests=[PARIS])
+    assert verdict == "not judged" and "The observer saw 0 of" in said
+
+
+def test_a_server_that_does_not_start_is_a_failure_with_its_cause(located):
+    verdict, said = located("engine.env.FAKE_FAULT=exit", requests=[PARIS])
+    assert verdict == "failed" and "kv_budget" in said
+
+
+def test_a_wrong_replay_gives_a_script_that_shows_it(located, serve, tmp_path):
+    verdict, _ = located(EAGER, observer="off", requests=[PARIS | {"expected": "Lutetia"}])
+    assert verdict == "failed"
+    bug_report.write(every_run()[0], tmp_path / "report")
+    script = [sys.executable, tmp_path / "report" / "repro.py"]
+    for answer, status in (("Paris", 1), ("Lutetia", 0)):
+        url = serve(answer=lambda prompt, answer=answer: answer).url
+        assert subprocess.run([*script, url], capture_output=True).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("mini",), "has none"),
+        (("dsw", "--needle", "8K", "--replay", "x"), "not both"),
+        (("dsw", *sets("engine.flags.pipeline-parallel-size=2")), "pipeline-parallel-size"),
+    ],
+)
+def test_a_mistake_is_named_before_a_run_is_made(arguments, message):
+    done = cli("locate", *arguments)
+    assert done.returncode == 2 and message in done.stderr and every_run() == []
+
+
+def test_an_engine_that_cannot_take_the_observer_is_refused(toy):
+    with pytest.raises(BadInput, match="cannot go into this vLLM"):
+        examining.require_observable(profile.load(toy))
+
+
+READINGS = st.lists(
+    st.builds(
+        dict,
+        operator=st.sampled_from(["norm", "experts"]),
+        layer=st.integers(0, 1),
+        token=st.none() | st.integers(0, 9),
+        distance=st.floats(0, 9),
+    ),
+    min_size=1,
+)
+
+
+@given(READINGS)
+def test_steps_are_merged_and_the_earliest_fault_comes_first(drawn):
+    logged = [
+        each
+        | {"condition": "decode", "tokens": 2, "off": int(each["token"] is not None), "limit": 1}
+        for each in drawn
+    ]
+    lines = [json.dumps({"round": "a", "readings": [each]}) for each in logged]
+    lines.append(json.dumps({"round": "b", "gap": ["norm", 0]}))
+    log = "".join(f"(Worker pid=1) dsv4lab observed {line}\n" for line in lines).encode()
+    observation = observations.gathered(observations.lines_of(log, "a"), ranks=1)
+    readings = observation["readings"]
+    assert sum(each["tokens"] for each in readings) == 2 * len(logged) and not observation["gaps"]
+    assert max(each["distance"] for each in readings) == max(each["distance"] for each in logged)
+    off = [(each["operator"], each["layer"]) for each in logged if each["off"]]
+    assert [(r["operator"], r["layer"]) for r in observations.off(observation)] == [
+        *dict.fromkeys(off)
+    ]
+
+
+def test_a_silent_rank_or_a_damaged_line_is_noticed():
+    step = {"round": "a", "rank": 0, "tokens": 5, "requests": 1, "drafts": 0}
+    log = f"dsv4lab observed {json.dumps(step)}\n".encode()
+    assert observations.gathered(observations.lines_of(log, "a"), ranks=1)["tokens"] == 5
+    assert observations.gathered(observations.lines_of(log, "a"), ranks=2)["tokens"] == 0
+    for damaged in (b'{"round":"a","readINFO: {x}', b'{"round":"a","readINFO: x'):
+        lines = observations.lines_of(log + b"dsv4lab observed " + damaged + b"\n", "a")
+        assert "damaged" in observations.gathered(lines, ranks=1)["problem"]
+
+
+def test_each_operator_of_the_observer_has_its_words_and_its_row_in_the_manual():
+    tree = ast.parse((ROOT / "dsv4lab/patches/observer/step.py").read_text())
+    (limits,) = [node.value for node in tree.body if ast.unparse(node).startswith("LIMITS")]
+    assert [key.value for key in limits.keys] == list(observations.OPERATORS)
+    manual = (ROOT / "docs" / "locate.md").read_text()
+    assert [name for name in observations.OPERATORS if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.slow
+def test_the_references_notice_what_no_planted_fault_reaches(tmp_path):
+    from harness import outcomes
+
+    from dsv4lab.server.weights import canary
+
+    canary.write("canary-tiny", tmp_path)
+    variables = {"CHECKPOINT": str(tmp_path), "PATCHES": str(ROOT / "dsv4lab" / "patches")}
+    found = outcomes("observed_parts", tmp_path, **variables)
+    assert found and not any(found.values()), found
