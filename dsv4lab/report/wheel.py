@@ -12,7 +12,7 @@ from dsv4lab.base.publishing import Scrubber
 from dsv4lab.report import published
 
 # A checkout's notebooks/ may also hold the user's own, which are not ours to pass on.
-OF_NO_STAGE = ("00_start_here", "gather_runs", "template")
+OF_NO_STAGE = ("00_start_here", "find_the_cause", "gather_runs", "template")
 
 
 def write(folder: Path) -> Path:

@@ -188,6 +188,21 @@ def test_several_papermill_runs_are_gathered(toy, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("bisect", "locate")
+@pytest.mark.slow
+def test_one_notebook_goes_from_a_wrong_server_to_a_bug_report(toy, tmp_path):
+    changes = {"engine.flags.seed": 7, "model.overrides.index_topk": 8}
+    parameters = {"good": str(toy), "changes": changes}
+    out = tmp_path / "out.ipynb"
+    pm.execute_notebook(NOTEBOOKS / "find_the_cause.ipynb", out, parameters, progress_bar=False)
+    assert "The observer cannot go into this vLLM" in out.read_text()
+    (bisected, tried) = every_run()
+    assert list(bisected.read()["stages"]) == ["bisect"]
+    assert tried.read()["stages"]["try_fix"]["status"] == "passed"
+    assert "index_topk" in (tmp_path / "outputs/cause/report/issue.md").read_text()
+    assert (tmp_path / "outputs/cause/stack/start.sh").is_file()
+
+
 def test_a_value_that_cannot_be_measured_stops_the_gathering(toy, tmp_path):
     parameters = {"profile": str(toy), "key": "needle.sede", "values": [1]}
     with pytest.raises(pm.PapermillExecutionError, match="sede"):
