@@ -78,10 +78,12 @@ def test_a_missed_needle_from_the_command_to_the_exit_status(serve, tmp_path):
     assert cli("needle", "--url", faulty.url, "--lengths", "512,1K,2K").returncode == 1
     folder = tmp_path / "report"
     code, answer = cli_json("bug-report", every_run()[0].name, "--out", folder)
-    assert (code, answer["files"]) == (0, [str(folder / "issue.md"), str(folder / "repro.py")])
+    names = ["issue.md", "repro.py", "request.json"]
+    assert (code, answer["files"]) == (0, [str(folder / name) for name in names])
+    assert files.read_json(folder / "request.json") in [body for _, body in faulty.requests]
     page = (folder / "issue.md").read_text()
     first = next(r for r in every_run()[0].records.of("needle") if r["outcome"] == "wrong")
-    assert page.startswith("# [Bug]: fake: wrong retrieval at 1K tokens of prompt\n")
+    assert page.startswith("# [Bug]: fake: wrong retrieval with a prompt of 1K tokens\n")
     assert f"holds {first['key']}." in page and repr(first["answer"]) in page
     assert "Wrong: 0 of 3 at 512, 3 of 3 at 1K, 3 of 3 at 2K." in page
     assert "TODO" in page and "were not recorded" in page and faulty.url not in page
@@ -130,7 +132,7 @@ def test_a_fault_that_shows_one_time_in_three_and_one_of_the_cache(serve, report
 def test_a_lost_request_and_a_level_of_load(serve, report):
     crashing = serve(FakeModel, when(lambda asked: asked.tokens > 700, http_500))
     folder, page = report(needles_of(lab_on(crashing, NEEDLES)))
-    assert "the request fails at 1K" in page and "HTTP 500" in page
+    assert "the request fails with a prompt of 1K" in page and "HTTP 500" in page
     assert (status(folder, crashing.url), status(folder, serve(FakeModel).url)) == (THERE, GONE)
     assert status(folder, f"http://127.0.0.1:{spare_port()}") == CANNOT_TELL
 
@@ -168,14 +170,21 @@ def test_the_gates_and_a_question_of_ones_own(serve, report):
 @pytest.mark.parametrize("name", FAULTY if EVERY_FAULT else SOME_FAULTS)
 def test_a_finding_of_the_audit(name, serve, report):
     from dsv4lab.experiments import audit
+    from dsv4lab.experiments.audit import replay
 
     lab = lab_on(serve(FAULTY[name].make), AUDIT, stage="audit")
     with lab.run.editing() as info:
         info["seed"] = 0
     folder, page = report(fails(lab, lambda lab: audit.conclude(audit.examine(lab))))
     assert "dsv4lab audit" not in page and "Try " not in page
+    assert ", " in page.partition("\n")[0]  # the title has the condition
     assert status(folder, serve(FAULTY[name].make).url) == THERE
     assert status(folder, serve(FakeModel).url) == GONE
+    if name == SOME_FAULTS[0]:
+        (stored,) = lab.run.path.glob("audit/cache-*.json")
+        again = lab_on(serve(FAULTY[name].make), stage="audit")
+        folder, _ = report(fails(again, lambda lab: replay.run(lab, replay.load(stored))))
+        assert status(folder, serve(FAULTY[name].make).url) == THERE
 
 
 @pytest.mark.needs("tool_calls")
@@ -249,7 +258,12 @@ def test_a_launch_that_failed_with_a_diff_on_an_emulated_gpu(
     patching.forget()
 
     assert page.startswith("# [Bug]: weights on ROCm: the server does not come up (AssertionError)")
-    for words in ("patched,** with mine.diff", "(gfx942) was emulated", "is a stand-in", "0.32.0"):
+    for words in (
+        "patched,** with mine.diff",
+        "(gfx942) was emulated",
+        "a small stand-in",
+        "0.32.0",
+    ):
         assert words in page
     assert "VLLM_ROCM_USE_AITER=1" in page and """--hf-overrides '{"index_topk": 1024}'""" in page
     assert "Traceback (most recent call last)" in page and "AssertionError: too wide" in page
@@ -261,7 +275,11 @@ def test_a_launch_that_failed_with_a_diff_on_an_emulated_gpu(
     assert status(folder, serve().url) == GONE
 
     report(needles_of(lab_on(serve(FakeModel, loop), NEEDLES)))
-    assert sorted(path.name for path in folder.iterdir()) == ["issue.md", "repro.py"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "issue.md",
+        "repro.py",
+        "request.json",
+    ]
 
 
 def test_what_a_model_or_a_user_wrote_stays_text_and_has_no_secret(
@@ -362,7 +380,9 @@ def test_a_bisection_to_a_diff_by_a_replay_and_one_to_a_failed_launch(
     wrong = serve(answer=lambda _: "Lyon")
     assert (status(folder, wrong.url), status(folder, serve().url)) == (THERE, GONE)
 
-    _, page = report(bisected({"engine.env.FAKE_FAULT": "exit"}, judge="needle"))
+    written = bug_report.write(bisected({"engine.env.FAKE_FAULT": "exit"}), folder)
+    assert "The cause is kv_budget, which may be no bug" in written.warnings[0]
+    page = written.files[0].read_text()
     assert "the server does not come up (ValueError), with FAKE_FAULT" in page
 
 

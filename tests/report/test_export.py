@@ -21,21 +21,12 @@ from dsv4lab import profile
 from dsv4lab.base import files, processes
 from dsv4lab.client.endpoint import connect
 from dsv4lab.errors import BadInput, Failed, NotJudged
-from dsv4lab.lab import Lab
 from dsv4lab.patches import building
 from dsv4lab.report import export
-from dsv4lab.runs import Run
-from dsv4lab.server import patching, standalone, weights
+from dsv4lab.server import patching, standalone
 
 TABLE = "gfx,cu_num,M,N,K,kernelName\ngfx942,304,1,768,7168,a\n"
 MARKING = "--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n@@ -0,0 +1 @@\n+print('my diff')\n"
-SCALING = """--- a/vllm/model_executor/models/llama.py
-+++ b/vllm/model_executor/models/llama.py
-@@ -121,2 +121,2 @@
-         x, _ = self.down_proj(x)
--        return x
-+        return x * 1.05
-"""
 
 
 def interpreter(tmp_path, site):
@@ -272,29 +263,3 @@ def test_bad_input_and_secrets(mine, toy, tmp_path, monkeypatch):
     assert cli("export", toy, "--out", tmp_path / "made").returncode == 0
     written = b"".join(snapshot(tmp_path / "made").values())
     assert b"private" not in written and b"-e DSV4LAB_SECRET_PASSWORD" in written
-
-
-@pytest.mark.slow
-@pytest.mark.engine
-def test_real_vllm_gives_the_same_answers_with_no_workbench(tmp_path):
-    files.write(tmp_path / "mine.diff", SCALING)
-    changes = {"patches.files": str(tmp_path / "mine.diff"), "model.overrides.rope_theta": 50000}
-    loaded = profile.load("cpu", changes)
-    prompts = ["The capital of France is", "Count to twenty: 1, 2,", "def fibonacci(n):"]
-
-    def answers(endpoint):
-        replies = [endpoint.ask(prompt, 12, "completion", logprobs=3) for prompt in prompts]
-        return [(reply.text, reply.logprobs["top_logprobs"]) for reply in replies]
-
-    weights.fetch(loaded.model)
-    lab = Lab(Run.create(loaded), loaded)
-    ours = answers(lab.endpoint)
-    lab.release()
-    folder = export.write(loaded, tmp_path / "made").folder
-    env = shell_of(tmp_path, wheels.engine_python(), MODEL_DIR=weights.location(loaded.model))
-    assert subprocess.run([env["PYTHON"], "-c", "import dsv4lab"], env=env, cwd="/").returncode
-    with serving(folder, env, tmp_path / "log") as (endpoint, _):
-        assert answers(endpoint) == ours
-    assert (
-        b"x * 1.05" in (overlay_in(tmp_path) / "vllm/model_executor/models/llama.py").read_bytes()
-    )

@@ -26,6 +26,7 @@ MOST_TEXTS = 8  # short ones, in search of a single impossible token
 REPLAY_TRIES = 16
 FEWEST_DRAFTS = 32
 LOWEST_ACCEPTANCE = 0.1
+TO_TRY = say("Try --enforce-eager, then no --speculative-config.")
 NO_LOGPROBS = say("The server gives no logprobs for a completion.")
 
 
@@ -108,8 +109,7 @@ def _report(
     }
     rounds = [[Request(path="/v1/completions", body=body)] * text.streams]
     condition = Condition(Fault.DECODING, when)
-    to_try = say("Try --enforce-eager, then no --speculative-config.")
-    audit.card.fail(AuditFinding("decode", condition, evidence, to_try, rounds, tries))
+    audit.card.fail(AuditFinding("decode", condition, evidence, TO_TRY, rounds, tries))
 
 
 def read_counters(lab: Lab, when: str) -> Counters:

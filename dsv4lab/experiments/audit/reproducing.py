@@ -10,7 +10,7 @@ from dsv4lab.base.files import Json
 from dsv4lab.client import form, logprobs
 from dsv4lab.client.reply import flaw_in_arguments, server_fault
 from dsv4lab.experiments import stats
-from dsv4lab.experiments.audit import cache_use, replay, requests
+from dsv4lab.experiments.audit import cache_use, decoding, replay, requests
 from dsv4lab.experiments.audit.continuation import DISAGREEING_SHARE, FEWEST_STEPS, is_impossible
 from dsv4lab.experiments.audit.judging import evidence, is_wrong
 from dsv4lab.experiments.audit.requests import LONGEST_BARE_ANSWER, SHORT_ANSWER_TOKENS, json_object
@@ -19,6 +19,7 @@ from dsv4lab.report.bug_report import symptom
 from dsv4lab.report.bug_report.runner import Asked, CannotTell, Wrong
 from dsv4lab.report.bug_report.symptom import FEWEST_TRIES, FailedStage, Symptom
 
+EVIDENCE = re.compile(r", (?:the (?:reply|request|key|tokens|logprobs) |step \d)")  # how it starts
 MOST_PREFILLS = 512  # of one decoded text
 
 
@@ -83,7 +84,7 @@ def _symptom(stage: FailedStage, stored: replay.Replay, record: Any) -> Symptom:
     if record["kind"] == "audit" or server_fault(record):
         kind = symptom.what_is_wrong(record, kind)
     return Symptom(
-        f"{kind} ({condition[:1].lower()}{condition[1:]})" if condition else kind,
+        f"{kind}, {condition[:1].lower()}{condition[1:]}" if condition else kind,
         expected=expected,
         got=what,
         record=record,
@@ -96,12 +97,12 @@ def _symptom(stage: FailedStage, stored: replay.Replay, record: Any) -> Symptom:
 
 
 def _parts(stored: replay.Replay, record: Any) -> tuple[str, str]:
-    """A finding's condition, if that can be told apart, and the finding without its advice."""
-    shown = evidence(record) if record["kind"] == "audit" else None
-    if shown and shown in stored.finding:
-        condition, has_one, _ = stored.finding.partition(f", {shown}")
-        return (condition, f"{condition}, {shown}.") if has_one else ("", shown)
-    return "", re.sub(r"\. Try --enforce-eager.*", ".", stored.finding)
+    """A finding's condition in brief, if that can be told apart, and what it found."""
+    found = stored.finding.removesuffix(f" {decoding.TO_TRY}")
+    if record["kind"] == "audit" and evidence(record) in found:
+        found = found[: found.index(evidence(record))] + f"{evidence(record)}."
+    condition, *rest = EVIDENCE.split(found, maxsplit=1)
+    return re.sub(r" \(.*\)", "", condition) if rest else "", found
 
 
 def _how_it_is_sent(stored: replay.Replay, tries: int) -> str:

@@ -42,7 +42,7 @@ def _symptom(stage: FailedStage, record: Any, prompt: str) -> Symptom:
     request = Request(stage.body(record, prompt, record["style"]), expect)
     is_cached = record["cache"] != "cold"
     length = tokens_label(record["target_tokens"])
-    title = f"{what_is_wrong(record, 'wrong retrieval')} at {length} tokens of prompt"
+    title = f"{what_is_wrong(record, 'wrong retrieval')} with a prompt of {length} tokens"
     tokens = record["prompt_tokens"] or record["target_tokens"]
     asked = (
         f"The prompt has {tokens:,} tokens, with a passkey at depth {record['depth']:.0%}, "

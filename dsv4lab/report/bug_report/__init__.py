@@ -33,8 +33,9 @@ from dsv4lab.server import provenance
 
 ISSUE = "issue.md"
 SCRIPT = "repro.py"
-ATTACHMENTS = (SCRIPT, issue.PATCH, "server.log", "collect_env.txt")
+ATTACHMENTS = (SCRIPT, issue.REQUEST, issue.PATCH, "server.log", "collect_env.txt")
 NO_SCRIPT = "The run keeps no request that shows this fault, so there is no repro.py. Add your own."
+KNOWN_FAILURE = "The cause is {kind}, which may be no bug. Try this before you post: {fix}"
 Named = Run | str | Path
 
 
@@ -48,6 +49,9 @@ def write(runs: Named | Sequence[Named], out: str | Path, stage: str | None = No
     setting = Setting(chosen.run, profiles.change(chosen.run.profile, settings), symptom.record)
     causes = [cause for each in failed for cause in _causes(each, chosen.run)]
     warnings = [*(cause.warning for cause in causes if cause.warning), *_left_out(failed, chosen)]
+
+    if setting.failure and setting.failure["diagnosis"]["kind"] != "unknown":
+        warnings.append(KNOWN_FAILURE.format_map(setting.failure["diagnosis"]))
 
     out = files.expand(out).absolute()
     scrub = _scrubber(chosen.run, setting)
@@ -177,6 +181,9 @@ def _write_script(symptom: Symptom, setting: Setting, scrub: Scrubber, draft: Pa
     plan = script.plan_of(symptom, setting.served_name, setting.profile.requests.timeout_s)
     scrubbed = scrub.data(plan)
     files.write(draft / SCRIPT, script.text(scrubbed, symptom.judge))
+    body = issue.single_request(symptom, setting.served_name)
+    if body and issue.is_long(body):
+        files.write_json(draft / issue.REQUEST, scrub.data(body))
     if scrubbed["requests"] == plan["requests"]:
         return []
     return [

@@ -46,16 +46,15 @@ def _no_start(failure: Any) -> Symptom:
     if error_class := ERROR_CLASS.match(diagnosis["exception"]):
         title += f" ({error_class[0]})"
     body = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
-    evidence = [diagnosis["exception"]] if diagnosis["exception"] else diagnosis["evidence"][-3:]
     return Symptom(
         title,
         expected="The server starts, and generates a token.",
-        got="\n".join([failure["what"], *evidence]),
+        got=failure["what"],
         record=failure,
         rounds=[[Request(body, {})]],
         judge=judge_any_token,
         tries=1,
-        script_note="Here, a server that does not answer counts as the fault.",
+        script_note="No answer counts as the fault. `--wait SECONDS` waits for the start.",
         options={"fault": NO_START},
     )
 

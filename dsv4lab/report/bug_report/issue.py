@@ -15,12 +15,12 @@ from dsv4lab.base.files import Json
 from dsv4lab.base.publishing import Scrubber
 from dsv4lab.client.endpoint import PATHS
 from dsv4lab.report.article.escaping import escaped, fenced
-from dsv4lab.report.bug_report.general import NO_START
 from dsv4lab.report.bug_report.setting import Setting
 from dsv4lab.report.bug_report.symptom import Cause, Symptom
 from dsv4lab.server import engines
 
 PATCH = "vllm.patch"
+REQUEST = "request.json"
 LONGEST_INLINE_REQUEST = 700  # characters
 MOST_NAMES = 8  # of patches
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -34,7 +34,6 @@ def text(
     versions = setting.versions()
     width = max(map(len, versions), default=0)
     blind = symptom.options.get("blind")
-    is_of_a_start = symptom.options.get("fault") == NO_START
     values = {
         "title": title(symptom, setting, causes),
         "versions": "\n".join(f"{label:{width}}  {value}" for label, value in versions.items()),
@@ -45,9 +44,8 @@ def text(
             filter(None, [_as_a_sentence(symptom.title), symptom.asked, *symptom.seen])
         ),
         "launch_note": _launch_note(setting),
-        "script_line": "python repro.py http://127.0.0.1:8000" + " --wait 600" * is_of_a_start,
         "script_note": symptom.script_note,
-        "curl": None if is_of_a_start else _curl(symptom, setting.served_name),
+        "curl": _curl(symptom, setting.served_name),
         "expected": symptom.expected,
         "got": symptom.got,
         "causes": [vars(cause) for cause in causes],
@@ -109,10 +107,7 @@ def caveats(setting: Setting) -> Iterator[str]:
             "checkpoint format. Its right logprobs come from transformers in float32."
         )
     elif setting.is_stand_in:
-        yield (
-            f"**The model is a stand-in,** {_in_a_line(setting.model)}. So small a model can be "
-            "wrong on a sound server."
-        )
+        yield f"**The model is a small stand-in** for DeepSeek-V4: {_in_a_line(setting.model)}."
     for defect in setting.run.read().get("defects", ()):
         yield f"dsv4lab had warned of this server: {_in_a_line(defect['text'])}"
 
@@ -136,16 +131,21 @@ def _as_a_sentence(words: str) -> str:
     return f"{words[:1].upper()}{words[1:]}."
 
 
-def _curl(symptom: Symptom, model: str) -> str | None:
-    """A short request that is sent alone is shown in full."""
-    if [len(requests) for requests in symptom.rounds] != [1]:
+def single_request(symptom: Symptom, model: str) -> Json | None:
+    """The body of a request that shows the fault by itself, and so can be sent by hand."""
+    is_alone = [len(requests) for requests in symptom.rounds] == [1]
+    if not is_alone or symptom.options.keys() & {"fault", "filling_tries", "blind"}:
         return None
-    body: Json = {"model": model} | symptom.rounds[0][0].body
-    data = json.dumps(body, ensure_ascii=False)
-    if len(data) > LONGEST_INLINE_REQUEST:
+    return {"model": model} | symptom.rounds[0][0].body
+
+
+def is_long(body: Json) -> bool:
+    return len(json.dumps(body, ensure_ascii=False)) > LONGEST_INLINE_REQUEST
+
+
+def _curl(symptom: Symptom, model: str) -> str | None:
+    if not (body := single_request(symptom, model)):
         return None
     path = PATHS["chat" if "messages" in body else "completion"]
-    return (
-        f"curl http://127.0.0.1:8000{path} -H 'Content-Type: application/json' \\\n"
-        f"  -d {shlex.quote(data)}"
-    )
+    data = f"@{REQUEST}" if is_long(body) else shlex.quote(json.dumps(body, ensure_ascii=False))
+    return f"curl http://127.0.0.1:8000{path} -H 'Content-Type: application/json' \\\n  -d {data}"

@@ -5,10 +5,11 @@ standard library, and such functions of the workbench as do the same. It must ru
 """
 
 import argparse
-import http.client
 import json
 import os
 import re
+import socket
+import ssl
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -56,9 +58,7 @@ class Server:
 
     def call(self, path: str, body: Json | None = None) -> str:
         address = urlsplit(self.url)
-        kind = (
-            http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
-        )
+        kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
         connection = kind(address.netloc, timeout=self.timeout_s if body else 30)
         headers = {"Content-Type": "application/json"}
         if secret := os.environ.get("VLLM_API_KEY"):
@@ -68,7 +68,9 @@ class Server:
             connection.request("POST" if body else "GET", address.path + path, data, headers)
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
-        except (OSError, http.client.HTTPException) as error:
+        except (socket.gaierror, ssl.SSLError) as error:
+            raise CannotTell(f"{self.url} cannot be reached: {error}") from None
+        except (OSError, HTTPException) as error:
             raise Lost(f"no answer from {path}: {error!r}") from None
         finally:
             connection.close()
@@ -194,18 +196,24 @@ def choose_model(server: Server, wanted: str, wait_s: float) -> str:
 def examine(server: Server, plan: Json, judge: Judge) -> str | None:
     """What shows that the fault is still there. None if it is gone."""
     misses = []
+    doubt = plan.get("blind")
     for number in range(plan["tries"]):
         asked = one_try(server, plan)
-        for wrong in judge(asked):
-            if wrong.is_certain:
-                return wrong.why
-            if number >= plan.get("filling_tries", 0):
-                misses.append(wrong.why)
+        try:
+            for wrong in judge(asked):
+                if wrong.is_certain:
+                    return wrong.why
+                if number >= plan.get("filling_tries", 0):
+                    misses.append(wrong.why)
+            require_conditions(asked, plan)
+        except CannotTell as error:  # a later try may still show the fault
+            doubt = str(error)
         if len(misses) > plan.get("excused_misses", 0):
             return misses[-1]
-        require_conditions(asked, plan)
-    if plan.get("blind"):
-        raise CannotTell(plan["blind"])
+    if doubt:
+        raise CannotTell(doubt)
+    if misses:
+        print(f"Slips that a sound server has too: {len(misses)}. The last: {misses[-1]}")
     return None
 
 
@@ -238,5 +246,5 @@ def main(plan: Json, judge: Judge) -> int:
     if wrong:
         print(f"The fault is there: {wrong}")
         return STILL_THERE
-    print(f"The fault did not show, in {plan['tries'] * sum(map(len, plan['rounds']))} requests.")
+    print(f"The fault did not show. Requests: {plan['tries'] * sum(map(len, plan['rounds']))}.")
     return GONE

@@ -11,7 +11,6 @@ An experiment makes these in its reproducing.py, from the records of a failed st
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +27,7 @@ from dsv4lab.lab.request_checks import is_wrong
 from dsv4lab.profile import Profile
 from dsv4lab.report.bug_report.runner import Judge
 from dsv4lab.runs import Run
+from dsv4lab.runs.records import UNJUDGED
 from dsv4lab.runs.results import Results
 
 MISS = 0.01  # the chance that a script overlooks a fault which shows as often as it did
@@ -141,7 +141,7 @@ def what_is_wrong(record: Any, otherwise: str) -> str:
     if server_fault(record):
         return "the request fails"
     if flaw := record.get("flaw"):
-        return f"the reply has {flaw}"
+        return f"a garbled reply ({flaw})"
     return otherwise
 
 
@@ -157,12 +157,13 @@ def tries_at(wrong: int, asked: int) -> int:
 
 def tally(records: Iterable[Any], label: Callable[[Any], str]) -> str:
     """Such as "Wrong: 0 of 3 at 2K, 3 of 3 at 8K." Each `label` goes after its count."""
-    asked: Counter[str] = Counter()
-    wrong: Counter[str] = Counter()
+    groups: dict[str, list[Any]] = {}
     for record in records:
-        if record["outcome"] in ("pass", "done") or went_wrong(record):
-            asked[label(record)] += 1
-            wrong[label(record)] += went_wrong(record)
-    return (
-        f"Wrong: {', '.join(f'{wrong[name]} of {asked[name]} {name}'.strip() for name in asked)}."
-    )
+        groups.setdefault(label(record), []).append(record)
+    counts = []
+    for name, group in groups.items():
+        wrong = sum(map(went_wrong, group))
+        count = f"{wrong} of {len(group)} {name}".strip()
+        unjudged = sum(each["outcome"] in UNJUDGED and not went_wrong(each) for each in group)
+        counts.append(f"{count} ({unjudged} not judged)" if unjudged else count)
+    return f"Wrong: {', '.join(counts)}."
