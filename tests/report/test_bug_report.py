@@ -31,10 +31,7 @@ GONE, THERE, CANNOT_TELL = 0, 1, 3
 NEEDLES = "needle={lengths: [512, 1K], depths: [0], seed: 1}"
 AUDIT = "audit={lengths: [1K, 3000], streams: 8, samples: 32, output_tokens: 900}"
 # One for each way in which the audit's requests are sent and judged.
-SOME_FAULTS = (
-    *("cache, a wrong key", "streams, neighbours_key", "decode", "sampling, stray"),
-    *("doubled JSON", "calls lost when streamed", "cache used far"),
-)
+SOME_FAULTS = ("cache, a wrong key", "decode", "doubled JSON", "cache used far", "sampling, stray")
 EVERY_FAULT = bool(os.environ.get("DSV4LAB_TEST_EVERY_FAULT"))
 
 
@@ -129,6 +126,7 @@ def test_a_fault_that_shows_one_time_in_three_and_one_of_the_cache(serve, report
     assert status(folder, serve(FakeModel, caches=False).url) == CANNOT_TELL
 
 
+@pytest.mark.slow
 def test_a_lost_request_and_a_level_of_load(serve, report):
     crashing = serve(FakeModel, when(lambda asked: asked.tokens > 700, http_500))
     folder, page = report(needles_of(lab_on(crashing, NEEDLES)))

@@ -176,7 +176,8 @@ def dsw_on(version):
     return [f"patches.vllm_dir={wheels.vllm(version)}", "patches.gpu=gfx942"]
 
 
-@pytest.mark.parametrize("version", ["0.20.1", pytest.param("0.36.0", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("version", ["0.20.1", "0.36.0"])
+@pytest.mark.slow
 def test_dsw_gives_the_overlays_very_bytes(version, tmp_path):
     status, answer = cli_json("export", "dsw", "--out", tmp_path / "made", *sets(*dsw_on(version)))
     names = [Path(path).name for path in answer["files"]]

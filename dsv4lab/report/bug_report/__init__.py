@@ -104,20 +104,20 @@ def _records(run: Run, stage: str) -> list[Any]:
 
 
 def _first_symptom(failed: list[FailedStage], name: str | None) -> tuple[FailedStage, Symptom]:
-    """The first that a script can show. One that it may not see comes second, and then any."""
+    """The first that a script can show. Or else the first that it cannot, or the conclusion."""
     stages = [each for each in failed if name in (None, each.name)]
     if not stages:
         raise BadInput(
             f"The stage {name} did not fail. These did: {', '.join(each.name for each in failed)}."
         )
-    blind = None
+    unshown = None
     for stage in stages:
         for find in [*_hooks("symptoms"), general.symptoms]:
             for symptom in find(stage):
-                if not symptom.options.get("blind"):
+                if symptom.judge and not symptom.options.get("blind"):
                     return stage, symptom
-                blind = blind or (stage, symptom)
-    return blind or _in_words(stages)
+                unshown = unshown or (stage, symptom)
+    return unshown or _in_words(stages)
 
 
 def _in_words(stages: list[FailedStage]) -> tuple[FailedStage, Symptom]:
