@@ -34,6 +34,7 @@ class World:
     per_answer: float = 1  # how often it shows, in a start that has it
     per_start: float = 1  # how often a start has it
     needs: int = 0  # so many changes each cannot start without another one
+    cured: bool = False  # another change gives the fault too, unless a third one is there
     stray: float = 0  # how often a sound server gives a wrong answer
 
 
@@ -50,6 +51,7 @@ WORLDS = {
     "one, and 3 changes need another to start": World(needs=3),
     "a pair, and 3 changes need another to start": World((2,), needs=3),
     "one, in one answer of three, and 3 need another": World(per_answer=1 / 3, needs=3),
+    "one, and another change whose cure BAD has too": World(cured=True),
     "one, and sound servers miss 1 answer in 50": World(stray=0.02),
     "one, in one answer of three, and 1 in 50 is missed": World(per_answer=1 / 3, stray=0.02),
     "none: every server misses one answer in three": World((), stray=1 / 3),
@@ -79,9 +81,11 @@ def simulate(world: World, seed: int) -> Trial:
     unused = iter(guilty)
     causes = [{next(unused) for _ in range(size)} for size in world.causes]
     needs = [rng.sample(range(CHANGES), 2) for _ in range(world.needs)]
+    harmful, cure = rng.sample(sorted(set(range(CHANGES)) - set(guilty)), 2)
 
     def has_the_fault(mixture: Mixture) -> bool:
-        return any(cause <= mixture for cause in causes)
+        lacks_the_cure = world.cured and harmful in mixture and cure not in mixture
+        return lacks_the_cure or any(cause <= mixture for cause in causes)
 
     def start_server(mixture: Mixture, enough: Enough) -> list[Outcome]:
         if any(change in mixture and needed not in mixture for change, needed in needs):

@@ -11,7 +11,7 @@ from dsv4lab.conclusion import Badge, Conclusion, Sentence, clip, say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments.bisect import storing
 from dsv4lab.experiments.bisect.changes import Changes
-from dsv4lab.experiments.bisect.evidence import RIGHT, WRONG, Evidence, Mixture
+from dsv4lab.experiments.bisect.evidence import RIGHT, UNJUDGED, WRONG, Evidence, Mixture, Outcome
 from dsv4lab.experiments.bisect.narrowing import GOOD, Cause, Ending, Result
 from dsv4lab.experiments.bisect.starting import LAUNCH, Starter
 from dsv4lab.runs.results import Results
@@ -24,6 +24,7 @@ def of_a_search(
     results: Results, starter: Starter, evidence: Evidence, result: Result
 ) -> Conclusion:
     changes = starter.changes
+    with_it, without = _with_and_without(evidence, result.causes)
     facts: Json = {
         "guilty": changes.keys(result.guilty),
         "changes": [changes[number].shown() for number in result.guilty],
@@ -32,7 +33,7 @@ def of_a_search(
         "judge": starter.judge,
         "ending": str(result.ending),
         "fault": starter.fault.to_json() if starter.fault else None,
-        "starts_with_the_fault": [str(start.outcome) for start in evidence.with_the_fault()],
+        "starts_with_the_fault": list(map(str, with_it)),
         "profile": None,
         "profile_is_right": result.rest_outcome is RIGHT,
     }
@@ -43,7 +44,7 @@ def of_a_search(
         why = starter.fault.why or ""
         lines.append(say("BAD's fault, by the judge {judge}: {why}", judge=starter.judge, why=why))
     if result.causes:
-        lines.append(_how_often(evidence))
+        lines.append(_how_often(with_it, without))
     if result.rest is not None:
         left_out = ", ".join(changes.keys(set(range(len(changes))) - result.rest))
         path = _write_the_rest(results, changes, result.rest, left_out)
@@ -87,15 +88,27 @@ def described(shown: Json, sides: tuple[str, str] = ("good", "bad")) -> str:
     return f"{shown['key']} ({before} -> {after})"
 
 
-def _how_often(evidence: Evidence) -> Sentence:
-    with_it = evidence.with_the_fault()
-    right_starts = [start for start in evidence.starts if start.outcome is RIGHT]
+def _with_and_without(
+    evidence: Evidence, causes: list[Cause]
+) -> tuple[list[Outcome], list[Outcome]]:
+    """The outcomes of the judged starts that had a cause, and those of the others."""
+    with_it: list[Outcome] = []
+    without: list[Outcome] = []
+    for start in evidence.starts:
+        has_a_cause = any(cause.changes <= start.mixture for cause in causes)
+        if start.outcome is not UNJUDGED:
+            (with_it if has_a_cause else without).append(start.outcome)
+    return with_it, without
+
+
+def _how_often(with_it: list[Outcome], without: list[Outcome]) -> Sentence:
     return say(
-        "With the cause, the fault showed in {wrong} of {starts} starts. Without it, in 0 of "
-        "{others}.",
-        wrong=sum(start.outcome is WRONG for start in with_it),
+        "With the cause, the fault showed in {wrong} of {starts} starts. Without it, in "
+        "{wrong_without} of {others}.",
+        wrong=with_it.count(WRONG),
         starts=len(with_it),
-        others=sum(start not in with_it for start in right_starts),
+        wrong_without=without.count(WRONG),
+        others=len(without),
     )
 
 

@@ -42,6 +42,7 @@ def load(source: Source, settings: Settings = None) -> End:
     elif _is_a_launch_file(files.expand(source)):
         end = _of_a_launch_file(files.expand(source).absolute(), settings)
     else:
+        _require_a_profile(source)
         loaded = fitting.load(source, settings)
         end = End(loaded.name, loaded)
     if not launcher.of(end.profile).starts_server:
@@ -50,6 +51,13 @@ def load(source: Source, settings: Settings = None) -> End:
             "settings. Give the file that launches it."
         )
     return end
+
+
+def _require_a_profile(name: str | Path) -> None:
+    try:
+        profiles.find(name)
+    except BadInput as error:
+        raise BadInput(f"There is no run or launch file '{name}'. {error}") from None
 
 
 def _is_a_launch_file(path: Path) -> bool:
@@ -81,6 +89,7 @@ def _of_a_launch_file(path: Path, settings: Settings) -> End:
     warnings = [
         say("A part of {file} is not searched. {what}", file=path.name, what=what)
         for what in imported.left_out
+        if not what.startswith("--host")  # the address changes no answer
     ]
     return End(path.name, loaded, warnings=warnings)
 

@@ -59,6 +59,7 @@ class Evidence:
 
     def __init__(self, start_server: StartServer, max_starts: int) -> None:
         self.starts: list[Start] = []
+        self._outcomes: dict[Mixture, list[Outcome]] = {}
         self._start_server = start_server
         self._max_starts = max_starts
 
@@ -67,12 +68,14 @@ class Evidence:
         if len(self.starts) >= self._max_starts:
             raise OutOfStarts
         answers = self._start_server(mixture, self._rule_for_asking())
-        self.starts.append(Start(mixture, answers, self._outcome_of(answers)))
-        return self.starts[-1].outcome
+        outcome = self._outcome_of(answers)
+        self.starts.append(Start(mixture, answers, outcome))
+        self._outcomes.setdefault(mixture, []).append(outcome)
+        return outcome
 
     def outcome(self, mixture: Mixture, right_starts: int = 1) -> Outcome | None:
         """What is known of a mixture. None if it needs another start."""
-        outcomes = [start.outcome for start in self.starts if start.mixture == mixture]
+        outcomes = self._outcomes.get(mixture, [])
         if WRONG in outcomes:
             return WRONG
         if outcomes.count(RIGHT) >= right_starts:
@@ -81,8 +84,7 @@ class Evidence:
 
     def mixtures(self, outcome: Outcome, right_starts: int = 1) -> list[Mixture]:
         """The mixtures that are known to have this outcome, in the order of their first starts."""
-        started = dict.fromkeys(start.mixture for start in self.starts)
-        return [each for each in started if self.outcome(each, right_starts) is outcome]
+        return [each for each in self._outcomes if self.outcome(each, right_starts) is outcome]
 
     def with_the_fault(self) -> list[Start]:
         """The judged starts of the mixtures that have all the changes of a wrong one."""
@@ -92,7 +94,8 @@ class Evidence:
 
     @property
     def hides_in_some_starts(self) -> bool:
-        return any(start.outcome is RIGHT for start in self.with_the_fault())
+        """Whether one mixture has been wrong in one start, and right in another."""
+        return any(WRONG in each and RIGHT in each for each in self._outcomes.values())
 
     @property
     def is_too_rare(self) -> bool:
@@ -127,6 +130,10 @@ class Evidence:
         with_it = [start.outcome for start in exact + larger if change in start.mixture]
         without = [start.outcome for start in exact + larger if change not in start.mixture]
         return with_it, without
+
+    def right_starts_to_be_sure(self) -> int:
+        """The same for a mixture that will be called right. A rate from few answers may be off."""
+        return max(self.right_starts_needed(MISS), 1 if self._is_steady() else 2)
 
     def _faulty_answers(self) -> list[Outcome]:
         """The answers of the starts in which the fault showed."""

@@ -92,6 +92,8 @@ def try_fix(
                     break
                 print("The canary does not show the fault, so the real model is asked.")
             conclusion = _conclude(results, starter, evidence, ending, tried)
+            if outcomes and ending is Ending.MENDED:
+                conclusion.lines.insert(2, _in_the_bisection(outcomes))
             conclusion.warnings += end.warnings + ends.to_unset(end, own)
             return storing.conclude(results, changes, conclusion)
 
@@ -247,6 +249,14 @@ def _how_often(starter: Starter, evidence: Evidence) -> Sentence:
         wrong=sum(start.outcome is WRONG for start in without),
         starts=len(without),
         others=sum(start.mixture == GOOD for start in evidence.starts),
+    )
+
+
+def _in_the_bisection(outcomes: list[Outcome]) -> Sentence:
+    return say(
+        "The bisection had seen it in {wrong} of {starts} starts.",
+        wrong=outcomes.count(WRONG),
+        starts=len(outcomes),
     )
 
 

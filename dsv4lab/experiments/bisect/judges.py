@@ -75,13 +75,11 @@ def of_a_conclusion(conclusion: Conclusion, records: list[Any], lines: slice = s
 def of_a_failure(failure: Failure, has_started: bool) -> Answer:
     """A server that did not start, or was lost."""
     diagnosis = failure["diagnosis"]
-    detail = diagnosis["exception"] or "".join(diagnosis["evidence"][-1:])
-    why = say(
-        "{what} The cause is {kind}. {detail}",
-        what=clip(failure["what"], 200),
-        kind=diagnosis["kind"],
-        detail=clip(detail, 200),
-    )
+    why = as_sentence(clip(failure["what"], 200))
+    if diagnosis["kind"] != "unknown":
+        why = say("{what} The cause is {kind}.", what=why, kind=diagnosis["kind"])
+    if diagnosis["exception"]:
+        why = joined([why, as_sentence(clip(diagnosis["exception"], 200))])
     error_class = diagnosis["exception"].partition(":")[0]
     symptom = NO_ANSWER if has_started else f"{NO_START}: {diagnosis['kind']} {error_class}"
     return Answer(WRONG, why, symptom.strip())
@@ -104,13 +102,17 @@ class Audit(Judge):
 
     def ask(self, lab: Lab, fault: Answer | None) -> Answer:
         from dsv4lab.experiments import audit
+        from dsv4lab.experiments.audit.examining import CHAT_CHECKS
+        from dsv4lab.experiments.audit.findings import Fault
 
         result = audit.examine(lab)
         conclusion = audit.conclude(result)
         answer = of_a_conclusion(conclusion, [], slice(1, 2))
-        codes = {finding.code for finding in result.findings}
-        if codes == {audit.findings.Fault.NO_ANSWER}:
+        if {finding.code for finding in result.findings} == {Fault.NO_ANSWER}:
             return Answer(WRONG, answer.why, NO_ANSWER)
+        # A mixture may lack a parser that both ends have in one way or another.
+        if result.findings and all(finding.check in CHAT_CHECKS for finding in result.findings):
+            return Answer(WRONG, answer.why, f"{WRONG_ANSWER} in {result.findings[0].check}")
         return answer
 
 

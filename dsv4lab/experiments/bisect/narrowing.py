@@ -23,7 +23,6 @@ from dataclasses import dataclass, field
 from random import Random
 
 from dsv4lab.experiments.bisect.evidence import (
-    MISS,
     MISS_ON_THE_WAY,
     RIGHT,
     UNJUDGED,
@@ -42,6 +41,7 @@ DOUBT = 0.002  # under 1%, since the search has picked the change that it tests
 DOUBT_ON_THE_WAY = 0.05
 DOUBT_OF_A_FIX = 0.05  # three starts of each side. Far fewer faults than that hide in some starts
 LAST_SUSPECTS = 3
+WITNESS_STARTS = 16  # a fault that shows in one start of three hides so long once in 650 times
 RANDOM_HALVES = 4
 
 
@@ -193,7 +193,13 @@ class Search:
             cause = self._lone_change(rest) or self._cause_within(rest)
             causes.append(cause)
             rest -= cause.guilty or cause.changes
-            outcome = self._look(rest, self.evidence.right_starts_needed(MISS))
+            outcome = self._look(rest, self.evidence.right_starts_to_be_sure())
+        for cause in causes[:-1]:  # a change that is wrong in GOOD may have its cure in BAD
+            with_it = rest | cause.changes
+            if self._look(with_it, self.evidence.right_starts_to_be_sure()) is RIGHT:
+                causes.remove(cause)
+                rest = with_it
+                outcome = RIGHT
         if tangled := [cause for cause in causes if not cause.guilty]:
             return Result(Ending.INSEPARABLE, [], tangled[0].changes, rest, outcome)
         # A change that is wrong by itself is guilty, however often its fault hides.
@@ -205,7 +211,7 @@ class Search:
                     self._rule_out_chance(change, witness, others, DOUBT)
                     if witness != GOOD and self.evidence.hides_in_some_starts:
                         # The search went this way because of lucky starts, if there were any.
-                        self._look(witness, right_starts=TRIES)
+                        self._look(witness, right_starts=WITNESS_STARTS)
         return Result(Ending.FOUND, causes, rest=rest, rest_outcome=outcome)
 
     def _lone_change(self, pool: Mixture) -> Cause | None:

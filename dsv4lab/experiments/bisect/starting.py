@@ -80,7 +80,7 @@ class Starter:
     def _say_what_is_left(self, seconds_each: float) -> None:
         if (left := self.expected - len(self.records)) > 0:
             time_left = seconds_label(left * seconds_each)
-            print(f"     At that pace, {left} more starts take about {time_left}.")
+            print(f"     At that pace, the rest takes about {time_left}.")
 
     @property
     def judge(self) -> str:

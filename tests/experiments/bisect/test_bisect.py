@@ -256,6 +256,19 @@ def test_runs_are_searched_with_the_variables_and_diffs_that_they_had(
     assert os.environ["VLLM_SEEMS_HARMLESS"] == "2"
 
 
+@pytest.mark.slow
+def test_a_launch_under_compose_is_searched(variant, compose):
+    image = "stack.image=vllm/vllm-openai-rocm:v0.36.0"
+    ends = (
+        variant("good", {"engine.python": None}),
+        variant("bad", {TOPK: 8, "engine.python": None}),
+    )
+    found = bisect.search(*ends, settings=[*compose, image], judge="needle")
+    assert (found.guilty, found.starts) == ([TOPK], 2)
+    tried = bisect.try_fix(found.run, release="0.37.0")
+    assert tried.facts["mended"] is False and "-> vllm/vllm-openai-rocm:v0.37.0" in str(tried)
+
+
 # The judges
 
 

@@ -50,6 +50,7 @@ def test_one_change_is_found_anywhere_within_the_stated_starts(num_changes):
         ("one, in one start of three", 200, 0.97),
         ("one, and 3 changes need another to start", 200, 0.98),
         ("a pair, and 3 changes need another to start", 100, 0.95),
+        ("one, and another change whose cure BAD has too", 200, 0.98),
         ("one, and sound servers miss 1 answer in 50", 200, 0.9),
         ("none: every server misses one answer in three", 300, 0),
     ],
