@@ -1,7 +1,7 @@
 """What the starts so far show of each mixture, and how many more it takes to call one right.
 
 A mixture is GOOD with some of BAD's changes, which are given by their numbers. In one start, the
-judge may be asked several times. One wrong answer shows the fault. But right answers prove little
+judge may be asked several times. Two wrong answers show the fault. But right answers prove little
 if the fault shows only now and then, so their number follows from how often it has shown:
 
     BAD's answers in its first start     a mixture is right after
@@ -13,6 +13,7 @@ Nothing here knows of servers, so a simulation can take their place.
 """
 
 import enum
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -37,9 +38,10 @@ MISS_ON_THE_WAY = 0.15  # the same while narrowing, where a later start corrects
 FIRST_ASKS = 12  # a fault that shows one time in three has then shown, in 99 cases of 100
 LATER_ASKS = 3  # in a further start of a BAD that has shown nothing yet
 STEADY_ASKS = 3  # a fault that shows so often in a row is taken to show every time
-ASKS_TO_AGREE = 2  # then so many answers decide a start
+ASKS_TO_AGREE = 2  # wrong answers in one start, since a sound server may miss once
 WRONG_ASKS_FOR_A_RATE = 4
-STARTS_FOR_A_RATE = 24
+RATE_STARTS = 3  # with all of them, stray misses would lower the rate, and so be asked for longer
+STARTS_TO_GIVE_UP = 24
 LOWEST_RATE = 0.07  # of starts in which a fault must show, to be searched for
 MOST_REPEATS = 32  # of asks in a start, and of starts of a mixture
 
@@ -101,7 +103,7 @@ class Evidence:
     def is_too_rare(self) -> bool:
         """Whether the fault has hardly come back, as after one mishap of the machine."""
         outcomes = [start.outcome for start in self.with_the_fault()]
-        has_enough = len(outcomes) >= STARTS_FOR_A_RATE
+        has_enough = len(outcomes) >= STARTS_TO_GIVE_UP
         return has_enough and outcomes.count(WRONG) < LOWEST_RATE * len(outcomes)
 
     def right_starts_needed(self, miss: float) -> int:
@@ -136,8 +138,8 @@ class Evidence:
         return max(self.right_starts_needed(MISS), 1 if self._is_steady() else 2)
 
     def _faulty_answers(self) -> list[Outcome]:
-        """The answers of the starts in which the fault showed."""
-        wrong_starts = [start for start in self.starts if start.outcome is WRONG]
+        """The answers of the first starts in which the fault showed. They give its rate."""
+        wrong_starts = [start for start in self.starts if start.outcome is WRONG][:RATE_STARTS]
         return [answer for start in wrong_starts for answer in start.answers]
 
     def _is_steady(self) -> bool:
@@ -145,26 +147,38 @@ class Evidence:
         answers = self._faulty_answers()
         return bool(answers) and RIGHT not in answers
 
+    def _answers_needed(self) -> tuple[int, int]:
+        """How many wrong answers show the fault in a start, and how many right ones its absence."""
+        answers = self._faulty_answers()
+        if self._is_steady():
+            return ASKS_TO_AGREE, ASKS_TO_AGREE
+        num_right = _repeats_needed(answers, MISS)
+        first = next(start for start in self.starts if start.outcome is WRONG)
+        comes_again = first.answers.count(WRONG) >= STEADY_ASKS
+        return ASKS_TO_AGREE if comes_again else 1, num_right
+
     def _rule_for_asking(self) -> Enough:
         if not self._faulty_answers():
             most_right = LATER_ASKS if self.starts else FIRST_ASKS
             return lambda answers: _shows_a_rate(answers, most_right)
-        if self._is_steady():
-            return lambda answers: _has_decided(answers, ASKS_TO_AGREE, ASKS_TO_AGREE)
-        num_right = _repeats_needed(self._faulty_answers(), MISS)
-        return lambda answers: _has_decided(answers, 1, num_right)
+        num_wrong, num_right = self._answers_needed()
+        return lambda answers: _has_decided(answers, num_wrong, num_right)
 
     def _outcome_of(self, answers: list[Outcome]) -> Outcome:
         if WRONG not in answers:
             return UNJUDGED if UNJUDGED in answers else RIGHT
-        # One stray miss is not a fault that BAD shows every time. Nor is it a right start.
-        is_stray = self._is_steady() and answers.count(RIGHT) >= ASKS_TO_AGREE
-        return UNJUDGED if is_stray else WRONG
+        if not self._faulty_answers():
+            return WRONG
+        # One stray miss is not a fault that BAD shows far more often. Nor is it a right start.
+        num_wrong, _ = self._answers_needed()
+        return UNJUDGED if answers.count(WRONG) < num_wrong and RIGHT in answers else WRONG
 
 
 def _has_decided(answers: Sequence[Outcome], num_wrong: int, num_right: int) -> bool:
+    """After a wrong answer, so many right ones must follow it."""
+    rest = list(itertools.dropwhile(lambda answer: answer is not WRONG, answers)) or answers
     is_wrong = answers.count(WRONG) >= num_wrong
-    return is_wrong or answers.count(RIGHT) >= num_right or UNJUDGED in answers
+    return is_wrong or rest.count(RIGHT) >= num_right or UNJUDGED in answers
 
 
 def _shows_a_rate(answers: Sequence[Outcome], most_right: int) -> bool:
@@ -172,7 +186,7 @@ def _shows_a_rate(answers: Sequence[Outcome], most_right: int) -> bool:
     if WRONG not in answers:
         return _has_decided(answers, 1, most_right)
     num_wrong = WRONG_ASKS_FOR_A_RATE if RIGHT in answers else STEADY_ASKS
-    return _has_decided(answers, num_wrong, FIRST_ASKS)
+    return _has_decided(answers, num_wrong, MOST_REPEATS)
 
 
 def _repeats_needed(outcomes: list[Outcome], miss: float) -> int:

@@ -130,12 +130,9 @@ def _with_release(profile: Profile, release: str | Path | None, settings: Settin
 
 
 def _release_as_settings(profile: Profile, release: str) -> Json:
-    version = VERSION.fullmatch(release)
     if not launcher.of(profile).is_on_this_machine:
-        repository = re.sub(r"(:[^/@]*)?(@.*)?$", "", str(profile.stack.image), count=1)
-        image = f"{repository}:v{version[1]}" if version else release
-        return {"stack.image": image, "patches.vllm_dir": None}
-    if version:
+        return {"stack.image": release, "patches.vllm_dir": None}
+    if version := VERSION.fullmatch(release):
         return {"engine.python": _interpreter_with(profile, version[1])}
     path = files.expand(release)
     if path.is_dir():

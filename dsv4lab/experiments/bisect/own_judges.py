@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dsv4lab import experiments
-from dsv4lab.base import children, files, privacy
+from dsv4lab.base import children, privacy
 from dsv4lab.base.files import Json
 from dsv4lab.client import form, replay
 from dsv4lab.client.endpoint import Endpoint
@@ -62,7 +62,7 @@ class Replay(Judge):
 def _ask_together(lab: Lab, requests: list[replay.Request], turn: int) -> list[Any]:
     def ask(index: int) -> Any:
         request = requests[index]
-        question = {"request": files.digest(request.body), "place": [turn, index]}
+        question = {"body": request.body, "expected": request.expected, "place": [turn, index]}
         return lab.measure(
             "replay", question, lambda endpoint: _send(lab, endpoint, request), recover=False
         )
@@ -82,13 +82,9 @@ def _send(lab: Lab, endpoint: Endpoint, request: replay.Request) -> Json:
     reply = endpoint.send(body).inspected(prompt + EVERY_SCRIPT, model, copies=True)
     said = reply.text + "".join(map(str, reply.tool_calls))
     if reply.finish_reason == "length" and reply.reasoning and not said.strip():
-        outcome = "cut_off"
-    else:
-        outcome = "pass" if (request.expected or "") in said and not reply.flaw else "wrong"
-    record = reply.record(outcome) | {"expected": request.expected}
-    if record["outcome"] != "pass":  # a prompt may be long, so only one that is needed is kept
-        record["body"] = request.body
-    return record
+        return reply.record("cut_off")
+    is_right = (request.expected or "") in said and not reply.flaw
+    return reply.record("pass" if is_right else "wrong")
 
 
 def _what_is_wrong(record: Any) -> Sentence:

@@ -258,15 +258,15 @@ def test_runs_are_searched_with_the_variables_and_diffs_that_they_had(
 
 @pytest.mark.slow
 def test_a_launch_under_compose_is_searched(variant, compose):
-    image = "stack.image=vllm/vllm-openai-rocm:v0.36.0"
+    old, new = (f"vllm/vllm-openai-rocm:v0.36.0@sha256:{digit * 64}" for digit in "12")
     ends = (
         variant("good", {"engine.python": None}),
         variant("bad", {TOPK: 8, "engine.python": None}),
     )
-    found = bisect.search(*ends, settings=[*compose, image], judge="needle")
+    found = bisect.search(*ends, settings=[*compose, f"stack.image={old}"], judge="needle")
     assert (found.guilty, found.starts) == ([TOPK], 2)
-    tried = bisect.try_fix(found.run, release="0.37.0")
-    assert tried.facts["mended"] is False and "-> vllm/vllm-openai-rocm:v0.37.0" in str(tried)
+    tried = bisect.try_fix(found.run, release=new)
+    assert (tried.facts["mended"], tried.facts["fix"]) == (False, ["stack.image"])
 
 
 # The judges

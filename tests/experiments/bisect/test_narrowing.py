@@ -52,6 +52,7 @@ def test_one_change_is_found_anywhere_within_the_stated_starts(num_changes):
         ("a pair, and 3 changes need another to start", 100, 0.95),
         ("one, and another change whose cure BAD has too", 200, 0.98),
         ("one, and sound servers miss 1 answer in 50", 200, 0.9),
+        ("one, in one answer of three, and 1 in 50 is missed", 200, 0.6),
         ("none: every server misses one answer in three", 300, 0),
     ],
 )
