@@ -136,7 +136,7 @@ def _announce(
     print("From GOOD to BAD:")
     for row in storing.rows_of_changes(changes):
         good, bad = (clip(row[side], 200) for side in ("good", "bad"))
-        print(f"  {row['number']:3}  {row['change']}: {good} -> {bad}")
+        print(f"  {row['#']:3}  {row['change']}: {good} -> {bad}")
     for warning in warnings:
         print(f"Warning: {warning}")
     names = [judge.name for panel in panels for judge in panel]

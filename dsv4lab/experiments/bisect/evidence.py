@@ -185,8 +185,10 @@ def _shows_a_rate(answers: Sequence[Outcome], most_right: int) -> bool:
     """Whether the first start with the fault has been asked enough to tell how often it shows."""
     if WRONG not in answers:
         return _has_decided(answers, 1, most_right)
-    num_wrong = WRONG_ASKS_FOR_A_RATE if RIGHT in answers else STEADY_ASKS
-    return _has_decided(answers, num_wrong, MOST_REPEATS)
+    if RIGHT not in answers:
+        return _has_decided(answers, STEADY_ASKS, 1)
+    has_enough = len(answers) >= FIRST_ASKS or UNJUDGED in answers
+    return has_enough and _has_decided(answers, WRONG_ASKS_FOR_A_RATE, MOST_REPEATS)
 
 
 def _repeats_needed(outcomes: list[Outcome], miss: float) -> int:

@@ -30,7 +30,7 @@ from dsv4lab.experiments.bisect.judges import NO_ANSWER, NO_START, TURN, Answer,
 from dsv4lab.lab import Lab
 from dsv4lab.profile import Profile
 from dsv4lab.runs import Run
-from dsv4lab.server import weights
+from dsv4lab.server import provenance, weights
 from dsv4lab.server.failures import ServerFailed
 from dsv4lab.server.lifecycle import Server
 
@@ -143,7 +143,7 @@ class Starter:
         is_planned = mixed != self.run.profile
         lab.backend = Server(self.run, unguarded, self.stage, verbose=False, planned=is_planned)
         lab.observer = lambda record, reused: None
-        return lab.labelled({KIND: name})
+        return lab.labelled({KIND: name, "engine": provenance.engine_label(mixed)})
 
     def _ask(self, lab: Lab, enough: Enough) -> list[Answer]:
         """The answers of one start."""

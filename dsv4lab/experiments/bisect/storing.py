@@ -139,7 +139,7 @@ def rows_of_changes(changes: Changes) -> list[Json]:
     for number, change in enumerate(changes, start=1):
         shown = change.shown()
         good, bad = (written(shown[side]) for side in ("good", "bad"))
-        rows.append({"number": number, "change": change.key, "good": good, "bad": bad})
+        rows.append({"#": number, "change": change.key, "good": good, "bad": bad})
     return rows
 
 

@@ -5,6 +5,8 @@
 "The starts": "各次启动"
 "mixture": "组合"
 "judge": "判定方式"
+"change": "改动"
+"answers": "回答"
 "good": "GOOD"
 "bad": "BAD"
 "A bisection starts the server with parts of what differs between a right launch and a wrong one, until the guilty change is left.": "二分定位从正确与错误两种启动配置的差异中，每次取一部分来启动服务，直到只剩下致错的改动。"

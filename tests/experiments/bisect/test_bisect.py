@@ -19,7 +19,7 @@ from dsv4lab.experiments.bisect.changes import Changes
 from dsv4lab.experiments.bisect.evidence import RIGHT, UNJUDGED, WRONG
 from dsv4lab.report import site
 from dsv4lab.runs import every_run
-from dsv4lab.server import patching
+from dsv4lab.server import patching, provenance
 
 TOPK = "model.overrides.index_topk"  # the fake engine misses needles when this is low
 PATCHED = "vllm/__init__.py"  # the fake engine's, which is empty
@@ -199,6 +199,7 @@ def test_a_planted_diff_is_found_resumed_and_mended(variant, tmp_path, monkeypat
 
     page = (site.build().parent / "runs" / run.name / "index.html").read_text()
     assert "The guilty change: planted.patch" in page
+    assert "planted.patch" in provenance.source(run, "bisect")  # and not only GOOD's stock engine
     stored = (path for path in (tmp_path / "outputs").rglob("*") if path.is_file())
     assert [path for path in stored if secret.encode() in path.read_bytes()] == []
 
