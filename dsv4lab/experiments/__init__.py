@@ -7,6 +7,7 @@ An experiment is one module, or a folder whose files are found by their names:
     preflight.py   the mistakes that can be found before a launch
     reporting.py   how the report presents it
     command.py     its commands
+    reproducing.py what a bug report says of its faults
     zh.yaml        its Chinese lines
 
 The first two are needed, and only stage.py is read before the experiment is used.

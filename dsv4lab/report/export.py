@@ -45,7 +45,7 @@ def write(
         profile = standalone.load(profile, settings)
     out = files.expand(out).absolute()
     stack = standalone.gather(profile, force)
-    with drafting(out, PATCH, "export") as draft:
+    with drafting(out, "export") as draft:
         values = _fill(profile, stack, draft)
         carried = [path for path in sorted(draft.glob("files/**/*")) if path.is_file()]
         names = ["README.md", PATCH, "start.sh", "Dockerfile"]

@@ -141,6 +141,16 @@ def test_a_lost_request_and_a_level_of_load(serve, report):
     assert (status(folder, busy.url), status(folder, serve(FakeModel).url)) == (THERE, GONE)
 
 
+def test_a_server_that_died_on_a_needle_has_its_log_in_the_report(lab_for, serve, report):
+    lab = lab_for("engine.env.FAKE_FAULT=dies_on_needles", "engine.max_restarts=0")
+    folder, page = report(needles_of(lab))
+    assert "the request fails with a prompt of 512 tokens" in page
+    assert "Application startup complete" in page and (folder / "server.log").exists()
+    assert status(folder, serve(answer=lambda _: {"raw": [b""]}).url) == CANNOT_TELL
+    assert status(folder, serve(answer=lambda _: 1 / 0).url) == THERE  # it hangs up
+    assert status(folder, serve().url) == GONE
+
+
 def test_the_gates_and_a_question_of_ones_own(serve, report):
     faulty = serve(answer=lambda _: "Lyon")
     lab = lab_on(
@@ -273,7 +283,7 @@ def test_a_launch_that_failed_with_a_diff_on_an_emulated_gpu(
     assert status(folder, serve().url) == GONE
 
     report(needles_of(lab_on(serve(FakeModel, loop), NEEDLES)))
-    assert sorted(path.name for path in folder.iterdir()) == [
+    assert sorted(path.name for path in folder.glob("[!.]*")) == [
         "issue.md",
         "repro.py",
         "request.json",
@@ -300,6 +310,7 @@ def test_what_a_model_or_a_user_wrote_stays_text_and_has_no_secret(
     assert status(folder, faulty.url) == THERE
 
 
+@pytest.mark.slow
 def test_a_run_with_no_fault_of_a_server_is_refused(serve, lab_for, toy, report, tmp_path):
     sound = lab_on(serve(), NEEDLES)
     sound.conclude(needle.conclude(needle.measure(sound)))
@@ -399,3 +410,12 @@ def test_a_bisection_by_the_fingerprint(bisected, serve, report, monkeypatch):
     assert "logprobs move, with --block-size" in page
     assert (status(folder, moved.url), status(folder, sound.url)) == (THERE, GONE)
     assert status(folder, serve(FakeModel, logprobs=False).url) == CANNOT_TELL
+
+
+def test_an_issue_that_the_user_has_edited_is_not_replaced(serve, tmp_path):
+    run = needles_of(lab_on(serve(FakeModel, loop), NEEDLES))
+    issue = bug_report.write(run, tmp_path / "report").files[0]
+    issue.write_text("My own words")
+    with pytest.raises(BadInput, match=r"issue\.md has your own changes"):
+        bug_report.write(run, tmp_path / "report")
+    assert issue.read_text() == "My own words" and issue.with_name("repro.py").exists()

@@ -114,7 +114,7 @@ def test_it_starts_with_all_that_the_profile_gives_and_edits_nothing(
     }
     written = export.write(mine, tmp_path / "made", changes)
     assert "are left out: LD_LIBRARY_PATH" in " ".join(written.warnings)
-    assert sorted(written.files) == sorted(tmp_path / "made" / n for n in snapshot(written.folder))
+    assert set(written.files) == set(filter(Path.is_file, written.folder.rglob("[!.]*")))
     folder = written.folder.rename(tmp_path / "moved here")
     (tmp_path / "my chat.jinja").unlink()
     (tmp_path / "linked").symlink_to(tmp_path / "weights")

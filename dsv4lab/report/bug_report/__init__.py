@@ -55,14 +55,12 @@ def write(runs: Named | Sequence[Named], out: str | Path, stage: str | None = No
 
     out = files.expand(out).absolute()
     scrub = _scrubber(chosen.run, setting)
-    with drafting(out, ISSUE, "bug report") as draft:
+    with drafting(out, "bug report") as draft:
         warnings += _write_script(symptom, setting, scrub, draft)
         _write_attachments(setting, scrub, draft)
         attached = [name for name in ATTACHMENTS if (draft / name).exists()]
         page = issue.text(symptom, setting, causes, attached, scrub)
         files.write(draft / ISSUE, page)
-    for name in set(ATTACHMENTS) - set(attached):  # of an earlier report
-        (out / name).unlink(missing_ok=True)
     if "TODO before you post" in page:
         warnings.append(
             f"The run does not know all that vLLM asks for. Fill in each TODO in {ISSUE}."

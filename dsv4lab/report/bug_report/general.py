@@ -1,5 +1,6 @@
 """The symptoms of any stage: a server that does not start, and a question of one's own."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -69,7 +70,7 @@ def _as_it_was_asked(stage: FailedStage, record: Any) -> Json | None:
     if len(record["prompt"]) >= MAX_STORED_CHARS:
         return None
     prompts = [record["prompt"]]
-    if record["prompt"].startswith('[{"'):
+    with contextlib.suppress(ValueError, RecursionError):  # messages are stored as JSON
         prompts.append(json.loads(record["prompt"]))
     fields = asking.body(record, record["max_tokens"], None, None, "chat")
     for prompt in prompts:
