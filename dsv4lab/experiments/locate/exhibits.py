@@ -14,9 +14,11 @@ CONDITIONS = ("prefill", "decode")
 SPAN = 30  # the colours reach from the limit over this to the limit times this
 
 
-def _readings(result: Located) -> list[Reading]:
+def _readings(result: Located, of_one_model: bool = False) -> list[Reading]:
     """Those of the round in which an operator was off, or else all."""
     records = [result.guilty] if result.guilty else result.observed
+    if of_one_model:
+        records = [r for r in records if r.get("settings") == records[-1].get("settings")]
     return [reading for record in records for reading in record["observation"]["readings"]]
 
 
@@ -46,7 +48,7 @@ def by_layer(result: Located) -> Figure | None:
     from matplotlib.colors import LinearSegmentedColormap, LogNorm
     from matplotlib.ticker import MaxNLocator
 
-    readings = _readings(result)
+    readings = _readings(result, of_one_model=True)
     if not readings:
         return None
     seen = {each["operator"] for each in readings}
@@ -68,7 +70,7 @@ def by_layer(result: Located) -> Figure | None:
         if readings[0]["off"] and readings[0]["condition"] == condition:
             first: Json = {"markersize": 12, "fillstyle": "none", "label": say("the first")}
             axes.plot(places[0][:1], places[1][:1], "ko", **first)
-            figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+            figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
         axes.set(title=say("Prefill") if condition == "prefill" else say("Decoding"))
         axes.set(xlabel=say("Layer (white: not there, or not run)"))
         axes.set_yticks(range(len(names)), names if axes is panels[0] else [], fontsize=8)

@@ -14,6 +14,11 @@ from dsv4lab.model import coverage
 from dsv4lab.server import canary_fitting
 
 AT_ONCE = 3
+# Its decoding completes a group of 128 tokens, which no needle's does. Any answer to it is right.
+ACROSS_A_GROUP = Question(
+    {"prompt": list(range(10, 136)), "max_tokens": 4, "temperature": 0, "ignore_eos": True},
+    judge=lambda reply: True,
+)
 
 
 def plans(lab: Lab) -> list[Plan]:
@@ -36,8 +41,8 @@ def plans(lab: Lab) -> list[Plan]:
     flags = lab.profile.engine.flags
     if flags.get("enable-prefix-caching") is not False:
         first.append(Round(say("a needle from the prefix cache"), alone, "alone", "cache hit"))
-    several = batch + of_keys
-    is_batched = len(several) > 1 and flags.get("max-num-seqs") != 1
+    several = [*batch, *of_keys, ACROSS_A_GROUP]
+    is_batched = flags.get("max-num-seqs") != 1
     first.append(
         Round(say("several prompts at once"), several, "all", "batch" if is_batched else None)
     )

@@ -98,4 +98,5 @@ def _as_the_canary(stage: FailedStage, record: Any) -> list[Request]:
     items += [probe for probe in probes.every() if probe.topk == topk]
     by_prompt = {item.prompt: item for item in items}
     salt = record.get("placing", "")
-    return [request_of(by_prompt[body["prompt"]], topk, salt) for body in _bodies(stage, record)]
+    prompts = [body["prompt"] for body in _bodies(stage, record) if "logprobs" in body]
+    return [request_of(by_prompt[prompt], topk, salt) for prompt in prompts]
