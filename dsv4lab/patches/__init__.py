@@ -7,7 +7,7 @@ of the workbench comes here through server/patching. In the order of the work:
     sources.py     puts a pack, the catalogue, tables, the user's files and the kernels in a survey
     assessment.py  says whether the surveyed vLLM answers rightly, and status.py shows that
     building.py    writes the overlay, and naming.py names it for the ids of records
-    runtime/       is copied into the overlay, and runs inside the engine
+    runtime/       is copied into the overlay, and runs inside the engine. So is observer/
 """
 
 import ast

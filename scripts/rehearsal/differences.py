@@ -68,6 +68,7 @@ DIFFERENCES = (
     ),
     Difference("FNUZ casts and products are emulated with OCP FP8, and saturate at 224.", "cuda"),
     Difference("AMD's launch options for Triton, such as `waves_per_eu`, are dropped.", "cuda"),
+    Difference("With Triton 3.6, `tl.cat` is given the `dim` that vLLM 0.36 needs.", "cuda"),
     Difference("The experts' product has NVIDIA's tiles, and is not split or persistent.", "cuda"),
     Difference(
         "Triton's interpreter runs the kernels. Its narrow floats are mended, and NumPy "

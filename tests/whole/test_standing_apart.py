@@ -35,7 +35,8 @@ from dsv4lab.server import preflight
 package = pathlib.Path(dsv4lab.__file__).parent
 for path in package.rglob("*.py"):
     parts = path.relative_to(package.parent).with_suffix("").parts
-    if "runtime" not in parts and "__main__" not in parts:
+    needs_the_canary = "of_canary" in parts and "canary" not in experiments.every()
+    if not (needs_the_canary or {"runtime", "observer", "__main__"} & set(parts)):
         importlib.import_module(".".join(parts).removesuffix(".__init__"))
 for name in profile.names():
     problems = preflight.settings_problems(profile.load(name))

@@ -1,4 +1,7 @@
-"""The canary's questions, on two of its servers: they reach every operator and each condition."""
+"""The canary's questions, on two of its servers: they reach every operator and each condition.
+
+This is imported only where the canary is installed.
+"""
 
 from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import say
