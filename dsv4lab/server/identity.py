@@ -26,6 +26,8 @@ ENGINE_SETTINGS = {"kind", "install", "launcher", "entry", "url", "flags", "env"
 REQUESTS_SETTINGS = {"thinking"}
 # The facts in which an arm's own interpreter may differ from the run's. Likewise frozen.
 VERSIONS = {"hardware", "emulated", "python", "torch", "vllm", "aiter", "triton", "transformers"}
+# These say where the weights and the patched source come from.
+WITH_A_CONTENT = ("patches.", "model.dir", "engine.python")
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,9 @@ def _other_versions(run: Run, profile: Profile) -> Json:
 
 
 def _name(run: Run, profile: Profile, settings: Json) -> str:
-    """One run may have several sets of patches on the same settings, and each is pinned alone."""
+    """One run may have several patches, weights or engines on the same settings. Each has a pin."""
     changed = differences(run.profile, profile)
-    varied = {key: new for key, (_, new) in changed.items() if key.startswith("patches.")}
+    varied = {key: new for key, (_, new) in changed.items() if key.startswith(WITH_A_CONTENT)}
     return files.digest(settings, varied) if varied else files.digest(settings)
 
 
