@@ -1,6 +1,6 @@
 """A file of requests to send again, as `--replay FILE` takes it.
 
-The file is one that the audit stored, or one request's body as JSON, or a body on each line:
+The file is one that the audit stored, or a request's body or a list of them, or a body a line:
 
     {"prompt": "The capital of France is", "max_tokens": 4, "expected": "Paris"}
     {"messages": [{"role": "user", "content": "Tell a story."}], "max_tokens": 200}
@@ -23,6 +23,7 @@ from dsv4lab.errors import BadInput
 
 MAX_LINES = 4096
 DEFAULTS = {"max_tokens": 256, "temperature": 0}  # for a body that does not say
+LIKE_EXPECTED = ("expect", "answer")
 NOT_SENT = ("model", "expected", "stream", "stream_options")
 
 
@@ -64,6 +65,8 @@ def read(path: Path) -> Replay:
         return _of_lines(text, path)
     if isinstance(whole, dict) and "rounds" in whole:
         return _of_the_audit(whole, path)
+    if isinstance(whole, list):
+        return _of_a_list(whole, path)
     return Replay([[request_of(whole, str(path))]])
 
 
@@ -74,6 +77,9 @@ def request_of(given: Any, where: str) -> Request:
             f'{where} is not the body of a request. It needs either "prompt", as text or token '
             'ids, or a list of "messages".'
         )
+    for name in given.keys() - {"expected"}:
+        if name.lower().startswith(LIKE_EXPECTED):  # a server ignores it, and nothing is checked
+            raise BadInput(f'{where} has "{name}". Call the text of a right answer "expected".')
     expected = given.get("expected")
     if expected is not None and not (isinstance(expected, str) and expected.strip()):
         raise BadInput(f'{where}: "expected" must be some text that a right answer contains.')
@@ -113,6 +119,13 @@ def _of_lines(text: str, path: Path) -> Replay:
     if not rounds:
         raise BadInput(f"{path} holds no request.")
     return Replay(rounds)
+
+
+def _of_a_list(bodies: list[Any], path: Path) -> Replay:
+    if not 1 <= len(bodies) <= MAX_LINES:
+        raise BadInput(f"{path} must hold 1 to {MAX_LINES:,} requests.")
+    numbered = enumerate(bodies, start=1)
+    return Replay([[request_of(body, f"{path}, request {number}")] for number, body in numbered])
 
 
 def _of_the_audit(stored: Json, path: Path) -> Replay:

@@ -32,6 +32,11 @@ def test_one_body_may_take_several_lines(tmp_path):
     assert request.body == {"prompt": [1, 2], "max_tokens": 256, "temperature": 0}
 
 
+def test_a_list_of_bodies_is_sent_in_order(tmp_path):
+    found = read(tmp_path, json.dumps([{"prompt": "a", "expected": "b"}, CHAT], indent=2))
+    assert [[request.expected for request in each] for each in found.rounds] == [["b"], [None]]
+
+
 def test_an_audits_file_keeps_its_rounds_and_passkeys(tmp_path):
     entry = {"path": "/v1/chat/completions", "body": CHAT | {"max_tokens": 8}, "key": "red-7"}
     stored = {"check": "streams", "finding": "", "tries": 5, "rounds": [[entry, entry], [entry]]}
@@ -48,6 +53,9 @@ def test_an_audits_file_keeps_its_rounds_and_passkeys(tmp_path):
         ('{"prompt": "a"}\n{"text": "a"}', "line 2 is not the body"),
         ('{"prompt": ["a", "b"]}', "is not the body"),
         ('{"prompt": "a", "expected": 4}', '"expected" must be'),
+        ('{"prompt": "a", "expect": "b"}', 'has "expect". Call'),
+        ("[]", "must hold 1 to"),
+        ('[{"prompt": "a"}, 3]', "request 2 is not the body"),
         ('{"prompt": "a", "max_tokens": "8"}', '"max_tokens" must be'),
         ('{"rounds": [[]], "tries": 1}', "an audit stored"),
         ('{"rounds": [[3]], "tries": 1}', "A request in"),
