@@ -395,6 +395,23 @@ def test_a_bisection_to_a_diff_by_a_replay_and_one_to_a_failed_launch(
     assert "the server does not come up (ValueError), with FAKE_FAULT" in page
 
 
+@pytest.mark.needs("bisect")
+def test_a_bisection_by_a_command_gets_an_issue_with_the_whole_launch(toy, report, tmp_path):
+    from dsv4lab.experiments import bisect
+
+    files.write(tmp_path / "mine.jinja", "{{ messages }}")
+    flags = {"hf-overrides": '{"rope_theta": 5}', "chat-template": str(tmp_path / "mine.jinja")}
+    good = profile.load(toy, {"engine.flags": flags, "model.overrides.index_topk": 256})
+    bad = profile.change(good, {"engine.flags.seed": 1})
+    asked = tmp_path / "asked"
+    command = f"echo >>{asked}; echo Rude; test $(wc -l <{asked}) -gt 3"  # BAD is asked 3 times
+    folder, page = report(bisect.search(good, bad, command=command).run)
+    assert "The command exited with 1. Rude" in page and "--seed: not set -> 1" in page
+    assert """--hf-overrides '{"index_topk": 256, "rope_theta": 5}'""" in page
+    assert "attach the files of yours" in page
+    assert (folder / "server.log").exists() and not (folder / "repro.py").exists()
+
+
 @pytest.mark.needs("bisect", "accuracy")
 @pytest.mark.slow
 def test_a_bisection_by_the_fingerprint(bisected, serve, report, monkeypatch):

@@ -1,5 +1,6 @@
 """A bisection in a bug report: BAD's fault, and the changes that are guilty of it."""
 
+import itertools
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,8 @@ from dsv4lab.client import logprobs
 from dsv4lab.client.logprobs import Step
 from dsv4lab.conclusion import clip
 from dsv4lab.experiments.bisect import bisecting, fixes, judges, starting, storing
+from dsv4lab.experiments.bisect.evidence import WRONG
+from dsv4lab.experiments.bisect.own_judges import Command
 from dsv4lab.report.bug_report import general
 from dsv4lab.report.bug_report.runner import Asked, CannotTell, Wrong
 from dsv4lab.report.bug_report.symptom import Cause, FailedStage, Request, Symptom
@@ -83,6 +86,16 @@ def symptoms(stage: FailedStage) -> Iterator[Symptom]:
         yield _of_a_replay(stage, record)
     if stage.of("fingerprint") and stage.kept(stage.name, judges.BASELINE):
         yield from _of_a_fingerprint(stage)
+    if stage.results.fact("judge") == Command.name:
+        yield from _of_a_command(stage)
+
+
+def _of_a_command(stage: FailedStage) -> Iterator[Symptom]:
+    """The run has only the command's verdict, and none of its requests."""
+    for launch, start in itertools.pairwise(stage.of("launch", starting.KIND)):
+        if launch["kind"] == "launch" and WRONG in start.get("answers", ()):
+            got = start["answer"]["why"]["text"]
+            yield Symptom("the reporter's own check fails", "It exits with 0.", got, launch)
 
 
 def _of_a_replay(stage: FailedStage, record: Any) -> Symptom:

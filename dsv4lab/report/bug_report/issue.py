@@ -124,6 +124,8 @@ def _launch_note(setting: Setting) -> str:
         notes.append("The weights came from ModelScope.")
     if model.overrides:
         notes.append("The run had the values of `--hf-overrides` in a copy of `config.json`.")
+    if setting.names_a_local_file:
+        notes.append("TODO before you post: attach the files of yours that this launch names.")
     return " ".join(notes)
 
 

@@ -1,6 +1,7 @@
 """The server on which a fault showed, as a maintainer needs to know it."""
 
 import contextlib
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,8 @@ from dsv4lab import workspace
 from dsv4lab.base import files, processes
 from dsv4lab.base.files import Json
 from dsv4lab.errors import LabError
-from dsv4lab.profile import Profile
+from dsv4lab.profile import Profile, launch_paths
+from dsv4lab.profile.flags import decoded
 from dsv4lab.report import reproduction
 from dsv4lab.runs import Run
 from dsv4lab.server import (
@@ -96,13 +98,21 @@ class Setting:
         if is_on_a_hub and model.revision:
             flags["revision"] = model.revision
         if model.overrides and engines.is_vllm(self.profile):
-            flags["hf-overrides"] = model.overrides | files.section(flags, "hf-overrides")
+            given = flags.get("hf-overrides")
+            of_the_flag = decoded(given) if isinstance(given, str) else given
+            flags["hf-overrides"] = model.overrides | files.section(of_the_flag)
         program = "vllm" if engines.is_vllm(self.profile) else self.profile.engine.kind
         words = [program, "serve", self.model if is_on_a_hub else f"/path/to/{self.model}"]
         if engines.is_vllm(self.profile) and self.served_name != words[-1]:
             words += ["--served-model-name", self.served_name]
         variables = snapshot.variables(self.run) | self.profile.engine.env
         return str(Command(words + engines.flag_words(flags), variables))
+
+    @property
+    def names_a_local_file(self) -> bool:
+        """Whether a flag or a variable names a file of this machine, such as a chat template."""
+        launch = {"engine": {"flags": self.profile.engine.flags, "env": self.profile.engine.env}}
+        return any(os.path.isfile(path) for _, path in launch_paths.needed(launch))  # noqa: PTH113
 
     @cached_property
     def patched(self) -> list[Json] | None:
