@@ -71,7 +71,9 @@ def search(
         words = words or [STAGE, _as_a_word(good), _as_a_word(bad), *options]
         judged_by = choosing.digest(choice, panels)
         expected = starts_expected(len(changes))
-        with storing.opened(STAGE, changes.bad, changes, judged_by, words, again) as results:
+        with storing.opened(
+            STAGE, changes.bad, changes, judged_by, words, again, only_open=bool(command)
+        ) as results:
             for panel in panels:
                 keep_the_replay(results, panel)
                 starter = Starter(results.run, STAGE, changes, panel, ("GOOD", "BAD"), expected)

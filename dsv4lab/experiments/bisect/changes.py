@@ -73,6 +73,21 @@ class Setting(Change):
 
 
 @dataclass(frozen=True)
+class Key(Change):
+    """A flag, a variable, an override, or a key in their JSON, where null is a value too."""
+
+    path: KeyPath
+    of_good: Json  # the key with its value, or nothing
+
+    def undo(self, data: Json) -> None:
+        holder = files.section(data, *self.path[:-1])
+        if self.of_good:
+            holder.update(copy.deepcopy(self.of_good))
+        else:
+            del holder[self.path[-1]]
+
+
+@dataclass(frozen=True)
 class Listed(Change):
     """One of our patches, which only one end has in patches.skip or in patches.enable."""
 
@@ -184,15 +199,16 @@ def _engine(good: Profile, bad: Profile) -> Iterator[Setting]:
         yield Setting(change.key, *shown, change.of_good)
 
 
-def _within(path: KeyPath, old: Json, new: Json) -> Iterator[Setting]:
+def _within(path: KeyPath, old: Json, new: Json) -> Iterator[Key]:
     """Each key that differs. Where both ends have a mapping, each key within it."""
     for name in old | new:
-        before = old.get(name)
-        after = new.get(name)
-        if isinstance(before, dict) and isinstance(after, dict):
-            yield from _within((*path, name), before, after)
+        inner = (*path, name)
+        before, after = ({name: end[name]} if name in end else {} for end in (old, new))
+        if isinstance(old.get(name), dict) and isinstance(new.get(name), dict):
+            yield from _within(inner, old[name], new[name])
         elif json.dumps(before, sort_keys=True) != json.dumps(after, sort_keys=True):  # True == 1
-            yield Setting(".".join((*path, name)), before, after, {(*path, name): before})
+            good, bad = ("null" if at == {name: None} else at.get(name) for at in (before, after))
+            yield Key(".".join(inner), good, bad, inner, before)
 
 
 def _our_patches(good: Profile, bad: Profile) -> Iterator[Listed]:

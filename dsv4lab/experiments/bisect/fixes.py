@@ -17,10 +17,11 @@ from dsv4lab.experiments.bisect import bisecting, choosing, concluding, ends, ju
 from dsv4lab.experiments.bisect.changes import Changes, listed_files
 from dsv4lab.experiments.bisect.choosing import Choice
 from dsv4lab.experiments.bisect.ends import End, Source
-from dsv4lab.experiments.bisect.evidence import RIGHT, WRONG, Evidence, Outcome
-from dsv4lab.experiments.bisect.judges import Answer
+from dsv4lab.experiments.bisect.evidence import RIGHT, UNJUDGED, WRONG, Evidence, Outcome
+from dsv4lab.experiments.bisect.judges import Answer, Judge
 from dsv4lab.experiments.bisect.narrowing import GOOD, MAX_STARTS, TRIES, Ending, Search
 from dsv4lab.experiments.bisect.starting import LAUNCH, Starter
+from dsv4lab.lab import Lab
 from dsv4lab.profile import Profile, Settings
 from dsv4lab.runs.results import Results
 from dsv4lab.server import engines, fitting, launcher, patching
@@ -30,6 +31,16 @@ STAGE = "try_fix"
 NAMES = ("with the fix", "without the fix")
 VERSION = re.compile(r"v?(\d+\.\d+\.\d+\S*)")
 MENDED = say("whether the fix mends it")
+
+
+class _FixStarter(Starter):
+    def _once_it_starts(self, judge: Judge, lab: Lab) -> Answer:
+        """A server that now starts, and gives wrong answers, is not mended."""
+        answer = self._as_the_judge_says(judge, lab)
+        if answer.outcome is not WRONG:
+            return super()._once_it_starts(judge, lab)
+        why = say("It now starts, but fails in another way. {why}", why=answer.why or "")
+        return Answer(UNJUDGED, why, judge=LAUNCH)
 
 
 def try_fix(
@@ -78,11 +89,13 @@ def try_fix(
         ]
         baseline = _baseline(end) if choice.judge == "fingerprint" else None
         judged_by = files.digest(choosing.digest(choice, panels), baseline, earlier.get("fault"))
-        with storing.opened(STAGE, own, changes, judged_by, words, again) as results:
+        with storing.opened(
+            STAGE, own, changes, judged_by, words, again, only_open=True
+        ) as results:
             if baseline:
                 files.write(results.run.path / STAGE / judges.BASELINE, baseline)
             for panel in panels:
-                starter = Starter(results.run, STAGE, changes, panel, NAMES, expected)
+                starter = _FixStarter(results.run, STAGE, changes, panel, NAMES, expected)
                 if earlier:
                     starter.fault = Answer.from_json(earlier["fault"])
                 evidence = Evidence(starter, max_starts)
@@ -224,7 +237,7 @@ def _conclude(
         facts["profile"] = str(storing.write_profile(results, changes.mixed(GOOD), about))
         lines = [say("Mended, by {changes}.", changes=tried), _how_often(starter, evidence)]
         if starter.judge == LAUNCH:
-            lines.append(say("The server now starts. Its answers were not judged."))
+            lines.append(say("The server now starts, and the judge found no wrong answer."))
         lines.append(say("That profile is {path}", path=facts["profile"]))
         check = Check.fact(MENDED, holds=True)
     elif ending is Ending.GOOD_IS_WRONG:

@@ -156,10 +156,14 @@ class Starter:
             except ServerFailed as error:
                 failed = judges.of_a_failure(error.record(), has_started=False)
                 return [self._if_like_bad(replace(failed, judge=LAUNCH))]
-        if self.judge == LAUNCH:
-            return [Answer(RIGHT, judge=LAUNCH)]
         with Progress(f"judging {lab.labels[KIND]}"):
+            if self.judge == LAUNCH:
+                return [self._once_it_starts(judge, lab)]
             return self._ask_until(enough, judge, lab)
+
+    def _once_it_starts(self, judge: Judge, lab: Lab) -> Answer:
+        """The answer of a server that has started, where BAD's fault is that it does not."""
+        return Answer(RIGHT, judge=LAUNCH)
 
     def _ask_until(self, enough: Enough, judge: Judge, lab: Lab) -> list[Answer]:
         answers = [self._ask_once(judge, lab)]
@@ -174,6 +178,9 @@ class Starter:
         return answers
 
     def _ask_once(self, judge: Judge, lab: Lab) -> Answer:
+        return self._if_like_bad(self._as_the_judge_says(judge, lab))
+
+    def _as_the_judge_says(self, judge: Judge, lab: Lab) -> Answer:
         try:
             answer = judge.ask(lab.labelled({TURN: secrets.token_hex(6)}), self.fault)
         except ServerFailed as error:
@@ -183,7 +190,7 @@ class Starter:
             answer = replace(_not_judged(error), outcome=outcome, symptom=NO_ANSWER)
         except (BadInput, TooLong) as error:
             answer = _not_judged(error)
-        return self._if_like_bad(replace(answer, judge=judge.name))
+        return replace(answer, judge=judge.name)
 
     def _if_like_bad(self, answer: Answer) -> Answer:
         """A mixture that fails in another way than BAD says nothing of BAD's fault."""

@@ -88,7 +88,7 @@ def _question(changes: Changes, judged_by: str) -> str:
     return files.digest(parts)
 
 
-def _to_continue(stage: str, question: str) -> Run | None:
+def _to_continue(stage: str, question: str, only_open: bool) -> Run | None:
     """The latest run with this question, unless it has ended for a reason that may be mended."""
     for run in reversed(every_run()):
         path = run.path / stage / QUESTION
@@ -96,16 +96,26 @@ def _to_continue(stage: str, question: str) -> Run | None:
             ending = Results(run, stage).fact("ending")
             is_open = ending in (None, Ending.OUT_OF_STARTS)
             has_a_verdict = run.read()["stages"].get(stage, {}).get("status") != verdicts.NOT_JUDGED
-            return run if is_open or has_a_verdict else None
+            return run if is_open or (has_a_verdict and not only_open) else None
     return None
 
 
 @contextlib.contextmanager
 def opened(
-    stage: str, own: Profile, changes: Changes, judged_by: str, words: list[str], again: bool
+    stage: str,
+    own: Profile,
+    changes: Changes,
+    judged_by: str,
+    words: list[str],
+    again: bool,
+    only_open: bool,
 ) -> Iterator[Results]:
-    """The results of a run of the profile `own`. Its servers are stopped when the block ends."""
-    earlier = None if again else _to_continue(stage, _question(changes, judged_by))
+    """The results of a run of the profile `own`. Its servers are stopped when the block ends.
+
+    With `only_open`, a run that has its verdict is not used again. That is for a question that
+    the user may have changed unseen, in a module that a command imports or in a rebuilt library.
+    """
+    earlier = None if again else _to_continue(stage, _question(changes, judged_by), only_open)
     run = earlier or Run.create(own, command=shlex.join(["dsv4lab", *words]), only=[stage])
     print(f"{'Going on with' if earlier else 'Storing it in'} {run.path}")
     results = Results(run, stage)

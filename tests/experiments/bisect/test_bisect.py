@@ -9,7 +9,7 @@ import sys
 import pytest
 import yaml
 from fake_model import FakeModel
-from helpers import FAKES, cli, cli_json, lab_on, sets, spawned
+from helpers import FAKES, cli, cli_json, lab_on, sets, spawned, write_model
 
 from dsv4lab import profile
 from dsv4lab.errors import BadInput
@@ -91,6 +91,14 @@ def test_each_kind_of_difference_is_a_change_and_can_be_undone(variant, toy, tmp
     assert Changes(changes.good, changes.mixed(())) == []
     for number, change in enumerate(changes):
         assert [each.key for each in Changes(changes.good, changes.mixed({number}))] == [change.key]
+
+
+def test_a_null_in_a_flags_json_is_a_value(variant):
+    flag = "engine.flags.hf-overrides"
+    changes = changes_of(variant, {flag: '{"a": null, "b": null}'}, {flag: '{"b": 1, "c": null}'})
+    values = [(change.good, change.bad) for change in changes]
+    assert values == [("null", None), ("null", 1), (None, "null")]
+    assert changes.mixed(()).engine.flags["hf-overrides"] == {"a": None, "b": None}
 
 
 def test_of_our_patches_only_those_that_an_end_would_get_are_changes(variant, monkeypatch):
@@ -214,6 +222,12 @@ def test_a_launch_that_fails_is_a_fault_and_another_failure_is_not_judged(varian
     assert "GOOD could not be judged. It does not start" in str(found)
 
 
+def test_two_folders_of_weights_are_told_apart(variant, tmp_path):
+    other = write_model(tmp_path / "converted" / "weights", index_topk=8)
+    found = bisect.search(variant("good"), variant("bad", {"model.dir": str(other)}))
+    assert found.guilty == ["model.dir"]
+
+
 @pytest.mark.slow
 def test_a_server_that_dies_under_the_judge_is_a_fault(variant):
     bad = variant("bad", {"engine.env.FAKE_FAULT": "dies_on_needles"})
@@ -300,6 +314,9 @@ def test_a_command_judges_by_its_exit_status_and_is_never_run_from_a_run(variant
     assert (found.guilty, found.facts["judge"]) == ([TOPK], "command")
     with pytest.raises(BadInput, match="Give it again"):
         bisect.try_fix(found.run, settings={TOPK: 9})
+
+    again = bisect.search(*ends, command=f"{sys.executable} {script} $URL")
+    assert again.run != found.run  # a module that it imports may have been edited
 
     script.write_text("import no_such_module")  # which also exits with 1
     crashed = bisect.search(*ends, command=f"{sys.executable} {script} $URL")
@@ -406,6 +423,33 @@ def test_a_fix_that_cannot_be_tried_is_refused_before_any_run(variant, options, 
     with pytest.raises(BadInput, match=words):
         bisect.try_fix(variant("bad", {TOPK: 8}), **options)
     assert every_run() == []
+
+
+@pytest.mark.slow
+def test_a_checkout_of_the_same_version_is_tried_anew_after_each_edit(variant, tmp_path):
+    checkout = tmp_path / "checkout"
+    shutil.copytree(FAKES, checkout)
+    (checkout / PATCHED).write_text("# Edited\n")
+    python = checkout / "python"
+    python.write_text(
+        f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{checkout}" exec "{sys.executable}" "$@"\n'
+    )
+    python.chmod(0o755)
+    diff = write_diff(tmp_path / "mine.patch", RIGHT_LINE)
+    failing = variant("bad", {TOPK: 8, "patches.files": [diff]})
+    assert bisect.try_fix(failing, release=python).facts["mended"] is False
+    with (checkout / "fake_server.py").open("a") as library:  # which is no part of vLLM's source
+        library.write("raise ImportError\n")
+    assert bisect.try_fix(failing, release=python).facts["ending"] == "good_not_judged"
+
+
+@pytest.mark.slow
+def test_a_server_that_now_starts_is_mended_only_if_no_answer_is_wrong(variant):
+    failing = variant("bad", {TOPK: 13})
+    tried = bisect.try_fix(failing, settings={TOPK: 8})
+    assert (tried.facts["mended"], tried.profile) == (None, None)
+    assert "It now starts, but fails in another way. Found 0 of 1" in str(tried)
+    assert bisect.try_fix(failing, settings={TOPK: 512}).facts["mended"] is True
 
 
 def test_a_fix_that_does_not_start_is_not_judged(variant):
