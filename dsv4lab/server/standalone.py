@@ -10,6 +10,7 @@ from dsv4lab import profile as profiles
 from dsv4lab.base import privacy
 from dsv4lab.errors import BadInput
 from dsv4lab.profile import Profile, Settings
+from dsv4lab.runs import run_folder
 from dsv4lab.server import (
     engines,
     fitting,
@@ -45,6 +46,10 @@ class Standalone:
 
 def load(name: str | Path, settings: Settings = None) -> Profile:
     """The profile, fitted to the vLLM that it would be exported for."""
+    if run_folder(name):
+        raise BadInput(f"{name} is a run. Name its profile, or the profile that it wrote.")
+    if Path(name).is_file() and Path(name).suffix not in profiles.ENDINGS:
+        raise BadInput(f"{name} is no profile. `dsv4lab import` makes one from a launch file.")
     loaded = profiles.load(name, settings)
     install = patching.installed(loaded) or patching.in_image(loaded)
     return fitting.load(name, settings, install.version if install else None)
@@ -60,6 +65,7 @@ def gather(profile: Profile, force: bool = False) -> Standalone:
     if not survey:
         why = f"{python} has no vLLM." if python else engines.status(profile.engine)
         raise BadInput(f"{NO_SOURCE}\n{why}")
+    patching.require_no_other_copy(survey, profile.engine.env)
     if config := weights.known_config(profile.model):
         weights.overridden(profile.model, config)  # which refuses a mistyped key
 

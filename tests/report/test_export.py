@@ -23,7 +23,7 @@ from dsv4lab.client.endpoint import connect
 from dsv4lab.errors import BadInput, Failed, NotJudged
 from dsv4lab.patches import building
 from dsv4lab.report import export
-from dsv4lab.server import patching, standalone
+from dsv4lab.server import launcher, patching, standalone
 
 TABLE = "gfx,cu_num,M,N,K,kernelName\ngfx942,304,1,768,7168,a\n"
 MARKING = "--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n@@ -0,0 +1 @@\n+print('my diff')\n"
@@ -223,6 +223,23 @@ def test_wrong_answers_are_refused_unless_forced_and_then_said_at_each_start(tmp
     write_model(tmp_path / "weights")
     env = shell_of(tmp_path, interpreter(tmp_path, wheels.vllm("0.20.1")))
     assert start(folder, env).stderr.startswith("KNOWN WRONG ANSWERS")  # then it lacks torch
+
+
+def test_a_checkout_that_the_overlay_would_hide_is_refused(mine, site, tmp_path):
+    (tmp_path / "checkout" / "vllm").mkdir(parents=True)
+    (tmp_path / "checkout" / "vllm" / "__init__.py").touch()
+    hidden = profile.change(mine, {"engine.env.PYTHONPATH": str(tmp_path / "checkout")})
+    with pytest.raises(BadInput, match="export PYTHONPATH in your shell"):
+        export.write(hidden, tmp_path / "made")
+    with pytest.raises(BadInput, match="export PYTHONPATH in your shell"):
+        launcher.load(hidden).command(hidden.engine.python)
+    export.write(mine, tmp_path / "made", {"engine.env.PYTHONPATH": str(site)}, force=True)
+
+
+def test_a_launch_file_is_sent_to_import(tmp_path):
+    (tmp_path / "start.sh").write_text("vllm serve x")
+    with pytest.raises(BadInput, match="dsv4lab import"):
+        export.write(tmp_path / "start.sh", tmp_path / "made")
 
 
 def test_a_pack_replaces_files_of_an_image_whose_source_was_not_read(site, tmp_path):

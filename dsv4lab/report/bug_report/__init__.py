@@ -86,6 +86,8 @@ def _failed_stages(run: Run) -> list[FailedStage]:
     if not states:  # as `server up` leaves it
         stage = FailedStage(run, "launch", _records(run, "launch"))
         failed += [stage] if any(general.symptoms(stage)) else []
+    if not failed and any(state["status"] == "interrupted" for state in states.values()):
+        raise BadInput(f"The run {run.name} was interrupted before it had a verdict. Finish it.")
     if not failed:
         listed = ", ".join(f"{name} {state['status']}" for name, state in states.items())
         raise BadInput(

@@ -9,8 +9,8 @@ from filelock import FileLock
 from dsv4lab import workspace
 from dsv4lab.base import files, overlay, processes, search_paths
 from dsv4lab.base.progress import Progress
-from dsv4lab.errors import Failed
-from dsv4lab.patches import building
+from dsv4lab.errors import BadInput, Failed
+from dsv4lab.patches import PACKAGES, building
 from dsv4lab.patches.building import as_one_patch, source_checksums
 from dsv4lab.patches.survey import Survey
 from dsv4lab.profile import Profile
@@ -24,6 +24,7 @@ __all__ = [
     "check_imports",
     "is_built",
     "location",
+    "require_no_other_copy",
     "source_checksums",
 ]
 
@@ -63,8 +64,24 @@ def awaits_build(survey: Survey) -> bool:
     return (has_a_fix or has_a_pack) and not is_built(survey)
 
 
+def require_no_other_copy(survey: Survey, env: dict[str, str]) -> None:
+    """Refuse a checkout on the profile's PYTHONPATH, which the overlay would hide in silence."""
+    folders = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+    for folder in folders:
+        for package in PACKAGES:
+            copy = files.expand(folder) / package
+            root = survey.install.root(package)
+            if (copy / "__init__.py").is_file() and not (root and copy.samefile(root)):
+                raise BadInput(
+                    f"engine.env.PYTHONPATH names {copy}, and the patches are for the packages in "
+                    f"{survey.install.site}. To run that copy, export PYTHONPATH in your shell "
+                    "instead, or name an interpreter that has it in engine.python."
+                )
+
+
 def loading_variables(survey: Survey, env: dict[str, str], path: Path) -> dict[str, str]:
     """The variables that put the overlay at `path` first, and name its tables."""
+    require_no_other_copy(survey, env)
     variables = {name: str(path / file) for name, file in survey.variables.items()}
     search_path = [str(path)]
     if earlier := env.get("PYTHONPATH") or os.environ.get("PYTHONPATH"):
