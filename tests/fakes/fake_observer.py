@@ -8,7 +8,7 @@ MARK = re.compile(r"dsv4lab-observe-(\w+)-")
 
 
 class Observer:
-    """`words` say what goes wrong: "off", "off far", "blind", "gap", "stops", "serial"."""
+    """`words` say what goes wrong: "off", "off far", "blind", "gap", "stops" and others."""
 
     def __init__(self, words, is_drafting):
         self.words, self.is_drafting = set(words.split()), is_drafting
@@ -20,6 +20,9 @@ class Observer:
         is_far = "-from-" in body["cache_salt"]
         is_off = "off" in self.words and (is_far or "far" not in self.words)
         lines = [{"readings": self.readings(is_off)}]
+        if "no_logits" not in self.words:
+            logits = {"operator": "logits", "tokens": usage.get("completion_tokens", 1)}
+            lines.append({"readings": [lines[0]["readings"][0] | logits]})
         if "gap" in self.words:
             lines.append({"gap": ["experts", 1]})
         if "stops" in self.words:

@@ -13,13 +13,12 @@ from dsv4lab.base import children, privacy
 from dsv4lab.base.files import Json
 from dsv4lab.client import form, replay
 from dsv4lab.client.endpoint import Endpoint
-from dsv4lab.client.reply import content_of, server_fault
+from dsv4lab.client.reply import server_fault
 from dsv4lab.conclusion import Sentence, clip, say
 from dsv4lab.experiments import stats
 from dsv4lab.experiments.bisect.evidence import RIGHT, UNJUDGED, WRONG
 from dsv4lab.experiments.bisect.judges import NO_ANSWER, TURN, Answer, Judge, of_a_conclusion
-from dsv4lab.lab import Lab
-from dsv4lab.lab.asking import EVERY_SCRIPT
+from dsv4lab.lab import Lab, replaying
 from dsv4lab.server import engines
 
 MOST_THREADS = 256
@@ -76,15 +75,8 @@ def _send(lab: Lab, endpoint: Endpoint, request: replay.Request) -> Json:
     body = request.body_for(endpoint.model)
     if engines.is_vllm(lab.profile):  # or the prefix cache would answer every asking but the first
         body.setdefault("cache_salt", lab.labels[TURN])
-    texts = [content_of(message)[0] for message in body.get("messages", ())]
-    prompt = "\n".join(texts) or str(body.get("prompt"))
-    model = lab.strength if request.style == "chat" else "weak"
-    reply = endpoint.send(body).inspected(prompt + EVERY_SCRIPT, model, copies=True)
-    said = reply.text + "".join(map(str, reply.tool_calls))
-    if reply.finish_reason == "length" and reply.reasoning and not said.strip():
-        return reply.record("cut_off")
-    is_right = (request.expected or "") in said and not reply.flaw
-    return reply.record("pass" if is_right else "wrong")
+    reply, outcome = replaying.judged(request, endpoint.send(body), lab.strength)
+    return reply.record(outcome)
 
 
 def _what_is_wrong(record: Any) -> Sentence:
@@ -97,7 +89,7 @@ def _what_is_wrong(record: Any) -> Sentence:
 
 def _why_unjudged(record: Any) -> Sentence:
     if not record["error"]:
-        return say("A reply ran out of tokens while it was thinking. Raise its max_tokens.")
+        return say("A reply ran out of tokens before its answer was whole. Raise its max_tokens.")
     return say("A request got no answer: {error}", error=clip(record["error"], 200))
 
 

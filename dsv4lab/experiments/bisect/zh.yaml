@@ -37,7 +37,7 @@
 "{what} The cause is {kind}.": "{what} 原因是 {kind}。"
 "A reply has {flaw}: {text}": "有一个回复含有{flaw}：{text}"
 "A reply lacks {expected}: {text}": "有一个回复缺少 {expected}：{text}"
-"A reply ran out of tokens while it was thinking. Raise its max_tokens.": "有一个回复在思考时用完了 token。请调高它的 max_tokens。"
+"A reply ran out of tokens before its answer was whole. Raise its max_tokens.": "有回答尚未完整就用完了 token。请调高它的 max_tokens。"
 "A request got no answer: {error}": "有一个请求没有得到回答：{error}"
 "The command crashed. {last}": "该命令崩溃了。{last}"
 "The command did not end within requests.timeout_s.": "该命令没有在 requests.timeout_s 内结束。"

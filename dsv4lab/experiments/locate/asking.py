@@ -37,11 +37,11 @@ def ask(lab: Lab, round: Round, way: Way) -> LocateRecord:
         sent = [
             body
             | {"model": endpoint.model, "request_id": f"{name}-{number}"}
-            | {"cache_salt": body.get("cache_salt", "") + salt}
+            | {"cache_salt": f"{body.get('cache_salt', '')}{salt}"}
             for number, body in enumerate(bodies)
         ]
-        with Progress(f"asking {round.name}"), ThreadPoolExecutor(MOST_AT_ONCE) as pool:
-            replies = list(pool.map(endpoint.send, sent))
+        with Progress(f"asking {round.name}"):
+            replies = _at_once(endpoint, sent)
         record = _record(round, replies)
         if way == OBSERVED:
             record["observation"] = _observation(lab, endpoint, label, record["computed_tokens"])
@@ -51,6 +51,15 @@ def ask(lab: Lab, round: Round, way: Way) -> LocateRecord:
         return record
 
     return cast(LocateRecord, lab.measure("locate", question, request, line=_line))
+
+
+def _at_once(endpoint: Endpoint, bodies: list[Json]) -> list[Reply]:
+    """Ctrl-C does not wait for the replies. Their threads end when the server is stopped."""
+    pool = ThreadPoolExecutor(MOST_AT_ONCE)
+    try:
+        return list(pool.map(endpoint.send, bodies))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _pool_bytes(lab: Lab) -> int:
@@ -94,6 +103,7 @@ def _record(round: Round, replies: list[Reply]) -> Json:
         "answers": answers,
         "replies": files.digest(said),
         "cached_tokens": sum(reply.cached_tokens or 0 for reply in replies),
+        "completion_tokens": sum(reply.completion_tokens or 0 for reply in replies),
         "computed_tokens": sum(map(_computed_tokens, replies)),
     }
 

@@ -14,7 +14,6 @@ from dsv4lab.verdicts import Check
 
 CONDITIONS = {"prefill": say("the prefill"), "decode": say("decoding")}
 SELECTING = ("indexer_scores", "indexer")  # these are read only where entries are dropped
-MOST_OTHERS = 5
 NOT_A_NUMBER = 1000  # the distance that the observer logs for it
 
 
@@ -120,7 +119,7 @@ def _spread(first: Reading, others: list[Reading]) -> Iterator[Sentence]:
         )
     names = list(dict.fromkeys(e["operator"] for e in others if e["operator"] != first["operator"]))
     if names:
-        yield say("Also off, later: {operators}.", operators=", ".join(names[:MOST_OTHERS]))
+        yield say("Also off, later: {operators}.", operators=", ".join(names))
 
 
 def _wrong_with_no_operator(result: Located) -> Iterator[Sentence]:
@@ -170,6 +169,9 @@ def _unseen(record: LocateRecord) -> Sentence | None:
             seen=observation["tokens"],
             tokens=record["computed_tokens"],
         )
+    sampled = sum(r["tokens"] for r in observation["readings"] if r["operator"] == "logits")
+    if sampled < (record["completion_tokens"] or 1):
+        return say("The logits of some tokens were not seen.")
     if observation["gaps"]:
         operator, layer = observation["gaps"][0]
         return say(
@@ -255,3 +257,18 @@ def _what_held(result: Located, verdict: verdicts.Verdict) -> Iterator[Sentence]
         yield say("No prompt was long enough for the indexer to drop an entry.")
     if not any(each["condition"] == "decode" for each in readings):
         yield say("No answer was long enough for a step of decoding.")
+    for condition, words in CONDITIONS.items():
+        if _has_an_idle_compressor(result, condition):
+            yield say("In {condition}, some compressors completed no entry.", condition=words)
+
+
+def _has_an_idle_compressor(result: Located, condition: str) -> bool:
+    """Whether, on the first server, a layer's compressor ran and had nothing to write."""
+    layers: dict[str, set[int]] = {"compressor_state": set(), "compressor": set()}
+    for record in result.observed:
+        if record.get("settings") != result.observed[0].get("settings"):
+            continue
+        for reading in record["observation"]["readings"]:
+            if reading["condition"] == condition and reading["operator"] in layers:
+                layers[reading["operator"]].add(reading["layer"])
+    return layers["compressor_state"] > layers["compressor"]

@@ -69,6 +69,7 @@ def require_observable(profile: Profile) -> None:
     flags = profile.engine.flags
     unfit = [flag for flag in SPLITS if flags.get(flag) not in (None, 1)]
     unfit += [flag for flag in UNFIT_SWITCHES if flags.get(flag)]
+    unfit += ["load-format=dummy"] if flags.get("load-format") == "dummy" else []
     if unfit:
         raise BadInput(f"locate cannot follow a launch with {', '.join(unfit)}. Leave that out.")
     if launcher.of(profile).is_on_this_machine:

@@ -5,8 +5,8 @@ norm: {about: the RMS norm before a block}
 rope_table: {about: RoPE's table of angles}
 query_projection: {about: the queries' projections (wq_a and wq_b)}
 kv_projection: {about: the keys' projection (wkv)}
-window_cache_writer: {about: the writer of the sliding window's cache}
 qnorm_rope: {about: the queries' norm and RoPE}
+window_cache_writer: {about: the keys' RoPE and the writer of the sliding window's cache}
 compressor_projection: {about: a compressor's projections}
 compressor_state: {about: the writer of a compressor's state}
 compressor: {about: the compressor and the writer of its cache}

@@ -12,7 +12,7 @@ from dsv4lab.conclusion import Sentence, say, tokens_label
 from dsv4lab.experiments.needle import judging, prompting
 from dsv4lab.experiments.needle.stage import NeedleSettings
 from dsv4lab.experiments.needle.wording import Trial
-from dsv4lab.lab import Lab
+from dsv4lab.lab import Lab, replaying
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ def of_replay(lab: Lab, stored: replay.Replay) -> Plan:
 
 def _replayed(lab: Lab, request: replay.Request) -> Question:
     def judge(reply: Reply) -> bool | None:
-        prompt = str(request.body.get("prompt") or request.body["messages"])
-        if request.style == "chat" and reply.inspected(prompt, lab.strength).garbled:
+        _, outcome = replaying.judged(request, reply, lab.strength)
+        if outcome == "wrong":
             return False
-        return request.expected in reply.text if request.expected else None
+        return True if outcome == "pass" and request.expected else None
 
     return Question(request.body, judge, request.expected)
 

@@ -13,7 +13,7 @@ from dsv4lab.report.bug_report.symptom import Cause, FailedStage, Request, Sympt
 STAGE = "locate"
 MOST_FINDINGS = 6
 UNSEEN = (
-    "The answers were right although that operator is off, so no script can show it from outside."
+    "That operator is off. No answer was found to be wrong, so no script shows it from outside."
 )
 
 

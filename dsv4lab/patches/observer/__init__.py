@@ -34,12 +34,14 @@ def observing(execute_model: Callable[..., Any]) -> Callable[..., Any]:
     def observed(worker: Any, scheduled: Any, *arguments: Any, **options: Any) -> Any:
         marks = [MARK.search(id) for id in scheduled.num_scheduled_tokens]
         rounds = {mark[1] if mark else None for mark in marks}
-        round = rounds.pop() if len(rounds) == 1 else None
+        round = min(filter(None, rounds), default=None)
         if round and not observers:
             from .hooks import Observer
 
             observers.append(Observer(worker))
         for observer in observers:
+            if len(rounds) > 1:  # its writes to the caches are not known
+                observer.problem = "a step that another client's request shared"
             observer.expect(round)
         return execute_model(worker, scheduled, *arguments, **options)
 

@@ -107,27 +107,27 @@ class AttentionPass:
         step.judge("kv_projection", self.of.layer, distance_of_product(self._kv, expected))
 
     def inserted(self, q: Tensor) -> None:
+        """The attention is judged on these queries, so it is off if it is handed others."""
         step, speeds = self.step, self.of.speeds
         rotary = 2 * len(speeds)
         keys = rotate(self._kv, step.positions, speeds)
-        entries = self.of.window.written(
-            step, step.rows, step.positions, lambda got: distance_by_part(got, keys, rotary)[0]
-        )
-        plain_errors, rotary_errors = distance_by_part(entries, keys, rotary)
+        self._turned = q[: step.count, : self._q.shape[1]].clone()
 
-        def measure(rows: slice) -> Tensor:
+        def of_queries(rows: slice) -> Tensor:
             normalised = self.weights.normalise(self._q[rows])
             expected = rotate(normalised, step.positions[rows, None], speeds)
-            return torch.maximum(*distance_by_part(q[rows, : expected.shape[1]], expected, rotary))
+            return distance_by_part(self._turned[rows], expected, rotary)
 
-        query_errors = step.by_rows(2 * self._q[0].numel(), measure)
-        step.judge("window_cache_writer", self.of.layer, plain_errors)
-        rotary_errors[plain_errors > LIMITS["window_cache_writer"]] = 0  # it is another entry
-        step.judge("qnorm_rope", self.of.layer, torch.maximum(query_errors, rotary_errors))
+        def of_keys(entries: Tensor) -> Tensor:
+            return distance_by_part(entries, keys, rotary)
 
-    def attending(self, q: Tensor, selection: Tensor | None) -> None:
+        step.judge("qnorm_rope", self.of.layer, step.by_rows(2 * self._q[0].numel(), of_queries))
+        entries = self.of.window.written(step, step.rows, step.positions, of_keys)
+        step.judge("window_cache_writer", self.of.layer, of_keys(entries))
+        del self._q
+
+    def attending(self, selection: Tensor | None) -> None:
         """Before the attention. Only a layer with an indexer has a `selection`."""
-        self._q = q[: self.step.count, : self._q.shape[1]].clone()
         if self.indexer:
             assert selection is not None
             self._selection = selection[: self.step.count, : self.indexer.topk].long()
@@ -187,7 +187,7 @@ class AttentionPass:
         start = request.last + 1 - len(window)
         extra = self.indexer.topk if self.indexer else len(entries) - len(window)
         sink = self.weights.values(f"{self.of.name}.attn_sink")[self.of.heads]
-        heads, width = self._q.shape[1:]
+        heads, width = self._turned.shape[1:]
         errors = []
         for part in chunks.rows(len(window), (size + extra + 4 * heads) * width):
             rows = self.step.rows[request.rows][part]
@@ -203,7 +203,9 @@ class AttentionPass:
                 places = torch.cat([places, listed + len(window)], 1)
                 is_used = torch.cat([is_used, is_visible], 1)
             keys = entries[places * is_used]
-            expected = sparse_attention._attend(self._q[rows], keys, is_used, width**-0.5, sink)
+            expected = sparse_attention._attend(
+                self._turned[rows], keys, is_used, width**-0.5, sink
+            )
             at_least = PART_OF_ALL_HEADS * length(expected).amax(1, keepdim=True)
             either_way = (expected, rotate(expected, -positions, self.of.speeds))
             errors.append(torch.stack([distance(output[rows], x, at_least) for x in either_way]))

@@ -20,10 +20,10 @@ OVERLAPPING = 4
 PART_OF_A_VECTOR = 0.02  # its plain and its rotary part each count as at least this much of it
 
 
-def distance_by_part(got: Tensor, expected: Tensor, rotary: int) -> tuple[Tensor, Tensor]:
-    """The distances of the plain and of the rotary channels, lest the many hide the few."""
+def distance_by_part(got: Tensor, expected: Tensor, rotary: int) -> Tensor:
+    """The larger distance of the plain and the rotary channels, so the many cannot hide the few."""
     at_least = PART_OF_A_VECTOR * length(expected)
-    return (
+    return torch.maximum(
         distance(got[..., :-rotary], expected[..., :-rotary], at_least),
         distance(got[..., -rotary:], expected[..., -rotary:], at_least),
     )
@@ -79,7 +79,7 @@ class Compressor:
         def measure(entries: Tensor) -> Tensor:
             if self.cache.forms is caches.KEYS:  # one scale serves both parts
                 return distance(entries, expected)
-            return torch.maximum(*distance_by_part(entries, expected, 2 * len(self.speeds)))
+            return distance_by_part(entries, expected, 2 * len(self.speeds))
 
         rows = request.rows.start + (indices + 1) * self.ratio - 1 - request.first
         entries = self.cache.written(step, rows, indices, measure)

@@ -181,8 +181,8 @@ class Observer:
         def inserted(result: Tensor | None, q: Tensor, *_: Any) -> None:
             self.attending.inserted(q if result is None else result)
 
-        def attending(q: Tensor, *_: Any) -> None:
-            self.attending.attending(q, module.topk_indices_buffer)
+        def attending(*_: Any) -> None:
+            self.attending.attending(module.topk_indices_buffer)
 
         def attended(_result: None, _q: Tensor, _kv: Tensor, _at: Tensor, output: Tensor) -> None:
             ours = output[: self.step.count, :count]

@@ -122,16 +122,23 @@ class Streams:
         self._final = final
 
     def logits(self, hidden: Tensor, logits: Tensor) -> None:
-        """`hidden` has some rows of the final states. Others are a drafter's, or padding."""
+        """The engine made these from `hidden`, which should be some of the final states.
+
+        A step's first call has each request's last token, or more with drafts. Later calls are for
+        the logprobs of a prompt.
+        """
         if self._half is None or self._final is None:
             return
-        gaps, rows = torch.cdist(
-            hidden.float(), self._final.float(), compute_mode="donot_use_mm_for_euclid_dist"
-        ).min(1)
-        ours = gaps == 0
+        step = self.step
+        final = self._final.float()
+        if ("logits", self._half.layer) not in step.seen and len(hidden) == len(step.requests):
+            rows = step.rows[[request.rows.stop - 1 for request in step.requests]]
+        else:
+            gaps = torch.cdist(hidden.float(), final, compute_mode="donot_use_mm_for_euclid_dist")
+            rows = gaps.argmin(1)
         head = self.weights.stored("head.weight")
         parts = chunks.rows(len(head), head.shape[1])
-        x = hidden[ours].float()
+        x = final[rows]
         expected = torch.cat([x @ head[part].to(x.device).float().T for part in parts], 1)
-        errors = distance(logits[ours, : len(head)], expected)
-        self.step.judge("logits", self._half.layer, errors, rows[ours])
+        errors = distance(logits[:, : len(head)], expected)
+        step.judge("logits", self._half.layer, errors, rows)

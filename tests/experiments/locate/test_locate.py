@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, cli, sets, spawned
@@ -12,9 +13,12 @@ from hypothesis import strategies as st
 
 from dsv4lab import profile
 from dsv4lab.client import replay
+from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import locate
 from dsv4lab.experiments.locate import examining, observations, plans
+from dsv4lab.lab import replaying
+from dsv4lab.patches import observer
 from dsv4lab.report import bug_report
 from dsv4lab.runs import every_run
 
@@ -60,7 +64,7 @@ def test_the_first_operator_is_named_drawn_and_reported(located, tmp_path):
     assert "is attention, the sparse attention: layer 2, in decoding, from token 300" in said
     assert "blocks beyond 8 GiB" in said and "Also off, later: experts" in said
     assert "Not judged" not in said
-    assert list(locate.table(located.result).layers_off) == ["", "2", "3"]
+    assert list(locate.table(located.result).layers_off) == ["", "2", "3", ""]
     assert len(locate.exhibits.by_layer(located.result).axes) == 3
 
     bug_report.write(every_run()[0], tmp_path / "report")
@@ -86,6 +90,7 @@ def test_a_wrong_answer_with_no_guilty_operator_fails(located, settings, fault, 
     ("observer", "canary", "expected"),
     [
         ("gap", "", "In layer 1, the routed experts could not be compared"),
+        ("no_logits", "", "The logits of some tokens were not seen"),
         ("stops", "", "OutOfMemoryError"),
         ("serial", "", "several prompts at once. The condition"),
         ("", "uncached", "a needle from the prefix cache. The condition"),
@@ -121,6 +126,7 @@ def test_a_wrong_replay_gives_a_script_that_shows_it(located, serve, tmp_path):
     ("arguments", "message"),
     [
         (("mini",), "has none"),
+        (("dsw", *sets("engine.flags.load-format=dummy")), "load-format=dummy"),
         (("dsw", "--needle", "8K", "--replay", "x"), "not both"),
         (("dsw", *sets("engine.flags.pipeline-parallel-size=2")), "pipeline-parallel-size"),
     ],
@@ -133,6 +139,47 @@ def test_a_mistake_is_named_before_a_run_is_made(arguments, message):
 def test_an_engine_that_cannot_take_the_observer_is_refused(toy):
     with pytest.raises(BadInput, match="cannot go into this vLLM"):
         examining.require_observable(profile.load(toy))
+
+
+@pytest.mark.parametrize(
+    ("text", "finish", "outcome"),
+    [
+        (" Paris, of", "length", "pass"),
+        (" Par", "length", "cut_off"),
+        (" Par", "stop", "wrong"),
+        (" Rome, of", "length", "wrong"),
+    ],
+)
+def test_an_answer_that_was_cut_while_it_could_be_right_is_not_wrong(text, finish, outcome):
+    request = replay.request_of(PARIS | {"expected": "Paris"}, "a test")
+    reply = Reply(text=text, finish_reason=finish)
+    assert replaying.judged(request, reply, "strong")[1] == outcome
+
+
+def test_a_step_that_another_client_shares_stops_the_observer(monkeypatch):
+    class Observer:
+        problem = None
+
+        def __init__(self, worker):
+            worker.observer = self
+
+        def expect(self, round):
+            self.round = round
+
+    monkeypatch.setitem(
+        sys.modules, f"{observer.__name__}.hooks", SimpleNamespace(Observer=Observer)
+    )
+    execute = observer.observing(lambda worker, scheduled: "done")
+    worker = SimpleNamespace(observer=None)
+
+    def step(*ids):
+        assert execute(worker, SimpleNamespace(num_scheduled_tokens=ids)) == "done"
+        return worker.observer and (worker.observer.round, bool(worker.observer.problem))
+
+    assert step("cmpl-other") is None
+    assert step("cmpl-dsv4lab-observe-a1-0") == ("a1", False)
+    assert step("cmpl-other") == (None, False)
+    assert step("cmpl-dsv4lab-observe-a1-0", "cmpl-other") == ("a1", True)
 
 
 READINGS = st.lists(

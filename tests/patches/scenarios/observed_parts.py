@@ -1,5 +1,7 @@
 """The observer's references, on what the planted faults of a rehearsal do not reach."""
 
+import functools
+import itertools
 import json
 import os
 import sys
@@ -12,7 +14,7 @@ from safetensors.torch import save_file
 sys.modules["patches"] = ModuleType("patches")
 sys.modules["patches"].__path__ = [os.environ["PATCHES"]]
 
-from patches.observer import caches, experts, step  # noqa: E402
+from patches.observer import caches, experts, step, streams  # noqa: E402
 from patches.observer.checkpoint import Checkpoint  # noqa: E402
 from patches.runtime import mla_cache  # noqa: E402
 
@@ -80,24 +82,49 @@ def scenario_experts_are_judged_where_the_routing_is_unseen():
     tokens = torch.arange(10, 10 + TOKENS)
     x = weights.normalise(weights.stored("embed.weight")[tokens], "layers.1.ffn_norm")
     scores = torch.nn.functional.softplus(x @ weights.matrix("layers.1.ffn.gate").T).sqrt()
-    ids = (scores + weights.values("layers.1.ffn.gate.bias")).topk(6).indices
-    shares = 1.5 * scores.gather(1, ids) / scores.gather(1, ids).sum(1, keepdim=True)
+    matrices = functools.cache(weights.matrix)
+    weights.matrix = matrices
 
     def expert(name, x):
-        gate, down, up = (weights.matrix(f"layers.1.ffn.{name}.w{n}") for n in (1, 2, 3))
+        gate, down, up = (matrices(f"layers.1.ffn.{name}.w{n}") for n in (1, 2, 3))
         return down @ (torch.nn.functional.silu(gate @ x) * (up @ x))
 
-    shared = torch.stack([expert("shared_experts", row) for row in x])
-    routed = torch.stack(
-        [
-            sum(share * expert(f"experts.{id}", row) for id, share in zip(*chosen, strict=True))
-            for row, *chosen in zip(x, ids.tolist(), shares, strict=True)
-        ]
-    )
-    for output, expected in ((shared + routed, set()), (shared + routed / 1.5, {"experts"})):
+    def findings(bias, places, factor=1.5):
+        """The engine takes the experts at these places of the ranking."""
+        weights.values = lambda name: bias
+        ids = (scores + bias).topk(9).indices[:, places]
+        shares = factor * scores.gather(1, ids) / scores.gather(1, ids).sum(1, keepdim=True)
+        output = torch.stack([expert("shared_experts", row) for row in x])
+        for token, place in itertools.product(range(TOKENS), range(6)):
+            output[token] += shares[token, place] * expert(f"experts.{ids[token, place]}", x[token])
         of = new_step()
         experts.ExpertsPass(of, weights, 1, x, tokens).finish(output)
-        assert off(of) == expected and of._readings[0]["tokens"] > TOKENS // 2
+        assert of._readings[0]["tokens"] == TOKENS
+        return off(of)
+
+    clear = weights.values("layers.1.ffn.gate.bias")
+    tied = 1e-4 * torch.arange(16) - scores
+    assert not findings(clear, [0, 1, 2, 3, 4, 5])
+    assert findings(clear, [0, 1, 2, 3, 4, 5], factor=1) == {"experts"}
+    assert findings(clear, [0, 1, 2, 6, 7, 8]) == {"experts"}
+    assert not findings(tied, [0, 1, 2, 3, 6, 7])
+    assert findings(tied, [0, 1, 2, 3, 4, 5], factor=9) == {"experts"}
+
+
+def scenario_logits_must_be_of_the_last_token_as_the_model_left_it():
+    weights = checkpoint(os.environ["CHECKPOINT"])
+    head = weights.values("head.weight")
+    final = torch.randn(TOKENS, head.shape[1])
+    for hidden, expected in (
+        (final[-1:], set()),
+        (final[:1], {"logits"}),
+        (2 * final[-1:], {"logits"}),
+    ):
+        of = new_step()
+        followed = streams.Streams(of, weights, of.rows)
+        followed._half, followed._final = streams.Half(final, final, final), final
+        followed.logits(hidden, hidden @ head.T)
+        assert off(of) == expected
 
 
 def scenario_fp8_weights_with_float32_scales_are_read():
