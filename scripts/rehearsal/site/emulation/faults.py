@@ -1,4 +1,4 @@
-"""Faults to plant in patched vLLM, which show what the canary can see.
+"""Faults to plant in patched vLLM, which show what the canary and `dsv4lab locate` can see.
 
 Name one with `--set engine.env.REHEARSAL_FAULT=NAME`.
 """
@@ -16,6 +16,7 @@ from torch import Tensor
 from emulation import EXPERTS, after
 
 SPARSE_OPS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
+ROUTER = "vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router"
 WINDOW_BACKEND = "vllm.v1.attention.backends.mla.sparse_swa"
 
 
@@ -154,6 +155,36 @@ def wrong_in_graphs(project: Callable, *arguments: Any, **options: Any) -> Tenso
     """The output projection loses its sign, but only where a graph captures it."""
     projected = project(*arguments, **options)
     return -projected if torch.cuda.is_current_stream_capturing() else projected
+
+
+@fault("vllm.models.deepseek_v4.compressor", "save_partial_states", "0.28.0")
+def compressor_without_ape(save: Callable, **options: Any) -> None:
+    """The gates lose the bias for their place in the group."""
+    save(**options | {"ape": torch.zeros_like(options["ape"])})
+
+
+@fault(ROUTER, "fused_topk_bias", "0.36.0")
+def router_without_bias(route: Callable, **options: Any) -> Any:
+    """The experts are chosen by their scores alone."""
+    bias = options["e_score_correction_bias"]
+    return route(**options | {"e_score_correction_bias": None if bias is None else bias * 0})
+
+
+@fault("vllm.model_executor.layers.deepseek_v4_attention", "fused_indexer_q_rope_quant")
+def indexer_queries_not_rotated(
+    prepare: Callable, positions: Tensor, *arguments: Any, **options: Any
+) -> Any:
+    return prepare(torch.zeros_like(positions), *arguments, **options)
+
+
+@fault("mla_cache", "write")
+def store_runs_over(
+    write: Callable, cache: Tensor, entries: int, slots: Tensor, values: Tensor
+) -> None:
+    """A lone token is also stored over the entry before its own."""
+    write(cache, entries, slots, values)
+    if len(slots) == 1:
+        write(cache, entries, slots - (slots % entries > 0).long(), values)
 
 
 def require(name: str) -> Fault:
