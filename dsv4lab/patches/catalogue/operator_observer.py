@@ -48,8 +48,7 @@ ABOUT = About(
     symptom="Nothing shows which operator makes a wrong answer.",
     applies="Any version, on any AMD GPU.",
     risk="A client that knows the form of the request's id can make the server very slow.",
-    evidence="In emulation it named each planted fault, and nothing on healthy vLLM 0.20.1, "
-    "0.28.0 and 0.36.0.",
+    evidence="In emulation it named each planted fault, on vLLM 0.20.1, 0.28.0 and 0.36.0.",
     files=(FILE,),
     affects_answers=False,
 )

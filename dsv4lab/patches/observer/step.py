@@ -21,7 +21,7 @@ LIMITS = {
     "mhc_pre": BF16,
     "norm": BF16,
     "rope_table": BF16,
-    "query_projection": FP8_PRODUCT,
+    "query_projection": 0.25,  # it rounds twice, and each head is judged alone
     "kv_projection": FP8_PRODUCT,
     "qnorm_rope": BF16,
     "window_cache_writer": FP8_STORED,
