@@ -85,12 +85,11 @@ def _header(survey: patching.Survey) -> bytes:
 
 def _of_the_patches(stack: Standalone) -> Json:
     survey = stack.survey
-    changed_packages = {path.partition("/")[0] for path in survey.files} - {"tuning"}
     return {
         "version": str(survey.install.version),
         "versions": stack.versions,
         "sources": patching.source_checksums(survey),
-        "packages": sorted({"vllm", *survey.install.roots, *changed_packages}),
+        "packages": sorted({"vllm", *survey.install.roots, *stack.changed_packages}),
         "gpu": survey.gpu,
         "is_patched": bool(survey.files),
         "patches": sorted({name for names in survey.changed_by.values() for name in names}),

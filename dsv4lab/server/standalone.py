@@ -43,6 +43,11 @@ class Standalone:
     alarms: list[str]  # its answers are wrong, or may be
     warnings: list[str]  # the alarms, and all lesser things
 
+    @property
+    def changed_packages(self) -> set[str]:
+        """The packages that are patched. The folder of GEMM tables is none."""
+        return {path.partition("/")[0] for path in self.survey.files} - {"tuning"}
+
 
 def load(name: str | Path, settings: Settings = None) -> Profile:
     """The profile, fitted to the vLLM that it would be exported for."""

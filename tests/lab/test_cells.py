@@ -192,7 +192,7 @@ def test_several_papermill_runs_are_gathered(toy, tmp_path):
 @pytest.mark.slow
 def test_one_notebook_goes_from_a_wrong_server_to_a_bug_report(toy, tmp_path):
     changes = {"engine.flags.seed": 7, "model.overrides.index_topk": 8}
-    parameters = {"good": str(toy), "changes": changes}
+    parameters = {"profile": str(toy), "changes": changes}
     out = tmp_path / "out.ipynb"
     pm.execute_notebook(NOTEBOOKS / "find_the_cause.ipynb", out, parameters, progress_bar=False)
     assert "The observer cannot go into this vLLM" in out.read_text()
