@@ -8,7 +8,7 @@ from dsv4lab.base.files import Json
 from dsv4lab.experiments.locate import observations
 from dsv4lab.experiments.locate.records import FOLDER, OBSERVED
 from dsv4lab.report.bug_report import general
-from dsv4lab.report.bug_report.symptom import Cause, FailedStage, Request, Symptom, got, went_wrong
+from dsv4lab.report.bug_report.symptom import Cause, FailedStage, Request, Symptom, went_wrong
 
 STAGE = "locate"
 MOST_FINDINGS = 6
@@ -68,7 +68,7 @@ def _of_a_wrong_round(stage: FailedStage, record: Any, so_far: list[Any]) -> Sym
 
     symptom.title = "logprobs differ from transformers"
     symptom.expected = "The tokens and the logprobs that transformers gives, which the script has."
-    symptom.got = f"Other tokens or logprobs, in {record['round']}. One reply: {got(record)}"
+    symptom.got = f"Other tokens or logprobs, in {record['round']}. The script prints them."
     symptom.rounds = [_as_the_canary(stage, each) for each in sent]
     symptom.judge = canary.judge_logprobs
     symptom.script_note = canary.FAR_BLOCKS.strip() if "placing" in record else ""
