@@ -26,6 +26,7 @@ from dsv4lab.experiments.canary.records import (
 )
 from dsv4lab.experiments.canary.stage import CanarySettings
 from dsv4lab.experiments.canary.starts import CanaryResult
+from dsv4lab.profile import Profile
 from dsv4lab.server import canary_fitting
 from dsv4lab.verdicts import Check
 
@@ -57,7 +58,7 @@ def of(result: CanaryResult) -> list[Check]:
     """A check for each group that was asked, and for each part that was not."""
     return [
         *(_of_a_group(group, result) for group in groups.grouped(result.records)),
-        *_left_out(result),
+        *left_out(result.lab.profile),
         *_lengths(result),
         *_cache_and_batch(result),
         *_low_topk(result),
@@ -100,8 +101,8 @@ def _asked(result: CanaryResult, way: WayName) -> list[CanaryRecord]:
     return [record for record in result.records if record["check"] == way]
 
 
-def _left_out(result: CanaryResult) -> Iterator[Check]:
-    profile = result.lab.profile
+def left_out(profile: Profile) -> Iterator[Check]:
+    """What of the profile the canary cannot stand for."""
     overrides = [f"config.json's {key}" for key in profile.model.overrides]
     names = ", ".join([*canary_fitting.left_out(profile), *overrides])
     if names:

@@ -23,6 +23,7 @@ def conclude(result: Located) -> Conclusion:
     findings = observations.off(guilty["observation"]) if guilty else []
     faults = list(_faults(result))
     checks = [Check.fact(say("the server"), not faults), *map(_check_of, result.rounds)]
+    checks += result.left_out
     if faults:  # the work ended there, as it was meant to
         checks = [check for check in checks if check.fault]
     lines = faults or list(_what_held(result, verdicts.decide(checks)))

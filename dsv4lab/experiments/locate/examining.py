@@ -13,6 +13,7 @@ from dsv4lab.profile import Profile
 from dsv4lab.runs.records import Failure
 from dsv4lab.server import engines, known_model, launcher, patching, weights
 from dsv4lab.server.failures import ServerFailed
+from dsv4lab.verdicts import Check
 
 PATCH = "operator_observer"
 # Operators are seen only where Python calls them one by one.
@@ -40,6 +41,7 @@ class Asked:
 class Located:
     lab: Lab  # with the profile's own settings
     rounds: list[Asked] = field(default_factory=list)
+    left_out: list[Check] = field(default_factory=list)
     served: Json = field(default_factory=dict)  # the last server's settings, without the observer
     failure: Failure | None = None  # of a server that did not start, or was lost
 
@@ -82,7 +84,7 @@ def require_observable(profile: Profile) -> None:
 
 
 def examine(lab: Lab, plans: list[Plan]) -> Located:
-    result = Located(lab)
+    result = Located(lab, left_out=[check for plan in plans for check in plan.left_out])
     try:
         for plan in plans:
             if not _all_is_well_with(plan, result):

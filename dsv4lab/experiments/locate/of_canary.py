@@ -7,6 +7,7 @@ from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import say
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments.canary import asking, groups, needles, probes, starts
+from dsv4lab.experiments.canary.coverage import left_out
 from dsv4lab.experiments.canary.exhibits import gib_label
 from dsv4lab.experiments.canary.needles import LOW_TOPK, OWN_TOPK, Needle
 from dsv4lab.experiments.canary.probes import Probe
@@ -15,6 +16,7 @@ from dsv4lab.experiments.locate.plans import Plan, Question, Round
 from dsv4lab.lab import Lab
 from dsv4lab.model import coverage
 from dsv4lab.server import canary_fitting
+from dsv4lab.verdicts import Check
 
 AT_ONCE = 3
 # Its decoding completes a group of 128 tokens, which no needle's does. Any answer to it is right.
@@ -57,10 +59,19 @@ def plans(lab: Lab) -> list[Plan]:
         name = say("a needle in blocks beyond {distance}", distance=gib_label(distance))
         second.append(Round(name, alone, "far", distance=distance))
 
-    made = [Plan(starts.serving(lab, topk), lambda _: first)]
+    made = [Plan(starts.serving(lab, topk), lambda _: first, _left_out(lab, asked[-1]))]
     if second:
         made.append(Plan(starts.deep(lab, topk), lambda _: second))
     return made
+
+
+def _left_out(lab: Lab, longest: Needle) -> list[Check]:
+    name = say("the real model, and prompts beyond {tokens:,} tokens", tokens=longest.prompt_tokens)
+    why = say("These were the canary's questions. Use --needle or --replay for those.")
+    checks = [Check.not_offered(name, why), *left_out(lab.profile)]
+    if not CanarySettings.of(lab.profile).distances:
+        checks.append(Check.not_offered(say("far blocks"), say("canary.distances is empty.")))
+    return checks
 
 
 def _question(item: Needle | Probe, topk: int) -> Question:

@@ -13,6 +13,7 @@ from dsv4lab.experiments.needle import judging, prompting
 from dsv4lab.experiments.needle.stage import NeedleSettings
 from dsv4lab.experiments.needle.wording import Trial
 from dsv4lab.lab import Lab, replaying
+from dsv4lab.verdicts import Check
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Plan:
 
     lab: Lab
     rounds: Callable[[Lab], list[Round]]
+    left_out: Sequence[Check] = ()  # what its rounds say nothing of
 
 
 def of_replay(lab: Lab, stored: replay.Replay) -> Plan:

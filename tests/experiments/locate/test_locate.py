@@ -51,8 +51,10 @@ def located(lab_for, tmp_path):
 
 def test_a_sound_server_passes_after_each_condition_was_tried(located):
     mtp = "engine.flags.speculative-config={method: mtp, num_speculative_tokens: 1}"
-    verdict, said = located(EAGER, mtp)
+    verdict, said = located(EAGER, mtp, "model.overrides.index_topk=4096")
     assert (verdict, located.starts) == ("passed", 2), said
+    assert "Does not apply: the real model, and prompts beyond 3," in said
+    assert "config.json's index_topk. The canary cannot be served with that" in said
     needs = [asked.round.needs for asked in located.result.rounds]
     assert needs == [None, "selection", "cache hit", "batch", "drafts", None]
     assert located.result.records[-1]["is_far"]
