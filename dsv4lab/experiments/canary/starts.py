@@ -152,7 +152,7 @@ def _selecting_topk(result: CanaryResult, longest: Needle) -> int | None:
 
 
 def _as_the_profile_is(result: CanaryResult, asked: list[Needle], probed: list[Probe]) -> None:
-    lab = prepared(serving(result.lab))
+    lab = _prepared(serving(result.lab))
     for needle in asked:
         for check in (ALONE, CACHED):
             result.records.append(ask(lab, Way(check), needle))
@@ -177,7 +177,7 @@ def _at_low_topk(result: CanaryResult, asked: list[Needle]) -> None:
 
 def _in_far_blocks(result: CanaryResult, items: list[Needle | Probe], topk: int) -> None:
     """First in the pool's lowest blocks, so that a failure further on is due to the distance."""
-    lab = prepared(_without_speculation(deep(result.lab, topk)))
+    lab = _prepared(_without_speculation(deep(result.lab, topk)))
     for distance in (0, *CanarySettings.of(lab.profile).distances):
         way = Way(FAR if distance else NEAR, topk, distance)
         _start_for(lab, way, items)
@@ -195,14 +195,14 @@ def _in_far_blocks(result: CanaryResult, items: list[Needle | Probe], topk: int)
 def _with_speculation(
     result: CanaryResult, asked: list[Needle], probed: list[Probe], topk: int
 ) -> None:
-    lab = prepared(deep(result.lab, topk))
+    lab = _prepared(deep(result.lab, topk))
     way = Way(DRAFTED, topk)
     for probe in probed:
         result.records.append(ask(lab, way, probe))
     _together(result, lab, way, asked)
 
 
-def prepared(lab: Lab) -> Lab:
+def _prepared(lab: Lab) -> Lab:
     """Build the patches and make the weights. The stages for this come after the canary."""
     if launcher.of(lab.profile).is_on_this_machine:
         patching.require(lab.profile)

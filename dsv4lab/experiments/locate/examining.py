@@ -98,7 +98,8 @@ def examine(lab: Lab, plans: list[Plan]) -> Located:
 
 def _all_is_well_with(plan: Plan, result: Located) -> bool:
     result.served = plan.lab.backend.differences
-    watched = _prepared(_with_the_observer(plan.lab))
+    watched = _with_the_observer(plan.lab)
+    _prepare(watched)
     rounds = [Asked(round) for round in plan.rounds(watched)]
     result.rounds += rounds
     for asked in rounds:
@@ -115,8 +116,10 @@ def _all_is_well_with(plan: Plan, result: Located) -> bool:
     for way, lab in servers.items():
         if any(record["outcome"] == "wrong" for record in result.records):
             return False
+        if lab is not watched:
+            _prepare(lab)
         for asked in rounds:
-            asked.records[way] = ask(_prepared(lab), asked.round, way)
+            asked.records[way] = ask(lab, asked.round, way)
     return all(record["outcome"] != "wrong" for record in result.records)
 
 
@@ -135,10 +138,9 @@ def _with_the_observer(lab: Lab) -> Lab:
     )
 
 
-def _prepared(lab: Lab) -> Lab:
+def _prepare(lab: Lab) -> None:
     """Build the patches, and make the canary if that is the model. Nothing is downloaded."""
     if launcher.of(lab.profile).is_on_this_machine:
         lab.backend.build_patches()
     if lab.profile.model.source == "canary":
         weights.fetch(lab.profile.model)
-    return lab

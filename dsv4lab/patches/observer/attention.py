@@ -189,10 +189,9 @@ class AttentionPass:
         sink = self.weights.values(f"{self.of.name}.attn_sink")[self.of.heads]
         heads, width = self._turned.shape[1:]
         errors = []
-        for part in chunks.rows(len(window), (size + extra + 4 * heads) * width):
-            rows = self.step.rows[request.rows][part]
-            if not len(rows):
-                break
+        every_row = self.step.rows[request.rows]
+        for part in chunks.rows(len(every_row), (size + extra + 4 * heads) * width):
+            rows = every_row[part]
             positions = self.step.positions[rows, None]
             places = positions - torch.arange(size, device=rows.device) - start
             is_used = places >= 0
