@@ -13,6 +13,7 @@ The file is one that the audit stored, or a request's body or a list of them, or
 """
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -54,6 +55,13 @@ class Replay:
     @property
     def requests(self) -> list[Request]:
         return [request for requests in self.rounds for request in requests]
+
+
+def holds_expected(said: str, expected: str) -> bool:
+    """Whether a reply contains the text. A number is no part of a longer one: 3910 is not 391."""
+    before = r"(?<!\d)(?<!\d[.,])" if expected[:1].isdigit() else ""
+    after = r"(?![.,]?\d)" if expected[-1:].isdigit() else ""
+    return bool(re.search(before + re.escape(expected) + after, said))
 
 
 def read(path: Path) -> Replay:

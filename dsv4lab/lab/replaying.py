@@ -18,7 +18,7 @@ def judged(request: replay.Request, reply: Reply, strength: form.Model) -> tuple
         return reply, "cut_off"
     if reply.flaw:
         return reply, "wrong"
-    if expected in said:
+    if replay.holds_expected(said, expected):
         return reply, "pass"
     had_begun = any(said.endswith(expected[:end]) for end in range(1, len(expected)))
     return reply, "cut_off" if ran_out_of_tokens and had_begun else "wrong"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsv4lab.base.files import Json
+from dsv4lab.client.replay import holds_expected
 from dsv4lab.client.reply import MAX_STORED_CHARS
 from dsv4lab.lab import asking
 from dsv4lab.lab.asking import EVERY_SCRIPT
@@ -116,5 +117,5 @@ def judge_text(asked: list[Asked]) -> Iterator[Wrong]:
             yield Wrong(f"the reply has {reply.flaw.kind}: {(said or reply.reasoning)[:300]!r}")
         elif not said.strip():
             raise CannotTell("the tokens ran out before the answer began")
-        elif each.expect["text"] not in said:
+        elif not holds_expected(said, each.expect["text"]):
             yield Wrong(f"expected {each.expect['text']!r}, got {said[:300]!r}")

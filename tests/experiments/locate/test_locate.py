@@ -115,11 +115,11 @@ def test_a_server_that_does_not_start_is_a_failure_with_its_cause(located):
 
 
 def test_a_wrong_replay_gives_a_script_that_shows_it(located, serve, tmp_path):
-    verdict, _ = located(EAGER, observer="off", requests=[PARIS | {"expected": "Lutetia"}])
+    verdict, _ = located(EAGER, observer="off", requests=[PARIS | {"expected": "391"}])
     assert verdict == "failed"
     bug_report.write(every_run()[0], tmp_path / "report")
     script = [sys.executable, tmp_path / "report" / "repro.py"]
-    for answer, status in (("Paris", 1), ("Lutetia", 0)):
+    for answer, status in (("Paris", 1), ("3910", 1), ("391", 0)):
         url = serve(answer=lambda prompt, answer=answer: answer).url
         assert subprocess.run([*script, url], capture_output=True).returncode == status
 
@@ -156,6 +156,18 @@ def test_an_answer_that_was_cut_while_it_could_be_right_is_not_wrong(text, finis
     request = replay.request_of(PARIS | {"expected": "Paris"}, "a test")
     reply = Reply(text=text, finish_reason=finish)
     assert replaying.judged(request, reply, "strong")[1] == outcome
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        *((text, "pass") for text in ("391", "It is 391.", "391, then", "答案是391。")),
+        *((text, "wrong") for text in ("3910", "1391", "391.5", "0.391", "1,391")),
+    ],
+)
+def test_an_expected_number_is_not_found_inside_another(text, outcome):
+    request = replay.request_of(PARIS | {"expected": "391"}, "a test")
+    assert replaying.judged(request, Reply(text=text, finish_reason="stop"), "strong")[1] == outcome
 
 
 def test_a_step_that_another_client_shares_stops_the_observer(monkeypatch):
