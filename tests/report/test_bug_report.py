@@ -22,6 +22,7 @@ from dsv4lab.experiments import load, needle
 from dsv4lab.experiments.launch import gating
 from dsv4lab.lab import Lab
 from dsv4lab.report import bug_report
+from dsv4lab.report.bug_report import runner
 from dsv4lab.runs import Run, every_run
 from dsv4lab.server import patching, pinning
 from dsv4lab.server.lifecycle import Server
@@ -124,6 +125,30 @@ def test_a_fault_that_shows_one_time_in_three_and_one_of_the_cache(serve, report
     assert status(folder, serve(FakeModel, faulty.fault).url) == THERE
     assert status(folder, serve(FakeModel).url) == GONE
     assert status(folder, serve(FakeModel, caches=False).url) == CANNOT_TELL
+
+
+def test_a_cache_hit_that_no_reply_reports_must_show_in_the_metrics(serve, report):
+    faulty = serve(FakeModel, when(lambda asked: asked.cached, wrong_digit))
+    folder, _ = report(needles_of(lab_on(faulty, NEEDLES, "needle.compare_cached=true")))
+    silent = {"reports_cache": False}  # as vLLM is by default
+    counting = silent | {"counts_tokens": True}
+    assert status(folder, serve(FakeModel, faulty.fault, **silent).url) == THERE
+    assert status(folder, serve(FakeModel, **silent).url) == CANNOT_TELL
+    assert status(folder, serve(FakeModel, **counting).url) == GONE
+    stopped = serve(FakeModel, caches=False, **counting)
+    stopped.hits = 4096
+    assert status(folder, stopped.url) == CANNOT_TELL
+
+
+@pytest.mark.parametrize("accepted", [0.0, 3.0])
+def test_a_counters_date_of_birth_is_no_accepted_draft(accepted):
+    page = f'vllm:spec_decode_num_accepted_tokens_total{{model_name="my model"}} {accepted}\n'
+    page += 'vllm:spec_decode_num_accepted_tokens_created{model_name="m"} 1.8e+09\n'
+    server = runner.Server("unused", 1)
+    server.call = lambda path: page
+    asked = [runner.Asked(server, {}, {}, None)]
+    with contextlib.nullcontext() if accepted else pytest.raises(runner.CannotTell, match="draft"):
+        runner.require_conditions(asked, {"needs_drafts": True}, hits_before=0)
 
 
 @pytest.mark.slow

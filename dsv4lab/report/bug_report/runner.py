@@ -23,6 +23,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from dsv4lab.base.files import Json
+from dsv4lab.client import metrics
 from dsv4lab.client.dialect import THINKING_ROOM
 from dsv4lab.client.reply import Reply, content_of, split_thinking, usage_of
 
@@ -31,6 +32,7 @@ STILL_THERE = 1
 CANNOT_TELL = 3
 OPTIONAL_FIELDS = ("cache_salt", "chat_template_kwargs", "stream_options", "seed", "top_k")
 OF_A_PROXY = (502, 503, 504)
+CACHE_HITS = ("prefix_cache_hits", "external_prefix_cache_hits")
 
 
 class CannotTell(Exception):
@@ -96,6 +98,14 @@ class Server:
             body["max_tokens"] += THINKING_ROOM
             reply = read_reply(self.call(path, body), bool(body.get("stream")))
         return reply
+
+    def count(self, *names: str) -> float:
+        """The sum of these counters in /metrics. One that is not to be had counts as 0."""
+        try:
+            values = metrics.parse(self.call("/metrics"))
+        except (CannotTell, Lost):
+            return 0
+        return sum(values.get(name, 0) for name in names)
 
 
 class Asked(NamedTuple):
@@ -165,14 +175,20 @@ def one_try(server: Server, plan: Json) -> list[Asked]:
     return asked
 
 
-def require_conditions(asked: list[Asked], plan: Json) -> None:
+def require_conditions(asked: list[Asked], plan: Json, hits_before: float) -> None:
     """Right answers prove nothing unless they were given as the wrong ones were."""
-    if plan.get("needs_cache_hit") and asked[-1].reply.cached_tokens == 0:
-        raise CannotTell("the fault needs a hit in the prefix cache, and there was none")
-    if plan.get("needs_drafts"):
-        metrics = asked[0].server.call("/metrics")
-        if not re.search(r"(?m)^\S*spec_decode_num_accepted_tokens\S* [1-9]", metrics):
-            raise CannotTell("the fault needs speculation, and /metrics shows no accepted draft")
+    server = asked[-1].server
+    if plan.get("needs_cache_hit"):
+        hits: float | None = asked[-1].reply.cached_tokens
+        if hits is None:  # by default, vLLM's replies do not say
+            hits = server.count(*CACHE_HITS) - hits_before
+        if hits <= 0:
+            raise CannotTell(
+                "the fault needs a hit in the prefix cache, and neither the reply nor /metrics "
+                "shows one"
+            )
+    if plan.get("needs_drafts") and not server.count("spec_decode_num_accepted_tokens"):
+        raise CannotTell("the fault needs speculation, and /metrics shows no accepted draft")
 
 
 def choose_model(server: Server, wanted: str, wait_s: float) -> str:
@@ -198,6 +214,7 @@ def examine(server: Server, plan: Json, judge: Judge) -> str | None:
     misses = []
     doubt = plan.get("blind")
     for number in range(plan["tries"]):
+        hits_before = server.count(*CACHE_HITS) if plan.get("needs_cache_hit") else 0
         asked = one_try(server, plan)
         try:
             for wrong in judge(asked):
@@ -205,7 +222,7 @@ def examine(server: Server, plan: Json, judge: Judge) -> str | None:
                     return wrong.why
                 if number >= plan.get("filling_tries", 0):
                     misses.append(wrong.why)
-            require_conditions(asked, plan)
+            require_conditions(asked, plan, hits_before)
         except CannotTell as error:  # a later try may still show the fault
             doubt = str(error)
         if len(misses) > plan.get("excused_misses", 0):
