@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 
 MARK = re.compile(r"dsv4lab-observe-(\w+)-")
 
@@ -25,7 +26,8 @@ class Observer:
             lines.append({"readings": [lines[0]["readings"][0] | logits]})
         if "gap" in self.words:
             lines.append({"gap": ["experts", 1]})
-        if "stops" in self.words:
+        is_disturbed = "disturbed" in self.words and "second" in body["prompt"]
+        if "stops" in self.words or (is_disturbed and Path(os.environ["FAKE_DISTURBED"]).exists()):
             lines.append({"problem": "layer 0: OutOfMemoryError: no room"})
         tokens = usage["prompt_tokens"] + usage.get("completion_tokens", 1) - 1
         requests = 1 if "serial" in self.words else 2

@@ -1,7 +1,10 @@
-"""Sends one round, observed or not, and stores it with what the observer logged."""
+"""Sends rounds, observed or not, and stores each with what the observer logged."""
 
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import cast
 
 from dsv4lab.base import files, privacy
@@ -23,9 +26,45 @@ MOST_AT_ONCE = 256
 ANSWER_CHARS = 400
 
 
-def ask(lab: Lab, round: Round, way: Way) -> LocateRecord:
+def in_turn(lab: Lab, rounds: list[Round], way: Way) -> Iterator[LocateRecord]:
+    """Ask the rounds. Those that share a prefix cache are reused all together, or not at all."""
+    stored: dict[str, list[LocateRecord | None]] = defaultdict(list)
+    for round in rounds:
+        stored[round.cache].append(lab.stored("locate", _question(round, way)))
+    is_settled = {cache: _are_settled(records) for cache, records in stored.items()}
+    for round in rounds:
+        yield _ask(lab, round, way, may_reuse=is_settled[round.cache])
+
+
+def _are_settled(stored: list[LocateRecord | None]) -> bool:
+    """Whether these show a fault, or else were all asked of one server and seen to their end."""
+    records = [record for record in stored if record]
+    if any(map(_shows_a_fault, records)):
+        return True
+    is_of_one_start = len({record["start"] for record in records}) == 1
+    return len(records) == len(stored) and is_of_one_start and all(map(_was_seen, records))
+
+
+def _shows_a_fault(record: LocateRecord) -> bool:
+    is_off = "observation" in record and bool(observations.off(record["observation"]))
+    return is_off or record["outcome"] == "wrong"
+
+
+def _was_seen(record: LocateRecord) -> bool:
+    if "observation" not in record:
+        return True
+    observation = record["observation"]
+    return "problem" not in observation and observation["tokens"] >= record["computed_tokens"]
+
+
+def _question(round: Round, way: Way) -> Json:
     bodies = [question.body for question in round.questions]
-    question = {"round": round.name, "way": way, "bodies": files.digest(bodies)}
+    return {"round": round.name, "way": way, "bodies": files.digest(bodies)}
+
+
+def _ask(lab: Lab, round: Round, way: Way, may_reuse: bool) -> LocateRecord:
+    bodies = [question.body for question in round.questions]
+    question = _question(round, way)
 
     def request(endpoint: Endpoint) -> Json:
         path = lab.run.path / FOLDER / f"{question['bodies']}.json"
@@ -40,17 +79,19 @@ def ask(lab: Lab, round: Round, way: Way) -> LocateRecord:
             | {"cache_salt": f"{body.get('cache_salt', '')}{salt}"}
             for number, body in enumerate(bodies)
         ]
+        log_ends = {log: log.stat().st_size for log in registry.logs_of(endpoint.start)}
         with Progress(f"asking {round.name}"):
             replies = _at_once(endpoint, sent)
         record = _record(round, replies)
         if way == OBSERVED:
-            record["observation"] = _observation(lab, endpoint, label, record["computed_tokens"])
+            record["observation"] = _observation(lab, log_ends, label, record["computed_tokens"])
         if round.distance:
             record["placing"] = _placing(lab, round)
             record["is_far"] = _is_far(lab, endpoint, salt, round.distance)
         return record
 
-    return cast(LocateRecord, lab.measure("locate", question, request, line=_line))
+    record = lab.measure("locate", question, request, line=_line, valid=lambda _: may_reuse)
+    return cast(LocateRecord, record)
 
 
 def _at_once(endpoint: Endpoint, bodies: list[Json]) -> list[Reply]:
@@ -121,15 +162,22 @@ def _computed_tokens(reply: Reply) -> int:
     return prompt_tokens + (reply.completion_tokens or 1) - 1
 
 
-def _observation(lab: Lab, endpoint: Endpoint, label: str, tokens: int) -> Observation:
+def _observation(lab: Lab, log_ends: dict[Path, int], label: str, tokens: int) -> Observation:
+    """What the observer logged after these ends of the server's logs."""
     ranks = int(lab.profile.engine.flags.get("tensor-parallel-size") or 1)
     deadline = time.monotonic() + LOG_DELAY_S
     while True:
-        log = b"".join(path.read_bytes() for path in registry.logs_of(endpoint.start))
+        log = b"".join(_read_from(path, end) for path, end in log_ends.items())
         observation = observations.gathered(observations.lines_of(log, label), ranks)
         if observation["tokens"] >= max(tokens, 1) or time.monotonic() > deadline:
             return observation
         time.sleep(0.2)
+
+
+def _read_from(path: Path, offset: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read()
 
 
 def _line(record: LocateRecord) -> str:

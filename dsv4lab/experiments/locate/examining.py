@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from dsv4lab.base.files import Json
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments.locate import observations
-from dsv4lab.experiments.locate.asking import ask
+from dsv4lab.experiments.locate.asking import in_turn
 from dsv4lab.experiments.locate.plans import Plan, Round
 from dsv4lab.experiments.locate.records import AS_LAUNCHED, EAGER, OBSERVED, LocateRecord, Way
 from dsv4lab.lab import Lab
@@ -100,10 +100,11 @@ def _all_is_well_with(plan: Plan, result: Located) -> bool:
     result.served = plan.lab.backend.differences
     watched = _with_the_observer(plan.lab)
     _prepare(watched)
-    rounds = [Asked(round) for round in plan.rounds(watched)]
+    planned = plan.rounds(watched)
+    rounds = [Asked(round) for round in planned]
     result.rounds += rounds
-    for asked in rounds:
-        record = asked.records[OBSERVED] = ask(watched, asked.round, OBSERVED)
+    for asked, record in zip(rounds, in_turn(watched, planned, OBSERVED), strict=True):
+        asked.records[OBSERVED] = record
         observation = record["observation"]
         if observations.off(observation) or "problem" in observation:
             return False
@@ -118,8 +119,8 @@ def _all_is_well_with(plan: Plan, result: Located) -> bool:
             return False
         if lab is not watched:
             _prepare(lab)
-        for asked in rounds:
-            asked.records[way] = ask(lab, asked.round, way)
+        for asked, record in zip(rounds, in_turn(lab, planned, way), strict=True):
+            asked.records[way] = record
     return all(record["outcome"] != "wrong" for record in result.records)
 
 

@@ -16,7 +16,7 @@ from dsv4lab.client import replay
 from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import locate
-from dsv4lab.experiments.locate import examining, observations, plans
+from dsv4lab.experiments.locate import asking, examining, observations, plans
 from dsv4lab.lab import replaying
 from dsv4lab.patches import observer
 from dsv4lab.report import bug_report
@@ -107,6 +107,42 @@ def test_an_observer_that_sees_nothing_does_not_pass(located, monkeypatch):
     monkeypatch.setattr("dsv4lab.experiments.locate.asking.LOG_DELAY_S", 0)
     verdict, said = located(EAGER, observer="blind", requests=[PARIS])
     assert verdict == "not judged" and "The observer saw 0 of" in said
+
+
+@pytest.mark.parametrize("break_off", ["the observer stops", "Ctrl-C"])
+def test_rounds_that_share_a_cache_are_resumed_together(break_off, lab_for, tmp_path, monkeypatch):
+    disturbed = tmp_path / "disturbed"
+    faults = ("engine.env.FAKE_OBSERVER=disturbed", f"engine.env.FAKE_DISTURBED={disturbed}")
+    lab = lab_for(EAGER, *faults, stage="locate")
+    caches = {"apart": "a", "first": "b", "second": "b"}
+    rounds = [
+        plans.Round(name, [plans.Question(PARIS | {"prompt": name}, lambda _: True, None)], cache)
+        for name, cache in caches.items()
+    ]
+
+    def newly_observed():
+        before = len(lab.run.records.of("locate"))
+        result = examining.examine(lab, [plans.Plan(lab, lambda _: rounds)])
+        new = lab.run.records.of("locate")[before:]
+        return [r["round"] for r in new if "observation" in r], locate.conclude(result).verdict
+
+    if break_off == "Ctrl-C":
+        send = asking._at_once
+
+        def interrupted(endpoint, bodies):
+            if bodies[0]["prompt"] == "second":
+                raise KeyboardInterrupt
+            return send(endpoint, bodies)
+
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr(asking, "_at_once", interrupted)
+            newly_observed()
+    else:
+        disturbed.touch()
+        assert newly_observed() == (["apart", "first", "second"], "not judged")
+        disturbed.unlink()
+    assert newly_observed() == (["first", "second"], "passed")
+    assert newly_observed() == ([], "passed")
 
 
 def test_a_server_that_does_not_start_is_a_failure_with_its_cause(located):
