@@ -2,6 +2,8 @@ import os
 import signal
 import sys
 from collections import Counter
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -82,6 +84,13 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
         server.stop()
     if pyplot := sys.modules.get("matplotlib.pyplot"):  # or the next test draws on these axes
         pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
+def seeded_runs(request, monkeypatch):
+    """The runs that a test makes in its own process get the same seeds each time."""
+    draw = Random(request.node.originalname).randrange
+    monkeypatch.setattr("dsv4lab.runs.secrets", SimpleNamespace(randbelow=draw))
 
 
 @pytest.fixture

@@ -38,7 +38,8 @@ def draw_task(
     """Draw the task of one trial.
 
     A passkey's words depend on the repeat alone, and its digits on the whole trial. So lengths are
-    compared on equally hard words, and one count of the wording serves a whole repeat.
+    compared on equally hard words, and one count of the wording serves a whole repeat. Trials
+    of two lengths share a passkey once in 9,000, as often as a guess of its digits is right.
     """
     count = PASSKEYS_PER_TASK[kind]
     wording = Random(f"words {seed} {repeat}")

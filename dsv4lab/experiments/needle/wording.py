@@ -15,7 +15,7 @@ from dsv4lab.experiments.needle.records import NeedleRecord
 
 @dataclass(frozen=True)
 class Trial:
-    """One needle question. Each trial has a passkey and a prompt of its own."""
+    """One needle question. Each trial has a prompt of its own, and draws its own passkey."""
 
     tokens: int  # the length of the prompt
     depth: float  # where the needle lies: from 0, the start of the prompt, to 1, its end

@@ -100,13 +100,22 @@ def test_a_million_tokens_take_at_most_five_counts_and_later_prompts_none(tmp_pa
 )
 def test_a_prompt_at_the_servers_limit_leaves_room_for_the_answer(serve, tokenize, style):
     server = serve(tokenize=tokenize, limit=2048)
-    trials = ask_planned(
-        lab_on(server, f"needle={{lengths: [1K, 2K], style: {style}, max_tokens: 32}}")
-    )
+    settings = f"needle={{lengths: [1K, 2K], style: {style}, max_tokens: 32, seed: 1}}"
+    trials = ask_planned(lab_on(server, settings))
     assert [trial["outcome"] for trial in trials] == ["pass"] * 6
     assert all(1016 <= trial["prompt_tokens"] <= 1024 for trial in trials[:3])
     assert all(2000 <= trial["prompt_tokens"] <= 2016 for trial in trials[3:])
     assert len({trial["key"] for trial in trials}) == 6
+
+
+def test_passkeys_differ_within_a_length_and_only_by_chance_agree_across_lengths():
+    def passkey(seed, tokens, depth=0, repeat=0):
+        trial = {"seed": seed, "tokens": tokens, "depth": depth, "repeat": repeat}
+        return prompts.draw_task("single", "en", "chat", **trial).passkeys[0]
+
+    places = list(itertools.product([percent / 100 for percent in range(101)], range(20)))
+    assert len({passkey(5, 1024, *place) for place in places}) == len(places)
+    assert sum(passkey(seed, 1024) == passkey(seed, 2048) for seed in range(3000)) <= 2
 
 
 def test_a_length_over_the_limit_is_refused_before_any_trial(serve):
