@@ -16,6 +16,7 @@ from servers import FAULTY, HEALTHY, at_times, http_500, loop, when, wrong_digit
 from dsv4lab import profile
 from dsv4lab.base import files
 from dsv4lab.client.endpoint import connect
+from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import Conclusion
 from dsv4lab.errors import BadInput, Failed
 from dsv4lab.experiments import load, needle
@@ -138,6 +139,21 @@ def test_a_cache_hit_that_no_reply_reports_must_show_in_the_metrics(serve, repor
     stopped = serve(FakeModel, caches=False, **counting)
     stopped.hits = 4096
     assert status(folder, stopped.url) == CANNOT_TELL
+
+
+def test_old_cache_hits_do_not_count_after_a_failed_reading_of_the_metrics(monkeypatch):
+    pages = ["vllm:prefix_cache_hits_total 4096\n", None]
+
+    def call(path):
+        if page := pages.pop():
+            return page
+        raise runner.CannotTell("HTTP 503")
+
+    server = runner.Server("unused", 1)
+    server.call = call
+    monkeypatch.setattr(runner, "one_try", lambda *_: [runner.Asked(server, {}, {}, Reply())])
+    with pytest.raises(runner.CannotTell, match="prefix cache"):
+        runner.examine(server, {"tries": 1, "needs_cache_hit": True}, lambda _: ())
 
 
 @pytest.mark.parametrize("accepted", [0.0, 3.0])

@@ -99,13 +99,13 @@ class Server:
             reply = read_reply(self.call(path, body), bool(body.get("stream")))
         return reply
 
-    def count(self, *names: str) -> float:
-        """The sum of these counters in /metrics. One that is not to be had counts as 0."""
+    def count(self, *names: str) -> float | None:
+        """The sum of these counters in /metrics. None if that cannot be read."""
         try:
             values = metrics.parse(self.call("/metrics"))
         except (CannotTell, Lost):
-            return 0
-        return sum(values.get(name, 0) for name in names)
+            return None
+        return sum(values.get(name, 0) for name in names) if values else None
 
 
 class Asked(NamedTuple):
@@ -175,14 +175,14 @@ def one_try(server: Server, plan: Json) -> list[Asked]:
     return asked
 
 
-def require_conditions(asked: list[Asked], plan: Json, hits_before: float) -> None:
+def require_conditions(asked: list[Asked], plan: Json, hits_before: float | None) -> None:
     """Right answers prove nothing unless they were given as the wrong ones were."""
     server = asked[-1].server
     if plan.get("needs_cache_hit"):
         hits: float | None = asked[-1].reply.cached_tokens
-        if hits is None:  # by default, vLLM's replies do not say
-            hits = server.count(*CACHE_HITS) - hits_before
-        if hits <= 0:
+        if hits is None and hits_before is not None:  # by default, vLLM's replies do not say
+            hits = (server.count(*CACHE_HITS) or 0) - hits_before
+        if hits is None or hits <= 0:
             raise CannotTell(
                 "the fault needs a hit in the prefix cache, and neither the reply nor /metrics "
                 "shows one"
@@ -214,7 +214,7 @@ def examine(server: Server, plan: Json, judge: Judge) -> str | None:
     misses = []
     doubt = plan.get("blind")
     for number in range(plan["tries"]):
-        hits_before = server.count(*CACHE_HITS) if plan.get("needs_cache_hit") else 0
+        hits_before = server.count(*CACHE_HITS) if plan.get("needs_cache_hit") else None
         asked = one_try(server, plan)
         try:
             for wrong in judge(asked):
