@@ -156,6 +156,19 @@ def test_old_cache_hits_do_not_count_after_a_failed_reading_of_the_metrics(monke
         runner.examine(server, {"tries": 1, "needs_cache_hit": True}, lambda _: ())
 
 
+@pytest.mark.parametrize(
+    ("hits", "others", "is_ours"),
+    [(768, 0, True), (768, 1000, False), (768, 100, True), (0, 0, False)],
+)
+def test_the_cache_hits_of_another_client_do_not_count(hits, others, is_ours):
+    server = runner.Server("unused", 1)
+    before = {"prefix_cache_hits": 5000, "prefix_cache_queries": 9000}
+    after = {"prefix_cache_hits": 5000 + hits, "prefix_cache_queries": 9000 + 2 * 800 + others}
+    server.counters = lambda: after
+    asked = [runner.Asked(server, {}, {}, Reply(prompt_tokens=800))] * 2
+    assert runner.had_a_cache_hit(asked, before) == is_ours
+
+
 @pytest.mark.parametrize("accepted", [0.0, 3.0])
 def test_a_counters_date_of_birth_is_no_accepted_draft(accepted):
     page = f'vllm:spec_decode_num_accepted_tokens_total{{model_name="my model"}} {accepted}\n'
@@ -164,7 +177,7 @@ def test_a_counters_date_of_birth_is_no_accepted_draft(accepted):
     server.call = lambda path: page
     asked = [runner.Asked(server, {}, {}, None)]
     with contextlib.nullcontext() if accepted else pytest.raises(runner.CannotTell, match="draft"):
-        runner.require_conditions(asked, {"needs_drafts": True}, hits_before=0)
+        runner.require_conditions(asked, {"needs_drafts": True}, before={})
 
 
 @pytest.mark.slow

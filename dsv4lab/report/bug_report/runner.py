@@ -99,13 +99,12 @@ class Server:
             reply = read_reply(self.call(path, body), bool(body.get("stream")))
         return reply
 
-    def count(self, *names: str) -> float | None:
-        """The sum of these counters in /metrics. None if that cannot be read."""
+    def counters(self) -> dict[str, float]:
+        """What /metrics shows. Nothing if it cannot be read."""
         try:
-            values = metrics.parse(self.call("/metrics"))
+            return metrics.parse(self.call("/metrics"))
         except (CannotTell, Lost):
-            return None
-        return sum(values.get(name, 0) for name in names) if values else None
+            return {}
 
 
 class Asked(NamedTuple):
@@ -175,19 +174,30 @@ def one_try(server: Server, plan: Json) -> list[Asked]:
     return asked
 
 
-def require_conditions(asked: list[Asked], plan: Json, hits_before: float | None) -> None:
+def had_a_cache_hit(asked: list[Asked], before: dict[str, float]) -> bool:
+    """By default vLLM's replies do not say, and /metrics counts for all its clients."""
+    last = asked[-1]
+    if last.reply.cached_tokens is not None:
+        return last.reply.cached_tokens > 0
+    if not before:
+        return False
+    after = last.server.counters()
+    growth = {name: value - before.get(name, 0) for name, value in after.items()}
+    hits = sum(growth.get(name, 0) for name in CACHE_HITS)
+    our_tokens = sum(each.reply.prompt_tokens or 0 for each in asked)
+    other_tokens = growth.get("prefix_cache_queries", 0) - our_tokens
+    return hits > max(other_tokens, 0)
+
+
+def require_conditions(asked: list[Asked], plan: Json, before: dict[str, float]) -> None:
     """Right answers prove nothing unless they were given as the wrong ones were."""
     server = asked[-1].server
-    if plan.get("needs_cache_hit"):
-        hits: float | None = asked[-1].reply.cached_tokens
-        if hits is None and hits_before is not None:  # by default, vLLM's replies do not say
-            hits = (server.count(*CACHE_HITS) or 0) - hits_before
-        if hits is None or hits <= 0:
-            raise CannotTell(
-                "the fault needs a hit in the prefix cache, and neither the reply nor /metrics "
-                "shows one"
-            )
-    if plan.get("needs_drafts") and not server.count("spec_decode_num_accepted_tokens"):
+    if plan.get("needs_cache_hit") and not had_a_cache_hit(asked, before):
+        raise CannotTell(
+            "the fault needs a hit in the prefix cache, and neither the reply nor /metrics shows "
+            "that this request had one. With --enable-prompt-tokens-details, vLLM's replies say"
+        )
+    if plan.get("needs_drafts") and not server.counters().get("spec_decode_num_accepted_tokens"):
         raise CannotTell("the fault needs speculation, and /metrics shows no accepted draft")
 
 
@@ -214,7 +224,7 @@ def examine(server: Server, plan: Json, judge: Judge) -> str | None:
     misses = []
     doubt = plan.get("blind")
     for number in range(plan["tries"]):
-        hits_before = server.count(*CACHE_HITS) if plan.get("needs_cache_hit") else None
+        counters = server.counters() if plan.get("needs_cache_hit") else {}
         asked = one_try(server, plan)
         try:
             for wrong in judge(asked):
@@ -222,7 +232,7 @@ def examine(server: Server, plan: Json, judge: Judge) -> str | None:
                     return wrong.why
                 if number >= plan.get("filling_tries", 0):
                     misses.append(wrong.why)
-            require_conditions(asked, plan, hits_before)
+            require_conditions(asked, plan, counters)
         except CannotTell as error:  # a later try may still show the fault
             doubt = str(error)
         if len(misses) > plan.get("excused_misses", 0):
