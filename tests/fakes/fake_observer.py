@@ -3,9 +3,14 @@
 import json
 import os
 import re
+import threading
 from pathlib import Path
 
 MARK = re.compile(r"dsv4lab-observe-(\w+)-")
+
+
+def log(round, line):
+    os.write(2, f"dsv4lab observed {json.dumps({'round': round} | line)}\n".encode())
 
 
 class Observer:
@@ -21,13 +26,18 @@ class Observer:
         is_far = "-from-" in body["cache_salt"]
         is_off = "off" in self.words and (is_far or "far" not in self.words)
         lines = [{"readings": self.readings(is_off)}]
-        if "no_logits" not in self.words:
-            logits = {"operator": "logits", "tokens": usage.get("completion_tokens", 1)}
-            lines.append({"readings": [lines[0]["readings"][0] | logits]})
-        if "gap" in self.words:
-            lines.append({"gap": ["experts", 1]})
         is_disturbed = "disturbed" in self.words and "second" in body["prompt"]
-        if "stops" in self.words or (is_disturbed and Path(os.environ["FAKE_DISTURBED"]).exists()):
+        disturbance = Path(os.environ["FAKE_DISTURBED"]).read_text() if is_disturbed else ""
+        words = self.words | {disturbance}
+        sampled = {"operator": "logits", "tokens": usage.get("completion_tokens", 1)}
+        logits = {"readings": [lines[0]["readings"][0] | sampled]}
+        if "late_logits" in words:
+            threading.Timer(0.3, log, (mark[1], logits)).start()
+        elif "no_logits" not in words:
+            lines.append(logits)
+        if "gap" in words:
+            lines.append({"gap": ["experts", 1]})
+        if "stops" in words:
             lines.append({"problem": "layer 0: OutOfMemoryError: no room"})
         tokens = usage["prompt_tokens"] + usage.get("completion_tokens", 1) - 1
         requests = 1 if "serial" in self.words else 2
@@ -35,7 +45,7 @@ class Observer:
             {"rank": 0, "tokens": tokens, "requests": requests, "drafts": self.is_drafting}
         )
         for line in lines:
-            os.write(2, f"dsv4lab observed {json.dumps({'round': mark[1]} | line)}\n".encode())
+            log(mark[1], line)
 
     def readings(self, is_off):
         sound = {"tokens": 10, "off": 0, "token": None, "distance": 0.003, "limit": 0.03}

@@ -16,7 +16,7 @@ from dsv4lab.conclusion import clip
 from dsv4lab.experiments.locate import observations
 from dsv4lab.experiments.locate.observations import Observation
 from dsv4lab.experiments.locate.plans import Round
-from dsv4lab.experiments.locate.records import FOLDER, OBSERVED, Answer, LocateRecord, Way
+from dsv4lab.experiments.locate.records import FOLDER, OBSERVED, Answer, LocateRecord, Way, unseen
 from dsv4lab.lab import Lab
 from dsv4lab.server import registry
 
@@ -42,19 +42,13 @@ def _are_settled(stored: list[LocateRecord | None]) -> bool:
     if any(map(_shows_a_fault, records)):
         return True
     is_of_one_start = len({record["start"] for record in records}) == 1
-    return len(records) == len(stored) and is_of_one_start and all(map(_was_seen, records))
+    is_all_seen = not any(unseen(record) for record in records if "observation" in record)
+    return len(records) == len(stored) and is_of_one_start and is_all_seen
 
 
 def _shows_a_fault(record: LocateRecord) -> bool:
     is_off = "observation" in record and bool(observations.off(record["observation"]))
     return is_off or record["outcome"] == "wrong"
-
-
-def _was_seen(record: LocateRecord) -> bool:
-    if "observation" not in record:
-        return True
-    observation = record["observation"]
-    return "problem" not in observation and observation["tokens"] >= record["computed_tokens"]
 
 
 def _question(round: Round, way: Way) -> Json:
@@ -84,7 +78,7 @@ def _ask(lab: Lab, round: Round, way: Way, may_reuse: bool) -> LocateRecord:
             replies = _at_once(endpoint, sent)
         record = _record(round, replies)
         if way == OBSERVED:
-            record["observation"] = _observation(lab, log_ends, label, record["computed_tokens"])
+            record["observation"] = _observation(lab, log_ends, label, cast(LocateRecord, record))
         if round.distance:
             record["placing"] = _placing(lab, round)
             record["is_far"] = _is_far(lab, endpoint, salt, round.distance)
@@ -162,14 +156,16 @@ def _computed_tokens(reply: Reply) -> int:
     return prompt_tokens + (reply.completion_tokens or 1) - 1
 
 
-def _observation(lab: Lab, log_ends: dict[Path, int], label: str, tokens: int) -> Observation:
-    """What the observer logged after these ends of the server's logs."""
+def _observation(
+    lab: Lab, log_ends: dict[Path, int], label: str, record: LocateRecord
+) -> Observation:
+    """What the observer logged of a round, after these ends of the server's logs."""
     ranks = int(lab.profile.engine.flags.get("tensor-parallel-size") or 1)
     deadline = time.monotonic() + LOG_DELAY_S
     while True:
         log = b"".join(_read_from(path, end) for path, end in log_ends.items())
         observation = observations.gathered(observations.lines_of(log, label), ranks)
-        if observation["tokens"] >= max(tokens, 1) or time.monotonic() > deadline:
+        if not unseen(record | {"observation": observation}) or time.monotonic() > deadline:
             return observation
         time.sleep(0.2)
 

@@ -8,7 +8,7 @@ from dsv4lab.conclusion import Conclusion, Sentence, clip, joined, say
 from dsv4lab.experiments.locate import observations
 from dsv4lab.experiments.locate.examining import Asked, Located
 from dsv4lab.experiments.locate.observations import Reading, about
-from dsv4lab.experiments.locate.records import AS_LAUNCHED, EAGER, OBSERVED, LocateRecord
+from dsv4lab.experiments.locate.records import AS_LAUNCHED, EAGER, OBSERVED, LocateRecord, unseen
 from dsv4lab.server import engines, patching
 from dsv4lab.verdicts import Check
 
@@ -139,7 +139,7 @@ def _explaining(asked: Asked, record: LocateRecord, result: Located) -> Iterator
         round=asked.round.name,
         answer=repr(clip(answer["text"], 120)),
     )
-    if any(_unseen(each) for each in result.observed):
+    if any(unseen(each) for each in result.observed):
         return  # nothing can be said of the operators
     if record["way"] == OBSERVED:
         yield say(
@@ -157,30 +157,6 @@ def _explaining(asked: Asked, record: LocateRecord, result: Located) -> Iterator
             "The fault goes away under observation, which waits for the GPU after each operator. "
             "Suspect a race or memory that is not initialised, unless it shows only now and then."
         )
-
-
-def _unseen(record: LocateRecord) -> Sentence | None:
-    """Why an observation does not cover its round."""
-    observation = record["observation"]
-    if "problem" in observation:
-        return say("The observer stopped at {problem}", problem=observation["problem"])
-    if observation["tokens"] < max(record["computed_tokens"], 1):
-        return say(
-            "The observer saw {seen:,} of {tokens:,} tokens.",
-            seen=observation["tokens"],
-            tokens=record["computed_tokens"],
-        )
-    sampled = sum(r["tokens"] for r in observation["readings"] if r["operator"] == "logits")
-    if sampled < (record["completion_tokens"] or 1):
-        return say("The logits of some tokens were not seen.")
-    if observation["gaps"]:
-        operator, layer = observation["gaps"][0]
-        return say(
-            "In layer {layer}, {operator} could not be compared.",
-            layer=layer,
-            operator=about(operator),
-        )
-    return None
 
 
 def _check_of(asked: Asked) -> Check:
@@ -202,8 +178,8 @@ def _missing(asked: Asked, observed: LocateRecord) -> Sentence | None:
             return say("It got no answer: {error}", error=clip(record["error"], 300))
         if record.get("is_far") is False:
             return say("The server's log does not confirm that its blocks lay that far.")
-    if unseen := _unseen(observed):
-        return unseen
+    if why := unseen(observed):
+        return why
     if not _had_what_it_needs(asked, observed):
         return say("The condition that it is there to try did not arise.")
     launched = asked.records.get(AS_LAUNCHED)

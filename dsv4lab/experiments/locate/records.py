@@ -2,7 +2,8 @@
 
 from typing import Final, Literal, TypedDict
 
-from dsv4lab.experiments.locate.observations import Observation
+from dsv4lab.conclusion import Sentence, say
+from dsv4lab.experiments.locate.observations import Observation, about
 from dsv4lab.runs.records import Request
 
 FOLDER = "locate"  # of a run
@@ -34,3 +35,27 @@ class LocateRecord(Request, total=False):
     observation: Observation
     placing: str  # the end of a cache salt that asks for far blocks
     is_far: bool  # whether the log confirms that its blocks lay as far as was asked
+
+
+def unseen(record: LocateRecord) -> Sentence | None:
+    """Why an observation does not cover its round."""
+    observation = record["observation"]
+    if "problem" in observation:
+        return say("The observer stopped at {problem}", problem=observation["problem"])
+    if observation["tokens"] < max(record["computed_tokens"], 1):
+        return say(
+            "The observer saw {seen:,} of {tokens:,} tokens.",
+            seen=observation["tokens"],
+            tokens=record["computed_tokens"],
+        )
+    sampled = sum(r["tokens"] for r in observation["readings"] if r["operator"] == "logits")
+    if sampled < (record["completion_tokens"] or 1):
+        return say("The logits of some tokens were not seen.")
+    if observation["gaps"]:
+        operator, layer = observation["gaps"][0]
+        return say(
+            "In layer {layer}, {operator} could not be compared.",
+            layer=layer,
+            operator=about(operator),
+        )
+    return None

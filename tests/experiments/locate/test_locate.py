@@ -27,6 +27,11 @@ NEAR = "canary.distances=[]"
 PARIS = {"prompt": "The capital of France is", "max_tokens": 4}
 
 
+@pytest.fixture(autouse=True)
+def no_wait_for_the_log(monkeypatch):
+    monkeypatch.setattr(asking, "LOG_DELAY_S", 0)
+
+
 @pytest.fixture
 def located(lab_for, tmp_path):
     """The conclusion on the canary's questions, or on `requests`."""
@@ -103,15 +108,21 @@ def test_what_was_not_examined_does_not_pass(located, observer, canary, expected
     assert verdict == "not judged" and expected in said, said
 
 
-def test_an_observer_that_sees_nothing_does_not_pass(located, monkeypatch):
-    monkeypatch.setattr("dsv4lab.experiments.locate.asking.LOG_DELAY_S", 0)
+def test_an_observer_that_sees_nothing_does_not_pass(located):
     verdict, said = located(EAGER, observer="blind", requests=[PARIS])
     assert verdict == "not judged" and "The observer saw 0 of" in said
 
 
-@pytest.mark.parametrize("break_off", ["the observer stops", "Ctrl-C"])
+def test_lines_that_reach_the_log_after_the_reply_are_waited_for(located, monkeypatch):
+    monkeypatch.setattr(asking, "LOG_DELAY_S", 30)
+    verdict, said = located(EAGER, observer="late_logits", requests=[PARIS])
+    assert verdict == "passed", said
+
+
+@pytest.mark.parametrize("break_off", ["stops", "gap", "no_logits", "Ctrl-C"])
 def test_rounds_that_share_a_cache_are_resumed_together(break_off, lab_for, tmp_path, monkeypatch):
     disturbed = tmp_path / "disturbed"
+    disturbed.touch()
     faults = ("engine.env.FAKE_OBSERVER=disturbed", f"engine.env.FAKE_DISTURBED={disturbed}")
     lab = lab_for(EAGER, *faults, stage="locate")
     caches = {"apart": "a", "first": "b", "second": "b"}
@@ -138,9 +149,9 @@ def test_rounds_that_share_a_cache_are_resumed_together(break_off, lab_for, tmp_
             patched.setattr(asking, "_at_once", interrupted)
             newly_observed()
     else:
-        disturbed.touch()
+        disturbed.write_text(break_off)
         assert newly_observed() == (["apart", "first", "second"], "not judged")
-        disturbed.unlink()
+        disturbed.write_text("")
     assert newly_observed() == (["first", "second"], "passed")
     assert newly_observed() == ([], "passed")
 
