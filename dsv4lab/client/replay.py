@@ -64,6 +64,11 @@ def holds_expected(said: str, expected: str) -> bool:
     return bool(re.search(before + re.escape(expected) + after, said))
 
 
+def ends_in_the_start_of(said: str, expected: str) -> bool:
+    """Whether a reply that ran out of tokens may have been writing the text."""
+    return any(said.endswith(expected[:end]) for end in range(1, len(expected)))
+
+
 def read(path: Path) -> Replay:
     """The requests in a file. Each line of a JSONL file is a round of its own."""
     text = files.read_text(path, files.JSON_LIMIT_BYTES)

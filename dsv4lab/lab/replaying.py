@@ -20,5 +20,5 @@ def judged(request: replay.Request, reply: Reply, strength: form.Model) -> tuple
         return reply, "wrong"
     if replay.holds_expected(said, expected):
         return reply, "pass"
-    had_begun = any(said.endswith(expected[:end]) for end in range(1, len(expected)))
+    had_begun = replay.ends_in_the_start_of(said, expected)
     return reply, "cut_off" if ran_out_of_tokens and had_begun else "wrong"

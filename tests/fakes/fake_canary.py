@@ -29,7 +29,7 @@ class Canary:
     def metrics(self):
         if Path(os.environ.get("FAKE_NO_METRICS", "")).is_file():
             return ""
-        accepted = 5 * (self.drafting and "undrafted" not in self.fault)
+        accepted = 5 * len(self.seen) * (self.drafting and "undrafted" not in self.fault)
         return f"vllm:spec_decode_num_accepted_tokens_total {accepted}\n"
 
     def __call__(self, body):

@@ -124,7 +124,7 @@ class Handler(BaseHTTPRequestHandler):
             message = f"This model's maximum context length is {server.limit} tokens."
             return self.reply(400, {"error": {"message": message}})
         said = server.answer(prompt)
-        said = {"content": said} if isinstance(said, str) else said
+        said = {"content": said} if isinstance(said, str) else dict(said)
         if "raw" in said:
             self.begin(said.get("status", 200), "text/event-stream")
             for piece in said["raw"]:

@@ -161,23 +161,44 @@ def test_old_cache_hits_do_not_count_after_a_failed_reading_of_the_metrics(monke
     [(768, 0, True), (768, 1000, False), (768, 100, True), (0, 0, False)],
 )
 def test_the_cache_hits_of_another_client_do_not_count(hits, others, is_ours):
-    server = runner.Server("unused", 1)
-    before = {"prefix_cache_hits": 5000, "prefix_cache_queries": 9000}
-    after = {"prefix_cache_hits": 5000 + hits, "prefix_cache_queries": 9000 + 2 * 800 + others}
-    server.counters = lambda: after
-    asked = [runner.Asked(server, {}, {}, Reply(prompt_tokens=800))] * 2
-    assert runner.had_a_cache_hit(asked, before) == is_ours
+    growth = {"prefix_cache_hits": hits, "prefix_cache_queries": 2 * 800 + others}
+    asked = [runner.Asked(None, {}, {}, Reply(prompt_tokens=800))] * 2
+    assert runner.had_a_cache_hit(asked, growth) == is_ours
 
 
-@pytest.mark.parametrize("accepted", [0.0, 3.0])
-def test_a_counters_date_of_birth_is_no_accepted_draft(accepted):
+@pytest.mark.parametrize("accepted", [5.0, 8.0])
+def test_only_drafts_that_were_accepted_meanwhile_count(accepted):
     page = f'vllm:spec_decode_num_accepted_tokens_total{{model_name="my model"}} {accepted}\n'
     page += 'vllm:spec_decode_num_accepted_tokens_created{model_name="m"} 1.8e+09\n'
     server = runner.Server("unused", 1)
     server.call = lambda path: page
     asked = [runner.Asked(server, {}, {}, None)]
-    with contextlib.nullcontext() if accepted else pytest.raises(runner.CannotTell, match="draft"):
-        runner.require_conditions(asked, {"needs_drafts": True}, before={})
+    refused = pytest.raises(runner.CannotTell, match="draft")
+    with contextlib.nullcontext() if accepted > 5 else refused:
+        runner.require_conditions(asked, {"needs_drafts": True}, {runner.ACCEPTED_DRAFTS: 5})
+
+
+def test_a_fault_of_a_server_that_speculates_is_not_gone_on_one_that_does_not(
+    lab_for, serve, report
+):
+    drafts = "engine.flags.speculative-config={method: ngram, num_speculative_tokens: 1}"
+    folder, _ = report(needles_of(lab_for(NEEDLES, drafts, "model.overrides.index_topk=16")))
+    assert status(folder, serve(FakeModel).url) == CANNOT_TELL
+    assert status(folder, serve(FakeModel, accepts=0).url) == GONE
+
+
+def test_a_refused_field_does_not_take_the_thinking_with_it(serve, report):
+    def ask(lab):
+        lab.ask(messages=[{"role": "user", "content": "A story."}], thinking=True, max_tokens=400)
+        return "It tells one."
+
+    plain = {"model", "messages", "max_tokens", "temperature"}
+    fields = plain | {"chat_template_kwargs"}
+    faulty = serve(FakeModel, when(lambda asked: asked.thinks, loop), known_fields=fields)
+    folder, _ = report(fails(lab_on(faulty, stage="mine"), ask))
+    assert status(folder, faulty.url) == THERE
+    assert status(folder, serve(FakeModel, known_fields=fields).url) == GONE
+    assert status(folder, serve(FakeModel, known_fields=plain).url) == CANNOT_TELL
 
 
 @pytest.mark.slow
@@ -447,6 +468,19 @@ def test_a_bisection_to_a_diff_by_a_replay_and_one_to_a_failed_launch(
     assert "The cause is kv_budget, which may be no bug" in written.warnings[0]
     page = written.files[0].read_text()
     assert "the server does not come up (ValueError), with FAKE_FAULT" in page
+
+
+@pytest.mark.needs("bisect")
+@pytest.mark.slow
+def test_a_bisected_replay_that_went_wrong_from_the_cache_needs_a_hit(
+    bisected, serve, report, tmp_path
+):
+    asked = {"prompt": "word " * 300 + "The capital of France is", "expected": "Paris"}
+    files.write_json(tmp_path / "asked.json", [asked | {"max_tokens": 4}] * 2)
+    run = bisected({"engine.env.FAKE_FAULT": "wrong_when_repeated"}, replay=tmp_path / "asked.json")
+    folder, _ = report(run)
+    assert status(folder, serve(FakeModel).url) == GONE
+    assert status(folder, serve(FakeModel, caches=False).url) == CANNOT_TELL
 
 
 @pytest.mark.needs("bisect")

@@ -21,6 +21,8 @@ AT_FAULT = {bisecting.STAGE: "BAD", fixes.STAGE: fixes.NAMES[0]}  # the mixture 
 IN_VLLMS_WORDS = {"engine.flags.": "--", "engine.env.": "$", "model.overrides.": "config.json's "}
 OF_OUR_CODE = ("patches.kernels", "patches.pack", "patches.gemm_tables", "patches.enable.")
 SETTINGS = ("model.", "engine.", "patches.", "stack.", "requests.")
+CACHING = "enable-prefix-caching"
+LARGEST_BLOCK = 256  # tokens. The prefix cache holds whole blocks
 NOT_VLLMS = "The guilty change is a patch, so this may be no fault of vLLM's."
 
 
@@ -110,7 +112,20 @@ def _of_a_replay(stage: FailedStage, record: Any) -> Symptom:
     ]
     rounds = [[general.request_for(stage, r, r["body"], r["expected"])] for r in earlier]
     symptom.rounds = rounds + symptom.rounds
+    symptom.options["needs_cache_hit"] = bool(earlier) and _hit_the_cache(stage, record, earlier)
     return symptom
+
+
+def _hit_the_cache(stage: FailedStage, record: Any, earlier: list[Any]) -> bool:
+    """By default vLLM's replies do not say. A long prompt that is sent again has a hit."""
+    if record.get("cached_tokens") is not None:
+        return bool(record["cached_tokens"])
+    if stage.profile(record).engine.flags.get(CACHING) is False:
+        return False
+    guilty = [change["key"] for change in stage.results.fact("changes") or ()]
+    is_long = (record.get("prompt_tokens") or 0) > LARGEST_BLOCK
+    is_repeated = any(each["body"] == record["body"] for each in earlier)
+    return f"engine.flags.{CACHING}" in guilty or (is_long and is_repeated)
 
 
 def _of_a_fingerprint(stage: FailedStage) -> Iterator[Symptom]:

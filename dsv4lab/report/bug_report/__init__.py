@@ -178,6 +178,8 @@ def _scrubber(run: Run, setting: Setting) -> Scrubber:
 def _write_script(symptom: Symptom, setting: Setting, scrub: Scrubber, draft: Path) -> list[str]:
     if not symptom.judge:
         return [NO_SCRIPT]
+    if setting.shows_speculation:
+        symptom.options["needs_speculation"] = True
     plan = script.plan_of(symptom, setting.served_name, setting.profile.requests.timeout_s)
     scrubbed = scrub.data(plan)
     files.write(draft / SCRIPT, script.text(scrubbed, symptom.judge))

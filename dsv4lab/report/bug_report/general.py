@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsv4lab.base.files import Json
-from dsv4lab.client.replay import holds_expected
+from dsv4lab.client.replay import ends_in_the_start_of, holds_expected
 from dsv4lab.client.reply import MAX_STORED_CHARS
 from dsv4lab.lab import asking
 from dsv4lab.lab.asking import EVERY_SCRIPT
@@ -118,4 +118,6 @@ def judge_text(asked: list[Asked]) -> Iterator[Wrong]:
         elif not said.strip():
             raise CannotTell("the tokens ran out before the answer began")
         elif not holds_expected(said, each.expect["text"]):
+            if reply.finish_reason == "length" and ends_in_the_start_of(said, each.expect["text"]):
+                raise CannotTell(f"the tokens ran out before the answer was whole: {said[-300:]!r}")
             yield Wrong(f"expected {each.expect['text']!r}, got {said[:300]!r}")

@@ -30,9 +30,11 @@ from dsv4lab.client.reply import Reply, content_of, split_thinking, usage_of
 GONE = 0
 STILL_THERE = 1
 CANNOT_TELL = 3
-OPTIONAL_FIELDS = ("cache_salt", "chat_template_kwargs", "stream_options", "seed", "top_k")
+OPTIONAL_FIELDS = ("cache_salt", "stream_options", "seed", "top_k")
 OF_A_PROXY = (502, 503, 504)
 CACHE_HITS = ("prefix_cache_hits", "external_prefix_cache_hits")
+ACCEPTED_DRAFTS = "spec_decode_num_accepted_tokens"  # vLLM has this counter only if it speculates
+CONDITIONS = ("needs_cache_hit", "needs_speculation", "needs_drafts")  # keys of a plan
 
 
 class CannotTell(Exception):
@@ -88,16 +90,27 @@ class Server:
     def ask(self, body: Json) -> Reply:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         body = {"model": self.model} | body
-        try:
-            text = self.call(path, body)
-        except Refused:
-            body = {name: value for name, value in body.items() if name not in OPTIONAL_FIELDS}
-            text = self.call(path, body)
-        reply = read_reply(text, bool(body.get("stream")))
+        reply = read_reply(self.call_with_what_it_takes(path, body), bool(body.get("stream")))
         if reply.finish_reason == "length" and reply.reasoning and not reply.text.strip():
             body["max_tokens"] += THINKING_ROOM
             reply = read_reply(self.call(path, body), bool(body.get("stream")))
         return reply
+
+    def call_with_what_it_takes(self, path: str, body: Json) -> str:
+        """Takes optional fields out of a refused body one by one, first any that is named."""
+        optional = [name for name in OPTIONAL_FIELDS if name in body]
+        if body.get("chat_template_kwargs") == {"thinking": False}:
+            optional.append("chat_template_kwargs")
+        while True:
+            try:
+                return self.call(path, body)
+            except Refused as error:
+                if not optional:
+                    raise
+                named = [name for name in optional if name in str(error)]
+                name = (named or optional)[0]
+                optional.remove(name)
+                del body[name]
 
     def counters(self) -> dict[str, float]:
         """What /metrics shows. Nothing if it cannot be read."""
@@ -174,15 +187,11 @@ def one_try(server: Server, plan: Json) -> list[Asked]:
     return asked
 
 
-def had_a_cache_hit(asked: list[Asked], before: dict[str, float]) -> bool:
+def had_a_cache_hit(asked: list[Asked], growth: dict[str, float]) -> bool:
     """By default vLLM's replies do not say, and /metrics counts for all its clients."""
     last = asked[-1]
     if last.reply.cached_tokens is not None:
         return last.reply.cached_tokens > 0
-    if not before:
-        return False
-    after = last.server.counters()
-    growth = {name: value - before.get(name, 0) for name, value in after.items()}
     hits = sum(growth.get(name, 0) for name in CACHE_HITS)
     our_tokens = sum(each.reply.prompt_tokens or 0 for each in asked)
     other_tokens = growth.get("prefix_cache_queries", 0) - our_tokens
@@ -191,13 +200,16 @@ def had_a_cache_hit(asked: list[Asked], before: dict[str, float]) -> bool:
 
 def require_conditions(asked: list[Asked], plan: Json, before: dict[str, float]) -> None:
     """Right answers prove nothing unless they were given as the wrong ones were."""
-    server = asked[-1].server
-    if plan.get("needs_cache_hit") and not had_a_cache_hit(asked, before):
+    after = asked[-1].server.counters() if before else {}
+    growth = {name: value - before.get(name, 0) for name, value in after.items()}
+    if plan.get("needs_cache_hit") and not had_a_cache_hit(asked, growth):
         raise CannotTell(
             "the fault needs a hit in the prefix cache, and neither the reply nor /metrics shows "
             "that this request had one. With --enable-prompt-tokens-details, vLLM's replies say"
         )
-    if plan.get("needs_drafts") and not server.counters().get("spec_decode_num_accepted_tokens"):
+    if plan.get("needs_speculation") and ACCEPTED_DRAFTS not in after:
+        raise CannotTell("the report's server had speculation, and this one's /metrics shows none")
+    if plan.get("needs_drafts") and growth.get(ACCEPTED_DRAFTS, 0) <= 0:
         raise CannotTell("the fault needs speculation, and /metrics shows no accepted draft")
 
 
@@ -224,7 +236,7 @@ def examine(server: Server, plan: Json, judge: Judge) -> str | None:
     misses = []
     doubt = plan.get("blind")
     for number in range(plan["tries"]):
-        counters = server.counters() if plan.get("needs_cache_hit") else {}
+        counters = server.counters() if any(map(plan.get, CONDITIONS)) else {}
         asked = one_try(server, plan)
         try:
             for wrong in judge(asked):

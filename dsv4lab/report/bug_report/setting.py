@@ -13,7 +13,7 @@ from dsv4lab.base import files, processes
 from dsv4lab.base.files import Json
 from dsv4lab.errors import LabError
 from dsv4lab.profile import Profile, launch_paths
-from dsv4lab.profile.flags import decoded
+from dsv4lab.profile.flags import decoded, speculation
 from dsv4lab.report import reproduction
 from dsv4lab.runs import Run
 from dsv4lab.server import (
@@ -70,6 +70,13 @@ class Setting:
         return self.profile.model.stand_in or self.run.read().get("served_by", {}).get(
             "stand_in", False
         )
+
+    @property
+    def shows_speculation(self) -> bool:
+        """Whether a server that is launched like this one speculates, and says so in /metrics."""
+        flags = self.profile.engine.flags
+        has_metrics = engines.is_vllm(self.profile) and not flags.get("disable-log-stats")
+        return self.is_ours and has_metrics and bool(speculation(flags))
 
     def versions(self) -> dict[str, str]:
         """What is known of the hardware and the software, by label."""

@@ -68,6 +68,11 @@ if fault != "stubborn":
     threading.Thread(target=watch_worker, daemon=True).start()
 
 
+def is_repeated(prompt):
+    sent = [(body.get("prompt"), body.get("cache_salt")) for _, body in server.requests]
+    return sent.count((prompt, sent[-1][1])) > 1
+
+
 def answer(prompt):
     global hung
     while ") T " in Path(f"/proc/{worker.pid}/stat").read_text():  # it is suspended
@@ -91,6 +96,10 @@ def answer(prompt):
         return {"raw": [b'data: {"choices": []}\n\n'] * 100_000, "gap_s": 0.002}
     if (fault == "wrong_when_tuned" and tuned) and count_words(prompt) > 1500:
         return "KITE_1_ORBIT"
+    if fault == "wrong_when_repeated" and is_repeated(prompt):
+        return "Lyon"
+    if fault == "wrong_in_one_of_twenty" and len(recent) % 20 == 0:
+        return "Lyon"
     if called := use_a_tool(prompt):
         return called
     if prompt.endswith("the parcel for Lisbon?"):
