@@ -1,5 +1,6 @@
 """Sends rounds, observed or not, and stores each with what the observer logged."""
 
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +17,16 @@ from dsv4lab.conclusion import clip
 from dsv4lab.experiments.locate import observations
 from dsv4lab.experiments.locate.observations import Observation
 from dsv4lab.experiments.locate.plans import Round
-from dsv4lab.experiments.locate.records import FOLDER, OBSERVED, Answer, LocateRecord, Way, unseen
+from dsv4lab.experiments.locate.records import (
+    FOLDER,
+    OBSERVED,
+    Answer,
+    LocateRecord,
+    Way,
+    lacking,
+    shows_a_fault,
+    unseen,
+)
 from dsv4lab.lab import Lab
 from dsv4lab.server import registry
 
@@ -28,43 +38,50 @@ ANSWER_CHARS = 400
 
 def in_turn(lab: Lab, rounds: list[Round], way: Way) -> Iterator[LocateRecord]:
     """Ask the rounds. Those that share a prefix cache are reused all together, or not at all."""
+    questions = list(_questions(rounds, way))
     stored: dict[str, list[LocateRecord | None]] = defaultdict(list)
-    for round in rounds:
-        stored[round.cache].append(lab.stored("locate", _question(round, way)))
+    for question in questions:
+        stored[question["cache"]].append(lab.stored("locate", question))
     is_settled = {cache: _are_settled(records) for cache, records in stored.items()}
+    # A prompt must not hit blocks of another way, or of an earlier asking of the same server.
+    asking = secrets.token_hex(8)
+    for round, question in zip(rounds, questions, strict=True):
+        yield _ask(lab, round, question, asking, may_reuse=is_settled[round.cache])
+
+
+def _questions(rounds: list[Round], way: Way) -> Iterator[Json]:
+    """For each round, all that decides its outcome on one server."""
+    after: dict[str, str] = defaultdict(str)
     for round in rounds:
-        yield _ask(lab, round, way, may_reuse=is_settled[round.cache])
+        bodies = files.digest([question.body for question in round.questions])
+        yield {
+            "round": round.name,
+            "way": way,
+            "bodies": bodies,
+            "cache": round.cache,
+            "after": after[round.cache],
+            "judged_by": files.digest([question.expected for question in round.questions]),
+        }
+        after[round.cache] = files.digest(after[round.cache], bodies)
 
 
 def _are_settled(stored: list[LocateRecord | None]) -> bool:
-    """Whether these show a fault, or else were all asked of one server and seen to their end."""
+    """Whether these show a fault, or else are all of one asking and lack nothing."""
     records = [record for record in stored if record]
-    if any(map(_shows_a_fault, records)):
+    if any(map(shows_a_fault, records)):
         return True
-    is_of_one_start = len({record["start"] for record in records}) == 1
-    is_all_seen = not any(unseen(record) for record in records if "observation" in record)
-    return len(records) == len(stored) and is_of_one_start and is_all_seen
+    is_of_one_asking = len({record["asking"] for record in records}) == 1
+    return len(records) == len(stored) and is_of_one_asking and not any(map(lacking, records))
 
 
-def _shows_a_fault(record: LocateRecord) -> bool:
-    is_off = "observation" in record and bool(observations.off(record["observation"]))
-    return is_off or record["outcome"] == "wrong"
-
-
-def _question(round: Round, way: Way) -> Json:
-    bodies = [question.body for question in round.questions]
-    return {"round": round.name, "way": way, "bodies": files.digest(bodies)}
-
-
-def _ask(lab: Lab, round: Round, way: Way, may_reuse: bool) -> LocateRecord:
-    bodies = [question.body for question in round.questions]
-    question = _question(round, way)
+def _ask(lab: Lab, round: Round, question: Json, asking: str, may_reuse: bool) -> LocateRecord:
+    bodies = [each.body for each in round.questions]
+    way = question["way"]
 
     def request(endpoint: Endpoint) -> Json:
         path = lab.run.path / FOLDER / f"{question['bodies']}.json"
         files.write_json(path, {"requests": privacy.mask(bodies)})
-        # A prompt must not hit blocks that were written while the observer was idle.
-        salt = f"{endpoint.start}-{way}-{round.cache}".replace(" ", "-") + _placing(lab, round)
+        salt = f"{asking}-{round.cache}{_placing(lab, round)}"
         label = files.digest(question, time.time())
         name = f"{MARK}-{label}" if way == OBSERVED else label
         sent = [
@@ -76,7 +93,7 @@ def _ask(lab: Lab, round: Round, way: Way, may_reuse: bool) -> LocateRecord:
         log_ends = {log: log.stat().st_size for log in registry.logs_of(endpoint.start)}
         with Progress(f"asking {round.name}"):
             replies = _at_once(endpoint, sent)
-        record = _record(round, replies)
+        record = _record(round, replies) | {"asking": f"{endpoint.start}-{asking}"}
         if way == OBSERVED:
             record["observation"] = _observation(lab, log_ends, label, cast(LocateRecord, record))
         if round.distance:
@@ -132,7 +149,6 @@ def _record(round: Round, replies: list[Reply]) -> Json:
     outcome = "wrong" if wrong else "pass" if all(judged) else "done"
     said = [(reply.text, reply.reasoning, _calls(reply)) for reply in replies]
     return replies[shown].record(outcome) | {
-        "cache": round.cache,
         "needs": round.needs,
         "of_the_canary": round.questions[0].is_the_canarys,
         "answers": answers,

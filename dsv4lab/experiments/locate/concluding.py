@@ -8,12 +8,20 @@ from dsv4lab.conclusion import Conclusion, Sentence, clip, joined, say
 from dsv4lab.experiments.locate import observations
 from dsv4lab.experiments.locate.examining import Asked, Located
 from dsv4lab.experiments.locate.observations import Reading, about
-from dsv4lab.experiments.locate.records import AS_LAUNCHED, EAGER, OBSERVED, LocateRecord, unseen
+from dsv4lab.experiments.locate.records import (
+    AS_LAUNCHED,
+    EAGER,
+    OBSERVED,
+    LocateRecord,
+    dropped_entries,
+    lacking,
+    shows_a_fault,
+    unseen,
+)
 from dsv4lab.server import engines, patching
 from dsv4lab.verdicts import Check
 
 CONDITIONS = {"prefill": say("the prefill"), "decode": say("decoding")}
-SELECTING = ("indexer_scores", "indexer")  # these are read only where entries are dropped
 NOT_A_NUMBER = 1000  # the distance that the observer logs for it
 
 
@@ -23,7 +31,7 @@ def conclude(result: Located) -> Conclusion:
     findings = observations.off(guilty["observation"]) if guilty else []
     faults = list(_faults(result))
     checks = [Check.fact(say("the server"), not faults), *map(_check_of, result.rounds)]
-    checks += result.left_out
+    checks += [*result.left_out, *_earlier_faults(result)]
     if faults:  # the work ended there, as it was meant to
         checks = [check for check in checks if check.fault]
     lines = faults or list(_what_held(result, verdicts.decide(checks)))
@@ -31,7 +39,8 @@ def conclude(result: Located) -> Conclusion:
     python = engines.find(result.lab.profile.engine)
     if gpu := engines.describe(python).get("emulated") if python else None:
         lines.append(say("The {gpu} was emulated: no AMD GPU and no AITER ran.", gpu=gpu))
-    facts = {"findings": findings, "served": result.served}
+    asked = [record["id"] for record in result.records]
+    facts = {"findings": findings, "served": result.served, "asked": asked}
     return Conclusion(lines, checks=checks, headlines=[("Operators", lines[0])], facts=facts)
 
 
@@ -82,7 +91,9 @@ def _naming(record: LocateRecord, round: Sentence) -> Iterator[Sentence]:
     )
     yield _how_far(first)
     share = first["off"] / first["tokens"]
-    yield say("That showed in {round}, at {share:.0%} of the tokens.", round=round, share=share)
+    yield say(
+        "That showed in {round}, for {share:.0%} of the tokens compared.", round=round, share=share
+    )
     if first["operator"] == "cache_reader" and "misread" in observation:
         written, read = (", ".join(forms) for forms in observation["misread"])
         yield say(
@@ -165,23 +176,34 @@ def _check_of(asked: Asked) -> Check:
     observed = asked.records.get(OBSERVED)
     if not observed:
         return Check.not_made(name, say("An earlier round ended the work."))
-    has_fault = bool(observations.off(observed["observation"]))
-    has_fault |= any(r["outcome"] == "wrong" or server_fault(r) for r in records)
+    has_fault = any(map(shows_a_fault, records))
     missing = None if has_fault else _missing(asked, observed)
     return Check.on(name, records, judged=len(records), fault=has_fault, missing=missing or "")
+
+
+def _earlier_faults(result: Located) -> Iterator[Check]:
+    """Other requests mend nothing: a fault of these servers stands until it is asked for again."""
+    servers = [record.get("settings") for record in result.records]
+    asked = {(record["bodies"], record["after"]) for record in result.records}
+    stored = result.lab.run.records.last_attempts("locate", result.lab.stage)
+    by_requests = {
+        (record["bodies"], record["after"], record["way"]): record
+        for record in sorted(stored, key=lambda each: each["time"])
+        if record.get("settings") in servers and (record["bodies"], record["after"]) not in asked
+    }
+    if any(map(shows_a_fault, by_requests.values())):
+        why = say(
+            "With other requests, this server failed in this run. Go back to those, or open the "
+            'lab with run="new".'
+        )
+        yield Check.not_made(say("an earlier failure"), why)
 
 
 def _missing(asked: Asked, observed: LocateRecord) -> Sentence | None:
     """What keeps a round from passing, though nothing in it was wrong."""
     for record in asked.records.values():
-        if record["error"]:
-            return say("It got no answer: {error}", error=clip(record["error"], 300))
-        if record.get("is_far") is False:
-            return say("The server's log does not confirm that its blocks lay that far.")
-    if why := unseen(observed):
-        return why
-    if not _had_what_it_needs(asked, observed):
-        return say("The condition that it is there to try did not arise.")
+        if why := lacking(record):
+            return why
     launched = asked.records.get(AS_LAUNCHED)
     if not launched:
         return say("It was not asked without the observer.")
@@ -192,21 +214,6 @@ def _missing(asked: Asked, observed: LocateRecord) -> Sentence | None:
             "to the request."
         )
     return None
-
-
-def _selected(record: LocateRecord) -> bool:
-    return any(each["operator"] in SELECTING for each in record["observation"]["readings"])
-
-
-def _had_what_it_needs(asked: Asked, record: LocateRecord) -> bool:
-    held = {
-        None: True,
-        "selection": _selected(record),
-        "cache hit": bool(record["cached_tokens"]),
-        "batch": record["observation"]["most_requests"] > 1,
-        "drafts": record["observation"]["drafts"] > 0,
-    }
-    return held[asked.round.needs]
 
 
 def _what_held(result: Located, verdict: verdicts.Verdict) -> Iterator[Sentence]:
@@ -229,8 +236,11 @@ def _what_held(result: Located, verdict: verdicts.Verdict) -> Iterator[Sentence]
     if all(record["outcome"] == "pass" for record in result.records):
         yield say("The answers were right, with the observer and without it.")
     else:
-        yield say("The answers were the same without the observer. Not all could be judged.")
-    if not any(map(_selected, result.observed)):
+        yield say(
+            'The answers were the same without the observer. Those with no "expected" were judged '
+            "by their form alone."
+        )
+    if not any(map(dropped_entries, result.observed)):
         yield say("No prompt was long enough for the indexer to drop an entry.")
     if not any(each["condition"] == "decode" for each in readings):
         yield say("No answer was long enough for a step of decoding.")

@@ -17,6 +17,16 @@ UNSEEN = (
 )
 
 
+def at_fault(stage: FailedStage) -> list[Any]:
+    """A notebook may have asked other requests before those that its conclusion is of."""
+    asked = stage.results.fact("asked") if stage.name == STAGE else None
+    if asked is None:
+        return stage.records
+    by_id = {record["id"]: record for record in stage.of("locate")}
+    others = [record for record in stage.records if record["kind"] != "locate"]
+    return [by_id[id] for id in asked if id in by_id] + others
+
+
 def causes(stage: FailedStage) -> Iterator[Cause]:
     findings = stage.results.fact("findings") if stage.name == STAGE else None
     if not findings:
@@ -53,13 +63,17 @@ def symptoms(stage: FailedStage) -> Iterator[Symptom]:
 
 def _of_a_wrong_round(stage: FailedStage, record: Any, so_far: list[Any]) -> Symptom:
     """The rounds that share its prefix cache are sent before it."""
-    same = ("start", "way", "cache")
-    sent = [each for each in so_far if all(each[key] == record[key] for key in same)]
+    sent = _alike(record, so_far, "way", "cache")
     place = next((n for n, each in enumerate(record["answers"]) if each["is_right"] is False), 0)
     body = _bodies(stage, record)[place]
     expected = record["answers"][place]["expected"]
-    symptom = general.of_a_request(stage, record, body, expected, [record])
+    alike = _alike(record, stage.of("locate"), "way", "bodies", "after")
+    symptom = general.of_a_request(stage, record, body, expected, alike)
     symptom.seen = []
+    symptom.options = {
+        "needs_cache_hit": len(sent) > 1 and bool(record["cached_tokens"]),
+        "needs_drafts": record["needs"] == "drafts",
+    }
     if not record["of_the_canary"]:
         symptom.rounds = [_as_text(stage, each) for each in sent]
         return symptom
@@ -72,11 +86,11 @@ def _of_a_wrong_round(stage: FailedStage, record: Any, so_far: list[Any]) -> Sym
     symptom.rounds = [_as_the_canary(stage, each) for each in sent]
     symptom.judge = canary.judge_logprobs
     symptom.script_note = canary.FAR_BLOCKS.strip() if "placing" in record else ""
-    symptom.options = {
-        "needs_cache_hit": record["needs"] == "cache hit",
-        "needs_drafts": record["needs"] == "drafts",
-    }
     return symptom
+
+
+def _alike(record: Any, records: list[Any], *keys: str) -> list[Any]:
+    return [each for each in records if all(each[key] == record[key] for key in keys)]
 
 
 def _bodies(stage: FailedStage, record: Any) -> list[Json]:

@@ -7,16 +7,18 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from fake_model import FakeModel
 from helpers import ROOT, cli, sets, spawned
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4lab import profile
+from dsv4lab.base import files
 from dsv4lab.client import replay
 from dsv4lab.client.reply import Reply
 from dsv4lab.errors import BadInput
 from dsv4lab.experiments import locate
-from dsv4lab.experiments.locate import asking, examining, observations, plans
+from dsv4lab.experiments.locate import asking, examining, observations, plans, records
 from dsv4lab.lab import replaying
 from dsv4lab.patches import observer
 from dsv4lab.report import bug_report
@@ -25,6 +27,8 @@ from dsv4lab.runs import every_run
 EAGER = "engine.flags.enforce-eager=true"
 NEAR = "canary.distances=[]"
 PARIS = {"prompt": "The capital of France is", "max_tokens": 4}
+LONG = {"prompt": "word " * 300 + PARIS["prompt"], "max_tokens": 4, "expected": "Paris"}
+REPEATS_GO_WRONG = "engine.env.FAKE_FAULT=wrong_when_repeated"
 
 
 @pytest.fixture(autouse=True)
@@ -156,6 +160,31 @@ def test_rounds_that_share_a_cache_are_resumed_together(break_off, lab_for, tmp_
     assert newly_observed() == ([], "passed")
 
 
+def test_an_edited_file_is_judged_afresh_and_an_earlier_failure_stands(lab_for, tmp_path):
+    lab = lab_for(EAGER, "engine.env.FAKE_OBSERVER=''", REPEATS_GO_WRONG, stage="locate")
+
+    def verdict(*requests):
+        files.write_json(tmp_path / "requests.json", requests)
+        plan = plans.of_replay(lab, replay.read(tmp_path / "requests.json"))
+        return locate.conclude(examining.examine(lab, [plan])).verdict
+
+    assert verdict(PARIS) == "passed"
+    assert verdict(PARIS | {"expected": "Rome"}) == "failed"
+    assert verdict(PARIS | {"expected": "Paris"}) == "passed"
+    assert verdict(PARIS, LONG) == "passed"
+    assert verdict(LONG, LONG) == "failed"
+    assert verdict(PARIS, LONG) == "not judged"
+
+
+def test_an_answer_that_may_yet_hold_what_is_expected_does_not_pass():
+    answers = [{"text": "It is 3", "expected": "391", "is_right": None}]
+    record = {"error": None, "of_the_canary": False, "answers": answers}
+    assert "Raise max_tokens" in records.lacking(record)
+    answers[0]["expected"] = None
+    assert records.lacking(record) is None
+    assert "without logprobs" in records.lacking(record | {"of_the_canary": True})
+
+
 def test_a_server_that_does_not_start_is_a_failure_with_its_cause(located):
     verdict, said = located("engine.env.FAKE_FAULT=exit", requests=[PARIS])
     assert verdict == "failed" and "kv_budget" in said
@@ -166,9 +195,33 @@ def test_a_wrong_replay_gives_a_script_that_shows_it(located, serve, tmp_path):
     assert verdict == "failed"
     bug_report.write(every_run()[0], tmp_path / "report")
     script = [sys.executable, tmp_path / "report" / "repro.py"]
-    for answer, status in (("Paris", 1), ("3910", 1), ("391", 0)):
+    cut_off = {"content": "It is 39", "finish": "length"}
+    for answer, status in (("Paris", 1), ("3910", 1), ("391", 0), (cut_off, 3)):
         url = serve(answer=lambda prompt, answer=answer: answer).url
         assert subprocess.run([*script, url], capture_output=True).returncode == status
+
+
+def test_a_report_is_of_the_last_requests_and_needs_their_cache_hit(lab_for, serve, tmp_path):
+    lab = lab_for(EAGER, "engine.env.FAKE_OBSERVER=''", REPEATS_GO_WRONG, stage="locate")
+    for requests in ([PARIS | {"expected": "a typo"}], [LONG, LONG]):
+        files.write_json(tmp_path / "requests.json", requests)
+        plan = plans.of_replay(lab, replay.read(tmp_path / "requests.json"))
+        lab.results.begin()
+        lab.evidence.settle(locate.conclude(examining.examine(lab, [plan])))
+    written = bug_report.write(lab.run, tmp_path / "report")
+    assert "a typo" not in written.files[0].read_text()
+    script = [sys.executable, tmp_path / "report" / "repro.py"]
+    for caches, status in ((True, 0), (False, 3)):
+        url = serve(FakeModel, caches=caches).url
+        assert subprocess.run([*script, url], capture_output=True).returncode == status
+
+
+def test_a_rare_fault_gets_a_script_that_asks_often(located, tmp_path):
+    rare = {"rounds": [[{"body": PARIS, "key": "Paris"}]], "tries": 25}
+    verdict, _ = located(EAGER, "engine.env.FAKE_FAULT=wrong_in_one_of_twenty", requests=[rare])
+    assert verdict == "failed"
+    bug_report.write(every_run()[0], tmp_path / "report")
+    assert "'tries': 64," in (tmp_path / "report" / "repro.py").read_text()
 
 
 @pytest.mark.parametrize(
