@@ -19,6 +19,7 @@ from dsv4lab.client.endpoint import Endpoint
 SAMPLE_EVERY_S = 1.0
 METRIC = re.compile(r"^vllm:(\w+?)(?:_total)?(?:\{.*\})? +([-+\d.eE]+)(?: \d+)?\r?$", re.MULTILINE)
 KV_GAUGES = ("kv_cache_usage_perc", "gpu_cache_usage_perc")  # the name depends on vLLM's version
+ACCEPTED_DRAFTS = "spec_decode_num_accepted_tokens"  # vLLM has this counter only if it speculates
 GpuMemory = Callable[[], list[tuple[int, int]]]  # each card's used and total bytes
 
 
@@ -46,11 +47,16 @@ def parse(text: str) -> dict[str, float]:
     return values
 
 
+def growth_between(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
+    """How much each counter grew. Nothing is known if the first reading failed."""
+    if not before:
+        return {}
+    return {name: value - before.get(name, 0) for name, value in after.items()}
+
+
 def changes(before: dict[str, float], after: dict[str, float]) -> ServerFigures:
     """What happened between two readings of /metrics."""
-    growth = {}
-    if before:
-        growth = {name: value - before.get(name, 0) for name, value in after.items()}
+    growth = growth_between(before, after)
 
     def ratio(part: str, whole: str) -> float | None:
         if part in growth and growth.get(whole, 0) > 0:
@@ -58,7 +64,7 @@ def changes(before: dict[str, float], after: dict[str, float]) -> ServerFigures:
         return None
 
     return ServerFigures(
-        draft_acceptance=ratio("spec_decode_num_accepted_tokens", "spec_decode_num_draft_tokens"),
+        draft_acceptance=ratio(ACCEPTED_DRAFTS, "spec_decode_num_draft_tokens"),
         prefix_hit_rate=ratio("prefix_cache_hits", "prefix_cache_queries"),
         cpu_tier_hit_tokens=growth.get("external_prefix_cache_hits"),
         preemptions=growth.get("num_preemptions"),

@@ -15,6 +15,7 @@ from servers import FAULTY, HEALTHY, at_times, http_500, loop, when, wrong_digit
 
 from dsv4lab import profile
 from dsv4lab.base import files
+from dsv4lab.client import metrics
 from dsv4lab.client.endpoint import connect
 from dsv4lab.client.reply import Reply
 from dsv4lab.conclusion import Conclusion
@@ -175,7 +176,7 @@ def test_only_drafts_that_were_accepted_meanwhile_count(accepted):
     asked = [runner.Asked(server, {}, {}, None)]
     refused = pytest.raises(runner.CannotTell, match="draft")
     with contextlib.nullcontext() if accepted > 5 else refused:
-        runner.require_conditions(asked, {"needs_drafts": True}, {runner.ACCEPTED_DRAFTS: 5})
+        runner.require_conditions(asked, {"needs_drafts": True}, {metrics.ACCEPTED_DRAFTS: 5})
 
 
 def test_a_fault_of_a_server_that_speculates_is_not_gone_on_one_that_does_not(

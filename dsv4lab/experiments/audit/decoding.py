@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from dsv4lab.base.files import Json
 from dsv4lab.client import background, logprobs
 from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.metrics import ACCEPTED_DRAFTS
 from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.conclusion import Sentence, say
 from dsv4lab.experiments import needle
@@ -120,7 +121,7 @@ def read_counters(lab: Lab, when: str) -> Counters:
         return {
             "outcome": "done",
             "drafted": metrics.get("spec_decode_num_draft_tokens", 0),
-            "accepted": metrics.get("spec_decode_num_accepted_tokens", 0),
+            "accepted": metrics.get(ACCEPTED_DRAFTS, 0),
             "cache_hits": metrics.get("prefix_cache_hits"),
             "served": int(metrics.get("prompt_tokens", 0) + metrics.get("generation_tokens", 0)),
         }

@@ -8,6 +8,7 @@ from typing import cast
 from dsv4lab.base import files
 from dsv4lab.base.files import Json
 from dsv4lab.client.endpoint import Endpoint
+from dsv4lab.client.metrics import ACCEPTED_DRAFTS
 from dsv4lab.client.metrics import parse as parse_metrics
 from dsv4lab.experiments.canary.needles import COMPARED, OWN_TOPK, Needle
 from dsv4lab.experiments.canary.probes import Probe
@@ -19,7 +20,6 @@ AS_TOKENS = {"return_tokens_as_token_ids": True, "add_special_tokens": False}
 ID = "token_id:"  # how the server writes a token as its id
 # What the patch block_placement writes to the log
 PLACED = r"dsv4lab placed {salt} in blocks (?P<lowest>\d+) to (?P<highest>\d+) of (?P<blocks>\d+)"
-ACCEPTED = "spec_decode_num_accepted_tokens"
 MARGIN = 1.01  # on a distance, since a pool holds a whole number of blocks
 LOG_DELAY_S = 2  # a container's log can come a moment after its reply
 
@@ -61,8 +61,8 @@ def ask(lab: Lab, way: Way, item: Needle | Probe, singly: bool = True) -> Canary
             facts |= place_of(endpoint, salt, pool_bytes)
         if counts_drafts:
             metrics = parse_metrics(endpoint.metrics())
-            if ACCEPTED in metrics:
-                facts["accepted_drafts"] = int(metrics[ACCEPTED])
+            if ACCEPTED_DRAFTS in metrics:
+                facts["accepted_drafts"] = int(metrics[ACCEPTED_DRAFTS])
         return reply.record("pass" if is_right else "wrong") | facts
 
     def is_whole(record: CanaryRecord) -> bool:

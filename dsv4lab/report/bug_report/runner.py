@@ -33,7 +33,6 @@ CANNOT_TELL = 3
 OPTIONAL_FIELDS = ("cache_salt", "stream_options", "seed", "top_k")
 OF_A_PROXY = (502, 503, 504)
 CACHE_HITS = ("prefix_cache_hits", "external_prefix_cache_hits")
-ACCEPTED_DRAFTS = "spec_decode_num_accepted_tokens"  # vLLM has this counter only if it speculates
 CONDITIONS = ("needs_cache_hit", "needs_speculation", "needs_drafts")  # keys of a plan
 
 
@@ -201,15 +200,15 @@ def had_a_cache_hit(asked: list[Asked], growth: dict[str, float]) -> bool:
 def require_conditions(asked: list[Asked], plan: Json, before: dict[str, float]) -> None:
     """Right answers prove nothing unless they were given as the wrong ones were."""
     after = asked[-1].server.counters() if before else {}
-    growth = {name: value - before.get(name, 0) for name, value in after.items()}
+    growth = metrics.growth_between(before, after)
     if plan.get("needs_cache_hit") and not had_a_cache_hit(asked, growth):
         raise CannotTell(
             "the fault needs a hit in the prefix cache, and neither the reply nor /metrics shows "
             "that this request had one. With --enable-prompt-tokens-details, vLLM's replies say"
         )
-    if plan.get("needs_speculation") and ACCEPTED_DRAFTS not in after:
+    if plan.get("needs_speculation") and metrics.ACCEPTED_DRAFTS not in after:
         raise CannotTell("the report's server had speculation, and this one's /metrics shows none")
-    if plan.get("needs_drafts") and growth.get(ACCEPTED_DRAFTS, 0) <= 0:
+    if plan.get("needs_drafts") and growth.get(metrics.ACCEPTED_DRAFTS, 0) <= 0:
         raise CannotTell("the fault needs speculation, and /metrics shows no accepted draft")
 
 
